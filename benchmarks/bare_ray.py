@@ -18,18 +18,18 @@ def timed(work, expected):
     return seconds
 
 
-def chain(length):
+def chain(length, step=increment):
     def work():
         value = 0
         for _ in range(length):
-            value = increment.remote(value)
+            value = step.remote(value)
         return ray.get(value)
 
     return timed(work, length)
 
 
-def wide_map(size):
-    return timed(lambda: sum(ray.get([increment.remote(number) for number in range(size)])), size * (size + 1) // 2)
+def wide_map(size, step=increment):
+    return timed(lambda: sum(ray.get([step.remote(number) for number in range(size)])), size * (size + 1) // 2)
 
 
 def three_tasks(runs):
@@ -37,6 +37,20 @@ def three_tasks(runs):
         return sum(ray.get([increment.remote(increment.remote(increment.remote(0))) for _ in range(runs)]))
 
     return timed(work, 3 * runs)
+
+
+def function_of(body):
+    exec(f"def step(number):\n    {body}", namespace := {})
+    return namespace["step"]
+
+
+def gpu_chain(body, length):
+    """Ray ends a GPU task's process with the task."""
+    return chain(length, ray.remote(num_gpus=1)(function_of(body)))
+
+
+def fresh_map(body, size):
+    return wide_map(size, ray.remote(max_calls=1)(function_of(body)))
 
 
 @ray.remote(num_gpus=1, num_cpus=0)

@@ -3,13 +3,13 @@
 import statistics
 from functools import partial
 
-from benchmarks import dags, report
+from benchmarks import clean_processes, dags, report
 from benchmarks.dags import Timed
 from rayflow.executors.ray.cluster import PrivateCluster, prepare_environment
 from rayflow.settings import load_settings
 from tests.deployment import Deployment, eventually
 
-CHAIN, MAP, RUNS, GPU_TASKS = 1000, 10_000, 1000, 6
+CHAIN, MAP, RUNS = 1000, 10_000, 1000
 
 
 def with_options(shape, options):
@@ -28,15 +28,22 @@ def run(folder, postgres, repeats):
 
         ray.init(PrivateCluster(own).addresses().gcs, logging_level="WARNING")
 
-        def compare(name, tasks, ours, bare):
+        def is_free():
+            available, total = ray.available_resources(), ray.cluster_resources()
+            return all(available.get(name) == total[name] for name in ("CPU", "GPU"))
+
+        def compare(name, tasks, ours, bare, bare_tasks=None, *, stays_warm=False):
             """The first turn warms both up, and is not counted."""
             turns = []
             for _ in range(repeats + 1):
+                # Workers that hold a request have ended while bare Ray had its turn.
+                if stays_warm:
+                    ours()
                 seconds = ours()
-                # Rayflow's idle workers hold their CPUs for a moment.
-                eventually(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
-                turns.append((seconds, bare()))
-            mine, theirs = (statistics.median(side) / tasks for side in zip(*turns[1:], strict=True))
+                # Rayflow's idle workers hold their CPUs and GPUs for a moment.
+                eventually(is_free)
+                turns.append((seconds / tasks, bare() / (bare_tasks or tasks)))
+            mine, theirs = (statistics.median(side) for side in zip(*turns[1:], strict=True))
             ratios = sorted(their_seconds / our_seconds for our_seconds, their_seconds in turns[1:])
             spread = f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
             report.row(name, report.duration(mine), report.duration(theirs), spread)
@@ -57,8 +64,7 @@ def run(folder, postgres, repeats):
         compare("The same with `num_cpus=1`", MAP, timed("cpus", dags.wide_map(MAP), "num_cpus=1").once, bare_map)
         many = partial(timed("runs", dags.chain(3)).many, RUNS)
         compare(f"{RUNS:,} three-task runs over REST", 3 * RUNS, many, partial(bare_ray.three_tasks, RUNS))
-        gpus = timed("gpus", dags.chain(GPU_TASKS), "num_gpus=1").once
-        compare("Starting a GPU attempt, against an actor", GPU_TASKS, gpus, partial(bare_ray.gpu_actors, GPU_TASKS))
+        clean_processes.run(site, compare)
         report.heading("The caller's CPU for a call to an actor", "For starting and ending one")
         report.row(*map(report.duration, bare_ray.callers_costs()))
         ray.shutdown()

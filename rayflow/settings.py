@@ -58,6 +58,10 @@ class Core(Struct, frozen=True):
     default_task_retries: Count = 0
     default_task_retry_delay: Annotated[float, Meta(ge=0)] = 300
     killed_task_cleanup_time: Seconds = 10
+    task_success_overtime: Seconds = 20
+    # On each node.
+    max_templates: Positive = 24
+    template_memory_fraction: Annotated[float, Meta(ge=0, le=1)] = 0.2
     airflow_version: Literal[2, 3] | None = None
     fernet_key: str | None = None
     # An fsspec URL. Unset: the folder named storage in the home.

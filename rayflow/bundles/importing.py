@@ -22,6 +22,10 @@ def module_name_of(file: str) -> str:
     return FILE_PREFIX + quote(file.removesuffix(".py")).replace(".", "%2E")
 
 
+def file_of_module(name: str) -> str:
+    return unquote(name.removeprefix(FILE_PREFIX)) + ".py"
+
+
 def _imported_names(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
@@ -74,7 +78,7 @@ class BundleFinder(MetaPathFinder):
             self.airflow_names_asked.append(name)
             return find_airflow_module(name, path)
         if name.startswith(FILE_PREFIX):
-            file = Path(self._root, unquote(name.removeprefix(FILE_PREFIX)) + ".py")
+            file = Path(self._root, file_of_module(name))
             return self.spec_of_file(name, str(file)) if file.is_file() else None
         if path is not None and top not in self._modules:
             return None

@@ -11,7 +11,7 @@ import pkgutil
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 from msgspec import Struct
@@ -21,6 +21,8 @@ from rayflow.sdk import blocks
 from rayflow.sdk.dag import DAG
 
 LOADER = "from rayflow.bundles.parcels import unpack as _unpack\n\n_dag = _unpack(globals())\n"
+# Among the file's globals once it is loaded: the modules whose functions and classes its pickle names.
+REFERENCES = "_references"
 
 
 class Label(Struct):
@@ -39,6 +41,14 @@ class Contents(Struct):
 
 
 class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: IO[bytes]) -> None:
+        super().__init__(stream)
+        self.modules: set[str] = set()
+
+    def find_class(self, module: str, name: str) -> Any:
+        self.modules.add(module)
+        return super().find_class(module, name)
+
     def persistent_load(self, name: str) -> Any:
         return pkgutil.resolve_name(name)
 
@@ -78,12 +88,12 @@ def unpack(module: dict[str, Any]) -> DAG:
         unpickler = _Unpickler(stream)
         dag: DAG = unpickler.load()
         contents: Contents = unpickler.load()
-    # As members of this module, classes are pickled by name, and a worker notices when a task changes any of it.
+    # As members of this module, classes are pickled by name.
     for name, cls in named_classes(contents.classes).items():
         cls.__module__, cls.__qualname__, module[name] = module["__name__"], name, cls
     for namespace in contents.namespaces:
         namespace["__file__"] = str(file)
-    module["_namespaces"] = contents.namespaces
+    module[REFERENCES] = unpickler.modules
     assert blocks.loading is not None
     dag.fileloc, dag.import_paths, dag._code = str(file), blocks.loading.import_paths, blocks.loading.code
     return dag

@@ -38,6 +38,11 @@ class ExecutionApi:
         self._patience = patience
         self._transports: dict[int, httpx.HTTPTransport] = {}
 
+    def disconnect(self) -> None:
+        """The next call connects again."""
+        while self._transports:
+            self._transports.popitem()[1].close()
+
     def log_metrics(self, batch: list[Metric]) -> None:
         self._call(Any, "log_metrics", batch=batch)
 

@@ -19,6 +19,8 @@ class Capacity:
     def __init__(self, machine: Machine) -> None:
         self._free = Counter({name: round(amount * UNIT) for name, amount in machine.resources.items()})
         self._devices = [UNIT] * machine.gpus
+        # Devices that others hold, and until when they are taken to.
+        self._withheld: dict[int, float] = {}
         # Requests that this node has no room for. On a full cluster, every pass asks every node.
         self._refused: set[Request] = set()
 
@@ -26,7 +28,7 @@ class Capacity:
         """For each resource that the request names, how many of its processes would fit."""
         room = {name: min(max(self._free[name], 0) // units, most) for name, units in units_of(request).items()}
         if request.num_gpus:
-            shares = sum(max(free, 0) // _share(request) for free in self._devices)
+            shares = sum(max(free, 0) // _share(request) for _, free in self._usable())
             room["GPU"] = min(shares // max(int(request.num_gpus), 1), most)
         return room
 
@@ -43,7 +45,7 @@ class Capacity:
     def take(self, request: Request, devices: tuple[int, ...] = ()) -> tuple[int, ...]:
         """Return the GPU devices taken: the given ones, or else the fullest that fit, which leaves others whole."""
         if request.num_gpus and not devices:
-            fitting = sorted((free, device) for device, free in enumerate(self._devices) if free >= _share(request))
+            fitting = sorted((free, device) for device, free in self._usable() if free >= _share(request))
             devices = tuple(device for _, device in fitting[: max(int(request.num_gpus), 1)])
         self._add(request, devices, -1)
         return devices
@@ -51,6 +53,18 @@ class Capacity:
     def give_back(self, request: Request, devices: tuple[int, ...]) -> None:
         self._add(request, devices, 1)
         self._refused.clear()
+
+    def withhold(self, devices: tuple[int, ...], until: float) -> None:
+        self._withheld |= dict.fromkeys(devices, until)
+
+    def stop_withholding(self, now: float) -> None:
+        for device in [device for device, until in self._withheld.items() if until < now]:
+            del self._withheld[device]
+            self._refused.clear()
+
+    def _usable(self) -> list[tuple[int, int]]:
+        """Each device with what is free of it."""
+        return [(device, free) for device, free in enumerate(self._devices) if device not in self._withheld]
 
     def _add(self, request: Request, devices: tuple[int, ...], sign: int) -> None:
         for name, units in units_of(request).items():

@@ -40,9 +40,6 @@ class Executor(Protocol):
     def show_demand(self, shapes: list[Shape]) -> None:
         """Tell an autoscaler, if there is one, every process that is running or waiting for room."""
 
-    def sweep(self, oldest_attempt_age: float) -> None:
-        """Remove what ended attempts have left in the cluster."""
-
     def end_all(self) -> None:
         """Nothing is running, so end every host and watcher, earlier leaders' included."""
 

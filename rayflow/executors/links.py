@@ -1,6 +1,5 @@
 """Both ends of a Unix socket between the scheduler and a process on its machine."""
 
-import os
 import socket
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -57,13 +56,9 @@ class Served(Protocol):
 class HostEnd:
     def __init__(self, host: Served, listener: socket.socket) -> None:
         self._host, self._listener = host, listener
-        self._open: list[Connection | socket.socket] = [listener]
-        # A fork that kept the link open would hide this process's death from the scheduler.
-        os.register_at_fork(after_in_child=lambda: [link.close() for link in self._open])
 
     def serve_one_scheduler(self) -> None:
         with accept(self._listener) as scheduler, suppress(EOFError, ConnectionError):
-            self._open[1:] = [scheduler]
             while True:
                 request = scheduler.recv_bytes()
                 scheduler.send_bytes(self._host.greet() if request == GREET else self._host.run(request))

@@ -44,9 +44,8 @@ class Shape(Struct, frozen=True, cache_hash=True):
 
     @property
     def is_single_use(self) -> bool:
-        """Only the end of a process is sure to free its GPU memory."""
-        request = self.request
-        return bool(request.isolated or request.num_gpus or request.num_workers) and request.replicas is None
+        """A gang's workers start and end together."""
+        return bool(self.request.num_workers)
 
 
 class NodeConfig(Struct, frozen=True):
@@ -84,6 +83,8 @@ class Greeting(Struct, frozen=True):
     # For a rank of a gang: where the others can reach it, and a port that it has kept free.
     address: str = ""
     port: int = 0
+    # Those of its GPUs that Ray has given to someone else. With any, it is of no use.
+    taken_devices: tuple[int, ...] = ()
 
 
 class Reply(Struct, array_like=True):

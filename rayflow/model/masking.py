@@ -24,6 +24,10 @@ class Masker:
         self._spellings: set[str] = set()
         self._pattern: re.Pattern[str] | None = None
 
+    @property
+    def has_secrets(self) -> bool:
+        return bool(self._secrets)
+
     def add(self, secret: str) -> bool:
         """Return whether the secret is new."""
         if len(secret.strip()) < SHORTEST_SECRET or secret in self._secrets:

@@ -30,6 +30,8 @@ class Attempt:
     # What it reserved. Memory is in bytes.
     cpus: float | None
     gpus: float | None
+    # Which of its node's GPUs, by number.
+    devices: list[int]
     memory: int | None
     # What it used. Utilisation runs from 0 to 1.
     peak_memory: int | None

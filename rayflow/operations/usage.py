@@ -23,6 +23,7 @@ def attempts(conn: Connection, dag_id: str, run_id: str, task_id: str, map_index
     ):
         duration = ((row.end_date or datetime.now(UTC)) - row.start_date).total_seconds() if row.start_date else None
         derived = {"id": str(row.id), "duration": duration, "was_cached": bool(row.was_cached)}
+        derived["devices"] = [int(device) for device in row.devices.split(",")] if row.devices else []
         values: dict[str, Any] = (
             row._asdict() | derived | {"gpu_seconds": row.gpus and duration and row.gpus * duration}
         )

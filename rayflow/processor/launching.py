@@ -1,21 +1,12 @@
 """The processor's side of the forker."""
 
-import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Sequence
 
 from rayflow.settings import without_credentials
-
-
-def kill_family(pid: int) -> None:
-    """Kill a child and whatever it started. It may have left its own process group."""
-    for kill in (os.killpg, os.kill):
-        with contextlib.suppress(OSError):
-            kill(pid, signal.SIGKILL)
 
 
 class Launcher:

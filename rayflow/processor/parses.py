@@ -26,10 +26,11 @@ from rayflow.model.planning import Forecast, Inquiry, PlannedRun
 from rayflow.model.work import ConnectionRecord
 from rayflow.operations.names import check_name
 from rayflow.operations.vault import Vault
-from rayflow.processor.launching import Launcher, kill_family
+from rayflow.processor.launching import Launcher
 from rayflow.processor.messages import Answer, AskLast, Hide, Job, Loaded, LookedOutside, Message, Question, Touched
 from rayflow.store import asset_links, calendar
 from rayflow.store.database import OUTAGES, Database
+from rayflow.worker.children import kill_group
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +140,7 @@ class Parse:
             )
         except (EOFError, OSError):  # The parse was cancelled, or the forker died and cannot end the child.
             if self._pid is not None:
-                kill_family(self._pid)
+                kill_group(self._pid)
         except OUTAGES as error:
             log.debug("The parse of %s met a database outage: %s", self.file, error)
         finally:

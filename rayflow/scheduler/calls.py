@@ -100,6 +100,10 @@ class Call:
             return
         if outcome.cause is Cause.STOPPED and self.verdict and self.verdict[0] is Cause.STALLED:
             outcome.cause, outcome.error = self.verdict
+        if outcome.cause is Cause.WORKER_DIED and self.site.machine.is_draining:
+            outcome.cause, outcome.error = PREEMPTED
+        if outcome.attempt_id == self.running:
+            outcome.usage = outcome.usage or self.usage
         self.report(outcome.attempt_id, outcome)
 
     def on_node_lost(self, error: str) -> None:

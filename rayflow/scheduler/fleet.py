@@ -7,7 +7,7 @@ import itertools
 import logging
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
@@ -37,6 +37,8 @@ SWEEP_SECONDS = 30
 START_SECONDS = 30
 SILENT_SECONDS = 10
 UNWATCHED_SECONDS = 10
+# For how long a GPU that another user of Ray was found to hold is not tried again.
+WITHHELD_SECONDS = 15
 # The pause after a round, for each call. It keeps the rounds of a large cluster to a small share of the leader's time.
 REST_SECONDS = 20e-6
 
@@ -61,10 +63,11 @@ class Fleet:
         self.reports: list[Report] = []
         self._to_release: dict[NodeKey, list[str]] = defaultdict(list)
         self._to_start: list[Host] = []
+        # How many releases each node has yet to confirm.
+        self._releasing = Counter[NodeKey]()
         self._calls: dict[str, Call] = {}
         self._demand = Demand(executors, self.placement)
         self._pulses: WeakValueDictionary[int, Pulse] = WeakValueDictionary()
-        self._has_retired = True
         self._next_survey = self._next_sweep = self._next_round = self._rests_until = 0.0
         self._began = self._last_round = time.monotonic()
         for name, executor in executors.items():
@@ -120,12 +123,18 @@ class Fleet:
         while self._to_release:
             node, host_ids = self._to_release.popitem()
             *_, last = map(self._executors[node[0]].end_host, host_ids)
+            self._releasing[node] += 1
             # In this order, or Ray would report each host as having crashed.
             self._when_done(last, partial(self._release, node, host_ids))
-        while self._to_start:
-            host = self._to_start.pop()
-            spec = HostSpec(host.id, host.shape, host.devices)
-            self._when_done(self._executor(host).start_host(host.node, spec), partial(self._on_started, host))
+        starting, self._to_start = self._to_start, []
+        for host in starting:
+            # Whatever had its GPUs before must be gone first.
+            if host.devices and self._releasing[host.shape.executor, host.node]:
+                self._to_start.append(host)
+            elif (site := self.placement.site_of(host)) and host in site.hosts:
+                site.watched_at = time.monotonic() if host.devices else site.watched_at
+                spec = HostSpec(host.id, host.shape, host.devices)
+                self._when_done(self._executor(host).start_host(host.node, spec), partial(self._on_started, host))
 
     def tick(self) -> None:
         """Do what is due by now."""
@@ -189,19 +198,27 @@ class Fleet:
         self._expect(call)
         self._when_done(self._executor(host).call_host(host.node, host.id, batch), partial(self._on_reply, call))
 
-    def _ask(self, node: NodeKey, request: WatcherRequest, calls: list[Call]) -> None:
-        if site := self.placement.sites.get(node):
-            site.watched_at = time.monotonic()
-            site.asked_at = site.asked_at or site.watched_at
-            answer = self._executors[node[0]].ask_watcher(node[1], msgspec.msgpack.encode(request))
-            self._when_done(answer, partial(self._on_answer, node, calls))
+    def _ask(self, node: NodeKey, request: WatcherRequest, calls: list[Call]) -> Future[bytes] | None:
+        if (site := self.placement.sites.get(node)) is None:
+            return None
+        site.watched_at = time.monotonic()
+        site.asked_at = site.asked_at or site.watched_at
+        answer = self._executors[node[0]].ask_watcher(node[1], msgspec.msgpack.encode(request))
+        self._when_done(answer, partial(self._on_answer, node, calls))
+        return answer
 
     def _release(self, node: NodeKey, host_ids: list[str], _: Future[None]) -> None:
-        self._ask(node, WatcherRequest(release=host_ids), [])
+        answer = self._ask(node, WatcherRequest(release=host_ids), [])
+        if answer:
+            self._when_done(answer, lambda _: self._on_released(node))
+        else:
+            self._on_released(node)
+
+    def _on_released(self, node: NodeKey) -> None:
+        self._releasing -= Counter([node])
 
     def _end(self, host: Host) -> None:
         self._calls.pop(host.id, None)
-        self._has_retired = True
         self.placement.remove(host)
         self._to_release[host.shape.executor, host.node].append(host.id)
 
@@ -227,7 +244,10 @@ class Fleet:
             self._demand.on_start_failed(host.shape, site, error, time.monotonic())
             self._end_unused(host)
             return
-        if not host.is_starting:
+        if host.greeting and host.greeting.taken_devices:
+            self._end_unused(host)
+            site.free.withhold(host.greeting.taken_devices, until=time.monotonic() + WITHHELD_SECONDS)
+        elif not host.is_starting:
             self._demand.on_started(host.shape, site)
             self.set_idle(host.members[0], is_new=True)
 
@@ -285,6 +305,7 @@ class Fleet:
         for name, executor in self._executors.items():
             self._when_done(executor.machines(), partial(self._on_machines, name))
         for node, site in self.placement.sites.items():
+            site.free.stop_withholding(now)
             if site.asked_at and now - site.asked_at > SILENT_SECONDS:
                 site.is_silent = True
             elif site.is_silent and not site.asked_at:
@@ -297,11 +318,6 @@ class Fleet:
                 is_stuck = host.is_starting and now - host.since > START_SECONDS and not host.shape.request.runtime_env
                 if host in site.hosts and (is_stuck or (not site.is_open and self.placement.is_idle(host))):
                     self._end_unused(host)
-        if self._has_retired:
-            self._has_retired = False
-            age = now - min((call.began for call in self._calls.values() if not call.is_adopted), default=now)
-            for executor in self._executors.values():
-                executor.sweep(math.inf if any(call.is_adopted for call in self._calls.values()) else age)
 
     def _on_machines(self, executor: str, found: Future[list[Machine]]) -> None:
         for host in () if found.exception() else self.placement.set_machines(executor, found.result()):

@@ -5,7 +5,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from importlib.util import resolve_name
 from inspect import CO_VARARGS, CO_VARKEYWORDS
 from itertools import pairwise
@@ -119,31 +119,51 @@ def referents(function: FunctionType) -> Iterator[tuple[str, Any]]:
             continue
 
 
-def lending_for(*entries: Any) -> Literal["nothing", "cpus", "all"]:
-    """What to leave free for the Ray work that this code, or the author's other code that it refers to, may start."""
-    used: set[str] = set()
-    pending, seen = list(entries), set()
+def reachable(*entries: Any) -> Iterator[FunctionType]:
+    """The author's functions among these, and those that they refer to, however indirectly."""
+    pending, seen = list(entries), {}
     while pending:
         if id(value := pending.pop()) in seen:
             continue
-        seen.add(id(value))
-        if isinstance(value, MethodType | staticmethod | classmethod):
+        seen[id(value)] = value
+        kind = type(value)
+        if issubclass(kind, MethodType | staticmethod | classmethod):
             pending.append(value.__func__)
-        elif isinstance(value, type) and is_own(value):
-            pending += (*vars(value).values(), *value.__bases__)
-        elif isinstance(value, FunctionType) and is_own(value):
-            names, others = mentions(value.__code__).names, [other for _, other in referents(value)]
-            modules = [*imported_names(value), *map(_module_name, others)]
-            for parts in (name.split(".") for name in modules if name.partition(".")[0] == "ray"):
-                used |= set(parts[1:2]) - {"util"} or names & _attributes_of_ray(value.__code__)
-            used |= names & {"remote"} if any(type(other).__module__.startswith("ray.") for other in others) else set()
-            own_modules = [
-                m for m in (*others, *map(sys.modules.get, modules)) if isinstance(m, ModuleType) and is_own(m)
-            ]
+        elif kind is partial:
+            pending += (value.func, *value.args, *value.keywords.values())
+        elif kind is property:
+            pending.append(value.fget)
+        elif kind in (dict, list, tuple):
+            pending += filter(callable, value.values() if kind is dict else value)
+        elif issubclass(kind, type):
+            pending += (*vars(value).values(), *value.__bases__) if is_own(value) else ()
+        elif kind is FunctionType and is_own(value):
+            yield value
+            others = [other for _, other in referents(value)]
+            modules = (*others, *map(sys.modules.get, _modules_used(value)))
+            own_modules = [module for module in modules if isinstance(module, ModuleType) and is_own(module)]
+            names = mentions(value.__code__).names
             pending += (*others, *(vars(module).get(name) for module in own_modules for name in names))
-        elif isinstance(value, FunctionType):
+        elif kind is FunctionType:
             pending.append(vars(value).get("__wrapped__"))
+        elif is_own(kind):
+            pending.append(kind)
+
+
+def lending_for(*entries: Any) -> Literal["nothing", "cpus", "all"]:
+    """What to leave free for the Ray work that this code, or the author's other code that it refers to, may start."""
+    used: set[str] = set()
+    for function in reachable(*entries):
+        names = mentions(function.__code__).names
+        for parts in (name.split(".") for name in _modules_used(function) if name.partition(".")[0] == "ray"):
+            used |= set(parts[1:2]) - {"util"} or names & _attributes_of_ray(function.__code__)
+        if any(type(other).__module__.startswith("ray.") for _, other in referents(function)):
+            used |= names & {"remote"}
     return "all" if used & GPU_LIBRARIES else "cpus" if used & CPU_LIBRARIES else "nothing"
+
+
+def _modules_used(function: FunctionType) -> list[str]:
+    return [*imported_names(function), *(_module_name(other) for _, other in referents(function))]
 
 
 def _attributes_of_ray(code: CodeType) -> frozenset[str]:

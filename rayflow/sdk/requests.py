@@ -122,6 +122,8 @@ def _environment(value: Any) -> str | None:
         isinstance(variables, Mapping) and all(isinstance(text, str) for pair in variables.items() for text in pair)
     ):
         raise ValueError("a dict whose env_vars are strings")
+    if variables.get("CUDA_VISIBLE_DEVICES"):
+        raise ValueError("a dict whose env_vars leave CUDA_VISIBLE_DEVICES to Rayflow, which sets it from num_gpus")
     if any(isinstance(value.get(key), str) for key in ("pip", "uv")):
         raise ValueError("a dict that lists its packages, as in {'pip': ['pandas==2.3.0']}")
     if len(value.keys() & {"pip", "uv", "conda"}) > 1:

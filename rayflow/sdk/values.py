@@ -25,6 +25,13 @@ LONGEST_INT_BITS = 10_000
 LARGEST_PICKLE = 64 * 1024
 LARGEST_TEXT = 2**20
 
+PLAIN_KINDS = frozenset(
+    {"bytes", "date", "datetime", "dict", "float", "frozenset", "pendulum", "set", "stored_json", "time", "timedelta"}
+    | {"tuple", "zoned"}
+)
+# Whether this process has decoded anything else, whose loading or use may have run any code.
+has_built_objects = False
+
 _target: ContextVar[Storage | None] = ContextVar("storage", default=None)
 
 # Escaping everything but ASCII keeps NULs and lone surrogates, which Postgres refuses, out of the text.
@@ -68,6 +75,20 @@ def decode(text: str, storage: Storage | None = None) -> Any:
         return json.loads(text, object_hook=_untag)
     finally:
         _target.reset(token)
+
+
+def is_stored_json(text: str) -> bool:
+    return text.startswith(f'{{"{TAG}":"stored_json"')
+
+
+def inlined(text: str, storage: Storage) -> str:
+    """The same value, with its JSON in place of a reference to that."""
+    return storage.read(json.loads(text)["value"]).decode() if is_stored_json(text) else text
+
+
+def is_plain_collection(text: str) -> bool:
+    """Whether `EncodedItems` can split it without building anything."""
+    return text.startswith(("[", f'{{"{TAG}":"tuple"')) or (text.startswith("{") and not text.startswith(f'{{"{TAG}"'))
 
 
 def _storage() -> Storage | None:
@@ -223,7 +244,11 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 
 
 def _untag(mapping: dict[str, Any]) -> Any:
-    return _READERS[mapping[TAG]](mapping["value"]) if TAG in mapping else mapping
+    global has_built_objects
+    if TAG not in mapping:
+        return mapping
+    has_built_objects = has_built_objects or mapping[TAG] not in PLAIN_KINDS
+    return _READERS[mapping[TAG]](mapping["value"])
 
 
 def _rebuild(flat: Any) -> Any:

@@ -9,7 +9,7 @@ from rayflow.sdk import blocks
 from rayflow.sdk.edges import Linkable, Linkables
 from rayflow.sdk.exceptions import XComNotFound
 from rayflow.sdk.setups import SetupBlock
-from rayflow.sdk.values import EncodedItems, decode
+from rayflow.sdk.values import EncodedItems, decode, is_plain_collection
 
 if TYPE_CHECKING:
     from rayflow.sdk.context import Context
@@ -190,6 +190,14 @@ class TaskOutput(XComArg):
 
 # A runtime hands every attempt the same object, so only the first has to split it. Holding it keeps its id unique.
 _recently_split: dict[int, tuple[object, Items]] = {}
+
+
+def split_ahead(texts: Mapping[int, str]) -> None:
+    """Split a task's values now, for the forks that will each take one item."""
+    if UNMAPPED not in texts:
+        _items_of(texts)
+    elif is_plain_collection(texts[UNMAPPED]):
+        _items_of(texts[UNMAPPED])
 
 
 def _items_of(pulled: str | Mapping[int, str]) -> Items:

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5
+ATTEMPT_PATIENCE_SECONDS = 900
 PIECE_BYTES = 64 * 2**20
 
 
@@ -27,6 +28,11 @@ class Storage:
         """An outage of a remote store is waited out for up to `patience` seconds."""
         self.url = url
         self._patience = patience
+
+    @classmethod
+    def patient(cls, url: str) -> "Storage":
+        """For attempts, which lose more by failing than by waiting."""
+        return cls(url, ATTEMPT_PATIENCE_SECONDS)
 
     def _through_outages(self, action: Callable[[], T]) -> T:
         deadline, pause = time.monotonic() + self._patience, FIRST_PAUSE

@@ -3,31 +3,46 @@
 import ctypes
 import os
 import signal
-import sys
+from collections.abc import Container, Iterator
 from contextlib import suppress
 
 import psutil
 
-# Set in every host, so that its descendants can be found after it has died.
-HOST_VARIABLE = "RAYFLOW_HOST_ID"
+# Names the worker's folder in every attempt, so that its descendants can be found even without their ancestors.
+WORKER_VARIABLE = "RAYFLOW_WORKER_FOLDER"
 PR_SET_CHILD_SUBREAPER = 36
+
+_libc = ctypes.CDLL(None)
 
 
 def adopt_orphans() -> None:
     """Make a descendant that daemonizes itself our child, and not init's."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    _libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def end_own_children() -> bool:
-    """Return whether any was still running."""
-    try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
+def reap() -> Iterator[tuple[int, int]]:
+    """The pid and the exit code of each child that has ended."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])
+
+
+def kill_own_children(spare: Container[int] = ()) -> bool:
+    """Return whether there are any to wait for. One that runs as another user cannot be ended, and does not count."""
+    found = False
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if child.pid not in spare:
+                child.kill()
+                found = True
+    return found
+
+
+def end_own_children() -> None:
+    """In a process that adopts orphans, this ends every descendant, one generation after another."""
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0] or (kill_own_children() and os.wait()):
             pass
-    except ChildProcessError:
-        return False
-    psutil.wait_procs(kill_all(psutil.Process().children(recursive=True)), timeout=5)
-    return True
 
 
 def kill_all(processes: list[psutil.Process]) -> list[psutil.Process]:
@@ -42,14 +57,19 @@ def kill_tree(process: psutil.Process) -> None:
         kill_all([process, *process.children(recursive=True)])
 
 
-def kill_orphans(host_id: str, pid: int) -> None:
-    """End what a dead host left behind: its process group, and whatever has left that group."""
-    # A group's id cannot be reused while it has members, but the host's pid may be another's by now.
-    if not psutil.pid_exists(pid):
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(pid, signal.SIGKILL)
+def kill_group(pid: int) -> None:
+    """Kill a child and its process group, which it may have left or not yet made."""
+    for kill in (os.killpg, os.kill):
+        with suppress(OSError):
+            kill(pid, signal.SIGKILL)
+
+
+def kill_orphans(known: list[psutil.Process], worker_folder: str) -> None:
+    """End a worker's attempts and the programs that they started, for when no template is there to do it."""
+    for process in known:
+        kill_tree(process)
     everyone = psutil.process_iter(["environ"])
-    kill_all([process for process in everyone if (process.info["environ"] or {}).get(HOST_VARIABLE) == host_id])
+    kill_all([one for one in everyone if (one.info["environ"] or {}).get(WORKER_VARIABLE) == worker_folder])
 
 
 def describe_exit(code: int) -> str:

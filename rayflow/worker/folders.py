@@ -1,6 +1,8 @@
-"""The files that a host shares with its node's watcher."""
+"""The files that a node's workers, templates and watcher share."""
 
+import fcntl
 import os
+import shutil
 import stat
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +13,8 @@ from msgspec import Struct
 
 from rayflow.model.cluster import NodeConfig
 from rayflow.model.errors import RayflowError
+
+LAST_WORDS = 1500
 
 
 def scratch_folder(name: str) -> Path:
@@ -70,12 +74,56 @@ class NodeFolder:
         self.hosts = _hosts_folder(config, node_id)
         self.hosts.mkdir(exist_ok=True)
         self.checked = self.hosts.with_suffix(".checked")
+        self.draining = self.hosts.with_suffix(".draining")
+        self.templates = self.hosts.with_suffix(".templates")
+        self.profiles = self.hosts.with_suffix(".profiles")
+        for folder in (self.templates, self.profiles):
+            folder.mkdir(exist_ok=True)
 
     def host(self, host_id: str) -> "HostFolder":
         return HostFolder(self.hosts / host_id)
 
     def all_hosts(self) -> list["HostFolder"]:
         return [HostFolder(path) for path in self.hosts.iterdir()]
+
+    def all_templates(self) -> list["TemplateFolder"]:
+        return [TemplateFolder(path) for path in self.templates.iterdir() if path.is_dir()]
+
+
+class TemplateFolder:
+    """A template takes requests for as long as its folder exists."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.spec = path / "spec"
+        self.socket = path / "socket"
+        self.pid = path / "pid"
+        self.log = path / "log"
+
+    def read_pid(self) -> int | None:
+        with suppress(FileNotFoundError, ValueError):
+            return int(self.pid.read_text())
+        return None
+
+    def touch(self) -> bool:
+        """Note that it is in use. Return whether it is still there."""
+        with suppress(FileNotFoundError):
+            os.utime(self.path)
+            return True
+        return False
+
+    def last_used(self) -> float:
+        with suppress(FileNotFoundError):
+            return self.path.stat().st_mtime
+        return 0
+
+    def last_words(self) -> str:
+        with suppress(FileNotFoundError):
+            return self.log.read_text(errors="replace")[-LAST_WORDS:]
+        return ""
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
 
 
 class HostFolder:
@@ -88,6 +136,23 @@ class HostFolder:
         self.secrets = path / "secrets"
         self.socket = path / "socket"
         self.scratch = path / "scratch"
+        self.lifeline = path / "lifeline"
+        # How the running attempt's child processes reach the Task Execution API.
+        self.access = path / "access"
+
+    def has_processes(self) -> bool:
+        """Whether the worker lives, or anything that its attempts started."""
+        try:
+            with self.lifeline.open() as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+    def stubs(self, runner_pid: int) -> Path:
+        return self.path / f"stubs-{runner_pid}.zip"
 
     def write_identity(self, identity: Identity) -> None:
         draft = self.path / "identity.new"

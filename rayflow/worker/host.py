@@ -1,42 +1,46 @@
-"""A host: the process that runs batches of attempts, one after another, on its main thread."""
+"""A host: the worker process that holds a request, and sees its batches of attempts through, one after another.
+
+It runs no DAG code. Its runners do, and it finishes what they leave to it: long logs, and attempts whose process ended.
+"""
 
 import json
-import logging
 import os
+import shutil
 import signal
 import socket
-import threading
 import time
-import traceback
+from contextlib import suppress
 from datetime import UTC, datetime
 from types import FrameType
 
 import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
 
 from rayflow.model.cluster import EncodedReply, Greeting, HostSpec, NodeConfig
-from rayflow.model.errors import InvalidError
+from rayflow.model.errors import RayflowError
 from rayflow.model.ports import listen_on
 from rayflow.model.states import Cause, TaskState
-from rayflow.model.work import Assignment, Order, Outcome
-from rayflow.sdk.exceptions import TaskTerminated
-from rayflow.sdk.execution import run_attempt
-from rayflow.sdk.runtime import use_runtime
+from rayflow.model.work import Assignment, Outcome, Rank
 from rayflow.settings import settings
 from rayflow.storage.files import Storage
 from rayflow.worker import children
 from rayflow.worker.folders import Identity, NodeFolder
-from rayflow.worker.journal import Entry, Journal
-from rayflow.worker.loaded_code import LoadedCode
-from rayflow.worker.output import Capture, publish_log, storable
+from rayflow.worker.inputs import LargeInputs
+from rayflow.worker.journal import Journal, Reading, read_journal
+from rayflow.worker.oom import OomKills
+from rayflow.worker.output import Capture, recorded_secrets, storable
+from rayflow.worker.process.messages import Result, RunnerSpec, Work, task_key
 from rayflow.worker.reachability import what_is_unreachable
-from rayflow.worker.runtime import WorkerRuntime, check_outcome
+from rayflow.worker.runners import RunnerLink, Runners
 from rayflow.worker.surroundings import Surroundings
-from rayflow.worker.usage import Meter
+from rayflow.worker.template_pool import TemplatePool
+from rayflow.worker.usage import GpuMeter
 
-log = logging.getLogger("rayflow.task")
-
-LONGEST_ERROR = 2000
-OUTAGE_SECONDS = 900
+# A machine that goes down kills its processes one by one. So an attempt is blamed only if its worker outlives it.
+OUTLIVING_SECONDS = 0.5
+MOST_FRUITLESS_RUNNERS = 3
+DEVICES = "CUDA_VISIBLE_DEVICES"
 
 decode_batch = msgspec.msgpack.Decoder(list[Assignment]).decode
 
@@ -46,33 +50,27 @@ class Host:
         if config.environment:
             os.environ.update(config.environment | dict(os.environ))
             settings.cache_clear()
-        node = NodeFolder(config, surroundings.node_id)
-        self.folder = node.host(spec.id)
+        self._node = NodeFolder(config, surroundings.node_id)
+        self.folder = self._node.host(spec.id)
         self.folder.path.mkdir(exist_ok=True)
-        self._problem = what_is_unreachable(config, node)
-        self._pid = os.getpid()
-        self._surroundings = surroundings
-        self._request = request = spec.shape.request
+        self._problem = what_is_unreachable(config, self._node)
+        self._spec, self._config, self._surroundings = spec, config, surroundings
+        self._request = spec.shape.request
         self._kept_port: socket.socket | None = None
         self._is_reusable = True
-        self._in_attempt = False
-        self._storage = Storage(config.storage_url, patience=OUTAGE_SECONDS)
-        self._journal = Journal(self.folder)
-        self._capture = Capture(self.folder)
-        self._runtime = WorkerRuntime(config.api_url, self.folder, self._journal, self._storage, surroundings)
-        use_runtime(self._runtime)
-        os.environ[children.HOST_VARIABLE] = spec.id
-        if not request.num_gpus:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        if request.num_cpus or request.num_workers:
-            # Ray sets it only from the CPUs that it holds for this process, and the Local executor not at all.
-            threads = json.loads(request.runtime_env or "{}").get("env_vars", {}).get("OMP_NUM_THREADS")
-            os.environ["OMP_NUM_THREADS"] = threads or str(max(int(request.num_cpus), 1))
-        self._meter = Meter(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
-        children.adopt_orphans()
+        self._storage = Storage.patient(config.storage_url)
+        self._journal, self._capture = Journal(self.folder), Capture(self.folder)
+        self._inputs = LargeInputs(config.api_url, self._storage)
+        self._environment = self._attempts_environment()
+        self._gpus = GpuMeter(self._environment[DEVICES].split(",")) if spec.devices else None
+        self._oom_kills = OomKills()
+        # Tasks that were given something other than plain data.
+        self._forked_tasks: set[str] = set()
+        self._busy_runner: RunnerLink | None = None
+        self._runners = self._new_runners(None)
+        if not (self._request.num_workers or self._problem):
+            self._runners.warm_up()
         signal.signal(signal.SIGTERM, self._on_sigterm)
-        self._threads = set(threading.enumerate())
-        self._code = LoadedCode(self._storage, node.code, keeps_state=request.replicas is not None)
         self.folder.write_identity(Identity.of_this_process())
 
     def greet(self) -> bytes:
@@ -80,89 +78,152 @@ class Host:
         if self._request.num_workers:
             self._kept_port = listen_on(address, 0)
             port = self._kept_port.getsockname()[1]
-        devices = os.environ.get("CUDA_VISIBLE_DEVICES", "")
-        return msgspec.msgpack.encode(Greeting(self._surroundings.ray_actor_id, self._problem, devices, address, port))
+        taken = self._surroundings.await_devices(self.folder)
+        actor_id, devices = self._surroundings.ray_actor_id, self._environment[DEVICES]
+        return msgspec.msgpack.encode(Greeting(actor_id, self._problem, devices, address, port, taken))
 
     def run(self, batch: bytes) -> bytes:
         """An empty batch only tells a new scheduler that the one before it is over, and keeps the journal."""
-        outcomes = []
-        orders = [(assignment, order) for assignment in decode_batch(batch) for order in assignment.orders]
-        if orders:
+        outcomes: list[Raw] = []
+        if assignments := decode_batch(batch):
             self._journal.make_room()
-        for assignment, order in orders:
-            started = time.time()
-            if not (self._is_reusable and self._journal.try_start(order.attempt_id, started)):
+        for assignment in assignments:
+            if (rank := assignment.orders[0].rank) and self._kept_port:
+                self._kept_port.close()
+                self._runners = self._new_runners(rank)
+            if not self._see_through(assignment, outcomes):
                 break
-            outcome = self._attempt(assignment, order)
-            outcome.started_at, outcome.ended_at = datetime.fromtimestamp(started, UTC), datetime.now(UTC)
-            encoded = msgspec.msgpack.encode(outcome)
-            self._journal.append(Entry.FINISHED, order.attempt_id, encoded)
-            if outcome.log != "":
-                self._capture.clear()
-            outcomes.append(msgspec.Raw(encoded))
+        self._surroundings.show_work(None)
         return msgspec.msgpack.encode(EncodedReply(outcomes, self._is_reusable))
 
-    def _attempt(self, assignment: Assignment, order: Order) -> Outcome:
-        runtime = self._runtime
-        runtime.begin(assignment, order)
-        if order.rank and self._kept_port:
-            self._kept_port.close()
-            # Before the code is loaded, which may read them. This process runs no other attempt.
-            os.environ.update(order.rank.environment)
-        self._capture.begin()
-        self._meter.begin()
-        outcome = self._execute(assignment, order)
-        if os.getpid() != self._pid:
-            os._exit(outcome.state is TaskState.FAILED)  # The task forked, and its child has come this far.
-        if not self._clean_up() or outcome.cause in (Cause.TIMEOUT, Cause.STOPPED, Cause.PREEMPTED):
-            self._is_reusable = False
-        outcome.usage, outcome.metrics = self._meter.read(), runtime.end()
-        if runtime.pushed:
-            outcome.values = (*runtime.pushed.values(), *outcome.values)
-        outcome.rendered, outcome.map_label = runtime.rendered, runtime.map_label
-        outcome.error = outcome.error and storable(runtime.masker.mask(outcome.error)[:LONGEST_ERROR])
-        outcome.log = self._capture.short_log(runtime.masker) if self._capture.end() else ""
-        if outcome.log is None:
-            outcome.log = publish_log(self.folder, order.attempt_id, runtime.masker, self._storage)
+    def _attempts_environment(self) -> dict[str, str]:
+        request, environment = self._request, self._surroundings.environment()
+        # The node's GPUs are numbered within those that it was given.
+        visible = environment.get(DEVICES)
+        names = (visible.split(",")[device] if visible else str(device) for device in self._spec.devices)
+        own: dict[str, str] = json.loads(request.runtime_env or "{}").get("env_vars", {})
+        if request.num_cpus or request.num_workers:
+            environment["OMP_NUM_THREADS"] = str(max(int(request.num_cpus), 1))
+        if self._spec.devices:
+            # NVML's order. By itself, CUDA would number the fastest card first.
+            environment.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+        return environment | own | {DEVICES: ",".join(names)}
+
+    def _new_runners(self, rank: Rank | None) -> Runners:
+        variables = {children.WORKER_VARIABLE: str(self.folder.path), **(rank.environment if rank else {})}
+        environment = self._environment | {DEVICES: variables.pop(DEVICES, self._environment[DEVICES])}
+        pool = TemplatePool(self._node, environment, sorted(variables), self._surroundings.anchor)
+        spec = RunnerSpec(
+            self._config,
+            self._surroundings.node_id,
+            self._spec.id,
+            "replica" if self._request.replicas else "reload" if rank else "share",
+            variables,
+            self._surroundings.import_hook(self.folder, environment[DEVICES]),
+        )
+        return Runners(self._node, self.folder, self._storage, pool, spec)
+
+    def _see_through(self, assignment: Assignment, outcomes: list[Raw]) -> bool:
+        """Add the outcomes of its attempts. Return False if some were revoked, as then are all that follow."""
+        is_restart, fruitless = False, 0
+        while assignment.orders and self._is_reusable:
+            self._surroundings.show_work(assignment)
+            try:
+                if fruitless >= MOST_FRUITLESS_RUNNERS:
+                    raise RayflowError("Each process that was started for the attempt ended before it could begin")
+                finished, is_restart, may_go_on = self._call_runner(assignment, is_restart=is_restart)
+            except Exception as error:
+                finished, is_restart = self._fail_unstarted(assignment, error, is_restart=is_restart), False
+                may_go_on = bool(finished)
+            outcomes += finished
+            if not may_go_on:
+                return False
+            fruitless = 0 if finished else fruitless + 1
+            assignment = replace(assignment, orders=assignment.orders[len(finished) :])
+        return self._is_reusable
+
+    def _call_runner(self, assignment: Assignment, *, is_restart: bool) -> tuple[list[Raw], bool, bool]:
+        """Return the outcomes, whether the next attempt has to be restarted, and whether it may start at all."""
+        link, profile = self._runners.find(assignment)
+        fetched = {key: sent for key, sent in self._inputs.of(assignment).items() if key not in link.inputs}
+        link.inputs.extend(fetched)
+        must_fork = task_key(assignment.run.dag_id, assignment.task_id) in self._forked_tasks
+        if self._gpus:
+            self._gpus.reset()
+        self._oom_kills.forget_earlier()
+        self._busy_runner = link
+        done = link.call(Work(assignment, list(fetched.values()), must_fork, is_restart, profile.variables))
+        self._busy_runner = None
+        if done and not done.has_left_one:
+            return done.outcomes, False, len(done.outcomes) == len(assignment.orders)
+        exit_code = done.exit_code if done else self._runners.end(link)
+        reading = read_journal(self.folder)
+        started = (order.attempt_id for order in assignment.orders)
+        finished = [Raw(reading.finished[attempt_id]) for attempt_id in started if attempt_id in reading.finished]
+        if reading.running is None:
+            return finished, False, True
+        if done is None and exit_code is None:
+            children.kill_orphans(reading.processes(), str(self.folder.path))
+        if (outcome := self._outcome_left(assignment, reading, exit_code)) is None:
+            return finished, True, True
+        return [*finished, self._finish(outcome)], False, True
+
+    def _outcome_left(self, assignment: Assignment, reading: Reading, exit_code: int | None) -> Outcome | None:
+        """None if the task was not begun."""
+        if reading.result is None:
+            return self._casualty(reading, exit_code)
+        result = msgspec.msgpack.decode(reading.result, type=Result)
+        if result.outcome is None:
+            self._runners.unlearn(assignment)
+            self._capture.clear()
+        elif exit_code:
+            self._capture.write(
+                f"The task had returned, but its process did not end by itself: {children.describe_exit(exit_code)}. "
+                "Its threads and exit handlers get [core] task_success_overtime seconds to finish.\n"
+            )
+        if result.imports:
+            self._runners.learn(assignment, result.imports)
+        if result.needs_fork:
+            self._forked_tasks.add(task_key(assignment.run.dag_id, assignment.task_id))
+        return result.outcome
+
+    def _casualty(self, reading: Reading, exit_code: int | None) -> Outcome:
+        outcome = reading.casualty()
+        how = "it was killed or crashed" if exit_code is None else children.describe_exit(exit_code)
+        outcome.error = f"The worker died: {how}."
+        if exit_code in (None, -signal.SIGKILL, -signal.SIGTERM):
+            if exit_code != -signal.SIGTERM and self._oom_kills.has_risen():
+                outcome.cause = Cause.OUT_OF_MEMORY
+                outcome.error = "The worker was killed, since its node ran out of memory."
+            time.sleep(OUTLIVING_SECONDS)
         return outcome
 
-    def _execute(self, assignment: Assignment, order: Order) -> Outcome:
-        try:
-            try:
-                self._in_attempt = True
-                dag = self._code.enter(assignment.run, assignment.task_id)
-                self._surroundings.share(self._code.modules)
-                outcome = run_attempt(dag, assignment.task_id, assignment.run, order, self._runtime)
-            finally:
-                self._in_attempt = False
-            check_outcome(outcome)
-            return outcome
-        except BaseException as error:
-            # The code did not load, or its result cannot be stored, so none of its callbacks has run for this.
-            summary = "".join(traceback.format_exception_only(error)).strip()
-            log.error(summary, exc_info=not isinstance(error, InvalidError))
-            cause = Cause.STOPPED if isinstance(error, TaskTerminated) else Cause.EXCEPTION
-            return Outcome(order.attempt_id, TaskState.FAILED, cause=cause, error=summary, notified=False)
+    def _fail_unstarted(self, assignment: Assignment, error: Exception, *, is_restart: bool) -> list[Raw]:
+        """Its code could not be fetched, or no process could be started for it."""
+        attempt_id, now = assignment.orders[0].attempt_id, datetime.now(UTC)
+        if not (is_restart or self._journal.try_start(attempt_id, now.timestamp())):
+            return []
+        summary = storable(f"{type(error).__name__}: {error}")
+        self._capture.write(f"{summary}\n")
+        outcome = Outcome(attempt_id, TaskState.FAILED, cause=Cause.EXCEPTION, error=summary, notified=False)
+        outcome.started_at = now
+        return [self._finish(outcome)]
 
-    def _clean_up(self) -> bool:
-        """Return whether the process is as it was."""
-        if self._request.replicas:
-            return True  # It keeps its state on purpose, threads and child processes included.
-        # A library that kept a pool of processes would not survive the loss of them.
-        had_children = children.end_own_children()
-        try:
-            self._code.leave()
-        except Exception:
-            log.exception("The worker could not be put back as it was, and will be replaced")
-            return False
-        has_threads = any(not thread.daemon and thread not in self._threads for thread in threading.enumerate())
-        return not (had_children or has_threads or self._surroundings.is_tainted())
+    def _finish(self, outcome: Outcome) -> Raw:
+        if self._gpus and outcome.usage:
+            outcome.usage.gpu_utilization, outcome.usage.peak_gpu_memory = self._gpus.read()
+        masker = recorded_secrets(self.folder)
+        outcome.log = self._capture.publish(outcome.attempt_id, masker, self._storage)
+        finished = self._journal.finish(outcome)
+        self._capture.clear()
+        shutil.rmtree(self.folder.scratch, ignore_errors=True)
+        # A replica may print a secret that an earlier attempt fetched.
+        if not self._request.replicas:
+            self.folder.secrets.unlink(missing_ok=True)
+        return finished
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
-        if self._in_attempt and os.getpid() == self._pid:
-            self._in_attempt = False  # A second signal must not cut `on_kill` short.
-            raise TaskTerminated("The task was told to stop")
-        if os.getpid() != self._pid:
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
         self._is_reusable = False
+        if self._busy_runner:
+            with suppress(ProcessLookupError):
+                os.kill(self._busy_runner.pid, number)

@@ -10,12 +10,15 @@ the host sees that it must not start, or the watcher sees that it has.
 
 import os
 import struct
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import IntEnum
 
 import msgspec
+import psutil
 
+from rayflow.model.states import Cause, TaskState
 from rayflow.model.work import Outcome, Progress, Pushed
 from rayflow.worker.folders import HostFolder
 
@@ -26,16 +29,22 @@ class Entry(IntEnum):
     PUSHED = 3
     RENDERED = 4
     FINISHED = 5
+    # The attempt runs in a fork of the process that started it.
+    FORKED = 6
+    # Its code has ended. What it came to is for the worker to finish.
+    RESULT = 7
 
 
 HEADER = struct.Struct("<BqI")
-TIME = struct.Struct("<d")
+# The time, and the pid of the process that writes it.
+START = struct.Struct("<dI")
+FORK = struct.Struct("<II")
 FLOOR_BYTES = 8
 SMALL_BYTES = 8192
 
 
 class Journal:
-    """The host's end."""
+    """The end of a worker and of its runners, of which one at a time writes."""
 
     def __init__(self, folder: HostFolder) -> None:
         self._file = os.open(folder.journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -51,11 +60,20 @@ class Journal:
             record = record[os.write(self._file, record) :]
 
     def try_start(self, attempt_id: int, now: float) -> bool:
-        self.append(Entry.STARTED, attempt_id, TIME.pack(now))
+        self.append(Entry.STARTED, attempt_id, START.pack(now, os.getpid()))
         if attempt_id > int.from_bytes(os.pread(self._floor, FLOOR_BYTES, 0)):
             return True
         self.append(Entry.REFUSED, attempt_id)
         return False
+
+    def note_fork(self, attempt_id: int) -> None:
+        self.append(Entry.FORKED, attempt_id, FORK.pack(os.getppid(), os.getpid()))
+
+    def finish(self, outcome: Outcome) -> msgspec.Raw:
+        """Return the outcome as it was recorded."""
+        outcome.ended_at = datetime.now(UTC)
+        self.append(Entry.FINISHED, outcome.attempt_id, encoded := msgspec.msgpack.encode(outcome))
+        return msgspec.Raw(encoded)
 
 
 def raise_floor(folder: HostFolder, attempt_id: int) -> None:
@@ -67,10 +85,40 @@ def raise_floor(folder: HostFolder, attempt_id: int) -> None:
 @dataclass
 class Reading:
     size: int
+    # When it was last written to.
+    written: float
     running: Progress | None = None
     # When the running attempt's `execution_timeout` began to count.
     rendered_at: float | None = None
     finished: dict[int, bytes] = field(default_factory=dict)
+    # Of the running attempt: its runner and then its fork, if it has one, and what it has left for the worker.
+    pids: list[int] = field(default_factory=list)
+    result: bytes | None = None
+
+    def processes(self) -> list[psutil.Process]:
+        """Those of `pids` that are alive. A pid that is another process's by now has started too late."""
+        found = []
+        for pid in self.pids:
+            with suppress(psutil.Error):
+                process = psutil.Process(pid)
+                is_alive = process.status() != psutil.STATUS_ZOMBIE
+                if self.running and is_alive and process.create_time() < self.written + 2:
+                    found.append(process)
+        return found
+
+    def casualty(self) -> Outcome:
+        """The outcome, but for its log, of a running attempt whose process has died."""
+        assert self.running is not None
+        return Outcome(
+            self.running.attempt_id,
+            TaskState.FAILED,
+            self.running.values,
+            cause=Cause.WORKER_DIED,
+            started_at=self.running.started_at,
+            rendered=self.running.rendered,
+            map_label=self.running.map_label,
+            notified=False,
+        )
 
     def outcome(self, attempt_id: int) -> Outcome:
         return msgspec.msgpack.decode(self.finished[attempt_id], type=Outcome)
@@ -78,7 +126,7 @@ class Reading:
 
 def read_journal(folder: HostFolder) -> Reading:
     data = folder.journal.read_bytes()
-    reading, position = Reading(len(data)), 0
+    reading, position = Reading(len(data), folder.journal.stat().st_mtime), 0
     while position + HEADER.size <= len(data):
         entry, attempt_id, length = HEADER.unpack_from(data, position)
         position += HEADER.size + length
@@ -86,8 +134,13 @@ def read_journal(folder: HostFolder) -> Reading:
             break  # It is still being written.
         body = data[position - length : position]
         if entry == Entry.STARTED:
-            reading.running = Progress(attempt_id, datetime.fromtimestamp(TIME.unpack(body)[0], UTC))
-            reading.rendered_at = None
+            started, pid = START.unpack(body)
+            reading.running = Progress(attempt_id, datetime.fromtimestamp(started, UTC))
+            reading.rendered_at, reading.pids, reading.result = None, [pid], None
+        elif entry == Entry.FORKED:
+            reading.pids, reading.result = list(FORK.unpack(body)), None
+        elif entry == Entry.RESULT:
+            reading.result = body
         elif entry == Entry.REFUSED:
             reading.running = None
         elif entry == Entry.FINISHED:

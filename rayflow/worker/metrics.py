@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -21,7 +20,7 @@ class MetricBuffer:
         self._unsent: dict[tuple[str, int], Metric] = {}
         self._next_steps: dict[str, int] = {}
         self._lock = threading.Lock()
-        self._is_open = True
+        self._closed = threading.Event()
         threading.Thread(target=self._keep_sending, name="metrics", daemon=True).start()
 
     def add(self, metric: Metric) -> None:
@@ -33,15 +32,15 @@ class MetricBuffer:
 
     def close(self) -> tuple[Metric, ...]:
         with self._lock:
-            self._is_open = False
+            self._closed.set()
             return tuple(self._unsent.values())
 
     def _keep_sending(self) -> None:
         with suppress(RayflowError):  # The attempt is over, or the server has been away for long.
             while True:
-                time.sleep(0 if len(self._unsent) > LARGEST_BATCH else SEND_SECONDS)
+                self._closed.wait(0 if len(self._unsent) > LARGEST_BATCH else SEND_SECONDS)
                 with self._lock:
-                    if not self._is_open:
+                    if self._closed.is_set():
                         return
                     batch = list(itertools.islice(self._unsent.items(), LARGEST_BATCH))
                 if batch:

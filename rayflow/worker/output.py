@@ -21,48 +21,51 @@ LARGEST_INLINE = 8 * 1024
 CHUNK_BYTES = 1024 * 1024
 STDOUT, STDERR = 1, 2
 
+_flush_c_streams = ctypes.CDLL(None).fflush
+
 
 def storable(text: str) -> str:
     """Postgres stores neither NUL nor a lone surrogate."""
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")
 
 
+def prepare_streams() -> None:
+    """Give a template the streams and the logging that its attempts start with."""
+    # Line by line, so that a killed attempt loses nothing. It serves as both streams, to keep their order.
+    sys.stdout = sys.stderr = open(STDOUT, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+    formatter = logging.Formatter("[%(asctime)s.%(msecs)03dZ] %(levelname)s - %(message)s", "%Y-%m-%dT%H:%M:%S")
+    formatter.converter = time.gmtime
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(formatter)
+    logging.basicConfig(handlers=[handler], level=logging.INFO, force=True)
+    logging.getLogger("httpx").setLevel(logging.WARNING)
+    faulthandler.enable(STDERR)
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        try:  # noqa: SIM105  The attempt may have closed or replaced it.
+            stream.flush()  # type: ignore[union-attr]
+        except Exception:
+            pass
+    _flush_c_streams(None)
+
+
 class Capture:
-    """Sends whatever Python, C code and child processes write to the host's output file."""
+    """A worker's output file, which holds whatever the running attempt's Python, C code and child processes write."""
 
     def __init__(self, folder: HostFolder) -> None:
+        self._folder = folder
         self._file = os.open(folder.output, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
-        self._flush_c_streams = ctypes.CDLL(None).fflush
-        self._open_streams()
-        self._handler = logging.StreamHandler(self._stream)
-        formatter = logging.Formatter("[%(asctime)s.%(msecs)03dZ] %(levelname)s - %(message)s", "%Y-%m-%dT%H:%M:%S")
-        formatter.converter = time.gmtime
-        self._handler.setFormatter(formatter)
-        logging.basicConfig(handlers=[self._handler], level=logging.INFO, force=True)
-        logging.getLogger("httpx").setLevel(logging.WARNING)
-        self.begin()
-        faulthandler.enable(STDERR)
 
-    def _open_streams(self) -> None:
-        # Line by line, so that a killed attempt loses nothing. It serves as both streams, to keep their order.
-        self._stream = open(STDOUT, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
-
-    def begin(self) -> None:
+    def redirect(self) -> None:
         os.dup2(self._file, STDOUT)
         os.dup2(self._file, STDERR)
-        if self._stream.closed:
-            self._open_streams()
-            self._handler.stream = self._stream
-        sys.stdout = sys.stderr = self._stream
 
-    def end(self) -> bool:
-        """Return whether there is any output."""
-        for stream in (sys.stdout, sys.stderr, self._stream):
-            try:  # noqa: SIM105  The attempt may have closed or replaced it.
-                stream.flush()
-            except Exception:
-                pass
-        self._flush_c_streams(None)
+    def write(self, text: str) -> None:
+        os.write(self._file, text.encode())
+
+    def has_output(self) -> bool:
         return os.lseek(self._file, 0, os.SEEK_END) > 0
 
     def short_log(self, masker: Masker) -> str | None:
@@ -70,8 +73,14 @@ class Capture:
         data = os.pread(self._file, LARGEST_INLINE + 1, 0)
         return storable(mask_bytes(data, masker).decode()) if len(data) <= LARGEST_INLINE else None
 
+    def publish(self, attempt_id: int, masker: Masker, storage: Storage) -> str | None:
+        """As `publish_log`."""
+        log = self.short_log(masker)
+        return publish_log(self._folder, attempt_id, masker, storage) if log is None else log
+
     def clear(self) -> None:
-        os.ftruncate(self._file, 0)
+        if self.has_output():
+            os.ftruncate(self._file, 0)
 
 
 def record_secret(folder: HostFolder, secret: str) -> None:

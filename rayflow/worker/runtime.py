@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import time
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -12,18 +11,19 @@ from typing import Any
 import msgspec
 
 from rayflow.client.execution import ExecutionApi
+from rayflow.model.cluster import NodeConfig
 from rayflow.model.errors import InvalidError
 from rayflow.model.masking import Masker
-from rayflow.model.work import Assignment, Input, Metric, Order, Outcome, Pushed
+from rayflow.model.work import Assignment, Input, Metric, Order, Outcome, Pushed, RunInfo
+from rayflow.sdk.xcom_arg import split_ahead
 from rayflow.storage.files import Storage
-from rayflow.worker.folders import HostFolder
+from rayflow.worker.folders import HostFolder, NodeFolder
+from rayflow.worker.inputs import KEPT_INPUTS, InputKey, input_key
 from rayflow.worker.journal import Entry, Journal
 from rayflow.worker.metrics import MetricBuffer
 from rayflow.worker.output import record_secret, storable
 from rayflow.worker.rendered import describe_fields
-from rayflow.worker.surroundings import Surroundings
 
-CACHED_INPUTS = 4
 LONGEST_KEY = 512
 LONGEST_LABEL = 250
 # In JSON, unless its backslash is itself escaped.
@@ -33,19 +33,28 @@ NUL = re.compile(rb"(?<!\\)(\\\\)*\\u0000")
 class WorkerRuntime(ExecutionApi):
     """Answers from the work order what it can, and asks the Task Execution API for the rest."""
 
-    def __init__(
-        self, api_url: str, folder: HostFolder, journal: Journal, storage: Storage, surroundings: Surroundings
-    ) -> None:
-        super().__init__(api_url)
-        self.storage = storage
-        self._surroundings = surroundings
-        self._api_url = api_url
+    def __init__(self, config: NodeConfig, node: NodeFolder, folder: HostFolder, journal: Journal) -> None:
+        super().__init__(config.api_url)
+        self.storage = Storage.patient(config.storage_url)
+        self._api_url = config.api_url
         self._metrics: MetricBuffer | None = None
-        self._has_scratch = False
         self.masker = Masker()
-        self._folder = folder
+        self._node, self._folder = node, folder
         self._journal = journal
-        self._fetched: OrderedDict[tuple[int, str, str, int], Mapping[int, str]] = OrderedDict()
+        self._fetched: OrderedDict[InputKey, Mapping[int, str]] = OrderedDict()
+
+    def share_access(self, token: str) -> None:
+        """Let new interpreters that the attempt starts use its token. In a variable, it would end up in logs."""
+        # Written over, since a file that was truncated goes to disk as it is closed.
+        file = os.open(self._folder.access, os.O_WRONLY | os.O_CREAT, 0o600)
+        os.write(file, f"{self._api_url}\n{token}\n".encode())
+        os.close(file)
+
+    def keep_fetched(self, run: RunInfo, inputs: list[Input]) -> None:
+        """Hold large inputs ready, for this process and its forks."""
+        for sent in inputs:
+            self._keep(input_key(run, sent), values := sent.values or {})
+            split_ahead(values)
 
     def begin(self, assignment: Assignment, order: Order) -> None:
         self.token = order.token
@@ -58,18 +67,14 @@ class WorkerRuntime(ExecutionApi):
     def end(self) -> tuple[Metric, ...]:
         """Return the metrics that were not sent."""
         metrics, self._metrics = self._metrics, None
-        if self._has_scratch:
-            self._has_scratch = False
-            shutil.rmtree(self._folder.scratch, ignore_errors=True)
         return metrics.close() if metrics else ()
 
     def scratch_folder(self) -> Path:
-        self._has_scratch = True
         self._folder.scratch.mkdir(exist_ok=True)
         return self._folder.scratch
 
     def is_draining(self) -> bool:
-        return self._surroundings.is_draining()
+        return self._node.draining.exists()
 
     def show_progress(self) -> None:
         os.utime(self._folder.output)
@@ -92,21 +97,26 @@ class WorkerRuntime(ExecutionApi):
         for sent in self._assignment.inputs if (dag_id, run_id) == (run.dag_id, run.run_id) else ():
             if (sent.task_id, sent.key) != (task_id, key):
                 continue
-            values = self._fetch(sent) if sent.values is None else sent.values
+            values = self._values_of(sent)
             if map_index is not None and map_index in values:
                 return {map_index: values[map_index]}
             if sent.complete:
                 return values if map_index is None else {}
         return super().pull(dag_id, run_id, task_id, key, map_index)
 
-    def _fetch(self, sent: Input) -> Mapping[int, str]:
+    def _values_of(self, sent: Input) -> Mapping[int, str]:
         run = self._assignment.run
-        key = (run.id, sent.task_id, sent.key, sent.stamp)
-        if key not in self._fetched:
-            self._fetched[key] = super().pull(run.dag_id, run.run_id, sent.task_id, sent.key, None)
-            if len(self._fetched) > CACHED_INPUTS:
-                self._fetched.popitem(last=False)
-        return self._fetched[key]
+        if (key := input_key(run, sent)) in self._fetched:
+            return self._fetched[key]
+        if sent.values is not None:
+            return sent.values
+        self._keep(key, values := super().pull(run.dag_id, run.run_id, sent.task_id, sent.key, None))
+        return values
+
+    def _keep(self, key: InputKey, values: Mapping[int, str]) -> None:
+        self._fetched[key] = values
+        if len(self._fetched) > KEPT_INPUTS:
+            self._fetched.popitem(last=False)
 
     def push(self, value: Pushed) -> None:
         check_value(value)

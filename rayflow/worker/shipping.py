@@ -53,9 +53,10 @@ class LogShipper:
         # Whole lines only, so that no secret is split. A progress bar ends its lines with a carriage return.
         if len(data) < LARGEST_PART:
             data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
-        # By now the file could hold the next attempt's output.
+        masker = recorded_secrets(folder)
+        # By now the files could hold the next attempt's output and secrets.
         if data and _printing_attempt(folder) == attempt_id:
-            masked = mask_bytes(data, recorded_secrets(folder))
+            masked = mask_bytes(data, masker)
             logs.write_part(self._storage, attempt_id, cursor.written, masked)
             cursor.read += len(data)
             cursor.written += len(masked)

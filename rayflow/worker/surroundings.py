@@ -1,7 +1,10 @@
 """What a host learns from its executor. These answers are for a machine on its own."""
 
-from collections.abc import Mapping
-from types import ModuleType
+import os
+
+from rayflow.model.work import Assignment
+from rayflow.worker.folders import HostFolder
+from rayflow.worker.process.messages import Hook
 
 
 class Surroundings:
@@ -10,13 +13,20 @@ class Surroundings:
 
     def __init__(self, node_id: str) -> None:
         self.node_id = node_id
+        # The process that starts the node's workers. Templates that are not in use end with it.
+        self.anchor = os.getppid()
 
-    def share(self, modules: Mapping[str, ModuleType]) -> None:
-        """These are the bundle's modules, which other processes that the attempt starts cannot import."""
+    def environment(self) -> dict[str, str]:
+        """What attempts start from. It is the same for all the workers of a node that have the same request."""
+        return dict(os.environ)
 
-    def is_tainted(self) -> bool:
-        """Whether an attempt has left something behind that only the end of this process removes."""
-        return False
+    def await_devices(self, folder: HostFolder) -> tuple[int, ...]:
+        """Wait until the worker's GPUs are kept from others, or return those that others hold."""
+        return ()
 
-    def is_draining(self) -> bool:
-        return False
+    def import_hook(self, folder: HostFolder, devices: str) -> Hook | None:
+        """`devices` is the attempts' CUDA_VISIBLE_DEVICES."""
+        return None
+
+    def show_work(self, assignment: Assignment | None) -> None:
+        """Let people see, outside Rayflow, what the worker is running."""

@@ -13,8 +13,7 @@ KIB = 1024
 
 
 class Meter:
-    def __init__(self, devices: str) -> None:
-        self._gpus = GpuMeter(devices.split(",")) if devices else None
+    def __init__(self) -> None:
         self._own = self._children = resource.getrusage(resource.RUSAGE_SELF)
         self._low_peak = 0
 
@@ -28,16 +27,13 @@ class Meter:
             with suppress(OSError):
                 Path("/proc/self/clear_refs").write_text("5")
             self._low_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        if self._gpus:
-            self._gpus.reset()
 
     def read(self) -> Usage:
         """Of child processes, it counts those that have ended, and the memory of the largest."""
         own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
         seconds = _cpu(own) - _cpu(self._own) + _cpu(children) - _cpu(self._children)
         child_peak = children.ru_maxrss if children.ru_maxrss > self._children.ru_maxrss else 0
-        gpu = self._gpus.read() if self._gpus else (None, None)
-        return Usage(max(own.ru_maxrss, child_peak) * KIB, round(seconds, 6), *gpu)
+        return Usage(max(own.ru_maxrss, child_peak) * KIB, round(seconds, 6))
 
 
 def _cpu(usage: resource.struct_rusage) -> float:

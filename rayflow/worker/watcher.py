@@ -5,7 +5,6 @@ All that it knows is in the hosts' folders, so it can be replaced at any moment.
 
 import math
 import shutil
-import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,12 +13,11 @@ import msgspec
 import psutil
 
 from rayflow.model.cluster import HostStatus, Inquiry, NodeConfig, WatcherReply, WatcherRequest
-from rayflow.model.states import Cause, TaskState
-from rayflow.model.work import Outcome, Progress, Usage
+from rayflow.model.work import Outcome, Usage
 from rayflow.storage.files import Storage
 from rayflow.worker import children
 from rayflow.worker.folders import HostFolder, Identity, NodeFolder
-from rayflow.worker.journal import raise_floor, read_journal
+from rayflow.worker.journal import Reading, raise_floor, read_journal
 from rayflow.worker.oom import OomKills
 from rayflow.worker.output import publish_log, recorded_secrets
 from rayflow.worker.shipping import LogShipper
@@ -45,8 +43,7 @@ class Watcher:
 
     def answer(self, payload: bytes) -> bytes:
         request = msgspec.msgpack.decode(payload, type=WatcherRequest)
-        for host_id in request.release:
-            self._release(self.node.host(host_id))
+        self._release([self.node.host(host_id) for host_id in request.release])
         statuses = [self._inspect(inquiry) for inquiry in request.inquiries]
         hosts = [folder.id for folder in self.node.all_hosts()] if request.list_hosts else []
         is_short_of_memory = psutil.virtual_memory().percent > LOW_MEMORY_PERCENT
@@ -66,16 +63,20 @@ class Watcher:
         deadline = time.monotonic() + LAST_MOMENT_SECONDS
         while time.monotonic() < deadline and any(read_journal(folder).running for folder in busy):
             time.sleep(0.02)
-        for folder in self.node.all_hosts():
-            self._release(folder)
+        self._release(self.node.all_hosts())
 
-    def _release(self, folder: HostFolder) -> None:
-        if identity := folder.read_identity():
-            if process := identity.live_process():
-                children.kill_tree(process)
-            else:
-                children.kill_orphans(folder.id, identity.pid)
-        shutil.rmtree(folder.path, ignore_errors=True)
+    def _release(self, folders: list[HostFolder]) -> None:
+        """Return only when their attempts' processes are gone, since their GPUs may then be given to others."""
+        for folder in folders:
+            if (identity := folder.read_identity()) and (process := identity.live_process()):
+                children.kill_all([process])
+            if identity and (reading := read_journal(folder)).running:
+                children.kill_orphans(reading.processes(), str(folder.path))
+        deadline = time.monotonic() + LAST_MOMENT_SECONDS
+        for folder in folders:
+            while folder.has_processes() and time.monotonic() < deadline:
+                time.sleep(0.002)
+            shutil.rmtree(folder.path, ignore_errors=True)
 
     def _inspect(self, inquiry: Inquiry) -> HostStatus:
         folder, wanted = self.node.host(inquiry.host), inquiry.attempt_ids
@@ -84,16 +85,11 @@ class Watcher:
             return HostStatus(inquiry.host, is_alive=False)
         process = identity.live_process()
         if process and inquiry.kill:
-            children.kill_tree(process)
+            children.kill_all([process])
         status = HostStatus(inquiry.host, is_alive=process is not None)
         if process:
             with suppress(psutil.Error):
-                state = process.status()
-                status.is_stopped = state in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-                status.is_sleeping = state == psutil.STATUS_SLEEPING
-                times = process.cpu_times()
-                status.usage = Usage(process.memory_info().rss, sum(times[:4]))
-                status.quiet_seconds = time.time() - max(folder.output.stat().st_mtime, folder.journal.stat().st_mtime)
+                _observe(folder, process, status)
         status.journal_size = folder.journal.stat().st_size
         must_revoke = inquiry.revoke or bool(inquiry.stop) or process is None
         if not wanted or (status.journal_size == inquiry.known_size and not must_revoke):
@@ -111,30 +107,38 @@ class Watcher:
         status.outcomes = [reading.outcome(attempt_id) for attempt_id in wanted if attempt_id in reading.finished]
         running = reading.running if reading.running and reading.running.attempt_id in wanted else None
         if process is None:
-            children.kill_orphans(folder.id, identity.pid)
+            children.kill_orphans(reading.processes(), str(folder.path))
             status.exit = self._exit_of(identity.pid)
             status.predates_watcher = identity.is_from_an_earlier_boot or identity.started < self._started
             status.was_out_of_memory = self._oom_kills.is_recent() and "SIGKILL" in (status.exit or "SIGKILL")
-            status.casualty = self._casualty(folder, running) if running else None
+            status.casualty = self._casualty(folder, reading) if running else None
         elif running:
             status.progress = running
             status.timed_seconds = max(time.time() - (reading.rendered_at or math.inf), 0)
             if running.attempt_id in inquiry.stop:
                 status.was_signalled = True
-                with suppress(psutil.Error):
-                    process.send_signal(signal.SIGTERM)
-                    process.resume()
+                _tell_to_stop([process, *reading.processes()])
         return status
 
-    def _casualty(self, folder: HostFolder, running: Progress) -> Outcome:
-        return Outcome(
-            running.attempt_id,
-            TaskState.FAILED,
-            running.values,
-            cause=Cause.WORKER_DIED,
-            started_at=running.started_at,
-            rendered=running.rendered,
-            map_label=running.map_label,
-            log=publish_log(folder, running.attempt_id, recorded_secrets(folder), self._storage),
-            notified=False,
-        )
+    def _casualty(self, folder: HostFolder, reading: Reading) -> Outcome:
+        outcome = reading.casualty()
+        outcome.log = publish_log(folder, outcome.attempt_id, recorded_secrets(folder), self._storage)
+        return outcome
+
+
+def _observe(folder: HostFolder, worker: psutil.Process, status: HostStatus) -> None:
+    """The last of the processes is the one that runs the attempt's code."""
+    processes = [worker, *read_journal(folder).processes()]
+    states = [process.status() for process in processes]
+    status.is_stopped = not {psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP}.isdisjoint(states)
+    status.is_sleeping = states[-1] == psutil.STATUS_SLEEPING
+    status.usage = Usage(processes[-1].memory_info().rss, sum(processes[-1].cpu_times()[:4]))
+    status.quiet_seconds = time.time() - max(folder.output.stat().st_mtime, folder.journal.stat().st_mtime)
+
+
+def _tell_to_stop(processes: list[psutil.Process]) -> None:
+    """The worker passes the signal on to the attempt."""
+    with suppress(psutil.Error):
+        processes[0].terminate()
+        for process in processes:
+            process.resume()

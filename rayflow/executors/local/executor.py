@@ -94,9 +94,6 @@ class LocalExecutor:
     def show_demand(self, shapes: list[Shape]) -> None:
         """One machine cannot grow."""
 
-    def sweep(self, oldest_attempt_age: float) -> None:
-        """All that an attempt can leave here is processes, which the watcher ends."""
-
     def end_all(self) -> None:
         """Its hosts end with its watcher, which `close` stops."""
 

@@ -4,7 +4,6 @@ It has a single thread and has already imported the worker, so a new host is one
 """
 
 import gc
-import json
 import os
 import signal
 import socket
@@ -85,11 +84,6 @@ class Parent:
             self._listener.close()
             for client in self._clients:
                 client.close()
-            if spec.devices:
-                visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-                names = (visible.split(",")[device] if visible else str(device) for device in spec.devices)
-                os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names)
-            os.environ.update(json.loads(spec.shape.request.runtime_env or "{}").get("env_vars", {}))
             end = HostEnd(Host(spec, self._config, Surroundings(NODE)), listener)
             while True:
                 end.serve_one_scheduler()

@@ -1,23 +1,33 @@
 """The two kinds of actor. Ray shows these classes' names in its dashboard."""
 
+import logging
 import os
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import msgspec
 import ray
+from ray._private import state
 
 from rayflow.executors.links import HostEnd, listen
 from rayflow.model.cluster import HostSpec, NodeConfig
 
+log = logging.getLogger(__name__)
+
+LEASE_SECONDS, BUSY_LEASE_SECONDS = 0.25, 0.02
+DRAIN_POLL_SECONDS = 1
+
 
 class RayflowHost:
-    """It has no concurrency, so attempts run on the main thread and can use signals and Ray itself."""
+    """It has no concurrency, so it works on the main thread and can pass signals on."""
 
     def __init__(self, spec: HostSpec, config: NodeConfig) -> None:
         from rayflow.executors.ray.surroundings import RaySurroundings
         from rayflow.worker.host import Host
 
-        self._host = Host(spec, config, RaySurroundings())
+        self._host = Host(spec, config, RaySurroundings(spec))
         self._end = HostEnd(self._host, listen(self._host.folder.socket))
 
     def greet(self, _: bytes) -> bytes:
@@ -34,17 +44,32 @@ class RayflowHost:
 
 class RayflowWatcher:
     def __init__(self, config: NodeConfig) -> None:
+        from rayflow.executors.ray.gpu_leases import GpuLeases
         from rayflow.worker.watcher import Watcher
 
+        self._node_id = ray.get_runtime_context().get_node_id()
         # The raylet is the hosts' parent, and reports their end to the caller.
-        self._watcher = Watcher(config, ray.get_runtime_context().get_node_id(), exit_of=lambda pid: None)
+        self._watcher = Watcher(config, self._node_id, exit_of=lambda pid: None)
+        self._leases = GpuLeases(self._watcher.node, self._node_id)
+        self._has_new_claims = threading.Event()
         self._raylet = os.getppid()
-        threading.Thread(target=self._ship_logs, daemon=True).start()
+        jobs = [self._ship_logs, self._keep_leases]
+        for job in [*jobs, self._watch_for_draining] if config.is_remote else jobs:
+            threading.Thread(target=job, daemon=True).start()
 
     def answer(self, request: bytes) -> bytes:
         if os.getppid() != self._raylet:
             os._exit(1)  # Or its hosts would be blamed for dying with their node.
         return self._watcher.answer(request)
+
+    def claim_gpus(self, encoded: bytes) -> bytes:
+        """Start on a worker's leases while the worker itself is starting."""
+        from rayflow.executors.ray.gpu_leases import file_claim
+
+        spec = msgspec.msgpack.decode(encoded, type=HostSpec)
+        file_claim(self._watcher.node.host(spec.id), spec)
+        self._has_new_claims.set()
+        return b""
 
     def _ship_logs(self) -> None:
         from rayflow.worker.shipping import SHIPPING_SECONDS
@@ -52,3 +77,27 @@ class RayflowWatcher:
         while True:
             time.sleep(SHIPPING_SECONDS)
             self._watcher.tend()
+
+    def _keep_leases(self) -> None:
+        while True:
+            self._has_new_claims.clear()
+            is_waiting = False
+            with _logging_failures("lease GPUs"):
+                is_waiting = self._leases.tend()
+            self._has_new_claims.wait(BUSY_LEASE_SECONDS if is_waiting else LEASE_SECONDS)
+
+    def _watch_for_draining(self) -> None:
+        while True:
+            with _logging_failures("ask whether the node is draining"):
+                if self._node_id in state.state.get_draining_nodes():
+                    self._watcher.node.draining.touch()
+            time.sleep(DRAIN_POLL_SECONDS)
+
+
+@contextmanager
+def _logging_failures(job: str) -> Iterator[None]:
+    """Ray's head may be down for a while, and the thread has to outlast that."""
+    try:
+        yield
+    except Exception:
+        log.exception("Cannot %s", job)

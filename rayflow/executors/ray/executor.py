@@ -5,7 +5,6 @@ Hosts and watchers are detached actors that Ray never restarts: they outlive the
 
 import logging
 import os
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -15,11 +14,10 @@ import msgspec
 import ray
 from ray._private import worker
 from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RuntimeEnvSetupError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayflow.executors import EMPTY_BATCH
 from rayflow.executors.links import Link
-from rayflow.executors.ray import nodes
+from rayflow.executors.ray import gpu_leases, nodes
 from rayflow.executors.ray.actors import RayflowHost, RayflowWatcher
 from rayflow.executors.ray.cluster import PrivateCluster
 from rayflow.model.cluster import HostSpec, Machine, NodeConfig, Shape
@@ -30,8 +28,6 @@ from rayflow.worker.folders import host_socket
 
 log = logging.getLogger(__name__)
 
-# What a retired host had started takes a moment to die with it.
-SWEEP_DELAYS = (0, 2, 10)
 LONGEST_ACCOUNT = 1500
 MANY_HOSTS = 1000
 
@@ -45,7 +41,6 @@ class RayExecutor:
         self._ended_hosts, self._most_ended_hosts = 0, settings.ray.restart_after_hosts
         self._namespace = f"rayflow-{config.name}"
         self._machines: dict[str, Machine] = {}
-        self._sweeps: list[tuple[float, float]] = []
         address = cluster.addresses().gcs if cluster else settings.ray.address
         # It would print a page about each worker or node that dies, which attempts' records say in a line.
         worker.listen_error_messages = lambda *_: None
@@ -74,10 +69,12 @@ class RayExecutor:
         def create() -> Any:
             options = nodes.actor_options(spec.shape, self._machines.get(node))
             try:
-                return self._host_class.options(**_placed(spec.id, node), **options).remote(spec, self._config)
+                return self._host_class.options(**nodes.pinned(spec.id, node), **options).remote(spec, self._config)
             except (TypeError, ValueError) as error:
                 raise RuntimeEnvSetupError(str(error)) from None
 
+        if spec.devices:
+            self._call_watcher(node, "claim_gpus", msgspec.msgpack.encode(spec))
         return self._call(spec.id, create, "greet", b"")
 
     def call_host(self, node: str, host_id: str, batch: bytes) -> Future[bytes]:
@@ -117,29 +114,29 @@ class RayExecutor:
         self._background.submit(self._kill, f"watcher-{node}")
 
     def ask_watcher(self, node: str, request: bytes) -> Future[bytes]:
+        return self._call_watcher(node, "answer", request)
+
+    def _call_watcher(self, node: str, method: str, payload: bytes) -> Future[bytes]:
         name = f"watcher-{node}"
 
         def create() -> Any:
-            options = self._watcher_class.options(**_placed(name, node), num_cpus=0, get_if_exists=True)
+            options = self._watcher_class.options(**nodes.pinned(name, node), num_cpus=0, get_if_exists=True)
             return options.remote(self._config)
 
-        return self._call(name, create, "answer", request)
+        return self._call(name, create, method, payload)
 
     def show_demand(self, shapes: list[Shape]) -> None:
         self._background.submit(nodes.request_nodes, shapes).add_done_callback(_log_failure)
 
-    def sweep(self, oldest_attempt_age: float) -> None:
-        self._sweeps = [(time.monotonic() + delay, oldest_attempt_age + delay) for delay in SWEEP_DELAYS]
-
     def _survey(self) -> list[Machine]:
         found = nodes.live_machines(is_private=self._cluster is not None)
         self._machines = {machine.id: machine for machine in found}
-        if self._sweeps and self._sweeps[0][0] < time.monotonic():
-            nodes.remove_leftover_groups(self._namespace, self._sweeps.pop(0)[1])
         return found
 
     def end_all(self) -> None:
-        ours = (name for name in ray.util.list_named_actors() if name.startswith(("host-", "watcher-")))
+        # Watchers first, or they would replace their leases.
+        names = sorted(ray.util.list_named_actors(), reverse=True)
+        ours = (name for name in names if name.startswith(("watcher-", "host-", gpu_leases.PREFIX)))
         wait([self._background.submit(self._kill, name) for name in ours])
 
     def close(self, *, is_idle: bool) -> None:
@@ -179,11 +176,6 @@ class RayExecutor:
     def _kill(self, name: str) -> None:
         with suppress(ValueError):  # It is dead already.
             ray.kill(self._actors.pop(name, None) or ray.get_actor(name))
-
-
-def _placed(name: str, node: str) -> dict[str, Any]:
-    strategy = NodeAffinitySchedulingStrategy(node, soft=False)
-    return {"name": name, "lifetime": "detached", "max_restarts": 0, "scheduling_strategy": strategy}
 
 
 def _log_failure(future: Future[None]) -> None:

@@ -1,58 +1,69 @@
 """A host's view of the Ray cluster that it is part of."""
 
-import sys
+import json
 import time
-from collections.abc import Mapping
-from types import ModuleType
-from typing import Any
 
+import msgspec
 import ray
-from ray._private import state
-from ray.actor import ActorClass
-from ray.remote_function import RemoteFunction
+from ray._private import worker
 
+from rayflow.executors.ray import gpu_leases
+from rayflow.executors.ray.driver import DriverSpec
+from rayflow.model.cluster import HostSpec
+from rayflow.model.dag import UNMAPPED
+from rayflow.model.work import Assignment
+from rayflow.worker.folders import HostFolder
+from rayflow.worker.process.messages import Hook
 from rayflow.worker.surroundings import Surroundings
 
-DRAIN_POLL_SECONDS = 1
+# Ray sets these for its own workers, which attempts are not.
+WORKERS_VARIABLES = ("PYTHONBREAKPOINT", "RAY_JOB_ID")
+LEASE_POLL_SECONDS = 0.01
 
 
 class RaySurroundings(Surroundings):
-    def __init__(self) -> None:
+    def __init__(self, spec: HostSpec) -> None:
         context = ray.get_runtime_context()
         super().__init__(context.get_node_id())
         self.address, self.ray_actor_id = ray.util.get_node_ip_address(), context.get_actor_id()
-        self._modules: Mapping[str, ModuleType] = {}
-        self._has_used_ray = self._is_draining = False
-        self._next_poll = 0.0
-        for kind in (RemoteFunction, ActorClass):
-            self._notice_calls(kind)
+        self._spec = spec
+        self._namespace, self._gcs_address = context.namespace, context.gcs_address
+        self._resources = context.get_assigned_resources()
 
-    def share(self, modules: Mapping[str, ModuleType]) -> None:
-        if modules is not self._modules:
-            self._modules = modules
-            self._pickle_by_value()
+    def environment(self) -> dict[str, str]:
+        environment = {name: value for name, value in super().environment().items() if name not in WORKERS_VARIABLES}
+        # Ray may have hidden every GPU from this actor, which holds none itself.
+        environment.pop("CUDA_VISIBLE_DEVICES", None)
+        if names := worker.global_worker.original_visible_accelerator_ids.get("GPU"):
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+        return environment
 
-    def is_tainted(self) -> bool:
-        return self._has_used_ray
+    def await_devices(self, folder: HostFolder) -> tuple[int, ...]:
+        if not self._spec.devices:
+            return ()
+        gpu_leases.file_claim(folder, self._spec)
+        while (taken := gpu_leases.read_verdict(folder)) is None:
+            time.sleep(LEASE_POLL_SECONDS)
+        return taken
 
-    def is_draining(self) -> bool:
-        if not self._is_draining and time.monotonic() > self._next_poll:
-            self._is_draining = self.node_id in state.state.get_draining_nodes()
-            self._next_poll = time.monotonic() + DRAIN_POLL_SECONDS
-        return self._is_draining
+    def import_hook(self, folder: HostFolder, devices: str) -> Hook:
+        request = self._spec.shape.request
+        driver = DriverSpec(
+            self._gcs_address,
+            self._namespace,
+            self.node_id,
+            json.loads(request.runtime_env or "{}"),
+            self._resources | ({"GPU": request.num_gpus} if request.num_gpus else {}),
+            list(filter(None, devices.split(","))),
+            str(folder.path) if request.lend == "all" and devices else None,
+        )
+        return Hook("ray", "rayflow.executors.ray.driver:prepare", msgspec.msgpack.encode(driver))
 
-    def _pickle_by_value(self) -> None:
-        for name, module in self._modules.items():
-            if sys.modules.get(name) is module:
-                ray.cloudpickle.register_pickle_by_value(module)
-
-    def _notice_calls(self, kind: Any) -> None:
-        """Tasks and actors end only with the process that started them, and Ray has no way to ask if it did."""
-        submit = kind._remote
-
-        def noticed(*args: Any, **kwargs: Any) -> Any:
-            self._has_used_ray = True
-            self._pickle_by_value()
-            return submit(*args, **kwargs)
-
-        kind._remote = noticed
+    def show_work(self, assignment: Assignment | None) -> None:
+        """The dashboard lists a worker by its process's title."""
+        title = "ray::RayflowHost"
+        if assignment:
+            run, order = assignment.run, assignment.orders[0]
+            index = "" if order.map_index == UNMAPPED else f"[{order.map_index}]"
+            title = f"{title}:{run.dag_id}.{assignment.task_id}{index} {run.run_id} try {order.try_number}"
+        ray._raylet.setproctitle(title)  # type: ignore[attr-defined]

@@ -1,0 +1,175 @@
+"""Keeping Ray's other users off the GPUs that Rayflow has chosen on a node.
+
+Ray cannot be asked for a particular device, and packs fractions its own way. So workers reserve no GPU themselves.
+The node's watcher holds a lease for each device that has a worker: an actor with one whole GPU. Ray gives each the
+lowest free device, so the watcher takes leases until it has the wanted ones, and gives back the rest.
+
+Workers file their claims in their folders and leases are detached, so the watcher can be replaced at any moment.
+"""
+
+import time
+import uuid
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+import ray
+from ray._private import worker
+from ray.exceptions import RayError
+
+from rayflow.executors.ray.nodes import pinned
+from rayflow.model.cluster import HostSpec
+from rayflow.worker.folders import HostFolder, NodeFolder
+
+PREFIX = "gpu-"
+# How long Ray gets to grant a device, once it has granted one that was not wanted.
+PATIENCE_SECONDS = 5
+# A device that was just given back may not be free yet.
+RETURN_SECONDS = 2
+CHECK_SECONDS = 2
+
+
+class Claim(NamedTuple):
+    devices: frozenset[int]
+    # Its devices stay free in Ray, for the Ray work that its attempts start.
+    lends: bool
+
+
+def file_claim(folder: HostFolder, spec: HostSpec) -> None:
+    folder.path.mkdir(exist_ok=True)
+    _publish(folder, "gpu-claim", Claim(frozenset(spec.devices), spec.shape.request.lend == "all"))
+
+
+def read_verdict(folder: HostFolder) -> tuple[int, ...] | None:
+    """The claimed devices that others hold, which is none if the claim is met. None until that is known."""
+    with suppress(FileNotFoundError):
+        return msgspec.msgpack.decode((folder.path / "gpu-verdict").read_bytes(), type=tuple[int, ...])
+    return None
+
+
+def _publish(folder: HostFolder, name: str, content: object) -> None:
+    with suppress(FileNotFoundError):  # The worker was released meanwhile.
+        draft = folder.path / uuid.uuid4().hex
+        draft.write_bytes(msgspec.msgpack.encode(content))
+        draft.replace(folder.path / name)
+
+
+class RayflowGpuLease:
+    def device(self) -> int:
+        ((number, _),) = worker.global_worker.core_worker.resource_ids()["GPU"]  # type: ignore[attr-defined]
+        return int(number)
+
+
+class Lease(NamedTuple):
+    actor: Any
+    # Its answer to the last question about its device.
+    news: Any
+
+
+class GpuLeases:
+    def __init__(self, node: NodeFolder, node_id: str) -> None:
+        self._node, self._node_id = node, node_id
+        self._prefix = f"{PREFIX}{node_id}-"
+        self._held: dict[int, Lease] = {}
+        self._pending: list[Lease] = []
+        # While a worker lends: every device that Rayflow has had meanwhile. Lent work may hold any of these in Ray
+        # while it runs on another, so only the number of their leases counts.
+        self._interchangeable: set[int] = set()
+        self._returned_at: dict[int, float] = {}
+        self._granted_at = time.monotonic()
+        self._next_check = 0.0
+        self._has_inherited = False
+
+    def tend(self) -> bool:
+        """Take one step towards what is claimed. Return whether there is more to wait for."""
+        claims = self._read_claims()
+        self._inherit()
+        self._take_news()
+        waiting = {folder: claim for folder, (claim, verdict) in claims.items() if verdict is None}
+        met = [claim for claim, verdict in claims.values() if verdict == ()]
+        lent = {device for claim in met if claim.lends for device in claim.devices}
+        in_use = {device for claim in met for device in claim.devices}
+        self._interchangeable = self._interchangeable | in_use if lent else set()
+        # A device is leased before it is lent, which shows that nobody else has it.
+        wanted = in_use.union(*(claim.devices for claim in waiting.values())) - lent
+        missing, spare = self._compare(wanted)
+        taken = self._taken_by_others(missing, spare)
+        for folder, claim in waiting.items():
+            if claim.devices & taken or not claim.devices & missing:
+                _publish(folder, "gpu-verdict", sorted(claim.devices & taken))
+        # A spare lease is kept while a worker waits, or Ray would grant the same device again.
+        if not (missing and any(claim.devices & missing for claim in waiting.values())):
+            self._give_back(spare)
+            missing -= taken
+        self._request(len(missing))
+        return bool(waiting or self._pending)
+
+    def _read_claims(self) -> dict[HostFolder, tuple[Claim, tuple[int, ...] | None]]:
+        claims = {}
+        for folder in self._node.all_hosts():
+            with suppress(FileNotFoundError):
+                claim = msgspec.msgpack.decode((folder.path / "gpu-claim").read_bytes(), type=Claim)
+                claims[folder] = claim, read_verdict(folder)
+        return claims
+
+    def _inherit(self) -> None:
+        if not self._has_inherited:
+            for name in ray.util.list_named_actors():
+                if name.startswith(self._prefix):
+                    with suppress(ValueError):
+                        self._ask(ray.get_actor(name))
+            self._has_inherited = True
+
+    def _take_news(self) -> None:
+        if time.monotonic() > self._next_check:
+            self._next_check = time.monotonic() + CHECK_SECONDS
+            for device, lease in list(self._held.items()):
+                if _is_ready(lease):
+                    del self._held[device]
+                    self._hold(lease)
+        for lease in list(filter(_is_ready, self._pending)):
+            self._pending.remove(lease)
+            self._hold(lease)
+            self._granted_at = time.monotonic()
+
+    def _hold(self, lease: Lease) -> None:
+        """Unless it has died."""
+        with suppress(RayError):
+            self._held[ray.get(lease.news)] = Lease(lease.actor, lease.actor.device.remote())
+
+    def _compare(self, wanted: set[int]) -> tuple[set[int], set[int]]:
+        """The devices that lack a lease, and those whose lease nobody needs."""
+        missing, spare = wanted - self._held.keys(), self._held.keys() - wanted
+        pairs = zip(sorted(missing & self._interchangeable), sorted(spare & self._interchangeable), strict=False)
+        for device, substitute in pairs:
+            missing.remove(device)
+            spare.remove(substitute)
+        return missing, spare
+
+    def _taken_by_others(self, missing: set[int], spare: set[int]) -> set[int]:
+        """With no device free at all, there is nowhere else to go either, and a worker just waits."""
+        now = time.monotonic()
+        candidates = {device for device in missing if now - self._returned_at.get(device, 0) > RETURN_SECONDS}
+        if spare and now - self._granted_at > PATIENCE_SECONDS:
+            return candidates
+        return {device for device in candidates if not self._pending and device < max(spare, default=0)}
+
+    def _give_back(self, devices: set[int]) -> None:
+        for device in devices:
+            ray.kill(self._held.pop(device).actor)
+            self._returned_at[device] = time.monotonic()
+
+    def _request(self, count: int) -> None:
+        while len(self._pending) > count == 0:
+            ray.kill(self._pending.pop().actor)
+        while len(self._pending) < count:
+            options = pinned(self._prefix + uuid.uuid4().hex[:8], self._node_id)
+            self._ask(ray.remote(RayflowGpuLease).options(**options, num_cpus=0, num_gpus=1).remote())
+            self._granted_at = time.monotonic()
+
+    def _ask(self, actor: Any) -> None:
+        self._pending.append(Lease(actor, actor.device.remote()))
+
+
+def _is_ready(lease: Lease) -> bool:
+    return bool(ray.wait([lease.news], timeout=0)[0])

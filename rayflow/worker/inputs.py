@@ -1,0 +1,44 @@
+"""Fetching a mapped task's large inputs once for a worker, where each of its forks would otherwise fetch them all."""
+
+from collections import OrderedDict
+from contextlib import suppress
+
+from rayflow.client.execution import ExecutionApi
+from rayflow.model.dag import UNMAPPED
+from rayflow.model.work import Assignment, Input, RunInfo
+from rayflow.sdk.values import inlined, is_stored_json
+from rayflow.storage.files import Storage
+
+KEPT_INPUTS = 4
+
+InputKey = tuple[int, str, str, int]
+
+
+def input_key(run: RunInfo, sent: Input) -> InputKey:
+    return run.id, sent.task_id, sent.key, sent.stamp
+
+
+class LargeInputs:
+    def __init__(self, api_url: str, storage: Storage) -> None:
+        self._api = ExecutionApi(api_url)
+        self._storage = storage
+        self._kept: OrderedDict[InputKey, Input] = OrderedDict()
+
+    def of(self, assignment: Assignment) -> dict[InputKey, Input]:
+        found = {}
+        for sent in assignment.inputs if assignment.orders[0].map_index != UNMAPPED else ():
+            if sent.values is None or is_stored_json(sent.values.get(UNMAPPED, "")):
+                key = input_key(assignment.run, sent)
+                with suppress(Exception):  # The attempt will ask for it itself, and report what goes wrong.
+                    found[key] = self._kept.get(key) or self._fetch(key, assignment, sent)
+        return found
+
+    def _fetch(self, key: InputKey, assignment: Assignment, sent: Input) -> Input:
+        run, self._api.token = assignment.run, assignment.orders[0].token
+        values = dict(sent.values or self._api.pull(run.dag_id, run.run_id, sent.task_id, sent.key, None))
+        if UNMAPPED in values:
+            values[UNMAPPED] = inlined(values[UNMAPPED], self._storage)
+        self._kept[key] = Input(sent.task_id, sent.key, sent.stamp, values)
+        if len(self._kept) > KEPT_INPUTS:
+            self._kept.popitem(last=False)
+        return self._kept[key]

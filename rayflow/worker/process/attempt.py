@@ -1,0 +1,96 @@
+"""Running attempts of one snapshot's code in this process, on its main thread."""
+
+import logging
+import os
+import traceback
+from collections.abc import Callable
+from datetime import UTC, datetime
+from types import FrameType
+
+from rayflow.bundles.loading import CodeScope
+from rayflow.model.errors import InvalidError, NotFoundError
+from rayflow.model.states import Cause, TaskState
+from rayflow.model.work import Assignment, Order, Outcome, RunInfo
+from rayflow.sdk.dag import DAG
+from rayflow.sdk.exceptions import TaskTerminated
+from rayflow.sdk.execution import run_attempt
+from rayflow.worker.output import storable
+from rayflow.worker.runtime import WorkerRuntime, check_outcome
+from rayflow.worker.usage import Meter
+
+log = logging.getLogger("rayflow.task")
+
+LONGEST_ERROR = 2000
+
+
+class NotBegun(BaseException):
+    """Raised between the file's loading and the task, when the attempt has to move to another process."""
+
+
+class Attempts:
+    def __init__(self, scope: CodeScope, runtime: WorkerRuntime) -> None:
+        self.scope = scope
+        self.files: dict[str, dict[str, DAG]] = {}
+        self.was_told_to_stop = False
+        self._runtime = runtime
+        self._meter = Meter()
+        self._is_interruptible = False
+
+    def on_sigterm(self, number: int, frame: FrameType | None) -> None:
+        self.was_told_to_stop = True
+        self._stop_if_told()
+
+    def load(self, file: str) -> dict[str, DAG]:
+        if file not in self.files:
+            self.files[file] = self.scope.load(file)
+        return self.files[file]
+
+    def run(
+        self, assignment: Assignment, order: Order, started: float, after_loading: Callable[[], None] | None
+    ) -> Outcome:
+        """The outcome lacks only its log."""
+        runtime, pid = self._runtime, os.getpid()
+        runtime.begin(assignment, order)
+        self._meter.begin()
+        outcome = self._execute(assignment, order, after_loading)
+        if os.getpid() != pid:
+            os._exit(outcome.state is TaskState.FAILED)  # The task forked, and its child has come this far.
+        outcome.usage, outcome.metrics = self._meter.read(), runtime.end()
+        if runtime.pushed:
+            outcome.values = (*runtime.pushed.values(), *outcome.values)
+        outcome.rendered, outcome.map_label = runtime.rendered, runtime.map_label
+        outcome.error = outcome.error and storable(runtime.masker.mask(outcome.error)[:LONGEST_ERROR])
+        outcome.started_at = datetime.fromtimestamp(started, UTC)
+        return outcome
+
+    def _execute(self, assignment: Assignment, order: Order, after_loading: Callable[[], None] | None) -> Outcome:
+        try:
+            try:
+                self._is_interruptible = True
+                self._stop_if_told()
+                dag = self._find_dag(assignment.run)
+                if after_loading:
+                    after_loading()
+                outcome = run_attempt(dag, assignment.task_id, assignment.run, order, self._runtime)
+            finally:
+                self._is_interruptible = False
+            check_outcome(outcome)
+            return outcome
+        except NotBegun:
+            raise
+        except BaseException as error:
+            # The code did not load, or its result cannot be stored, so none of its callbacks has run for this.
+            summary = "".join(traceback.format_exception_only(error)).strip()
+            log.error(summary, exc_info=not isinstance(error, InvalidError))
+            cause = Cause.STOPPED if isinstance(error, TaskTerminated) else Cause.EXCEPTION
+            return Outcome(order.attempt_id, TaskState.FAILED, cause=cause, error=summary, notified=False)
+
+    def _find_dag(self, run: RunInfo) -> DAG:
+        if (dag := self.load(run.file).get(run.dag_id)) is None:
+            raise NotFoundError(f"{run.file} did not define the DAG {run.dag_id!r} when this worker loaded it")
+        return dag
+
+    def _stop_if_told(self) -> None:
+        if self.was_told_to_stop and self._is_interruptible:
+            self._is_interruptible = False  # A second signal must not cut `on_kill` short.
+            raise TaskTerminated("The task was told to stop")

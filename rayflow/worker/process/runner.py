@@ -1,0 +1,270 @@
+"""A runner: a fork of a template that serves one worker's attempts of one DAG file.
+
+It runs an attempt itself only if that is proved to neither leave nor see state, so it always is what a fresh process
+would be. Any other attempt gets a fork of it, which ends with the attempt, as do all its descendants.
+"""
+
+import gc
+import os
+import pkgutil
+import select
+import signal
+import sys
+import time
+import traceback
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from types import FrameType
+from typing import NoReturn
+
+import msgspec
+
+from rayflow.bundles.loading import CodeScope
+from rayflow.model.masking import Masker
+from rayflow.model.states import Cause
+from rayflow.model.work import Assignment, Order, Outcome
+from rayflow.sdk import secrets, values
+from rayflow.sdk.runtime import use_runtime
+from rayflow.settings import settings
+from rayflow.worker import children
+from rayflow.worker.folders import NodeFolder
+from rayflow.worker.journal import Entry, Journal
+from rayflow.worker.output import Capture, flush_streams
+from rayflow.worker.process import libraries, subprocesses, task_code
+from rayflow.worker.process.attempt import Attempts, NotBegun
+from rayflow.worker.process.exiting import exit_like_a_script
+from rayflow.worker.process.import_log import ImportLog
+from rayflow.worker.process.messages import (
+    CONTEXT_PREFIX,
+    Done,
+    FileProfile,
+    Imports,
+    Loaded,
+    Result,
+    RunnerSpec,
+    Variables,
+    Work,
+)
+from rayflow.worker.process.preloading import Preloader, has_one_thread
+from rayflow.worker.proof.loading import LoadProof
+from rayflow.worker.proof.tasks import why_unproved
+from rayflow.worker.runtime import WorkerRuntime
+
+IDLE_SECONDS = 60
+# Imports that take less are not worth a template.
+WORTHWHILE_SECONDS = 0.02
+# These come by an exception that may have struck in Rayflow's own code.
+INTERRUPTIONS = (Cause.TIMEOUT, Cause.STOPPED, Cause.PREEMPTED)
+INTERRUPTED_OVERTIME_SECONDS = 1
+
+decode_work = msgspec.msgpack.Decoder(Work).decode
+
+
+class Runner:
+    def __init__(self, line: Connection, preloader: Preloader, printed: bytes) -> None:
+        """`printed` is what the template's imports wrote, which belongs in each attempt's log."""
+        self._line, self._preloader, self._printed = line, preloader, printed
+        self._spec = spec = msgspec.msgpack.decode(line.recv_bytes(), type=RunnerSpec)
+        # A fork that kept the line open would hide this process's death from the worker.
+        os.register_at_fork(after_in_child=line.close)
+        node = NodeFolder(spec.config, spec.node_id)
+        self._folder = node.host(spec.worker_id)
+        self._journal, self._capture = Journal(self._folder), Capture(self._folder)
+        self._capture.redirect()
+        os.environ.update(spec.variables)
+        root = Path(spec.root)
+        sys.argv[:] = [str(root / spec.file)]
+        subprocesses.make_importable(root, spec.file, self._folder.stubs(os.getpid()))
+        self._runtime = WorkerRuntime(spec.config, node, self._folder, self._journal)
+        self._runtime.token = spec.token
+        use_runtime(self._runtime)
+        self._attempts = Attempts(CodeScope(root), self._runtime)
+        self._attempts.scope.activate()
+        self._fork_pid: int | None = None
+        subprocesses.handle_sigterm(self._on_sigterm)
+        self._hook = spec.hook
+        self._imports = ImportLog(self._call_hook)
+        self._call_hook()
+        self._proved: dict[tuple[str, str], bool] = {}
+        # Whether this process has run attempts since it was last found fit to fork.
+        self._has_worked = False
+        preloader.renew()
+
+    def serve(self) -> NoReturn:
+        is_useful = self._spec.mode not in ("study", "share") or self._load_for_all()
+        waiting = select.poll()
+        waiting.register(self._line.fileno(), select.POLLIN)
+        patience = None if self._spec.mode == "replica" else IDLE_SECONDS * 1000
+        with suppress(EOFError, ConnectionError):
+            while is_useful and waiting.poll(patience):
+                done = self._work(decode_work(self._line.recv_bytes()))
+                self._line.send_bytes(msgspec.msgpack.encode(done))
+        children.end_own_children()
+        os._exit(0)
+
+    def _load_for_all(self) -> bool:
+        """Load the file before any attempt, tell the worker, and return whether attempts may share that."""
+        known, pid = set(sys.modules), os.getpid()
+        loaded = Loaded(is_shared=False)
+        with suppress(BaseException):  # Each attempt will meet the error, and report it.
+            self._runtime.share_access(self._spec.token)
+            if self._spec.mode == "study":
+                loaded.profile = self._study()
+            else:
+                self._attempts.load(self._spec.file)
+            # Only a template's libraries are known to be fit to fork.
+            files = filter(None, map(libraries.file_of, sys.modules.keys() - known))
+            is_own = all(libraries.is_python_or_rayflow(file) or file.startswith(self._spec.root) for file in files)
+            is_proved = loaded.profile is None or loaded.profile.is_load_proved
+            loaded.is_shared = is_proved and is_own and not self._capture.has_output()
+        if os.getpid() != pid:
+            os._exit(0)  # The file forked.
+        self._line.send_bytes(msgspec.msgpack.encode(loaded))
+        return loaded.is_shared
+
+    def _study(self) -> FileProfile:
+        proof = LoadProof(Path(self._spec.root))
+        with proof.watching():
+            dags = self._attempts.load(self._spec.file)
+        profile = FileProfile(proof.why_unproved() is None)
+        if self._imports.is_undisturbed():
+            profile.load_imports, profile.variables = tuple(self._imports.imports), self._imports.variables()
+            task_code.foresee_imports(dags.values(), profile)
+        return profile
+
+    def _work(self, work: Work) -> Done:
+        assignment, done = work.assignment, Done([])
+        self._runtime.keep_fetched(assignment.run, work.fetched)
+        is_replica = self._spec.mode == "replica"
+        for order in assignment.orders:
+            runs_here = is_replica or (not (work.must_fork or order.callback) and self._is_proved(assignment))
+            if self._attempts.was_told_to_stop or not (runs_here or self._prepare_to_fork()):
+                os._exit(0)  # The worker starts another runner.
+            started = time.time()
+            if not (work.is_restart or self._journal.try_start(order.attempt_id, started)):
+                break
+            if not runs_here:
+                return Done(done.outcomes, has_left_one=True, exit_code=self._fork(work, order, started))
+            outcome = self._run(assignment, order, started)
+            if outcome.cause in INTERRUPTIONS or (values.has_built_objects and not is_replica):
+                self._end_process(order, Result(outcome, needs_fork=values.has_built_objects))
+            masker = self._runtime.masker
+            if not is_replica:
+                self._forget_attempt()
+                outcome.log = self._capture.short_log(masker)
+            # The worker adds a long log, and what a replica's GPUs did.
+            if outcome.log is None:
+                self._leave(order, Result(outcome))
+                return Done(done.outcomes, has_left_one=True)
+            done.outcomes.append(self._journal.finish(outcome))
+            if outcome.log:
+                self._capture.clear()
+            if masker.has_secrets:
+                self._folder.secrets.unlink(missing_ok=True)
+        return done
+
+    def _is_proved(self, assignment: Assignment) -> bool:
+        key = assignment.run.dag_id, assignment.task_id
+        if key not in self._proved:
+            dag = self._attempts.files.get(self._spec.file, {}).get(key[0])
+            task = dag.task_dict.get(key[1]) if dag else None
+            self._proved[key] = task is not None and why_unproved(task) is None
+        return self._proved[key]
+
+    def _run(self, assignment: Assignment, order: Order, started: float) -> Outcome:
+        """In this process."""
+        self._has_worked = True
+        if self._spec.mode == "replica":
+            self._capture.redirect()
+            self._runtime.share_access(order.token)
+        if self._printed:
+            os.write(1, self._printed)
+        outcome = self._attempts.run(assignment, order, started, None)
+        flush_streams()
+        return outcome
+
+    def _forget_attempt(self) -> None:
+        """All that Rayflow itself has set for it."""
+        for name in [name for name in os.environb if name.startswith(CONTEXT_PREFIX.encode())]:
+            del os.environb[name]
+        secrets.known.clear()
+        self._runtime.masker = Masker()
+
+    def _prepare_to_fork(self) -> bool:
+        """Return whether it is safe to. Rayflow's own calls may have left a connection or a thread."""
+        if self._has_worked:
+            self._runtime.disconnect()
+            self._has_worked = not has_one_thread(patience=0.1)
+        return not self._has_worked
+
+    def _fork(self, work: Work, order: Order, started: float) -> int:
+        """Return the fork's exit code, once none of its descendants is left."""
+        if (pid := os.fork()) == 0:
+            try:
+                self._become_attempt(work, order, started)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        self._fork_pid = pid
+        if self._attempts.was_told_to_stop:
+            os.kill(pid, signal.SIGTERM)
+        while (ended := os.wait())[0] != pid:
+            pass
+        self._fork_pid, self._attempts.was_told_to_stop = None, False
+        children.end_own_children()
+        return os.waitstatus_to_exitcode(ended[1])
+
+    def _become_attempt(self, work: Work, order: Order, started: float) -> NoReturn:
+        gc.freeze()
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        os.setpgid(0, 0)
+        self._journal.note_fork(order.attempt_id)
+        self._preloader.renew()
+        self._runtime.share_access(order.token)
+        if self._printed:
+            os.write(1, self._printed)
+        assignment = work.assignment
+        try:
+            outcome = self._attempts.run(assignment, order, started, partial(self._begin_task, work.variables))
+        except NotBegun:
+            self._leave(order, Result(None))
+            os._exit(0)
+        is_lesson = work.variables is not None and not order.callback and order.cache != "probe"
+        self._end_process(order, Result(outcome, self._imports_to_preload(assignment) if is_lesson else ()))
+
+    def _begin_task(self, expected: Variables | None) -> None:
+        if expected is not None and not (self._imports.is_undisturbed() and self._imports.variables() == expected):
+            raise NotBegun
+        self._imports.begin_task(expected or ())
+
+    def _imports_to_preload(self, assignment: Assignment) -> Imports:
+        if self._imports.seconds > WORTHWHILE_SECONDS:
+            with suppress(Exception):  # The task may have left its DAG in any state.
+                task = self._attempts.files[self._spec.file][assignment.run.dag_id].task_dict[assignment.task_id]
+                if not task_code.may_configure(task_code.code_of(task)):
+                    return tuple(self._imports.imports)
+        return ()
+
+    def _leave(self, order: Order, result: Result) -> None:
+        self._journal.append(Entry.RESULT, order.attempt_id, msgspec.msgpack.encode(result))
+
+    def _end_process(self, order: Order, result: Result) -> NoReturn:
+        self._leave(order, result)
+        was_interrupted = result.outcome is not None and result.outcome.cause in INTERRUPTIONS
+        seconds = INTERRUPTED_OVERTIME_SECONDS if was_interrupted else settings().core.task_success_overtime
+        exit_like_a_script(self._attempts.scope.modules.values(), seconds)
+
+    def _call_hook(self) -> None:
+        if self._hook and self._hook.library in sys.modules:
+            hook, self._hook = self._hook, None
+            pkgutil.resolve_name(hook.function)(hook.argument, self._attempts.scope.modules)
+
+    def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
+        if self._fork_pid:
+            with suppress(ProcessLookupError):
+                os.kill(self._fork_pid, number)
+        else:
+            self._attempts.on_sigterm(number, frame)

@@ -1,0 +1,43 @@
+"""Giving a new interpreter that an attempt has started what the attempt itself can import and ask for."""
+
+import importlib
+import sys
+from functools import cache
+from pathlib import Path
+
+from rayflow.bundles.importing import FILE_PREFIX, file_of_module
+from rayflow.bundles.loading import CodeScope
+from rayflow.client.execution import ExecutionApi
+from rayflow.sdk.runtime import use_runtime
+from rayflow.worker.folders import HostFolder
+from rayflow.worker.output import record_secret
+
+
+class ChildRuntime(ExecutionApi):
+    """For the Variables and Connections that a DAG file reads as it loads."""
+
+    def __init__(self, folder: HostFolder) -> None:
+        api_url, token, *_ = folder.access.read_text().split("\n")
+        super().__init__(api_url)
+        self.token, self._folder = token, folder
+
+    def hide(self, secret: str) -> None:
+        record_secret(self._folder, secret)
+
+
+@cache
+def _enter(root: str, stubs: str) -> CodeScope:
+    use_runtime(ChildRuntime(HostFolder(Path(stubs).parent)))
+    scope = CodeScope(Path(root))
+    scope.activate()
+    return scope
+
+
+def import_in_scope(name: str, root: str, stubs: str) -> None:
+    """Called by the stub of that name, which the real module replaces."""
+    del sys.modules[name]
+    scope = _enter(root, stubs)
+    if name.startswith(FILE_PREFIX):
+        scope.load(file_of_module(name))
+    else:
+        importlib.import_module(name)

@@ -1,0 +1,79 @@
+"""A template: a program that imports libraries, and then does nothing but fork runners."""
+
+import gc
+import importlib
+import os
+import socket
+import sys
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from rayflow.worker.folders import TemplateFolder
+from rayflow.worker.forkserver import ForkServer
+from rayflow.worker.output import prepare_streams
+from rayflow.worker.process.messages import TemplateSpec
+from rayflow.worker.process.preloading import Preloader, UnfitToFork
+from rayflow.worker.process.runner import Runner
+
+# What most attempts need of Rayflow and of Python.
+ALWAYS = (
+    *("asyncio", "concurrent.futures.thread", "httpcore", "httpx", "multiprocessing.reduction", "subprocess"),
+    *("rayflow.compat.dags", "rayflow.sdk.blobs", "rayflow.sdk.jinja", "rayflow.sdk.macros"),
+    *("rayflow.operators.bash", "rayflow.operators.empty", "rayflow.operators.sensors"),
+)
+IDLE_SECONDS = 300
+
+
+def main() -> None:
+    """The folder has the spec, and standard input is the socket that requests come on."""
+    folder = TemplateFolder(Path(sys.argv[1]))
+    spec = msgspec.msgpack.decode(folder.spec.read_bytes(), type=TemplateSpec)
+    folder.pid.write_text(str(os.getpid()))
+    requests = socket.socket(fileno=os.dup(0))
+    with Path(os.devnull).open() as nothing:
+        os.dup2(nothing.fileno(), 0)
+    prepare_streams()
+    for module in ALWAYS:
+        importlib.import_module(module)
+    environment, printed_before = dict(os.environ), folder.log.stat().st_size
+    preloader = Preloader(spec.varying)
+    for count, step in enumerate(spec.imports):
+        try:
+            preloader.load(step)
+        except UnfitToFork as reason:
+            print(f"Attempts import {step.module} and what follows it themselves, since it {reason}.", flush=True)
+            folder.spec.write_bytes(msgspec.msgpack.encode(msgspec.structs.replace(spec, imports=spec.imports[:count])))
+            _restart(requests, environment)
+    preloader.finish()
+    printed = folder.log.read_bytes()[printed_before:]
+    # Otherwise each fork's collector would walk, and so copy, every page.
+    gc.collect()
+    gc.freeze()
+
+    def run_runner(line: Connection, lifeline: int) -> None:
+        os.close(lifeline)
+        Runner(line, preloader, printed).serve()
+
+    ForkServer(requests, run_runner).serve(lambda: _is_unwanted(folder, spec))
+    if folder.read_pid() == os.getpid():
+        folder.remove()
+    # The libraries' exit handlers belong to the attempts.
+    os._exit(0)
+
+
+def _restart(requests: socket.socket, environment: dict[str, str]) -> None:
+    """Only a new interpreter is rid of an import."""
+    for child in psutil.Process().children(recursive=True):
+        child.kill()
+    os.dup2(requests.fileno(), 0)
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    os.execve(sys.executable, sys.orig_argv, environment)
+
+
+def _is_unwanted(folder: TemplateFolder, spec: TemplateSpec) -> bool:
+    is_idle = time.time() - folder.last_used() > IDLE_SECONDS
+    return is_idle or folder.read_pid() != os.getpid() or not psutil.pid_exists(spec.anchor)

@@ -1,0 +1,1 @@
+"""Proofs that code can neither leave nor see state in its process. Whatever they do not know is unproved."""

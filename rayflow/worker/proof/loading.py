@@ -1,0 +1,214 @@
+"""The proof that loading a DAG file gives the same result every time and does nothing else, so one load serves all.
+
+It checks the lines that one load executed. If those use nothing that varies, every load executes the same ones.
+"""
+
+import ast
+import builtins
+import collections
+import dataclasses
+import enum
+import functools
+import inspect
+import itertools
+import logging
+import os
+import sys
+import textwrap
+import typing
+import zoneinfo
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType, MethodType
+from typing import Any
+
+import pendulum
+
+from rayflow.bundles.parcels import LOADER, REFERENCES
+from rayflow.operators import decorators
+from rayflow.sdk import edges, groups, timezone, xcom_arg
+from rayflow.sdk.assets import BaseAsset
+from rayflow.sdk.dag import DAG
+from rayflow.sdk.params import Param
+from rayflow.sdk.reach import is_own, is_own_file
+from rayflow.worker.proof import allowed
+from rayflow.worker.proof.bytecode import NAME_LOADS, Imported, Operation, Unproved, import_at, matches, operations
+
+OPERATIONS = (
+    allowed.OPERATIONS
+    | allowed.MUTATING_OPERATIONS
+    | allowed.words("""
+        DELETE_NAME IMPORT_FROM IMPORT_NAME IMPORT_STAR LOAD_BUILD_CLASS LOAD_LOCALS SETUP_ANNOTATIONS STORE_DEREF
+        STORE_GLOBAL STORE_NAME
+    """)
+)
+DEFINING_ATTRIBUTES = allowed.words("""
+    __init__ add_task add_tasks as_setup as_teardown bash branch concat dag_id expand expand_kwargs external_python
+    get_task leaves map operator output override param partial python roots run_if sensor set_downstream set_upstream
+    short_circuit skip_if task task_id tasks virtualenv zip
+    absolute name parent parents resolve stem suffix
+""")
+ATTRIBUTES = (
+    (allowed.READING_ATTRIBUTES - {"debug", "error", "exception", "info", "warning"})
+    | allowed.MUTATING_ATTRIBUTES
+    | DEFINING_ATTRIBUTES
+)
+ASSIGNABLE = allowed.words("doc doc_md pool priority_weight retries trigger_rule")
+# On a `Path` these touch the disk.
+FILE_OPERATIONS = allowed.words("copy group replace")
+SPECIAL_NAMES = allowed.words("__annotations__ __class__ __doc__ __file__ __name__")
+CALLABLES = [
+    *allowed.CALLABLES,
+    *allowed.members(builtins, "classmethod object property staticmethod super"),
+    *allowed.members(itertools, "chain combinations pairwise product"),
+    *allowed.members(pendulum, "date datetime duration timezone"),
+    *allowed.members(edges, "Label chain chain_linear cross_downstream"),
+    *allowed.members(decorators, "setup task teardown"),
+    *allowed.members(typing, "NamedTuple TypedDict"),
+    *(groups.task_group, xcom_arg.literal, timezone.datetime, logging.getLogger, os.path.abspath, Path),
+    *(dataclasses.dataclass, dataclasses.field, collections.namedtuple, enum.Enum, enum.StrEnum, enum.IntEnum),
+    *(functools.partial, textwrap.dedent, zoneinfo.ZoneInfo),
+]
+DEFINITIONS = (DAG, edges.Linkable, BaseAsset, Param, decorators.TaskFunction, enum.Enum)
+# A submitted DAG's pickle may name these besides the standard library.
+PICKLED_PACKAGES = frozenset({"cloudpickle", "msgspec", "pendulum", "rayflow"})
+
+
+class LoadProof:
+    def __init__(self, root: Path) -> None:
+        self._root = f"{root}/"
+        # By the identity of the code, since equal code may be in two modules.
+        self._executed: dict[int, tuple[CodeType, dict[str, Any], set[int]]] = {}
+        self._used_paths = self._used_file_operations = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Note the author's lines that are executed meanwhile."""
+        is_authors = functools.cache(lambda file: is_own_file(file) and not file.startswith("<"))
+
+        def on_call(frame: FrameType, event: str, argument: object) -> Any:
+            code = frame.f_code
+            if not is_authors(code.co_filename):
+                return None
+            lines = self._executed.setdefault(id(code), (code, frame.f_globals, set()))[2]
+
+            def on_line(frame: FrameType, event: str, argument: object) -> Any:
+                lines.add(frame.f_lineno)
+                return on_line
+
+            return on_line
+
+        sys.settrace(on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(None)
+
+    def why_unproved(self) -> str | None:
+        try:
+            self._check()
+        except (Unproved, RecursionError) as reason:
+            return str(reason)
+        return None
+
+    def _check(self) -> None:
+        imported: dict[int, Imported] = {}
+        bodies = []
+        for code, namespace, lines in self._executed.values():
+            if not code.co_filename.startswith(self._root):
+                raise Unproved(f"it runs {code.co_filename}, which is not in its snapshot")
+            if REFERENCES in namespace and Path(code.co_filename).read_text().startswith(LOADER):
+                _check_pickle(namespace[REFERENCES])
+                continue
+            found = operations(code)
+            positions = [at for at, operation in enumerate(found) if operation.line in lines or not operation.line]
+            names = imported.setdefault(id(namespace), Imported(namespace))
+            for position in positions:
+                if found[position].name == "IMPORT_NAME":
+                    names.add(import_at(found, position))
+            bodies.append((code, names, found, positions))
+        for code, names, found, positions in bodies:
+            covered = -1
+            for position in positions:
+                try:
+                    if position > covered:
+                        covered = self._check_operation(names, found, position)
+                except Unproved:
+                    if not _is_in_annotation(code.co_filename, found[position]):
+                        raise
+        if self._used_paths and self._used_file_operations:
+            raise Unproved("it may change files")
+
+    def _check_operation(self, imported: Imported, found: Sequence[Operation], position: int) -> int:
+        """Return the position of the last operation that this covers."""
+        name, argument = found[position][:2]
+        if name in NAME_LOADS:
+            return self._check_name(imported, found, position)
+        is_own_attribute = found[position - 1][:2] == ("LOAD_FAST", "self") and not found[position].is_jump_target
+        if name in ("LOAD_ATTR", "LOAD_SUPER_ATTR"):
+            self._used_file_operations |= argument in FILE_OPERATIONS
+            if argument not in ATTRIBUTES and not (is_own_attribute and not argument.startswith("__")):
+                raise Unproved(f"it uses the attribute {argument}")
+        elif name == "STORE_ATTR":
+            if argument not in ASSIGNABLE and not is_own_attribute:
+                raise Unproved(f"it assigns to the attribute {argument}")
+        elif name not in OPERATIONS:
+            raise Unproved(f"it has the operation {name}")
+        return position
+
+    def _check_name(self, imported: Imported, found: Sequence[Operation], position: int) -> int:
+        """A name that was not imported and is not built in holds what checked code has computed."""
+        operation, name = found[position][:2]
+        values = imported.values_of(name)
+        if operation in ("LOAD_GLOBAL", "LOAD_NAME") and name not in SPECIAL_NAMES:
+            if name.startswith("__"):
+                raise Unproved(f"it uses {name}")
+            # Generated DAGs are often published as `globals()[dag_id] = dag`.
+            if name == "globals" and any(matches(found, position + 1, "CALL", at, "STORE_SUBSCR") for at in NAME_LOADS):
+                return position
+            if name in vars(builtins):
+                values.append(vars(builtins)[name])
+        ends = [allowed.follow(value, found, position) for value in values]
+        for value, _ in ends:
+            self._used_paths |= value is Path
+            if not _is_steady(value):
+                raise Unproved(f"it uses {name}")
+        return min((end for _, end in ends), default=position)
+
+
+def _is_steady(value: Any) -> bool:
+    """Whether it is the same in every process, and calling it does nothing but compute or define."""
+    if allowed.is_among(value, CALLABLES):
+        return True
+    if isinstance(value, MethodType):
+        return value.__func__ is inspect.getattr_static(DAG, "decorator").__func__
+    kind = value if isinstance(value, type) else type(value)
+    if issubclass(kind, DEFINITIONS) and kind.__module__.startswith("rayflow."):
+        return True
+    # What the author's own code does when it is called is watched.
+    return allowed.is_plain(value) or is_own(value if isinstance(value, FunctionType) else kind)
+
+
+def _check_pickle(modules: set[str]) -> None:
+    for name in modules:
+        package = name.partition(".")[0]
+        if not (package in sys.stdlib_module_names or package in PICKLED_PACKAGES or is_own(sys.modules.get(name))):
+            raise Unproved(f"its pickle refers to {name}")
+
+
+def _is_in_annotation(file: str, operation: Operation) -> bool:
+    place = (operation.line or 0, operation.column or 0)
+    return any(start <= place < end for start, end in _annotations(file))
+
+
+@functools.cache
+def _annotations(file: str) -> list[tuple[tuple[int, int], tuple[int, int]]]:
+    """Where the file's annotations are, but for those that call something. Naming a type has no effect."""
+    nodes = ast.walk(ast.parse(Path(file).read_bytes()))
+    annotations = [getattr(node, "annotation", None) or getattr(node, "returns", None) for node in nodes]
+    return [
+        ((one.lineno, one.col_offset), (one.end_lineno, one.end_col_offset))
+        for one in filter(None, annotations)
+        if not any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(one))
+    ]

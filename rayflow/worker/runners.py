@@ -1,0 +1,184 @@
+"""A worker's runners: which one takes an assignment, and the worker's end of each."""
+
+import fcntl
+import os
+import socket
+import time
+from collections import OrderedDict, deque
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from rayflow.bundles.snapshots import materialize
+from rayflow.model.errors import RayflowError
+from rayflow.model.work import Assignment
+from rayflow.settings import settings
+from rayflow.storage.files import Storage
+from rayflow.worker import profiles
+from rayflow.worker.folders import HostFolder, NodeFolder, TemplateFolder
+from rayflow.worker.inputs import KEPT_INPUTS, InputKey
+from rayflow.worker.process.messages import Done, FileProfile, Imports, Loaded, RunnerSpec, Work, task_key
+from rayflow.worker.template_pool import TemplatePool, digest
+
+KEPT_RUNNERS = 8
+# An import that takes longer than this is left to the attempt, where it can be seen and stopped.
+TEMPLATE_SECONDS = 120
+ENDING_SECONDS = 30
+
+decode_done = msgspec.msgpack.Decoder(Done).decode
+
+
+class RunnerLink:
+    def __init__(self, template: TemplateFolder, requests: socket.socket, lifeline: int, spec: RunnerSpec) -> None:
+        """Raises `EOFError` or `OSError` if the template has ended or does not answer."""
+        self.template = template
+        # The large inputs that it has been sent.
+        self.inputs: deque[InputKey] = deque(maxlen=KEPT_INPUTS)
+        self._used_at = 0.0
+        (self._line, their_line), (self._leash, their_leash) = Pipe(), Pipe()
+        with requests, their_line, their_leash:
+            requests.settimeout(TEMPLATE_SECONDS)
+            socket.send_fds(requests, [b"."], [their_line.fileno(), lifeline, their_leash.fileno()])
+        self._line.send_bytes(msgspec.msgpack.encode(spec))
+        self.pid = int(_receive(self._leash, TEMPLATE_SECONDS))
+
+    def await_load(self) -> Loaded:
+        try:
+            answer = _receive(self._line, settings().core.dagbag_import_timeout)
+        except (EOFError, OSError):
+            return Loaded(is_shared=False)
+        return msgspec.msgpack.decode(answer, type=Loaded)
+
+    def is_retired(self) -> bool:
+        """Whether its template is. Asking also counts as a use of the template."""
+        if time.monotonic() - self._used_at < 1:
+            return False
+        self._used_at = time.monotonic()
+        return not self.template.touch()
+
+    def call(self, work: Work) -> Done | None:
+        """None if the runner has ended."""
+        try:
+            self._line.send_bytes(msgspec.msgpack.encode(work))
+            return decode_done(self._line.recv_bytes())
+        except (EOFError, OSError):
+            return None
+
+    def end(self) -> int | None:
+        """Return its exit code once its descendants have ended too, or None if its template is not there to tell."""
+        with self._line, self._leash, suppress(EOFError, OSError):
+            if not self._leash.poll():
+                with socket.fromfd(self._leash.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as leash:
+                    leash.shutdown(socket.SHUT_WR)
+            return int(_receive(self._leash, ENDING_SECONDS))
+        return None
+
+
+def _receive(connection: Connection, seconds: float) -> bytes:
+    if not connection.poll(seconds):
+        raise TimeoutError(f"no answer came for {seconds:g} s")
+    return connection.recv_bytes()
+
+
+class Runners:
+    def __init__(
+        self, node: NodeFolder, folder: HostFolder, storage: Storage, pool: TemplatePool, spec: RunnerSpec
+    ) -> None:
+        """`spec` has what is the same for all of them. Its mode is `share`, or else the only one allowed."""
+        self._node, self._folder, self._storage, self._pool, self._spec = node, folder, storage, pool, spec
+        self._links: OrderedDict[tuple[Path, Imports], RunnerLink] = OrderedDict()
+        # Templates keep this open, and so locked, for as long as any process of this worker's attempts lives.
+        self._lifeline = folder.lifeline.open("a")
+        fcntl.flock(self._lifeline, fcntl.LOCK_SH)
+        self._place: tuple[tuple[str, str, str], Path] | None = None
+
+    def warm_up(self, imports: Imports = ()) -> None:
+        if requests := self._pool.connect(self._pool.key(), imports):
+            requests.close()
+
+    def find(self, assignment: Assignment) -> tuple[RunnerLink, FileProfile]:
+        key = self._pool.key()
+        if self._spec.mode == "replica":
+            link = next(iter(self._links.values()), None) or self._add(key, Path(), (), assignment, self._spec)
+            return link, FileProfile()
+        path = self._profile_path(key, assignment)
+        profile = profiles.read_profile(path) or self._study(key, path, assignment)
+        imports = profile.imports_for(task_key(assignment.run.dag_id, assignment.task_id))
+        if (known := self._links.get((path, imports))) and not known.is_retired():
+            self._links.move_to_end((path, imports))
+            return known, profile
+        if known:
+            self.end(known)
+        if profile.is_load_proved and self._spec.mode == "share":
+            link = self._add(key, path, imports, assignment, self._spec)
+            if link.await_load().is_shared:
+                return link, profile
+            self._abandon(link)
+        return self._add(key, path, imports, assignment, replace(self._spec, mode="reload")), profile
+
+    def learn(self, assignment: Assignment, imports: Imports) -> None:
+        """An attempt has imported these besides what its template had."""
+        path = self._profile_path(self._pool.key(), assignment)
+        if (profile := profiles.read_profile(path)) is None:
+            return
+        task = task_key(assignment.run.dag_id, assignment.task_id)
+        known = profile.imports_for(task)
+        if new := tuple(one for one in imports if one not in known):
+            first = profile.twins.get(task, task)
+            task_imports = profile.task_imports | {first: profile.task_imports.get(first, ()) + new}
+            profiles.write_profile(path, replace(profile, task_imports=task_imports))
+            self.warm_up(known + new)
+
+    def unlearn(self, assignment: Assignment) -> None:
+        """The file's loading has turned out not to do the same each time."""
+        file = materialize(self._storage, assignment.run.snapshot_id, self._node.code) / assignment.run.file
+        profiles.write_profile(self._profile_path(self._pool.key(), assignment), profiles.first_profile(file))
+
+    def end(self, link: RunnerLink) -> int | None:
+        self._links = OrderedDict((key, other) for key, other in self._links.items() if other is not link)
+        code = link.end()
+        self._folder.stubs(link.pid).unlink(missing_ok=True)
+        return code
+
+    def _abandon(self, link: RunnerLink) -> None:
+        """What its loading printed belongs to no attempt."""
+        self.end(link)
+        if self._folder.output.stat().st_size:
+            os.truncate(self._folder.output, 0)
+
+    def _profile_path(self, key: str, assignment: Assignment) -> Path:
+        subject = key, assignment.run.snapshot_id, assignment.run.file
+        if self._place is None or self._place[0] != subject:
+            self._place = subject, self._node.profiles / digest(subject)
+        return self._place[1]
+
+    def _study(self, key: str, path: Path, assignment: Assignment) -> FileProfile:
+        file = materialize(self._storage, assignment.run.snapshot_id, self._node.code) / assignment.run.file
+        first = profiles.first_profile(file)
+        link = self._add(key, path, first.load_imports, assignment, replace(self._spec, mode="study"))
+        loaded = link.await_load()
+        if not (loaded.is_shared and self._spec.mode == "share"):
+            self._abandon(link)
+        profile = first
+        if loaded.profile:
+            imports = dict.fromkeys(first.load_imports + loaded.profile.load_imports)
+            profile = replace(loaded.profile, load_imports=tuple(imports))
+        profiles.write_profile(path, profile)
+        return profile
+
+    def _add(self, key: str, path: Path, imports: Imports, assignment: Assignment, spec: RunnerSpec) -> RunnerLink:
+        if len(self._links) >= KEPT_RUNNERS:
+            self.end(next(iter(self._links.values())))
+        root = materialize(self._storage, assignment.run.snapshot_id, self._node.code)
+        spec = replace(spec, root=str(root), file=assignment.run.file, token=assignment.orders[0].token)
+        # A template may end just as it is asked. Failing that, one with no libraries does as well, only slower.
+        for preloaded in (imports, (), ()):
+            template = self._pool.find(key, preloaded)
+            with suppress(EOFError, OSError):
+                if requests := self._pool.connect(key, preloaded):
+                    link = self._links[path, imports] = RunnerLink(template, requests, self._lifeline.fileno(), spec)
+                    return link
+        raise RayflowError(f"No process could be started for the attempt.\n{template.last_words()}")
