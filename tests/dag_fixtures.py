@@ -1,6 +1,7 @@
 """Fixtures that put a DAG on whichever deployment the `rayflow` fixture gives."""
 
 import inspect
+import re
 import textwrap
 
 import pytest
@@ -19,7 +20,7 @@ def deploy(rayflow, request, tmp_path):
     """Deploy a DAG whose body is the given source, and return its id. SCRATCH is a folder that the test can see."""
 
     def deploy(body, options="", before="", suffix="", unpause=True):
-        dag_id = request.node.name.replace("[", "_").replace("]", "").replace("-", "_")[-150:] + suffix
+        dag_id = re.sub(r"\W", "_", request.node.name.removesuffix("]"))[-150:] + suffix
         head = f"{IMPORTS}SCRATCH = Path({str(tmp_path)!r})\n{textwrap.dedent(before)}\n"
         body = textwrap.indent(inspect.cleandoc("\n" + body), "    ")
         rayflow.write(f"{dag_id}.py", f"{head}with DAG({dag_id!r}, {options}) as dag:\n{body}\n")

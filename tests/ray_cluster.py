@@ -62,6 +62,9 @@ class RayCluster:
     def is_idle(self, node_id):
         return self.call(_is_idle, node_id)
 
+    def available(self, node_id):
+        return self.call(_available, node_id)
+
     def placement_groups(self):
         return self.call(_placement_groups)
 
@@ -116,6 +119,12 @@ def _is_idle(node_id):
 
     nodes = get_cluster_resource_state(GcsClient(address=held["cluster"].address)).node_states
     return any(node.node_id.hex() == node_id and node.idle_duration_ms > 0 for node in nodes)
+
+
+def _available(node_id):
+    from ray._private import state
+
+    return state.available_resources_per_node()[node_id]
 
 
 def _placement_groups():

@@ -136,6 +136,8 @@ class HostFolder:
         self.secrets = path / "secrets"
         self.socket = path / "socket"
         self.scratch = path / "scratch"
+        # The id of the last attempt that was killed to spare the node's memory.
+        self.killed_for_memory = path / "killed-for-memory"
         self.lifeline = path / "lifeline"
         # How the running attempt's child processes reach the Task Execution API.
         self.access = path / "access"

@@ -192,7 +192,9 @@ class Host:
         how = "it was killed or crashed" if exit_code is None else children.describe_exit(exit_code)
         outcome.error = f"The worker died: {how}."
         if exit_code in (None, -signal.SIGKILL, -signal.SIGTERM):
-            if exit_code != -signal.SIGTERM and self._oom_kills.has_risen():
+            note = self.folder.killed_for_memory
+            was_blamed = note.exists() and note.read_text() == str(outcome.attempt_id)
+            if was_blamed or (exit_code != -signal.SIGTERM and self._oom_kills.has_risen()):
                 outcome.cause = Cause.OUT_OF_MEMORY
                 outcome.error = "The worker was killed, since its node ran out of memory."
             time.sleep(OUTLIVING_SECONDS)

@@ -140,9 +140,9 @@ def test_gpu_load_is_averaged_over_the_attempts_own_devices(monkeypatch):
         nvmlDeviceGetMemoryInfo=lambda device: SimpleNamespace(used=100 * device),
     )
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
-    meter = usage.Meter("1,GPU-a")
-    eventually(lambda: meter.read().gpu_utilization)
-    assert (meter.read().gpu_utilization, meter.read().peak_gpu_memory) == (pytest.approx(0.3), 600)
+    meter = usage.GpuMeter(["1", "GPU-a"])
+    eventually(lambda: meter.read()[0])
+    assert meter.read() == (pytest.approx(0.3), 600)
 
 
 ACTOR = """

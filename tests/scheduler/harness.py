@@ -139,9 +139,6 @@ class FakeExecutor:
     def end_watcher(self, node):
         pass
 
-    def sweep(self, oldest_attempt_age):
-        pass
-
 
 class Scheduler:
     def __init__(self, database, home, clock, executor=None, **settings):

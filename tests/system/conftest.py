@@ -10,6 +10,7 @@ CONFORMANCE = Path(__file__).parents[1] / "conformance"
 # Short enough for tests to wait them out.
 SETTINGS = {
     "core__killed_task_cleanup_time": 1,
+    "core__task_success_overtime": 4,
     "scheduler__task_instance_heartbeat_sec": 0.5,
     "scheduler__task_instance_heartbeat_timeout": 4,
     "scheduler__task_instance_heartbeat_timeout_detection_interval": 0.2,

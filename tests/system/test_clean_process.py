@@ -1,27 +1,40 @@
-"""Each test dirties a worker in one task, and looks from the next, which the same worker takes if it may."""
+"""An attempt behaves as a freshly started script would, whatever other attempts did."""
 
+from pathlib import Path
+
+import psutil
 import pytest
 
+from rayflow.worker.folders import HostFolder
+from rayflow.worker.journal import read_journal
 from tests.deployment import eventually, is_alive
+from tests.extras import needs
 
 # What to do in the first task, and an expression whose value must not change.
 CHANGES = {
     "environment": ("os.environ['LEFT'] = 'x'; del os.environ['PATH']", "[os.getenv('LEFT'), os.getenv('PATH')]"),
     "working_folder": ("os.chdir(SCRATCH)", "os.getcwd()"),
-    "sys_path": ("sys.path.insert(0, '/nowhere')", "list(sys.path)"),
+    "sys_path": ("sys.path.append('/nowhere')", "'/nowhere' in sys.path"),
     "signal_handler": ("signal.signal(signal.SIGUSR2, print)", "repr(signal.getsignal(signal.SIGUSR2))"),
-    "log_handler": (
-        "logging.root.addHandler(logging.NullHandler()); logging.getLogger('mine').setLevel(50)",
-        "[len(logging.root.handlers), logging.getLogger('mine').level]",
-    ),
+    "log_handler": ("logging.root.addHandler(logging.NullHandler())", "len(logging.root.handlers)"),
     "standard_output": ("sys.stdout = open(os.devnull, 'w')", "sys.stdout.fileno()"),
     "global_list": ("SEEN.append(1)", "list(SEEN)"),
     "global_name": ("globals()['COUNT'] = 1", "COUNT"),
     "class_attribute": ("Settings.level = 1", "Settings.level"),
-    "nested_global": ("NESTED['a']['b'].add(1)", "len(NESTED['a']['b'])"),
+    "daemon_thread": (
+        "threading.Thread(target=time.sleep, args=[99], daemon=True).start()",
+        "threading.active_count()",
+    ),
+    "decimal_precision": ("decimal.getcontext().prec = 3", "str(decimal.Decimal('1234.56') + 1)"),
+    "event_loop": ("asyncio.run(asyncio.sleep(0))", "asyncio.get_event_loop_policy()._local._set_called"),
+    "random_seed": ("random.seed(7)", "random.getstate() == random.Random(7).getstate()"),
+    "time_zone": ("os.environ['TZ'] = 'JST-9'; time.tzset()", "time.localtime(0).tm_hour"),
+    "library": ("import numpy; numpy.seterr(all='raise')", "__import__('numpy').geterr()"),
 }
-GLOBALS = """
-SEEN, COUNT, NESTED = [], 0, {"a": {"b": set()}}
+HEAD = """
+import asyncio, decimal, logging, os, random, signal, sys, threading, time
+from rayflow import *
+SEEN, COUNT = [], 0
 class Settings:
     level = 0
 """
@@ -29,26 +42,27 @@ class Settings:
 
 @pytest.fixture(scope="module")
 def changed(rayflow, tmp_path_factory):
-    """One chain of all the changes."""
+    """One chain of all the changes, which one worker runs."""
     steps = "".join(
         f"""
 @task
 def dirty_{name}():
     before = {probe}
     {change}
-    return [before, {probe}, os.getpid()]
+    return [before, {probe}]
 
 @task
 def after_{name}():
-    return [{probe}, os.getpid()]
+    return {probe}
 
 steps += [dirty_{name}, after_{name}]
 """
         for name, (change, probe) in CHANGES.items()
     )
-    head = f"import logging, os, signal, sys\nfrom rayflow import *\nSCRATCH = {str(tmp_path_factory.mktemp('dirt'))!r}"
     tail = "with DAG('dirt'):\n    chain(*(step() for step in steps))"
-    rayflow.write("dirt.py", f"{head}\n{GLOBALS}\nsteps = []\n{steps}\n{tail}\n")
+    rayflow.write(
+        "dirt.py", f"{HEAD}\nSCRATCH = {str(tmp_path_factory.mktemp('dirt'))!r}\nsteps = []\n{steps}\n{tail}\n"
+    )
     rayflow.unpause("dirt")
     run = rayflow.trigger("dirt")
     assert run.wait() == "success"
@@ -56,71 +70,149 @@ steps += [dirty_{name}, after_{name}]
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_reused_worker_is_put_back(changed, name):
-    before, during, first_pid = changed.value(f"dirty_{name}")
-    after, second_pid = changed.value(f"after_{name}")
-    assert during != before
-    assert (after, second_pid) == (before, first_pid)
+def test_the_next_attempt_does_not_see_it(changed, name):
+    before, during = changed.value(f"dirty_{name}")
+    assert during != before == changed.value(f"after_{name}")
 
 
-def test_each_attempt_has_its_own_copy_of_the_operator(start):
+@needs("torch")
+def test_torch_is_as_in_a_new_interpreter_although_it_was_imported_beforehand(start):
     run = start("""
-        class Counting(BaseOperator):
-            def __init__(self, item, seen, **options):
-                super().__init__(**options)
-                self.seen = seen
-            def execute(self, context):
-                self.seen.append(1)
-                return len(self.seen)
-        counts = Counting.partial(task_id="count", seen=[]).expand(item=range(50))
-        task(lambda counts: sorted(set(counts)), task_id="distinct")(counts.output)
+        @task
+        def step(number):
+            import torch
+            import numpy.random
+            was_loaded = time.process_time() < 0.5
+            torch.nn.Linear(2, 1)(torch.ones(2)).sum().backward()
+            draws = [torch.rand(1, dtype=torch.float64).item(), numpy.random.rand()]
+            torch.set_grad_enabled(False)
+            torch.manual_seed(0)
+            return [was_loaded, draws]
+
+        @task
+        def with_threads(count):
+            os.environ["OMP_NUM_THREADS"] = str(count)
+            import torch
+            return torch.get_num_threads()
+
+        step.expand(number=range(6)) >> with_threads.override(task_id="one")(1) >> with_threads(2)
+    """)
+    assert run.wait() == "success"
+    loaded, draws = zip(*(run.value("step", map_index=index) for index in range(6)), strict=True)
+    assert all(loaded) and len({draw for pair in draws for draw in pair}) == 12
+    assert (run.value("one"), run.value("with_threads")) == (1, min(2, psutil.cpu_count(logical=False)))
+
+
+def test_each_attempt_has_its_own_copy_of_its_arguments(start):
+    run = start("""
+        @task
+        def count(item, seen):
+            seen.append(1)
+            return len(seen)
+        task(lambda counts: sorted(set(counts)), task_id="distinct")(count.partial(seen=[]).expand(item=range(50)))
     """)
     assert (run.wait(), run.value("distinct")) == ("success", [1])
 
 
-def test_code_is_loaded_afresh_for_each_run(rayflow, deploy):
-    dag_id = deploy("task(lambda: LOADED, task_id='when')()", before="LOADED = time.time_ns()")
-    loads = set()
-    for _ in range(3):
-        run = rayflow.trigger(dag_id)
-        run.wait()
-        loads.add(run.value("when"))
-    assert len(loads) == 3
+def test_a_file_whose_loading_varies_is_loaded_for_each_attempt(start):
+    run = start(
+        """
+        @task
+        def write():
+            Variable.set("stage", "second")
+        read = task(lambda number: [STAGE, TOKEN, next(TICKS)], task_id="read")
+        write() >> read.expand(number=range(20))
+        """,
+        before="""
+        import itertools, uuid
+        from concurrent.futures import ThreadPoolExecutor
+        STAGE, POOL, TICKS = Variable.get("stage", "first"), ThreadPoolExecutor(1), itertools.count()
+        TOKEN = POOL.submit(uuid.uuid4).result().hex
+        """,
+    )
+    assert run.wait() == "success"
+    stages, tokens, ticks = zip(*(run.value("read", map_index=index) for index in range(20)), strict=True)
+    assert (set(stages), len(set(tokens)), set(ticks)) == ({"second"}, 20, {0})
 
 
-def test_child_processes_end_with_the_attempt(start):
+def test_an_attempt_begins_and_ends_as_a_script(start, tmp_path):
     run = start("""
         @task
-        def leave():
-            child = subprocess.Popen(["sleep", "600"])
-            daemon = subprocess.check_output("setsid sleep 600 >/dev/null 2>&1 & echo $!", shell=True)
-            return [child.pid, int(daemon)]
-        leave()
+        def script():
+            import atexit, gzip, tempfile
+            global UNCLOSED, ZIPPED, TEMPORARY
+            UNCLOSED, ZIPPED = (SCRATCH / "unclosed").open("w"), gzip.open(SCRATCH / "zipped.gz", "wt")
+            TEMPORARY = tempfile.NamedTemporaryFile(dir=SCRATCH)
+            UNCLOSED.write("buffered"), ZIPPED.write("compressed")
+            atexit.register(print, "exit handler")
+            threading.Timer(0.3, (SCRATCH / "late").touch).start()
+            ctypes.CDLL(None).printf(b"from C")
+            return [Path(sys.argv[0]).name == Path(__file__).name, sys.argv[1:], sys.stdin.read()]
+
+        @task
+        def look():
+            import gzip
+            texts = [(SCRATCH / "unclosed").read_text(), gzip.open(SCRATCH / "zipped.gz", "rt").read()]
+            return [sorted(os.listdir(SCRATCH)), texts]
+        script() >> look()
     """)
-    assert run.wait() == "success"
-    assert not any(map(is_alive, run.value("leave")))
+    assert (run.wait(), run.value("script")) == ("success", [True, [], ""])
+    assert run.value("look") == [["late", "unclosed", "zipped.gz"], ["buffered", "compressed"]]
+    assert "exit handler" in run.log("script") and "from C" in run.log("script")
 
 
-@pytest.mark.parametrize(
-    "options, mess",
-    [
-        ("", "threading.Thread(target=time.sleep, args=[600]).start()"),
-        ("execution_timeout=timedelta(seconds=0.2)", "time.sleep(600)"),
-        ("isolated=True", "pass"),
-    ],
-    ids=["thread", "timeout", "isolated"],
-)
-def test_a_worker_that_cannot_be_put_back_is_retired(start, options, mess):
-    run = start(f"""
-        @task({options})
-        def first(ti):
-            ti.xcom_push("pid", os.getpid())
-            {mess}
+def test_a_thread_that_never_ends_is_cut_off_and_the_log_says_so(start):
+    run = start("""
+        @task
+        def first():
+            threading.Thread(target=time.sleep, args=[600]).start()
+            return os.getpid()
         first()
     """)
-    run.wait()
-    pid = run.value("first", "pid")
-    eventually(lambda: not is_alive(pid))
+    assert run.wait() == "success"
+    assert not is_alive(run.value("first")) and "task_success_overtime" in run.log("first")
+
+
+@pytest.mark.parametrize("options, processes", [("", 1), ("isolated=True", 2), ("num_gpus=1", 2)])
+def test_only_proved_code_runs_in_its_runner(rayflow, start, options, processes):
+    run = start(f"""
+        @task({options})
+        def glue(run_id, ti):
+            ti.xcom_push("folder", os.environ["RAYFLOW_WORKER_FOLDER"])
+            while not Variable.get(run_id, None):
+                pass
+        glue()
+    """)
+    eventually(lambda: run.get("/taskInstances/glue/xcomEntries")["total_entries"])
+    assert len(read_journal(HostFolder(Path(run.value("glue", "folder")))).processes()) == processes
+    rayflow.call("POST", "/variables", {"key": run.run_id, "value": "go"})
+    assert run.wait() == "success"
+
+
+def test_an_object_that_reaches_proved_code_cannot_leave_state_there(start):
+    run = start(
+        """
+        make = task(lambda: [Sticky() for _ in range(30)], task_id="make")
+        task(lambda sizes: sorted(set(sizes)), task_id="sizes")(task(lambda x: len(x), task_id="size").expand(x=make()))
+        """,
+        before="""
+        SEEN = []
+        class Sticky:
+            def __len__(self):
+                SEEN.append(1)
+                return len(SEEN)
+        """,
+    )
+    assert (run.wait(), run.value("sizes")) == ("success", [1])
+
+
+def test_what_rayflow_set_for_one_proved_attempt_is_gone_in_the_next(rayflow, start):
+    rayflow.call("POST", "/variables", {"key": "glue_password", "value": "snapdragon"})
+    run = start("""
+        fetch = task(lambda: print(Variable.get("glue_password")), task_id="fetch")
+        fetch() >> task(lambda: print("snapdragon", os.getenv("AIRFLOW_CTX_TASK_ID")), task_id="own")()
+    """)
+    assert (run.wait(), run.log("fetch"), run.log("own")) == ("success", "***", "snapdragon own")
 
 
 def test_ray_work_that_a_task_started_ends_with_it(rayflow, start):
@@ -130,9 +222,17 @@ def test_ray_work_that_a_task_started_ends_with_it(rayflow, start):
         def parent():
             import ray
             global kept
+            ray.init(ignore_reinit_error=True)
             kept = ray.remote(num_cpus=0)(type("Child", (), {"pid": lambda self: os.getpid()})).remote()
             return [os.getpid(), ray.get(kept.pid.remote())]
         parent()
     """)
-    assert run.wait() == "success"
+    assert run.wait() == "success", run.log("parent")
     eventually(lambda: not any(map(is_alive, run.value("parent"))))
+
+
+def test_ray_shows_which_attempt_a_worker_is_running(rayflow, start):
+    rayflow.require_ray()
+    run = start("task(lambda number: time.sleep(600), task_id='nap').expand(number=[5])")
+    title = f"ray::RayflowHost:{run.dag_id}.nap[0]"
+    eventually(lambda: any(title in " ".join(one.info["cmdline"] or ()) for one in psutil.process_iter(["cmdline"])))

@@ -104,3 +104,38 @@ def test_the_cluster_view_says_who_holds_each_gpu_and_who_waits(rayflow, start):
     assert (holders, node["reserved"]["GPU"]) == ([([0], "hold"), ([1], "hold")], 2)
     assert (waiting["count"], waiting["request"]) == (3, "1 GPU")
     assert waiting["reason"].startswith("It waits for 1 GPU to be free, held by")
+
+
+def test_fractions_fill_the_gpus_and_each_task_has_the_one_that_is_shown(rayflow, start, tmp_path):
+    run = start(
+        """
+        @task
+        def part(name):
+            meet(name, 5)
+            return os.environ["CUDA_VISIBLE_DEVICES"]
+        for name, share in [("large_a", 0.75), ("large_b", 0.75), ("small_a", 0.25), ("small_b", 0.25)]:
+            part.override(task_id=name, num_gpus=share, priority_weight=int(share * 4))(name)
+        """,
+        before=MEET,
+    )
+    eventually(lambda: len(list(tmp_path.iterdir())) == 4)
+    (node,) = rayflow.get("/cluster")["nodes"]
+    shown = {one["running"]["task_id"]: one["devices"] for one in node["workers"] if one["running"]}
+    (tmp_path / "go").touch()
+    assert run.wait() == "success"
+    assert shown == {name: [int(run.value(name))] for name in shown}
+    assert shown == {name: run.attempts(name)[0]["devices"] for name in shown}
+    assert shown["large_a"] != shown["large_b"] and shown["small_a"] != shown["small_b"]
+
+
+def test_each_rank_has_the_gpu_that_its_attempt_records(start, tmp_path):
+    run = start("""
+        @task(num_workers=2, num_gpus=1)
+        def rank():
+            print(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[int(os.environ["LOCAL_RANK"])])
+        rank()
+    """)
+    assert run.wait() == "success"
+    assert {one["rank"]: one["devices"] for one in run.attempts("rank")} == {
+        rank: [int(run.log("rank", rank=rank))] for rank in (0, 1)
+    }

@@ -4,8 +4,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import msgspec
 import ray
@@ -17,7 +16,7 @@ from rayflow.model.cluster import HostSpec, NodeConfig
 log = logging.getLogger(__name__)
 
 LEASE_SECONDS, BUSY_LEASE_SECONDS = 0.25, 0.02
-DRAIN_POLL_SECONDS = 1
+DRAIN_POLL_SECONDS = RETRY_SECONDS = 1
 
 
 class RayflowHost:
@@ -45,17 +44,21 @@ class RayflowHost:
 class RayflowWatcher:
     def __init__(self, config: NodeConfig) -> None:
         from rayflow.executors.ray.gpu_leases import GpuLeases
+        from rayflow.executors.ray.memory_guard import MemoryGuard
         from rayflow.worker.watcher import Watcher
 
         self._node_id = ray.get_runtime_context().get_node_id()
         # The raylet is the hosts' parent, and reports their end to the caller.
         self._watcher = Watcher(config, self._node_id, exit_of=lambda pid: None)
         self._leases = GpuLeases(self._watcher.node, self._node_id)
+        memory_guard = MemoryGuard(self._watcher.node)
         self._has_new_claims = threading.Event()
         self._raylet = os.getppid()
-        jobs = [self._ship_logs, self._keep_leases]
-        for job in [*jobs, self._watch_for_draining] if config.is_remote else jobs:
-            threading.Thread(target=job, daemon=True).start()
+        _repeat("ship logs", self._ship_logs)
+        _repeat("lease GPUs", self._keep_leases)
+        _repeat("guard the node's memory", lambda: time.sleep(memory_guard.tend()))
+        if config.is_remote:
+            _repeat("ask whether the node is draining", self._watch_for_draining)
 
     def answer(self, request: bytes) -> bytes:
         if os.getppid() != self._raylet:
@@ -74,30 +77,28 @@ class RayflowWatcher:
     def _ship_logs(self) -> None:
         from rayflow.worker.shipping import SHIPPING_SECONDS
 
-        while True:
-            time.sleep(SHIPPING_SECONDS)
-            self._watcher.tend()
+        time.sleep(SHIPPING_SECONDS)
+        self._watcher.tend()
 
     def _keep_leases(self) -> None:
-        while True:
-            self._has_new_claims.clear()
-            is_waiting = False
-            with _logging_failures("lease GPUs"):
-                is_waiting = self._leases.tend()
-            self._has_new_claims.wait(BUSY_LEASE_SECONDS if is_waiting else LEASE_SECONDS)
+        self._has_new_claims.clear()
+        self._has_new_claims.wait(BUSY_LEASE_SECONDS if self._leases.tend() else LEASE_SECONDS)
 
     def _watch_for_draining(self) -> None:
+        if self._node_id in state.state.get_draining_nodes():
+            self._watcher.node.draining.touch()
+        time.sleep(DRAIN_POLL_SECONDS)
+
+
+def _repeat(job: str, step: Callable[[], object]) -> None:
+    """On a thread of its own, which has to outlast failures such as Ray's head being down for a while."""
+
+    def keep_going() -> None:
         while True:
-            with _logging_failures("ask whether the node is draining"):
-                if self._node_id in state.state.get_draining_nodes():
-                    self._watcher.node.draining.touch()
-            time.sleep(DRAIN_POLL_SECONDS)
+            try:
+                step()
+            except Exception:
+                log.exception("Cannot %s", job)
+                time.sleep(RETRY_SECONDS)
 
-
-@contextmanager
-def _logging_failures(job: str) -> Iterator[None]:
-    """Ray's head may be down for a while, and the thread has to outlast that."""
-    try:
-        yield
-    except Exception:
-        log.exception("Cannot %s", job)
+    threading.Thread(target=keep_going, daemon=True).start()

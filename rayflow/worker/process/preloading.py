@@ -71,9 +71,13 @@ class Preloader:
             raise UnfitToFork(self._findings[0])
 
     def finish(self) -> None:
-        """The DAG file sets its variables itself."""
+        # The DAG file sets its variables itself.
         for name in self._authors_variables:
             _set_variable(name, self._environment.get(name))
+        # At exit PyTorch unregisters its operators, in memory only, which takes longer than all else in a fork.
+        for finalizer, entry in weakref.finalize._registry.items():  # type: ignore[attr-defined]
+            if getattr(entry.func, "__module__", None) == "torch.library":
+                finalizer.atexit = False
 
     def renew(self) -> None:
         """Give a fork its own of what it would share with its siblings. Python reseeds `random` by itself."""

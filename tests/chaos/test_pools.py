@@ -1,0 +1,46 @@
+"""Pools of forks on a machine whose cores are all busy, where signals and forks race."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.chaos.conftest import IS_LONG
+from tests.deployment import Deployment
+
+pytestmark = pytest.mark.chaos
+
+DAG = """
+import multiprocessing
+from airflow.sdk import DAG, task
+
+with DAG("pools"):
+    @task
+    def use_pools(index):
+        for _ in range(10):
+            with multiprocessing.get_context("fork").Pool(4) as pool:
+                assert pool.map(abs, [-index]) == [index]
+
+    use_pools.expand(index=list(range(30)))
+"""
+
+
+@pytest.fixture
+def busy_cores(executor):
+    """As nice as the workers, since Ray's would otherwise hardly run."""
+    program = f"import os\nos.nice({15 if executor == 'RayExecutor' else 0})\nwhile True: pass"
+    spinners = [subprocess.Popen([sys.executable, "-c", program]) for _ in os.sched_getaffinity(0)]
+    yield
+    for spinner in spinners:
+        spinner.kill()
+        spinner.wait()
+
+
+@pytest.mark.parametrize("executor", ["RayExecutor", "LocalExecutor"])
+def test_every_pool_ends(tmp_path, busy_cores, executor):
+    with Deployment(tmp_path, core__executor=executor, ray__dashboard=False) as rayflow:
+        rayflow.write("pools.py", DAG)
+        rayflow.unpause("pools")
+        for _ in range(50 if IS_LONG else 1):
+            assert rayflow.trigger("pools").wait() == "success"

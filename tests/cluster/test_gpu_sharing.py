@@ -1,0 +1,98 @@
+"""A node's GPUs, shared among tasks, the Ray work that they start, and other users of Ray."""
+
+import pytest
+
+from tests.deployment import eventually
+from tests.ray_cluster import held
+
+NAMES = ["4", "5", "6", "7"]
+HERE = "label_selector={'kind': 'four'}"
+HELPERS = """
+def devices():
+    return os.environ["CUDA_VISIBLE_DEVICES"]
+
+def meet(name, count):
+    (SCRATCH / str(name)).touch()
+    while len(list(SCRATCH.iterdir())) < count:
+        time.sleep(0.05)
+    return devices()
+"""
+
+
+@pytest.fixture(scope="module")
+def node(cluster):
+    """It was given the last four of a machine's eight."""
+    variables = {"CUDA_VISIBLE_DEVICES": ",".join(NAMES)}
+    node = cluster.add_node(num_cpus=0, num_gpus=4, labels={"kind": "four"}, env_vars=variables)
+    yield node
+    cluster.kill_node(node, gracefully=True)
+
+
+def recorded(run, task_id, map_index=-1):
+    return ",".join(NAMES[device] for device in run.attempts(task_id, map_index)[0]["devices"])
+
+
+def test_four_large_and_four_small_fractions_run_at_once(node, start):
+    run = start(
+        f"""
+        task(meet, task_id="large", num_gpus=0.75, priority_weight=2, {HERE}).partial(count=8).expand(name=range(4))
+        task(meet, task_id="small", num_gpus=0.25, {HERE}).partial(count=8).expand(name=range(4, 8))
+        """,
+        before=HELPERS,
+    )
+    assert run.wait() == "success"
+    for name in ("large", "small"):
+        printed = [run.value(name, map_index=index) for index in range(4)]
+        assert printed == [recorded(run, name, index) for index in range(4)] and sorted(printed) == NAMES
+
+
+def test_lent_gpus_are_the_ones_that_the_ray_work_gets(node, start):
+    run = start(
+        f"""
+        @task(num_gpus=1, lend="all", {HERE})
+        def lender(number):
+            import ray
+            # The second goes first, and so is offered the first one's device.
+            while number == 0 and not (SCRATCH / "1").exists():
+                time.sleep(0.05)
+            return [devices(), ray.get(ray.remote(num_gpus=1, num_cpus=0, {HERE})(meet).remote(number, 3))]
+        task(meet, task_id="holder", num_gpus=1, priority_weight=2, {HERE})("holder", 3)
+        lender.expand(number=[0, 1])
+        """,
+        before=HELPERS,
+    )
+    assert run.wait() == "success", run.log("lender", map_index=1)
+    own = [recorded(run, "lender", index) for index in (0, 1)]
+    assert [run.value("lender", map_index=index) for index in (0, 1)] == [[device, device] for device in own]
+    assert len({*own, run.value("holder")}) == 3
+
+
+def take_a_gpu():
+    import ray
+
+    neighbour = type("Neighbour", (), {"devices": lambda self: ray.get_gpu_ids()})
+    held["neighbour"] = ray.remote(num_gpus=1, num_cpus=0, label_selector={"kind": "four"})(neighbour).remote()
+    return ray.get(held["neighbour"].devices.remote())
+
+
+def give_it_back():
+    del held["neighbour"]
+
+
+def test_a_gpu_that_another_user_of_ray_holds_is_left_alone(cluster, node, start, request):
+    eventually(lambda: cluster.available(node).get("GPU") == 4)
+    (theirs,) = cluster.call(take_a_gpu)
+    request.addfinalizer(lambda: cluster.call(give_it_back))
+    run = start(f"task(meet, num_gpus=1, {HERE}).partial(count=3).expand(name=range(3))", before=HELPERS)
+    assert run.wait() == "success"
+    printed = [run.value("meet", map_index=index) for index in range(3)]
+    assert printed == [recorded(run, "meet", index) for index in range(3)] and sorted([*printed, theirs]) == NAMES
+
+
+def test_ray_gives_nobody_else_the_gpu_of_a_running_task(cluster, node, start, tmp_path, request):
+    run = start(f"task(meet, num_gpus=0.5, {HERE})('ours', 2)", before=HELPERS)
+    eventually((tmp_path / "ours").exists)
+    (theirs,) = cluster.call(take_a_gpu)
+    request.addfinalizer(lambda: cluster.call(give_it_back))
+    (tmp_path / "go").touch()
+    assert run.wait() == "success" and run.value("meet") != theirs
