@@ -65,6 +65,13 @@ class RayCluster:
     def available(self, node_id):
         return self.call(_available, node_id)
 
+    def take_gpu(self, node_id):
+        """As another user of the cluster. Return its names."""
+        return self.call(_take_gpu, node_id)
+
+    def give_gpu_back(self):
+        self.call(_give_gpu_back)
+
     def placement_groups(self):
         return self.call(_placement_groups)
 
@@ -125,6 +132,19 @@ def _available(node_id):
     from ray._private import state
 
     return state.available_resources_per_node()[node_id]
+
+
+def _take_gpu(node_id):
+    import ray
+
+    neighbour = type("Neighbour", (), {"devices": lambda self: ray.get_gpu_ids()})
+    options = {"num_gpus": 1, "num_cpus": 0, "label_selector": {"ray.io/node-id": node_id}}
+    held["neighbour"] = ray.remote(**options)(neighbour).remote()
+    return ray.get(held["neighbour"].devices.remote())
+
+
+def _give_gpu_back():
+    del held["neighbour"]
 
 
 def _placement_groups():

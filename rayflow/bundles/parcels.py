@@ -23,6 +23,8 @@ from rayflow.sdk.dag import DAG
 LOADER = "from rayflow.bundles.parcels import unpack as _unpack\n\n_dag = _unpack(globals())\n"
 # Among the file's globals once it is loaded: the modules whose functions and classes its pickle names.
 REFERENCES = "_references"
+# There too: the globals of the functions in its pickle. Each of those says under `HOME` where it is listed.
+NAMESPACES, HOME = "_namespaces", "__home__"
 
 
 class Label(Struct):
@@ -91,9 +93,9 @@ def unpack(module: dict[str, Any]) -> DAG:
     # As members of this module, classes are pickled by name.
     for name, cls in named_classes(contents.classes).items():
         cls.__module__, cls.__qualname__, module[name] = module["__name__"], name, cls
-    for namespace in contents.namespaces:
-        namespace["__file__"] = str(file)
-    module[REFERENCES] = unpickler.modules
+    for number, namespace in enumerate(contents.namespaces):
+        namespace["__file__"], namespace[HOME] = str(file), (module["__name__"], number)
+    module[NAMESPACES], module[REFERENCES] = contents.namespaces, unpickler.modules
     assert blocks.loading is not None
     dag.fileloc, dag.import_paths, dag._code = str(file), blocks.loading.import_paths, blocks.loading.code
     return dag

@@ -80,6 +80,8 @@ def _of_instance(conn: Connection, run: Run, instance: InstanceRow) -> Iterator[
             yield Reason("Resources", instance.reason)
             if find_dag(conn, run.row.dag_id).version_id != run.row.version_id:
                 yield Reason("Code", "The DAG has changed since this run began. Clear the task to use the new code.")
+        case TaskState.QUEUED:
+            yield Reason("Worker", "A worker has it, and is ending other attempts or loading its code and libraries.")
         case TaskState.UP_FOR_RETRY:
             yield Reason("Retry", f"Try {instance.try_number} failed, and the next is due at {due}.")
         case TaskState.UP_FOR_RESCHEDULE:

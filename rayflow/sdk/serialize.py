@@ -218,7 +218,9 @@ def _request(task: Task) -> Request:
     request = task._resource_request
     if task._lends_as_told or not (request.num_cpus or request.num_gpus):
         return request
-    return msgspec.structs.replace(request, lend=lending_for(*task._own_code()))
+    lend = lending_for(*task._own_code())
+    # A fraction keeps its whole device from the rest of Ray, which would leave none of it for the task's own work.
+    return msgspec.structs.replace(request, lend="all" if lend == "cpus" and 0 < request.num_gpus < 1 else lend)
 
 
 def _documentation(dag: DAG) -> str | None:

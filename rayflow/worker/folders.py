@@ -122,6 +122,11 @@ class TemplateFolder:
             return self.log.read_text(errors="replace")[-LAST_WORDS:]
         return ""
 
+    def retire_if_of(self, pid: int) -> None:
+        """A newer template may have taken the folder's name."""
+        if self.read_pid() == pid:
+            self.remove()
+
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 

@@ -30,7 +30,7 @@ from rayflow.worker.inputs import LargeInputs
 from rayflow.worker.journal import Journal, Reading, read_journal
 from rayflow.worker.oom import OomKills
 from rayflow.worker.output import Capture, recorded_secrets, storable
-from rayflow.worker.process.messages import Result, RunnerSpec, Work, task_key
+from rayflow.worker.process.messages import FileProfile, Result, RunnerSpec, Work, task_key
 from rayflow.worker.reachability import what_is_unreachable
 from rayflow.worker.runners import RunnerLink, Runners
 from rayflow.worker.surroundings import Surroundings
@@ -64,7 +64,7 @@ class Host:
         self._environment = self._attempts_environment()
         self._gpus = GpuMeter(self._environment[DEVICES].split(",")) if spec.devices else None
         self._oom_kills = OomKills()
-        # Tasks that were given something other than plain data.
+        # Proved tasks that have turned out to run more than their proof covers.
         self._forked_tasks: set[str] = set()
         self._busy_runner: RunnerLink | None = None
         self._runners = self._new_runners(None)
@@ -131,10 +131,12 @@ class Host:
             try:
                 if fruitless >= MOST_FRUITLESS_RUNNERS:
                     raise RayflowError("Each process that was started for the attempt ended before it could begin")
-                finished, is_restart, may_go_on = self._call_runner(assignment, is_restart=is_restart)
+                link, profile = self._runners.find(assignment)
             except Exception as error:
                 finished, is_restart = self._fail_unstarted(assignment, error, is_restart=is_restart), False
                 may_go_on = bool(finished)
+            else:
+                finished, is_restart, may_go_on = self._call(link, profile, assignment, is_restart=is_restart)
             outcomes += finished
             if not may_go_on:
                 return False
@@ -142,9 +144,10 @@ class Host:
             assignment = replace(assignment, orders=assignment.orders[len(finished) :])
         return self._is_reusable
 
-    def _call_runner(self, assignment: Assignment, *, is_restart: bool) -> tuple[list[Raw], bool, bool]:
+    def _call(
+        self, link: RunnerLink, profile: FileProfile, assignment: Assignment, *, is_restart: bool
+    ) -> tuple[list[Raw], bool, bool]:
         """Return the outcomes, whether the next attempt has to be restarted, and whether it may start at all."""
-        link, profile = self._runners.find(assignment)
         fetched = {key: sent for key, sent in self._inputs.of(assignment).items() if key not in link.inputs}
         link.inputs.extend(fetched)
         must_fork = task_key(assignment.run.dag_id, assignment.task_id) in self._forked_tasks
@@ -182,7 +185,8 @@ class Host:
                 "Its threads and exit handlers get [core] task_success_overtime seconds to finish.\n"
             )
         if result.imports:
-            self._runners.learn(assignment, result.imports)
+            with suppress(OSError):  # It is only about speed.
+                self._runners.learn(assignment, result.imports)
         if result.needs_fork:
             self._forked_tasks.add(task_key(assignment.run.dag_id, assignment.task_id))
         return result.outcome

@@ -24,7 +24,7 @@ from rayflow.worker.process.messages import Done, FileProfile, Imports, Loaded, 
 from rayflow.worker.template_pool import TemplatePool, digest
 
 KEPT_RUNNERS = 8
-# An import that takes longer than this is left to the attempt, where it can be seen and stopped.
+# A template gives up slow imports by itself, unless they hang in compiled code.
 TEMPLATE_SECONDS = 120
 ENDING_SECONDS = 30
 

@@ -3,7 +3,6 @@
 import pytest
 
 from tests.deployment import eventually
-from tests.ray_cluster import held
 
 NAMES = ["4", "5", "6", "7"]
 HERE = "label_selector={'kind': 'four'}"
@@ -67,22 +66,10 @@ def test_lent_gpus_are_the_ones_that_the_ray_work_gets(node, start):
     assert len({*own, run.value("holder")}) == 3
 
 
-def take_a_gpu():
-    import ray
-
-    neighbour = type("Neighbour", (), {"devices": lambda self: ray.get_gpu_ids()})
-    held["neighbour"] = ray.remote(num_gpus=1, num_cpus=0, label_selector={"kind": "four"})(neighbour).remote()
-    return ray.get(held["neighbour"].devices.remote())
-
-
-def give_it_back():
-    del held["neighbour"]
-
-
 def test_a_gpu_that_another_user_of_ray_holds_is_left_alone(cluster, node, start, request):
     eventually(lambda: cluster.available(node).get("GPU") == 4)
-    (theirs,) = cluster.call(take_a_gpu)
-    request.addfinalizer(lambda: cluster.call(give_it_back))
+    (theirs,) = cluster.take_gpu(node)
+    request.addfinalizer(cluster.give_gpu_back)
     run = start(f"task(meet, num_gpus=1, {HERE}).partial(count=3).expand(name=range(3))", before=HELPERS)
     assert run.wait() == "success"
     printed = [run.value("meet", map_index=index) for index in range(3)]
@@ -92,7 +79,7 @@ def test_a_gpu_that_another_user_of_ray_holds_is_left_alone(cluster, node, start
 def test_ray_gives_nobody_else_the_gpu_of_a_running_task(cluster, node, start, tmp_path, request):
     run = start(f"task(meet, num_gpus=0.5, {HERE})('ours', 2)", before=HELPERS)
     eventually((tmp_path / "ours").exists)
-    (theirs,) = cluster.call(take_a_gpu)
-    request.addfinalizer(lambda: cluster.call(give_it_back))
+    (theirs,) = cluster.take_gpu(node)
+    request.addfinalizer(cluster.give_gpu_back)
     (tmp_path / "go").touch()
     assert run.wait() == "success" and run.value("meet") != theirs

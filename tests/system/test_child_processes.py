@@ -11,6 +11,7 @@ from rayflow.worker.folders import HostFolder
 from tests.deployment import eventually
 from tests.extras import needs
 
+FACTOR = 1
 POOLS = """
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -28,7 +29,11 @@ def square(point):
 with DAG("pools"):
     @task
     def pool(method):
-        with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context(method)) as workers:
+        def prepare():
+            global OFFSET
+            OFFSET += 1
+
+        with ProcessPoolExecutor(1, multiprocessing.get_context(method), prepare) as workers:
             found = workers.submit(square, Point(3)).result()
             return [isinstance(found, Point), found.x, workers.submit(lambda: OFFSET).result()]
 
@@ -61,18 +66,22 @@ def test_pools_run_functions_and_classes_of_the_dag_file(rayflow):
     rayflow.unpause("pools")
     run = rayflow.trigger("pools")
     assert run.wait() == "success", [run.log(one["task_id"], map_index=one["map_index"]) for one in run.instances()]
-    assert [run.value("pool", map_index=index) for index in range(3)] == [[True, 109, 100]] * 3
+    assert [run.value("pool", map_index=index) for index in range(3)] == [[True, 110, 101]] * 3
     assert run.value("loky") == [101, 104]
 
 
 def test_a_pool_runs_the_functions_of_a_submitted_dag(rayflow):
+    def prepare():
+        global FACTOR
+        FACTOR = 3
+
     def triple(number):
-        return 3 * number
+        return FACTOR * number
 
     def pool():
         import multiprocessing
 
-        with multiprocessing.get_context("spawn").Pool(1) as workers:
+        with multiprocessing.get_context("spawn").Pool(1, prepare) as workers:
             return workers.map(triple, [1, 2])
 
     with DAG("submitted_pool") as submitted:

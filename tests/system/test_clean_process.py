@@ -206,6 +206,17 @@ def test_an_object_that_reaches_proved_code_cannot_leave_state_there(start):
     assert (run.wait(), run.value("sizes")) == ("success", [1])
 
 
+def test_a_proved_tasks_failure_callback_cannot_leave_state(start):
+    run = start(
+        """
+        fail = task(lambda: 1 / 0, task_id="fail", on_failure_callback=lambda context: TABLE.clear())
+        fail() >> task(lambda: len(TABLE), task_id="look", trigger_rule="all_done")()
+        """,
+        before="TABLE = [1]",
+    )
+    assert (run.wait(), run.value("look")) == ("success", 1)
+
+
 def test_what_rayflow_set_for_one_proved_attempt_is_gone_in_the_next(rayflow, start):
     rayflow.call("POST", "/variables", {"key": "glue_password", "value": "snapdragon"})
     run = start("""
@@ -222,7 +233,8 @@ def test_ray_work_that_a_task_started_ends_with_it(rayflow, start):
         def parent():
             import ray
             global kept
-            ray.init(ignore_reinit_error=True)
+            assert ray.cluster_resources()["CPU"] == 2
+            ray.init(num_cpus=1, ignore_reinit_error=True)
             kept = ray.remote(num_cpus=0)(type("Child", (), {"pid": lambda self: os.getpid()})).remote()
             return [os.getpid(), ray.get(kept.pid.remote())]
         parent()

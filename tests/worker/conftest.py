@@ -22,5 +22,6 @@ def rayflow(packages, tmp_path_factory):
     deployment = Deployment(tmp_path_factory.mktemp("templates"), core__executor="LocalExecutor", ray__num_cpus=1)
     deployment.environ |= {"PYTHONPATH": str(packages), "PYTHONDONTWRITEBYTECODE": "1"}
     with deployment:
+        deployment.call("POST", "/variables", {"key": "library_stage", "value": "same"})
         yield deployment
     assert not deployment.processes()

@@ -39,6 +39,12 @@ UNFIT = {
         def probe(): return FOLDER.name
     """,
     "with_id": "import uuid\nID = uuid.uuid4().hex\ndef probe(): return ID",
+    "with_stamp": "import datetime\nSTAMP = datetime.datetime.now().isoformat()\ndef probe(): return STAMP",
+    "with_variable": """
+        from rayflow import Variable
+        STAGE = Variable.get("library_stage", "unset")
+        def probe(): return STAGE
+    """,
     "with_start": "START = time.time()\ndef probe(): return START",
     "with_seed": """
         import random
@@ -54,13 +60,15 @@ UNFIT = {
     "with_context": "TASK = os.environ.get('AIRFLOW_CTX_TASK_ID')\ndef probe(): return TASK == 'use' and 'same'",
 }
 # Those whose probe must differ from one attempt to the next. The others' must give "same".
-VARYING = {"with_generator", "with_temporary_folder", "with_id", "with_start", "with_numpy_generator"}
+VARYING = {"with_generator", "with_temporary_folder", "with_id", "with_stamp", "with_start", "with_numpy_generator"}
 LIBRARIES = (
     FIT
     | UNFIT
     | {
         "configurable": "COLOUR = os.environ.get('COLOUR')",
         "meddling": "import decimal\ndecimal.getcontext().prec = 3",
+        "engine": "import configurable\nCOLOUR = configurable.COLOUR",
+        "with_settings": "from pathlib import Path\nTEXT = Path(os.environ['SETTINGS']).read_text()",
         "upgraded": "VERSION = 1",
     }
 )

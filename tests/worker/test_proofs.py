@@ -59,6 +59,7 @@ def one_task(signature, body, call="work(1)", options=""):
         ("x", "import json\nfrom datetime import timedelta\nreturn json.dumps(timedelta(days=x).total_seconds())"),
         ("x, ti, ds, params", "ti.xcom_push('k', [ds, params.get('n'), ti.xcom_pull('other'), ti.map_index])"),
         ("x, **context", "log.info('%s', context['ds'])\nprint(Variable.get('v'), os.environ['HOME'])"),
+        ("x, dag_run, **context", "return '{:>4} {}'.format(context.get('ds'), dag_run.conf.get('n', time.time()))"),
         ("x", "try:\n    assert re.match('a', str(x))\nexcept AssertionError:\n    raise AirflowSkipException"),
     ],
 )
@@ -84,7 +85,7 @@ def test_glue_is_proved(prove, signature, body):
         "os.remove('file')",
         "return (os if x else math).pow",
         "return random.random()",
-        "return datetime.datetime.now()",
+        "return time.process_time()",
         "return decimal.Decimal(x) / 3",
         "import socket",
         "from os import environ\nenviron.clear()",
@@ -125,7 +126,7 @@ def test_nor_is_a_task_that_is_given_more_than_plain_data(prove, signature, call
         "if __name__ == '__main__':\n    print(time.time())",
         "for name in NAMES:\n    globals()[name] = DAG(name, default_args={'retries': 1})",
         "from airflow.sdk import dag, task_group\n@dag(schedule=None)\ndef other():\n"
-        "    task_group(lambda: EmptyOperator(task_id='e', trigger_rule=TriggerRule.ALL_DONE), group_id='g')()\n"
+        "    task_group('g')(lambda: EmptyOperator(task_id='e', trigger_rule=TriggerRule.ALL_DONE))()\n"
         "other()",
         "class Own(BaseOperator):\n    def __init__(self, size, **kwargs):\n        super().__init__(**kwargs)\n"
         "        self.size = size\nOwn(1, task_id='own')",

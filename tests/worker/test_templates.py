@@ -109,6 +109,52 @@ def test_a_library_that_only_other_attempts_import_is_not_there(start):
     assert values(run, "maybe", 3) == [3, 3, 28]
 
 
+@pytest.mark.parametrize("place", ["task", "helper", "file"])
+def test_a_library_that_was_configured_before_an_import_is_not_imported_without_that(start, place):
+    configure = "import configurable; configurable.COLOUR = 'red'"
+    first_line = {"task": configure, "helper": "helper()", "file": ""}[place]
+    run = start(
+        f"""
+        @task(max_active_tis_per_dag=1)
+        def use(number):
+            {first_line}
+            import engine
+            return engine.COLOUR
+        use.expand(number=range(3))
+        """,
+        before=f"def helper(): {configure}\n{configure if place == 'file' else ''}",
+    )
+    assert values(run, "use", 3) == ["red"] * 3
+
+
+def test_a_module_that_the_file_puts_first_on_the_path_is_the_one_that_libraries_get(start, tmp_path):
+    (tmp_path / "configurable.py").write_text("COLOUR = 'own'")
+    run = start(
+        """
+        @task
+        def use(number):
+            import engine
+            return engine.COLOUR
+        use.expand(number=range(3))
+        """,
+        before="sys.path.insert(0, str(SCRATCH))",
+    )
+    assert values(run, "use", 3) == ["own"] * 3
+
+
+def test_a_library_is_imported_again_when_a_file_that_it_read_has_changed(start, tmp_path):
+    (tmp_path / "settings").write_text("0")
+    run = start(f"""
+        @task(max_active_tis_per_dag=1, runtime_env={{"env_vars": {{"SETTINGS": str(SCRATCH / "settings")}}}})
+        def use(number):
+            import with_settings as library
+            (SCRATCH / "settings").write_text(str(number + 1))
+            return [library.TEXT, {WAS_PRELOADED}]
+        use.expand(number=range(2))
+    """)
+    assert values(run, "use", 2) == [["0", True], ["1", True]]
+
+
 def test_an_upgraded_library_is_used_at_once(rayflow, deploy, packages):
     dag_id = deploy("task(lambda: upgraded.VERSION, task_id='version')()", before="import upgraded")
     for version in (1, 2):

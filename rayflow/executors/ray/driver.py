@@ -1,5 +1,6 @@
 """Ray inside a task. An attempt that uses Ray joins the cluster as a driver, so all that it starts ends with it."""
 
+import logging
 import signal
 import sys
 import threading
@@ -12,12 +13,21 @@ import msgspec
 import ray
 from msgspec import Struct
 from ray._private import services
-from ray._private.auto_init_hook import wrap_auto_init
+from ray._private.auto_init_hook import wrap_auto_init_for_all_apis
 from ray.actor import ActorClass
 from ray.remote_function import RemoteFunction
 from ray.runtime_context import RuntimeContext
 
 from rayflow.executors.ray import lending
+
+log = logging.getLogger("rayflow.task")
+
+# Ray connects by itself for its other calls.
+NEED_A_CONNECTION = ("available_resources", "cluster_resources", "get_runtime_context", "nodes", "timeline")
+# What a script passes to `ray.init` to describe the cluster that it would start.
+OF_A_NEW_CLUSTER = frozenset(
+    {"_system_config", "_temp_dir", "labels", "num_cpus", "num_gpus", "object_store_memory", "resources"}
+)
 
 
 class DriverSpec(Struct):
@@ -36,7 +46,7 @@ def prepare(encoded: bytes, own_modules: Mapping[str, ModuleType]) -> None:
     """Called once the attempt has imported Ray. Nothing connects until the task asks Ray for something."""
     spec = msgspec.msgpack.decode(encoded, type=DriverSpec)
     ray.init = _joining(ray.init, spec)
-    ray.get_runtime_context = wrap_auto_init(ray.get_runtime_context)
+    wrap_auto_init_for_all_apis(NEED_A_CONNECTION)
     # A driver has no reservation of its own in Ray, so these answer for its worker's.
     ray.get_gpu_ids = lambda: [int(name) if name.isdigit() else name for name in spec.devices]  # type: ignore[assignment,return-value]
     RuntimeContext.get_assigned_resources = lambda self: dict(spec.resources)  # type: ignore[method-assign]
@@ -50,6 +60,8 @@ def _joining(init: Callable[..., Any], spec: DriverSpec) -> Callable[..., Any]:
     def join(address: str | None = None, **options: Any) -> Any:
         if address not in (None, "auto", spec.address):
             return init(address, **options)
+        if unused := sorted(name for name in OF_A_NEW_CLUSTER if options.pop(name, None) is not None):
+            log.info("ray.init joins the task's own cluster, so it has no use for %s", ", ".join(unused))
         environment = spec.runtime_env | dict(options.pop("runtime_env", None) or {})
         variables = spec.runtime_env.get("env_vars", {}) | environment.get("env_vars", {})
         variables.pop("CUDA_VISIBLE_DEVICES", None)
@@ -58,7 +70,7 @@ def _joining(init: Callable[..., Any], spec: DriverSpec) -> Callable[..., Any]:
             if own_hook := environment.get("worker_process_setup_hook"):
                 raise ValueError(f"A task that lends its GPUs cannot have a worker_process_setup_hook: {own_hook!r}")
             environment["worker_process_setup_hook"] = lending.HOOK
-        defaults = {"namespace": spec.namespace, "ignore_reinit_error": True}
+        defaults = {"logging_level": logging.WARNING, "namespace": spec.namespace, "ignore_reinit_error": True}
         # Several nodes can share a machine, and Ray would take any of them.
         find_node_ids, services.find_node_ids = services.find_node_ids, lambda: {spec.node_id}
         on_sigterm = signal.getsignal(signal.SIGTERM)

@@ -9,6 +9,7 @@ Workers file their claims in their folders and leases are detached, so the watch
 
 import time
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -22,8 +23,8 @@ from rayflow.model.cluster import HostSpec
 from rayflow.worker.folders import HostFolder, NodeFolder
 
 PREFIX = "gpu-"
-# How long Ray gets to grant a device, once it has granted one that was not wanted.
-PATIENCE_SECONDS = 5
+# How long Ray gets to grant a device while another is to be had.
+PATIENCE_SECONDS = 10
 # A device that was just given back may not be free yet.
 RETURN_SECONDS = 2
 CHECK_SECONDS = 2
@@ -47,6 +48,16 @@ def read_verdict(folder: HostFolder) -> tuple[int, ...] | None:
     return None
 
 
+def read_claims(folders: Iterable[HostFolder]) -> dict[HostFolder, tuple[Claim, tuple[int, ...] | None]]:
+    """Each with its verdict."""
+    claims = {}
+    for folder in folders:
+        with suppress(FileNotFoundError):
+            claim = msgspec.msgpack.decode((folder.path / "gpu-claim").read_bytes(), type=Claim)
+            claims[folder] = claim, read_verdict(folder)
+    return claims
+
+
 def _publish(folder: HostFolder, name: str, content: object) -> None:
     with suppress(FileNotFoundError):  # The worker was released meanwhile.
         draft = folder.path / uuid.uuid4().hex
@@ -64,6 +75,7 @@ class Lease(NamedTuple):
     actor: Any
     # Its answer to the last question about its device.
     news: Any
+    asked_at: float
 
 
 class GpuLeases:
@@ -76,13 +88,16 @@ class GpuLeases:
         # while it runs on another, so only the number of their leases counts.
         self._interchangeable: set[int] = set()
         self._returned_at: dict[int, float] = {}
-        self._granted_at = time.monotonic()
+        # When the lease of each device was asked for, and the last of all.
+        self._asked_at: dict[int, float] = {}
+        self._last_asked = 0.0
+        self._missing_since: dict[int, float] = {}
         self._next_check = 0.0
         self._has_inherited = False
 
     def tend(self) -> bool:
         """Take one step towards what is claimed. Return whether there is more to wait for."""
-        claims = self._read_claims()
+        claims = read_claims(self._node.all_hosts())
         self._inherit()
         self._take_news()
         waiting = {folder: claim for folder, (claim, verdict) in claims.items() if verdict is None}
@@ -104,14 +119,6 @@ class GpuLeases:
         self._request(len(missing))
         return bool(waiting or self._pending)
 
-    def _read_claims(self) -> dict[HostFolder, tuple[Claim, tuple[int, ...] | None]]:
-        claims = {}
-        for folder in self._node.all_hosts():
-            with suppress(FileNotFoundError):
-                claim = msgspec.msgpack.decode((folder.path / "gpu-claim").read_bytes(), type=Claim)
-                claims[folder] = claim, read_verdict(folder)
-        return claims
-
     def _inherit(self) -> None:
         if not self._has_inherited:
             for name in ray.util.list_named_actors():
@@ -129,13 +136,16 @@ class GpuLeases:
                     self._hold(lease)
         for lease in list(filter(_is_ready, self._pending)):
             self._pending.remove(lease)
-            self._hold(lease)
-            self._granted_at = time.monotonic()
+            if (granted := self._hold(lease)) is not None:
+                self._asked_at[granted] = lease.asked_at
 
-    def _hold(self, lease: Lease) -> None:
-        """Unless it has died."""
+    def _hold(self, lease: Lease) -> int | None:
+        """Return its device, unless it has died."""
         with suppress(RayError):
-            self._held[ray.get(lease.news)] = Lease(lease.actor, lease.actor.device.remote())
+            device: int = ray.get(lease.news)
+            self._held[device] = lease._replace(news=lease.actor.device.remote())
+            return device
+        return None
 
     def _compare(self, wanted: set[int]) -> tuple[set[int], set[int]]:
         """The devices that lack a lease, and those whose lease nobody needs."""
@@ -147,12 +157,18 @@ class GpuLeases:
         return missing, spare
 
     def _taken_by_others(self, missing: set[int], spare: set[int]) -> set[int]:
-        """With no device free at all, there is nowhere else to go either, and a worker just waits."""
-        now = time.monotonic()
-        candidates = {device for device in missing if now - self._returned_at.get(device, 0) > RETURN_SECONDS}
-        if spare and now - self._granted_at > PATIENCE_SECONDS:
-            return candidates
-        return {device for device in candidates if not self._pending and device < max(spare, default=0)}
+        """Those that Ray, asked since they were wanted, has passed over for another."""
+        now, taken = time.monotonic(), set()
+        self._missing_since = {device: self._missing_since.get(device, now) for device in missing}
+        for device, since in self._missing_since.items():
+            since = max(since, self._returned_at.get(device, 0) + RETURN_SECONDS)
+            passed_over = not self._pending and any(
+                other > device and self._asked_at.get(other, 0) >= since for other in spare
+            )
+            # With no other device free either, there is nowhere else to go, and the worker just waits.
+            if passed_over or (spare and now - max(since, self._last_asked) > PATIENCE_SECONDS):
+                taken.add(device)
+        return taken
 
     def _give_back(self, devices: set[int]) -> None:
         for device in devices:
@@ -165,10 +181,10 @@ class GpuLeases:
         while len(self._pending) < count:
             options = pinned(self._prefix + uuid.uuid4().hex[:8], self._node_id)
             self._ask(ray.remote(RayflowGpuLease).options(**options, num_cpus=0, num_gpus=1).remote())
-            self._granted_at = time.monotonic()
 
     def _ask(self, actor: Any) -> None:
-        self._pending.append(Lease(actor, actor.device.remote()))
+        self._last_asked = time.monotonic()
+        self._pending.append(Lease(actor, actor.device.remote(), self._last_asked))
 
 
 def _is_ready(lease: Lease) -> bool:

@@ -14,6 +14,9 @@ import psutil
 import ray
 from ray._private.worker import Worker
 
+from rayflow.executors.ray.gpu_leases import read_claims
+from rayflow.worker.folders import HostFolder
+
 VARIABLE = "RAYFLOW_LENT_GPUS"
 HOOK = "rayflow.executors.ray.lending.keep_to_lent_devices"
 
@@ -31,14 +34,19 @@ def keep_to_lent_devices() -> None:
         ids = find_ids(worker, resource_name, resource_regex)
         if resource_name != "GPU" or not ids or ray.get_runtime_context().get_node_id() != node_id:
             return ids
-        names = exchange(Path(folder, "lent"), list(map(str, ids)), lent)
-        return list(map(type(ids[0]), names))
+        names = worker.original_visible_accelerator_ids.get("GPU")
+        claims = read_claims(map(HostFolder, Path(folder).parent.iterdir())).values()
+        claimed = {str(names[device] if names else device) for claim, _ in claims for device in claim.devices}
+        return list(map(type(ids[0]), exchange(Path(folder, "lent"), list(map(str, ids)), lent, claimed)))
 
     Worker.get_accelerator_ids_for_accelerator_resource = find_own_ids  # type: ignore[method-assign,assignment]
 
 
-def exchange(table: Path, granted: list[str], lent: list[str]) -> list[str]:
-    """The lent devices to use in place of those that Ray granted. The table says what live workers have taken."""
+def exchange(table: Path, granted: list[str], lent: list[str], claimed: set[str]) -> list[str]:
+    """The devices to use in place of those that Ray granted. The table says what the job's live workers have taken.
+
+    Work beyond what was lent keeps Ray's choice, unless one of the node's workers has claimed that.
+    """
     with table.open("a+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)
@@ -48,7 +56,8 @@ def exchange(table: Path, granted: list[str], lent: list[str]) -> list[str]:
         for theirs in sorted(granted):
             if theirs not in taken:
                 users = list(taken.values())
-                taken[theirs] = min(lent, key=lambda ours: (users.count(ours), ours != theirs))
+                choices = [*lent, theirs] if theirs not in claimed else lent
+                taken[theirs] = min((users.count(ours), ours not in lent, ours != theirs, ours) for ours in choices)[-1]
         rows = [row for row in rows if row[0] != os.getpid()] + [[os.getpid(), one, taken[one]] for one in granted]
         file.truncate(0)
         file.write(json.dumps(rows))

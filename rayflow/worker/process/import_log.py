@@ -7,14 +7,15 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 from rayflow.sdk.reach import is_own_file
 from rayflow.worker.process import libraries
+from rayflow.worker.process.library_use import INDIFFERENT, has_used_libraries
 from rayflow.worker.process.messages import CONTEXT_PREFIX, Import, Variables
 
 JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
@@ -37,17 +38,18 @@ def _changes(before: dict[str, str], after: dict[str, str]) -> Variables:
 class ImportLog:
     """Every way of importing a module that is not loaded yet passes through one function, which this wraps."""
 
-    def __init__(self, on_import: Callable[[], None]) -> None:
+    def __init__(self, own_modules: Mapping[str, ModuleType], on_import: Callable[[], None]) -> None:
         self.imports: list[Import] = []
         self.seconds = 0.0
         # False once the code has done something before an import that a template cannot do.
         self.is_repeatable = True
-        self._on_import = on_import
+        self._own_modules, self._on_import = own_modules, on_import
         self._is_in_task = False
         self._task_variables: Variables = ()
         # With what libraries have set, so that any difference from it is the author's doing.
         self._baseline = _environment()
         self._surroundings = Path.cwd(), sys.argv[:]
+        self._path = set(sys.path)
         self._thread = threading.get_ident()
         self._find_and_load = _bootstrap._find_and_load
         _bootstrap._find_and_load = self._import
@@ -57,7 +59,8 @@ class ImportLog:
         return _changes(self._baseline, _environment())
 
     def is_undisturbed(self) -> bool:
-        return self.is_repeatable and (Path.cwd(), sys.argv) == self._surroundings
+        is_shadowed = any(map(libraries.shadows_a_library, set(map(str, sys.path)) - self._path))
+        return self.is_repeatable and not is_shadowed and (Path.cwd(), sys.argv) == self._surroundings
 
     def begin_task(self, variables: Variables) -> None:
         """Forget the imports so far. These variables are what the file's loading set."""
@@ -76,7 +79,7 @@ class ImportLog:
     def _import_library(self, name: str, import_: Any) -> Any:
         before, known, began = _environment(), set(sys.modules), time.perf_counter()
         variables = _changes(self._baseline, before)
-        is_optional = self._is_in_task and libraries.package_of(name) not in known and _is_in_branch(sys._getframe())
+        is_foreseeable = self._is_foreseeable(libraries.package_of(name), sys._getframe())
         self.is_repeatable = self.is_undisturbed() and not (self._is_in_task and variables != self._task_variables)
         # What the library imports in turn comes with it.
         _bootstrap._find_and_load = self._find_and_load
@@ -85,15 +88,26 @@ class ImportLog:
         finally:
             _bootstrap._find_and_load = self._import
         for variable, value in _changes(before, _environment()):
+            # A template without this library would import the next ones without its variables.
+            self.is_repeatable &= is_foreseeable
             self._baseline.pop(variable, None)
             if value is not None:
                 self._baseline[variable] = value
         files = filter(None, map(libraries.file_of, sys.modules.keys() - known))
         self.is_repeatable &= all(map(libraries.is_installed_file, files))
-        if self.is_repeatable and not is_optional:
+        if self.is_repeatable and is_foreseeable:
             self.imports.append(Import(name, variables))
             self.seconds += time.perf_counter() - began
         return module
+
+    def _is_foreseeable(self, package: str, frame: FrameType) -> bool:
+        """Whether every attempt would come to this import, with nothing done yet that it may depend on."""
+        if self._is_in_task and package not in sys.modules and _is_in_branch(frame):
+            return False
+        try:
+            return package in INDIFFERENT or not has_used_libraries(frame, self._own_modules)
+        except Exception:  # The author's objects may object to being looked at.
+            return False
 
 
 def _is_in_branch(frame: FrameType | None) -> bool:

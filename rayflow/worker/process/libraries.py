@@ -2,10 +2,12 @@
 
 import importlib.util
 import os
+import pkgutil
 import site
 import sys
 import sysconfig
 from collections.abc import Iterable
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import rayflow
@@ -48,6 +50,14 @@ def leading_libraries(modules: Iterable[str]) -> list[str]:
             break
         found.append(module)
     return list(dict.fromkeys(found))
+
+
+def shadows_a_library(folder: str) -> bool:
+    """Whether this entry of `sys.path` has a module that it gives in place of an installed one."""
+    entries = list(map(str, sys.path))
+    later = [other for other in PACKAGE_FOLDERS if other in entries[entries.index(folder) :]]
+    names = (module.name for module in pkgutil.iter_modules([folder]))
+    return any(PathFinder.find_spec(name, later) for name in names)
 
 
 def file_of(module: str) -> str | None:

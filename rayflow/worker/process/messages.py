@@ -111,5 +111,5 @@ class Result(Struct):
     outcome: Outcome | None
     # Libraries that later attempts of the task should find imported.
     imports: Imports = ()
-    # It was given something other than plain data.
+    # It has run code that its proof did not cover.
     needs_fork: bool = False

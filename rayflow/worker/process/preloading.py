@@ -5,9 +5,11 @@ the threads that it started. What can be renewed in each fork is. Any other such
 import it themselves.
 """
 
+import builtins
 import fcntl
 import gc
 import importlib
+import io
 import multiprocessing
 import os
 import random
@@ -19,11 +21,14 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import date
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, cast
 
 import psutil
 
+from rayflow.sdk.runtime import Runtime, use_runtime
 from rayflow.worker.process import libraries
 from rayflow.worker.process.messages import CONTEXT_PREFIX, Import
 
@@ -34,10 +39,25 @@ REVIEWED_DRAWS = REVIEWED - {"ray"}
 # jemalloc goes on without its thread in a fork.
 EXPENDABLE_THREADS = frozenset({"jemalloc_bg_thd"})
 STATELESS_DEVICES = frozenset({"/dev/null", "/dev/random", "/dev/urandom", "/dev/zero"})
+SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
+MOST_CONSULTED = 500
+
+_stat = os.stat
 
 
 class UnfitToFork(Exception):
     """Its text says what the import did."""
+
+
+class _AbsentRuntime:
+    """A template belongs to no attempt, and so cannot ask for Variables or Connections."""
+
+    def __init__(self, findings: list[str]) -> None:
+        self._findings = findings
+
+    def __getattr__(self, name: str) -> NoReturn:
+        self._findings.append("asks Rayflow for something")
+        raise UnfitToFork(self._findings[-1])
 
 
 class Preloader:
@@ -49,6 +69,8 @@ class Preloader:
         # Opened for reading by imports: each one's path and position.
         self._files: dict[int, tuple[str, int]] = {}
         self._generators: weakref.WeakSet[random.Random] = weakref.WeakSet()
+        # Files outside the installation that imports have read or looked for, each as it then was.
+        self._consulted: dict[str, tuple[int, ...]] = {}
         self._findings: list[str] = []
 
     def load(self, step: Import) -> None:
@@ -67,6 +89,8 @@ class Preloader:
         self._check_modules(sys.modules.keys() - modules, began)
         self._check_numpy_generators()
         self._check_resources()
+        if len(self._consulted) > MOST_CONSULTED:
+            self._findings.append("reads many files")
         if self._findings:
             raise UnfitToFork(self._findings[0])
 
@@ -78,6 +102,10 @@ class Preloader:
         for finalizer, entry in weakref.finalize._registry.items():  # type: ignore[attr-defined]
             if getattr(entry.func, "__module__", None) == "torch.library":
                 finalizer.atexit = False
+
+    def is_stale(self) -> bool:
+        """Whether a library would find other settings in its files if it were imported now."""
+        return any(_version_of(path) != version for path, version in self._consulted.items())
 
     def renew(self) -> None:
         """Give a fork its own of what it would share with its siblings. Python reseeds `random` by itself."""
@@ -105,15 +133,25 @@ class Preloader:
                 (os, "urandom", self._on_draw),
                 (random, "_urandom", self._on_draw),
                 (random.Random, "seed", self._on_seed),
+                (builtins, "open", self._on_file),
+                (io, "open", self._on_file),
+                (os, "stat", self._on_file),
             ):
                 stack.enter_context(_observed(holder, name, note))
             stack.enter_context(_observed(tempfile, "_sanitize_params", self._on_temporary_file))
+            stack.callback(use_runtime, use_runtime(cast(Runtime, _AbsentRuntime(self._findings))))
             stack.callback(self._check_global_generators, _global_generator_seeds())
             yield
 
     def _on_variable(self, environ: object, name: str) -> None:
         if name in self._varying or str(name).startswith(CONTEXT_PREFIX):
             self._findings.append(f"reads {name}")
+
+    def _on_file(self, file: object, *_: object) -> None:
+        if isinstance(file, str | Path):
+            path = str(Path(file).absolute())
+            if not (libraries.is_installed_file(path) or path.startswith(SYSTEM_FOLDERS)):
+                self._consulted.setdefault(path, _version_of(path))
 
     def _on_draw(self, size: int) -> None:
         self._find("draws random bytes", REVIEWED_DRAWS)
@@ -141,7 +179,6 @@ class Preloader:
             self._findings.append("seeds or draws from a library's own generator")
 
     def _check_modules(self, names: set[str], began: float) -> None:
-        pid, now = os.getpid(), time.time()
         for name in names:
             if (file := libraries.file_of(name)) is None:
                 continue
@@ -149,7 +186,7 @@ class Preloader:
                 self._findings.append(f"imports {file}, which may be edited")
             elif libraries.package_of(name) not in REVIEWED and not libraries.is_python_or_rayflow(file):
                 for key, value in list(object.__getattribute__(sys.modules[name], "__dict__").items()):
-                    if (type(value) is int and value == pid > 1024) or (type(value) is float and began < value < now):
+                    if _tells_of_this_process(value, began):
                         self._findings.append(f"keeps its process's id or start in {name}.{key}")
 
     def _check_numpy_generators(self) -> None:
@@ -206,6 +243,31 @@ def _global_generator_seeds() -> dict[str, object]:
         is_untouched = seed >= 2**32 and torch.get_rng_state().equal(torch.Generator().manual_seed(seed).get_state())
         seeds["torch"] = seed if is_untouched else "fixed"
     return seeds
+
+
+def _tells_of_this_process(value: object, began: float) -> bool:
+    if type(value) is int and value == os.getpid() > 1024:
+        return True
+    if type(value) in (int, float):
+        return int(began) <= cast(float, value) <= time.time()
+    if issubclass(type(value), date) or (type(value) is str and len(value) < 300):
+        return any(day in str(value) for day in _spellings_of_day(int(began)))
+    return False
+
+
+@cache
+def _spellings_of_day(moment: int) -> set[str]:
+    days = (time.localtime(moment), time.gmtime(moment))
+    return {time.strftime(form, day) for day in days for form in ("%Y-%m-%d", "%Y%m%d")}
+
+
+def _version_of(path: str) -> tuple[int, ...]:
+    """Empty if there is no such file. Of a folder, only that it exists counts."""
+    try:
+        status = _stat(path)
+    except (OSError, ValueError):
+        return ()
+    return (0,) if stat.S_ISDIR(status.st_mode) else (status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 def _is_bystander(package: str) -> bool:

@@ -23,19 +23,21 @@ import msgspec
 
 from rayflow.bundles.loading import CodeScope
 from rayflow.model.masking import Masker
-from rayflow.model.states import Cause
+from rayflow.model.states import Cause, TaskState
 from rayflow.model.work import Assignment, Order, Outcome
 from rayflow.sdk import secrets, values
+from rayflow.sdk.node import Task
 from rayflow.sdk.runtime import use_runtime
 from rayflow.settings import settings
 from rayflow.worker import children
-from rayflow.worker.folders import NodeFolder
+from rayflow.worker.folders import NodeFolder, TemplateFolder
 from rayflow.worker.journal import Entry, Journal
 from rayflow.worker.output import Capture, flush_streams
 from rayflow.worker.process import libraries, subprocesses, task_code
 from rayflow.worker.process.attempt import Attempts, NotBegun
 from rayflow.worker.process.exiting import exit_like_a_script
 from rayflow.worker.process.import_log import ImportLog
+from rayflow.worker.process.library_use import has_used_libraries
 from rayflow.worker.process.messages import (
     CONTEXT_PREFIX,
     Done,
@@ -49,7 +51,7 @@ from rayflow.worker.process.messages import (
 )
 from rayflow.worker.process.preloading import Preloader, has_one_thread
 from rayflow.worker.proof.loading import LoadProof
-from rayflow.worker.proof.tasks import why_unproved
+from rayflow.worker.proof.tasks import has_failure_hooks, why_unproved
 from rayflow.worker.runtime import WorkerRuntime
 
 IDLE_SECONDS = 60
@@ -63,9 +65,9 @@ decode_work = msgspec.msgpack.Decoder(Work).decode
 
 
 class Runner:
-    def __init__(self, line: Connection, preloader: Preloader, printed: bytes) -> None:
+    def __init__(self, line: Connection, template: TemplateFolder, preloader: Preloader, printed: bytes) -> None:
         """`printed` is what the template's imports wrote, which belongs in each attempt's log."""
-        self._line, self._preloader, self._printed = line, preloader, printed
+        self._line, self._template, self._preloader, self._printed = line, template, preloader, printed
         self._spec = spec = msgspec.msgpack.decode(line.recv_bytes(), type=RunnerSpec)
         # A fork that kept the line open would hide this process's death from the worker.
         os.register_at_fork(after_in_child=line.close)
@@ -85,7 +87,7 @@ class Runner:
         self._fork_pid: int | None = None
         subprocesses.handle_sigterm(self._on_sigterm)
         self._hook = spec.hook
-        self._imports = ImportLog(self._call_hook)
+        self._imports = ImportLog(self._attempts.scope.modules, self._call_hook)
         self._call_hook()
         self._proved: dict[tuple[str, str], bool] = {}
         # Whether this process has run attempts since it was last found fit to fork.
@@ -131,7 +133,8 @@ class Runner:
         profile = FileProfile(proof.why_unproved() is None)
         if self._imports.is_undisturbed():
             profile.load_imports, profile.variables = tuple(self._imports.imports), self._imports.variables()
-            task_code.foresee_imports(dags.values(), profile)
+            has_used = has_used_libraries(None, self._attempts.scope.modules)
+            task_code.foresee_imports(dags.values(), profile, has_used_libraries=has_used)
         return profile
 
     def _work(self, work: Work) -> Done:
@@ -148,8 +151,9 @@ class Runner:
             if not runs_here:
                 return Done(done.outcomes, has_left_one=True, exit_code=self._fork(work, order, started))
             outcome = self._run(assignment, order, started)
-            if outcome.cause in INTERRUPTIONS or (values.has_built_objects and not is_replica):
-                self._end_process(order, Result(outcome, needs_fork=values.has_built_objects))
+            needs_fork = not is_replica and self._has_run_unproved_code(assignment, outcome)
+            if needs_fork or outcome.cause in INTERRUPTIONS:
+                self._end_process(order, Result(outcome, needs_fork=needs_fork))
             masker = self._runtime.masker
             if not is_replica:
                 self._forget_attempt()
@@ -168,10 +172,19 @@ class Runner:
     def _is_proved(self, assignment: Assignment) -> bool:
         key = assignment.run.dag_id, assignment.task_id
         if key not in self._proved:
-            dag = self._attempts.files.get(self._spec.file, {}).get(key[0])
-            task = dag.task_dict.get(key[1]) if dag else None
-            self._proved[key] = task is not None and why_unproved(task) is None
+            self._proved[key] = False
+            with suppress(Exception):  # The file may not be loaded here, and what cannot be examined is unproved.
+                self._proved[key] = why_unproved(self._task_of(assignment)) is None
         return self._proved[key]
+
+    def _has_run_unproved_code(self, assignment: Assignment, outcome: Outcome) -> bool:
+        if values.has_built_objects:
+            return True
+        return outcome.state is not TaskState.SUCCESS and has_failure_hooks(self._task_of(assignment))
+
+    def _task_of(self, assignment: Assignment) -> Task:
+        """Raises `KeyError` unless this process has loaded it."""
+        return self._attempts.files[self._spec.file][assignment.run.dag_id].task_dict[assignment.task_id]
 
     def _run(self, assignment: Assignment, order: Order, started: float) -> Outcome:
         """In this process."""
@@ -194,6 +207,9 @@ class Runner:
 
     def _prepare_to_fork(self) -> bool:
         """Return whether it is safe to. Rayflow's own calls may have left a connection or a thread."""
+        if self._preloader.is_stale():
+            self._template.retire_if_of(os.getppid())
+            return False
         if self._has_worked:
             self._runtime.disconnect()
             self._has_worked = not has_one_thread(patience=0.1)
@@ -243,8 +259,7 @@ class Runner:
     def _imports_to_preload(self, assignment: Assignment) -> Imports:
         if self._imports.seconds > WORTHWHILE_SECONDS:
             with suppress(Exception):  # The task may have left its DAG in any state.
-                task = self._attempts.files[self._spec.file][assignment.run.dag_id].task_dict[assignment.task_id]
-                if not task_code.may_configure(task_code.code_of(task)):
+                if not task_code.may_configure(task_code.code_of(self._task_of(assignment))):
                     return tuple(self._imports.imports)
         return ()
 

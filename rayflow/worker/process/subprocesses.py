@@ -1,20 +1,20 @@
 """Making an attempt's own child processes work as a script's do."""
 
+import marshal
 import os
 import signal
 import sys
 import threading
 import zipfile
 from collections.abc import Callable
+from importlib import import_module
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from pickle import loads
-from types import FrameType, FunctionType
+from types import CellType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
-
 from rayflow.bundles.importing import module_name_of
+from rayflow.bundles.parcels import HOME, NAMESPACES
 from rayflow.sdk.reach import is_own
 
 STUB = "from rayflow.worker.process.spawned import import_in_scope\nimport_in_scope(__name__, {!r}, {!r})\n"
@@ -57,11 +57,33 @@ def make_importable(root: Path, file: str, stubs: Path) -> None:
 
 
 def _send_by_value(pickler: object, value: Any) -> Any:
-    """A function within a `@dag` function, under `@task` or from a submitted script cannot be found by its name."""
-    if type(value) is FunctionType and is_own(value):
-        found: Any = sys.modules.get(value.__module__)
-        for name in value.__qualname__.split("."):
-            found = getattr(found, name, None)
-        if found is not value:
-            return loads, (cloudpickle.dumps(value),)
-    return NotImplemented
+    """A function within another, under `@task` or from a submitted script cannot be found by its name.
+
+    So its code travels, and is given the receiver's own globals, which a pool's initializer may have changed.
+    """
+    if isinstance(value, ModuleType):  # One that such a function closes over.
+        return import_module, (value.__name__,)
+    if type(value) is not FunctionType or not is_own(value) or _is_found_by_name(value):
+        return NotImplemented
+    home = value.__globals__.get(HOME) or (value.__globals__["__name__"], None)
+    state = [cell.cell_contents for cell in value.__closure__ or ()], value.__defaults__, value.__kwdefaults__
+    return _make_function, (marshal.dumps(value.__code__), *home), state, None, None, _fill_function
+
+
+def _is_found_by_name(function: FunctionType) -> bool:
+    found: Any = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is function
+
+
+def _make_function(marshalled: bytes, module: str, namespace: int | None) -> FunctionType:
+    code, names = marshal.loads(marshalled), vars(import_module(module))
+    cells = tuple(CellType() for _ in code.co_freevars)
+    return FunctionType(code, names if namespace is None else names[NAMESPACES][namespace], closure=cells)
+
+
+def _fill_function(function: FunctionType, state: tuple[list[Any], Any, Any]) -> None:
+    contents, function.__defaults__, function.__kwdefaults__ = state
+    for cell, content in zip(function.__closure__ or (), contents, strict=True):
+        cell.cell_contents = content

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable
+from itertools import takewhile
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -10,6 +11,7 @@ from rayflow.sdk import reach
 from rayflow.sdk.dag import DAG
 from rayflow.sdk.node import Task
 from rayflow.worker.process import libraries
+from rayflow.worker.process.library_use import INDIFFERENT
 from rayflow.worker.process.messages import FileProfile, Import, task_key
 from rayflow.worker.proof.bytecode import constant_key, leading_imports, matches, operations, with_inner_code
 from rayflow.worker.proof.tasks import CALLING_OPERATORS
@@ -31,7 +33,7 @@ def code_of(task: Task) -> list[Any]:
     return list({id(one): one for one in found}.values())
 
 
-def foresee_imports(dags: Iterable[DAG], profile: FileProfile) -> None:
+def foresee_imports(dags: Iterable[DAG], profile: FileProfile, *, has_used_libraries: bool) -> None:
     """Fill in each task's first twin, and the libraries that the functions of those begin by importing."""
     firsts: dict[tuple[int, ...], str] = {}
     for task in (task for dag in dags for task in dag.tasks):
@@ -44,6 +46,8 @@ def foresee_imports(dags: Iterable[DAG], profile: FileProfile) -> None:
             profile.twins[key] = first
             continue
         modules = libraries.leading_libraries(leading_imports(function.__code__))
+        if has_used_libraries:
+            modules = list(takewhile(lambda module: libraries.package_of(module) in INDIFFERENT, modules))
         if modules and not may_configure(one for one in code if one is not function):
             profile.task_imports[key] = tuple(Import(module, profile.variables or ()) for module in modules)
 

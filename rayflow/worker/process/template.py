@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from rayflow.sdk.execution import time_limit
 from rayflow.worker.folders import TemplateFolder
 from rayflow.worker.forkserver import ForkServer
 from rayflow.worker.output import prepare_streams
@@ -26,6 +27,8 @@ ALWAYS = (
     *("rayflow.operators.bash", "rayflow.operators.empty", "rayflow.operators.sensors"),
 )
 IDLE_SECONDS = 300
+# An import that takes longer is left to the attempts, where it can be seen and stopped.
+IMPORT_SECONDS = 60
 
 
 def main() -> None:
@@ -43,7 +46,8 @@ def main() -> None:
     preloader = Preloader(spec.varying)
     for count, step in enumerate(spec.imports):
         try:
-            preloader.load(step)
+            with time_limit(IMPORT_SECONDS):
+                preloader.load(step)
         except UnfitToFork as reason:
             print(f"Attempts import {step.module} and what follows it themselves, since it {reason}.", flush=True)
             folder.spec.write_bytes(msgspec.msgpack.encode(msgspec.structs.replace(spec, imports=spec.imports[:count])))
@@ -56,11 +60,10 @@ def main() -> None:
 
     def run_runner(line: Connection, lifeline: int) -> None:
         os.close(lifeline)
-        Runner(line, preloader, printed).serve()
+        Runner(line, folder, preloader, printed).serve()
 
     ForkServer(requests, run_runner).serve(lambda: _is_unwanted(folder, spec))
-    if folder.read_pid() == os.getpid():
-        folder.remove()
+    folder.retire_if_of(os.getpid())
     # The libraries' exit handlers belong to the attempts.
     os._exit(0)
 

@@ -11,6 +11,8 @@ import logging
 import math
 import os
 import re
+import string
+import time
 import zoneinfo
 from collections.abc import Sequence
 from enum import Enum
@@ -50,16 +52,14 @@ OPERATIONS = words("""
 # These change a list, a dict or a set.
 MUTATING_OPERATIONS = words("DELETE_SUBSCR INPLACE_OP STORE_SLICE STORE_SUBSCR")
 MUTATING_ATTRIBUTES = words("add append clear discard extend insert pop popitem remove reverse setdefault sort update")
-# Not `format`, whose fields can follow any attribute.
 READING_ATTRIBUTES = words("""
     capitalize casefold center count decode encode endswith find hex index isalnum isalpha isdecimal isdigit islower
     isnumeric isspace isupper join ljust lower lstrip partition removeprefix removesuffix replace rfind rjust
     rpartition rsplit rstrip split splitlines startswith strip swapcase title upper zfill
     copy fromkeys get items keys values difference intersection isdisjoint issubset issuperset union
     bit_length is_integer
-    date day days fromisoformat hour isoformat minute month second seconds strftime total_seconds weekday year
+    date day days fromisoformat hour isoformat minute month second seconds strftime strptime total_seconds weekday year
     findall fullmatch group groupdict groups match search sub
-    debug error exception info warning
 """)
 
 # Functions and classes of plain data, and calls whose whole effect is outside the process.
@@ -76,7 +76,11 @@ CALLABLES = [
     *(AirflowException, AirflowFailException, AirflowSkipException),
 ]
 # What they print or fetch differs from one time to the next, so they belong in tasks and not in a file's loading.
-TASK_CALLABLES = [print, log_metric, Variable.get, *members(logging, "debug error exception info warning")]
+TASK_CALLABLES = [
+    *(print, log_metric, Variable.get, time.sleep, time.time, pendulum.now),
+    *members(logging, "debug error exception info warning"),
+]
+TASK_ATTRIBUTES = words("args debug error exception info now timestamp today warning")
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, re.Pattern, re.RegexFlag})
 TIMES = frozenset(
@@ -106,6 +110,18 @@ def is_plain(value: Any) -> bool:
 
 def is_among(value: Any, known: Sequence[Any]) -> bool:
     return any(value is one for one in known)
+
+
+def is_plain_format(found: Sequence[Operation], position: int) -> bool:
+    """Whether the attribute at `position` is `format` of a constant. Other text's fields could lead anywhere."""
+    text = found[position - 1]
+    if found[position].argument != "format" or not matches(found, position, "LOAD_ATTR") or text.name != "LOAD_CONST":
+        return False
+    try:
+        fields = list(string.Formatter().parse(text.argument))
+    except (TypeError, ValueError):
+        return False
+    return not any("." in (name or "") or "{" in (spec or "") for _, name, spec, _ in fields)
 
 
 def follow(value: Any, found: Sequence[Operation], position: int) -> tuple[Any, int]:

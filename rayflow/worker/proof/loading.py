@@ -32,6 +32,7 @@ from rayflow.sdk.assets import BaseAsset
 from rayflow.sdk.dag import DAG
 from rayflow.sdk.params import Param
 from rayflow.sdk.reach import is_own, is_own_file
+from rayflow.timetables import Timetable
 from rayflow.worker.proof import allowed
 from rayflow.worker.proof.bytecode import NAME_LOADS, Imported, Operation, Unproved, import_at, matches, operations
 
@@ -49,11 +50,7 @@ DEFINING_ATTRIBUTES = allowed.words("""
     short_circuit skip_if task task_id tasks virtualenv zip
     absolute name parent parents resolve stem suffix
 """)
-ATTRIBUTES = (
-    (allowed.READING_ATTRIBUTES - {"debug", "error", "exception", "info", "warning"})
-    | allowed.MUTATING_ATTRIBUTES
-    | DEFINING_ATTRIBUTES
-)
+ATTRIBUTES = allowed.READING_ATTRIBUTES | allowed.MUTATING_ATTRIBUTES | DEFINING_ATTRIBUTES
 ASSIGNABLE = allowed.words("doc doc_md pool priority_weight retries trigger_rule")
 # On a `Path` these touch the disk.
 FILE_OPERATIONS = allowed.words("copy group replace")
@@ -65,12 +62,12 @@ CALLABLES = [
     *allowed.members(pendulum, "date datetime duration timezone"),
     *allowed.members(edges, "Label chain chain_linear cross_downstream"),
     *allowed.members(decorators, "setup task teardown"),
-    *allowed.members(typing, "NamedTuple TypedDict"),
+    *allowed.members(typing, "Any Dict List Literal NamedTuple Optional Tuple TypedDict Union"),
     *(groups.task_group, xcom_arg.literal, timezone.datetime, logging.getLogger, os.path.abspath, Path),
     *(dataclasses.dataclass, dataclasses.field, collections.namedtuple, enum.Enum, enum.StrEnum, enum.IntEnum),
     *(functools.partial, textwrap.dedent, zoneinfo.ZoneInfo),
 ]
-DEFINITIONS = (DAG, edges.Linkable, BaseAsset, Param, decorators.TaskFunction, enum.Enum)
+DEFINITIONS = (DAG, edges.Linkable, BaseAsset, Param, Timetable, decorators.TaskFunction, enum.Enum)
 # A submitted DAG's pickle may name these besides the standard library.
 PICKLED_PACKAGES = frozenset({"cloudpickle", "msgspec", "pendulum", "rayflow"})
 
@@ -148,7 +145,8 @@ class LoadProof:
         is_own_attribute = found[position - 1][:2] == ("LOAD_FAST", "self") and not found[position].is_jump_target
         if name in ("LOAD_ATTR", "LOAD_SUPER_ATTR"):
             self._used_file_operations |= argument in FILE_OPERATIONS
-            if argument not in ATTRIBUTES and not (is_own_attribute and not argument.startswith("__")):
+            is_known = argument in ATTRIBUTES or allowed.is_plain_format(found, position)
+            if not (is_known or (is_own_attribute and not argument.startswith("__"))):
                 raise Unproved(f"it uses the attribute {argument}")
         elif name == "STORE_ATTR":
             if argument not in ASSIGNABLE and not is_own_attribute:

@@ -1,7 +1,8 @@
 """The proof that a task's attempts may share a process.
 
-It covers the task's code and all that its author gave it. What other tasks returned is known only as it is read,
-so whoever runs the attempt must check `values.has_built_objects` afterwards.
+It covers the task's code and its arguments. Two things are known only afterwards, and then end the process as any
+unproved attempt's would: that other tasks returned more than plain data (`values.has_built_objects`), and that the
+attempt failed and had failure hooks to run.
 """
 
 import builtins
@@ -28,6 +29,7 @@ from rayflow.worker.proof.bytecode import (
     Unproved,
     constant_key,
     import_at,
+    matches,
     operations,
     with_inner_code,
 )
@@ -44,12 +46,15 @@ STRUCTURE = allowed.words("""
 """)
 # Never rendered.
 TEXTS = allowed.words("doc doc_json doc_md doc_rst doc_yaml")
-# The entries of the context that are plain data, or have only `TASK_INSTANCE_ATTRIBUTES` to offer.
+# The entries of the context that are plain data, or have only `CONTEXT_ATTRIBUTES` to offer.
 CONTEXT = allowed.words("""
-    data_interval_end data_interval_start ds ds_nodash logical_date params run_id task_instance ti ts ts_nodash
+    dag_run data_interval_end data_interval_start ds ds_nodash logical_date params run_id task_instance ti ts ts_nodash
 """)
-TASK_INSTANCE_ATTRIBUTES = allowed.words("dag_id map_index max_tries run_id task_id try_number xcom_pull xcom_push")
-IMPORTABLE = allowed.words("datetime json logging math os re")
+CONTEXT_ATTRIBUTES = allowed.words("conf dag_id map_index max_tries run_id task_id try_number xcom_pull xcom_push")
+ATTRIBUTES = allowed.READING_ATTRIBUTES | allowed.TASK_ATTRIBUTES | CONTEXT_ATTRIBUTES
+# Only an attempt that does not succeed uses these.
+FAILURE_HOOKS = allowed.words("email on_failure_callback on_retry_callback on_skipped_callback retry_policy")
+IMPORTABLE = allowed.words("datetime json logging math os re time")
 UNUSUAL_FUNCTIONS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -60,6 +65,10 @@ def why_unproved(task: Task) -> str | None:
     except (Unproved, RecursionError) as reason:
         return str(reason)
     return None
+
+
+def has_failure_hooks(task: Task) -> bool:
+    return any(getattr(task, name) for name in FAILURE_HOOKS)
 
 
 class TaskProof:
@@ -73,14 +82,14 @@ class TaskProof:
             raise Unproved(f"it is a {type(task).__name__}")
         assert isinstance(task, PythonOperator)
         request, dag = task._resource_request, task.dag
-        if request.isolated or request.num_gpus or request.num_workers or task._care.cache or task.email:
+        if request.isolated or request.num_gpus or request.num_workers or task._care.cache:
             raise Unproved("its options need more than plain data")
         if task.render_template_as_native_obj or dag.render_template_as_native_obj or dag.jinja_environment_kwargs:
             raise Unproved("all its text is rendered")
         if task.template_ext or task.map_index_template:
             raise Unproved("it has templates")
         for name, value in vars(task).items():
-            if name not in STRUCTURE and name not in TEXTS:
+            if name not in STRUCTURE and name not in TEXTS and name not in FAILURE_HOOKS:
                 self._check_argument(value)
         for param in (*dag.params.declared.values(), *task._own_params.values()):
             if type(param) is not Param or (param.has_value and not allowed.is_plain(param.value)):
@@ -168,7 +177,7 @@ class TaskProof:
         if name in allowed.MUTATING_OPERATIONS or (name == "LOAD_ATTR" and argument in allowed.MUTATING_ATTRIBUTES):
             self._mutates = True
         elif name == "LOAD_ATTR":
-            if argument not in allowed.READING_ATTRIBUTES and argument not in TASK_INSTANCE_ATTRIBUTES:
+            if argument not in ATTRIBUTES and not allowed.is_plain_format(found, position):
                 raise Unproved(f"it uses the attribute {argument}")
         elif name == "STORE_DEREF":
             if argument in function.__code__.co_freevars:
@@ -205,6 +214,9 @@ def _check_use_of_context(function: Any) -> None:
             for position, operation in enumerate(found):
                 if operation.name in NAME_LOADS and operation.argument == rest:
                     key = constant_key(found, position)
+                    is_call = matches(found, position + 1, "LOAD_ATTR", "LOAD_CONST", "CALL")
+                    if is_call and found[position + 1].argument == "get":
+                        key = found[position + 2].argument
                     wanted |= CONTEXT_NAMES if key is None else CONTEXT_NAMES & {key}
     if unknown := wanted - CONTEXT:
         raise Unproved(f"it may use {min(unknown)} from its context")
