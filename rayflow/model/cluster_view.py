@@ -21,6 +21,8 @@ class Worker:
     reserved: dict[str, float]
     # Its GPUs, by their numbers on the node. With a fraction, it shares the device.
     devices: list[int]
+    # The same GPUs as its attempts' CUDA_VISIBLE_DEVICES names them, which differs if the node was given only some.
+    device_names: list[str]
     # For a replica, the name of its `@actor` class.
     actor: str | None
     ray_actor_id: str | None

@@ -52,6 +52,7 @@ def _worker(host: Host, running: InstanceName | None) -> Worker:
         "starting" if host.is_starting else "busy" if running else "idle",
         request.amounts,
         list(host.devices),
+        host.greeting.devices.split(",") if host.greeting and host.greeting.devices else [],
         request.replicas.key.rpartition("-")[0] if request.replicas else None,
         host.greeting.ray_actor_id if host.greeting else None,
         running,

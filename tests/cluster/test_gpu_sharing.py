@@ -76,10 +76,14 @@ def test_a_gpu_that_another_user_of_ray_holds_is_left_alone(cluster, node, start
     assert printed == [recorded(run, "meet", index) for index in range(3)] and sorted([*printed, theirs]) == NAMES
 
 
-def test_ray_gives_nobody_else_the_gpu_of_a_running_task(cluster, node, start, tmp_path, request):
+def test_a_running_tasks_gpu_is_shown_by_its_name_and_ray_gives_it_to_nobody_else(
+    rayflow, cluster, node, start, tmp_path, request
+):
     run = start(f"task(meet, num_gpus=0.5, {HERE})('ours', 2)", before=HELPERS)
     eventually((tmp_path / "ours").exists)
     (theirs,) = cluster.take_gpu(node)
     request.addfinalizer(cluster.give_gpu_back)
+    page = rayflow.http.get(f"{rayflow.url}/cluster").text
     (tmp_path / "go").touch()
     assert run.wait() == "success" and run.value("meet") != theirs
+    assert f">device {run.value('meet')}<" in page

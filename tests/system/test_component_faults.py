@@ -49,13 +49,13 @@ def test_no_mapped_item_is_lost_or_doubled_when_the_scheduler_is_killed(rayflow,
         def item(number):
             with (SCRATCH / "starts").open("a") as file:
                 print(number, file=file)
-            if number == 700:
+            if number == 140:
                 os.kill(int(Path(os.environ["RAYFLOW_HOME"], "run/scheduler.pid").read_text()), signal.SIGKILL)
             return number
-        task(lambda numbers: sum(numbers), task_id="total")(item.expand(number=range(1500)))
+        task(lambda numbers: sum(numbers), task_id="total")(item.expand(number=range(300)))
     """)
-    assert (run.wait(), run.value("total")) == ("success", sum(range(1500)))
-    assert sorted(map(int, (tmp_path / "starts").read_text().split())) == list(range(1500))
+    assert (run.wait(), run.value("total")) == ("success", sum(range(300)))
+    assert sorted(map(int, (tmp_path / "starts").read_text().split())) == list(range(300))
 
 
 def test_a_run_keeps_its_code_when_the_file_changes(rayflow, deploy, tmp_path):

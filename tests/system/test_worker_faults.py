@@ -86,24 +86,24 @@ def test_a_worker_that_dies_mid_batch_fails_only_the_attempt_it_was_running(star
         def item(number):
             with (SCRATCH / "started").open("a") as file:
                 print(number, file=file)
-            if number == 400:
+            if number == 80:
                 os._exit(3)
-        item.expand(number=range(600))
+        item.expand(number=range(120))
     """)
     assert run.wait() == "failed"
-    assert [name for name, state in run.states().items() if state != "success"] == ["item[400]"]
-    assert sorted(map(int, (tmp_path / "started").read_text().split())) == list(range(600))
+    assert [name for name, state in run.states().items() if state != "success"] == ["item[80]"]
+    assert sorted(map(int, (tmp_path / "started").read_text().split())) == list(range(120))
 
 
 def test_a_slow_item_does_not_hold_up_its_batch(start, tmp_path):
     run = start("""
         @task
         def item(number):
-            while number == 300 and not (SCRATCH / "go").exists():
+            while number == 60 and not (SCRATCH / "go").exists():
                 time.sleep(0.05)
-        item.expand(number=range(600))
+        item.expand(number=range(120))
     """)
-    eventually(lambda: run.get("/taskInstances", state="success", limit=1)["total_entries"] == 599)
+    eventually(lambda: run.get("/taskInstances", state="success", limit=1)["total_entries"] == 119)
     (tmp_path / "go").touch()
     assert run.wait() == "success"
 

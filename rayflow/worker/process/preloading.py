@@ -35,7 +35,8 @@ from rayflow.worker.process.messages import CONTEXT_PREFIX, Import
 # These draw random numbers, note the time or list the environment as they load, in ways that no task can notice.
 REVIEWED = frozenset({"fsspec", "numpy", "ray", "scipy", "sympy", "torch"})
 # Ray names each function that it defines with a random id, which must differ between jobs.
-REVIEWED_DRAWS = REVIEWED - {"ray"}
+# OpenTelemetry, which MLflow imports, draws only the names of its context's keys.
+REVIEWED_DRAWS = REVIEWED - {"ray"} | {"opentelemetry.context"}
 # jemalloc goes on without its thread in a fork.
 EXPENDABLE_THREADS = frozenset({"jemalloc_bg_thd"})
 STATELESS_DEVICES = frozenset({"/dev/null", "/dev/random", "/dev/urandom", "/dev/zero"})
@@ -168,10 +169,11 @@ class Preloader:
 
     def _find(self, deed: str, excused: frozenset[str]) -> None:
         frame = sys._getframe(1)
-        while frame.f_back and _is_bystander(package := libraries.package_of(frame.f_globals.get("__name__", ""))):
+        while frame.f_back and _is_bystander(frame.f_globals.get("__name__", "")):
             frame = frame.f_back
-        if package not in excused and not _is_bystander(package):
-            self._findings.append(f"{deed} in {package}")
+        module = frame.f_globals.get("__name__", "")
+        if excused.isdisjoint({module, libraries.package_of(module)}):
+            self._findings.append(f"{deed} in {module}")
 
     def _check_global_generators(self, before: dict[str, object]) -> None:
         seeds = _global_generator_seeds()
@@ -270,7 +272,8 @@ def _version_of(path: str) -> tuple[int, ...]:
     return (0,) if stat.S_ISDIR(status.st_mode) else (status.st_ino, status.st_size, status.st_mtime_ns)
 
 
-def _is_bystander(package: str) -> bool:
+def _is_bystander(module: str) -> bool:
+    package = libraries.package_of(module)
     return package in sys.stdlib_module_names or package == "rayflow"
 
 
