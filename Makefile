@@ -22,7 +22,7 @@ run: install
 
 # Three processes for two cores, since the tests of real installations spend much of their time waiting.
 test: install
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
 
 # The faults at full length. CI runs the same tests in a short form.
 chaos: install
@@ -54,5 +54,7 @@ format: install
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 
+# With PyTorch and pandas, which the steps that need a clean process import.
 bench: install
+	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[torch]'
 	$(BIN)/python -m benchmarks

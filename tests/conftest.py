@@ -9,6 +9,7 @@ pytest_plugins = ["tests.dag_fixtures"]
 # They need an environment of their own, which `make test-providers` builds.
 collect_ignore = ["providers"]
 
+LONG_GROUPS = ("clusters", "RayExecutor")
 NO_POSTGRES = "Postgres's server programs (initdb, pg_ctl) are not installed, so tests run on SQLite alone"
 
 
@@ -18,12 +19,15 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Tests that share an installation go to the same process."""
     for item in items:
         executor = getattr(item, "callspec", None) and item.callspec.params.get("rayflow")
         has_own_ray = item.path.parent.name in ("cluster", "standalone")
         item.add_marker(pytest.mark.xdist_group(executor or ("clusters" if has_own_ray else item.path.stem)))
+    if hasattr(config, "workerinput"):
+        # The long groups spend much of their time waiting, so they start first and the others fill in.
+        items.sort(key=lambda item: item.get_closest_marker("xdist_group").args[0] not in LONG_GROUPS)
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -216,6 +216,8 @@ class Host:
         return [self._finish(outcome)]
 
     def _finish(self, outcome: Outcome) -> Raw:
+        # The scheduler may not know yet that the node is going, and would send the task straight back.
+        self._is_reusable &= outcome.cause is not Cause.PREEMPTED
         if self._gpus and outcome.usage:
             outcome.usage.gpu_utilization, outcome.usage.peak_gpu_memory = self._gpus.read()
         masker = recorded_secrets(self.folder)

@@ -134,7 +134,7 @@ def read_journal(folder: HostFolder) -> Reading:
             break  # It is still being written.
         body = data[position - length : position]
         if entry == Entry.STARTED:
-            started, pid = START.unpack(body)
+            started, pid = START.unpack(body.ljust(START.size, b"\0"))  # One left by 0.1.0 has no pid.
             reading.running = Progress(attempt_id, datetime.fromtimestamp(started, UTC))
             reading.rendered_at, reading.pids, reading.result = None, [pid], None
         elif entry == Entry.FORKED:

@@ -4,6 +4,8 @@ import pytest
 
 from tests.deployment import eventually
 
+pytestmark = pytest.mark.chaos
+
 NAMES = ["4", "5", "6", "7"]
 HERE = "label_selector={'kind': 'four'}"
 HELPERS = """

@@ -181,4 +181,8 @@ def test_templates_are_bounded_and_the_one_used_longest_ago_ends(monkeypatch, re
     monkeypatch.setattr(template_pool, "KEPT_SECONDS", 0)
     pool.connect("key", second).close()
     eventually(lambda: not is_alive(pid))
-    assert len(node.all_templates()) == 1
+    (only,) = node.all_templates()
+
+    pid = eventually(only.read_pid)
+    os.utime(only.path, (0, 0))  # It has been idle for long.
+    eventually(lambda: not (is_alive(pid) or only.path.exists()))

@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import time
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -33,7 +34,7 @@ IMPORT_SECONDS = 60
 
 def main() -> None:
     """The folder has the spec, and standard input is the socket that requests come on."""
-    folder = TemplateFolder(Path(sys.argv[1]))
+    folder = TemplateFolder(Path(sys.argv.pop()))
     spec = msgspec.msgpack.decode(folder.spec.read_bytes(), type=TemplateSpec)
     folder.pid.write_text(str(os.getpid()))
     requests = socket.socket(fileno=os.dup(0))
@@ -78,5 +79,8 @@ def _restart(requests: socket.socket, environment: dict[str, str]) -> None:
 
 
 def _is_unwanted(folder: TemplateFolder, spec: TemplateSpec) -> bool:
-    is_idle = time.time() - folder.last_used() > IDLE_SECONDS
-    return is_idle or folder.read_pid() != os.getpid() or not psutil.pid_exists(spec.anchor)
+    if time.time() - folder.last_used() > IDLE_SECONDS or folder.read_pid() != os.getpid():
+        return True
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(spec.anchor).status() == psutil.STATUS_ZOMBIE
+    return True
