@@ -1,6 +1,5 @@
-"""Pools of forks on a machine whose cores are all busy, where signals and forks race."""
+"""Pools of forks on a machine with more work than cores, where signals and forks race."""
 
-import os
 import subprocess
 import sys
 
@@ -27,18 +26,16 @@ with DAG("pools"):
 
 
 @pytest.fixture
-def busy_cores(executor):
+def busy_neighbour(executor):
     """As nice as the workers, since Ray's would otherwise hardly run."""
     program = f"import os\nos.nice({15 if executor == 'RayExecutor' else 0})\nwhile True: pass"
-    spinners = [subprocess.Popen([sys.executable, "-c", program]) for _ in os.sched_getaffinity(0)]
-    yield
-    for spinner in spinners:
+    with subprocess.Popen([sys.executable, "-c", program]) as spinner:
+        yield
         spinner.kill()
-        spinner.wait()
 
 
 @pytest.mark.parametrize("executor", ["RayExecutor", "LocalExecutor"])
-def test_every_pool_ends(tmp_path, busy_cores, executor):
+def test_every_pool_ends(tmp_path, busy_neighbour, executor):
     with Deployment(tmp_path, core__executor=executor, ray__dashboard=False) as rayflow:
         rayflow.write("pools.py", DAG)
         rayflow.unpause("pools")

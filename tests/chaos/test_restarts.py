@@ -90,7 +90,7 @@ def test_running_tasks_go_on_while_the_scheduler_starts_itself_over(install, tmp
     with install(ray__restart_after_hosts=4) as rayflow:
         run = start_run(rayflow)
         rayflow.write(
-            "fresh.py", dag_source("fresh", body="task(lambda n: n, task_id='t', isolated=True).expand(n=[0] * 8)")
+            "fresh.py", dag_source("fresh", body="task(lambda n: n, task_id='t', num_workers=1).expand(n=[0] * 8)")
         )
         rayflow.unpause("fresh")
         fresh = rayflow.trigger("fresh")

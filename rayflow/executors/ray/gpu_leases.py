@@ -7,6 +7,7 @@ lowest free device, so the watcher takes leases until it has the wanted ones, an
 Workers file their claims in their folders and leases are detached, so the watcher can be replaced at any moment.
 """
 
+import math
 import time
 import uuid
 from collections.abc import Iterable
@@ -28,6 +29,7 @@ PATIENCE_SECONDS = 10
 # A device that was just given back may not be free yet.
 RETURN_SECONDS = 2
 CHECK_SECONDS = 2
+RETRY_SECONDS = 15
 
 
 class Claim(NamedTuple):
@@ -92,6 +94,7 @@ class GpuLeases:
         self._asked_at: dict[int, float] = {}
         self._last_asked = 0.0
         self._missing_since: dict[int, float] = {}
+        self._given_up_at: dict[int, float] = {}
         self._next_check = 0.0
         self._has_inherited = False
 
@@ -112,11 +115,13 @@ class GpuLeases:
         for folder, claim in waiting.items():
             if claim.devices & taken or not claim.devices & missing:
                 _publish(folder, "gpu-verdict", sorted(claim.devices & taken))
-        # A spare lease is kept while a worker waits, or Ray would grant the same device again.
-        if not (missing and any(claim.devices & missing for claim in waiting.values())):
+        self._given_up_at |= dict.fromkeys(taken, now := time.monotonic())
+        # A running worker's lease may have died, and its device gone to someone else. That is tried only now and then.
+        resting = {device for device in in_use if now - self._given_up_at.get(device, -math.inf) < RETRY_SECONDS}
+        # A spare lease is kept while others are sought, or Ray would grant the same device again.
+        if not (sought := missing - taken - resting):
             self._give_back(spare)
-            missing -= taken
-        self._request(len(missing))
+        self._request(len(sought))
         return bool(waiting or self._pending)
 
     def _inherit(self) -> None:
