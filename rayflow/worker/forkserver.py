@@ -78,7 +78,7 @@ class ForkServer:
     def _become_child(self, line: int, file: int) -> NoReturn:
         exit_now = os._exit
         try:
-            os.setsid()
+            os.setpgid(0, 0)
             children.adopt_orphans()
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
