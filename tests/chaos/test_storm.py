@@ -23,7 +23,7 @@ FAULTS, WIDTH = (100, 500) if IS_LONG else (12, 200)
 DAG = """
 def note(ti):
     with (SCRATCH / "executions").open("a") as file:
-        file.write(f"{{ti.id}} {{os.getpid()}}\\n")
+        file.write(f"{{ti.id}} {{os.getppid()}}\\n")
 
 @task
 def numbers(ti):
@@ -82,13 +82,19 @@ class Storm:
         self.postgres.stop()
         self.postgres.start()
 
-    def kill_a_worker(self):
+    def kill_a_runner(self):
         if lines := self.executions()[-5:]:
             self.kill(self.random.choice(lines)[1])
 
+    def kill_one_titled(self, title):
+        if found := [one for one in self.cluster.processes() if title in " ".join(one.info["cmdline"])]:
+            self.kill(self.random.choice(found).pid)
+
+    def kill_a_worker(self):
+        self.kill_one_titled("ray::RayflowHost:")
+
     def kill_a_watcher(self):
-        if watchers := [one for one in self.cluster.processes() if "RayflowWatcher" in " ".join(one.info["cmdline"])]:
-            self.kill(self.random.choice(watchers).pid)
+        self.kill_one_titled("RayflowWatcher")
 
     def replace_a_node(self):
         self.cluster.kill_node(self.cluster.nodes.pop(self.random.randrange(2)))
@@ -114,7 +120,7 @@ KINDS = [
     Storm.kill_another_component,
     Storm.restart_postgres,
 ]
-KINDS += [Storm.kill_a_worker, Storm.kill_a_watcher, Storm.replace_a_node]
+KINDS += [Storm.kill_a_worker, Storm.kill_a_runner, Storm.kill_a_watcher, Storm.replace_a_node]
 
 
 def test_nothing_is_lost_doubled_or_stuck(rayflow, cluster, own_postgres, deploy, tmp_path):
@@ -128,7 +134,7 @@ def test_nothing_is_lost_doubled_or_stuck(rayflow, cluster, own_postgres, deploy
         "_ticks",
     )
     storm = Storm(rayflow, cluster, own_postgres, tmp_path, seed=int(os.environ.get("CHAOS_SEED", 1)))
-    faults = [*KINDS, *storm.random.choices(KINDS, [4, 2, 3, 3, 4, 2, 1], k=FAULTS - len(KINDS))]
+    faults = [*KINDS, *storm.random.choices(KINDS, [4, 2, 3, 3, 2, 2, 2, 1], k=FAULTS - len(KINDS))]
     storm.random.shuffle(faults)
     for number, fault in enumerate(faults):
         if storm.standby.poll() is not None:
@@ -154,7 +160,7 @@ def test_nothing_is_lost_doubled_or_stuck(rayflow, cluster, own_postgres, deploy
     assert len({(one.run, one.task_id, one.map_index) for one in succeeded}) == len(succeeded) == FAULTS * (WIDTH + 2)
     causes = Counter(str(one.cause) for one in attempts if one.state != "success")
     assert causes.keys() <= {"worker_died", "node_lost"}
-    assert causes["worker_died"] <= faults.count(Storm.kill_a_worker)
+    assert causes["worker_died"] <= faults.count(Storm.kill_a_worker) + faults.count(Storm.kill_a_runner)
     assert (max(dates) - min(dates)).total_seconds() == len(dates) - 1
     in_pool = [one for one in attempts if one.task_id == "item" and one.start_date]
     edges = sorted([(one.start_date, 1) for one in in_pool] + [(one.end_date, -1) for one in in_pool])
