@@ -4,6 +4,8 @@ import pytest
 
 from tests.deployment import eventually, is_alive
 
+pytestmark = pytest.mark.chaos
+
 NODE = """
 def node():
     import ray
