@@ -13,9 +13,13 @@ from rayflow.store.paging import Record
 from rayflow.store.schema import attempt, question, trigger, wait_log
 
 
-def fire(conn: Connection, endings: Mapping[int, Fired]) -> None:
-    """Only the first ending of a wait counts, and a wait that is gone has none."""
-    statement = update(trigger).where(trigger.c.id == bindparam("wait"), trigger.c.fired.is_(None))
+def fire(conn: Connection, endings: Mapping[int, Fired], triggerer: int | None = None) -> None:
+    """Only the first ending of a wait counts, and a wait that is gone has none.
+
+    Nor does one that has moved to another triggerer, which would take its end for a kill and call `on_kill`.
+    """
+    is_not_anothers = trigger.c.owner.is_(None) | (trigger.c.owner == str(triggerer))
+    statement = update(trigger).where(trigger.c.id == bindparam("wait"), trigger.c.fired.is_(None), is_not_anothers)
     rows = [{"wait": id, "fired": msgspec.json.encode(fired).decode()} for id, fired in sorted(endings.items())]
     conn.execute(statement, rows)
     signals.send(conn, signals.Subject.TRIGGER, endings)

@@ -95,7 +95,8 @@ class Lanes:
                 self._runners.pop(lane).dismiss()
 
     def close(self) -> None:
-        runners, self._runners = list(self._runners.values()), {}
+        """The runners' last reports still become news."""
+        runners, self._runners, self._lane_of = list(self._runners.values()), {}, {}
         for runner in runners:
             runner.dismiss()
         deadline = time.monotonic() + STOP_SECONDS

@@ -110,7 +110,7 @@ class Member:
         with self._database.write() as conn:
             triggerers.add_to_logs(conn, {wait: "".join(texts) for wait, texts in lines.items()})
             if endings:
-                waits.fire(conn, endings)
+                waits.fire(conn, endings, self._id)
             if updates:
                 asset_events.record(conn, updates, datetime.now(UTC))
         for one in news:

@@ -6,7 +6,7 @@ import pytest
 
 from tests.deployment import eventually
 
-# The trigger notes its runner's pid in a file, and then does as `how` says until the file named flag exists.
+# The trigger notes its runner's pid in a file, and does as `how` says until there is a flag for all or for that pid.
 WAITS = """
 import asyncio
 
@@ -18,9 +18,12 @@ class Waits(BaseTrigger):
         (SCRATCH / f"draft-{self.name}").write_text(str(os.getpid()))
         (SCRATCH / f"draft-{self.name}").replace(SCRATCH / self.name)
         exec(self.how)
-        while not (SCRATCH / "flag").exists():
+        while not ((SCRATCH / "flag").exists() or (SCRATCH / f"flag-{os.getpid()}").exists()):
             await asyncio.sleep(0.05)
         yield TriggerEvent(self.task_instance.task_id)
+
+    async def cleanup(self):
+        (SCRATCH / f"cleaned-{os.getpid()}-{self.name}").touch()
 
     async def on_kill(self):
         (SCRATCH / f"killed-{self.name}").write_text(Variable.get("absent", "reached the store"))
@@ -149,13 +152,19 @@ def test_triggerers_share_the_waits_and_take_over_those_of_one_that_is_gone(rayf
     runners = {runner_of(tmp_path, name) for name in names}
     (theirs,) = {child.pid for child in psutil.Process(second.pid).children()} & runners
     assert len(runners) == 2
+    moved = [name for name in names if runner_of(tmp_path, name) == theirs]
     second.send_signal(fault)
     if fault == signal.SIGKILL:
         second.wait()
-    eventually(lambda: all(runner_of(tmp_path, name) != theirs for name in names))
-    # The frozen one's runner is alive, so its triggers fire too.
+    eventually(lambda: all(runner_of(tmp_path, name) != theirs for name in moved))
+    if fault == signal.SIGSTOP:
+        # Its runner is alive and fires, too late to count.
+        (tmp_path / f"flag-{theirs}").touch()
+        eventually(lambda: all((tmp_path / f"cleaned-{theirs}-{name}").exists() for name in moved))
+        second.send_signal(signal.SIGCONT)
+        eventually(lambda: rayflow.output("triggerer").count("Running triggers") == 2)
+        assert set(run.states().values()) == {"deferred"}
     (tmp_path / "flag").touch()
-    second.send_signal(signal.SIGCONT)
     assert run.wait() == "success"
     second.terminate()
     second.wait()
