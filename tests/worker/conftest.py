@@ -19,7 +19,9 @@ def packages(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def rayflow(packages, tmp_path_factory):
-    deployment = Deployment(tmp_path_factory.mktemp("templates"), core__executor="LocalExecutor", ray__num_cpus=1)
+    # Each test makes a template, and none must find the node full of those of the last half minute.
+    settings = {"core__executor": "LocalExecutor", "core__max_templates": 100, "ray__num_cpus": 1}
+    deployment = Deployment(tmp_path_factory.mktemp("templates"), **settings)
     deployment.environ |= {"PYTHONPATH": str(packages), "PYTHONDONTWRITEBYTECODE": "1"}
     with deployment:
         deployment.call("POST", "/variables", {"key": "library_stage", "value": "same"})

@@ -36,6 +36,19 @@ def test_a_library_works_as_in_a_new_interpreter(start, name):
     assert run.log("use", map_index=2) == ("loading the library" if name == "with_warning" else "")
 
 
+@pytest.mark.parametrize("name", ["tracker", "tracker_with_variable", "tracker_with_context", "tracker_with_hook"])
+def test_numpy_is_preloaded_after_a_refused_library_only_if_that_prepares_nothing_for_it(start, name):
+    run = start(f"""
+        @task
+        def use():
+            import {name} as library
+            import numpy
+            return [{WAS_PRELOADED}, library.CAME_AFTER_NUMPY]
+        use()
+    """)
+    assert (run.wait(), run.value("use")) == ("success", [False, name == "tracker"])
+
+
 def test_what_an_attempt_imported_is_there_for_the_next(start):
     run = start(
         """

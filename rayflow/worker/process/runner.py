@@ -49,7 +49,8 @@ from rayflow.worker.process.messages import (
     Variables,
     Work,
 )
-from rayflow.worker.process.preloading import Preloader, has_one_thread
+from rayflow.worker.process.preloading import Preloader
+from rayflow.worker.process.vetting import has_one_thread
 from rayflow.worker.proof.loading import LoadProof
 from rayflow.worker.proof.tasks import has_failure_hooks, why_unproved
 from rayflow.worker.runtime import WorkerRuntime

@@ -17,6 +17,8 @@ from rayflow.sdk.execution import time_limit
 from rayflow.worker.folders import TemplateFolder
 from rayflow.worker.forkserver import ForkServer
 from rayflow.worker.output import prepare_streams
+from rayflow.worker.process.libraries import package_of
+from rayflow.worker.process.library_use import INDIFFERENT
 from rayflow.worker.process.messages import TemplateSpec
 from rayflow.worker.process.preloading import Preloader, UnfitToFork
 from rayflow.worker.process.runner import Runner
@@ -50,8 +52,11 @@ def main() -> None:
             with time_limit(IMPORT_SECONDS):
                 preloader.load(step)
         except UnfitToFork as reason:
-            print(f"Attempts import {step.module} and what follows it themselves, since it {reason}.", flush=True)
-            folder.spec.write_bytes(msgspec.msgpack.encode(msgspec.structs.replace(spec, imports=spec.imports[:count])))
+            later = () if reason.may_affect_later_imports else spec.imports[count + 1 :]
+            kept = spec.imports[:count] + tuple(one for one in later if package_of(one.module) in INDIFFERENT)
+            left_out = ", ".join(one.module for one in spec.imports if one not in kept)
+            print(f"Attempts import {left_out} themselves, since {step.module} {reason}.", flush=True)
+            folder.spec.write_bytes(msgspec.msgpack.encode(msgspec.structs.replace(spec, imports=kept)))
             _restart(requests, environment)
     preloader.finish()
     printed = folder.log.read_bytes()[printed_before:]

@@ -1,0 +1,21 @@
+"""Packages and modules whose source has been read, and whose doings as they load make no difference to a task."""
+
+_NUMERICAL = ("fsspec", "numpy", "scipy", "sympy", "torch")
+
+NOTES_ITS_START = (*_NUMERICAL, "ray")
+# PyTorch and many others import tqdm, which keeps only the variables that are named after it.
+LISTS_THE_ENVIRONMENT = (*_NUMERICAL, "ray", "tqdm.utils")
+# Not Ray, which names each function that it defines with a random id that must differ between jobs.
+DRAWS = (
+    *_NUMERICAL,
+    "mlflow.telemetry",  # The id in its usage reports.
+    "multiprocess.process",  # Its key, which each fork draws again. Hugging Face's datasets imports it.
+    "opentelemetry.context",  # The names of its context's keys.
+    "transformers.utils.hub",  # The id in its user agent.
+)
+# filelock tries out hard links in a folder that it removes.
+MAKES_TEMPORARY_FILES = (*_NUMERICAL, "filelock")
+
+
+def is_among(module: str, reviewed: tuple[str, ...]) -> bool:
+    return any(f"{module}.".startswith(f"{name}.") for name in reviewed)
