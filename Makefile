@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run test test-providers chaos lint format bench
+.PHONY: install run test test-gpu test-providers chaos lint format bench
 
 # Each process would otherwise compile the source anew, wherever Python is told to write no bytecode.
 install: $(VENV)/.installed
@@ -24,10 +24,16 @@ run: install
 test: install
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
 
+# For a machine with an idle NVIDIA GPU, where pip gives a CUDA build of PyTorch.
+test-gpu: install
+	$(BIN)/pip install --quiet --editable '.[torch]'
+	$(BIN)/pytest -m gpu
+
 # The faults at full length. CI runs the same tests in a short form.
 chaos: install
 	SIMULATIONS=1000 $(BIN)/pytest tests/scheduler/test_simulation.py --timeout 3600
 	CHAOS=long $(BIN)/pytest -m chaos --timeout 3600 --capture=tee-sys
+
 # An environment of their own has the providers without Airflow. Airflow lies in a folder beside them, for the tests
 # that put it on the path.
 PROVIDERS := .venv-providers

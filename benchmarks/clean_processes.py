@@ -2,13 +2,15 @@
 
 import importlib.util
 from functools import partial
+from pathlib import Path
 
 from benchmarks import dags, report
 from benchmarks.dags import Timed
 
-CHAIN, MAP, BARE_TASKS = 50, 1000, 6
+CHAIN, CUDA_CHAIN, MAP, BARE_TASKS = 50, 6, 1000, 6
 STEPS = {
     "torch": "import torch\n    return number + int(torch.ones(1).sum())",
+    "CUDA": "import torch\n    return number + int(torch.ones(1, device='cuda').sum())",
     "NumPy": "import numpy\n    return number + int(numpy.ones(1).sum())",
     "pandas": "import pandas\n    return number + int(pandas.Series([1]).sum())",
 }
@@ -35,6 +37,10 @@ def run(site, compare):
             compare(name, CHAIN, chain.once, bare, BARE_TASKS, stays_warm=True)
             if "gpus" in options:
                 compare("The same, counting the start of its worker and lease", CHAIN, chain.once, bare, BARE_TASKS)
+    if has_torch and Path("/dev/nvidiactl").exists():
+        chain = Timed(site, "cuda", using("CUDA", dags.chain(CUDA_CHAIN), "num_gpus=1"))
+        bare = partial(bare_ray.gpu_chain, STEPS["CUDA"], BARE_TASKS)
+        compare("A chain's step that computes on a real GPU", CUDA_CHAIN, chain.once, bare, BARE_TASKS, stays_warm=True)
     for library in libraries:
         wide = Timed(site, f"map_{library}", using(library, dags.wide_map(MAP)))
         bare = partial(bare_ray.fresh_map, STEPS[library], 2 * BARE_TASKS)

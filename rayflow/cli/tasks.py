@@ -30,7 +30,7 @@ from rayflow.cli.output import confirm, count, plain, say, show, table
 from rayflow.model.dag import UNMAPPED
 from rayflow.model.errors import InvalidError, NotFoundError
 from rayflow.model.rest import TaskInstance
-from rayflow.model.states import FINISHED, IN_FLIGHT, TaskState
+from rayflow.model.states import FINISHED, TaskState
 
 if TYPE_CHECKING:
     from rayflow.client.rest import Client
@@ -163,7 +163,7 @@ def why(
     instances = [one for one in api.task_instances(dag_id, run_id, task_id) if map_index in (None, one.map_index)]
     if not instances:
         api.why(dag_id, run_id, task_id, UNMAPPED if map_index is None else map_index)  # It names what is missing.
-    wanted = [one for one in instances if one.state not in FINISHED and one.state not in IN_FLIGHT] or instances
+    wanted = [one for one in instances if one.state not in FINISHED and one.state is not TaskState.RUNNING] or instances
     answers = [(one, api.why(dag_id, run_id, task_id, one.map_index)) for one in islice(wanted, MOST_EXPLAINED)]
     if output is Format.JSON:
         fields = ("dag_run_id", "map_index", "state")

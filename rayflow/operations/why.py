@@ -10,7 +10,7 @@ from rayflow.core.graph import Graph
 from rayflow.core.run import Node, Run
 from rayflow.core.trigger_rules import RUN, verdict
 from rayflow.model.rows import InstanceRow, RunRow
-from rayflow.model.states import FINISHED, IN_FLIGHT, RunState, TaskState
+from rayflow.model.states import FINISHED, RunState, TaskState
 from rayflow.operations.lookups import find_dag, find_instance
 from rayflow.store import calendar, inquiries, live, named, past, run_history, versions, waits
 from rayflow.store.database import Connection, Database
@@ -32,7 +32,9 @@ def why(database: Database, dag_id: str, run_id: str, task_id: str, map_index: i
         instance = run.instance(task_id, map_index)
         if instance and instance.state is TaskState.UPSTREAM_FAILED and (failed := _failures_before(run, instance)):
             return [Reason("Upstream", f"It was not run, since {_some(failed)} failed.")]
-        if instance is None or instance.state in FINISHED or instance.state in IN_FLIGHT:
+        if instance and instance.state is TaskState.QUEUED:
+            return [Reason("Worker", "Its worker is ending other attempts, or loading its code and libraries.")]
+        if instance is None or instance.state in FINISHED or instance.state is TaskState.RUNNING:
             return []
         if reasons := [*_of_run(conn, row), *_of_instance(conn, run, instance)]:
             return reasons
@@ -80,8 +82,6 @@ def _of_instance(conn: Connection, run: Run, instance: InstanceRow) -> Iterator[
             yield Reason("Resources", instance.reason)
             if find_dag(conn, run.row.dag_id).version_id != run.row.version_id:
                 yield Reason("Code", "The DAG has changed since this run began. Clear the task to use the new code.")
-        case TaskState.QUEUED:
-            yield Reason("Worker", "A worker has it, and is ending other attempts or loading its code and libraries.")
         case TaskState.UP_FOR_RETRY:
             yield Reason("Retry", f"Try {instance.try_number} failed, and the next is due at {due}.")
         case TaskState.UP_FOR_RESCHEDULE:

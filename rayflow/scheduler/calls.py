@@ -11,7 +11,7 @@ from rayflow.core.hosts import Host, Site
 from rayflow.model.cluster import HostStatus, Inquiry
 from rayflow.model.errors import HostError
 from rayflow.model.states import Cause, TaskState
-from rayflow.model.work import Outcome, Progress, Usage
+from rayflow.model.work import KILLED_FOR_MEMORY, Outcome, Progress, Usage
 from rayflow.settings import Settings
 
 # Most batches are back before this, and so cost their watcher nothing.
@@ -25,7 +25,7 @@ DEAD_ACCOUNT_SECONDS = 3.0
 # A node that goes down ends its hosts first. So a host is blamed only if its watcher outlives it by this long.
 CAUSE_SECONDS = 0.5
 
-OUT_OF_MEMORY = Cause.OUT_OF_MEMORY, "The worker was killed, since its node ran out of memory."
+OUT_OF_MEMORY = Cause.OUT_OF_MEMORY, KILLED_FOR_MEMORY
 PREEMPTED = Cause.PREEMPTED, "The worker's node was preempted."
 
 

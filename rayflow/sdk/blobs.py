@@ -96,6 +96,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if torch and numpy and type(value) is torch.Tensor and _is_dense(value, torch):
             flat = value.detach().resolve_conj().resolve_neg().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
             return _tensor, (flat, value.dtype, tuple(value.shape), value.device.type, value.requires_grad)
+        if torch and torch.is_storage(value):
+            # Of any other tensor. PyTorch's own way to load it insists on the writer's device.
+            return _tensor_storage, value.__reduce__()[1]
         return super().reducer_override(value)
 
 
@@ -105,9 +108,14 @@ def _is_dense(tensor: Any, torch: Any) -> bool:
 
 
 def _tensor(flat: Any, dtype: Any, shape: tuple[int, ...], device_type: str, requires_grad: bool) -> Any:
+    tensor = import_module("torch").from_numpy(flat).view(dtype).reshape(shape)
+    return _placed(tensor, device_type).requires_grad_(requires_grad)
+
+
+def _tensor_storage(saved: bytes) -> Any:
+    return import_module("torch").load(io.BytesIO(saved), _placed, weights_only=False)
+
+
+def _placed(data: Any, device: str) -> Any:
     """What was on a GPU comes back on the reader's, or on the CPU if the reader has none."""
-    torch = import_module("torch")
-    tensor = torch.from_numpy(flat).view(dtype).reshape(shape)
-    return (tensor.cuda() if device_type == "cuda" and torch.cuda.is_available() else tensor).requires_grad_(
-        requires_grad
-    )
+    return data.cuda() if device.startswith("cuda") and import_module("torch").cuda.is_available() else data

@@ -21,7 +21,7 @@ from rayflow.model.cluster import EncodedReply, Greeting, HostSpec, NodeConfig
 from rayflow.model.errors import RayflowError
 from rayflow.model.ports import listen_on
 from rayflow.model.states import Cause, TaskState
-from rayflow.model.work import Assignment, Outcome, Rank
+from rayflow.model.work import KILLED_FOR_MEMORY, Assignment, Outcome, Rank
 from rayflow.settings import settings
 from rayflow.storage.files import Storage
 from rayflow.worker import children
@@ -39,7 +39,7 @@ from rayflow.worker.usage import GpuMeter
 
 # A machine that goes down kills its processes one by one. So an attempt is blamed only if its worker outlives it.
 OUTLIVING_SECONDS = 0.5
-MOST_FRUITLESS_RUNNERS = 3
+MOST_FRUITLESS_RUNNERS = 4
 DEVICES = "CUDA_VISIBLE_DEVICES"
 
 decode_batch = msgspec.msgpack.Decoder(list[Assignment]).decode
@@ -131,7 +131,8 @@ class Host:
             try:
                 if fruitless >= MOST_FRUITLESS_RUNNERS:
                     raise RayflowError("Each process that was started for the attempt ended before it could begin")
-                link, profile = self._runners.find(assignment)
+                # A template is out of date at once if one of its libraries has read a file that keeps changing.
+                link, profile = self._runners.find(assignment, preload=fruitless < MOST_FRUITLESS_RUNNERS - 1)
             except Exception as error:
                 finished, is_restart = self._fail_unstarted(assignment, error, is_restart=is_restart), False
                 may_go_on = bool(finished)
@@ -200,7 +201,7 @@ class Host:
             was_blamed = note.exists() and note.read_text() == str(outcome.attempt_id)
             if was_blamed or (exit_code != -signal.SIGTERM and self._oom_kills.has_risen()):
                 outcome.cause = Cause.OUT_OF_MEMORY
-                outcome.error = "The worker was killed, since its node ran out of memory."
+                outcome.error = KILLED_FOR_MEMORY
             time.sleep(OUTLIVING_SECONDS)
         return outcome
 

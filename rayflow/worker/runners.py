@@ -24,7 +24,7 @@ from rayflow.worker.process.messages import Done, FileProfile, Imports, Loaded, 
 from rayflow.worker.template_pool import TemplatePool, digest
 
 KEPT_RUNNERS = 8
-# A template gives up slow imports by itself, unless they hang in compiled code.
+# A template gives up each slow import by itself, but several may add up.
 TEMPLATE_SECONDS = 120
 ENDING_SECONDS = 30
 
@@ -99,14 +99,14 @@ class Runners:
         if requests := self._pool.connect(self._pool.key(), imports):
             requests.close()
 
-    def find(self, assignment: Assignment) -> tuple[RunnerLink, FileProfile]:
+    def find(self, assignment: Assignment, *, preload: bool) -> tuple[RunnerLink, FileProfile]:
         key = self._pool.key()
         if self._spec.mode == "replica":
             link = next(iter(self._links.values()), None) or self._add(key, Path(), (), assignment, self._spec)
             return link, FileProfile()
         path = self._profile_path(key, assignment)
         profile = profiles.read_profile(path) or self._study(key, path, assignment)
-        imports = profile.imports_for(task_key(assignment.run.dag_id, assignment.task_id))
+        imports = profile.imports_for(task_key(assignment.run.dag_id, assignment.task_id)) if preload else ()
         if (known := self._links.get((path, imports))) and not known.is_retired():
             self._links.move_to_end((path, imports))
             return known, profile

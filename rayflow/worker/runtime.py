@@ -36,7 +36,6 @@ class WorkerRuntime(ExecutionApi):
     def __init__(self, config: NodeConfig, node: NodeFolder, folder: HostFolder, journal: Journal) -> None:
         super().__init__(config.api_url)
         self.storage = Storage.patient(config.storage_url)
-        self._api_url = config.api_url
         self._metrics: MetricBuffer | None = None
         self.masker = Masker()
         self._node, self._folder = node, folder
@@ -47,7 +46,7 @@ class WorkerRuntime(ExecutionApi):
         """Let new interpreters that the attempt starts use its token. In a variable, it would end up in logs."""
         # Written over, since a file that was truncated goes to disk as it is closed.
         file = os.open(self._folder.access, os.O_WRONLY | os.O_CREAT, 0o600)
-        os.write(file, f"{self._api_url}\n{token}\n".encode())
+        os.write(file, f"{self._base_url}\n{token}\n".encode())
         os.close(file)
 
     def keep_fetched(self, run: RunInfo, inputs: list[Input]) -> None:
@@ -82,7 +81,7 @@ class WorkerRuntime(ExecutionApi):
     def log_metric(self, metric: Metric) -> None:
         if self._metrics is None:
             # A client of its own, since it may still be sending when the next attempt begins.
-            api = ExecutionApi(self._api_url)
+            api = ExecutionApi(self._base_url)
             api.token = self.token
             self._metrics = MetricBuffer(api.log_metrics)
         self._metrics.add(metric)

@@ -69,6 +69,7 @@ class GpuMeter:
         with suppress(pynvml.NVMLError):
             while True:
                 loads = [pynvml.nvmlDeviceGetUtilizationRates(handle).gpu for handle in self._handles]
-                memory = sum(pynvml.nvmlDeviceGetMemoryInfo(handle).used for handle in self._handles)
-                self._samples.append((sum(loads) / len(loads) / 100, memory))
+                # The first version of this call counts the driver's own reserve as used.
+                used = [pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).used for handle in self._handles]
+                self._samples.append((sum(loads) / len(loads) / 100, sum(used)))
                 time.sleep(GPU_SAMPLE_SECONDS)

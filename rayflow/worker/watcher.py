@@ -87,15 +87,15 @@ class Watcher:
         if process and inquiry.kill:
             children.kill_all([process])
         status = HostStatus(inquiry.host, is_alive=process is not None)
+        reading = read_journal(folder)
         if process:
             with suppress(psutil.Error):
-                _observe(folder, process, status)
-        status.journal_size = folder.journal.stat().st_size
+                _observe(folder, [process, *reading.processes()], status)
+        status.journal_size = reading.size
         must_revoke = inquiry.revoke or bool(inquiry.stop) or process is None
         if not wanted or (status.journal_size == inquiry.known_size and not must_revoke):
             return status
 
-        reading = read_journal(folder)
         if must_revoke or (reading.running and reading.running.attempt_id in wanted):
             raise_floor(folder, max(wanted))
             reading = read_journal(folder)
@@ -126,9 +126,8 @@ class Watcher:
         return outcome
 
 
-def _observe(folder: HostFolder, worker: psutil.Process, status: HostStatus) -> None:
+def _observe(folder: HostFolder, processes: list[psutil.Process], status: HostStatus) -> None:
     """The last of the processes is the one that runs the attempt's code."""
-    processes = [worker, *read_journal(folder).processes()]
     states = [process.status() for process in processes]
     status.is_stopped = not {psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP}.isdisjoint(states)
     status.is_sleeping = states[-1] == psutil.STATUS_SLEEPING

@@ -130,14 +130,15 @@ def test_the_cache_key_covers_what_a_task_refers_to_and_nothing_else(bundle, cha
 
 
 def test_gpu_load_is_averaged_over_the_attempts_own_devices(monkeypatch):
-    """No GPU is at hand, so a stand-in answers for NVML."""
+    """A stand-in answers for NVML, so that there are several devices."""
     nvml = SimpleNamespace(
         NVMLError=RuntimeError,
         nvmlInit=lambda: None,
         nvmlDeviceGetHandleByIndex=int,
         nvmlDeviceGetHandleByUUID=len,
         nvmlDeviceGetUtilizationRates=lambda device: SimpleNamespace(gpu=10 * device),
-        nvmlDeviceGetMemoryInfo=lambda device: SimpleNamespace(used=100 * device),
+        nvmlMemory_v2=2,
+        nvmlDeviceGetMemoryInfo=lambda device, version: SimpleNamespace(used=100 * device),
     )
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
     meter = usage.GpuMeter(["1", "GPU-a"])

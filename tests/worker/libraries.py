@@ -74,6 +74,12 @@ LIBRARIES = (
         "tracker_with_variable": f"{TRACKER}os.environ['OMP_NUM_THREADS'] = '1'",
         "tracker_with_context": f"{TRACKER}os.getenv('AIRFLOW_CTX_DAG_ID')",
         "tracker_with_hook": f"{TRACKER}sys.meta_path.append(sys.meta_path[-1])",
+        "counted": "os.system('printf . >> $FILE')",
+        "with_cache": "if not os.path.exists(os.environ['FILE']):\n    open(os.environ['FILE'], 'w').close()",
+        "with_log": "with open(os.environ['FILE'], 'a') as file:\n    print(os.getpid(), file=file)",
+        "reading_log": "os.path.exists(os.environ['FILE'])",
+        "crashing_alone": "if 'AIRFLOW_CTX_DAG_ID' not in os.environ:\n    os.kill(os.getpid(), 9)",
+        "slow": "while not os.access(os.environ['FILE'], os.F_OK):\n    time.sleep(0.02)",
         "upgraded": "VERSION = 1",
     }
 )

@@ -29,6 +29,19 @@ def test_the_libraries_that_people_train_with_are_preloaded(start, imports):
     assert run.value("use") < 50_000
 
 
+def test_what_pytorch_imports_as_it_works_is_there_for_later_attempts(start):
+    run = start("""
+        @task(max_active_tis_per_dag=1)
+        def step(number):
+            import torch
+            was_loaded = "_dynamo" in torch.__dict__
+            return [was_loaded, torch.compile(lambda x: 2 * x, backend="eager")(torch.tensor(number)).item()]
+        step.expand(number=range(2))
+    """)
+    assert run.wait() == "success"
+    assert [run.value("step", map_index=index) for index in range(2)] == [[False, 0], [True, 2]]
+
+
 def test_each_fork_has_its_own_key_for_its_child_processes(start):
     run = start("""
         @task

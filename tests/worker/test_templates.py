@@ -2,6 +2,7 @@
 
 import os
 
+import psutil
 import pytest
 
 from rayflow.model.cluster import NodeConfig
@@ -10,7 +11,7 @@ from rayflow.worker import template_pool
 from rayflow.worker.folders import NodeFolder
 from rayflow.worker.process.messages import Import
 from rayflow.worker.template_pool import TemplatePool
-from tests.deployment import eventually, is_alive
+from tests.deployment import eventually
 from tests.worker.libraries import FIT, UNFIT, VARYING
 
 WAS_PRELOADED = "library.LOADED_IN != str(os.getpid())"
@@ -47,6 +48,19 @@ def test_numpy_is_preloaded_after_a_refused_library_only_if_that_prepares_nothin
         use()
     """)
     assert (run.wait(), run.value("use")) == ("success", [False, name == "tracker"])
+
+
+@pytest.mark.parametrize("refused", ["with_thread", "crashing_alone"])
+def test_a_refused_library_does_not_make_those_before_it_load_again(start, tmp_path, refused):
+    run = start(f"""
+        @task(runtime_env={{"env_vars": {{"FILE": str(SCRATCH / "loads")}}}})
+        def use():
+            import counted as library
+            import {refused}
+            return {WAS_PRELOADED}
+        use()
+    """)
+    assert (run.wait(), run.value("use"), (tmp_path / "loads").read_text()) == ("success", True, ".")
 
 
 def test_what_an_attempt_imported_is_there_for_the_next(start):
@@ -168,6 +182,34 @@ def test_a_library_is_imported_again_when_a_file_that_it_read_has_changed(start,
     assert values(run, "use", 2) == [["0", True], ["1", True]]
 
 
+@pytest.mark.parametrize(
+    "imports", ["with_cache as library", "with_log as library", "reading_log as library, with_log"]
+)
+def test_a_library_may_write_a_file_at_its_first_import_but_is_not_preloaded_if_it_always_does(start, imports):
+    run = start(f"""
+        @task(runtime_env={{"env_vars": {{"FILE": str(SCRATCH / "file")}}}})
+        def use():
+            import {imports}
+            return {WAS_PRELOADED}
+        use()
+    """)
+    assert (run.wait(), run.value("use")) == ("success", "cache" in imports)
+
+
+def test_a_task_says_that_it_waits_for_its_libraries(start, tmp_path):
+    run = start("""
+        @task(runtime_env={"env_vars": {"FILE": str(SCRATCH / "file")}})
+        def use():
+            import slow
+        use()
+    """)
+    run.wait_for("use", "queued")
+    (reason,) = run.get("/taskInstances/use/dependencies")["dependencies"]
+    assert "loading its code and libraries" in reason["reason"]
+    (tmp_path / "file").touch()
+    assert run.wait() == "success"
+
+
 def test_an_upgraded_library_is_used_at_once(rayflow, deploy, packages):
     dag_id = deploy("task(lambda: upgraded.VERSION, task_id='version')()", before="import upgraded")
     for version in (1, 2):
@@ -175,6 +217,10 @@ def test_an_upgraded_library_is_used_at_once(rayflow, deploy, packages):
         assert (run.wait(), run.value("version")) == ("success", version)
         (packages / "upgraded.py").unlink()
         (packages / "upgraded.py").write_text("VERSION = 2")
+
+
+def is_running(template):
+    return any(str(template.path) in (one.info["cmdline"] or ()) for one in psutil.process_iter(["cmdline"]))
 
 
 @pytest.mark.parametrize("limit", ["MAX_TEMPLATES=1", "TEMPLATE_MEMORY_FRACTION=0.00001"])
@@ -188,14 +234,15 @@ def test_templates_are_bounded_and_the_one_used_longest_ago_ends(monkeypatch, re
     pool = TemplatePool(node, dict(os.environ), (), os.getpid())
     first, second = (Import("json"),), (Import("csv"),)
     pool.connect("key", first).close()
-    pid = eventually(pool.find("key", first).read_pid)
+    oldest = pool.find("key", first)
+    eventually(lambda: oldest.read_pid() and is_running(oldest))
     assert pool.connect("key", second) is None
 
     monkeypatch.setattr(template_pool, "KEPT_SECONDS", 0)
     pool.connect("key", second).close()
-    eventually(lambda: not is_alive(pid))
+    eventually(lambda: not is_running(oldest))
     (only,) = node.all_templates()
 
-    pid = eventually(only.read_pid)
+    eventually(only.read_pid)
     os.utime(only.path, (0, 0))  # It has been idle for long.
-    eventually(lambda: not (is_alive(pid) or only.path.exists()))
+    eventually(lambda: not (is_running(only) or only.path.exists()))

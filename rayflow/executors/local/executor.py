@@ -3,12 +3,14 @@
 import json
 import os
 from concurrent.futures import Future
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 import psutil
 
+from rayflow.core.matching import ACCELERATOR_LABEL
 from rayflow.executors.daemons import Daemon
 from rayflow.executors.links import GREET, Link
 from rayflow.executors.local.wire import NODE, SPAWN, watcher_socket
@@ -25,6 +27,14 @@ def _done(result: T) -> Future[T]:
     future: Future[T] = Future()
     future.set_result(result)
     return future
+
+
+@cache
+def _accelerator_type() -> str | None:
+    """By Ray's name for it, so that one request serves on both executors."""
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager
+
+    return NvidiaGPUAcceleratorManager.get_current_node_accelerator_type()
 
 
 def watcher_daemon(settings: Settings) -> Daemon:
@@ -64,7 +74,9 @@ class LocalExecutor:
         cpus = len(os.sched_getaffinity(0)) if declared.num_cpus is None else declared.num_cpus
         gpus = found_gpus if declared.num_gpus is None else declared.num_gpus
         resources = {"CPU": cpus, "GPU": gpus, "memory": psutil.virtual_memory().total, **declared.resources}
-        return _done([Machine(NODE, resources, declared.labels, "this machine", serves_every_queue=True)])
+        kind = _accelerator_type() if found_gpus else None
+        labels = ({ACCELERATOR_LABEL: kind} if kind else {}) | declared.labels
+        return _done([Machine(NODE, resources, labels, "this machine", serves_every_queue=True)])
 
     def start_host(self, node: str, spec: HostSpec) -> Future[bytes]:
         if unsupported := sorted(json.loads(spec.shape.request.runtime_env or "{}").keys() - {"env_vars"}):

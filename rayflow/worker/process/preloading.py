@@ -55,9 +55,9 @@ class Preloader:
             if getattr(entry.func, "__module__", None) == "torch.library":
                 finalizer.atexit = False
 
-    def is_stale(self) -> bool:
-        """Whether a library would find other settings in its files if it were imported now."""
-        return any(version_of(path) != version for path, version in self._vetting.consulted.items())
+    def changed_files(self) -> list[str]:
+        """Those in which a library would find something else if it were imported now."""
+        return [path for path, version in self._vetting.consulted.items() if version_of(path) != version]
 
     def renew(self) -> None:
         """Give a fork its own of what it would share with its siblings. Python reseeds `random` by itself."""

@@ -208,7 +208,7 @@ class Runner:
 
     def _prepare_to_fork(self) -> bool:
         """Return whether it is safe to. Rayflow's own calls may have left a connection or a thread."""
-        if self._preloader.is_stale():
+        if self._preloader.changed_files():
             self._template.retire_if_of(os.getppid())
             return False
         if self._has_worked:

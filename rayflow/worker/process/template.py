@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import signal
 import socket
 import sys
 import time
@@ -13,13 +14,15 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from rayflow.sdk.exceptions import AirflowTaskTimeout
 from rayflow.sdk.execution import time_limit
+from rayflow.worker import children
 from rayflow.worker.folders import TemplateFolder
 from rayflow.worker.forkserver import ForkServer
-from rayflow.worker.output import prepare_streams
+from rayflow.worker.output import flush_streams, prepare_streams
 from rayflow.worker.process.libraries import package_of
 from rayflow.worker.process.library_use import INDIFFERENT
-from rayflow.worker.process.messages import TemplateSpec
+from rayflow.worker.process.messages import Import, Imports, TemplateSpec
 from rayflow.worker.process.preloading import Preloader, UnfitToFork
 from rayflow.worker.process.runner import Runner
 
@@ -32,6 +35,8 @@ ALWAYS = (
 IDLE_SECONDS = 300
 # An import that takes longer is left to the attempts, where it can be seen and stopped.
 IMPORT_SECONDS = 60
+# How an import ends. One that is refused alone has prepared nothing for the imports after it.
+KEPT, REFUSED, REFUSED_ALONE, WROTE_FILES = 0, 1, 98, 99
 
 
 def main() -> None:
@@ -45,24 +50,9 @@ def main() -> None:
     prepare_streams()
     for module in ALWAYS:
         importlib.import_module(module)
-    environment, printed_before = dict(os.environ), folder.log.stat().st_size
+    _freeze()
     preloader = Preloader(spec.varying)
-    for count, step in enumerate(spec.imports):
-        try:
-            with time_limit(IMPORT_SECONDS):
-                preloader.load(step)
-        except UnfitToFork as reason:
-            later = () if reason.may_affect_later_imports else spec.imports[count + 1 :]
-            kept = spec.imports[:count] + tuple(one for one in later if package_of(one.module) in INDIFFERENT)
-            left_out = ", ".join(one.module for one in spec.imports if one not in kept)
-            print(f"Attempts import {left_out} themselves, since {step.module} {reason}.", flush=True)
-            folder.spec.write_bytes(msgspec.msgpack.encode(msgspec.structs.replace(spec, imports=kept)))
-            _restart(requests, environment)
-    preloader.finish()
-    printed = folder.log.read_bytes()[printed_before:]
-    # Otherwise each fork's collector would walk, and so copy, every page.
-    gc.collect()
-    gc.freeze()
+    printed = _preload(preloader, spec.imports, folder)
 
     def run_runner(line: Connection, lifeline: int) -> None:
         os.close(lifeline)
@@ -74,13 +64,57 @@ def main() -> None:
     os._exit(0)
 
 
-def _restart(requests: socket.socket, environment: dict[str, str]) -> None:
-    """Only a new interpreter is rid of an import."""
-    for child in psutil.Process().children(recursive=True):
-        child.kill()
-    os.dup2(requests.fileno(), 0)
-    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
-    os.execve(sys.executable, sys.orig_argv, environment)
+def _preload(preloader: Preloader, imports: Imports, folder: TemplateFolder) -> bytes:
+    """Return what the imports that were kept have printed."""
+    printed, steps = b"", list(imports)
+    while steps:
+        step, log_size = steps.pop(0), folder.log.stat().st_size
+        # A library's first import on a machine may write its settings or a cache, and its second only read them.
+        if (verdict := _import_in_fork(preloader, step, folder)) == WROTE_FILES:
+            log_size, verdict = folder.log.stat().st_size, _import_in_fork(preloader, step, folder)
+        if verdict == KEPT:
+            printed += folder.log.read_bytes()[log_size:]
+            _freeze()
+        elif verdict == REFUSED_ALONE and package_of(step.module) not in INDIFFERENT:
+            steps = [later for later in steps if package_of(later.module) in INDIFFERENT]
+        else:
+            break
+    preloader.finish()
+    return printed
+
+
+def _import_in_fork(preloader: Preloader, step: Import, folder: TemplateFolder) -> int:
+    """An import cannot be undone. So a fork tries it, and takes this process's place if the library is fit."""
+    parent = os.getpid()
+    if pid := os.fork():
+        try:
+            with time_limit(IMPORT_SECONDS):
+                return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) or REFUSED
+        except AirflowTaskTimeout:
+            children.kill_tree(psutil.Process(pid))
+            os.waitpid(pid, 0)
+            print(f"Attempts import {step.module} themselves, since it takes over {IMPORT_SECONDS} s.", flush=True)
+            return REFUSED
+    try:
+        preloader.load(step)
+    except UnfitToFork as reason:
+        print(f"Attempts import {step.module} themselves, since it {reason}.", flush=True)
+        children.kill_all(psutil.Process().children(recursive=True))
+        os._exit(REFUSED if reason.may_affect_later_imports else REFUSED_ALONE)
+    if changed := preloader.changed_files():
+        print(f"Importing {step.module} changes {changed[0]}.", flush=True)
+        os._exit(WROTE_FILES)
+    flush_streams()
+    if folder.read_pid() == parent:
+        folder.pid.write_text(str(os.getpid()))
+    os.kill(parent, signal.SIGKILL)
+    return KEPT
+
+
+def _freeze() -> None:
+    """Otherwise each fork's collector would walk, and so copy, every page."""
+    gc.collect()
+    gc.freeze()
 
 
 def _is_unwanted(folder: TemplateFolder, spec: TemplateSpec) -> bool:

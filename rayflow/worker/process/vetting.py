@@ -141,9 +141,11 @@ class Vetting:
                         self.findings.append(f"keeps its process's id or start in {name}.{key}")
 
     def _check_numpy_generators(self) -> None:
+        """The collector lists only the objects of this import, since earlier ones are frozen."""
         if numpy_random := sys.modules.get("numpy.random"):
             gc.collect()
-            if sum(issubclass(type(one), numpy_random.BitGenerator) for one in gc.get_objects()) > 1:
+            made = (one for one in gc.get_objects() if issubclass(type(one), numpy_random.BitGenerator))
+            if any(one is not numpy_random.get_bit_generator() for one in made):
                 self.findings.append("keeps a NumPy generator")
 
     def _check_resources(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 
 from rayflow.model.dag import UNMAPPED, TaskSpec
-from rayflow.model.states import FINISHED, IN_FLIGHT, TaskState
+from rayflow.model.states import FINISHED, TaskState
 from rayflow.operations import usage
 from rayflow.operations.lookups import find_instance, find_run
 from rayflow.operations.specs import SpecReader
@@ -66,7 +66,7 @@ def task_page(
                 selection = pager.selection(*(Condition(name, "is", value) for name, value in own.items()))
                 context["values"] = xcoms.list_entries(conn, selection, with_data=True)
     if not is_whole_map:
-        is_held_back = instance.state not in FINISHED | IN_FLIGHT or instance.state is TaskState.UPSTREAM_FAILED
+        is_held_back = instance.state not in {*FINISHED, TaskState.RUNNING} - {TaskState.UPSTREAM_FAILED}
         context["reasons"] = why(services.database, *names, map_index) if is_held_back else []
         is_asking = instance.state is TaskState.AWAITING_INPUT
         context["asking"] = with_fields(get_hitl_detail(services, *names, map_index)) if is_asking else None
