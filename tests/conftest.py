@@ -9,7 +9,7 @@ pytest_plugins = ["tests.dag_fixtures"]
 # They need an environment of their own, which `make test-providers` builds.
 collect_ignore = ["providers"]
 
-LONG_GROUPS = ("clusters", "RayExecutor")
+LONG_GROUPS = ("clusters", "RayExecutor", "LocalExecutor")
 NO_POSTGRES = "Postgres's server programs (initdb, pg_ctl) are not installed, so tests run on SQLite alone"
 
 

@@ -7,7 +7,7 @@ import pytest
 from tests.chaos.conftest import IS_LONG
 from tests.deployment import eventually, is_alive
 
-pytestmark = pytest.mark.chaos
+pytestmark = pytest.mark.slow
 
 WAIT = """
 def wait_for(name, ti):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.extras import needs
 
-pytestmark = pytest.mark.chaos
+pytestmark = pytest.mark.slow
 
 
 @needs("moto", "s3fs")

@@ -8,7 +8,7 @@ import pytest
 from tests.chaos.conftest import IS_LONG
 from tests.deployment import Deployment
 
-pytestmark = pytest.mark.chaos
+pytestmark = pytest.mark.slow
 
 DAG = """
 import multiprocessing

@@ -10,7 +10,7 @@ import pytest
 from tests.deployment import Deployment, eventually, is_alive
 from tests.server.site import dag_source
 
-pytestmark = pytest.mark.chaos
+pytestmark = pytest.mark.slow
 
 DAG = """
 import os, time

@@ -17,7 +17,7 @@ from rayflow.store.database import OUTAGES, Database
 from tests.chaos.conftest import IS_LONG
 from tests.deployment import eventually, is_alive
 
-pytestmark = pytest.mark.chaos
+pytestmark = pytest.mark.slow
 
 FAULTS, WIDTH = (100, 500) if IS_LONG else (12, 200)
 DAG = """

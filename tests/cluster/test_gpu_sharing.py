@@ -4,7 +4,7 @@ import pytest
 
 from tests.deployment import eventually
 
-pytestmark = pytest.mark.chaos
+pytestmark = pytest.mark.slow
 
 NAMES = ["4", "5", "6", "7"]
 HERE = "label_selector={'kind': 'four'}"

@@ -4,7 +4,7 @@ import pytest
 
 from tests.deployment import eventually, is_alive
 
-pytestmark = pytest.mark.chaos
+pytestmark = pytest.mark.slow
 
 NODE = """
 def node():

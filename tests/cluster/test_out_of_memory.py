@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-pytestmark = pytest.mark.chaos
+pytestmark = pytest.mark.slow
 
 
 def test_a_task_that_fills_its_node_reruns_with_twice_as_much_and_its_neighbour_lives(cluster, start, tmp_path):

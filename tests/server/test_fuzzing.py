@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.extras import needs
 from tests.server.history import add_try
 from tests.server.site import Site
@@ -16,6 +18,7 @@ CONFIG = """
 """
 
 
+@pytest.mark.slow
 @needs("schemathesis")
 def test_schemathesis_finds_no_server_error(tmp_path, postgres):
     with Site(tmp_path, postgres.new_database()) as site:

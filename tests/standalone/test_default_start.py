@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 LOOPBACK = re.compile(r"(::ffff:)?127\.\d+\.\d+\.\d+|::1")
 IN_NAMESPACE = ["unshare", "--net", *["--map-root-user"] * (os.geteuid() != 0)]
 

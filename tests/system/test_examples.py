@@ -10,6 +10,8 @@ import pytest
 from tests.conformance.suite import FOLDER, run_cases
 from tests.deployment import Deployment
 
+pytestmark = pytest.mark.slow
+
 SUITE = json.loads((FOLDER / "examples.expected.json").read_text())
 WHEELS = Path(__file__).parents[2] / ".airflow-wheels"
 NO_WHEELS = f"Airflow's wheels are not in {WHEELS.name}, so its example DAGs are not run. .ci/run downloads them"

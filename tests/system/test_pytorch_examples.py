@@ -5,6 +5,7 @@ import pytest
 from tests.extras import needs
 
 
+@pytest.mark.slow
 @needs("torch")
 @pytest.mark.parametrize("name, last", [("torch_training", "evaluate"), ("batch_inference", "score")])
 def test_the_pytorch_examples_learn(rayflow, name, last):

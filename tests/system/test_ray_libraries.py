@@ -4,6 +4,7 @@ import pytest
 
 from tests.extras import needs
 
+SLOW = [pytest.mark.slow, needs("pyarrow", "torch")]
 HELPER = "def double(number):\n    return 2 * number\n"
 BODIES = {
     "remote": """
@@ -32,9 +33,7 @@ BODIES = {
 }
 
 
-@pytest.mark.parametrize(
-    "library", ["remote", *(pytest.param(name, marks=needs("pyarrow", "torch")) for name in ("data", "tune", "train"))]
-)
+@pytest.mark.parametrize("library", ["remote", *(pytest.param(name, marks=SLOW) for name in ("data", "tune", "train"))])
 def test_ray_work_inside_a_task_does_not_deadlock(rayflow, start, library):
     rayflow.require_ray()
     run = start("work()", before=f"{HELPER}\n@task(num_cpus=2)\ndef work():{BODIES[library]}")

@@ -4,7 +4,7 @@ import pytest
 
 from tests.extras import needs
 
-pytestmark = [pytest.mark.chaos, needs("mlflow", "multiprocess", "torch", "tqdm", "transformers")]
+pytestmark = [pytest.mark.slow, needs("mlflow", "multiprocess", "torch", "tqdm", "transformers")]
 
 
 @pytest.mark.parametrize(
