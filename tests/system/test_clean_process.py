@@ -26,7 +26,7 @@ CHANGES = {
         "threading.active_count()",
     ),
     "decimal_precision": ("decimal.getcontext().prec = 3", "str(decimal.Decimal('1234.56') + 1)"),
-    "event_loop": ("asyncio.run(asyncio.sleep(0))", "asyncio.get_event_loop_policy()._local._set_called"),
+    "event_loop": ("asyncio.run(asyncio.sleep(0))", "sorted(vars(asyncio.get_event_loop_policy()._local))"),
     "random_seed": ("random.seed(7)", "random.getstate() == random.Random(7).getstate()"),
     "time_zone": ("os.environ['TZ'] = 'JST-9'; time.tzset()", "time.localtime(0).tm_hour"),
     "library": ("import numpy; numpy.seterr(all='raise')", "__import__('numpy').geterr()"),

@@ -1,6 +1,7 @@
 """What is proved may share a process. Generated programs check that against a process for each attempt."""
 
 import random
+import sys
 import textwrap
 
 import pytest
@@ -147,7 +148,10 @@ def test_a_file_that_only_defines_things_is_proved(prove, top_level):
         "TEXT = Path(__file__).read_text()",
         "decimal.getcontext()",
         "print('loading')",
-        "def typed(moment: time.time()): pass",
+        pytest.param(
+            "def typed(moment: time.time()): pass",
+            marks=pytest.mark.skipif(sys.version_info >= (3, 14), reason="Annotations are not evaluated"),
+        ),
         "class Own:\n    def __init__(self):\n        self.born = time.time()\nOwn()",
         "math.mine = 1",
         "ID = id(TABLE)",
