@@ -90,6 +90,7 @@ class Runners:
         """`spec` has what is the same for all of them. Its mode is `share`, or else the only one allowed."""
         self._node, self._folder, self._storage, self._pool, self._spec = node, folder, storage, pool, spec
         self._links: OrderedDict[tuple[Path, Imports], RunnerLink] = OrderedDict()
+        self._never_preloaded: set[Imports] = set()
         # Templates keep this open, and so locked, for as long as any process of this worker's attempts lives.
         self._lifeline = folder.lifeline.open("a")
         fcntl.flock(self._lifeline, fcntl.LOCK_SH)
@@ -100,13 +101,18 @@ class Runners:
             requests.close()
 
     def find(self, assignment: Assignment, *, preload: bool) -> tuple[RunnerLink, FileProfile]:
+        """Without `preload`, its attempts and all later ones with the same libraries do their own importing."""
         key = self._pool.key()
         if self._spec.mode == "replica":
             link = next(iter(self._links.values()), None) or self._add(key, Path(), (), assignment, self._spec)
             return link, FileProfile()
         path = self._profile_path(key, assignment)
         profile = profiles.read_profile(path) or self._study(key, path, assignment)
-        imports = profile.imports_for(task_key(assignment.run.dag_id, assignment.task_id)) if preload else ()
+        imports = profile.imports_for(task_key(assignment.run.dag_id, assignment.task_id))
+        if not preload:
+            self._never_preloaded.add(imports)
+        if imports in self._never_preloaded:
+            imports = ()
         if (known := self._links.get((path, imports))) and not known.is_retired():
             self._links.move_to_end((path, imports))
             return known, profile

@@ -61,7 +61,6 @@ UNFIT = {
 }
 # Those whose probe must differ from one attempt to the next. The others' must give "same".
 VARYING = {"with_generator", "with_temporary_folder", "with_id", "with_stamp", "with_start", "with_numpy_generator"}
-TRACKER = "import sys\nRANDOM = os.urandom(8)\nCAME_AFTER_NUMPY = 'numpy' in sys.modules\n"
 LIBRARIES = (
     FIT
     | UNFIT
@@ -70,10 +69,7 @@ LIBRARIES = (
         "meddling": "import decimal\ndecimal.getcontext().prec = 3",
         "engine": "import configurable\nCOLOUR = configurable.COLOUR",
         "with_settings": "from pathlib import Path\nTEXT = Path(os.environ['SETTINGS']).read_text()",
-        "tracker": TRACKER,
-        "tracker_with_variable": f"{TRACKER}os.environ['OMP_NUM_THREADS'] = '1'",
-        "tracker_with_context": f"{TRACKER}os.getenv('AIRFLOW_CTX_DAG_ID')",
-        "tracker_with_hook": f"{TRACKER}sys.meta_path.append(sys.meta_path[-1])",
+        "first_only": "import sys\nassert 'plain' not in sys.modules\nKEY = os.urandom(8)",
         "counted": "os.system('printf . >> $FILE')",
         "with_cache": "if not os.path.exists(os.environ['FILE']):\n    open(os.environ['FILE'], 'w').close()",
         "with_log": "with open(os.environ['FILE'], 'a') as file:\n    print(os.getpid(), file=file)",

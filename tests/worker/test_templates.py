@@ -37,17 +37,16 @@ def test_a_library_works_as_in_a_new_interpreter(start, name):
     assert run.log("use", map_index=2) == ("loading the library" if name == "with_warning" else "")
 
 
-@pytest.mark.parametrize("name", ["tracker", "tracker_with_variable", "tracker_with_context", "tracker_with_hook"])
-def test_numpy_is_preloaded_after_a_refused_library_only_if_that_prepares_nothing_for_it(start, name):
+def test_what_follows_a_refused_library_is_imported_after_it(start):
     run = start(f"""
         @task
         def use():
-            import {name} as library
-            import numpy
-            return [{WAS_PRELOADED}, library.CAME_AFTER_NUMPY]
+            import first_only
+            import plain as library
+            return {WAS_PRELOADED}
         use()
     """)
-    assert (run.wait(), run.value("use")) == ("success", [False, name == "tracker"])
+    assert (run.wait(), run.value("use")) == ("success", False)
 
 
 @pytest.mark.parametrize("refused", ["with_thread", "crashing_alone"])

@@ -3,6 +3,7 @@
 import json
 import os
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
@@ -33,8 +34,11 @@ def _done(result: T) -> Future[T]:
 def _accelerator_type() -> str | None:
     """By Ray's name for it, so that one request serves on both executors."""
     from ray._private.accelerators import NvidiaGPUAcceleratorManager
+    from ray._private.thirdparty.pynvml import NVMLError
 
-    return NvidiaGPUAcceleratorManager.get_current_node_accelerator_type()
+    with suppress(NVMLError):  # A broken GPU must not stop the scheduler.
+        return NvidiaGPUAcceleratorManager.get_current_node_accelerator_type()
+    return None
 
 
 def watcher_daemon(settings: Settings) -> Daemon:

@@ -24,7 +24,7 @@ _bootstrap: Any = import_module("importlib._bootstrap")
 _environ = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
 
 
-def read_environment() -> dict[str, str]:
+def _environment() -> dict[str, str]:
     """As C has it, which takes in what `os.putenv` and compiled code have set."""
     entries = itertools.takewhile(bool, map(_environ.__getitem__, itertools.count()))
     pairs = (os.fsdecode(entry).partition("=") for entry in entries)
@@ -47,7 +47,7 @@ class ImportLog:
         self._is_in_task = False
         self._task_variables: Variables = ()
         # With what libraries have set, so that any difference from it is the author's doing.
-        self._baseline = read_environment()
+        self._baseline = _environment()
         self._surroundings = Path.cwd(), sys.argv[:]
         self._path = set(sys.path)
         self._thread = threading.get_ident()
@@ -56,7 +56,7 @@ class ImportLog:
 
     def variables(self) -> Variables:
         """What the author's code has set so far."""
-        return _changes(self._baseline, read_environment())
+        return _changes(self._baseline, _environment())
 
     def is_undisturbed(self) -> bool:
         is_shadowed = any(map(libraries.shadows_a_library, set(map(str, sys.path)) - self._path))
@@ -77,7 +77,7 @@ class ImportLog:
         return module
 
     def _import_library(self, name: str, import_: Any) -> Any:
-        before, known, began = read_environment(), set(sys.modules), time.perf_counter()
+        before, known, began = _environment(), set(sys.modules), time.perf_counter()
         variables = _changes(self._baseline, before)
         is_foreseeable = self._is_foreseeable(libraries.package_of(name), sys._getframe())
         self.is_repeatable = self.is_undisturbed() and not (self._is_in_task and variables != self._task_variables)
@@ -87,7 +87,7 @@ class ImportLog:
             module = self._find_and_load(name, import_)
         finally:
             _bootstrap._find_and_load = self._import
-        for variable, value in _changes(before, read_environment()):
+        for variable, value in _changes(before, _environment()):
             # A template without this library would import the next ones without its variables.
             self.is_repeatable &= is_foreseeable
             self._baseline.pop(variable, None)

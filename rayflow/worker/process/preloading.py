@@ -10,19 +10,13 @@ import os
 import sys
 import weakref
 from contextlib import suppress
-from pathlib import Path
 
-from rayflow.worker.process.import_log import read_environment
 from rayflow.worker.process.messages import Import
 from rayflow.worker.process.vetting import Vetting, version_of
 
 
 class UnfitToFork(Exception):
     """Its text says what the import did."""
-
-    def __init__(self, reason: str, *, may_affect_later_imports: bool) -> None:
-        super().__init__(reason)
-        self.may_affect_later_imports = may_affect_later_imports
 
 
 class Preloader:
@@ -36,15 +30,13 @@ class Preloader:
         for name, value in step.variables:
             self._authors_variables.add(name)
             _set_variable(name, value)
-        before = _what_imports_find()
         try:
             with self._vetting.of_import():
                 importlib.import_module(step.module)
         except BaseException as error:
-            self._vetting.needs.append(f"raised {error!r}")
-        if reasons := self._vetting.needs + self._vetting.findings:
-            may_affect = bool(self._vetting.needs) or _what_imports_find() != before
-            raise UnfitToFork(reasons[0], may_affect_later_imports=may_affect)
+            self._vetting.findings.append(f"raised {error!r}")
+        if self._vetting.findings:
+            raise UnfitToFork(self._vetting.findings[0])
 
     def finish(self) -> None:
         # The DAG file sets its variables itself.
@@ -75,10 +67,6 @@ class Preloader:
                 os.lseek(own, position, os.SEEK_SET)
                 os.dup2(own, descriptor, inheritable=False)
                 os.close(own)
-
-
-def _what_imports_find() -> tuple[object, ...]:
-    return read_environment(), Path.cwd(), sys.path[:], sys.meta_path[:], sys.getdlopenflags()
 
 
 def _set_variable(name: str, value: str | None) -> None:

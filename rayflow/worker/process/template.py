@@ -20,8 +20,6 @@ from rayflow.worker import children
 from rayflow.worker.folders import TemplateFolder
 from rayflow.worker.forkserver import ForkServer
 from rayflow.worker.output import flush_streams, prepare_streams
-from rayflow.worker.process.libraries import package_of
-from rayflow.worker.process.library_use import INDIFFERENT
 from rayflow.worker.process.messages import Import, Imports, TemplateSpec
 from rayflow.worker.process.preloading import Preloader, UnfitToFork
 from rayflow.worker.process.runner import Runner
@@ -35,8 +33,8 @@ ALWAYS = (
 IDLE_SECONDS = 300
 # An import that takes longer is left to the attempts, where it can be seen and stopped.
 IMPORT_SECONDS = 60
-# How an import ends. One that is refused alone has prepared nothing for the imports after it.
-KEPT, REFUSED, REFUSED_ALONE, WROTE_FILES = 0, 1, 98, 99
+# How an import ends.
+KEPT, REFUSED, WROTE_FILES = 0, 1, 99
 
 
 def main() -> None:
@@ -65,20 +63,18 @@ def main() -> None:
 
 
 def _preload(preloader: Preloader, imports: Imports, folder: TemplateFolder) -> bytes:
-    """Return what the imports that were kept have printed."""
-    printed, steps = b"", list(imports)
-    while steps:
-        step, log_size = steps.pop(0), folder.log.stat().st_size
+    """Stop at the first that is refused, since it may prepare for the others. Return what the kept ones printed."""
+    printed = b""
+    for step in imports:
         # A library's first import on a machine may write its settings or a cache, and its second only read them.
-        if (verdict := _import_in_fork(preloader, step, folder)) == WROTE_FILES:
-            log_size, verdict = folder.log.stat().st_size, _import_in_fork(preloader, step, folder)
-        if verdict == KEPT:
-            printed += folder.log.read_bytes()[log_size:]
-            _freeze()
-        elif verdict == REFUSED_ALONE and package_of(step.module) not in INDIFFERENT:
-            steps = [later for later in steps if package_of(later.module) in INDIFFERENT]
-        else:
+        for _ in range(2):
+            log_size = folder.log.stat().st_size
+            if (verdict := _import_in_fork(preloader, step, folder)) != WROTE_FILES:
+                break
+        if verdict != KEPT:
             break
+        printed += folder.log.read_bytes()[log_size:]
+        _freeze()
     preloader.finish()
     return printed
 
@@ -93,14 +89,14 @@ def _import_in_fork(preloader: Preloader, step: Import, folder: TemplateFolder) 
         except AirflowTaskTimeout:
             children.kill_tree(psutil.Process(pid))
             os.waitpid(pid, 0)
-            print(f"Attempts import {step.module} themselves, since it takes over {IMPORT_SECONDS} s.", flush=True)
+            print(f"Attempts import {step.module} and the rest themselves, since it takes too long.", flush=True)
             return REFUSED
     try:
         preloader.load(step)
     except UnfitToFork as reason:
-        print(f"Attempts import {step.module} themselves, since it {reason}.", flush=True)
+        print(f"Attempts import {step.module} and the rest themselves, since it {reason}.", flush=True)
         children.kill_all(psutil.Process().children(recursive=True))
-        os._exit(REFUSED if reason.may_affect_later_imports else REFUSED_ALONE)
+        os._exit(REFUSED)
     if changed := preloader.changed_files():
         print(f"Importing {step.module} changes {changed[0]}.", flush=True)
         os._exit(WROTE_FILES)

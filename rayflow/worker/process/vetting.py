@@ -38,19 +38,17 @@ _stat = os.stat
 class _AbsentRuntime:
     """A template belongs to no attempt, and so cannot ask for Variables or Connections."""
 
-    def __init__(self, needs: list[str]) -> None:
-        self._needs = needs
+    def __init__(self, findings: list[str]) -> None:
+        self._findings = findings
 
     def __getattr__(self, name: str) -> NoReturn:
-        self._needs.append("asks Rayflow for something")
+        self._findings.append("asks Rayflow for something")
         raise RayflowError("No attempt has begun")
 
 
 class Vetting:
     def __init__(self, varying: tuple[str, ...]) -> None:
-        # What imports have wanted that only an attempt has, so that in one they may do something else.
-        self.needs: list[str] = []
-        # What they have left that forks must not share.
+        # Each reason why what has been imported is unfit to fork.
         self.findings: list[str] = []
         # Opened for reading: each one's path and position.
         self.files: dict[int, tuple[str, int]] = {}
@@ -89,13 +87,13 @@ class Vetting:
             ):
                 stack.enter_context(_observed(holder, name, note))
             stack.enter_context(_observed(tempfile, "_sanitize_params", self._on_temporary_file))
-            stack.callback(use_runtime, use_runtime(cast(Runtime, _AbsentRuntime(self.needs))))
+            stack.callback(use_runtime, use_runtime(cast(Runtime, _AbsentRuntime(self.findings))))
             stack.callback(self._check_global_generators, _global_generator_seeds())
             yield
 
     def _on_variable(self, environ: object, name: str) -> None:
         if name in self._varying or str(name).startswith(CONTEXT_PREFIX):
-            self.needs.append(f"reads {name}")
+            self.findings.append(f"reads {name}")
 
     def _on_file(self, file: object, *_: object) -> None:
         if isinstance(file, str | Path):
