@@ -52,6 +52,10 @@ class Storm:
         self.database = Database(rayflow.environ["RAYFLOW__DATABASE__SQL_ALCHEMY_CONN"])
         self.standby = rayflow.spawn("scheduler")
 
+    def keep_a_standby(self):
+        if self.standby.poll() is not None:
+            self.standby = self.rayflow.spawn("scheduler")
+
     def lease(self):
         with suppress(*OUTAGES), self.database.read() as conn:
             return lease.read(conn)
@@ -72,7 +76,8 @@ class Storm:
 
     def stop_the_leader_past_its_lease(self):
         os.kill(pid := self.leader(), signal.SIGSTOP)
-        eventually(lambda: self.leader() != pid)
+        # The standby may have been dying still when it was last looked at.
+        eventually(lambda: self.keep_a_standby() or self.leader() != pid)
         os.kill(pid, signal.SIGCONT)
 
     def kill_another_component(self):
@@ -137,8 +142,7 @@ def test_nothing_is_lost_doubled_or_stuck(rayflow, cluster, own_postgres, deploy
     faults = [*KINDS, *storm.random.choices(KINDS, [4, 2, 3, 3, 2, 2, 2, 1], k=FAULTS - len(KINDS))]
     storm.random.shuffle(faults)
     for number, fault in enumerate(faults):
-        if storm.standby.poll() is not None:
-            storm.standby = rayflow.spawn("scheduler")
+        storm.keep_a_standby()
         eventually(lambda name=f"run_{number}": storm.trigger(dag_id, name))
         # Each fault strikes while tasks are being run.
         storm.await_executions(dag_id, storm.random.randint(1, WIDTH // 2))
