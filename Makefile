@@ -60,7 +60,7 @@ format: install
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 
-# With PyTorch and pandas, which the steps that need a clean process import.
+# With PyTorch and pandas, which the steps that need a clean process import, and what users have beside them.
 bench: install
-	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[torch]'
+	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[torch,ml-test]'
 	$(BIN)/python -m benchmarks
