@@ -137,10 +137,11 @@ def lock_for_migration(conn: Connection) -> None:
         conn.execute(func.pg_advisory_xact_lock(MIGRATION_LOCK).select())
 
 
-def limit_idle_transactions(conn: Connection, seconds: float) -> None:
+def limit_idle_transactions(conn: Connection, seconds: float, *, only_this_one: bool = False) -> None:
     """Have the server end this session if it freezes while it holds locks."""
     if is_postgres(conn):
-        conn.execute(func.set_config("idle_in_transaction_session_timeout", f"{seconds * 1000:.0f}", False).select())
+        milliseconds = f"{seconds * 1000:.0f}"
+        conn.execute(func.set_config("idle_in_transaction_session_timeout", milliseconds, only_this_one).select())
 
 
 def insert(conn: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:

@@ -3,7 +3,8 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -15,7 +16,7 @@ from rayflow.model.tokens import attempt_token
 from rayflow.model.waiting import Fired, TriggerSpec
 from rayflow.operations.liveness import is_dead, this_process
 from rayflow.settings import Settings
-from rayflow.store import asset_events, heartbeats, triggerers, waits
+from rayflow.store import asset_events, dialects, heartbeats, triggerers, waits
 from rayflow.store.database import Connection, Database
 from rayflow.store.installation import get_installation
 from rayflow.triggerer.lanes import Lanes
@@ -33,7 +34,7 @@ class Member:
 
     def __init__(self, settings: Settings, database: Database, post: Callable[[Callable[[], None]], None]) -> None:
         self._settings, self._database = settings, database
-        with database.write() as conn:
+        with self._write() as conn:
             self._id = triggerers.join(conn, this_process())
             installation = get_installation(conn)
         config = NodeConfig(installation.name, settings.storage_url, settings.execution_api_url)
@@ -53,7 +54,7 @@ class Member:
     def beat(self) -> bool:
         """Return whether it is still a member."""
         patience, now = self._settings.triggerer.triggerer_health_check_threshold, time.monotonic()
-        with self._database.write() as conn:
+        with self._write() as conn:
             heartbeats.beat(conn, "triggerer", datetime.now(UTC))
             if not triggerers.beat(conn, self._id):
                 return False
@@ -68,7 +69,7 @@ class Member:
         return True
 
     def leave(self) -> None:
-        with self._database.write() as conn:
+        with self._write() as conn:
             triggerers.remove(conn, self._id)
 
     def follow_waits(self) -> None:
@@ -107,7 +108,7 @@ class Member:
             elif isinstance(one, Ended) and one.key > 0:
                 endings.setdefault(one.key, one.fired)
         updates = [update for one in news if isinstance(one, Saw) for update in self._watchers.updates(one)]
-        with self._database.write() as conn:
+        with self._write() as conn:
             triggerers.add_to_logs(conn, {wait: "".join(texts) for wait, texts in lines.items()})
             if endings:
                 waits.fire(conn, endings, self._id)
@@ -123,6 +124,14 @@ class Member:
             self.lanes.cancel(wait)
         news.clear()
 
+    @contextmanager
+    def _write(self) -> Iterator[Connection]:
+        """Its locks would otherwise stop the very triggerers that are to take over if it freezes."""
+        patience = self._settings.triggerer.triggerer_health_check_threshold
+        with self._database.write() as conn:
+            dialects.limit_idle_transactions(conn, patience, only_this_one=True)
+            yield conn
+
     def _claim(self, reader: Connection) -> Collection[int]:
         ids = [member.id for member in triggerers.members(reader)]
         if self._id not in ids:
@@ -131,7 +140,7 @@ class Member:
         share = triggerers.share(ids.index(self._id), len(ids), overdue)
         if not triggerers.has_unclaimed(reader, share):
             return ()
-        with self._database.write() as conn:
+        with self._write() as conn:
             # The beat locks its row, so that nobody removes it and leaves these waits with no triggerer.
             return triggerers.claim(conn, self._id, share) if triggerers.beat(conn, self._id) else ()
 
