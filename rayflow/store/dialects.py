@@ -138,7 +138,7 @@ def lock_for_migration(conn: Connection) -> None:
 
 
 def limit_idle_transactions(conn: Connection, seconds: float, *, only_this_one: bool = False) -> None:
-    """Have the server end this session if it freezes while it holds locks."""
+    """Have Postgres close this connection if its process freezes while it holds locks."""
     if is_postgres(conn):
         milliseconds = f"{seconds * 1000:.0f}"
         conn.execute(func.set_config("idle_in_transaction_session_timeout", milliseconds, only_this_one).select())
