@@ -16,6 +16,7 @@ from rayflow.model.sightings import DagOutline, EventFilter, RunFilter, SeenEven
 from rayflow.model.work import ConnectionRecord, Metric, Pushed, RunRequest, RunSummary
 from rayflow.operations.task_requests import TaskRequests
 from rayflow.operations.vault import Vault
+from rayflow.sdk.runtime import WorkingFolder
 from rayflow.settings import settings
 from rayflow.storage.files import Storage
 from rayflow.store import dags
@@ -47,6 +48,8 @@ class Sandbox(TaskRequests):
         self._run_other = run_other
         self._dag_ids: set[str] = set()
         self.storage = Storage(folder)
+        self.run_environment: Mapping[str, str] = {}
+        self._working_folder = WorkingFolder(Path.cwd())
         self.masker = Masker()
         self.pushed: list[Pushed] = []
 
@@ -79,6 +82,12 @@ class Sandbox(TaskRequests):
 
     def hide(self, secret: str) -> None:
         self.masker.add(secret)
+
+    def working_folder(self) -> WorkingFolder:
+        return self._working_folder
+
+    def snapshot_files(self) -> Mapping[str, str]:
+        return {}
 
     def scratch_folder(self) -> Path:
         return Path(self.storage.url)

@@ -36,6 +36,8 @@ class RunRow(Struct, kw_only=True):
     # A JSON list with the time of each of the DAG's deadlines, or null for one that is over. And the earliest.
     deadlines: str | None = None
     deadline_at: datetime | None = None
+    # Its own environment variables, as a JSON object whose values are encrypted.
+    env: str | None = None
 
 
 class InstanceRow(Struct, gc=False):
@@ -105,6 +107,8 @@ class AttemptRow(Struct, gc=False):
     gpu_utilization: float | None = None
     peak_gpu_memory: int | None = None
     was_cached: bool | None = None
+    # Why the cache had a result for it, or had none.
+    cache_reason: str | None = None
 
     @property
     def lead_id(self) -> int:

@@ -3,12 +3,25 @@
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from rayflow.model.assets import AssetRef, AssetSpec
 from rayflow.model.sightings import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
 from rayflow.model.work import ConnectionRecord, InstanceSummary, Metric, Pushed, RunRequest, RunSummary
 from rayflow.storage.files import Storage
+
+
+class WorkingFolder(NamedTuple):
+    """Where an attempt starts, within its own copy of its snapshot."""
+
+    # With links resolved, as is `root`.
+    path: Path
+    # The top of the copy. None in `dag.test()`, which has no snapshot and works in its caller's folder.
+    root: Path | None = None
+    # A link to `root`. `__file__`, `sys.path` and PYTHONPATH go through it, since they outlast the attempt.
+    alias: Path | None = None
+    # Whether the code was shipped as a project, and not as a DAG folder.
+    is_project: bool = False
 
 
 class Runtime(Protocol):
@@ -30,6 +43,13 @@ class TaskRuntime(Runtime, Protocol):
     """What is available during an attempt. Requests that cannot be met raise a `RayflowError`."""
 
     storage: Storage
+    # What the run was given as `env=`. The process has these variables too.
+    run_environment: Mapping[str, str]
+
+    def working_folder(self) -> WorkingFolder: ...
+
+    def snapshot_files(self) -> Mapping[str, str]:
+        """The digest of each of the author's files, by its path from the root. A pickled DAG is not among them."""
 
     def scratch_folder(self) -> Path:
         """On the local disk, and removed when the attempt ends."""

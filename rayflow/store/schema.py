@@ -134,6 +134,12 @@ dag_version = Table(
     required("header", Text),
     required("snapshot_id", Text),
     required("created_at", Moment),
+    # Of what the Python client shipped: who sent it, whether for one run only, and the state of their checkout.
+    Column("author", Text),
+    Column("is_submission", Boolean),
+    Column("git_commit", Text),
+    Column("git_dirty", Boolean),
+    Index(None, "dag_id", "author", "number"),
     UniqueConstraint("dag_id", "number"),
     sqlite_autoincrement=True,
 )
@@ -164,6 +170,7 @@ dag_run = Table(
     Column("backfill_id", Id),
     Column("deadlines", Text),
     Column("deadline_at", Moment),
+    Column("env", Text),
     partial_index("dag_run_deadline_idx", "deadline_at", where="deadline_at IS NOT NULL"),
     UniqueConstraint("dag_id", "run_id"),
     UniqueConstraint("dag_id", "logical_date"),
@@ -231,6 +238,7 @@ attempt = Table(
     Column("gpu_utilization", Double),
     Column("peak_gpu_memory", BigInteger),
     Column("was_cached", Boolean),
+    Column("cache_reason", Text),
     partial_index("attempt_gpu_idx", "end_date", where="gpus IS NOT NULL"),
     Index(None, "run", "task_id", "map_index"),
     partial_index("attempt_unfinished_idx", "run", where="end_date IS NULL"),
@@ -478,4 +486,4 @@ event_log = Table(
 )
 
 # The bundles that people have uploaded.
-upload = Table("upload", metadata, key("name", Text), required("snapshot_id", Text))
+upload = Table("upload", metadata, key("name", Text), required("snapshot_id", Text), Column("owner", Text))

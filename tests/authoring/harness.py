@@ -1,5 +1,6 @@
 """Real DAG files, loaded and run one attempt at a time against a runtime that keeps everything in memory."""
 
+import hashlib
 import json
 import math
 import os
@@ -16,7 +17,7 @@ from rayflow.model.errors import ConflictError
 from rayflow.model.states import RunType, TaskState
 from rayflow.model.work import Order, RunInfo, RunSummary
 from rayflow.sdk.execution import run_attempt
-from rayflow.sdk.runtime import use_runtime
+from rayflow.sdk.runtime import WorkingFolder, use_runtime
 from rayflow.sdk.values import decode
 from rayflow.storage.files import Storage
 
@@ -25,7 +26,8 @@ IMPORTS = "from datetime import *\nfrom rayflow import *\n"
 
 
 class MemoryRuntime:
-    def __init__(self):
+    def __init__(self, bundle):
+        self.bundle, self.run_environment = bundle, {}
         self.values = defaultdict(dict)
         self.lengths = {}
         self.variables, self.connections, self.runs = {}, {}, {}
@@ -33,6 +35,14 @@ class MemoryRuntime:
         self.requests, self.instances = [], []
         self.previous = None
         self.asked_for_previous = 0
+
+    def working_folder(self):
+        return WorkingFolder(self.bundle.root, self.bundle.root, self.bundle.root)
+
+    def snapshot_files(self):
+        root = self.bundle.root
+        files = (path for path in (root / "dags").rglob("*") if path.is_file())
+        return {str(path.relative_to(root)): hashlib.sha256(path.read_bytes()).hexdigest()[:32] for path in files}
 
     def get_variable(self, key):
         return self.variables.get(key)
@@ -84,7 +94,7 @@ class MemoryRuntime:
 class Bundle:
     def __init__(self, root):
         self.root = root
-        self.runtime = MemoryRuntime()
+        self.runtime = MemoryRuntime(self)
         self.runtime.storage = Storage(str(root / "storage"))
 
     def write(self, name, source):
