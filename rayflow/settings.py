@@ -190,7 +190,8 @@ class Settings(Struct, frozen=True):
 
     @property
     def storage_url(self) -> str:
-        return self.core.storage or str(self.home / "storage")
+        url = self.core.storage or str(self.home / "storage")
+        return url if "://" in url else str(Path(url).expanduser().absolute())
 
     @property
     def bundle_folders(self) -> dict[str, Path]:
@@ -260,6 +261,20 @@ def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
 def settings() -> Settings:
     """This process's settings, read once."""
     return load_settings()
+
+
+def leave_for(folder: Path) -> None:
+    """Change the working folder, with settings that name relative paths still meaning what they did."""
+    found = settings()
+    os.environ["RAYFLOW_HOME"] = str(found.home)
+    os.environ["RAYFLOW__CORE__DAGS_FOLDER"] = str(found.bundle_folders["dags"])
+    if found.core.plugins_folder:
+        os.environ["RAYFLOW__CORE__PLUGINS_FOLDER"] = str(found.bundle_folders["plugins"])
+    if found.core.storage:
+        os.environ["RAYFLOW__CORE__STORAGE"] = found.storage_url
+    settings.cache_clear()
+    settings()
+    os.chdir(folder)
 
 
 def without_credentials(environ: Mapping[str, str]) -> dict[str, str]:

@@ -9,21 +9,25 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from rayflow.bundles.folders import MIB, list_folders
+from rayflow.bundles.folders import list_folders
+from rayflow.bundles.limits import check_sizes, limits_of
 from rayflow.bundles.snapshots import Snapshot, SnapshotWriter, read_content, read_manifest
-from rayflow.model.bundles import BundleOptions
-from rayflow.model.errors import InvalidError, TooLargeError
-from rayflow.settings import DagProcessor, Settings, project_folders
+from rayflow.model.bundles import BundleOptions, SnapshotLimits
+from rayflow.model.errors import InvalidError
+from rayflow.settings import Settings, project_folders
 from rayflow.storage.files import Storage
 
 UTF8_FLAG = 0x800
 DEEPEST_PATH = 64
+UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError)
 
 
-def zipped(files: Mapping[str, Path | bytes]) -> bytes:
+def zipped(files: Mapping[str, Path | bytes], uncompressed: Mapping[str, bytes] | None = None) -> bytes:
     with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
         for name, content in files.items():
             archive.write(content, name) if isinstance(content, Path) else archive.writestr(name, content)
+        for name, content in (uncompressed or {}).items():
+            archive.writestr(name, content, zipfile.ZIP_STORED)
     return buffer.getvalue()
 
 
@@ -32,18 +36,19 @@ def whole_listing(settings: Settings, folders: Mapping[str, Path]) -> dict[str, 
     listing = list_folders(settings, folders)
     if listing.left_out:
         raise InvalidError("\n".join(f"{name}: {why}" for name, why in listing.left_out.items()))
-    return {name: path for name, (path, _) in listing.files.items()}
+    return {name: Path(path) for name, (path, _) in listing.files.items()}
 
 
 def export(storage: Storage, snapshot_id: str) -> bytes:
-    return zipped({name: read_content(storage, entry) for name, entry in read_manifest(storage, snapshot_id).items()})
+    files = read_manifest(storage, snapshot_id)
+    return zipped({name: read_content(storage, entry.digest) for name, entry in files.items()})
 
 
 def store(settings: Settings, storage: Storage, content: bytes, options: BundleOptions) -> Snapshot:
     """With a dags folder at its top, the zip is a project. Otherwise it is itself the DAG folder."""
     with tempfile.TemporaryDirectory(prefix="rayflow-upload-") as scratch:
         top = Path(scratch, "upload")
-        extract(content, top, settings.dag_processor)
+        extract(content, top, limits_of(settings))
         listing = list_folders(settings, project_folders(top / "dags" if (top / "dags").is_dir() else top))
         if listing.left_out:
             raise InvalidError("\n".join(f"{name}: {why}" for name, why in listing.left_out.items()))
@@ -52,17 +57,17 @@ def store(settings: Settings, storage: Storage, content: bytes, options: BundleO
         return SnapshotWriter(storage, options).write(listing)
 
 
-def extract(content: bytes, top: Path, limits: DagProcessor) -> None:
+def extract(content: bytes, top: Path, limits: SnapshotLimits) -> None:
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             members = {_path_of(one): one for one in archive.infolist() if not one.filename.endswith(("/", "\\"))}
-            _check_sizes({path: member.file_size for path, member in members.items()}, limits)
+            check_sizes("The zip", {str(path): member.file_size for path, member in members.items()}, limits)
             for path, member in members.items():
                 (top / path).parent.mkdir(parents=True, exist_ok=True)
                 with archive.open(member) as file:
                     (top / path).write_bytes(file.read(member.file_size + 1))
                 (top / path).chmod(0o600 | member.external_attr >> 16 & stat.S_IXUSR)
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
+    except UNREADABLE as error:
         raise InvalidError(f"The upload is not a zip file that can be unpacked: {error}") from None
 
 
@@ -77,14 +82,3 @@ def _path_of(member: zipfile.ZipInfo) -> PurePosixPath:
     if len(path.parts) > DEEPEST_PATH:
         raise InvalidError(f"A path in the zip is more than {DEEPEST_PATH} folders deep")
     return path
-
-
-def _check_sizes(sizes: Mapping[PurePosixPath, int], limits: DagProcessor) -> None:
-    for path, size in sizes.items():
-        if size > limits.max_file_mib * MIB:
-            raise TooLargeError(f"{path} is larger than [dag_processor] max_file_mib, which is {limits.max_file_mib}")
-    if sum(sizes.values()) > limits.max_snapshot_mib * MIB or len(sizes) > limits.max_snapshot_files:
-        raise TooLargeError(
-            f"The zip holds more than [dag_processor] max_snapshot_mib ({limits.max_snapshot_mib}) "
-            f"or max_snapshot_files ({limits.max_snapshot_files}) allows"
-        )

@@ -3,7 +3,7 @@
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,7 +25,7 @@ _LITTER = re.compile(
 class Listing:
     """Files are named as in the snapshot, such as dags/etl/orders.sql."""
 
-    files: dict[str, tuple[Path, os.stat_result]] = field(default_factory=dict)
+    files: dict[str, tuple[str, os.stat_result]] = field(default_factory=dict)
     # What is missing from the snapshot although nobody asked for that, and why.
     left_out: dict[str, str] = field(default_factory=dict)
     # Real folders whose entries were read.
@@ -33,7 +33,7 @@ class Listing:
     # Single paths elsewhere that matter too: links on the way, their targets, and what does not exist yet.
     points: set[Path] = field(default_factory=set)
 
-    def report_unreadable(self, name: str, path: Path, error: OSError) -> None:
+    def report_unreadable(self, name: str, path: str, error: OSError) -> None:
         if os.path.lexists(path):  # Otherwise it has just been removed.
             self.left_out[name] = f"This is not shipped to tasks, since it cannot be read: {error.strerror}. {SILENCE}"
 
@@ -43,19 +43,19 @@ def is_litter(name: str) -> bool:
 
 
 def is_environment(folder: Path) -> bool:
-    return folder.name == "node_modules" or any(os.path.lexists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
+    return folder.name == "node_modules" or any(
+        os.access(f"{folder}/{mark}", os.F_OK) for mark in ("pyvenv.cfg", "conda-meta")
+    )
 
 
 def list_folders(settings: Settings, folders: Mapping[str, Path] | None = None) -> Listing:
-    listing = Listing()
-    # Rayflow's own files change with every snapshot, so including them would never settle.
-    own = frozenset(Path(os.path.realpath(path)) for path in (settings.home, settings.storage_url))
+    listing = (walker := Walker(settings)).listing
     for name, configured in (folders or settings.bundle_folders).items():
         listing.points.update(_steps_to(configured))
         # Resolved once, so that a link that flips meanwhile cannot mix two revisions.
         folder = Path(os.path.realpath(configured))
         if folder.is_dir():
-            _visit(listing, folder, f"{name}/", IgnoreRules(), own | {folder})
+            walker.visit(folder, f"{name}/", IgnoreRules())
         elif folder.exists() and name in ("dags", "plugins"):
             listing.left_out[name] = f"[core] {name}_folder must be a folder, and {configured} is not."
     listing.files.pop("config/airflow.cfg", None)  # It holds Airflow's credentials.
@@ -63,34 +63,66 @@ def list_folders(settings: Settings, folders: Mapping[str, Path] | None = None) 
     return listing
 
 
-def _visit(listing: Listing, folder: Path, prefix: str, rules: IgnoreRules, closed: frozenset[Path]) -> None:
-    try:
-        rules = rules.with_file(folder / IGNORE_FILE, prefix)
-    except (InvalidError, OSError) as error:
-        listing.left_out[prefix + IGNORE_FILE] = str(error)
-    entries = list(os.scandir(folder))
-    listing.folders.add(folder)
-    for entry in entries:
-        name, path = prefix + entry.name, folder / entry.name
+class Walker:
+    """Lists folders, following links. `visit` asks the other methods what to take."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.listing = Listing()
+        # Rayflow's own files hold its keys, and change with every snapshot.
+        self._own = frozenset(Path(os.path.realpath(path)) for path in (settings.home, settings.storage_url))
+
+    def visit(self, folder: Path, prefix: str, rules: IgnoreRules, above: frozenset[Path] = frozenset()) -> None:
+        listing, closed = self.listing, above | self._own | {folder}
+        entries = {entry.name + "/" * _is_folder(entry): entry for entry in os.scandir(folder)}
+        listing.folders.add(folder)
+        names = sorted(entries)
+        rules = self.rules_in(folder, prefix, rules, names)
+        ignored = self.ignored(prefix, rules, names)
+        for entry in (entries[name] for name in names if name not in ignored):
+            name, path = prefix + entry.name, entry.path
+            try:
+                name.encode()
+                if entry.is_symlink() and not self.may_follow(name, Path(path := self._target_of(Path(path)))):
+                    continue
+                status = os.stat(path)  # noqa: PTH116
+                if stat.S_ISREG(status.st_mode):
+                    listing.files[name] = (path, status)
+                elif stat.S_ISDIR(status.st_mode) and Path(path) not in closed and self.may_enter(name, Path(path)):
+                    self.visit(Path(path), f"{name}/", rules, closed)
+            except UnicodeEncodeError:
+                listing.left_out[ascii(name)[1:-1]] = "This file is not shipped to tasks, since its name is not UTF-8."
+            except OSError as error:
+                listing.report_unreadable(name, entry.path, error)
+
+    def rules_in(self, folder: Path, prefix: str, rules: IgnoreRules, names: Sequence[str]) -> IgnoreRules:
         try:
-            if is_litter(entry.name) or rules.ignores(f"{name}/" if entry.is_dir() else name):
-                continue
-            name.encode()
-            if entry.is_symlink():
-                listing.points.update(_steps_to(path))
-                path = Path(os.path.realpath(path))
-            status = path.stat()
-            if stat.S_ISREG(status.st_mode):
-                listing.files[name] = (path, status)
-            elif stat.S_ISDIR(status.st_mode) and path not in closed:
-                if is_environment(path):
-                    listing.left_out[name] = f"This folder of installed packages is not shipped to tasks. {SILENCE}"
-                else:
-                    _visit(listing, path, f"{name}/", rules, closed | {path})
-        except UnicodeEncodeError:
-            listing.left_out[ascii(name)[1:-1]] = "This file is not shipped to tasks, since its name is not UTF-8."
-        except OSError as error:
-            listing.report_unreadable(name, folder / entry.name, error)
+            return rules.with_file(folder / IGNORE_FILE, prefix)
+        except (InvalidError, OSError) as error:
+            self.listing.left_out[prefix + IGNORE_FILE] = str(error)
+            return rules
+
+    def ignored(self, prefix: str, rules: IgnoreRules, names: Sequence[str]) -> set[str]:
+        """Of a folder's names. Those of the folders in it end in a slash."""
+        return {name for name in names if is_litter(name.removesuffix("/")) or rules.ignores(prefix + name)}
+
+    def may_follow(self, name: str, target: Path) -> bool:
+        return True
+
+    def may_enter(self, name: str, folder: Path) -> bool:
+        if found := is_environment(folder):
+            self.listing.left_out[name] = f"This folder of installed packages is not shipped to tasks. {SILENCE}"
+        return not found
+
+    def _target_of(self, link: Path) -> str:
+        self.listing.points.update(_steps_to(link))
+        return os.path.realpath(link)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # Such as a link to itself, which is reported when it is read.
+        return False
 
 
 def _steps_to(path: Path, links_left: int = MOST_LINKS) -> Iterator[Path]:

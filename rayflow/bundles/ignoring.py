@@ -1,5 +1,6 @@
 """Ignore files. Each applies to its own folder and everything below."""
 
+import hashlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from pathspec import GitIgnoreSpec
 
 from rayflow.model.errors import InvalidError
 
-Syntax = Literal["glob", "regexp", "either"]
+Syntax = Literal["glob", "regexp", "either", "git"]
 # Airflow 2 reads expressions and Airflow 3 globs. As a glob, a line with one of these would match no Python file.
 _ONLY_AN_EXPRESSION = re.compile(r"^\^|\$$|\\[.dw/]|\||\.\+|\.\*[\w(-]|^\.\*/.|[/_)-]\.\*")
 # Whether a path is ignored, or None when the file says nothing about it.
@@ -23,6 +24,8 @@ class IgnoreRules:
     """The rules in force in one folder. Paths are relative to the top folder, and a folder's ends in a slash."""
 
     verdicts: tuple[Verdict, ...] = ()
+    # Stands for the files that they came from.
+    digest: str = ""
 
     def with_file(self, file: Path, prefix: str, syntax: Syntax = "glob") -> "IgnoreRules":
         """Add the rules of `file`, if it exists. `prefix` is the path of its folder."""
@@ -31,14 +34,18 @@ class IgnoreRules:
         text = file.read_text(encoding="utf-8-sig", errors="replace")
         if "\0" in text:
             raise InvalidError("None of its rules apply, since it is not UTF-8 text. Save it as UTF-8")
-        lines = [rule for line in text.splitlines() if (rule := re.sub(r"\s*(?<!\\)#.*", "", line).strip())]
+        if syntax == "git":
+            lines = list(filter(_is_valid_for_git, text.splitlines()))
+        else:
+            lines = [rule for line in text.splitlines() if (rule := re.sub(r"\s*(?<!\\)#.*", "", line).strip())]
         try:
             expressions = [line for line in lines if _is_expression(line, syntax)]
             verdicts = _expressions(expressions), _globs([line for line in lines if line not in expressions])
         except (re.error, ValueError) as error:
             kind = "pattern" if syntax == "either" else syntax
             raise InvalidError(f"None of its rules apply, since one is not a valid {kind}: {error}") from None
-        return IgnoreRules((*(partial(_below, prefix, verdict) for verdict in verdicts), *self.verdicts))
+        digest = hashlib.sha256(f"{self.digest}\0{prefix}\0{syntax}\0{text}".encode(errors="replace")).hexdigest()
+        return IgnoreRules((*(partial(_below, prefix, verdict) for verdict in verdicts), *self.verdicts), digest)
 
     def ignores(self, path: str) -> bool:
         return next((ignored for verdict in self.verdicts if (ignored := verdict(path)) is not None), False)
@@ -48,6 +55,15 @@ def _is_expression(line: str, syntax: Syntax) -> bool:
     if syntax == "either":
         return not line.startswith(("*", "!")) and bool(_ONLY_AN_EXPRESSION.search(line))
     return syntax == "regexp"
+
+
+def _is_valid_for_git(line: str) -> bool:
+    """Git passes over a line that is not."""
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except (re.error, ValueError):
+        return False
+    return True
 
 
 def _below(prefix: str, verdict: Verdict, path: str) -> bool | None:

@@ -62,9 +62,13 @@ class BundleLoader(SourceFileLoader):
 class BundleFinder(MetaPathFinder):
     """Stands just before Python's own finder of files, and gives the same answers but for the loader."""
 
-    def __init__(self, root: Path, folders: Sequence[str], modules: dict[str, ModuleType]) -> None:
+    def __init__(
+        self, root: Path, folders: Sequence[str], modules: dict[str, ModuleType], inside: Sequence[str]
+    ) -> None:
+        """The `folders` can be imported by their names. The bundle's files have paths that begin as one `inside`."""
         self._root = str(root)
         self._folders = folders
+        self._inside = tuple(inside)
         self._modules = modules
         self.airflow_names_asked: list[str] = []
 
@@ -80,14 +84,16 @@ class BundleFinder(MetaPathFinder):
         if name.startswith(FILE_PREFIX):
             file = Path(self._root, file_of_module(name))
             return self.spec_of_file(name, str(file)) if file.is_file() else None
-        if path is not None and top not in self._modules:
+        # A namespace package may have some of its parts here and others installed.
+        is_member = path is not None and top in self._modules
+        if not (path is None or is_member or any(str(place).startswith(self._inside) for place in path)):
             return None
         # A folder named dags elsewhere on the path, such as in the working folder, is not this version of it.
         is_top_folder = name in self._folders and name != "config"  # Many DAG folders have a config.py.
         spec = PathFinder.find_spec(name, [self._root] if is_top_folder else path, target)
         if spec is None and top == EXAMPLES:
             raise ModuleNotFoundError(explain_module(name), name=name)
-        if spec is None or not (path is not None or self._is_own(spec)):
+        if spec is None or not (is_member or self._is_own(spec)):
             return spec
         if spec.origin is None:
             spec.submodule_search_locations = list(spec.submodule_search_locations or ())
@@ -112,5 +118,4 @@ class BundleFinder(MetaPathFinder):
     def _is_own(self, spec: ModuleSpec) -> bool:
         """In one of the folders, however deep a DAG file has extended sys.path, or in the root itself."""
         places = spec.submodule_search_locations or [spec.origin or ""]
-        inside = tuple(f"{self._root}/{folder}/" for folder in self._folders)
-        return all(place.startswith(inside) or place.rpartition("/")[0] == self._root for place in places)
+        return all(place.startswith(self._inside) or place.rpartition("/")[0] == self._root for place in places)

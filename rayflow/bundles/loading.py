@@ -5,7 +5,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
@@ -13,11 +13,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Self
 
-import msgspec
-
 from rayflow.bundles.importing import BundleFinder, module_name_of
+from rayflow.bundles.layout import hides, read_options
 from rayflow.compat.missing import suggest_name
-from rayflow.model.bundles import OPTIONS_FILE, BundleOptions
+from rayflow.model.bundles import BundleOptions
 from rayflow.model.dag import DagSpec
 from rayflow.sdk import blocks
 from rayflow.sdk.dag import DAG
@@ -26,6 +25,7 @@ from rayflow.sdk.tracebacks import describe
 from rayflow.settings import settings
 
 FOLDERS = ("dags", "plugins", "config")
+NEVER_HIDDEN = {"__main__", "airflow", "rayflow", *sys.stdlib_module_names}
 
 # These hold nothing of any bundle's, so all scopes share them.
 _airflow_modules: dict[str, ModuleType] = {}
@@ -37,24 +37,45 @@ class CodeScope:
     def __init__(self, root: Path, folders: Sequence[str] = FOLDERS) -> None:
         self.root = root.absolute()
         self.modules: dict[str, ModuleType] = {}
-        self._paths = (*(str(self.root / folder) for folder in folders), str(self.root))
-        self._finder = BundleFinder(self.root, folders, self.modules)
-        self._displaced: dict[str, ModuleType] = {}
+        self.options = read_options(self.root) if folders is FOLDERS else BundleOptions()
+        self.working_folder = self.root / self.options.working_folder
+        self.first_paths = [str(self.root / folder) for folder in self.options.import_paths]
+        if self.first_paths:
+            self._last_paths = [str(self.root / folder) for folder in self.options.late_import_paths]
+            self._finder = BundleFinder(self.root, (), self.modules, inside=[f"{self.root}/"])
+        else:
+            # Last, as in Airflow, so that a file named like an installed package does not hide it.
+            self._last_paths = [*(str(self.root / folder) for folder in folders), str(self.root)]
+            self._finder = BundleFinder(self.root, folders, self.modules, [f"{self.root}/{one}/" for one in folders])
+        self._paths = (*self.first_paths, *self._last_paths)
+        if self.first_paths:
+            # As for a DAG folder: its DAGs' folder, those of its plugins, and the one that holds them.
+            self._paths = (*(self._last_paths or [str(self.working_folder)]), str(self.working_folder))
+        # What this process had imported under names that are the scope's own.
+        self.displaced: dict[str, ModuleType] = {}
         self._depth = 0
-        options = self.root / OPTIONS_FILE
-        is_snapshot = folders is FOLDERS and options.exists()
-        self._options = msgspec.json.decode(options.read_bytes() if is_snapshot else b"{}", type=BundleOptions)
 
     def activate(self) -> None:
         self._depth += 1
         if self._depth > 1:
             return
-        # Last, as in Airflow, so that a file named like an installed package does not hide it.
-        sys.path += self._paths
+        sys.path[:] = [*self.first_paths, *sys.path, *self._last_paths]
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self._finder)
         ours = _airflow_modules | self.modules
-        self._displaced = {name: sys.modules[name] for name in ours if name in sys.modules}
+        self.displaced = {name: sys.modules.pop(name) for name in {*ours, *self._hidden()} if name in sys.modules}
         sys.modules.update(ours)
+
+    def _hidden(self) -> list[str]:
+        """The imported modules of installed packages that the project has its own version of."""
+        if not self.first_paths:
+            return []
+        packages = {name for name in sys.modules if "." not in name} - NEVER_HIDDEN
+        hidden = {name for name in packages if hides(self.root, self.options, name)}
+        # A process that an attempt has started may have imported them from here already.
+        hidden = {
+            name for name in hidden if not str(getattr(sys.modules[name], "__file__", "")).startswith(f"{self.root}/")
+        }
+        return [name for name in sys.modules if name.partition(".")[0] in hidden] if hidden else []
 
     def deactivate(self) -> None:
         self._depth -= 1
@@ -65,9 +86,12 @@ class CodeScope:
         asked.clear()
         for name in (*_airflow_modules, *self.modules):
             sys.modules.pop(name, None)
-        sys.modules.update(self._displaced)
+        sys.modules.update(self.displaced)
         sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self._finder]
-        for path in self._paths:
+        for path in self.first_paths:
+            with suppress(ValueError):
+                sys.path.remove(path)
+        for path in self._last_paths:
             if path in sys.path:
                 del sys.path[-1 - sys.path[::-1].index(path)]
 
@@ -84,7 +108,7 @@ class CodeScope:
         # Airflow always sets it, and files build paths from it. By default it is where the DAG folder lies.
         if "AIRFLOW_HOME" not in os.environ:
             os.environ["AIRFLOW_HOME"] = str(settings().bundle_folders["dags"].parent)
-        with blocks.afresh(loading := blocks.Loading(file, self._paths, self, self._options.airflow_version)):
+        with blocks.afresh(loading := blocks.Loading(file, self._paths, self, self.options.airflow_version)):
             yield loading
 
     def load(self, file: str) -> dict[str, DAG]:

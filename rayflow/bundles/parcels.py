@@ -5,6 +5,7 @@ Beside the file lie its pickle and a label that says what the pickle needs.
 
 import importlib.metadata
 import importlib.util
+import json
 import linecache
 import pickle
 import pkgutil
@@ -16,6 +17,7 @@ from typing import IO, Any
 import msgspec
 from msgspec import Struct
 
+from rayflow.model.bundles import PROJECT
 from rayflow.model.errors import InvalidError
 from rayflow.sdk import blocks
 from rayflow.sdk.dag import DAG
@@ -33,6 +35,10 @@ class Label(Struct):
     packages: dict[str, str | None]
     # The lines of the functions that travel in the pickle, by file and number, for tracebacks.
     sources: dict[str, dict[int, str]]
+    # Where the script that defined it is in the snapshot, or would be.
+    script: str | None = None
+    # Of the packages: by task id, those that the task surely imports.
+    task_packages: dict[str, list[str]] = {}
 
 
 class Contents(Struct):
@@ -43,16 +49,20 @@ class Contents(Struct):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, stream: IO[bytes]) -> None:
+    def __init__(self, stream: IO[bytes], project: Path) -> None:
         super().__init__(stream)
+        self._project = str(project)
         self.modules: set[str] = set()
 
     def find_class(self, module: str, name: str) -> Any:
         self.modules.add(module)
         return super().find_class(module, name)
 
-    def persistent_load(self, name: str) -> Any:
-        return pkgutil.resolve_name(name)
+    def persistent_load(self, reference: str | bytes) -> Any:
+        """One of Rayflow's sentinels by name, or a text in pieces that had the project's folder between them."""
+        if isinstance(reference, bytes):
+            return self._project.join(json.loads(reference))
+        return pkgutil.resolve_name(reference)
 
 
 def read_label(file: Path) -> Label:
@@ -65,9 +75,9 @@ def read_label(file: Path) -> Label:
     return label
 
 
-def check(file: Path) -> list[str]:
+def check(label: Label) -> list[str]:
     """Raise if this environment cannot run it. Return what may go wrong all the same."""
-    packages, warnings = read_label(file).packages, []
+    packages, warnings = label.packages, []
     if absent := [f"{name} {version or ''}".strip() for name, version in packages.items() if not _is_installed(name)]:
         raise InvalidError(
             f"The server lacks packages that the DAG imports: {', '.join(absent)}. "
@@ -83,21 +93,25 @@ def check(file: Path) -> list[str]:
 def unpack(module: dict[str, Any]) -> DAG:
     """Given the globals of the DAG file."""
     file = Path(module["__file__"])
-    for name, numbered in read_label(file).sources.items():
+    label, root = read_label(file), file.parents[1]
+    script = str(root / label.script if label.script else file)
+    for name, numbered in label.sources.items():
         lines = [numbered.get(number, "\n") for number in range(1, max(numbered, default=0) + 1)]
         linecache.cache[name] = (0, None, lines, name)
     with file.with_suffix(".pickle").open("rb") as stream:
-        unpickler = _Unpickler(stream)
+        unpickler = _Unpickler(stream, root / PROJECT)
         dag: DAG = unpickler.load()
         contents: Contents = unpickler.load()
     # As members of this module, classes are pickled by name.
     for name, cls in named_classes(contents.classes).items():
         cls.__module__, cls.__qualname__, module[name] = module["__name__"], name, cls
     for number, namespace in enumerate(contents.namespaces):
-        namespace["__file__"], namespace[HOME] = str(file), (module["__name__"], number)
+        namespace[HOME] = module["__name__"], number
+        if not str(namespace.get("__file__")).startswith(f"{root}/"):
+            namespace["__file__"] = script
     module[NAMESPACES], module[REFERENCES] = contents.namespaces, unpickler.modules
     assert blocks.loading is not None
-    dag.fileloc, dag.import_paths, dag._code = str(file), blocks.loading.import_paths, blocks.loading.code
+    dag.fileloc, dag.import_paths, dag._code = script, blocks.loading.import_paths, blocks.loading.code
     return dag
 
 

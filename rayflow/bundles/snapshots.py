@@ -25,7 +25,7 @@ TRANSFERS = 8
 SETTLED_AFTER_NS = 2 * 10**9
 
 
-class Entry(Struct, frozen=True, array_like=True):
+class Entry(Struct, frozen=True, array_like=True, gc=False):
     digest: str
     executable: bool
 
@@ -38,7 +38,7 @@ class Snapshot(Struct, frozen=True):
     files: Manifest
 
 
-def _digest(content: bytes) -> str:
+def digest_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
@@ -46,7 +46,7 @@ def _manifest_name(snapshot_id: str) -> str:
     return f"code/snapshots/{snapshot_id}.json"
 
 
-def _content_name(digest: str) -> str:
+def content_name(digest: str) -> str:
     return f"code/files/{digest}"
 
 
@@ -56,45 +56,50 @@ class SnapshotWriter:
     def __init__(self, storage: Storage, options: BundleOptions | None = None) -> None:
         self._storage = storage
         self._options = msgspec.json.encode(options) if options and options != BundleOptions() else None
-        self._last: str | None = None
+        self._last: Snapshot | None = None
         self._known: dict[tuple[int, int, int, int, int], Entry] = {}
 
     def write(self, listing: "Listing") -> Snapshot:
         """Store the listed files. Those that turn out to be unreadable are added to `listing.left_out`."""
         settled = time.time_ns() - SETTLED_AFTER_NS
-        if self._last and not self._storage.exists(self._last):  # `db clean` has removed it, and so perhaps its files.
+        # `db clean` may have removed it, and so its files.
+        if self._last and not self._storage.exists(_manifest_name(self._last.id)):
             self._known, self._last = {}, None
         files, known, transfers = {}, {}, {}
         if self._options:
-            files[OPTIONS_FILE] = Entry(_digest(self._options), executable=False)
-            self._keep(_content_name(_digest(self._options)), self._options)
+            files[OPTIONS_FILE] = Entry(digest_of(self._options), executable=False)
+            self._keep(content_name(digest_of(self._options)), self._options)
         with ThreadPoolExecutor(TRANSFERS) as pool:
             for name, (path, status) in sorted(listing.files.items()):
                 identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
                 if not (entry := self._known.get(identity)):
                     try:
-                        content = path.read_bytes()
+                        content = Path(path).read_bytes()
                     except OSError as error:
                         listing.report_unreadable(name, path, error)
                         continue
-                    entry = Entry(_digest(content), executable=bool(status.st_mode & stat.S_IXUSR))
+                    entry = Entry(digest_of(content), executable=bool(status.st_mode & stat.S_IXUSR))
                     if entry.digest not in transfers:
-                        transfers[entry.digest] = pool.submit(self._keep, _content_name(entry.digest), content)
+                        transfers[entry.digest] = pool.submit(self._keep, content_name(entry.digest), content)
                 files[name] = entry
                 if status.st_ctime_ns < settled:
                     known[identity] = entry
         for transfer in transfers.values():
             transfer.result()
-        manifest = msgspec.json.encode(files)
-        # Even if it exists, since its age is all that tells `db clean` that it is about to be used.
-        if (name := _manifest_name(_digest(manifest))) != self._last:
-            self._storage.write(name, [manifest])
-        self._known, self._last = known, name
-        return Snapshot(_digest(manifest), files)
+        if self._last is None or files != self._last.files:
+            self._last = Snapshot(write_manifest(self._storage, files), files)
+        self._known = known
+        return self._last
 
     def _keep(self, name: str, content: bytes) -> None:
         if not self._storage.exists(name):
             self._storage.write(name, [content])
+
+
+def write_manifest(storage: Storage, files: Manifest) -> str:
+    """Even if it exists, since its age is all that tells `db clean` that it is about to be used. Return its id."""
+    storage.write(_manifest_name(snapshot_id := digest_of(manifest := msgspec.json.encode(files))), [manifest])
+    return snapshot_id
 
 
 def read_manifest(storage: Storage, snapshot_id: str) -> Manifest:
@@ -107,8 +112,8 @@ def read_manifest(storage: Storage, snapshot_id: str) -> Manifest:
         ) from None
 
 
-def read_content(storage: Storage, entry: Entry) -> bytes:
-    return storage.read(_content_name(entry.digest))
+def read_content(storage: Storage, digest: str) -> bytes:
+    return storage.read(content_name(digest))
 
 
 def materialize(storage: Storage, snapshot_id: str, cache: Path) -> Path:
@@ -135,7 +140,7 @@ def _unpack(storage: Storage, files: Manifest, root: Path) -> None:
         # Read-only, since every run of the snapshot on this machine shares the copy.
         mode = 0o555 if files[name].executable else 0o444
         with os.fdopen(os.open(root / name, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
-            file.write(read_content(storage, files[name]))
+            file.write(read_content(storage, files[name].digest))
 
     with ThreadPoolExecutor(TRANSFERS) as pool:
         list(pool.map(fetch, files))

@@ -26,6 +26,7 @@ def upload(
     name: Name,
     path: Annotated[Path, Argument(metavar="PATH", help="A project, a DAG folder or a zip.", exists=True)],
     airflow_version: Annotated[int | None, Option(min=2, max=3, help="The release that its files are for.")] = None,
+    replace: Annotated[bool, Option("--replace", help="Even if another user uploaded it.")] = False,
     url: Url = None,
 ) -> None:
     """Create a bundle, or replace its code."""
@@ -34,7 +35,7 @@ def upload(
     dags = path.absolute() / "dags" if (path / "dags").is_dir() else path.resolve()
     folders = project_folders(dags) if dags.name == "dags" else {"dags": dags}
     archive = zipped(whole_listing(settings(), folders)) if path.is_dir() else path.read_bytes()
-    client(url).upload(name, archive, airflow_version)
+    client(url).upload(name, archive, airflow_version, replace=replace)
     print(f"Uploaded {name}. For files that do not load, see: rayflow dags list-import-errors")
 
 

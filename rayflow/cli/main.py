@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Exit, Typer, echo
+from typer import Argument, Exit, Option, Typer, echo
 from typer.core import TyperGroup
 
 from rayflow.cli import (
@@ -92,11 +92,17 @@ def run(
     dag_id: Annotated[str | None, Argument(metavar="[DAG_ID]", help="Needed if the file has several DAGs.")] = None,
     conf: Conf = None,
     logical_date: LogicalDate = None,
+    project: Annotated[
+        Path | None, Option(metavar="FOLDER", help="What to ship, if not the file's own project.")
+    ] = None,
+    no_project: Annotated[bool, Option("--no-project", help="Ship only the file's folder.")] = False,
 ) -> None:
     """Run a DAG once, to its end, with no server to start. Exits with 1 if the run fails."""
     from rayflow.standalone.once import run_file
 
-    raise Exit(run_file(settings(), file, dag_id, read_conf(conf), read_date(logical_date)))
+    raise Exit(
+        run_file(settings(), file, dag_id, read_conf(conf), read_date(logical_date), False if no_project else project)
+    )
 
 
 @app.command(rich_help_panel=COMPONENTS)

@@ -60,6 +60,9 @@ class ExecutionApi:
         record: ConnectionRecord | None = self._call(ConnectionRecord | None, "get_connection", conn_id=conn_id)
         return record
 
+    def get_run_environment(self, run: int) -> dict[str, str]:
+        return self._call(dict[str, str], "get_run_environment", run=run)
+
     def pull(self, dag_id: str, run_id: str, task_id: str | None, key: str, map_index: int | None) -> Mapping[int, str]:
         values: dict[int, str] = self._call(
             dict[int, str], "pull", dag_id=dag_id, run_id=run_id, task_id=task_id, key=key, map_index=map_index

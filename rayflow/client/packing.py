@@ -2,34 +2,37 @@
 
 import hashlib
 import io
+import json
 import linecache
 import marshal
 import pickle
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cache
+from pathlib import Path, PosixPath, PurePosixPath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 import msgspec
 
-from rayflow.bundles.archives import whole_listing, zipped
 from rayflow.bundles.loading import CodeScope
 from rayflow.bundles.parcels import LOADER, Contents, Label, named_classes
+from rayflow.bundles.projects import LocalFile
 from rayflow.client import imports
-from rayflow.model.bundles import REQUEST_FILE
-from rayflow.model.errors import InvalidError, NotFoundError
+from rayflow.client.relocation import Relocation
+from rayflow.client.shipment import Shipment
+from rayflow.model.bundles import SnapshotLimits
+from rayflow.model.errors import InvalidError, TooLargeError
+from rayflow.model.requests import Request
 from rayflow.operators.virtualenv import _OtherPythonOperator
 from rayflow.sdk import reach
 from rayflow.sdk.dag import DAG
 from rayflow.sdk.params import ArgNotSet
 from rayflow.sdk.serialize import serialize_dag
-from rayflow.sdk.templating import strings_in
-from rayflow.settings import settings
 
 LONGEST_STEM = 50
 PYTHON = sys.version_info[:2]
@@ -38,17 +41,16 @@ PYTHON = sys.version_info[:2]
 @dataclass
 class Parcel:
     file: str
-    archive: bytes
     # The classes that travel in the pickle, by the names that they get there.
     classes: dict[str, type]
-    pickled_bytes: int
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Notes what goes by value, and the modules that the rest comes from."""
 
-    def __init__(self, stream: io.BytesIO) -> None:
+    def __init__(self, stream: io.BytesIO, relocation: Relocation | None) -> None:
         super().__init__(stream, protocol=5)
+        self._relocation = relocation
         self.classes: list[type] = []
         self.functions: list[FunctionType] = []
         self.modules: set[str] = set()
@@ -60,10 +62,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if type(value) in (object, ArgNotSet)
         }
 
-    def persistent_id(self, value: Any) -> str | None:
+    def persistent_id(self, value: Any) -> str | bytes | None:
+        if type(value) is str and self._relocation and self._relocation.concerns(value):
+            return json.dumps(pieces).encode() if len(pieces := self._relocation.split(value)) > 1 else None
         return self._sentinels.get(id(value))
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) in (PosixPath, PurePosixPath):  # Before Python 3.12 it would go in parts.
+            return type(value), (str(value),)
+        if isinstance(value, Request):  # Its `runtime_env` is for Ray, which knows of no working folder.
+            return pickle.loads, (pickle.dumps(value),)
         if isinstance(value, CodeScope):
             return nullcontext, ()
         if isinstance(value, CodeType):  # Cloudpickle would drop its file name, which tracebacks need.
@@ -82,9 +90,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
-def pack(dag: DAG, include: Iterable[str | Path], request: bytes) -> Parcel:
-    if not isinstance(dag, DAG):
-        raise InvalidError(f"{dag!r} is not a DAG. A function under @dag has to be called.")
+def pack(dag: DAG, shipment: Shipment, include: Iterable[str | Path], limits: SnapshotLimits) -> Parcel:
+    """Add the DAG to the shipment, with all that goes with it."""
     # A dash keeps the file from hiding a module.
     is_long = len(dag.dag_id) > LONGEST_STEM
     stem = (
@@ -93,7 +100,10 @@ def pack(dag: DAG, include: Iterable[str | Path], request: bytes) -> Parcel:
     # So that what is wrong with it is raised here, with the author's own lines.
     serialize_dag(dag, f"{stem}.py")
     dag.environments.clear()
-    pickler = _Pickler(stream := io.BytesIO())
+    shipment.add_project(limits)
+    shipment.add_included(include, limits)
+    shipment.add_templates(limits)
+    pickler = _Pickler(stream := io.BytesIO(), shipment.relocation())
     try:
         pickler.dump(dag)
         pickler.dump(Contents(list(pickler.classes), list(pickler.globals_ref.values())))
@@ -101,19 +111,37 @@ def pack(dag: DAG, include: Iterable[str | Path], request: bytes) -> Parcel:
         raise InvalidError(
             f"The DAG {dag.dag_id!r} refers to something that cannot be shipped: {error}. Create it inside a task."
         ) from error
-    own = list(filter(reach.is_own, pickler.functions))
-    here = (t for t in dag.tasks if not (t._resource_request.runtime_env or isinstance(t, _OtherPythonOperator)))
-    needed = {
-        *map(imports.top_of, pickler.modules),
-        *imports.needed_at_run_time(c for t in here for c in t._own_code()),
-    }
-    mentioned = {imports.top_of(name) for function in own for name in reach.imported_names(function)}
-    packages = {name: _version(name) for name in sorted(needed - imports.GIVEN) if not imports.own_places(name)}
-    label = Label(PYTHON, packages, _sources(function.__code__ for function in own))
-    files = imports.own_files(needed | mentioned) | dict(_templates(dag)) | dict(_included(include))
+    if stream.tell() > limits.file_mib << 20:
+        raise TooLargeError(
+            f"The DAG refers to {stream.tell() / 2**20:,.0f} MiB of this process's variables, which travel with it, "
+            f"and [dag_processor] max_file_mib is {limits.file_mib}. Load that data inside a task."
+        )
+    own, needs = list(filter(reach.is_own, pickler.functions)), _needs_of_tasks(dag)
+    needed = pickler.modules.union(*needs.values())
+    shipment.add_modules(needed, {name for function in own for name in reach.imported_names(function)}, limits)
+    shipment.add_options()
+    packages_of = cache(lambda modules: sorted(shipment.modules.packages(pickler.modules | modules)))
+    label = Label(
+        PYTHON,
+        {name: _version(name) for name in packages_of(frozenset(needed))},
+        _sources(function.__code__ for function in own),
+        shipment.script,
+        {task_id: packages for task_id, modules in needs.items() if (packages := packages_of(modules))},
+    )
     made = {".py": _dag_file(label).encode(), ".json": msgspec.json.encode(label), ".pickle": stream.getvalue()}
-    archive = zipped({REQUEST_FILE: request, **files, **{stem + ending: content for ending, content in made.items()}})
-    return Parcel(f"{stem}.py", archive, named_classes(pickler.classes), stream.tell())
+    shipment.files |= {stem + ending: LocalFile.of(content) for ending, content in made.items()}
+    return Parcel(f"{stem}.py", named_classes(pickler.classes))
+
+
+def _needs_of_tasks(dag: DAG) -> dict[str, frozenset[str]]:
+    """What each imports once it is running, for those that have no environment of their own."""
+    by_code: dict[tuple[int, ...], frozenset[str]] = {}
+    codes = {task.task_id: task._own_code() for task in dag.tasks if not task._resource_request.runtime_env}
+    for task_id, code in codes.items():
+        if (key := tuple(map(id, code))) not in by_code:
+            is_elsewhere = isinstance(dag.task_dict[task_id], _OtherPythonOperator)
+            by_code[key] = frozenset(() if is_elsewhere else imports.needed_at_run_time(code))
+    return {task_id: by_code[tuple(map(id, code))] for task_id, code in codes.items()}
 
 
 def _version(package: str) -> str | None:
@@ -135,19 +163,3 @@ def _dag_file(label: Label) -> str:
     lines = (line for numbered in label.sources.values() for _, line in sorted(numbered.items()))
     shown = "".join(f"# {line}".rstrip() + "\n" for line in "".join(lines).splitlines())
     return f"{LOADER}\n# The Python client shipped this DAG, with these functions:\n#\n{shown}"
-
-
-def _templates(dag: DAG) -> Iterator[tuple[str, Path]]:
-    for task in dag.tasks:
-        for text in strings_in(task._templated_values()) if task.template_ext else ():
-            if text.endswith(tuple(task.template_ext)) and not Path(text).is_absolute() and ".." not in text:
-                places = (Path(folder, text) for folder in (dag.folder, *dag.template_searchpath))
-                yield from [(f"dags/{text}", place) for place in places if len(text) < 250 and place.is_file()][:1]
-
-
-def _included(paths: Iterable[str | Path]) -> Iterator[tuple[str, Path]]:
-    for path in (Path(one).expanduser().resolve() for one in paths):
-        if not path.exists():
-            raise NotFoundError(f"There is no file or folder {path} to include")
-        name = f"dags/{path.name}"
-        yield from whole_listing(settings(), {name: path}).items() if path.is_dir() else [(name, path)]

@@ -13,7 +13,7 @@ import msgspec
 from rayflow.client.failures import UnreachableError, error_of
 from rayflow.model import rest
 from rayflow.model.access import User
-from rayflow.model.bundles import Bundle
+from rayflow.model.bundles import Bundle, SnapshotLimits
 from rayflow.model.dag import UNMAPPED
 from rayflow.model.errors import ConflictError, InvalidError, RayflowError
 from rayflow.model.rest_assets import Asset, AssetAlias, AssetEvent
@@ -83,8 +83,13 @@ class Client:
         """Such as `delete("dags", dag_id)` or `delete("users", name)`."""
         self.request(object, "DELETE", path_of(*path))
 
-    def upload(self, name: str, archive: bytes, airflow_version: int | None = None) -> Bundle:
-        return self.request(Bundle, "PUT", path_of("bundles", name), archive, _given(airflow_version=airflow_version))
+    def upload(self, name: str, archive: bytes, airflow_version: int | None = None, *, replace: bool = False) -> Bundle:
+        """Taking the place of another user's bundle needs `replace`."""
+        query = _given(airflow_version=airflow_version, replace=replace or None)
+        return self.request(Bundle, "PUT", path_of("bundles", name), archive, query)
+
+    def snapshot_limits(self) -> SnapshotLimits:
+        return self.request(SnapshotLimits, "GET", path_of("snapshots", "limits"))
 
     def create_all(self, subject: str, entities: Sequence[Mapping[str, Any]], on_existence: str) -> list[str]:
         """Variables, connections or pools, all or none. Return the names of those that were written."""

@@ -21,7 +21,6 @@ from rayflow.model.dag import RETURN_KEY, UNMAPPED
 from rayflow.model.errors import NotFoundError
 from rayflow.model.states import FINISHED, LIVE, RunState, TaskState
 from rayflow.sdk.values import decode
-from rayflow.settings import settings
 from rayflow.storage.files import Storage
 
 REFRESH_SECONDS = 0.25
@@ -172,9 +171,8 @@ class Run:
     @contextmanager
     def _code(self, snapshot_id: str) -> Iterator[None]:
         with tempfile.TemporaryDirectory(prefix="rayflow-code-") as root:
-            extract(
-                b"".join(self._client.chunks(path_of("snapshots", snapshot_id))), Path(root), settings().dag_processor
-            )
+            limits = self._client.snapshot_limits()
+            extract(b"".join(self._client.chunks(path_of("snapshots", snapshot_id))), Path(root), limits)
             with CodeScope(Path(root)) as scope, scope.importing(Path(root)):
                 yield
 

@@ -3,25 +3,29 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from rayflow.bundles.importing import module_name_of
+from rayflow.bundles.projects import ProjectChoice
+from rayflow.bundles.uploads import offer
 from rayflow.client import rest
 from rayflow.client.credentials import log_in_to
+from rayflow.client.git import git_state
 from rayflow.client.packing import Parcel, pack
 from rayflow.client.runs import Run
+from rayflow.client.shipment import Shipment
 from rayflow.model.access import ADMIN
-from rayflow.model.errors import TooLargeError
+from rayflow.model.bundles import SnapshotReply
+from rayflow.model.errors import InvalidError, RayflowError
 from rayflow.model.rest import Dag, Deployment, Submission
 from rayflow.sdk.dag import DAG
 from rayflow.settings import settings
 
-T = TypeVar("T")
-
-MUCH_DATA = 2**20
+MOST_OFFERS = 3
 
 
 class Client(rest.Client):
@@ -48,19 +52,31 @@ class Client(rest.Client):
         *,
         run_id: str | None = None,
         logical_date: datetime | None = None,
+        project: ProjectChoice = None,
         include: Iterable[str | Path] = (),
+        env: Mapping[str, str] | None = None,
     ) -> Run:
-        """Ship the DAG and run it once, whatever its schedule. `include` names further files and folders to ship."""
-        parcel = pack(dag, include, rest.to_json(rest.run_request(conf, run_id, logical_date)))
-        reply = self._ship(Submission, "submissions", parcel)
+        """Ship the DAG with its project and run it once, whatever its schedule.
+
+        `include` names further files and folders to ship, and `env` the run's own environment variables.
+        """
+        for name, value in (env or {}).items():
+            if not isinstance(value, str):
+                raise InvalidError(f"The variable {name} of env must be text, not {type(value).__name__}")
+        parcel, code = self._ship(dag, project, include)
+        body = rest.run_request(conf, run_id, logical_date) | code | {"env": dict(env or {})}
+        reply = self.request(Submission, "POST", rest.path_of("submissions"), body)
         _warn(reply.warnings)
         module = ModuleType(module_name_of(parcel.file))
         vars(module).update(parcel.classes)
         return Run(self, reply.run, {module.__name__: module})
 
-    def deploy(self, dag: DAG, *, include: Iterable[str | Path] = ()) -> Dag:
-        """Ship the DAG and put it on its schedule, in place of what was deployed under its id."""
-        reply = self._ship(Deployment, "deployments", pack(dag, include, b"{}"))
+    def deploy(
+        self, dag: DAG, *, project: ProjectChoice = None, include: Iterable[str | Path] = (), replace: bool = False
+    ) -> Dag:
+        """Ship the DAG with its project and put it on its schedule. Taking another user's place needs `replace`."""
+        _, code = self._ship(dag, project, include)
+        reply = self.request(Deployment, "POST", rest.path_of("deployments"), code | {"replace": replace})
         _warn(reply.warnings)
         return reply.dag
 
@@ -82,16 +98,29 @@ class Client(rest.Client):
         """A run that was started elsewhere."""
         return Run(self, self.run(dag_id, run_id))
 
-    def _ship(self, kind: type[T], route: str, parcel: Parcel) -> T:
-        try:
-            return self.request(kind, "POST", rest.path_of(route), parcel.archive, {"file": parcel.file})
-        except TooLargeError as error:
-            if parcel.pickled_bytes < MUCH_DATA:
-                raise
-            raise TooLargeError(
-                f"{error}. The DAG refers to {parcel.pickled_bytes / 2**20:,.0f} MiB of this process's variables, "
-                "which travel with it. Load that data inside a task."
-            ) from None
+    def _ship(self, dag: DAG, project: ProjectChoice, include: Iterable[str | Path]) -> tuple[Parcel, dict[str, Any]]:
+        """Return what the server needs in order to find it, too."""
+        if not isinstance(dag, DAG):
+            raise InvalidError(f"{dag!r} is not a DAG. A function under @dag has to be called.")
+        shipment = Shipment(dag, project)
+        with ThreadPoolExecutor(1) as background:
+            git = shipment.root and background.submit(git_state, shipment.root)
+            parcel = pack(dag, shipment, include, self.snapshot_limits())
+            shipment.remember(snapshot_id := self._upload(shipment))
+        return parcel, {"snapshot_id": snapshot_id, "file": parcel.file, "git": git and git.result()}
+
+    def _upload(self, shipment: Shipment) -> str:
+        """What was made for this shipment goes at once, and the server says what else it lacks."""
+        sending = {file.entry.digest for file in shipment.files.values() if isinstance(file.source, bytes)}
+        query = {"base": shipment.index.snapshot_id} if shipment.index.snapshot_id else None
+        for _ in range(MOST_OFFERS):
+            reply = self.request(
+                SnapshotReply, "POST", rest.path_of("snapshots"), offer(shipment.files, sending), query
+            )
+            if reply.snapshot_id:
+                return reply.snapshot_id
+            sending = set(reply.lacking)
+        raise RayflowError("The server's storage does not keep the files that it is sent")
 
 
 def _warn(messages: Iterable[str]) -> None:

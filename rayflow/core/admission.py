@@ -247,7 +247,8 @@ class Admission:
 
 def _shape(run: Run, task: TaskSpec, executor: str, memory: int | None) -> Shape:
     request = msgspec.structs.replace(task.request, memory=memory) if memory else task.request
-    return Shape(executor, request, task.queue, run.row.snapshot_id if request.replicas else None)
+    sharing = f"run {run.row.id} {run.row.snapshot_id}" if run.row.env else run.row.snapshot_id
+    return Shape(executor, request, task.queue, sharing if request.replicas else None)
 
 
 def _has_work(lane: Lane) -> bool:

@@ -48,6 +48,9 @@ class Site:
     asked_at: float | None = None
     # When its watcher was last needed. None once that has been ended, and before it is first asked.
     watched_at: float | None = None
+    # Whether it has each package that it was asked about, and when it said so.
+    packages: dict[str, tuple[bool, float]] = field(default_factory=dict)
+    is_asked_for_packages: bool = False
     # How many more times to look here for earlier leaders' hosts, some of which may still be starting.
     sweeps_owed: int = 4
     # A host has failed to start here, so other nodes go first for a while.

@@ -33,6 +33,7 @@ def run_info(run: Run) -> RunInfo:
         row.data_interval_end,
         row.start_date,
         row.clear_number,
+        row.env is not None,
     )
 
 

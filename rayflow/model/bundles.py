@@ -14,18 +14,48 @@ SUBMITTED, DEPLOYED = "submitted", "deployed"
 NAME_PATTERN = r"^\w[\w. -]{0,99}$"
 # In the root of a snapshot whose bundle has options.
 OPTIONS_FILE = "bundle.json"
-# In the zip of a submission, beside the code: the body of a trigger, whose conf can be too large for a URL.
-REQUEST_FILE = "request.json"
+# The folders of a project's snapshot: the project, and the author's modules from outside it.
+PROJECT, MODULES = "project", "modules"
+# Beside the files that the Python client sends, which are named by their digests.
+MANIFEST_FILE = "manifest.json"
 
 
-class BundleOptions(Struct, frozen=True):
+class BundleOptions(Struct, frozen=True, omit_defaults=True):
+    """Its paths are from the snapshot's root."""
+
     airflow_version: Literal[2, 3] | None = None
+    # Where attempts start. A DAG folder's start in the root, as Airflow's do in the folder that holds it.
+    working_folder: str = ""
+    # A project's modules are found here before installed ones, and in `late_import_paths` after them.
+    import_paths: tuple[str, ...] = ()
+    late_import_paths: tuple[str, ...] = ()
 
 
 @dataclass
 class Bundle:
     name: str
     kind: Literal["folder", "git", "upload"]
+
+
+@dataclass
+class SnapshotLimits:
+    file_mib: int
+    total_mib: int
+    files: int
+
+
+@dataclass
+class SnapshotReply:
+    # None until the server has every file.
+    snapshot_id: str | None
+    lacking: list[str]
+
+
+@dataclass
+class GitState:
+    commit: str
+    # Whether the project had changes or new files that were not committed.
+    is_dirty: bool
 
 
 class Trial(Struct, frozen=True):
@@ -35,6 +65,8 @@ class Trial(Struct, frozen=True):
     error: str | None = None
     forecasts: dict[str, Forecast] = {}
     warnings: list[str] = []
+    # By task id, the installed packages that it will surely import.
+    packages: dict[str, list[str]] = {}
 
 
 def file_key(bundle: str, file: str) -> str:

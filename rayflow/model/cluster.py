@@ -35,8 +35,8 @@ class Shape(Struct, frozen=True, cache_hash=True):
     executor: str
     request: Request = Request()
     queue: str = DEFAULT_QUEUE
-    # Set for an actor's replicas, which keep the code that they have loaded.
-    snapshot_id: str | None = None
+    # Set for an actor's replicas, which keep their code and variables. Only runs that have the same share them.
+    replica_key: str | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -143,9 +143,27 @@ class WatcherRequest(Struct):
     # Hosts whose outcomes are all committed: end them and delete their files.
     release: list[str] = []
     list_hosts: bool = False
+    packages: list[str] = []
 
 
 class WatcherReply(Struct):
     statuses: list[HostStatus]
     hosts: list[str]
     is_short_of_memory: bool
+    # Whether the node has each that was asked about.
+    packages: dict[str, bool] = {}
+
+
+class PackageNeed(Struct, frozen=True):
+    """What a task surely imports. Its shape names no executor if the task is for the default one."""
+
+    task_id: str
+    shape: Shape
+    packages: tuple[str, ...]
+
+
+class PackageAnswer(Struct):
+    # A sentence for each task that could be sent to a node which lacks something.
+    problems: list[str]
+    # Some nodes have yet to say, so the question is to be put again.
+    is_pending: bool

@@ -52,6 +52,8 @@ class Inquiry(Struct, frozen=True):
     query: Query | None = None
     # A snapshot and a file in it, to load on trial. The answer is then a `Trial`.
     trial: tuple[str, str] | None = None
+    # The variables to load it with, encrypted.
+    env: str | None = None
 
 
 class Plan(Struct, frozen=True):

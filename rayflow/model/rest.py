@@ -145,6 +145,9 @@ class DagRun:
     note: str | None
     dag_versions: list[DagVersion]
     bundle_version: str
+    # Of the project that its code was shipped from.
+    git_commit: str | None = None
+    git_dirty: bool | None = None
     last_scheduling_decision: datetime | None = None
     partition_key: str | None = None
     partition_date: datetime | None = None

@@ -36,7 +36,7 @@ class RunRow(Struct, kw_only=True):
     # A JSON list with the time of each of the DAG's deadlines, or null for one that is over. And the earliest.
     deadlines: str | None = None
     deadline_at: datetime | None = None
-    # Its own environment variables, as a JSON object whose values are encrypted.
+    # Its own environment variables, as an encrypted JSON object.
     env: str | None = None
 
 

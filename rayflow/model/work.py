@@ -29,6 +29,7 @@ class RunInfo(Struct, frozen=True):
     data_interval_end: datetime | None = None
     start_date: datetime | None = None
     clear_number: int = 0
+    has_env: bool = False
 
 
 class Rank(Struct, frozen=True):

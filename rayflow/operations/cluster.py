@@ -7,7 +7,6 @@ from rayflow.operations.why import SCHEDULER_PATIENCE
 from rayflow.store import inquiries
 from rayflow.store.database import Database
 
-# Any other question to the scheduler is about one task instance.
 CLUSTER_QUESTION = "cluster"
 
 

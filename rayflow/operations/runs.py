@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from rayflow.model.bundles import SUBMITTED, split_key
 from rayflow.model.dag import DagHeader, DagSpec
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError, RayflowError
 from rayflow.model.params import check_conf
@@ -54,17 +55,19 @@ def in_utc(moment: datetime) -> datetime:
     return moment.astimezone(UTC)
 
 
-def code_for(conn: Connection, dag_id: str, run_type: RunType | None) -> Code:
-    """None is for a test of the DAG, which any DAG allows."""
+def code_for(conn: Connection, dag_id: str, run_type: RunType | None, user: str | None = None) -> Code:
+    """None is for a test of the DAG, which any DAG allows. Of one that is only submitted, a user gets their own."""
     found = dags.launchable(conn, dag_id) or missing_dag(conn, dag_id)
     if found.is_stale or found.snapshot_id is None:
         why = "has an import error" if found.error else "no longer defines it" if found.snapshot_id else "is gone"
         refusal = InvalidError if found.error else NotFoundError
         raise refusal(f"The DAG {dag_id!r} starts no new runs, since its file {found.file} {why}")
-    spec = versions.get_spec(conn, found.version_id)
+    own = user and split_key(found.file)[0] == SUBMITTED and dags.latest_submission(conn, dag_id, user)
+    version_id, snapshot_id = own or (found.version_id, found.snapshot_id)
+    spec = versions.get_spec(conn, version_id)
     if run_type and (allowed := spec.header.allowed_run_types) is not None and run_type not in allowed:
         raise InvalidError(f"The DAG {dag_id!r} allows no {run_type} runs. Its allowed_run_types: {', '.join(allowed)}")
-    return Code(spec, found.version_id, found.snapshot_id)
+    return Code(spec, version_id, snapshot_id)
 
 
 def launch(
@@ -97,13 +100,15 @@ def trigger(
     run_type: RunType | None = RunType.MANUAL,
     planned: PlannedRun | None = None,
     code: Code | None = None,
+    env: str | None = None,
 ) -> RunRow:
     """Queue a run by hand. With no `run_type`, it is a manual run that tests the DAG.
 
     With `date_by_default`, a request with no logical date gets the present, except in an Airflow 3 DAG.
     Other DAGs are written to expect one.
     """
-    spec, version_id, snapshot_id = code or code_for(conn, request.dag_id, run_type)
+    way, _, who = triggered_by.partition(":")
+    spec, version_id, snapshot_id = code or code_for(conn, request.dag_id, run_type, who if way == "rest_api" else None)
     check_conf(spec.header.params, request.conf)
     check_text("A note", request.note)
     if request.run_id and checked_run_id(request.run_id).startswith(RESERVED_PREFIXES):
@@ -131,6 +136,7 @@ def trigger(
         queued_at=now,
         triggered_by=triggered_by,
         note=request.note,
+        env=env,
     )
     if not create_run(conn, run, spec):
         rival = logical_date and run_history.run_at(conn, run.dag_id, logical_date)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cache, partial
 
 import msgspec
 import regex
@@ -13,6 +14,7 @@ import regex
 from rayflow.core import relatives
 from rayflow.core.graph import Graph
 from rayflow.core.relatives import Target
+from rayflow.model.bundles import SUBMITTED, split_key
 from rayflow.model.dag import Marker
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.rows import RunRow
@@ -88,11 +90,11 @@ class Chooser:
     def _add(self, scope: Scope) -> list[tuple[RunRow, Choice]]:
         if scope.task_regex is not None:
             _compile(scope.task_regex)
-        rows, latest = self._runs(scope), self._latest_version(scope.dag_id)
+        rows, latest_for = self._runs(scope), cache(partial(self._latest_version, scope.dag_id))
         by_version: dict[int, set[Target] | None] = {}
         added = []
         for row in rows:
-            version_id, snapshot_id = latest or (row.version_id, None)
+            version_id, snapshot_id = latest_for(row.version_id) or (row.version_id, None)
             graph = self.graph(version_id)
             if version_id not in by_version:
                 by_version[version_id] = self._targets(scope, graph)
@@ -128,12 +130,19 @@ class Chooser:
         )
         return found if scope.past or scope.future else [row for row in found if row.id == run.id]
 
-    def _latest_version(self, dag_id: str) -> tuple[int, str] | None:
+    def _is_latest_wanted(self, version_id: int) -> bool:
+        return self.graph(version_id).header.rerun_with_latest_version if self._latest is None else self._latest
+
+    def _latest_version(self, dag_id: str, own_version: int) -> tuple[int, str] | None:
+        """A submitted run's is the latest that its own user submitted. No other run ever gets submitted code."""
+        if self._latest is False:
+            return None
+        if (own := dags.provenance_of(self._conn, own_version)).is_submission and own.author:
+            latest = dags.latest_submission(self._conn, dag_id, own.author)
+            return latest if latest and self._is_latest_wanted(latest[0]) else None
         found = dags.launchable(self._conn, dag_id)
         assert found is not None
-        if not (
-            self.graph(found.version_id).header.rerun_with_latest_version if self._latest is None else self._latest
-        ):
+        if split_key(found.file)[0] == SUBMITTED or not self._is_latest_wanted(found.version_id):
             return None
         if found.is_stale and (found.error or self._latest):
             why = "has an import error" if found.error else "no longer defines it"

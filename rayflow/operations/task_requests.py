@@ -13,7 +13,7 @@ from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.sightings import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
 from rayflow.model.states import RunState, RunType
 from rayflow.model.work import ConnectionRecord, InstanceSummary, Metric, RunRequest, RunSummary
-from rayflow.operations import reruns, runs
+from rayflow.operations import reruns, run_environments, runs
 from rayflow.operations.lookups import find_run, missing
 from rayflow.operations.names import check_name
 from rayflow.operations.scopes import Scope
@@ -54,6 +54,11 @@ class TaskRequests:
 
     def get_connection(self, conn_id: str) -> ConnectionRecord | None:
         return self.vault.get_connection(conn_id)
+
+    def get_run_environment(self, run: int) -> dict[str, str]:
+        """For the attempt's worker. Only the run's own attempts may ask."""
+        with self.database.read() as conn:
+            return run_environments.unseal(self.vault, run_history.env_of(conn, run))
 
     def pull(
         self, dag_id: str, run_id: str, task_id: str | None, key: str, map_index: MapIndex | None

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from rayflow.operators.decorators import DecoratedOperator
 from rayflow.operators.injection import JINJA_TAG, constants_of, find_authored, refuse_injection
-from rayflow.operators.processes import run_command
+from rayflow.operators.processes import folder_for_commands, run_command
 from rayflow.sdk.context import Context, context_to_airflow_vars, running
 from rayflow.sdk.exceptions import AirflowException
 from rayflow.sdk.operator import BaseOperator
@@ -125,7 +125,7 @@ class BashOperator(BaseOperator):
                 "The Bash command",
                 [shutil.which("bash") or "bash", *arguments],
                 self.get_env(context),
-                self.cwd or stack.enter_context(tempfile.TemporaryDirectory(prefix="rayflow-")),
+                self.cwd or stack.enter_context(folder_for_commands()),
                 self.output_encoding,
                 self.skip_on_exit_code,
             )

@@ -1,9 +1,8 @@
 """The hooks for the worker's own machine."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 
-from rayflow.operators.processes import SubprocessResult, run_logged
+from rayflow.operators.processes import SubprocessResult, folder_for_commands, run_logged
 from rayflow.sdk.connections import BaseHook
 from rayflow.sdk.exceptions import AirflowNotFoundException
 
@@ -16,8 +15,8 @@ class SubprocessHook(BaseHook):
         output_encoding: str = "utf-8",
         cwd: str | None = None,
     ) -> SubprocessResult:
-        with tempfile.TemporaryDirectory(prefix="rayflow-") as scratch:
-            return run_logged(command, env, cwd or scratch, output_encoding)
+        with folder_for_commands() as folder:
+            return run_logged(command, env, cwd or folder, output_encoding)
 
     def send_sigterm(self) -> None:
         """For an operator's `on_kill`. By then `run_command` has already stopped the process."""

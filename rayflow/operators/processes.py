@@ -2,10 +2,12 @@
 
 import logging
 import subprocess
-from collections.abc import Container, Mapping, Sequence
-from contextlib import suppress
+import tempfile
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from rayflow.sdk.context import running
 from rayflow.sdk.exceptions import AirflowException, AirflowSkipException
 
 log = logging.getLogger("rayflow.command")
@@ -17,6 +19,16 @@ class SubprocessResult(NamedTuple):
     exit_code: int
     # The last line.
     output: str
+
+
+@contextmanager
+def folder_for_commands() -> Iterator[str]:
+    """A project's working folder. A DAG folder's commands get an empty one, which those written for Airflow expect."""
+    if running and (folder := running[-1].dag_run.runtime.working_folder()).is_project:
+        yield str(folder.path)
+    else:
+        with tempfile.TemporaryDirectory(prefix="rayflow-") as empty:
+            yield empty
 
 
 def run_logged(

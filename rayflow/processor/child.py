@@ -14,6 +14,7 @@ from typing import Any, NoReturn, cast
 import msgspec
 
 from rayflow.bundles import parcels
+from rayflow.bundles.layout import read_options
 from rayflow.bundles.loading import parse_file
 from rayflow.model.dag import DagSpec
 from rayflow.model.errors import RayflowError
@@ -22,6 +23,7 @@ from rayflow.model.work import ConnectionRecord
 from rayflow.processor.messages import Answer, AskLast, Hide, Job, Loaded, LookedOutside, Message, Question, Touched
 from rayflow.sdk.dag import DAG
 from rayflow.sdk.runtime import use_runtime
+from rayflow.settings import leave_for
 from rayflow.timetables.planner import Planner
 
 READING_EVENTS = ("open", "os.listdir", "os.scandir")
@@ -74,10 +76,14 @@ def parse(parent: Connection, trace: int) -> None:
     runtime = ParentRuntime(parent)
     use_runtime(runtime)
     _leave_stack_at_death(trace)
+    leave_for(Path(job.root, read_options(Path(job.root)).working_folder))
+    os.environ.update(job.env)
     _report_reads(runtime, job.root)
     loaded, is_trial = Loaded([], None), bool(job.inquiry and job.inquiry.trial)
     try:
-        loaded.warnings = parcels.check(Path(job.root, job.file)) if is_trial else []
+        if is_trial:
+            label = parcels.read_label(Path(job.root, job.file))
+            loaded.warnings, loaded.packages = parcels.check(label), label.task_packages
     except (RayflowError, msgspec.DecodeError) as error:
         runtime.tell(Loaded([], str(error)))
         return
@@ -134,7 +140,7 @@ def _report_reads(runtime: ParentRuntime, root: str) -> None:
             look_outside()
         if event not in READING_EVENTS or not isinstance(arguments[0], str | bytes | os.PathLike):
             return
-        path, is_folder = os.path.normpath(os.fsdecode(arguments[0])), event != "open"
+        path, is_folder = os.path.abspath(os.fsdecode(arguments[0])), event != "open"  # noqa: PTH100
         if not path.startswith(installed):
             look_outside()
         if not path.startswith(f"{root}/") or (path, is_folder) in seen or os.getpid() != pid:

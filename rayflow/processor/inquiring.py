@@ -5,10 +5,10 @@ from pathlib import Path
 
 import msgspec
 
+from rayflow.bundles.checkouts import Checkouts
 from rayflow.model.bundles import DEPLOYED, Trial, split_key
 from rayflow.model.planning import Inquiry, Plan
 from rayflow.processor.parses import Parse
-from rayflow.processor.source import Copies
 from rayflow.store import calendar, dags, inquiries
 from rayflow.store.database import Database
 
@@ -16,9 +16,13 @@ MOST_AT_ONCE = 8
 
 
 class Desk:
-    def __init__(self, database: Database, copies: Copies, start: Callable[[Path, str, Inquiry | None], Parse]) -> None:
+    def __init__(
+        self, database: Database, checkouts: Checkouts, start: Callable[[Path, str, Inquiry | None], Parse]
+    ) -> None:
         self._database = database
-        self._copies = copies
+        self._checkouts = checkouts
+        # The snapshots whose copies code has run in since they were last reset.
+        self._used: set[str] = set()
         self._start = start
         self.running: dict[Parse, tuple[int, Inquiry]] = {}
         self._answers: dict[int, Plan | Trial] = {}
@@ -33,7 +37,7 @@ class Desk:
             gone = None if result.planned is not None else f"{parse.file} no longer defines the DAG"
             self._answers[inquiry_id] = Plan(result.planned or [], result.error or gone)
         elif result:
-            trial = Trial(result.dags, result.error, result.forecasts, result.warnings)
+            trial = Trial(result.dags, result.error, result.forecasts, result.warnings, result.packages)
             (self._answers if inquiry.trial else self._forecasts)[inquiry_id] = trial
 
     def serve(self) -> set[str]:
@@ -56,16 +60,23 @@ class Desk:
                 self._put(inquiry_id, inquiry, *code)
         if self._answers or self._forecasts or reminders:
             self._save(list(reminders))
+        self._reset_unused()
         return set(reminders.values())
 
+    def _reset_unused(self) -> None:
+        for snapshot_id in self._used - {parse.root.name for parse in self.running}:
+            self._checkouts.reset(snapshot_id)
+            self._used.remove(snapshot_id)
+
     def _put(self, inquiry_id: int, inquiry: Inquiry, snapshot_id: str, file: str) -> None:
+        self._reset_unused()
         try:
-            root = self._copies.root_of(snapshot_id)
+            root = self._checkouts.get(snapshot_id, [parse.root for parse in self.running]).path
         except Exception as error:  # Each kind of storage has errors of its own.
             self._answers[inquiry_id] = Plan(error=f"The DAG processor cannot read the code: {error}")
             return
         self.running[self._start(root, file, inquiry if inquiry.query or inquiry.trial else None)] = inquiry_id, inquiry
-        self._copies.keep_only(parse.root for parse in self.running)
+        self._used.add(snapshot_id)
 
     def _save(self, reminders: list[int]) -> None:
         with self._database.write() as conn:

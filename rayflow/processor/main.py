@@ -11,7 +11,9 @@ from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
+from rayflow.bundles.checkouts import Checkouts
 from rayflow.bundles.configured import Origin, configured_bundles
+from rayflow.bundles.contents import ContentCache
 from rayflow.model.bundles import DAG_FOLDER, DEPLOYED, SUBMITTED, split_key
 from rayflow.model.planning import Inquiry
 from rayflow.operations.sweeping import claim_storage
@@ -22,8 +24,9 @@ from rayflow.processor.inquiring import Desk
 from rayflow.processor.keeping import RETRY_SECONDS, Keeper
 from rayflow.processor.launching import Launcher
 from rayflow.processor.parses import Parse
-from rayflow.processor.source import Bundle, Copies, Repository, Source, Upload, scratch_folder
+from rayflow.processor.source import Bundle, Repository, Source, Upload, scratch_folder
 from rayflow.settings import Settings
+from rayflow.storage.files import Storage
 from rayflow.store import dags, named
 from rayflow.store.database import OUTAGES, Database, open_database
 from rayflow.store.paging import Selection
@@ -55,7 +58,10 @@ class Processor:
             name: Keeper(settings, database, name, self._open(name, origin))
             for name, origin in configured_bundles(settings).items()
         }
-        self._desk = Desk(database, Copies(settings, SUBMITTED), self._start)
+        copies = scratch_folder(settings) / SUBMITTED
+        shutil.rmtree(copies, ignore_errors=True)  # In a container, an earlier processor had the same pid.
+        contents = ContentCache(Storage(settings.storage_url), copies / "contents")
+        self._desk = Desk(database, Checkouts(copies, contents), self._start)
         self._serve_at = self._beat_at = self._save_not_before = 0.0
         self._is_cut_off = self._has_tidied = False
 

@@ -14,6 +14,7 @@ class Job(Struct):
     file: str
     # What to ask one DAG's timetable. Without it, every custom timetable gives a forecast.
     inquiry: Inquiry | None = None
+    env: dict[str, str] = {}
 
 
 class Touched(Struct, tag=True):
@@ -53,6 +54,7 @@ class Loaded(Struct, tag=True):
     # The answer to the job's inquiry.
     planned: list[PlannedRun] | None = None
     warnings: list[str] = []
+    packages: dict[str, list[str]] = {}
 
 
 Message = Touched | LookedOutside | Question | AskLast | Hide | Loaded

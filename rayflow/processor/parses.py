@@ -25,6 +25,7 @@ from rayflow.model.masking import Masker
 from rayflow.model.planning import Forecast, Inquiry, PlannedRun
 from rayflow.model.work import ConnectionRecord
 from rayflow.operations.names import check_name
+from rayflow.operations.run_environments import unseal
 from rayflow.operations.vault import Vault
 from rayflow.processor.launching import Launcher
 from rayflow.processor.messages import Answer, AskLast, Hide, Job, Loaded, LookedOutside, Message, Question, Touched
@@ -79,6 +80,7 @@ class Result:
     forecasts: dict[str, Forecast] = field(default_factory=dict)
     planned: list[PlannedRun] | None = None
     warnings: list[str] = field(default_factory=list)
+    packages: dict[str, list[str]] = field(default_factory=dict)
 
 
 class Parse:
@@ -137,6 +139,7 @@ class Parse:
                 loaded.forecasts,
                 loaded.planned,
                 loaded.warnings,
+                loaded.packages,
             )
         except (EOFError, OSError):  # The parse was cancelled, or the forker died and cannot end the child.
             if self._pid is not None:
@@ -147,7 +150,13 @@ class Parse:
             on_end(self)
 
     def _converse(self) -> Loaded:
-        self._line.send_bytes(msgspec.json.encode(Job(str(self.root), self.file, self._inquiry)))
+        try:
+            env = unseal(self._vault, self._inquiry.env if self._inquiry else None)
+        except RayflowError as error:
+            return Loaded([], str(error))
+        for value in env.values():
+            self._masker.add(value)
+        self._line.send_bytes(msgspec.json.encode(Job(str(self.root), self.file, self._inquiry, env)))
         self._pid = int(self._leash.recv_bytes())
         self.started = time.monotonic()
         sources: list[Connection] = [self._line, self._leash]

@@ -44,7 +44,11 @@ def scratch_folder(settings: Settings) -> Path:
     return own
 
 
-class Copies:
+class Bundle:
+    # Why it is not as new as it should be.
+    trouble: str | None = None
+    _discovered: tuple[str, Discovery] | None = None
+
     def __init__(self, settings: Settings, name: str) -> None:
         self._settings = settings
         self._storage = Storage(settings.storage_url)
@@ -59,12 +63,6 @@ class Copies:
 
     def close(self) -> None:
         shutil.rmtree(self._cache, ignore_errors=True)
-
-
-class Bundle(Copies):
-    # Why it is not as new as it should be.
-    trouble: str | None = None
-    _discovered: tuple[str, Discovery] | None = None
 
     def look(self) -> Revision | None:
         """None until there is something to see."""

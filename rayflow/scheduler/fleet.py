@@ -118,6 +118,13 @@ class Fleet:
         for host in plan.end:
             self._end(host)
 
+    def ask_for_packages(self, node: NodeKey, names: list[str]) -> None:
+        """The answer goes to the node's `packages`."""
+        site = self.placement.sites[node]
+        if not site.is_asked_for_packages and (answer := self._ask(node, WatcherRequest(packages=names), [])):
+            site.is_asked_for_packages = True
+            self._when_done(answer, lambda _: setattr(site, "is_asked_for_packages", False))
+
     def after_commit(self) -> None:
         self.reports.clear()
         while self._to_release:
@@ -290,6 +297,7 @@ class Fleet:
             return
         reply = msgspec.msgpack.decode(answered.result(), type=WatcherReply)
         site.is_short_of_memory = reply.is_short_of_memory
+        site.packages |= {name: (is_there, time.monotonic()) for name, is_there in reply.packages.items()}
         for call, status in zip(calls, reply.statuses, strict=True):
             if self._calls.get(call.host.id) is call:
                 call.on_status(status, time.monotonic())

@@ -16,15 +16,16 @@ from rayflow.core.admission import Admission, Dispatch, Lane
 from rayflow.core.changes import Changes
 from rayflow.core.run import Run
 from rayflow.executors import Executor
-from rayflow.model.cluster import Shape
+from rayflow.model.cluster import PackageNeed, Shape
 from rayflow.model.rows import InstanceRow
 from rayflow.model.states import RunState, TaskState
 from rayflow.model.tokens import attempt_token
 from rayflow.model.work import Progress
 from rayflow.operations.cluster import CLUSTER_QUESTION
+from rayflow.operations.packages import PACKAGES_QUESTION
 from rayflow.operations.runs import set_paused
 from rayflow.operations.vault import Vault
-from rayflow.scheduler import dispatching, standing, viewing
+from rayflow.scheduler import dispatching, packages, standing, viewing
 from rayflow.scheduler.calls import Report
 from rayflow.scheduler.demand import Obstacle
 from rayflow.scheduler.faults import Blaming, blame_unsaved
@@ -231,6 +232,9 @@ class Leader:
 
     def _answer(self, question: str) -> str:
         runs = self._runs.loaded
+        if question.startswith(PACKAGES_QUESTION):
+            needs = msgspec.json.decode(question.removeprefix(PACKAGES_QUESTION), type=list[PackageNeed])
+            return msgspec.json.encode(packages.answer(self.fleet, self._default_executor, needs)).decode()
         if question != CLUSTER_QUESTION:
             return standing.explain(runs, self._admission, *msgspec.json.decode(question))
         return msgspec.json.encode(

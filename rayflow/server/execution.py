@@ -41,6 +41,8 @@ def serve(services: Context, http: Request, method: str, body: Annotated[dict[st
     _check_names(body)
     if attempt:
         _check_reach(attempt, arguments)
+    elif method == "get_run_environment":
+        raise ForbiddenError("Only a run's own attempts may read its variables")
     requests = TaskRequests(services.database, services.vault, http.user, REPEAT_HEADER in http.headers)
     reply = getattr(requests, method)(**msgspec.structs.asdict(arguments))
     return Response(msgspec.json.encode(reply), media_type="application/json")

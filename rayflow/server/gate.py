@@ -33,7 +33,7 @@ OPEN_BODY_BYTES = 16 << 10
 DEEPEST_JSON = 64
 SESSION_COOKIE = "rayflow_session"
 # These read a zip themselves, once the sender is known to have the right.
-_UPLOAD = re.compile(r"PUT /api/v2/bundles/[^/]+|POST /api/v2/(submissions|deployments)")
+_UPLOAD = re.compile(r"PUT /api/v2/bundles/[^/]+|POST /api/v2/snapshots")
 
 
 def unauthorized(detail: str) -> HTTPException:

@@ -155,6 +155,8 @@ def run(row: Record, specs: SpecReader) -> rest.DagRun:
         note=row.note,
         dag_versions=[version(row, name)],
         bundle_version=row.snapshot_id,
+        git_commit=row.git_commit,
+        git_dirty=row.git_dirty,
     )
 
 

@@ -15,6 +15,7 @@ from typing import Any
 from rich.console import Console
 from rich.live import Live
 
+from rayflow.bundles.projects import ProjectChoice
 from rayflow.model.dag import DagHeader
 from rayflow.model.errors import InvalidError, NotFoundError, RayflowError
 from rayflow.model.planning import Inquiry, PlannedRun, Query
@@ -26,9 +27,9 @@ from rayflow.operations.vault import KEY_FILE, Vault
 from rayflow.processor.launching import Launcher
 from rayflow.processor.parses import Parse, Result
 from rayflow.processor.recording import Recorder
-from rayflow.processor.source import Source
 from rayflow.settings import Settings
 from rayflow.standalone.following import Follower
+from rayflow.standalone.shipping import ShippedFile, ship_file
 from rayflow.standalone.supervisor import COMPONENTS, Supervisor
 from rayflow.storage.files import Storage
 from rayflow.store import live, named, triggerers
@@ -38,13 +39,18 @@ REFRESH_SECONDS = 0.1
 
 
 def run_file(
-    settings: Settings, file: Path, dag_id: str | None, conf: dict[str, Any], logical_date: datetime | None
+    settings: Settings,
+    file: Path,
+    dag_id: str | None,
+    conf: dict[str, Any],
+    logical_date: datetime | None,
+    project: ProjectChoice = None,
 ) -> int:
     """Return the exit status."""
     if not file.is_file():
         raise NotFoundError(f"There is no file {file}")
-    file, folder = file.absolute(), settings.bundle_folders["dags"]
-    folder = folder if file.is_relative_to(folder) else file.parent
+    file, dags_folder = Path(os.path.abspath(file)), settings.bundle_folders["dags"]  # noqa: PTH100
+    folder = dags_folder if file.is_relative_to(dags_folder) else file.parent
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     with ExitStack() as stack:
@@ -58,7 +64,8 @@ def run_file(
             with source.read() as reader, supervisor.database.write() as conn:
                 named.copy_hand_kept(reader, conn)
         supervisor.tend()
-        parse = partial(_parse, supervisor.settings, supervisor.database, f"dags/{file.relative_to(folder)}")
+        code = ship_file(settings, supervisor.settings, file, project)
+        parse = partial(_parse, supervisor.settings, supervisor.database, code)
         dag_ids = [spec.header.dag_id for spec in parse(None).dags]
         request = RunRequest(_choose(file, dag_ids, dag_id), conf=conf, logical_date=logical_date)
         with supervisor.database.write() as conn:
@@ -89,22 +96,18 @@ def _throwaway_settings(settings: Settings, home: Path, folder: Path) -> dict[st
     }
 
 
-def _parse(settings: Settings, database: Database, file: str, inquiry: Inquiry | None) -> Result:
+def _parse(settings: Settings, database: Database, code: ShippedFile, inquiry: Inquiry | None) -> Result:
     """Parse this file alone, and register its DAGs."""
-    with closing(Launcher()) as launcher, closing(Source(settings, lambda: None)) as source:
-        revision = source.look()
-        if file not in revision.snapshot.files:
-            raise InvalidError("\n".join([f"{file} cannot be shipped to workers.", *revision.problems.values()]))
+    snapshot_id, root, file = code
+    with closing(Launcher()) as launcher:
         ended: SimpleQueue[Parse] = SimpleQueue()
-        parse = Parse(
-            revision.root, file, settings.core.dagbag_import_timeout, Vault(database, settings), database, inquiry
-        )
+        parse = Parse(root, file, settings.core.dagbag_import_timeout, Vault(database, settings), database, inquiry)
         parse.start(launcher, ended.put)
         ended.get().release()
     if parse.result is None or parse.result.error:
         raise InvalidError(parse.result.error if parse.result else f"The process that loaded {file} was killed")
     with database.write() as conn:
-        Recorder(conn, revision.snapshot.id, datetime.now(UTC), False, ()).record(file, parse.result, same_inputs=False)
+        Recorder(conn, snapshot_id, datetime.now(UTC), False, ()).record(file, parse.result, same_inputs=False)
     return parse.result
 
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
-from rayflow.model.bundles import DAG_FOLDER, file_key, split_key
+from rayflow.model.bundles import DAG_FOLDER, GitState, file_key, split_key
 from rayflow.model.dag import DagSpec
 from rayflow.store import dialects, signals
 from rayflow.store.schema import dag, dag_file, dag_label, dag_version
@@ -36,6 +36,15 @@ class Launchable(Struct, frozen=True):
     error: str | None
 
 
+class Provenance(Struct, frozen=True):
+    """Where a version came from, if from the Python client."""
+
+    author: str | None = None
+    # It was sent for one run, and not deployed.
+    is_submission: bool = False
+    git: GitState | None = None
+
+
 _LAUNCHABLE = select(dag.c.file, dag.c.is_stale, dag.c.version_id, dag_file.c.snapshot_id, dag_file.c.error).outerjoin(
     dag_file, dag_file.c.file == dag.c.file
 )
@@ -58,6 +67,22 @@ def registrations(conn: Connection, dag_ids: Collection[str]) -> dict[str, Regis
     return {row.dag_id: Registration(*row) for row in conn.execute(query)}
 
 
+def provenance_of(conn: Connection, version_id: int) -> Provenance:
+    version = dag_version.c
+    author, is_submission = conn.execute(
+        select(version.author, version.is_submission).where(version.id == version_id)
+    ).one()
+    return Provenance(author, bool(is_submission))
+
+
+def latest_submission(conn: Connection, dag_id: str, author: str) -> tuple[int, str] | None:
+    """Its version's id and its snapshot."""
+    version = dag_version.c
+    own = select(version.id, version.snapshot_id).where(version.dag_id == dag_id, version.author == author)
+    found = conn.execute(own.where(version.is_submission).order_by(version.number.desc()).limit(1)).first()
+    return (found.id, found.snapshot_id) if found else None
+
+
 def add_dag(conn: Connection, dag_id: str, file: str, *, is_paused: bool) -> None:
     """It must get its first version in the same transaction."""
     conn.execute(
@@ -78,11 +103,12 @@ def add_version(
     digest: str,
     snapshot_id: str,
     now: datetime,
+    provenance: Provenance | None = None,
     *,
     is_latest: bool = True,
 ) -> int:
     header = spec.header
-    version = {
+    version: dict[str, object] = {
         "dag_id": header.dag_id,
         "number": number,
         "digest": digest,
@@ -91,6 +117,10 @@ def add_version(
         "snapshot_id": snapshot_id,
         "created_at": now,
     }
+    if provenance:
+        version |= {"author": provenance.author, "is_submission": provenance.is_submission}
+    if provenance and provenance.git:
+        version |= {"git_commit": provenance.git.commit, "git_dirty": provenance.git.is_dirty}
     if is_latest:
         conn.execute(delete(dag_label).where(dag_label.c.dag_id == header.dag_id))
     if is_latest and (labels := {("tag", tag) for tag in header.tags} | {("owner", owner) for owner in header.owners}):

@@ -41,6 +41,11 @@ def get_run(conn: Connection, dag_id: str, run_id: str) -> Record | None:
     return conn.execute(_ONE_RUN, {"dag_id": dag_id, "run_id": run_id}).first()
 
 
+def env_of(conn: Connection, id: int) -> str | None:
+    env: str | None = conn.scalar(select(run.env).where(run.id == id))
+    return env
+
+
 def run_at(conn: Connection, dag_id: str, logical_date: datetime) -> Record | None:
     return conn.execute(_RUNS.where(run.dag_id == dag_id, run.logical_date == logical_date)).first()
 

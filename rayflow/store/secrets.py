@@ -7,7 +7,10 @@ from sqlalchemy import Connection, delete, select, update
 
 from rayflow.store import schema
 
-ENCRYPTED = (schema.variable.c.value, schema.connection.c.password, schema.connection.c.extra, schema.trigger.c.kwargs)
+ENCRYPTED = (
+    *(schema.variable.c.value, schema.connection.c.password, schema.connection.c.extra),
+    *(schema.trigger.c.kwargs, schema.dag_run.c.env),
+)
 
 
 def rewrite_encrypted(conn: Connection, rewrite: Callable[[str], str]) -> int:

@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from rayflow.bundles.snapshots import read_manifest
+from rayflow.model.bundles import PROJECT
 from rayflow.model.cluster import NodeConfig
 from rayflow.model.waiting import Fired
 from rayflow.storage.files import Storage
@@ -175,4 +176,9 @@ class Lanes:
 
     def _read_own_modules(self, snapshot_id: str) -> set[str]:
         files = read_manifest(Storage(self._config.storage_url), snapshot_id)
-        return {part.partition(".")[0] for file in files if file.endswith(".py") for part in file.split("/")[:2]}
+        return {part.partition(".")[0] for file in files if file.endswith(".py") for part in _importable(file)}
+
+
+def _importable(file: str) -> list[str]:
+    """The parts of its path by which it may be imported. A project may have its modules at any depth."""
+    return file.split("/")[: None if file.startswith(f"{PROJECT}/") else 2]

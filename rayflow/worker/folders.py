@@ -70,14 +70,15 @@ def host_socket(config: NodeConfig, node_id: str, host_id: str) -> Path:
 class NodeFolder:
     def __init__(self, config: NodeConfig, node_id: str) -> None:
         self.root = make_private(scratch_folder(config.name))
-        self.code = self.root / "code"
+        self.contents = self.root / "contents"
         self.hosts = _hosts_folder(config, node_id)
         self.hosts.mkdir(exist_ok=True)
         self.checked = self.hosts.with_suffix(".checked")
         self.draining = self.hosts.with_suffix(".draining")
         self.templates = self.hosts.with_suffix(".templates")
         self.profiles = self.hosts.with_suffix(".profiles")
-        for folder in (self.templates, self.profiles):
+        self.gangs = self.hosts.with_suffix(".gangs")
+        for folder in (self.templates, self.profiles, self.gangs):
             folder.mkdir(exist_ok=True)
 
     def host(self, host_id: str) -> "HostFolder":
@@ -99,6 +100,8 @@ class TemplateFolder:
         self.socket = path / "socket"
         self.pid = path / "pid"
         self.log = path / "log"
+        # Empty, so that nothing a library finds in it as it loads can differ from an attempt's working folder unseen.
+        self.working_folder = path / "empty"
 
     def read_pid(self) -> int | None:
         with suppress(FileNotFoundError, ValueError):
@@ -141,6 +144,11 @@ class HostFolder:
         self.secrets = path / "secrets"
         self.socket = path / "socket"
         self.scratch = path / "scratch"
+        # Its copies of snapshots, and where the running attempt has moved one.
+        self.checkouts = path / "code"
+        self.attempts = path / "attempts"
+        # Names the folder that it shares with the other ranks of its gang.
+        self.gang = path / "gang"
         # The id of the last attempt that was killed to spare the node's memory.
         self.killed_for_memory = path / "killed-for-memory"
         self.lifeline = path / "lifeline"

@@ -5,18 +5,19 @@ It runs no DAG code. Its runners do, and it finishes what they leave to it: long
 
 import json
 import os
-import shutil
 import signal
 import socket
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 from types import FrameType
 
 import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
+from rayflow.bundles.checkouts import remove_path
 from rayflow.model.cluster import EncodedReply, Greeting, HostSpec, NodeConfig
 from rayflow.model.errors import RayflowError
 from rayflow.model.ports import listen_on
@@ -32,10 +33,12 @@ from rayflow.worker.oom import OomKills
 from rayflow.worker.output import Capture, recorded_secrets, storable
 from rayflow.worker.process.messages import FileProfile, Result, RunnerSpec, Work, task_key
 from rayflow.worker.reachability import what_is_unreachable
+from rayflow.worker.run_environments import RunEnvironments
 from rayflow.worker.runners import RunnerLink, Runners
 from rayflow.worker.surroundings import Surroundings
 from rayflow.worker.template_pool import TemplatePool
 from rayflow.worker.usage import GpuMeter
+from rayflow.worker.working_folders import WorkingFolders, describe_removal
 
 # A machine that goes down kills its processes one by one. So an attempt is blamed only if its worker outlives it.
 OUTLIVING_SECONDS = 0.5
@@ -61,7 +64,13 @@ class Host:
         self._storage = Storage.patient(config.storage_url)
         self._journal, self._capture = Journal(self.folder), Capture(self.folder)
         self._inputs = LargeInputs(config.api_url, self._storage)
+        runtime_env = json.loads(self._request.runtime_env or "{}")
+        self._tasks_variables: dict[str, str] = runtime_env.get("env_vars", {})
         self._environment = self._attempts_environment()
+        self._run_environments = RunEnvironments(config.api_url, self._tasks_variables)
+        # Ray starts a worker in its `working_dir`.
+        extra_files = Path.cwd() if "working_dir" in runtime_env else None
+        self._working_folders = WorkingFolders(self._node, self.folder, self._storage, extra_files)
         self._gpus = GpuMeter(self._environment[DEVICES].split(",")) if spec.devices else None
         self._oom_kills = OomKills()
         # Proved tasks that have turned out to run more than their proof covers.
@@ -101,13 +110,12 @@ class Host:
         # The node's GPUs are numbered within those that it was given.
         visible = environment.get(DEVICES)
         names = (visible.split(",")[device] if visible else str(device) for device in self._spec.devices)
-        own: dict[str, str] = json.loads(request.runtime_env or "{}").get("env_vars", {})
         if request.num_cpus or request.num_workers:
             environment["OMP_NUM_THREADS"] = str(max(int(request.num_cpus), 1))
         if self._spec.devices:
             # NVML's order. By itself, CUDA would number the fastest card first.
             environment.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-        return environment | own | {DEVICES: ",".join(names)}
+        return environment | self._tasks_variables | {DEVICES: ",".join(names)}
 
     def _new_runners(self, rank: Rank | None) -> Runners:
         variables = {children.WORKER_VARIABLE: str(self.folder.path), **(rank.environment if rank else {})}
@@ -121,7 +129,7 @@ class Host:
             variables,
             self._surroundings.import_hook(self.folder, environment[DEVICES]),
         )
-        return Runners(self._node, self.folder, self._storage, pool, spec)
+        return Runners(self._node, self.folder, self._working_folders, pool, spec)
 
     def _see_through(self, assignment: Assignment, outcomes: list[Raw]) -> bool:
         """Add the outcomes of its attempts. Return False if some were revoked, as then are all that follow."""
@@ -131,8 +139,10 @@ class Host:
             try:
                 if fruitless >= MOST_FRUITLESS_RUNNERS:
                     raise RayflowError("Each process that was started for the attempt ended before it could begin")
-                # A template is out of date at once if one of its libraries has read a file that keeps changing.
-                link, profile = self._runners.find(assignment, preload=fruitless < MOST_FRUITLESS_RUNNERS - 1)
+                env = self._run_environments.of(assignment)
+                # A template is of no use if one of its libraries has read a file that keeps changing, or one that the
+                # snapshot has its own version of.
+                link, profile = self._runners.find(assignment, env, preload=fruitless < MOST_FRUITLESS_RUNNERS - 1)
             except Exception as error:
                 finished, is_restart = self._fail_unstarted(assignment, error, is_restart=is_restart), False
                 may_go_on = bool(finished)
@@ -164,13 +174,23 @@ class Host:
         reading = read_journal(self.folder)
         started = (order.attempt_id for order in assignment.orders)
         finished = [Raw(reading.finished[attempt_id]) for attempt_id in started if attempt_id in reading.finished]
+        if reading.running and done is None and exit_code is None:
+            children.kill_orphans(reading.processes(), str(self.folder.path))
+        has_process_ended = done is None or exit_code is not None
+        written = self._clean_up() if has_process_ended else []
         if reading.running is None:
             return finished, False, True
-        if done is None and exit_code is None:
-            children.kill_orphans(reading.processes(), str(self.folder.path))
         if (outcome := self._outcome_left(assignment, reading, exit_code)) is None:
             return finished, True, True
+        if written:
+            self._capture.write(storable(describe_removal(written)))
         return [*finished, self._finish(outcome)], False, True
+
+    def _clean_up(self) -> list[str]:
+        """Return what the attempt had written in its working folder."""
+        with suppress(OSError):
+            remove_path(self.folder.scratch)
+        return self._working_folders.reset()
 
     def _outcome_left(self, assignment: Assignment, reading: Reading, exit_code: int | None) -> Outcome | None:
         """None if the task was not begun."""
@@ -225,7 +245,6 @@ class Host:
         outcome.log = self._capture.publish(outcome.attempt_id, masker, self._storage)
         finished = self._journal.finish(outcome)
         self._capture.clear()
-        shutil.rmtree(self.folder.scratch, ignore_errors=True)
         # A replica may print a secret that an earlier attempt fetched.
         if not self._request.replicas:
             self.folder.secrets.unlink(missing_ok=True)

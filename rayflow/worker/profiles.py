@@ -3,11 +3,13 @@
 import os
 from contextlib import suppress
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 
 import msgspec
 
-from rayflow.worker.process.libraries import leading_libraries
+from rayflow.bundles.layout import hides, read_options
+from rayflow.worker.process.libraries import leading_libraries, package_of
 from rayflow.worker.process.messages import FileProfile, Import
 from rayflow.worker.proof.bytecode import leading_imports
 
@@ -38,10 +40,12 @@ def write_profile(path: Path, profile: FileProfile) -> None:
     _read.cache_clear()
 
 
-def first_profile(file: Path) -> FileProfile:
+def first_profile(root: Path, file: str) -> FileProfile:
     """All that is certain without running the file: the libraries that it begins by importing."""
     try:
-        code = compile(file.read_bytes(), str(file), "exec", dont_inherit=True)
+        code = compile((root / file).read_bytes(), file, "exec", dont_inherit=True)
     except (OSError, SyntaxError, ValueError):  # Each attempt will report it.
         return FileProfile()
-    return FileProfile(load_imports=tuple(map(Import, leading_libraries(leading_imports(code)))))
+    options = read_options(root)
+    modules = takewhile(lambda module: not hides(root, options, package_of(module)), leading_imports(code))
+    return FileProfile(load_imports=tuple(map(Import, leading_libraries(modules))))

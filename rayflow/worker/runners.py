@@ -12,16 +12,15 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from rayflow.bundles.snapshots import materialize
 from rayflow.model.errors import RayflowError
 from rayflow.model.work import Assignment
 from rayflow.settings import settings
-from rayflow.storage.files import Storage
 from rayflow.worker import profiles
 from rayflow.worker.folders import HostFolder, NodeFolder, TemplateFolder
 from rayflow.worker.inputs import KEPT_INPUTS, InputKey
 from rayflow.worker.process.messages import Done, FileProfile, Imports, Loaded, RunnerSpec, Work, task_key
 from rayflow.worker.template_pool import TemplatePool, digest
+from rayflow.worker.working_folders import WorkingFolders
 
 KEPT_RUNNERS = 8
 # A template gives up each slow import by itself, but several may add up.
@@ -85,10 +84,12 @@ def _receive(connection: Connection, seconds: float) -> bytes:
 
 class Runners:
     def __init__(
-        self, node: NodeFolder, folder: HostFolder, storage: Storage, pool: TemplatePool, spec: RunnerSpec
+        self, node: NodeFolder, folder: HostFolder, code: WorkingFolders, pool: TemplatePool, spec: RunnerSpec
     ) -> None:
         """`spec` has what is the same for all of them. Its mode is `share`, or else the only one allowed."""
-        self._node, self._folder, self._storage, self._pool, self._spec = node, folder, storage, pool, spec
+        self._node, self._folder, self._code, self._spec = node, folder, code, spec
+        # The second is that of the latest assignment, whose run may have variables of its own.
+        self._plain_pool = self._pool = pool
         self._links: OrderedDict[tuple[Path, Imports], RunnerLink] = OrderedDict()
         self._never_preloaded: set[Imports] = set()
         # Templates keep this open, and so locked, for as long as any process of this worker's attempts lives.
@@ -100,8 +101,12 @@ class Runners:
         if requests := self._pool.connect(self._pool.key(), imports):
             requests.close()
 
-    def find(self, assignment: Assignment, *, preload: bool) -> tuple[RunnerLink, FileProfile]:
+    def find(self, assignment: Assignment, env: dict[str, str], *, preload: bool) -> tuple[RunnerLink, FileProfile]:
         """Without `preload`, its attempts and all later ones with the same libraries do their own importing."""
+        if env != self._spec.run_environment:
+            self._pool, self._spec = self._plain_pool.with_variables(env), replace(self._spec, run_environment=env)
+        # Even for a runner that has loaded it, since its copy may have gone to another snapshot meanwhile.
+        self._code.prepare(assignment)
         key = self._pool.key()
         if self._spec.mode == "replica":
             link = next(iter(self._links.values()), None) or self._add(key, Path(), (), assignment, self._spec)
@@ -140,8 +145,8 @@ class Runners:
 
     def unlearn(self, assignment: Assignment) -> None:
         """The file's loading has turned out not to do the same each time."""
-        file = materialize(self._storage, assignment.run.snapshot_id, self._node.code) / assignment.run.file
-        profiles.write_profile(self._profile_path(self._pool.key(), assignment), profiles.first_profile(file))
+        first = profiles.first_profile(self._code.prepare(assignment), assignment.run.file)
+        profiles.write_profile(self._profile_path(self._pool.key(), assignment), first)
 
     def end(self, link: RunnerLink) -> int | None:
         self._links = OrderedDict((key, other) for key, other in self._links.items() if other is not link)
@@ -150,8 +155,9 @@ class Runners:
         return code
 
     def _abandon(self, link: RunnerLink) -> None:
-        """What its loading printed belongs to no attempt."""
+        """What its loading printed or wrote belongs to no attempt."""
         self.end(link)
+        self._code.reset()
         if self._folder.output.stat().st_size:
             os.truncate(self._folder.output, 0)
 
@@ -162,8 +168,7 @@ class Runners:
         return self._place[1]
 
     def _study(self, key: str, path: Path, assignment: Assignment) -> FileProfile:
-        file = materialize(self._storage, assignment.run.snapshot_id, self._node.code) / assignment.run.file
-        first = profiles.first_profile(file)
+        first = profiles.first_profile(self._code.prepare(assignment), assignment.run.file)
         link = self._add(key, path, first.load_imports, assignment, replace(self._spec, mode="study"))
         loaded = link.await_load()
         if not (loaded.is_shared and self._spec.mode == "share"):
@@ -178,7 +183,7 @@ class Runners:
     def _add(self, key: str, path: Path, imports: Imports, assignment: Assignment, spec: RunnerSpec) -> RunnerLink:
         if len(self._links) >= KEPT_RUNNERS:
             self.end(next(iter(self._links.values())))
-        root = materialize(self._storage, assignment.run.snapshot_id, self._node.code)
+        root = self._code.prepare(assignment)
         spec = replace(spec, root=str(root), file=assignment.run.file, token=assignment.orders[0].token)
         # A template may end just as it is asked. Failing that, one with no libraries does as well, only slower.
         for preloaded in (imports, (), ()):

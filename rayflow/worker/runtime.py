@@ -10,11 +10,14 @@ from typing import Any
 
 import msgspec
 
+from rayflow.bundles.parcels import LOADER
+from rayflow.bundles.snapshots import read_manifest
 from rayflow.client.execution import ExecutionApi
-from rayflow.model.cluster import NodeConfig
+from rayflow.model.bundles import BundleOptions
 from rayflow.model.errors import InvalidError
 from rayflow.model.masking import Masker
 from rayflow.model.work import Assignment, Input, Metric, Order, Outcome, Pushed, RunInfo
+from rayflow.sdk.runtime import WorkingFolder
 from rayflow.sdk.xcom_arg import split_ahead
 from rayflow.storage.files import Storage
 from rayflow.worker.folders import HostFolder, NodeFolder
@@ -22,6 +25,7 @@ from rayflow.worker.inputs import KEPT_INPUTS, InputKey, input_key
 from rayflow.worker.journal import Entry, Journal
 from rayflow.worker.metrics import MetricBuffer
 from rayflow.worker.output import record_secret, storable
+from rayflow.worker.process.messages import RunnerSpec
 from rayflow.worker.rendered import describe_fields
 
 LONGEST_KEY = 512
@@ -33,9 +37,14 @@ NUL = re.compile(rb"(?<!\\)(\\\\)*\\u0000")
 class WorkerRuntime(ExecutionApi):
     """Answers from the work order what it can, and asks the Task Execution API for the rest."""
 
-    def __init__(self, config: NodeConfig, node: NodeFolder, folder: HostFolder, journal: Journal) -> None:
-        super().__init__(config.api_url)
-        self.storage = Storage.patient(config.storage_url)
+    def __init__(
+        self, spec: RunnerSpec, node: NodeFolder, folder: HostFolder, journal: Journal, options: BundleOptions
+    ) -> None:
+        super().__init__(spec.config.api_url)
+        self.storage = Storage.patient(spec.config.storage_url)
+        self.run_environment: Mapping[str, str] = spec.run_environment
+        self._alias, self._options = Path(spec.root), options
+        self.note_working_folder()
         self._metrics: MetricBuffer | None = None
         self.masker = Masker()
         self._node, self._folder = node, folder
@@ -62,11 +71,31 @@ class WorkerRuntime(ExecutionApi):
         self.pushed: dict[str, Pushed] = {}
         self.rendered: str | None = None
         self.map_label: str | None = None
+        for value in self.run_environment.values():
+            self.hide(value)
 
     def end(self) -> tuple[Metric, ...]:
         """Return the metrics that were not sent."""
         metrics, self._metrics = self._metrics, None
         return metrics.close() if metrics else ()
+
+    def note_working_folder(self) -> None:
+        """To be called when the copy of the snapshot has moved."""
+        root, options = self._alias.resolve(), self._options
+        self._working_folder = WorkingFolder(
+            root / options.working_folder, root, self._alias, bool(options.import_paths)
+        )
+
+    def working_folder(self) -> WorkingFolder:
+        return self._working_folder
+
+    def snapshot_files(self) -> Mapping[str, str]:
+        run = self._assignment.run
+        files = {name: entry.digest for name, entry in read_manifest(self.storage, run.snapshot_id).items()}
+        stem = run.file.removesuffix(".py")
+        if f"{stem}.pickle" in files and (self._alias / run.file).read_text().startswith(LOADER):
+            return {name: digest for name, digest in files.items() if name.rpartition(".")[0] != stem}
+        return files
 
     def scratch_folder(self) -> Path:
         self._folder.scratch.mkdir(exist_ok=True)

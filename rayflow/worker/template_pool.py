@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,6 +37,9 @@ class TemplatePool:
         self._varying, self._anchor = tuple(varying), anchor
         variables = sorted(map(os.fsencode, map("=".join, environment.items())))
         self._environment_key = digest((sys.executable, bytes(Path.cwd()), variables, self._varying, anchor))
+
+    def with_variables(self, variables: Mapping[str, str]) -> "TemplatePool":
+        return TemplatePool(self._node, {**self._environment, **variables}, self._varying, self._anchor)
 
     def key(self) -> str:
         """Stands for the environment, with the packages that are installed now."""
@@ -79,7 +82,7 @@ class TemplatePool:
         return True
 
     def _start(self, folder: TemplateFolder, imports: Imports) -> None:
-        folder.path.mkdir(exist_ok=True)
+        folder.working_folder.mkdir(parents=True, exist_ok=True)
         folder.spec.write_bytes(msgspec.msgpack.encode(TemplateSpec(imports, self._varying, self._anchor)))
         # Requests wait in the socket while the template imports.
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as requests, folder.log.open("ab") as log:

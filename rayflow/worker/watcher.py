@@ -4,7 +4,6 @@ All that it knows is in the hosts' folders, so it can be replaced at any moment.
 """
 
 import math
-import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +11,7 @@ from contextlib import suppress
 import msgspec
 import psutil
 
+from rayflow.bundles.checkouts import remove_path
 from rayflow.model.cluster import HostStatus, Inquiry, NodeConfig, WatcherReply, WatcherRequest
 from rayflow.model.work import Outcome, Usage
 from rayflow.storage.files import Storage
@@ -20,7 +20,9 @@ from rayflow.worker.folders import HostFolder, Identity, NodeFolder
 from rayflow.worker.journal import Reading, raise_floor, read_journal
 from rayflow.worker.oom import OomKills
 from rayflow.worker.output import publish_log, recorded_secrets
+from rayflow.worker.process.libraries import is_installed
 from rayflow.worker.shipping import LogShipper
+from rayflow.worker.working_folders import remove_ended_gangs
 
 LOW_MEMORY_PERCENT = 85
 LAST_MOMENT_SECONDS = 5
@@ -47,7 +49,8 @@ class Watcher:
         statuses = [self._inspect(inquiry) for inquiry in request.inquiries]
         hosts = [folder.id for folder in self.node.all_hosts()] if request.list_hosts else []
         is_short_of_memory = psutil.virtual_memory().percent > LOW_MEMORY_PERCENT
-        return msgspec.msgpack.encode(WatcherReply(statuses, hosts, is_short_of_memory))
+        packages = {name: is_installed(name) for name in request.packages}
+        return msgspec.msgpack.encode(WatcherReply(statuses, hosts, is_short_of_memory, packages))
 
     def release_all(self) -> None:
         """The attempts that are running get a moment for `on_kill`."""
@@ -76,7 +79,10 @@ class Watcher:
         for folder in folders:
             while folder.has_processes() and time.monotonic() < deadline:
                 time.sleep(0.002)
-            shutil.rmtree(folder.path, ignore_errors=True)
+            with suppress(OSError):
+                remove_path(folder.path)
+        if folders:
+            remove_ended_gangs(self.node)
 
     def _inspect(self, inquiry: Inquiry) -> HostStatus:
         folder, wanted = self.node.host(inquiry.host), inquiry.attempt_ids

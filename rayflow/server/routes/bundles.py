@@ -1,31 +1,33 @@
 """Code that people send: uploaded bundles, and what the Python client ships."""
 
-import io
-import re
-import zipfile
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
-from fastapi.exceptions import RequestValidationError
-from pydantic import ValidationError
+from pydantic import Field
 
-from rayflow.bundles import archives
+from rayflow.bundles import archives, uploads
+from rayflow.bundles.limits import limits_of
+from rayflow.bundles.snapshots import read_manifest
 from rayflow.model import rest
 from rayflow.model.access import Right
-from rayflow.model.bundles import REQUEST_FILE, Bundle, BundleOptions, Trial
-from rayflow.model.errors import InvalidError, TooLargeError
-from rayflow.operations import shipping
+from rayflow.model.bundles import Bundle, BundleOptions, GitState, SnapshotLimits, SnapshotReply, Trial
+from rayflow.model.errors import InvalidError
+from rayflow.operations import run_environments, shipping
 from rayflow.operations.lookups import find_dag, find_run
+from rayflow.operations.packages import check_workers
 from rayflow.operations.specs import SpecReader
 from rayflow.server import replies
-from rayflow.server.gate import check_json, read_body
-from rayflow.server.rights import needs, note
+from rayflow.server.gate import read_body
+from rayflow.server.inputs import Body, Text
+from rayflow.server.rights import needs, note, only_reads
 from rayflow.server.routes.runs import TriggerBody
 from rayflow.server.services import Context, Services
+from rayflow.store.dags import Provenance
 
 router = APIRouter(tags=["Bundle"])
 
+SNAPSHOT_ID = r"^[0-9a-f]{32}$"
 ZIP_BODY: dict[str, Any] = {
     "requestBody": {
         "required": True,
@@ -35,9 +37,9 @@ ZIP_BODY: dict[str, Any] = {
 
 
 async def _zip(services: Context, http: Request) -> bytes:
-    return await read_body(
-        http, services.settings.dag_processor.max_snapshot_mib << 20, "[dag_processor] max_snapshot_mib"
-    )
+    limits = services.settings.dag_processor
+    most = (limits.max_snapshot_mib << 20) + limits.max_snapshot_files * uploads.MANIFEST_ROOM
+    return await read_body(http, most, "[dag_processor] max_snapshot_mib")
 
 
 Zip = Annotated[bytes, Depends(_zip)]
@@ -46,6 +48,28 @@ Zip = Annotated[bytes, Depends(_zip)]
 @dataclass
 class Bundles:
     bundles: list[Bundle]
+
+
+class GitBody(Body):
+    commit: Annotated[str, Field(pattern=r"^[0-9a-f]{40,64}$")]
+    is_dirty: bool
+
+
+class CodeBody(Body):
+    snapshot_id: Annotated[str, Field(pattern=SNAPSHOT_ID)]
+    file: Text
+    git: GitBody | None = None
+
+    def provenance(self, user: str, *, is_submission: bool) -> Provenance:
+        return Provenance(user, is_submission, GitState(self.git.commit, self.git.is_dirty) if self.git else None)
+
+
+class SubmissionBody(CodeBody, TriggerBody):
+    env: dict[str, str] = {}
+
+
+class DeploymentBody(CodeBody):
+    replace: bool = False
 
 
 @router.get("/bundles")
@@ -57,14 +81,20 @@ def get_bundles(services: Context) -> Bundles:
 @router.put("/bundles/{name}", openapi_extra=ZIP_BODY)
 @needs(Right.SUBMIT)
 def put_bundle(
-    services: Context, name: str, content: Zip, airflow_version: Annotated[int | None, Query(ge=2, le=3)] = None
+    services: Context,
+    http: Request,
+    name: str,
+    content: Zip,
+    airflow_version: Annotated[int | None, Query(ge=2, le=3)] = None,
+    replace: bool = False,
 ) -> Bundle:
-    """Replaces the bundle's code. The processor then reads it as it does a folder."""
+    """Sets the bundle's code, which the processor then reads as it does a folder. Another user's needs `replace`."""
     shipping.check_upload_name(services.settings, name)
     options = BundleOptions(None if airflow_version is None else 2 if airflow_version == 2 else 3)
     snapshot = archives.store(services.settings, services.storage, content, options)
     with services.database.write() as conn:
-        shipping.put_upload(conn, name, snapshot.id)
+        displaced = shipping.put_upload(conn, name, snapshot.id, http.user, replace=replace)
+    note(http, snapshot_id=snapshot.id, replaced_user=displaced)
     return Bundle(name, "upload")
 
 
@@ -75,50 +105,59 @@ def delete_bundle(services: Context, name: str) -> None:
         shipping.delete_upload(conn, name)
 
 
-@router.post("/submissions", status_code=201, openapi_extra=ZIP_BODY)
+@router.get("/snapshots/limits")
 @needs(Right.SUBMIT)
-def submit_dag(services: Context, http: Request, file: str, content: Zip) -> rest.Submission:
-    snapshot_id, trial = _try_out(services, content, file)
-    (spec,), body = trial.dags, _trigger_body(content, services.settings.api.max_body_mib)
-    with services.database.write() as conn:
-        request = body.request(spec.header.dag_id)
-        run = shipping.submit(conn, spec, snapshot_id, request, http.user, date_by_default=body.is_undated)
-        note(http, dag_id=run.dag_id, dag_run_id=run.run_id, snapshot_id=snapshot_id)
-        reply = replies.run(find_run(conn, run.dag_id, run.run_id), SpecReader(conn))
-    return rest.Submission(run=reply, warnings=trial.warnings)
+def get_snapshot_limits(services: Context) -> SnapshotLimits:
+    return limits_of(services.settings)
 
 
-@router.post("/deployments", status_code=201, openapi_extra=ZIP_BODY)
+@router.post("/snapshots", openapi_extra=ZIP_BODY)
 @needs(Right.SUBMIT)
-def deploy_dag(services: Context, http: Request, file: str, content: Zip) -> rest.Deployment:
-    snapshot_id, trial = _try_out(services, content, file)
-    note(http, dag_id=(dag_id := trial.dags[0].header.dag_id), snapshot_id=snapshot_id)
-    with services.database.write() as conn:
-        shipping.deploy(conn, trial, snapshot_id)
-        return rest.Deployment(dag=replies.dag(find_dag(conn, dag_id), services.settings), warnings=trial.warnings)
+@only_reads
+def offer_snapshot(
+    services: Context, content: Zip, base: Annotated[str | None, Query(pattern=SNAPSHOT_ID)] = None
+) -> SnapshotReply:
+    """Takes a manifest and some of its files, and says which it still lacks. Nothing uses it until it is submitted."""
+    return uploads.accept(services.storage, content, base, limits_of(services.settings))
 
 
 @router.get("/snapshots/{snapshot_id}", response_class=Response)
 @needs(Right.SUBMIT)
-def get_snapshot(services: Context, snapshot_id: Annotated[str, Path(pattern=r"^[0-9a-f]{32}$")]) -> Response:
+def get_snapshot(services: Context, snapshot_id: Annotated[str, Path(pattern=SNAPSHOT_ID)]) -> Response:
     """A zip of every file, data included."""
     return Response(archives.export(services.storage, snapshot_id), media_type="application/zip")
 
 
-def _try_out(services: Services, content: bytes, file: str) -> tuple[str, Trial]:
-    snapshot = archives.store(services.settings, services.storage, content, BundleOptions())
-    if not {file, re.sub(r"\.py$", ".json", file)} <= snapshot.files.keys():
-        raise InvalidError(f"The zip has no DAG file {file!r} from the Python client")
-    return snapshot.id, shipping.try_out(services.database, snapshot.id, file)
+@router.post("/submissions", status_code=201)
+@needs(Right.SUBMIT)
+def submit_dag(services: Context, http: Request, body: SubmissionBody) -> rest.Submission:
+    note(http, env=sorted(body.env))
+    env = run_environments.seal(services.vault, body.env)
+    trial = _try_out(services, body, env)
+    (spec,), provenance = trial.dags, body.provenance(http.user, is_submission=True)
+    with services.database.write() as conn:
+        request = body.request(spec.header.dag_id)
+        run = shipping.submit(conn, spec, body.snapshot_id, provenance, request, env, date_by_default=body.is_undated)
+        note(http, dag_id=run.dag_id, dag_run_id=run.run_id)
+        reply = replies.run(find_run(conn, run.dag_id, run.run_id), SpecReader(conn))
+    return rest.Submission(run=reply, warnings=trial.warnings)
 
 
-def _trigger_body(content: bytes, limit_mib: int) -> TriggerBody:
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        text = archive.read(REQUEST_FILE) if REQUEST_FILE in archive.namelist() else b"{}"
-    if len(text) > limit_mib << 20:
-        raise TooLargeError(f"The conf is larger than [api] max_body_mib, which is {limit_mib}")
-    check_json(text)
-    try:
-        return TriggerBody.model_validate_json(text)
-    except ValidationError as error:
-        raise RequestValidationError(error.errors()) from None
+@router.post("/deployments", status_code=201)
+@needs(Right.SUBMIT)
+def deploy_dag(services: Context, http: Request, body: DeploymentBody) -> rest.Deployment:
+    """Taking the place of another user's deployment needs `replace`."""
+    trial, provenance = _try_out(services, body, None), body.provenance(http.user, is_submission=False)
+    with services.database.write() as conn:
+        displaced = shipping.deploy(conn, trial, body.snapshot_id, provenance, replace=body.replace)
+        note(http, dag_id=(dag_id := trial.dags[0].header.dag_id), replaced_user=displaced)
+        return rest.Deployment(dag=replies.dag(find_dag(conn, dag_id), services.settings), warnings=trial.warnings)
+
+
+def _try_out(services: Services, body: CodeBody, env: str | None) -> Trial:
+    label = body.file.removesuffix(".py") + ".json"
+    if not {body.file, label} <= read_manifest(services.storage, body.snapshot_id).keys():
+        raise InvalidError(f"The snapshot has no DAG file {body.file!r} from the Python client")
+    trial = shipping.try_out(services.database, body.snapshot_id, body.file, env)
+    check_workers(services.database, trial)
+    return trial

@@ -98,7 +98,7 @@ def get_dag_source(
         file = versions.get_spec(conn, version.id.int).header.file
     is_current = version_number is None and not dag.is_stale
     files = read_manifest(services.storage, dag.snapshot_id if is_current else version.bundle_version)
-    content = decode_source(read_content(services.storage, files.get(file) or missing("file", file)))
+    content = decode_source(read_content(services.storage, (files.get(file) or missing("file", file)).digest))
     if accept.startswith("text/plain"):
         return PlainTextResponse(content)
     return DagSource(dag_id, version.dag_display_name, version.version_number, content)

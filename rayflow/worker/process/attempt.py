@@ -15,6 +15,7 @@ from rayflow.sdk.dag import DAG
 from rayflow.sdk.exceptions import TaskTerminated
 from rayflow.sdk.execution import run_attempt
 from rayflow.worker.output import storable
+from rayflow.worker.process import missing_files
 from rayflow.worker.runtime import WorkerRuntime, check_outcome
 from rayflow.worker.usage import Meter
 
@@ -60,6 +61,9 @@ class Attempts:
             outcome.values = (*runtime.pushed.values(), *outcome.values)
         outcome.rendered, outcome.map_label = runtime.rendered, runtime.map_label
         outcome.error = outcome.error and storable(runtime.masker.mask(outcome.error)[:LONGEST_ERROR])
+        if outcome.error and missing_files.is_about_a_working_folder(outcome.error):
+            log.error(missing_files.ADVICE)
+            outcome.error += f"\n{missing_files.ADVICE}"
         outcome.started_at = datetime.fromtimestamp(started, UTC)
         return outcome
 

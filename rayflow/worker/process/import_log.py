@@ -28,7 +28,7 @@ def _environment() -> dict[str, str]:
     """As C has it, which takes in what `os.putenv` and compiled code have set."""
     entries = itertools.takewhile(bool, map(_environ.__getitem__, itertools.count()))
     pairs = (os.fsdecode(entry).partition("=") for entry in entries)
-    return {name: value for name, _, value in pairs if not name.startswith(CONTEXT_PREFIX)}
+    return {name: value for name, _, value in pairs if not (name.startswith(CONTEXT_PREFIX) or name == "PWD")}
 
 
 def _changes(before: dict[str, str], after: dict[str, str]) -> Variables:
@@ -53,6 +53,10 @@ class ImportLog:
         self._thread = threading.get_ident()
         self._find_and_load = _bootstrap._find_and_load
         _bootstrap._find_and_load = self._import
+
+    def note_folder(self, path: Path) -> None:
+        """The working folder has moved, which was not the author's doing."""
+        self._surroundings = path, self._surroundings[1]
 
     def variables(self) -> Variables:
         """What the author's code has set so far."""

@@ -70,7 +70,9 @@ class RunnerSpec(Struct, frozen=True):
     mode: Literal["study", "share", "reload", "replica"]
     variables: dict[str, str]
     hook: Hook | None
-    # The snapshot's folder on this node, and the DAG file within it.
+    # The run's `env=`, which the runner's template was started with.
+    run_environment: dict[str, str] = {}
+    # The worker's copy of the snapshot, and the DAG file within it.
     root: str = ""
     file: str = ""
     # Opens the Task Execution API for the loading.

@@ -24,6 +24,9 @@ class Preloader:
         self._environment = dict(os.environ)
         self._authors_variables: set[str] = set()
         self._vetting = Vetting(varying)
+        self._modules_before = set(sys.modules)
+        # Those that its imports have brought in.
+        self.packages: set[str] = set()
 
     def load(self, step: Import) -> None:
         """After `UnfitToFork`, this process is of no use as a template."""
@@ -39,6 +42,7 @@ class Preloader:
             raise UnfitToFork(self._vetting.findings[0])
 
     def finish(self) -> None:
+        self.packages = {name.partition(".")[0] for name in sys.modules.keys() - self._modules_before}
         # The DAG file sets its variables itself.
         for name in self._authors_variables:
             _set_variable(name, self._environment.get(name))
@@ -50,6 +54,10 @@ class Preloader:
     def changed_files(self) -> list[str]:
         """Those in which a library would find something else if it were imported now."""
         return [path for path, version in self._vetting.consulted.items() if version_of(path) != version]
+
+    def would_read_working_folder(self) -> bool:
+        """Whether the present folder has a file that a library looked for in its own, such as `matplotlibrc`."""
+        return any(map(version_of, self._vetting.sought))
 
     def renew(self) -> None:
         """Give a fork its own of what it would share with its siblings. Python reseeds `random` by itself."""

@@ -13,6 +13,7 @@ DRAWS = (
     "opentelemetry.context",  # The names of its context's keys.
     "transformers.utils.hub",  # The id in its user agent.
 )
+ASKS_FOR_ITS_FOLDER: tuple[str, ...] = ()
 # filelock tries out hard links in a folder that it removes.
 MAKES_TEMPORARY_FILES = (*_NUMERICAL, "filelock")
 

@@ -54,6 +54,7 @@ from rayflow.worker.process.vetting import has_one_thread
 from rayflow.worker.proof.loading import LoadProof
 from rayflow.worker.proof.tasks import has_failure_hooks, why_unproved
 from rayflow.worker.runtime import WorkerRuntime
+from rayflow.worker.working_folders import move_to_attempt
 
 IDLE_SECONDS = 60
 # Imports that take less are not worth a template.
@@ -79,12 +80,16 @@ class Runner:
         os.environ.update(spec.variables)
         root = Path(spec.root)
         sys.argv[:] = [str(root / spec.file)]
-        subprocesses.make_importable(root, spec.file, self._folder.stubs(os.getpid()))
-        self._runtime = WorkerRuntime(spec.config, node, self._folder, self._journal)
+        scope = CodeScope(root)
+        scope.activate()
+        subprocesses.make_importable(scope, spec.file, self._folder.stubs(os.getpid()))
+        self._runtime = WorkerRuntime(spec, node, self._folder, self._journal, scope.options)
         self._runtime.token = spec.token
         use_runtime(self._runtime)
-        self._attempts = Attempts(CodeScope(root), self._runtime)
-        self._attempts.scope.activate()
+        self._attempts = Attempts(scope, self._runtime)
+        self._enter_working_folder()
+        if not preloader.packages.isdisjoint(scope.displaced) or preloader.would_read_working_folder():
+            os._exit(0)  # The worker ends up asking a template that has no libraries.
         self._fork_pid: int | None = None
         subprocesses.handle_sigterm(self._on_sigterm)
         self._hook = spec.hook
@@ -142,6 +147,9 @@ class Runner:
         assignment, done = work.assignment, Done([])
         self._runtime.keep_fetched(assignment.run, work.fetched)
         is_replica = self._spec.mode == "replica"
+        if not is_replica:
+            # The worker may have made the folder anew.
+            os.chdir(self._runtime.working_folder().path)
         for order in assignment.orders:
             runs_here = is_replica or (not (work.must_fork or order.callback) and self._is_proved(assignment))
             if self._attempts.was_told_to_stop or not (runs_here or self._prepare_to_fork()):
@@ -239,6 +247,10 @@ class Runner:
         signal.signal(signal.SIGTERM, self._on_sigterm)
         os.setpgid(0, 0)
         self._journal.note_fork(order.attempt_id)
+        if not order.rank:
+            move_to_attempt(self._attempts.scope.root, self._folder, order.attempt_id)
+            self._runtime.note_working_folder()
+            self._imports.note_folder(self._enter_working_folder())
         self._preloader.renew()
         self._runtime.share_access(order.token)
         if self._printed:
@@ -251,6 +263,11 @@ class Runner:
             os._exit(0)
         is_lesson = work.variables is not None and not order.callback and order.cache != "probe"
         self._end_process(order, Result(outcome, self._imports_to_preload(assignment) if is_lesson else ()))
+
+    def _enter_working_folder(self) -> Path:
+        os.chdir(path := self._runtime.working_folder().path)
+        os.environ["PWD"] = str(path)
+        return path
 
     def _begin_task(self, expected: Variables | None) -> None:
         if expected is not None and not (self._imports.is_undisturbed() and self._imports.variables() == expected):

@@ -14,6 +14,7 @@ from types import CellType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from rayflow.bundles.importing import module_name_of
+from rayflow.bundles.loading import CodeScope
 from rayflow.bundles.parcels import HOME, NAMESPACES
 from rayflow.sdk.reach import is_own
 
@@ -44,14 +45,17 @@ def handle_sigterm(handler: Callable[[int, FrameType | None], None]) -> None:
     os.register_at_fork(before=hold, after_in_parent=release, after_in_child=release_in_child)
 
 
-def make_importable(root: Path, file: str, stubs: Path) -> None:
+def make_importable(scope: CodeScope, file: str, stubs: Path) -> None:
     """Let a new interpreter that is given this `sys.path`, as a pool's are, import the DAG file and Airflow's names.
 
     An archive can hold the names of these modules, which a folder cannot. Each stub loads the real one.
+    Any other interpreter finds a project's modules by PYTHONPATH.
     """
+    if scope.first_paths:
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*scope.first_paths, os.environ.get("PYTHONPATH")]))
     with zipfile.ZipFile(stubs, "w") as archive:
         for name in (f"{module_name_of(file)}.py", "airflow/__init__.py"):
-            archive.writestr(name, STUB.format(str(root), str(stubs)))
+            archive.writestr(name, STUB.format(str(scope.root), str(stubs)))
     sys.path.insert(0, str(stubs))
     ForkingPickler.reducer_override = _send_by_value  # type: ignore[method-assign]
 

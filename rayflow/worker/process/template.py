@@ -16,6 +16,7 @@ import psutil
 
 from rayflow.sdk.exceptions import AirflowTaskTimeout
 from rayflow.sdk.execution import time_limit
+from rayflow.settings import leave_for
 from rayflow.worker import children
 from rayflow.worker.folders import TemplateFolder
 from rayflow.worker.forkserver import ForkServer
@@ -46,6 +47,7 @@ def main() -> None:
     with Path(os.devnull).open() as nothing:
         os.dup2(nothing.fileno(), 0)
     prepare_streams()
+    leave_for(folder.working_folder)
     for module in ALWAYS:
         importlib.import_module(module)
     _freeze()

@@ -16,7 +16,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import date
 from functools import cache
+from itertools import islice
 from pathlib import Path
+from traceback import walk_stack
 from typing import Any, NoReturn, cast
 
 import psutil
@@ -55,6 +57,9 @@ class Vetting:
         self.generators: weakref.WeakSet[random.Random] = weakref.WeakSet()
         # Files outside the installation that they have read or looked for, each as it then was.
         self.consulted: dict[str, tuple[int, ...]] = {}
+        # Those that they have looked for in the working folder, by their paths from there.
+        self.sought: set[str] = set()
+        self._folder = f"{Path.cwd()}/"
         self._varying = varying
         self._descriptors = _open_descriptors()
 
@@ -68,6 +73,8 @@ class Vetting:
         self._check_modules(sys.modules.keys() - modules, began)
         self._check_numpy_generators()
         self._check_resources()
+        if any(Path(self._folder).iterdir()):
+            self.findings.append("writes in its working folder")
         if len(self.consulted) > MOST_CONSULTED:
             self.findings.append("reads many files")
 
@@ -84,6 +91,7 @@ class Vetting:
                 (builtins, "open", self._on_file),
                 (io, "open", self._on_file),
                 (os, "stat", self._on_file),
+                (os, "getcwd", self._on_working_folder),
             ):
                 stack.enter_context(_observed(holder, name, note))
             stack.enter_context(_observed(tempfile, "_sanitize_params", self._on_temporary_file))
@@ -92,14 +100,23 @@ class Vetting:
             yield
 
     def _on_variable(self, environ: object, name: str) -> None:
-        if name in self._varying or str(name).startswith(CONTEXT_PREFIX):
+        if name in (*self._varying, "PWD") or str(name).startswith(CONTEXT_PREFIX):
             self.findings.append(f"reads {name}")
 
     def _on_file(self, file: object, *_: object) -> None:
         if isinstance(file, str | Path):
-            path = str(Path(file).absolute())
-            if not (libraries.is_installed_file(path) or path.startswith(SYSTEM_FOLDERS)):
+            path = os.path.normpath(Path(self._folder, file))
+            if path.startswith(self._folder):
+                self.sought.add(path.removeprefix(self._folder))
+            elif not (libraries.is_installed_file(path) or path.startswith(SYSTEM_FOLDERS)):
                 self.consulted.setdefault(path, version_of(path))
+
+    def _on_working_folder(self) -> None:
+        # It is `tempfile`'s last resort, and where `inspect` supposes that code with no file is.
+        if not any(
+            frame.f_globals.get("__name__") in ("tempfile", "inspect") for frame, _ in islice(walk_stack(None), 6)
+        ):
+            self._find("asks for its working folder", reviewed.ASKS_FOR_ITS_FOLDER)
 
     def _on_draw(self, size: int) -> None:
         self._find("draws random bytes", reviewed.DRAWS)

@@ -1,0 +1,106 @@
+"""Sending a snapshot by its manifest, with only those of its files that the server lacks."""
+
+import io
+import re
+import zipfile
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import msgspec
+
+from rayflow.bundles.archives import DEEPEST_PATH, UNREADABLE, zipped
+from rayflow.bundles.limits import check_sizes
+from rayflow.bundles.projects import LocalFile
+from rayflow.bundles.snapshots import (
+    TRANSFERS,
+    Entry,
+    Manifest,
+    content_name,
+    digest_of,
+    read_manifest,
+    write_manifest,
+)
+from rayflow.model.bundles import MANIFEST_FILE, SnapshotLimits, SnapshotReply
+from rayflow.model.errors import InvalidError, NotFoundError, TooLargeError
+from rayflow.storage.files import Storage
+
+# For each file, in bytes. Names are seldom a tenth as long.
+MANIFEST_ROOM = 1024
+_DIGESTS = re.compile(r"[0-9a-f]*")
+_BAD_NAME = re.compile(r"/(?:\.{0,2}/|[^/]{256})|\0")
+
+# Each file's digest, whether it is executable, and its size.
+Offer = dict[str, tuple[str, bool, int]]
+
+
+def offer(files: Mapping[str, LocalFile], digests: Collection[str]) -> bytes:
+    """A zip of the manifest, and of the files that have these digests."""
+    listed = {name: (entry.digest, entry.executable, size) for name, (entry, size, _) in files.items()}
+    sent = {file.entry.digest: file for file in files.values() if file.entry.digest in digests}
+    contents = {digest: file.read() for digest, file in sent.items()}
+    return zipped(contents, uncompressed={MANIFEST_FILE: msgspec.json.encode(listed)})
+
+
+def accept(storage: Storage, content: bytes, base: str | None, limits: SnapshotLimits) -> SnapshotReply:
+    """Store what `offer` made. `base` is a snapshot that may have most of the same files."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            members = {member.filename: member.file_size for member in archive.infolist()}
+            if members.pop(MANIFEST_FILE, 0) > MANIFEST_ROOM * limits.files:
+                raise TooLargeError(f"The manifest lists more than [dag_processor] max_snapshot_files, {limits.files}")
+            listed = msgspec.json.decode(archive.read(MANIFEST_FILE), type=Offer)
+            check_sizes("The snapshot", {name: size for name, (_, _, size) in listed.items()}, limits)
+            files = {name: Entry(digest, executable) for name, (digest, executable, _) in sorted(listed.items())}
+            _check_manifest(files)
+            sizes = {digest: size for digest, _, size in listed.values()}
+            if strays := members.items() - sizes.items():
+                raise InvalidError(f"The manifest lists no file like {min(strays)[0]!r:.80}")
+            contents = {digest: archive.read(digest) for digest in members}
+    except (*UNREADABLE, KeyError, msgspec.DecodeError) as error:
+        raise InvalidError(f"The upload is not a zip with a {MANIFEST_FILE} that can be read: {error}") from None
+    if wrong := [digest for digest in contents if digest_of(contents[digest]) != digest]:
+        raise InvalidError(f"The file {wrong[0]} of the upload does not have that digest")
+    _each(lambda digest: storage.write(content_name(digest), [contents[digest]]), contents)
+    if lacking := _lacking(storage, sizes.keys() - contents.keys() - _digests_of(storage, base)):
+        return SnapshotReply(None, lacking)
+    return SnapshotReply(write_manifest(storage, files), [])
+
+
+def store(storage: Storage, files: Mapping[str, LocalFile]) -> str:
+    """For a process that has the storage itself. Return the snapshot's id."""
+    sources = {file.entry.digest: file for file in files.values()}
+    _each(lambda digest: storage.write(content_name(digest), [sources[digest].read()]), _lacking(storage, sources))
+    return write_manifest(storage, {name: files[name].entry for name in sorted(files)})
+
+
+def _check_manifest(files: Manifest) -> None:
+    """Its names become paths on every node."""
+    digests = [entry.digest for entry in files.values()]
+    if {*map(len, digests)} - {32} or not _DIGESTS.fullmatch("".join(digests)):
+        raise InvalidError("A digest in the manifest is not 32 hexadecimal digits")
+    folders = {name.rpartition("/")[0] for name in files}
+    for name in files:
+        if _BAD_NAME.search(f"/{name}/") or name.count("/") >= DEEPEST_PATH:
+            raise InvalidError(f"{name!r:.200} cannot be the path of a file in a snapshot")
+    for folder in folders:
+        while folder:
+            if folder in files:
+                raise InvalidError(f"The manifest has {folder!r:.200} both as a file and as a folder")
+            folder = folder.rpartition("/")[0]
+
+
+def _digests_of(storage: Storage, snapshot_id: str | None) -> set[str]:
+    with suppress(NotFoundError):
+        return {entry.digest for entry in read_manifest(storage, snapshot_id).values()} if snapshot_id else set()
+    return set()
+
+
+def _lacking(storage: Storage, digests: Iterable[str]) -> list[str]:
+    found = _each(lambda digest: storage.exists(content_name(digest)), asked := list(digests))
+    return [digest for digest, exists in zip(asked, found, strict=True) if not exists]
+
+
+def _each(action: Callable[[str], object], digests: Iterable[str]) -> list[object]:
+    with ThreadPoolExecutor(TRANSFERS) as pool:
+        return list(pool.map(action, digests))

@@ -1,0 +1,63 @@
+"""The snapshot that `rayflow run` makes of a DAG file's project or, with none, of its folder."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from rayflow.bundles import projects, uploads
+from rayflow.bundles.folders import list_folders
+from rayflow.bundles.limits import limits_of
+from rayflow.bundles.loading import FOLDERS
+from rayflow.bundles.project_index import ProjectIndex
+from rayflow.bundles.projects import LocalFile, ProjectChoice
+from rayflow.bundles.snapshots import SnapshotWriter, materialize
+from rayflow.model.bundles import OPTIONS_FILE, PROJECT, BundleOptions
+from rayflow.model.errors import InvalidError
+from rayflow.settings import Settings
+from rayflow.storage.files import Storage
+
+
+class ShippedFile(NamedTuple):
+    snapshot_id: str
+    # A copy of the snapshot, and the file's path in it.
+    root: Path
+    file: str
+
+
+def ship_file(own: Settings, throwaway: Settings, file: Path, choice: ProjectChoice) -> ShippedFile:
+    """The throwaway installation's DAG folder is the user's own if the file is in that, and otherwise the file's."""
+    storage, folder = Storage(throwaway.storage_url), throwaway.bundle_folders["dags"]
+    is_dag_folder = folder == own.bundle_folders["dags"]
+    if root := projects.find_project(file.parent, choice):
+        snapshot_id, name = _ship_project(
+            own, storage, root.resolve(), file, folder.resolve() if is_dag_folder else None
+        )
+    else:
+        listing, name = list_folders(throwaway), f"dags/{file.relative_to(folder)}"
+        snapshot = SnapshotWriter(storage, BundleOptions(working_folder="" if is_dag_folder else "dags")).write(listing)
+        if name not in snapshot.files:
+            raise InvalidError("\n".join([f"{name} cannot be shipped to workers.", *listing.left_out.values()]))
+        snapshot_id = snapshot.id
+    return ShippedFile(snapshot_id, materialize(storage, snapshot_id, throwaway.home / "parsing"), name)
+
+
+def _ship_project(
+    settings: Settings, storage: Storage, root: Path, file: Path, dag_folder: Path | None
+) -> tuple[str, str]:
+    file = file.parent.resolve() / file.name
+    if not file.is_relative_to(root):
+        raise InvalidError(f"{file} is not in the project {root}")
+    files = projects.list_project(settings, root, limits_of(settings), ProjectIndex())
+    # Whatever the ignore files say, since it was named.
+    files[name := projects.snapshot_name(file, root)] = LocalFile.of(file)
+    known = projects.own_import_folders(root)
+    if dag_folder and dag_folder != root and dag_folder.is_relative_to(root):
+        # They come last on the server too, where a file that is named like a package does not hide it.
+        late = [dag_folder, *(dag_folder.parent / name for name in FOLDERS[1:])]
+        first = projects.import_folders(root, root, [folder for folder in known if folder not in late])
+    else:
+        late, first = [], projects.import_folders(root, file.parent, known)
+    first_names, late_names = (tuple(projects.snapshot_name(one, root) for one in some) for some in (first, late))
+    files[OPTIONS_FILE] = LocalFile.of(msgspec.json.encode(BundleOptions(None, PROJECT, first_names, late_names)))
+    return uploads.store(storage, files), name

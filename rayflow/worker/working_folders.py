@@ -1,0 +1,108 @@
+"""Each attempt's own working folder.
+
+A worker keeps a copy of a snapshot under a path that stays the same, since its runners have loaded code from there. An
+attempt's fork moves the copy to a path of its own and leaves a link behind. When it has ended, the worker moves the
+copy back and undoes whatever was done to it. Proved attempts touch no files, so none of this happens for them.
+"""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rayflow.bundles.checkouts import Checkout, Checkouts, remove_path
+from rayflow.bundles.contents import ContentCache
+from rayflow.bundles.layout import read_options
+from rayflow.model.work import Assignment
+from rayflow.storage.files import Storage
+from rayflow.worker.folders import HostFolder, NodeFolder
+
+MOST_NAMED = 10
+
+
+def describe_removal(written: list[str]) -> str:
+    others = f" and {len(written) - MOST_NAMED} more" * (len(written) > MOST_NAMED)
+    return f"Removed with the working folder: {', '.join(written[:MOST_NAMED])}{others}. Returned paths are kept.\n"
+
+
+def move_to_attempt(root: Path, folder: HostFolder, attempt_id: int) -> None:
+    root.symlink_to(root.rename(folder.attempts / str(attempt_id)))
+
+
+class WorkingFolders:
+    def __init__(self, node: NodeFolder, folder: HostFolder, storage: Storage, extra_files: Path | None) -> None:
+        """`extra_files` is the `working_dir` of its `runtime_env`, whose files each working folder gets too."""
+        self._node, self._folder, self._extra_files = node, folder, extra_files
+        self._contents = ContentCache(storage, node.contents)
+        self._checkouts = Checkouts(folder.checkouts, self._contents)
+        self._root: Path | None = None
+        folder.attempts.mkdir(exist_ok=True)
+
+    def prepare(self, assignment: Assignment) -> Path:
+        """Return the root of its copy of the snapshot."""
+        snapshot_id, order = assignment.run.snapshot_id, assignment.orders[0]
+        if order.rank:
+            return self._join_gang(snapshot_id, order.attempt_id - order.rank.rank)
+        if self._root is None or self._root.name != snapshot_id:
+            self._root = None
+            self._root = self._with_extra_files(self._checkouts.get(snapshot_id).path)
+        return self._root
+
+    def reset(self) -> list[str]:
+        """To be called once code that may have written has ended. Return what it had, by paths from its folder."""
+        if (root := self._root) is None:
+            return []
+        self._root = None
+        for moved in self._folder.attempts.iterdir():
+            with suppress(OSError):  # Then the copy is made anew.
+                remove_path(root)
+                moved.rename(root)
+            remove_path(moved)
+        if not (written := [name for name in self._checkouts.reset(root.name) if not name.endswith("__pycache__/")]):
+            return []
+        written = [name.removeprefix(f"{read_options(root).working_folder}/") for name in written]
+        return [name for name in written if not (self._extra_files and (self._extra_files / name).exists())]
+
+    def _with_extra_files(self, root: Path) -> Path:
+        if self._extra_files:
+            shutil.copytree(self._extra_files, root / read_options(root).working_folder, dirs_exist_ok=True)
+        return root
+
+    def _join_gang(self, snapshot_id: str, lead_id: int) -> Path:
+        """As under `torchrun`, a node's ranks share a folder, in which one of them often prepares for the others."""
+        shared = self._node.gangs / str(lead_id)
+        with _locked(self._node.gangs):
+            shared.mkdir(exist_ok=True)
+            self._folder.gang.write_text(shared.name)
+        with _locked(shared):
+            if not (shared / snapshot_id).exists():
+                remove_path(shared / "draft")
+                checkout = Checkout(shared / "draft", self._contents)
+                checkout.switch(self._contents.manifest(snapshot_id))
+                self._with_extra_files(checkout.path)
+                checkout.move(shared / snapshot_id)
+        return shared / snapshot_id
+
+
+def remove_ended_gangs(node: NodeFolder) -> None:
+    """Those none of whose workers is left on the node."""
+    with _locked(node.gangs):
+        if ended := {path.name for path in node.gangs.iterdir()}:
+            for worker in node.all_hosts():
+                with suppress(FileNotFoundError):
+                    ended.discard(worker.gang.read_text())
+        for name in ended:
+            with suppress(OSError):
+                remove_path(node.gangs / name)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
