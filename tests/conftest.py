@@ -5,6 +5,7 @@ import pytest
 from rayflow.store.database import Database
 from tests.postgres import find_programs, throwaway_postgres
 
+pytest.register_assert_rewrite("tests.project_cases")
 pytest_plugins = ["tests.dag_fixtures"]
 # They need an environment of their own, which `make test-providers` builds.
 collect_ignore = ["providers"]

@@ -5,6 +5,7 @@ import pytest
 
 from tests.deployment import Deployment
 from tests.postgres import find_programs
+from tests.projects import WITH_INSTALLED
 
 CONFORMANCE = Path(__file__).parents[1] / "conformance"
 # Short enough for tests to wait them out.
@@ -29,7 +30,9 @@ def rayflow(request, tmp_path_factory):
     url = request.getfixturevalue("postgres").new_database() if find_programs() else None
     folder = tmp_path_factory.mktemp(request.param)
     shutil.copytree(CONFORMANCE / "dags", folder / "dags")
-    with Deployment(folder, core__executor=request.param, database__sql_alchemy_conn=url, **SETTINGS) as deployment:
+    deployment = Deployment(folder, core__executor=request.param, database__sql_alchemy_conn=url, **SETTINGS)
+    deployment.environ |= WITH_INSTALLED
+    with deployment:
         deployment.require_ray = lambda: request.param == "RayExecutor" or pytest.skip("It is about Ray")
         yield deployment
     assert "Traceback" not in deployment.output()

@@ -45,6 +45,7 @@ UNFIT = {
         STAGE = Variable.get("library_stage", "unset")
         def probe(): return STAGE
     """,
+    "with_folder": "def probe(folder=os.getcwd()): return folder == os.getcwd() and 'same'",
     "with_start": "START = time.time()\ndef probe(): return START",
     "with_seed": """
         import random
@@ -57,6 +58,7 @@ UNFIT = {
         numpy.random.seed(1)
         def probe(): return numpy.random.rand() == numpy.random.RandomState(1).rand() and "same"
     """,
+    "with_local_settings": "FOUND = os.path.exists('dags')\ndef probe(): return FOUND and 'same'",
     "with_context": "TASK = os.environ.get('AIRFLOW_CTX_TASK_ID')\ndef probe(): return TASK == 'use' and 'same'",
 }
 # Those whose probe must differ from one attempt to the next. The others' must give "same".

@@ -13,7 +13,13 @@ DRAWS = (
     "opentelemetry.context",  # The names of its context's keys.
     "transformers.utils.hub",  # The id in its user agent.
 )
-ASKS_FOR_ITS_FOLDER: tuple[str, ...] = ()
+ASKS_FOR_ITS_FOLDER = (
+    "multiprocess.process",  # To find a main script that was named by a relative path.
+    "rich",  # To find the files of a traceback.
+    "torch._dynamo.config",  # Where the compiler's debugging output goes.
+    "torch._inductor.config",  # Where it looks for a toolkit that was not named.
+    "transformers.utils.auto_docstring",  # Where its own developers have its source.
+)
 # filelock tries out hard links in a folder that it removes.
 MAKES_TEMPORARY_FILES = (*_NUMERICAL, "filelock")
 

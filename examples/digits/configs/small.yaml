@@ -1,0 +1,3 @@
+hidden_units: 32
+epochs: 60
+learning_rate: 0.003

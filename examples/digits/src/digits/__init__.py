@@ -1,0 +1,1 @@
+"""A classifier of the handwritten digits that come with scikit-learn."""

@@ -1,0 +1,1 @@
+"""Stands for the main branch of a project, as a server has it installed."""
