@@ -4,10 +4,10 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import chart, everyday, flat, large_cluster, pages, peers, shapes, soak, waits
+from benchmarks import chart, everyday, flat, large_cluster, pages, peers, projects, shapes, soak, waits
 from tests.postgres import throwaway_postgres
 
-PARTS = ("shapes", "flat", "everyday", "waits", "pages", "cluster", "soak")
+PARTS = ("shapes", "flat", "everyday", "projects", "waits", "pages", "cluster", "soak")
 
 
 def main():
@@ -33,6 +33,8 @@ def main():
             flat.run(folder / "flat", postgres, options.repeats)
         if "everyday" in parts:
             rates |= everyday.run(folder, postgres, programs.get("airflow"))
+        if "projects" in parts:
+            projects.run(folder / "projects", postgres)
         if "waits" in parts:
             waits.run(folder / "waits", postgres)
         if "pages" in parts:

@@ -63,7 +63,7 @@ LAB_SCRIPT = """
 
     with DAG("lab") as made:
         trials = trial.expand(number=[2, 3, 4])
-        trials >> [code(), BashOperator(task_id="shell", bash_command="python -m tools.prepare".replace("python", sys.executable))]
+        trials >> [code(), BashOperator(task_id="shell", bash_command=f"{sys.executable} -m tools.prepare")]
         look.partial(trials=trials).expand(as_text=[False, True])
         secret()
         task(lambda: print(os.environ["LAB_KEY"]), task_id="glue")()
@@ -170,3 +170,31 @@ def test_the_example_runs_by_itself_and_submitted(rayflow, tmp_path):
     assert {path.name: path.read_bytes() for path in best.iterdir()}.keys() == {"config.json", "weights.pickle"}
     assert (best / "config.json").read_bytes() == before["outputs/model/config.json"]
     assert project.contents() == before
+
+
+@pytest.mark.slow
+def test_ray_work_that_a_task_starts_has_the_project_too(rayflow, tmp_path):
+    if rayflow.environ["RAYFLOW__CORE__EXECUTOR"] == "LocalExecutor":
+        pytest.skip("It is about Ray")
+    facts = Project(tmp_path / "project", LAB).script(
+        rayflow,
+        """
+        @task
+        def spread(_):
+            import ray
+
+            @ray.remote
+            def piece():
+                import lab.model
+                from company import installed_only, shared
+                Path("mark").touch(exist_ok=False)
+                return [lab.model.BRANCH, lab.model.CONFIG, shared.BRANCH, installed_only.BRANCH]
+
+            return ray.get(piece.remote())
+
+        with DAG("spreading") as made:
+            spread.expand(_=[0, 0])
+        show(pieces=Client().submit(made).result("spread"))
+        """,
+    )
+    assert facts["pieces"] == [["mine", "size: 1", "mine", "installed"]] * 2

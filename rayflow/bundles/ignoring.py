@@ -15,6 +15,7 @@ from rayflow.model.errors import InvalidError
 Syntax = Literal["glob", "regexp", "either", "git"]
 # Airflow 2 reads expressions and Airflow 3 globs. As a glob, a line with one of these would match no Python file.
 _ONLY_AN_EXPRESSION = re.compile(r"^\^|\$$|\\[.dw/]|\||\.\+|\.\*[\w(-]|^\.\*/.|[/_)-]\.\*")
+_END = "\x01"
 # Whether a path is ignored, or None when the file says nothing about it.
 Verdict = Callable[[str], bool | None]
 
@@ -71,8 +72,23 @@ def _below(prefix: str, verdict: Verdict, path: str) -> bool | None:
 
 
 def _globs(lines: list[str]) -> Verdict:
-    spec = GitIgnoreSpec.from_lines(lines)
-    return lambda path: spec.check_file(path).include
+    """The last line that matches decides, as in git.
+
+    pathspec would also let a line match all that is below a folder, and then rank lines in a way of its own, which
+    gets `*` followed by `!*/` wrong. A mark at the end of both the line and the path makes it match that path alone.
+    """
+    rules = []
+    for line in (re.sub(r"(?<!\\) +$", "", line) for line in reversed(lines)):
+        glob = re.sub(r"/\*\*$", "/**/*", line.removesuffix("/"))
+        if glob.lstrip("!"):
+            rules += [(one, line.endswith("/")) for one in GitIgnoreSpec.from_lines([glob + _END]).patterns]
+
+    def verdict(path: str) -> bool | None:
+        is_folder, marked = path.endswith("/"), path.removesuffix("/") + _END
+        matching = (one for one, needs_folder in rules if is_folder >= needs_folder and one.match_file(marked))
+        return next((one.include for one in matching), None)
+
+    return verdict
 
 
 def _expressions(lines: list[str]) -> Verdict:

@@ -3,6 +3,7 @@ import re
 import httpx
 import pytest
 
+from rayflow.bundles.archives import zipped
 from rayflow.model.tokens import attempt_token
 from rayflow.server import execution
 from rayflow.store.installation import get_installation
@@ -156,3 +157,16 @@ def test_token_of_an_attempt_opens_only_its_own_state_store(site, stranger, key)
         return stranger.post("/execution/get_state", json={"owner": owner, "key": "k"}, headers=headers).status_code
 
     assert [status(run=row, task_id="a"), status(run=row, task_id="b"), status(run=0, task_id="a")] == [200, 403, 403]
+
+
+def test_another_users_bundle_is_replaced_only_on_purpose(site, stranger):
+    one, two = (user(site, name, "operator", True) for name in ("uploader", "rival"))
+
+    def upload(headers, **query):
+        return stranger.put("/api/v2/bundles/team", content=zipped({"a.py": b""}), headers=headers, params=query)
+
+    replies = [upload(one), upload(one), upload(two), upload(two, replace=True), upload(one)]
+    assert [reply.status_code for reply in replies] == [200, 200, 409, 200, 409]
+    assert "was uploaded by uploader" in replies[2].text
+    last = site.get("/eventLogs", event="put_bundle")["event_logs"][-1]
+    assert last["owner"] == "rival" and '"replaced_user": "uploader"' in last["extra"]

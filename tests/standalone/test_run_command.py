@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from tests.deployment import environment
+from tests.projects import Project
 
 SOURCE = """
 from rayflow import DAG, Variable, task
@@ -47,3 +48,25 @@ def test_it_says_what_is_wrong_with_the_file_or_the_id(rayflow, tmp_path):
     (tmp_path / "words.py").write_text("GREETING = ")
     status, output = rayflow("run", "pipeline.py", "good")
     assert (status, "words.py" in output, "SyntaxError" in output) == (1, True, True), output
+
+
+def test_it_ships_the_files_project_whose_modules_come_first(rayflow, tmp_path):
+    source = """
+        import subprocess, sys
+        import yaml
+        from rayflow import DAG, task
+
+        def train():
+            open("trained", "w").close()
+            subprocess.run([sys.executable, "-m", "yaml"])
+            print(yaml.WHOSE, open("configs/small.txt").read())
+
+        with DAG("project"):
+            task(train)()
+    """
+    files = {"src/yaml/__init__.py": "WHOSE = 'mine'", "src/yaml/__main__.py": "print('main')", "dags/train.py": source}
+    project = Project(tmp_path / "project", files | {"configs/small.txt": "small"})
+    before = project.contents()
+    status, output = rayflow("run", "project/dags/train.py")
+    assert (status, "train | main" in output, "train | mine small" in output) == (0, True, True), output
+    assert project.contents() == before

@@ -19,6 +19,8 @@ from ray.remote_function import RemoteFunction
 from ray.runtime_context import RuntimeContext
 
 from rayflow.executors.ray import lending
+from rayflow.executors.ray.project import with_project
+from rayflow.sdk.runtime import task_runtime
 
 log = logging.getLogger("rayflow.task")
 
@@ -70,12 +72,13 @@ def _joining(init: Callable[..., Any], spec: DriverSpec) -> Callable[..., Any]:
             if own_hook := environment.get("worker_process_setup_hook"):
                 raise ValueError(f"A task that lends its GPUs cannot have a worker_process_setup_hook: {own_hook!r}")
             environment["worker_process_setup_hook"] = lending.HOOK
+        environment = with_project(environment | {"env_vars": variables}, task_runtime())
         defaults = {"logging_level": logging.WARNING, "namespace": spec.namespace, "ignore_reinit_error": True}
         # Several nodes can share a machine, and Ray would take any of them.
         find_node_ids, services.find_node_ids = services.find_node_ids, lambda: {spec.node_id}
         on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
-            return init(spec.address, **defaults | options, runtime_env=environment | {"env_vars": variables})
+            return init(spec.address, **defaults | options, runtime_env=environment)
         finally:
             services.find_node_ids = find_node_ids
             # Ray's own handler would end the attempt without its `on_kill`.
@@ -95,7 +98,7 @@ def _shipping_code(submit: Callable[..., Any], own_modules: Mapping[str, ModuleT
 
 
 def _pickle_by_value(own_modules: Mapping[str, ModuleType]) -> None:
-    """Ray's workers cannot import the snapshot's modules."""
+    """Ray's workers cannot import a DAG folder's modules, or any DAG file."""
     for name, module in own_modules.items():
         if sys.modules.get(name) is module:
             ray.cloudpickle.register_pickle_by_value(module)
