@@ -53,7 +53,30 @@ def test_it_leaves_out_what_git_does(project):
     assert names(project) == set(seen_by_git) >= {"wanted.log", "anchored.txt", "data/kept.csv", "c", "local.txt"}
 
 
-PATTERNS = ["*", "*/", "a", "a/", "/a", "b/", "a/b", "a/*", "a/**", "a/**/", "**/b", "**/a/b", "a/**/c", "*.c", "/*.c", "c", "b/c", "/*", "**", "[ab]", "a/*/", "a/b/"]
+PATTERNS = [
+    "*",
+    "*/",
+    "a",
+    "a/",
+    "/a",
+    "b/",
+    "a/b",
+    "a/*",
+    "a/**",
+    "a/**/",
+    "**/b",
+    "**/a/b",
+    "a/**/c",
+    "*.c",
+    "/*.c",
+    "c",
+    "b/c",
+    "/*",
+    "**",
+    "[ab]",
+    "a/*/",
+    "a/b/",
+]
 TREE = ["c", "x.c", "a/c", "a/x.c", "a/b/c", "a/b/x.c", "a/a/b/c", "b/c", "b/a", "b/b/x.c"]
 
 
