@@ -62,6 +62,8 @@ if TYPE_CHECKING:
     from rayflow.sdk.context import get_current_context as get_current_context
     from rayflow.sdk.dag import DAG as DAG
     from rayflow.sdk.dag import dag as dag
+    from rayflow.sdk.data import Dir as Dir
+    from rayflow.sdk.data import File as File
     from rayflow.sdk.deadlines import Callback as Callback
     from rayflow.sdk.deadlines import DeadlineAlert as DeadlineAlert
     from rayflow.sdk.deadlines import DeadlineReference as DeadlineReference
@@ -131,6 +133,7 @@ _NAMES_BY_MODULE = {
     "sdk.connections": "BaseHook Connection",
     "sdk.context": "Context get_current_context",
     "sdk.dag": "DAG dag",
+    "sdk.data": "Dir File",
     "sdk.deadlines": "Callback DeadlineAlert DeadlineReference",
     "sdk.edges": "Label chain chain_linear cross_downstream",
     "sdk.exceptions": """

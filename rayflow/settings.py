@@ -66,6 +66,8 @@ class Core(Struct, frozen=True):
     fernet_key: str | None = None
     # An fsspec URL. Unset: the folder named storage in the home.
     storage: str | None = None
+    # On each machine, for the files that its tasks have fetched.
+    file_cache_mib: Count = 20_480
     execution_api_server_url: str | None = None
 
     def __post_init__(self) -> None:

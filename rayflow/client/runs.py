@@ -1,6 +1,5 @@
 """A run, as the Python client holds it."""
 
-import io
 import sys
 import tempfile
 import threading
@@ -9,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import IO, Any, Self, cast
+from typing import IO, Any, Self
 
 from rayflow.bundles.archives import extract
 from rayflow.bundles.loading import CodeScope
@@ -22,6 +21,7 @@ from rayflow.model.errors import NotFoundError
 from rayflow.model.states import FINISHED, LIVE, RunState, TaskState
 from rayflow.sdk.values import decode
 from rayflow.storage.files import Storage
+from rayflow.storage.packs import stream_of
 
 REFRESH_SECONDS = 0.25
 # A run outlives a restart of the server, so a wait for it does too.
@@ -63,7 +63,7 @@ class Run:
         return self
 
     def result(self, task_id: str, key: str = RETURN_KEY, *, timeout: float | None = None) -> Any:
-        """The task's value, once the run has ended. For a mapped task, a list."""
+        """The task's value, once the run has ended. For a mapped task, a list. Its files are copied to this machine."""
         state = self._await_end(timeout, None)
         path = self._path("taskInstances", task_id, "values")
         stored = self._client.request(rest.StoredValues, "GET", path, query={"key": key})
@@ -177,25 +177,20 @@ class Run:
                 yield
 
 
-class _Download(io.RawIOBase):
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._rest = chunks, memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or memoryview(next(self._chunks, b""))
-        size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
-        return size
-
-
 class _ServersValues(Storage):
-    """Big values, read through the API."""
+    """Big values and the parts of stored files, read through the API."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
 
     def open(self, name: str) -> IO[bytes]:
-        return cast(IO[bytes], io.BufferedReader(_Download(self._client.chunks(path_of(*name.split("/"))))))
+        return stream_of(self._chunks(name))
+
+    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
+        return b"".join(self._chunks(name))[start:end]
+
+    def local_path(self, name: str) -> None:
+        return None
+
+    def _chunks(self, name: str) -> Iterator[bytes]:
+        return self._client.chunks(path_of(*name.split("/")))

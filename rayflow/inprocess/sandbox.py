@@ -92,6 +92,9 @@ class Sandbox(TaskRequests):
     def scratch_folder(self) -> Path:
         return Path(self.storage.url)
 
+    def cache_folder(self) -> Path:
+        return Path(self.storage.url, "files")
+
     def show_progress(self) -> None:
         """Nothing watches for it."""
 

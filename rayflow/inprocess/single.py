@@ -84,5 +84,7 @@ class _Overlay(Storage):
         super().__init__(url)
         self._below = below
 
-    def open(self, name: str) -> Any:
-        return self._below.open(name) if name.startswith("values/") and not self.exists(name) else super().open(name)
+    def _resolve(self, name: str) -> tuple[Any, str]:
+        filesystem, path = super()._resolve(name)
+        is_below = name.startswith("values/") and not filesystem.exists(path) and self._below.exists(name)
+        return self._below._resolve(name) if is_below else (filesystem, path)

@@ -10,7 +10,7 @@ import msgspec
 
 from rayflow.bundles.snapshots import Manifest
 from rayflow.model.errors import ConflictError
-from rayflow.model.tags import STORED_NAME
+from rayflow.model.tags import STORED_FILE, STORED_NAME
 from rayflow.operations.vault import Vault
 from rayflow.settings import Settings
 from rayflow.storage.files import Storage
@@ -63,11 +63,16 @@ class Sweeper:
         in_use = self._values_in_use(entries if self._busy_since else entries.keys() - expired.keys())
         return [
             self._remove("cache", expired, ()),
-            self._remove("values", self._storage.files_under("values"), in_use),
+            self._values(in_use),
             self._by_owner("logs", _LOG, "attempt"),
             self._by_owner("checkpoints", _CHECKPOINT, "dag_run"),
             *self._code(),
         ]
+
+    def _values(self, in_use: set[str]) -> Swept:
+        files = self._storage.files_under("values")
+        kept = (name for name in files if (found := STORED_FILE.fullmatch(name)) and found[1] in in_use)
+        return self._remove("values", files, kept)
 
     def _values_in_use(self, cache_entries: Iterable[str]) -> set[str]:
         with self._database.read() as conn:

@@ -22,12 +22,17 @@ Names = tuple[str, str, str, int]
 
 def as_json(storage: Storage, text: str) -> str:
     """With JSON that was too long for the database fetched. What only Python can read stays tagged."""
+    text = whole_text(storage, text)
+    return json.dumps(json.loads(text, object_hook=unescaped)) if f'"{TAG}":"dict"' in text else text
+
+
+def whole_text(storage: Storage, text: str) -> str:
     if text.startswith(f'{{"{TAG}":"stored_json"') and (name := STORED_NAME.search(text)):
         try:
-            text = storage.read(name[0]).decode()
+            return storage.read(name[0]).decode()
         except FileNotFoundError:
             raise NotFoundError(f"The value's file {name[0]} is gone from storage") from None
-    return json.dumps(json.loads(text, object_hook=unescaped)) if f'"{TAG}":"dict"' in text else text
+    return text
 
 
 def put(conn: Connection, names: Names, key: str, value: Any, *, is_new: bool) -> None:

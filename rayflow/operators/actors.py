@@ -14,6 +14,7 @@ from rayflow.operators.decorators import DecoratedOperator, TaskFunction
 from rayflow.sdk.context import Context
 from rayflow.sdk.copying import own_copy
 from rayflow.sdk.expansion import GroupArgument
+from rayflow.sdk.files.inboxes import building_instance
 from rayflow.sdk.requests import seconds
 from rayflow.sdk.templating import Renderer, has_markers, strings_in
 from rayflow.sdk.values import encode_whole
@@ -74,8 +75,9 @@ class Actor:
         source = self._of.cls, self._source(task, context)
         if self._key not in _loaded or _loaded[self._key][0] != source:
             _loaded.pop(self._key, None)  # First, so that two models are never in memory together.
-            args, kwargs = self._rendered(task, context)
-            _loaded[self._key] = source, self._of.cls(*args, **kwargs)
+            with building_instance(self._key):
+                args, kwargs = self._rendered(task, context)
+                _loaded[self._key] = source, self._of.cls(*args, **kwargs)
         return _loaded[self._key][1]
 
     def _source(self, task: "ActorMethod", context: Context) -> object:

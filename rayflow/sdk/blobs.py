@@ -7,8 +7,9 @@ import struct
 import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from importlib import import_module
 from typing import IO, Any
 
@@ -19,14 +20,21 @@ COUNT = struct.Struct("<Q")
 SMALLEST_BUFFER = 64 * 1024
 LARGE_PAGE = 2**21
 
+_files: ContextVar[Sequence[Any]] = ContextVar("files")
+
 
 class Pickled:
-    def __init__(self, value: Any, leave_out: Callable[[Any], bool] | None = None) -> None:
-        """`leave_out` is asked about each object but plain data, for a pickle that will be hashed and never read."""
-        stream, self._buffers = io.BytesIO(), list[memoryview]()
+    def __init__(
+        self, value: Any, leave_out: Callable[[Any], bool] | None = None, as_file: Callable[[Any], Any] | None = None
+    ) -> None:
+        """Both are asked about each object but plain data. `leave_out` is for a pickle that is hashed and never read.
+
+        What `as_file` gives for an object goes into `files`, and the pickle holds only its position there.
+        """
+        stream, self._buffers, self.files = io.BytesIO(), list[memoryview](), list[Any]()
         try:
             pickler = _Pickler(stream, protocol=5, buffer_callback=self._keep_apart)
-            pickler.leave_out = leave_out
+            pickler.leave_out, pickler.as_file, pickler.files = leave_out, as_file, self.files
             pickler.dump(value)
         except (TypeError, pickle.PicklingError) as error:
             raise TypeError(f"A value of type {type(value).__name__} cannot be stored: {error}") from None
@@ -45,11 +53,15 @@ class Pickled:
         return [sizes, *self._parts]
 
 
-def unpickle(file: IO[bytes]) -> Any:
+def unpickle(file: IO[bytes], files: Sequence[Any] = ()) -> Any:
     (count,) = COUNT.unpack(file.read(COUNT.size))
     sizes = [size for (size,) in COUNT.iter_unpack(file.read(count * COUNT.size))]
     stream, *buffers = (_read_exactly(file, size) for size in sizes)
-    return pickle.loads(stream, buffers=buffers)
+    token = _files.set(files)
+    try:
+        return pickle.loads(stream, buffers=buffers)
+    finally:
+        _files.reset(token)
 
 
 def new_name() -> str:
@@ -85,10 +97,15 @@ def _read_exactly(file: IO[bytes], size: int) -> memoryview:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     leave_out: Callable[[Any], bool] | None = None
+    as_file: Callable[[Any], Any] | None = None
+    files: list[Any]
 
     def reducer_override(self, value: Any) -> Any:
         if self.leave_out and self.leave_out(value):
             return object, ()
+        if self.as_file and (file := self.as_file(value)):
+            self.files.append(file)
+            return _file, (len(self.files) - 1,)
         numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
         if numpy and type(value) is numpy.ndarray and not (value.flags.writeable and value.flags.forc):
             # Pickle would keep it read-only, or copy it into the stream.
@@ -100,6 +117,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # Of any other tensor. PyTorch's own way to load it insists on the writer's device.
             return _tensor_storage, value.__reduce__()[1]
         return super().reducer_override(value)
+
+
+def _file(position: int) -> Any:
+    return _files.get()[position]
 
 
 def _is_dense(tensor: Any, torch: Any) -> bool:

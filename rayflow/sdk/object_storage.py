@@ -38,6 +38,16 @@ def storage_options(protocol: str, connection: Connection) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value} | dict(extra.get("storage_options", {}))
 
 
+def connection_options(protocol: str, conn_id: str) -> dict[str, Any]:
+    try:
+        return storage_options(protocol, Connection.get(conn_id))
+    except AirflowNotFoundException:
+        # As with Airflow's hooks, a default connection that nobody made means the machine's own credentials.
+        if not conn_id.endswith("_default"):
+            raise
+        return {}
+
+
 class ObjectStoragePath(ProxyUPath):
     """The connection is looked up only when the store is reached, and a path passed to another task names it only."""
 
@@ -64,13 +74,7 @@ class ObjectStoragePath(ProxyUPath):
 
     def _connect(self) -> None:
         if self.conn_id and not self._is_connected:
-            try:
-                options = storage_options(self.protocol, Connection.get(self.conn_id))
-            except AirflowNotFoundException:
-                # As with Airflow's hooks, a default connection that nobody made means the machine's own credentials.
-                if not self.conn_id.endswith("_default"):
-                    raise
-                options = {}
+            options = connection_options(self.protocol, self.conn_id)
             self.__wrapped__, self._is_connected = UPath(str(self), **options | self._options), True
 
     @property

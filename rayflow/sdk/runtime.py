@@ -54,6 +54,9 @@ class TaskRuntime(Runtime, Protocol):
     def scratch_folder(self) -> Path:
         """On the local disk, and removed when the attempt ends."""
 
+    def cache_folder(self) -> Path:
+        """On the local disk, and shared by the machine's attempts. It may not exist yet."""
+
     def show_progress(self) -> None: ...
 
     def log_metric(self, metric: Metric) -> None:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote
@@ -197,21 +198,23 @@ class TaskInstance(LoggingMixin):
         # For None, Airflow 2 takes whichever value was pushed last.
         key = key or ("" if self.dag_run.dag.airflow_version == 2 and not include_prior_dates else RETURN_KEY)
         where = {"dag_id": dag_id, "run_id": run_id, "prior": include_prior_dates}
+        # After `dag.test()` its runtime is no longer the current one.
+        read = partial(decode, storage=getattr(self.dag_run.runtime, "storage", None))
         if map_indexes is None:
             map_indexes = UNMAPPED if is_airflow_3 else NOTSET
         if task_ids is None and map_indexes is NOTSET and key in self.pushed:
-            return decode(self.pushed[key].data)
+            return read(self.pushed[key].data)
         if task_ids is None and (is_airflow_3 or include_prior_dates):
             task_ids = self.task_id
         if task_ids is None or isinstance(task_ids, str):
             if isinstance(map_indexes, int):
                 text = self.fetch(task_ids, key, map_indexes, **where).get(map_indexes)
-                return default if text is None else decode(text)
+                return default if text is None else read(text)
             if map_indexes is NOTSET:
                 values = [*(texts := self.fetch(task_ids, key, None, **where)).values()]
                 if task_ids is None or UNMAPPED in texts or not values:
-                    return decode(values[0]) if values else default
-                return [decode(text) for text in values]
+                    return read(values[0]) if values else default
+                return [read(text) for text in values]
 
         indexes = [map_indexes] if isinstance(map_indexes, int) else [] if map_indexes is NOTSET else [*map_indexes]
         found: list[str | None] = []
@@ -220,7 +223,7 @@ class TaskInstance(LoggingMixin):
             found += [texts.get(index) for index in indexes or texts or [UNMAPPED]]
         # Airflow 3 holds a place for each value that is missing, and Airflow 2 leaves it out.
         keeps_places = self.dag_run.dag.airflow_version != 2
-        return [default if text is None else decode(text) for text in found if text is not None or keeps_places]
+        return [default if text is None else read(text) for text in found if text is not None or keeps_places]
 
     async def axcom_push(self, key: str, value: Any) -> None:
         self.xcom_push(key, value)

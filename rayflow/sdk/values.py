@@ -7,18 +7,24 @@ import json
 import math
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 from zoneinfo import ZoneInfo
 
-from rayflow.sdk.runtime import current_runtime
+from rayflow.model.tags import STORED_PATH, STORED_PATH_MARK, TAG
+from rayflow.sdk.runtime import current_runtime, task_runtime
 from rayflow.settings import settings
 from rayflow.storage.files import Storage
 
-TAG = "__rayflow__"
+if TYPE_CHECKING:
+    from rayflow.sdk.files.packing import Pack
+    from rayflow.storage.packs import StoredPath
+
 # Python refuses to convert much longer integers to and from decimal text.
 LONGEST_INT_BITS = 10_000
 # Anything bigger goes to storage.
@@ -33,20 +39,23 @@ PLAIN_KINDS = frozenset(
 has_built_objects = False
 
 _target: ContextVar[Storage | None] = ContextVar("storage", default=None)
+# While an attempt encodes a value: empty until its first path is met, and then with the pack for all of them.
+_packs: ContextVar[list["Pack"] | None] = ContextVar("packs", default=None)
 
 # Escaping everything but ASCII keeps NULs and lone surrogates, which Postgres refuses, out of the text.
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def encode(value: Any) -> str:
-    """During an attempt, whatever is big goes to storage, and the text refers to it."""
+    """During an attempt, whatever is big goes to storage, as do the attempt's files, and the text refers to it."""
     text = encode_whole(value, _storage())
     if len(text) <= LARGEST_TEXT or (storage := _storage()) is None:
         return text
     from rayflow.sdk import blobs
 
     storage.write(name := blobs.new_name(), [text.encode()])
-    return _dumps(_tagged("stored_json", name) | blobs.outline(value) | {"bytes": len(text)})
+    facts = {"bytes": len(text)} | ({"has_files": True} if STORED_PATH_MARK in text else {})
+    return _dumps(_tagged("stored_json", name) | blobs.outline(value) | facts)
 
 
 def encode_parts(whole: Mapping[str, Any], parts: Mapping[str, str]) -> str:
@@ -57,14 +66,19 @@ def encode_parts(whole: Mapping[str, Any], parts: Mapping[str, str]) -> str:
 
 
 def encode_whole(value: Any, storage: Storage | None = None) -> str:
-    token = _target.set(storage)
+    packs: list[Pack] = []
+    token, packs_token = _target.set(storage), _packs.set(packs if storage else None)
     try:
-        return _dumps(_flatten(value))
+        text = _dumps(_flatten(value))
     except RecursionError:
         # A value that contains itself has no JSON form.
-        return _dumps(_pickled(value))
+        text = _dumps(_pickled(value))
     finally:
         _target.reset(token)
+        _packs.reset(packs_token)
+    for pack in packs:
+        pack.write()
+    return text
 
 
 def decode(text: str, storage: Storage | None = None) -> Any:
@@ -107,10 +121,13 @@ class EncodedItems:
         flat = json.loads(text)
         if isinstance(flat, dict) and flat.get(TAG) == "stored_json":
             flat = json.loads(_source().read(flat["value"]))
-        if isinstance(flat, dict) and flat.get(TAG) == "tuple":
+        if isinstance(flat, dict) and flat.get(TAG) in ("tuple", "set", "frozenset"):
             flat = flat["value"]  # So that each instance loads only its own item.
-        if isinstance(flat, dict) and TAG in flat:
-            whole = _rebuild(flat)
+        if isinstance(flat, dict) and flat.get(TAG) == "dict":
+            self._items = [_tagged("tuple", pair) for pair in flat["value"]]
+        elif isinstance(flat, dict) and TAG in flat:
+            files = list(map(_Unfetched, flat.get("files", ())))
+            whole = _untag(flat | {"files": files}) if files else _rebuild(flat)
             self._items = [_flatten(item) for item in (whole.items() if isinstance(whole, dict) else _ordered(whole))]
         elif isinstance(flat, dict):
             self._items = [_tagged("tuple", list(pair)) for pair in flat.items()]
@@ -122,6 +139,13 @@ class EncodedItems:
 
     def __getitem__(self, index: int) -> Any:
         return _rebuild(self._items[index])
+
+
+class _Unfetched:
+    """Stands for a file while the pickled collection that it is in is split."""
+
+    def __init__(self, flat: dict[str, Any]) -> None:
+        self.flat = flat
 
 
 def _ordered(items: Any) -> Any:
@@ -150,7 +174,36 @@ def _flatten(value: Any) -> Any:
         return _tagged("dict", [[_flatten(key), _flatten(item)] for key, item in value.items()])
     if kind in (tuple, set, frozenset):
         return _tagged(kind.__name__, [_flatten(item) for item in _ordered(value)])
-    return _readable(value) or _pickled(value)
+    return _file(value) or _readable(value) or _pickled(value)
+
+
+def _file(value: Any) -> dict[str, Any] | None:
+    """For a `Path`, a `File` or a `Dir`. A subclass comes back as itself unless it has to be stored."""
+    if type(value) is _Unfetched:
+        return value.flat
+    if isinstance(value, Path):
+        found = _stored_if_own(value)
+        if not isinstance(found, Path):
+            return _tagged(STORED_PATH, found._asdict())
+        return _tagged("path", str(found)) if type(found) is type(Path()) else None
+    data = sys.modules.get("rayflow.sdk.data")
+    if data and isinstance(value, data.Data):
+        place = _file(value.local_path) if value.local_path else None
+        if (place and place[TAG] == STORED_PATH) or type(value) in (data.File, data.Dir):
+            facts = {"conn_id": value.conn_id} if value.conn_id else {}
+            return _tagged("dir" if value.is_folder else "file", place or _flatten(value.url)) | facts
+    return None
+
+
+def _stored_if_own(path: Path) -> "StoredPath | Path":
+    packs, storage = _packs.get(), _target.get()
+    if packs is None or storage is None:
+        return path
+    if not packs:
+        from rayflow.sdk.files.packing import Pack
+
+        packs.append(Pack(task_runtime(), storage))
+    return packs[0].add(path)
 
 
 def _readable(value: Any) -> dict[str, Any] | None:
@@ -187,24 +240,37 @@ def _is_importable(kind: type) -> bool:
 def _pickled(value: Any) -> dict[str, Any]:
     from rayflow.sdk import blobs
 
-    pickled = blobs.Pickled(value)
+    # Files stand beside the pickle, where those who may not unpickle can find them.
+    pickled = blobs.Pickled(value, as_file=_file)
+    facts = blobs.outline(value) | ({"files": pickled.files} if pickled.files else {})
     if pickled.size > LARGEST_PICKLE and (storage := _target.get()):
         storage.write(name := blobs.new_name(), pickled.chunks())
-        return _tagged("stored", name) | blobs.outline(value) | {"bytes": pickled.size}
-    return _tagged("pickle", base64.b64encode(b"".join(pickled.chunks())).decode()) | blobs.outline(value)
+        return _tagged("stored", name) | facts | {"bytes": pickled.size}
+    return _tagged("pickle", base64.b64encode(b"".join(pickled.chunks())).decode()) | facts
 
 
-def _unpickled(data: str) -> Any:
+def _unpickled(data: str, files: Sequence[Any] = ()) -> Any:
     from rayflow.sdk import blobs
 
-    return blobs.unpickle(io.BytesIO(base64.b64decode(data)))
+    return blobs.unpickle(io.BytesIO(base64.b64decode(data)), files)
 
 
-def _stored(name: str) -> Any:
+def _stored(name: str, files: Sequence[Any] = ()) -> Any:
     from rayflow.sdk import blobs
 
     with _source().open(name) as file:
-        return blobs.unpickle(file)
+        return blobs.unpickle(file, files)
+
+
+def _received(stored: dict[str, Any]) -> Path:
+    from rayflow.sdk.files.unpacking import receive
+    from rayflow.storage.packs import StoredPath
+
+    return receive(StoredPath(**stored), _source())
+
+
+def _data(kind: str, place: str | Path, conn_id: str | None = None) -> Any:
+    return pkgutil.resolve_name(f"rayflow.sdk.data:{kind}")(place, conn_id)
 
 
 def _pendulum(moment: str, zone: str) -> datetime:
@@ -221,7 +287,7 @@ def _dataclass(module: str, name: str, state: dict[str, Any]) -> Any:
     return instance
 
 
-_READERS: dict[str, Callable[[Any], Any]] = {
+_READERS: dict[str, Callable[..., Any]] = {
     "float": float,
     "dict": dict,
     "tuple": tuple,
@@ -239,6 +305,10 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "dataclass": lambda parts: _dataclass(*parts),
     "pickle": _unpickled,
     "stored": _stored,
+    "path": Path,
+    STORED_PATH: _received,
+    "file": partial(_data, "File"),
+    "dir": partial(_data, "Dir"),
     "stored_json": lambda name: decode(_source().read(name).decode()),
 }
 
@@ -248,7 +318,8 @@ def _untag(mapping: dict[str, Any]) -> Any:
     if TAG not in mapping:
         return mapping
     has_built_objects = has_built_objects or mapping[TAG] not in PLAIN_KINDS
-    return _READERS[mapping[TAG]](mapping["value"])
+    options = {name: mapping[name] for name in ("files", "conn_id") if name in mapping}
+    return _READERS[mapping[TAG]](mapping["value"], **options)
 
 
 def _rebuild(flat: Any) -> Any:

@@ -103,6 +103,16 @@ class Storage:
                 for start in range(0, len(chunk), PIECE_BYTES):
                     file.write(chunk[start : start + PIECE_BYTES])
 
+    def put(self, name: str, data: bytes | bytearray) -> None:
+        """Write to a remote store in one request. Not every store hides it meanwhile, so the name must be new."""
+        filesystem, path = self._resolve(name)
+        self._through_outages(lambda: filesystem.pipe_file(path, data))
+
+    def local_path(self, name: str) -> Path | None:
+        """Where the file is or would be, if the root is a folder."""
+        filesystem, path = self._resolve(name)
+        return Path(path) if "file" in filesystem.protocol else None
+
     def check(self) -> None:
         """Fail now, and not in every task."""
         try:
@@ -116,9 +126,9 @@ class Storage:
         filesystem, path = self._resolve(name)
         return cast(IO[bytes], self._through_outages(lambda: filesystem.open(path, "rb")))
 
-    def read(self, name: str) -> bytes:
+    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
         filesystem, path = self._resolve(name)
-        return cast(bytes, self._through_outages(lambda: filesystem.cat_file(path)))
+        return cast(bytes, self._through_outages(lambda: filesystem.cat_file(path, start=start, end=end)))
 
     def exists(self, name: str) -> bool:
         filesystem, path = self._resolve(name)

@@ -71,6 +71,7 @@ class NodeFolder:
     def __init__(self, config: NodeConfig, node_id: str) -> None:
         self.root = make_private(scratch_folder(config.name))
         self.contents = self.root / "contents"
+        self.files = self.root / "files"
         self.hosts = _hosts_folder(config, node_id)
         self.hosts.mkdir(exist_ok=True)
         self.checked = self.hosts.with_suffix(".checked")

@@ -101,6 +101,9 @@ class WorkerRuntime(ExecutionApi):
         self._folder.scratch.mkdir(exist_ok=True)
         return self._folder.scratch
 
+    def cache_folder(self) -> Path:
+        return self._node.files
+
     def is_draining(self) -> bool:
         return self._node.draining.exists()
 

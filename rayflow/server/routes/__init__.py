@@ -11,6 +11,7 @@ SUBJECTS = {
     "reruns": "/clear|^PATCH .*/dagRuns/|/dependencies",
     "usage": "/attempts|/metrics|/cluster|/usage",
     "results": "/values",
+    "files": "/taskInstances/.*/files",
     "changes": "/taskCounts|/changes",
     "instances": "/taskInstances",
     "logs": "/taskInstances/.*/(window|search|file)",

@@ -8,7 +8,7 @@ from fastapi.responses import StreamingResponse
 
 from rayflow.model import rest
 from rayflow.model.dag import RETURN_KEY
-from rayflow.model.tags import STORED_NAME
+from rayflow.model.tags import STORED_FILE
 from rayflow.operations.lookups import find_run, missing
 from rayflow.operations.specs import SpecReader
 from rayflow.server.services import Context
@@ -33,9 +33,9 @@ def get_values(
 
 @router.get("/values/{folder}/{file}", response_class=StreamingResponse)
 def get_stored_value(services: Context, folder: str, file: str) -> StreamingResponse:
-    """The bytes of a big value, by the name in its reference."""
+    """The bytes of a big value or of one part of a pack of files, by the name in its reference."""
     if not (
-        STORED_NAME.fullmatch(name := f"values/{folder}/{file}") and len(name) < 100 and services.storage.exists(name)
+        STORED_FILE.fullmatch(name := f"values/{folder}/{file}") and len(name) < 100 and services.storage.exists(name)
     ):
         missing("stored value", name)
 

@@ -15,7 +15,8 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers.python import PythonLexer
 
-from rayflow.model.tags import TAG
+from rayflow.model.tags import STORED_PATH, TAG
+from rayflow.operations.files import as_stored_path, shown
 from rayflow.server.ui import visit
 
 LONGEST_SHOWN = 20_000
@@ -123,6 +124,8 @@ def _described(flat: dict[str, Any]) -> Any:
         named = {key if isinstance(key, str) else json.dumps(key): item for key, item in flat["value"]}
         # The keys 1 and "1" would read the same.
         return named if len(named) == len(flat["value"]) else flat["value"]
+    if flat[TAG] == STORED_PATH and (stored := as_stored_path(flat["value"])):
+        return f"<{stored.name}{'/' if stored.is_folder else ''}, {size(stored.bytes)}>"
     if flat[TAG] not in OPAQUE:
         return flat["value"]
     shape = " \N{MULTIPLICATION SIGN} ".join(f"{length:,}" for length in flat.get("shape", ()))
@@ -133,6 +136,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
     one.__name__: one
     for one in (
         *(clock, duration, elapsed, relative, size, number, counted),
-        *(shortened, markdown, docs, code_lines, pretty, stored_value),
+        *(shortened, markdown, docs, code_lines, pretty, shown, stored_value),
     )
 }

@@ -8,14 +8,14 @@ from fastapi import APIRouter, Request, Response
 
 from rayflow.model.dag import UNMAPPED, TaskSpec
 from rayflow.model.states import FINISHED, TaskState
-from rayflow.operations import usage
+from rayflow.operations import files, usage
 from rayflow.operations.lookups import find_instance, find_run
 from rayflow.operations.specs import SpecReader
 from rayflow.operations.why import why
 from rayflow.server.inputs import MapIndex, Number
 from rayflow.server.routes.approvals import get_hitl_detail
 from rayflow.server.services import Context
-from rayflow.server.ui import states
+from rayflow.server.ui import states, stored_files
 from rayflow.server.ui.charts import plots
 from rayflow.server.ui.pages.approvals import with_fields
 from rayflow.server.ui.pages.run import StateFilter, instance_list
@@ -42,6 +42,8 @@ def task_page(
     try_number: Number | None = None,
     rank: Number = 0,
     state: StateFilter = None,
+    key: str | None = None,
+    number: Number | None = None,
 ) -> Response:
     names = (dag_id, run_id, task_id)
     with services.database.read() as conn:
@@ -61,7 +63,9 @@ def task_page(
             context |= {"instance": instance, "attempts": attempts, "rank": rank}
             context |= {"shown_try": try_number or instance.try_number, "outside": list(_links(conn, instance, task))}
             context["rendered"] = json.loads(instance.rendered or "{}")
-            if tab == "values":
+            if tab == "values" and key is not None:
+                value = files.find_value(conn, (*names, map_index), key)
+            elif tab == "values":
                 own = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "map_index": map_index}
                 selection = pager.selection(*(Condition(name, "is", value) for name, value in own.items()))
                 context["values"] = xcoms.list_entries(conn, selection, with_data=True)
@@ -70,6 +74,12 @@ def task_page(
         context["reasons"] = why(services.database, *names, map_index) if is_held_back else []
         is_asking = instance.state is TaskState.AWAITING_INPUT
         context["asking"] = with_fields(get_hitl_detail(services, *names, map_index)) if is_asking else None
+    # Storage may be slow, so it is read after the connection has been given back.
+    if tab == "values" and key is not None:
+        listing = stored_files.page_of(services.storage, value, number, pager)
+        return page(services, http, "task/files.html", tab=tab, key=key, listing=listing, **context)
+    if tab == "values":
+        context["listings"] = stored_files.previews(services.storage, context["values"].rows)
     return page(services, http, f"task/{tab}.html", tab=tab, **context)
 
 
