@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from rayflow.settings import settings
 from rayflow.store.database import Database
 from tests.postgres import find_programs, throwaway_postgres
 
@@ -58,3 +59,12 @@ def database(database_url):
     database.migrate()
     yield database
     database.close()
+
+
+@pytest.fixture
+def own_home(tmp_path, monkeypatch):
+    """For a client in this process, which keeps the files of results in its home."""
+    monkeypatch.setenv("RAYFLOW_HOME", str(tmp_path / "client"))
+    settings.cache_clear()
+    yield tmp_path / "client"
+    settings.cache_clear()

@@ -24,10 +24,15 @@ held = {}
 class RayCluster:
     """Its head has no CPUs. `environ` is what a process needs in order to join it."""
 
+    def __init__(self, variables=None):
+        """Every node has the `variables`."""
+        self._variables = variables or {}
+
     def __enter__(self):
         self._folder = Path(tempfile.mkdtemp(prefix="ray-"))
         (self._folder / "token").write_text(secrets.token_hex(16))
         self.environ = {
+            **self._variables,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_AUTH_MODE": "token",

@@ -44,6 +44,16 @@ class MemoryRuntime:
         files = (path for path in (root / "dags").rglob("*") if path.is_file())
         return {str(path.relative_to(root)): hashlib.sha256(path.read_bytes()).hexdigest()[:32] for path in files}
 
+    def scratch_folder(self):
+        (scratch := self.bundle.root / "scratch").mkdir(exist_ok=True)
+        return scratch
+
+    def cache_folder(self):
+        return self.bundle.root / "node-cache"
+
+    def show_progress(self):
+        """Nothing watches for it."""
+
     def get_variable(self, key):
         return self.variables.get(key)
 
@@ -175,7 +185,8 @@ class Run:
         """What the task returned, as a list if it is mapped."""
         for name, outcome in self.outcomes.items():
             assert name.partition("[")[0] != task_id or outcome.state == TaskState.SUCCESS, outcome.error
-        values = {index: decode(text) for index, text in self.runtime.values[task_id, "return_value"].items()}
+        texts = self.runtime.values[task_id, "return_value"]
+        values = {index: decode(text, self.runtime.storage) for index, text in texts.items()}
         return values.get(-1) if task_id in self.outcomes else list(values.values())
 
     def error(self, task_id):

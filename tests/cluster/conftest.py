@@ -3,11 +3,18 @@ import pytest
 from tests.deployment import Deployment
 from tests.postgres import find_programs
 from tests.ray_cluster import RayCluster
+from tests.s3 import S3Server
 
 
 @pytest.fixture(scope="package")
-def cluster():
-    with RayCluster() as cluster:
+def s3(tmp_path_factory):
+    """It runs only while `rayflow_on_s3` does."""
+    return S3Server(tmp_path_factory.mktemp("s3"))
+
+
+@pytest.fixture(scope="package")
+def cluster(s3):
+    with RayCluster(s3.environ) as cluster:
         cluster.cpu_node = cluster.add_node(num_cpus=2, labels={"zone": "a"})
         h100 = {"accelerator_type:H100": 1, "tape": 1}
         labels = {"zone": "b", "queue.default": "true", "queue.night": "true"}
@@ -25,5 +32,19 @@ def rayflow(request, cluster, tmp_path_factory):
     )
     deployment.environ |= cluster.environ
     with deployment:
+        yield deployment
+    assert "Traceback" not in deployment.output()
+
+
+@pytest.fixture(scope="module")
+def rayflow_on_s3(cluster, s3, tmp_path_factory):
+    """As `rayflow`, with its storage in `s3`. Nodes have the labels zone=a and zone=b.
+
+    For `deploy` and `start` to use it, a module defines a fixture named `rayflow` that returns it.
+    """
+    settings = {"core__executor": "RayExecutor,LocalExecutor", "core__storage": "s3://rayflow/storage"}
+    deployment = Deployment(tmp_path_factory.mktemp("on-s3"), ray__address=cluster.address, **settings)
+    deployment.environ |= cluster.environ
+    with s3, deployment:
         yield deployment
     assert "Traceback" not in deployment.output()
