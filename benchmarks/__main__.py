@@ -4,10 +4,10 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import chart, everyday, flat, large_cluster, pages, peers, projects, shapes, soak, waits
+from benchmarks import chart, everyday, files, flat, large_cluster, pages, peers, projects, shapes, soak, waits
 from tests.postgres import throwaway_postgres
 
-PARTS = ("shapes", "flat", "everyday", "projects", "waits", "pages", "cluster", "soak")
+PARTS = ("shapes", "flat", "everyday", "projects", "waits", "pages", "cluster", "files", "soak")
 
 
 def main():
@@ -18,6 +18,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--minutes", type=float, default=1, help="how long the soak lasts")
     parser.add_argument("--executor", default="RayExecutor", help="of the soak")
+    parser.add_argument("--megabytes", type=int, default=1000, help="of the folder that the part files passes")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the chain and the map in")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
@@ -41,6 +42,8 @@ def main():
             pages.run(folder / "pages", postgres)
         if "cluster" in parts:
             large_cluster.run(folder / "cluster", postgres)
+        if "files" in parts:
+            files.run(folder / "files", postgres, options.repeats, options.megabytes)
         if "soak" in parts:
             soak.run(folder / "soak", postgres, options.minutes, options.executor)
     if options.chart:
