@@ -40,7 +40,9 @@ class S3Server:
         self._process.wait()
 
     def put(self, key, data):
-        httpx.put(f"{self.url}/rayflow/{key}", content=data, trust_env=False).raise_for_status()
+        """Public, or moto would want a signature to write over it."""
+        headers = {"x-amz-acl": "public-read-write"}
+        httpx.put(f"{self.url}/rayflow/{key}", content=data, headers=headers, trust_env=False).raise_for_status()
 
     def keys(self, prefix):
         listing = httpx.get(f"{self.url}/rayflow", params={"prefix": prefix}, trust_env=False).text

@@ -37,19 +37,9 @@ def spoil(model, expected, number):
 def relay(model):
     return model
 
-@actor(**READER)
-class Server:
-    def __init__(self, notes):
-        self.notes = notes
-
-    def answer(self, model, number):
-        return open(self.notes).read() + (model / f"shard {number}").read_text()
-
 made = train()
-spoil.partial(model=made["model"], expected=made["digest"]).expand(number=[0, 1, 2])
-relayed = relay(made["model"])
-Server(made["notes"]).answer.partial(model=relayed).expand(number=[1, 2])
-relayed >> BashOperator(task_id="bash", bash_command="{{ ti.xcom_pull('relay') }}/run.sh")
+spoil.partial(model=made["model"], expected=made["digest"]).expand(number=[0, 1])
+relay(made["model"])
 """
 
 
@@ -62,8 +52,7 @@ def check_readers(rayflow, run):
     assert run.wait() == "success", [(one["task_id"], one["error"]) for one in run.instances()]
     with client_of(rayflow) as client:
         attached = client.attach(run.dag_id, run.run_id)
-        assert attached.result("spoil") == [True] * 3
-        assert (attached.result("answer"), attached.result("bash")) == (["notes1", "notes2"], "ran")
+        assert attached.result("spoil") == [True, True]
         model = attached.result("relay")
     exec(f"from pathlib import Path\n{HELPERS}", helpers := {})
     assert (model.name, helpers["digest"](model)) == ("final", run.value("train", "digest"))

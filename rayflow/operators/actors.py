@@ -72,7 +72,8 @@ class Actor:
         return TaskFunction(MethodType(method, self), ActorMethod, {**self._of.options, "replicas": replicas})
 
     def _instance(self, task: "ActorMethod", context: Context) -> Any:
-        source = self._of.cls, self._source(task, context)
+        # Each `dag.test()` has its own runtime, and with it its own values and files.
+        source = self._of.cls, context.dag_run.runtime, self._source(task, context)
         if self._key not in _loaded or _loaded[self._key][0] != source:
             _loaded.pop(self._key, None)  # First, so that two models are never in memory together.
             with building_instance(self._key):

@@ -53,12 +53,12 @@ class Data:
         return Path(self.url.removeprefix(LOCAL)) if is_local else None
 
     def download(self) -> Path:
-        """This attempt's own copy, which the first call makes."""
+        """This attempt's own copy, which the first call makes. Outside an attempt, a copy of the present contents."""
         from rayflow.sdk.files.inboxes import current_inbox
 
         if (path := self.local_path) and (not running or self._is_attempts_own()):
             return path
-        inbox, source = current_inbox(), self._identity()
+        inbox, source = current_inbox(), (self._identity(), None if running else self.version())
         with inbox.lock(source):
             if not (source in inbox.copies and inbox.copies[source].exists()):
                 with inbox.new_copy(source, self.name) as top:

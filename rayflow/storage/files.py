@@ -103,7 +103,7 @@ class Storage:
                 for start in range(0, len(chunk), PIECE_BYTES):
                     file.write(chunk[start : start + PIECE_BYTES])
 
-    def put(self, name: str, data: bytes | bytearray) -> None:
+    def put(self, name: str, data: bytes) -> None:
         """Write to a remote store in one request. Not every store hides it meanwhile, so the name must be new."""
         filesystem, path = self._resolve(name)
         self._through_outages(lambda: filesystem.pipe_file(path, data))

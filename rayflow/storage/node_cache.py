@@ -5,7 +5,7 @@ import hashlib
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import IO
 
@@ -20,12 +20,14 @@ class NodeCache:
 
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self._folder, self._most = folder, most_bytes
-        self._entries = folder / "entries"
+        self._entries, self._drafts = folder / "entries", folder / "drafts"
+        self._has_tidied = False
 
     def open(self, key: str, fill: Callable[[IO[bytes]], object]) -> IO[bytes]:
         """`fill` writes an entry that is missing, while others who want it wait. One past the bound is not kept."""
         entry = self._entry(key)
         while not (file := _open_used(entry)):
+            self._prepare()
             draft = self._drafts / entry.name
             with draft.open("ab") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
@@ -45,17 +47,18 @@ class NodeCache:
         # Entries are not synced, so one from before a crash of the machine may lack its contents.
         return self._entries / hashlib.sha256(ascii((_boot_id(), key)).encode()).hexdigest()[:40]
 
-    @cached_property
-    def _drafts(self) -> Path:
-        """With those of killed processes removed."""
-        self._entries.mkdir(parents=True, exist_ok=True)
-        (drafts := self._folder / "drafts").mkdir(exist_ok=True)
-        for draft in drafts.iterdir():
+    def _prepare(self) -> None:
+        """Make the folders, which anyone may have removed. The first time, remove the drafts of killed processes."""
+        for folder in (self._entries, self._drafts):
+            folder.mkdir(parents=True, exist_ok=True)
+        if self._has_tidied:
+            return
+        self._has_tidied = True
+        for draft in self._drafts.iterdir():
             with suppress(BlockingIOError, FileNotFoundError), draft.open("rb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 if _is_at(lock, draft):
                     draft.unlink()
-        return drafts
 
     def _add(self, draft: Path, entry: Path, fill: Callable[[IO[bytes]], object]) -> IO[bytes]:
         with draft.open("wb") as file:

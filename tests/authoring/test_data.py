@@ -173,5 +173,6 @@ def test_only_the_id_of_a_connection_travels():
 
 
 def test_a_script_can_use_a_file_with_no_task(lake):
-    lake.put("data", "text")
-    assert Path(File(f"{lake.url}/data")).read_text() == "text"
+    for text in ("old", "new"):
+        lake.put("data", text)
+        assert Path(File(f"{lake.url}/data")).read_text() == text

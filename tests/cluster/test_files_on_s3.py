@@ -27,14 +27,11 @@ def rayflow(rayflow_on_s3):
     return rayflow_on_s3
 
 
-@pytest.mark.parametrize(
-    "writer", [{"label_selector": {"zone": "a"}}, {"executor": "LocalExecutor"}], ids=["ray", "local"]
-)
-def test_a_folder_is_uploaded_once_fetched_once_and_removed_with_its_run(rayflow, cluster, s3, start, own_home, writer):
+def test_a_folder_is_uploaded_once_fetched_once_and_removed_with_its_run(rayflow, cluster, s3, start, own_home):
     def clean():
         subprocess.run([sys.executable, "-c", CLEAN], env=rayflow.environ, check=True)
 
-    run = start(BODY, before=f"{HELPERS}\nWRITER, READER = {writer}, {{'label_selector': {{'zone': 'b'}}}}")
+    run = start(BODY, before=HELPERS + "WRITER, READER = ({'label_selector': {'zone': zone}} for zone in 'ab')")
     assert run.wait() == "success"
     pack = f"storage/{run.value('train', 'model')['value']['pack']}"
     parts = {f"{pack}-0": 1, f"{pack}-1": 1}
@@ -49,6 +46,14 @@ def test_a_folder_is_uploaded_once_fetched_once_and_removed_with_its_run(rayflow
     rayflow.call("DELETE", run.path)
     clean()
     assert s3.keys("storage/values/") == []
+
+
+def test_a_local_task_stores_a_file_that_a_ray_task_reads(start):
+    run = start("""
+        made = task(lambda: Path("f").write_text("made") and Path("f"), task_id="a", executor="LocalExecutor")()
+        task(lambda path: path.read_text(), task_id="b", label_selector={"zone": "b"})(made)
+    """)
+    assert (run.wait(), run.value("b")) == ("success", "made")
 
 
 def test_a_dir_is_fetched_with_a_connection_and_again_only_where_it_changed(rayflow, s3, deploy):

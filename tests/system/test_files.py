@@ -4,6 +4,8 @@ import re
 import tarfile
 from pathlib import Path
 
+import pytest
+
 from rayflow import DAG, File, task
 from tests.stored_files import BODY, HELPERS, check_readers, client_of
 
@@ -41,6 +43,36 @@ def test_files_reach_other_tasks_the_client_the_api_and_the_page(rayflow, start,
     assert "weights.bin" in rayflow.http.get(url, params={"tab": "values", "key": "model", "number": 0, "page": 2}).text
 
 
+@pytest.mark.slow
+def test_files_reach_a_replica_and_a_command_from_a_gang(start):
+    run = start("""
+        @task(num_workers=2, num_cpus=0.5)
+        def train():
+            if os.environ["RANK"] == "0":
+                Path("model").write_text("weights")
+            return Path("model")
+
+        @task
+        def batch(number):
+            Path("batch").write_text(str(number))
+            return File("batch")
+
+        @actor
+        class Server:
+            def __init__(self, model):
+                self.model = model
+
+            def answer(self, batch):
+                Path("answer").write_text(self.model.read_text() + Path(batch).read_text())
+                return Path("answer")
+
+        answers = Server(train()).answer.expand(batch=batch.expand(number=[1, 2]))
+        answers >> BashOperator(task_id="bash", bash_command="cat {{ ti.xcom_pull('answer') | join(' ') }}")
+    """)
+    assert (run.wait(), run.value("bash")) == ("success", "weights1weights2")
+
+
+@pytest.mark.slow
 def test_a_submitted_dag_takes_a_file_and_gives_many_paths(rayflow, own_home, tmp_path):
     (tmp_path / "words.txt").write_text("a b")
 

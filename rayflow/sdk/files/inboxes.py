@@ -25,6 +25,7 @@ RESULTS_CACHE_BYTES = 256 * 2**20
 class Inbox:
     def __init__(self, parent: Path, cache: NodeCache, show_progress: Callable[[], None] = lambda: None) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="inputs-", dir=parent)).resolve()
+        self._device = self.folder.stat().st_dev
         self.cache, self.show_progress = cache, show_progress
         # By what each is a copy of.
         self.copies: dict[Hashable, Path] = {}
@@ -38,6 +39,7 @@ class Inbox:
     @contextmanager
     def new_copy(self, source: Hashable, name: str) -> Iterator[Path]:
         """A path to fill, which counts as a copy only once that has succeeded."""
+        self.folder.mkdir(parents=True, exist_ok=True)  # Someone may have made room by removing it.
         holder = Path(tempfile.mkdtemp(prefix="", dir=self.folder))
         try:
             yield holder / name
@@ -48,7 +50,7 @@ class Inbox:
 
     def is_on_disk_of(self, path: Path) -> bool:
         """Then caching the file would only add a copy."""
-        return path.stat().st_dev == self.folder.stat().st_dev
+        return path.stat().st_dev == self._device
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

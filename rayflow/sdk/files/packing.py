@@ -1,5 +1,6 @@
 """Storing the files and folders in a value, which would otherwise vanish with their attempt."""
 
+import io
 import os
 from collections import defaultdict
 from contextlib import suppress
@@ -109,10 +110,12 @@ class Pack:
                 for source, span in self._parts[number]:
                     _copy(source, span, file.fileno())
         else:
-            data = bytearray(size)
-            for source, span in self._parts[number]:
-                _read(source, span, memoryview(data)[span.in_part : span.in_part + span.size])
-            self._storage.put(name, data)
+            # Not every store takes a bytearray, and this gives its bytes without a copy.
+            data = io.BytesIO(bytes(size))
+            with data.getbuffer() as whole:
+                for source, span in self._parts[number]:
+                    _read(source, span, whole[span.in_part : span.in_part + span.size])
+            self._storage.put(name, data.getvalue())
         self._runtime.show_progress()
 
 
