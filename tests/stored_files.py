@@ -15,7 +15,7 @@ BODY = """
 def train():
     (model := Path("outputs/final")).mkdir(parents=True)
     (model / "empty").mkdir()
-    (model / "weights.bin").write_bytes(os.urandom(17 * 2**20))
+    (model / "weights.bin").write_bytes(os.urandom(9 * 2**20))
     for number in range(60):
         (model / f"shard {number}").write_text(str(number))
     (model / os.fsdecode(b'<img src=x>"\\n\\xff')).write_text("odd")

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO, TYPE_CHECKING, Any, ClassVar, cast
 from urllib.parse import urlsplit
@@ -81,6 +82,10 @@ class Data:
         return str(self.download())
 
     def __str__(self) -> str:
+        """In a task, the local path: Transformers and many other libraries call `str` on the paths they get."""
+        if running and self._has_url():
+            with suppress(FileNotFoundError):  # It may be yet to be written.
+                return os.fspath(self)
         return str(self._url)
 
     def __repr__(self) -> str:
@@ -95,6 +100,9 @@ class Data:
     def _identity(self) -> tuple[bool, str, str | None]:
         return self.is_folder, self.url, self.conn_id
 
+    def _has_url(self) -> bool:
+        return isinstance(self._url, str) and "://" in self._url
+
     def _is_attempts_own(self) -> bool:
         from rayflow.sdk.files.packing import attempt_folders
 
@@ -105,9 +113,9 @@ class Data:
     def _remote(self) -> "Remote":
         from rayflow.sdk.files.fetching import Remote
 
-        if not (isinstance(self._url, str) and "://" in self._url):
+        if not self._has_url():
             raise InvalidError(f"{self!r} has no URL yet. It gets one when it is an argument of a running task.")
-        return Remote(self._url, self.conn_id, is_folder=self.is_folder)
+        return Remote(self.url, self.conn_id, is_folder=self.is_folder)
 
 
 class File(Data):

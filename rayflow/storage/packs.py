@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from rayflow.model.errors import NotFoundError
 from rayflow.storage.files import Storage
 
-PART_BYTES = 16 * 2**20
+PART_BYTES = 8 * 2**20
 # A file system can share blocks between copies only if both start on a block.
 BLOCK_BYTES = 4096
 PIECE_BYTES = 4 * 2**20

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from rayflow.model.masking import Masker
+from rayflow.sdk.data import Data
 from rayflow.worker.output import storable
 
 # In characters, for each field.
@@ -55,7 +56,8 @@ class _Shortener:
 
     def _text(self, value: Any) -> str:
         try:
-            text = str(value)
+            # Its `str` would fetch it.
+            text = repr(value) if isinstance(value, Data) else str(value)
         except Exception:
             text = f"<{type(value).__name__}>"
         # Masked before it is cut, or half a secret could show.

@@ -97,6 +97,16 @@ def test_passing_on_and_streaming_fetch_nothing(bundle, lake):
     assert (bundle.run(body)["each"], lake.reads) == (expected, [])
 
 
+def test_in_a_task_its_text_is_the_local_path(bundle, lake):
+    lake.put("data", "fetched")
+    body = f"""
+        task.bash(lambda file: f"cat {{file}}", task_id="read")(File("{lake.url}/data"))
+        task(lambda file: str(file), task_id="unwritten")(File("{lake.url}/out"))
+    """
+    done = bundle.run(body)
+    assert (done["read"], done["unwritten"]) == ("fetched", f"{lake.url}/out")
+
+
 def test_the_url_can_be_a_template_a_param_or_an_output(bundle, lake):
     lake.put("2024-02-28", "dated"), lake.put("named", "named")
     body = f"""

@@ -4,14 +4,18 @@ import fcntl
 import os
 import stat
 import uuid
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
 from rayflow.model.work import Rank
+from rayflow.operations.sweeping import Sweeper
 from rayflow.sdk.values import decode, encode
+from rayflow.settings import load_settings
 from rayflow.storage import packs
 from rayflow.storage.files import Storage
+from rayflow.store.database import open_database
 from tests.authoring.harness import IMPORTS, states, value
 
 HEAD = f"""{IMPORTS}
@@ -309,6 +313,28 @@ def test_a_replica_keeps_what_it_was_built_from_and_not_what_earlier_calls_got(r
         Server(model).predict.expand(batch=batches)
     """)
     assert done["predict"] == [("m0", 1), ("m1", 1), ("m2", 1)]
+
+
+def test_a_cached_result_keeps_its_files_from_the_sweeper_until_it_expires(run, bundle, tmp_path):
+    def sweep(cache_before):
+        for path in (tmp_path / "storage").rglob("*"):
+            os.utime(path, (1000, 1000))
+        Sweeper(database, installed, dry_run=False).sweep(cache_before)
+
+    installed = load_settings({"RAYFLOW_HOME": str(tmp_path)})
+    database = open_database(installed)
+    body = """
+        @task(cache=True)
+        def a(): return collections.OrderedDict(model=write("model", "w" * 2**17))
+        a()
+    """
+    assert not run(body).outcomes["a"].was_cached
+    (tmp_path / "model").unlink()
+    sweep(datetime.fromtimestamp(0, UTC))
+    again = run(body)
+    assert again.outcomes["a"].was_cached and again["a"]["model"].read_text() == "w" * 2**17
+    sweep(datetime.now(UTC))
+    assert stored_bytes(bundle) == 0
 
 
 def test_results_of_ended_processes_make_way_for_new_ones(run, configure, tmp_path):

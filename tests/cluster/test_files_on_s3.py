@@ -59,6 +59,7 @@ def test_a_local_task_stores_a_file_that_a_ray_task_reads(start):
 def test_a_dir_is_fetched_with_a_connection_and_again_only_where_it_changed(rayflow, s3, deploy):
     for key, data in {"a": b"old", "deep/b": b"same", "hollow/": b""}.items():
         s3.put(f"lake/{key}", data)
+    s3.put("unread", b"data")
     extra = json.dumps({"endpoint_url": s3.url})
     connection = {"connection_id": "lake", "conn_type": "aws", "login": "me", "password": "hunter22", "extra": extra}
     rayflow.call("POST", "/connections", connection)
@@ -68,6 +69,7 @@ def test_a_dir_is_fetched_with_a_connection_and_again_only_where_it_changed(rayf
             paths = Path(folder).rglob("*")
             found = {str(path.relative_to(folder)): path.is_file() and path.read_text() for path in paths}
             return found, folder.version(), folder
+        task(lambda file: None, task_id="ignore")(File("s3://rayflow/unread"))
         read(Dir("s3://rayflow/lake", conn_id="lake"))
     """)
 
@@ -83,3 +85,4 @@ def test_a_dir_is_fetched_with_a_connection_and_again_only_where_it_changed(rayf
     found, new_version, _ = read()
     assert found["a"] == "new" and new_version != version
     assert Counter(s3.requests("GET", "lake/")) == {"lake/a": 2, "lake/deep/b": 1}
+    assert s3.requests("GET", "unread") == []

@@ -19,7 +19,7 @@ def test_files_reach_other_tasks_the_client_the_api_and_the_page(rayflow, start,
     listed = [(one["name"], one["is_folder"], one["file_count"]) for one in run.get(files)["files"]]
     assert listed == [("final", True, 63), ("notes.txt", False, 1)]
     last = run.get(f"{files}/0/entries", key="model", offset=62)
-    assert last == {"entries": [{"path": "weights.bin", "size": 17 * 2**20}], "total_entries": 63}
+    assert last == {"entries": [{"path": "weights.bin", "size": 9 * 2**20}], "total_entries": 63}
 
     def download(number, **query):
         return rayflow.http.get(f"{run.path}{files}/{number}/download", params=query)
