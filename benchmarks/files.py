@@ -19,7 +19,6 @@ from rayflow import DAG, task
 @task(label_selector={{"side": "writer"}})
 def write():
     shutil.copytree({source!r}, "model")
-    os.sync()
     return Path("model"), time.time()
 
 @task(label_selector={{"side": "reader"}})
@@ -66,6 +65,7 @@ def run(folder, postgres, repeats, megabytes):
             site.unpause("pass_folder")
             # The first round starts the workers, and is not counted.
             for _ in range(repeats + 1):
+                os.sync()
                 passed = site.trigger("pass_folder")
                 assert passed.wait() == "success" and passed.value("read")[1] == size
                 passes.append(passed.value("read")[0])
