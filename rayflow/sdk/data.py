@@ -28,6 +28,9 @@ class Data:
         """`url` may be a local path, an `ObjectStoragePath` and, in a DAG, a template, a param or a task's output."""
         self.conn_id = conn_id
         self.url = url
+        # `dag.test()` stores only the paths that a task gave as relative ones.
+        is_relative = isinstance(url, str | Path) and not str(url).startswith(("/", "~", LOCAL))
+        self._was_relative = is_relative and bool(running)
 
     @property
     def url(self) -> str:
@@ -52,6 +55,11 @@ class Data:
         """What a `file://` URL names."""
         is_local = isinstance(self._url, str) and self._url.startswith(LOCAL)
         return Path(self.url.removeprefix(LOCAL)) if is_local else None
+
+    def _path_to_store(self) -> Path | None:
+        if (path := self.local_path) and self._was_relative and path.is_relative_to(Path.cwd()):
+            return path.relative_to(Path.cwd())
+        return path
 
     def download(self) -> Path:
         """This attempt's own copy, which the first call makes. Outside an attempt, a copy of the present contents."""

@@ -188,7 +188,7 @@ def _file(value: Any) -> dict[str, Any] | None:
         return _tagged("path", str(found)) if type(found) is type(Path()) else None
     data = sys.modules.get("rayflow.sdk.data")
     if data and isinstance(value, data.Data):
-        place = _file(value.local_path) if value.local_path else None
+        place = _file(path) if (path := value._path_to_store()) else None
         if (place and place[TAG] == STORED_PATH) or type(value) in (data.File, data.Dir):
             facts = {"conn_id": value.conn_id} if value.conn_id else {}
             return _tagged("dir" if value.is_folder else "file", place or _flatten(value.url)) | facts

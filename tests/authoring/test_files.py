@@ -285,11 +285,11 @@ def test_dag_test_passes_paths_in_every_way_and_keeps_them_for_its_caller(bundle
             ti.xcom_push("log", write("log.txt", "pushed"))
             return {"model": write("out/it's here", "weights"), "score": 1}
         @task
-        def trial(n): return write("out/result", str(n))
+        def trial(n): return (File if n == 1 else Path)(write("out/result", str(n)))
         @task
         def gather(results, ti):
             log = ti.xcom_pull("fit", key="log")
-            return [path.read_text() for path in (*results, log)], log == ti.xcom_pull("fit", key="log")
+            return [Path(path).read_text() for path in (*results, log)], log == ti.xcom_pull("fit", key="log")
         fitted = fit()
         fitted >> gather(trial.expand(n=[1, 2]))
         fitted >> BashOperator(task_id="bash", bash_command="cat {{ ti.xcom_pull('fit', key='model') | quote }}")
