@@ -96,7 +96,8 @@ def test_examples_that_are_whole_dag_files_load_and_those_without_stand_ins_run(
                 file.write_text(code)
                 complete += [file] * (not stand_ins(code))
     assert tmp_path / "README_0/example.py" in complete
-    done = subprocess.run([sys.executable, "-c", RUN_EXAMPLES, tmp_path, *complete], capture_output=True, text=True)
+    command = [sys.executable, "-c", RUN_EXAMPLES, tmp_path, *complete]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
