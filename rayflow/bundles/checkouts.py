@@ -9,7 +9,7 @@ import shutil
 import stat
 import time
 from collections import OrderedDict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +22,7 @@ FOLDER_MODE = 0o755
 BACKDATING_NS = 2 * 10**9
 
 Stamp = tuple[int, int, int, int, int]
+Discard = Callable[[Path], None]
 
 
 def remove_path(path: str | Path) -> None:
@@ -51,9 +52,9 @@ def _folders_of(names: Iterable[str]) -> set[str]:
 
 
 class Checkout:
-    def __init__(self, path: Path, contents: ContentCache) -> None:
+    def __init__(self, path: Path, contents: ContentCache, discard: Discard = remove_path) -> None:
         """Nothing is at the path yet."""
-        self.path = path
+        self.path, self._discard = path, discard
         self.files: Manifest = {}
         self._contents = contents
         self._stamps: dict[str, Stamp] = {}
@@ -100,7 +101,7 @@ class Checkout:
                 elif (is_folder := entry.is_dir(follow_symlinks=False)) and name in folders:
                     inner.append(name)
                 else:
-                    remove_path(self.path / name)
+                    self._discard(self.path / name)
                     written.append(name + "/" * is_folder)
         finally:
             os.close(descriptor)
@@ -128,8 +129,8 @@ class Checkout:
 class Checkouts:
     """A few copies, each in a folder that is named for its snapshot."""
 
-    def __init__(self, folder: Path, contents: ContentCache) -> None:
-        self._folder, self._contents = folder, contents
+    def __init__(self, folder: Path, contents: ContentCache, discard: Discard = remove_path) -> None:
+        self._folder, self._contents, self._discard = folder, contents, discard
         self._kept: OrderedDict[str, Checkout] = OrderedDict()
 
     def get(self, snapshot_id: str, in_use: Collection[Path] = ()) -> Checkout:
@@ -141,9 +142,9 @@ class Checkouts:
         self._folder.mkdir(parents=True, exist_ok=True)
         spare = [name for name, checkout in reversed(self._kept.items()) if checkout.path not in in_use]
         similar = next((name for name in spare if _is_similar(self._kept[name].files, files)), None)
-        checkout = self._kept.pop(similar) if similar else Checkout(path, self._contents)
+        checkout = self._kept.pop(similar) if similar else Checkout(path, self._contents, self._discard)
         for name in () if similar else spare[KEPT_CHECKOUTS - 1 :]:
-            remove_path(self._kept.pop(name).path)
+            self._discard(self._kept.pop(name).path)
         try:
             if similar:
                 checkout.move(path)

@@ -148,6 +148,7 @@ class HostFolder:
         # Its copies of snapshots, and where the running attempt has moved one.
         self.checkouts = path / "code"
         self.attempts = path / "attempts"
+        self.trash = path / "trash"
         # Names the folder that it shares with the other ranks of its gang.
         self.gang = path / "gang"
         # The id of the last attempt that was killed to spare the node's memory.

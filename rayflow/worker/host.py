@@ -17,7 +17,6 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from rayflow.bundles.checkouts import remove_path
 from rayflow.model.cluster import EncodedReply, Greeting, HostSpec, NodeConfig
 from rayflow.model.errors import RayflowError
 from rayflow.model.ports import listen_on
@@ -177,7 +176,7 @@ class Host:
         if reading.running and done is None and exit_code is None:
             children.kill_orphans(reading.processes(), str(self.folder.path))
         has_process_ended = done is None or exit_code is not None
-        written = self._clean_up() if has_process_ended else []
+        written = self._working_folders.reset() if has_process_ended else []
         if reading.running is None:
             return finished, False, True
         if (outcome := self._outcome_left(assignment, reading, exit_code)) is None:
@@ -185,12 +184,6 @@ class Host:
         if written:
             self._capture.write(storable(describe_removal(written)))
         return [*finished, self._finish(outcome)], False, True
-
-    def _clean_up(self) -> list[str]:
-        """Return what the attempt had written in its working folder."""
-        with suppress(OSError):
-            remove_path(self.folder.scratch)
-        return self._working_folders.reset()
 
     def _outcome_left(self, assignment: Assignment, reading: Reading, exit_code: int | None) -> Outcome | None:
         """None if the task was not begun."""

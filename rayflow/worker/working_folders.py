@@ -18,6 +18,7 @@ from rayflow.bundles.layout import read_options
 from rayflow.model.work import Assignment
 from rayflow.storage.files import Storage
 from rayflow.worker.folders import HostFolder, NodeFolder
+from rayflow.worker.trash import Trash
 
 MOST_NAMED = 10
 
@@ -36,7 +37,8 @@ class WorkingFolders:
         """`extra_files` is the `working_dir` of its `runtime_env`, whose files each working folder gets too."""
         self._node, self._folder, self._extra_files = node, folder, extra_files
         self._contents = ContentCache(storage, node.contents)
-        self._checkouts = Checkouts(folder.checkouts, self._contents)
+        self._trash = Trash(folder.trash)
+        self._checkouts = Checkouts(folder.checkouts, self._contents, self._trash.add)
         self._root: Path | None = None
         folder.attempts.mkdir(exist_ok=True)
 
@@ -48,13 +50,19 @@ class WorkingFolders:
         if self._root is None or self._root.name != snapshot_id:
             self._root = None
             self._root = self._with_extra_files(self._checkouts.get(snapshot_id).path)
+            self._trash.empty()
         return self._root
 
     def reset(self) -> list[str]:
         """To be called once code that may have written has ended. Return what it had, by paths from its folder."""
-        if (root := self._root) is None:
-            return []
-        self._root = None
+        with suppress(OSError):
+            self._trash.add(self._folder.scratch)
+        root, self._root = self._root, None
+        written = self._reset(root) if root else []
+        self._trash.empty()
+        return written
+
+    def _reset(self, root: Path) -> list[str]:
         for moved in self._folder.attempts.iterdir():
             with suppress(OSError):  # Then the copy is made anew.
                 remove_path(root)

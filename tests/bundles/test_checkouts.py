@@ -64,7 +64,8 @@ def test_a_copy_that_was_used_is_like_a_new_one(steps):
             snapshot_id = store(storage, files)
             new = state_of(Checkouts(Path(scratch, str(number)), cache).get(snapshot_id).path)
             assert {name: content for name, (_, content) in new.items() if content} == files
-            assert state_of(root := used.get(snapshot_id).path) == new
+            root = used.get(snapshot_id).path
+            assert state_of(root) == new
             with suppress(OSError):
                 deed(root / name, outside)
             used.reset(snapshot_id)

@@ -13,7 +13,7 @@ from tests.extras import needs
 # What to do in the first task, and an expression whose value must not change.
 CHANGES = {
     "environment": ("os.environ['LEFT'] = 'x'; del os.environ['PATH']", "[os.getenv('LEFT'), os.getenv('PATH')]"),
-    "working_folder": ("os.chdir(SCRATCH)", "os.path.samefile('.', Path(__file__).parents[1])"),
+    "working_folder": ("os.chdir(SCRATCH)", "os.listdir()"),
     "sys_path": ("sys.path.append('/nowhere')", "'/nowhere' in sys.path"),
     "signal_handler": ("signal.signal(signal.SIGUSR2, print)", "repr(signal.getsignal(signal.SIGUSR2))"),
     "log_handler": ("logging.root.addHandler(logging.NullHandler())", "len(logging.root.handlers)"),

@@ -1,0 +1,37 @@
+"""Removing what an attempt has left without holding up its outcome, since gigabytes can take seconds."""
+
+import itertools
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from rayflow.bundles.checkouts import remove_path
+
+
+class Trash:
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        self._names = (folder / str(number) for number in itertools.count())
+        self._added: list[Path] = []
+        self._thread = ThreadPoolExecutor(1)
+        self._emptying: Future[None] | None = None
+
+    def add(self, path: Path) -> None:
+        """It is gone from its place at once."""
+        try:
+            self._added.append(path.rename(next(self._names)))
+        except OSError:  # A read-only folder cannot be moved.
+            remove_path(path)
+
+    def empty(self) -> None:
+        """It waits for the last time, so that attempts cannot fill the disk faster than it is freed."""
+        if self._added:
+            if self._emptying:
+                self._emptying.result()
+            self._emptying, self._added = self._thread.submit(_remove_all, self._added), []
+
+
+def _remove_all(paths: list[Path]) -> None:
+    for path in paths:
+        with suppress(OSError):  # Then it goes with the worker's folder.
+            remove_path(path)
