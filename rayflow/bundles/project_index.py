@@ -12,8 +12,6 @@ from rayflow.bundles.snapshots import Entry, digest_of
 from rayflow.settings import Settings
 from rayflow.version import __version__
 
-# A smaller project is read as quickly as its index would be.
-FEWEST_FILES = 50
 KEPT_SECONDS = 30 * 86400
 
 # A file's inode, size, and times of modification and of change.
@@ -39,8 +37,6 @@ def read_index(settings: Settings, root: Path) -> ProjectIndex:
 
 def write_index(settings: Settings, root: Path, index: ProjectIndex) -> None:
     path = _path(settings, root)
-    if len(index.files) < FEWEST_FILES and not path.exists():
-        return
     with suppress(OSError, UnicodeError):  # It is only about speed.
         settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.parent.mkdir(exist_ok=True)

@@ -61,8 +61,9 @@ def accept(storage: Storage, content: bytes, base: str | None, limits: SnapshotL
         raise InvalidError(f"The upload is not a zip with a {MANIFEST_FILE} that can be read: {error}") from None
     if wrong := [digest for digest in contents if digest_of(contents[digest]) != digest]:
         raise InvalidError(f"The file {wrong[0]} of the upload does not have that digest")
-    _each(lambda digest: storage.write(content_name(digest), [contents[digest]]), contents)
-    if lacking := _lacking(storage, sizes.keys() - contents.keys() - _digests_of(storage, base)):
+    stored = _digests_of(storage, base)
+    _each(lambda digest: storage.write(content_name(digest), [contents[digest]]), contents.keys() - stored)
+    if lacking := _lacking(storage, sizes.keys() - contents.keys() - stored):
         return SnapshotReply(None, lacking)
     return SnapshotReply(write_manifest(storage, files), [])
 

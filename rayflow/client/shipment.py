@@ -21,6 +21,8 @@ from rayflow.sdk.dag import DAG
 from rayflow.sdk.templating import strings_in
 from rayflow.settings import settings
 
+# A project of fewer files is read as quickly as its index would be.
+FEWEST_INDEXED = 50
 # Keeps the working folder from being left out for having no files.
 PLACEHOLDER = f"{PROJECT}/.rayflow-empty"
 
@@ -97,7 +99,7 @@ class Shipment:
         return Relocation(self._spelled, self.files, scripts)
 
     def remember(self, snapshot_id: str) -> None:
-        if self.root:
+        if self.root and len(self.files) >= FEWEST_INDEXED:
             self.index.snapshot_id = snapshot_id
             write_index(settings(), self.root, self.index)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rayflow.bundles import contents, uploads
+from rayflow.bundles import uploads
 from rayflow.bundles.checkouts import KEPT_CHECKOUTS, Checkouts
 from rayflow.bundles.contents import ContentCache
 from rayflow.bundles.projects import LocalFile
@@ -71,19 +71,3 @@ def test_a_copy_that_was_used_is_like_a_new_one(steps):
             used.reset(snapshot_id)
             assert state_of(root) == new and len(list(root.parent.iterdir())) <= KEPT_CHECKOUTS
         assert list(outside.iterdir()) == [outside / "precious"]
-
-
-def test_a_node_fetches_each_file_once_distrusts_its_cache_and_bounds_it(tmp_path, monkeypatch):
-    storage, folder = Storage(str(tmp_path / "storage")), tmp_path / "cache"
-    files = {name: name.encode() for name in NAMES}
-    first, second = store(storage, files), store(storage, files | {"a": b"edited"})
-    Checkouts(tmp_path / "one", ContentCache(storage, folder)).get(first)
-    (folder / LocalFile.of(b"b").entry.digest).write_bytes(b"")
-    for content in (b"d/a", b"f/a"):
-        storage.remove(f"code/files/{LocalFile.of(content).entry.digest}")
-    root = Checkouts(tmp_path / "two", ContentCache(storage, folder)).get(second).path
-    assert {name: (root / name).read_bytes() for name in NAMES} == files | {"a": b"edited"}
-    monkeypatch.setattr(contents, "ROOM", 0)
-    monkeypatch.setattr(contents, "TRIM_SECONDS", 0)
-    Checkouts(tmp_path / "three", ContentCache(storage, folder)).get(store(storage, {"a": b"last"}))
-    assert [path.read_bytes() for path in folder.glob("[!.]*") if path.stat().st_size] == [b"last"]

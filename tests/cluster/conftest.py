@@ -1,7 +1,10 @@
+import os
+
 import pytest
 
 from tests.deployment import Deployment
 from tests.postgres import find_programs
+from tests.projects import WITH_INSTALLED
 from tests.ray_cluster import RayCluster
 from tests.s3 import S3Server
 
@@ -14,7 +17,7 @@ def s3(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def cluster(s3):
-    with RayCluster(s3.environ) as cluster:
+    with RayCluster(s3.environ | WITH_INSTALLED) as cluster:
         cluster.cpu_node = cluster.add_node(num_cpus=2, labels={"zone": "a"})
         h100 = {"accelerator_type:H100": 1, "tape": 1}
         labels = {"zone": "b", "queue.default": "true", "queue.night": "true"}
@@ -45,6 +48,9 @@ def rayflow_on_s3(cluster, s3, tmp_path_factory):
     settings = {"core__executor": "RayExecutor,LocalExecutor", "core__storage": "s3://rayflow/storage"}
     deployment = Deployment(tmp_path_factory.mktemp("on-s3"), ray__address=cluster.address, **settings)
     deployment.environ |= cluster.environ
+    # What is put here is installed on the server, and on no node.
+    deployment.environ["PYTHONPATH"] += f"{os.pathsep}{deployment.folder / 'packages'}"
+    (deployment.folder / "packages").mkdir()
     with s3, deployment:
         yield deployment
     assert "Traceback" not in deployment.output()

@@ -48,6 +48,7 @@ def main() -> None:
         os.dup2(nothing.fileno(), 0)
     prepare_streams()
     leave_for(folder.working_folder)
+    os.environ.pop("PWD", None)  # Each attempt has its own.
     for module in ALWAYS:
         importlib.import_module(module)
     _freeze()
