@@ -95,7 +95,7 @@ def on_outcome(run: Run, outcome: Outcome, changes: Changes) -> None:
         return
     attempt.state, attempt.end_date = outcome.state, outcome.ended_at or changes.now
     attempt.cause, attempt.error, attempt.log = outcome.cause, outcome.error, outcome.log
-    attempt.was_cached = outcome.was_cached or None
+    attempt.was_cached, attempt.cache_reason = outcome.was_cached or None, outcome.cache_reason
     if usage := outcome.usage:
         attempt.peak_memory, attempt.cpu_seconds = usage.peak_memory, usage.cpu_seconds
         attempt.gpu_utilization, attempt.peak_gpu_memory = usage.gpu_utilization, usage.peak_gpu_memory

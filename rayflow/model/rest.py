@@ -166,7 +166,7 @@ class Trigger:
 
 @dataclass(kw_only=True)
 class TaskInstance:
-    """A task instance, or one of its tries. `cause`, `error` and `reason` are Rayflow's additions."""
+    """A task instance, or one of its tries. `cause`, `error`, `reason` and `cache_reason` are Rayflow's additions."""
 
     id: UUID
     dag_id: str
@@ -198,6 +198,7 @@ class TaskInstance:
     cause: Cause | None
     error: str | None
     reason: str | None
+    cache_reason: str | None
     note: str | None
     trigger: Trigger | None
     scheduled_when: datetime | None = None

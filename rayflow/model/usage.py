@@ -19,6 +19,8 @@ class Attempt:
     cause: Cause | None
     error: str | None
     was_cached: bool
+    # Why a cached task's result was or was not reused.
+    cache_reason: str | None
     snapshot_id: str
     executor: str | None
     node: str | None

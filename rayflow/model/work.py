@@ -76,7 +76,8 @@ class Order(Struct, array_like=True, gc=False):
     # Checkpoints up to this attempt are from before a clear.
     checkpoints_after: int = 0
     # A task that was cleared computes its result again. A probe only looks it up, and holds no resources.
-    cache: Literal["use", "refresh", "probe"] = "use"
+    # None for a task that is not cached.
+    cache: Literal["use", "refresh", "probe"] | None = None
 
 
 class Input(Struct, array_like=True):
@@ -146,6 +147,8 @@ class Outcome(Struct, array_like=True, gc=False):
     # Those that it had not sent yet.
     metrics: tuple[Metric, ...] = ()
     was_cached: bool = False
+    # Why a cached task's result was or was not reused.
+    cache_reason: str | None = None
 
 
 class Progress(Struct, array_like=True):

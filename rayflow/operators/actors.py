@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any, overload
 
 from rayflow.model.requests import Replicas
 from rayflow.operators.decorators import DecoratedOperator, TaskFunction
+from rayflow.sdk.cache.history import History
 from rayflow.sdk.context import Context
 from rayflow.sdk.copying import own_copy
 from rayflow.sdk.expansion import GroupArgument
@@ -22,6 +24,8 @@ from rayflow.sdk.xcom_arg import outputs_in, resolvables_in
 
 # By the key of its replicas: what an instance was built from, and the instance.
 _loaded: dict[str, tuple[object, Any]] = {}
+# By that key too: the class, and what its calls have read.
+_histories: dict[str, tuple[type, History]] = {}
 
 
 @dataclass(frozen=True)
@@ -107,13 +111,21 @@ class ActorMethod(DecoratedOperator):
     def _own_code(self) -> tuple[Any, ...]:
         return (self._actor._of.cls,)
 
-    def _determinants(self, context: Context) -> list[Any]:
-        called = (self._actor._of.cls, self._actor._rendered(self, context), self.python_callable.__name__)
-        return [called, *super()._determinants(context)[1:]]
+    def _determinants(self, context: Context) -> dict[str, Any]:
+        code = self._actor._of.cls, self.python_callable.__name__, type(self)
+        built_from = self._actor._rendered(self, context)
+        return super()._determinants(context) | {"its code": code, "what its actor is built from": built_from}
+
+    def _history(self) -> History:
+        key, cls = self._actor._key, self._actor._of.cls
+        if key not in _histories or _histories[key][0] is not cls:
+            _histories[key] = cls, History()
+        return _histories[key][1]
 
     def execute(self, context: Context) -> Any:
-        self.python_callable = getattr(self._actor._instance(self, context), self.python_callable.__name__)
-        return super().execute(context)
+        with nullcontext() if self._care.cache else self._history().unrecorded_call():
+            self.python_callable = getattr(self._actor._instance(self, context), self.python_callable.__name__)
+            return super().execute(context)
 
 
 @overload

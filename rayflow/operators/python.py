@@ -96,12 +96,21 @@ class PythonOperator(BaseOperator):
     def _own_code(self) -> tuple[Any, ...]:
         return type(self), self.python_callable
 
-    def _determinants(self, context: Context) -> list[Any]:
+    def _determinants(self, context: Context) -> dict[str, Any]:
         context["templates_dict"] = self.templates_dict
-        arguments = dict(sorted(self.determine_kwargs(context).items()))
-        kind, inherited, run = super()._determinants(context)
-        others = {name: value for name, value in inherited.items() if name not in ("python_callable", "op_kwargs")}
-        return [self.python_callable, kind, arguments, others, run]
+        found = super()._determinants(context)
+        for name in ("python_callable", "op_args", "op_kwargs"):
+            found.pop(f"its field {name}", None)
+        names, positional, _ = parameters_of(self.python_callable)
+        given = {names[at] if at < positional else str(at + 1): value for at, value in enumerate(self.op_args)}
+        by_name = self.determine_kwargs(context)
+        # A function that takes `**kwargs` can tell their order.
+        found["the order of its keywords"] = [name for name in by_name if name not in names]
+        found |= {f"its argument {name}": value for name, value in given.items()}
+        for name in sorted(by_name):
+            # A positional-only argument may have the same name.
+            found[f"its keyword {name}" if name in given else f"its argument {name}"] = by_name[name]
+        return found | {"its code": (self.python_callable, type(self))}
 
     def execute_callable(self) -> Any:
         result = self.python_callable(*self.op_args, **self.op_kwargs)

@@ -8,6 +8,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 from msgspec.structs import asdict
 
 from rayflow.model.work import ConnectionRecord
+from rayflow.sdk.cache import notes
 from rayflow.sdk.exceptions import AirflowException, AirflowNotFoundException
 from rayflow.sdk.logs import LoggingMixin
 from rayflow.sdk.params import NOTSET
@@ -18,6 +19,14 @@ from rayflow.sdk.variables import Accessor, from_environment
 
 # The query parameter that carries an extra which is not a flat dict of strings.
 WHOLE_EXTRA = "__extra__"
+
+
+def look_up(conn_id: str) -> str | ConnectionRecord | None:
+    """Text if it is from the environment."""
+    runtime = current_runtime()
+    found = from_environment("CONN", conn_id) or (runtime.get_connection(conn_id) if runtime else None)
+    notes.note(notes.Kind.CONNECTION, conn_id, notes.state_of(found))
+    return found
 
 
 class Connection(LoggingMixin):
@@ -51,10 +60,8 @@ class Connection(LoggingMixin):
 
     @classmethod
     def get(cls, conn_id: str) -> Self:
-        if text := from_environment("CONN", conn_id):
-            return cls.from_text(conn_id, text)
-        if (runtime := current_runtime()) and (record := runtime.get_connection(conn_id)):
-            return cls(**asdict(record))
+        if found := look_up(conn_id):
+            return cls.from_text(conn_id, found) if isinstance(found, str) else cls(**asdict(found))
         raise AirflowNotFoundException(
             f"The connection {conn_id!r} is not defined, in the store or as AIRFLOW_CONN_{conn_id.upper()}"
         )

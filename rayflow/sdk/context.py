@@ -1,6 +1,7 @@
 """What templates and callables are given. Each entry is worked out when it is first read."""
 
 import operator
+import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from datetime import timedelta
 from functools import cache, cached_property
@@ -11,6 +12,8 @@ from rayflow.model.dag import UNMAPPED
 from rayflow.model.states import RunState
 from rayflow.sdk import timezone
 from rayflow.sdk.asset_events import InletEvents, OutletEvents, TriggeringEvents
+from rayflow.sdk.blocks import PACKAGE_FOLDER
+from rayflow.sdk.cache import notes
 from rayflow.sdk.checkpoints import Checkpoint
 from rayflow.sdk.connections import ConnectionAccessor
 from rayflow.sdk.dag_run import DagRun, Run
@@ -20,14 +23,14 @@ from rayflow.sdk.task_instance import TaskInstance
 from rayflow.sdk.variables import VariableAccessor
 
 if TYPE_CHECKING:
-    from rayflow.sdk.cache import Memo
+    from rayflow.sdk.cache.task_cache import TaskCache
 
 Entries = dict[str, Callable[["Context"], Any]]
 
 
 class Context(MutableMapping[str, Any]):
-    # Where the result goes, for a task with `cache=True`.
-    memo: "Memo | None" = None
+    # For a task with `cache=True`, once its fields are rendered.
+    task_cache: "TaskCache | None" = None
 
     def __init__(self, dag_run: DagRun, ti: TaskInstance) -> None:
         self.dag_run, self.ti = dag_run, ti
@@ -66,6 +69,9 @@ class Context(MutableMapping[str, Any]):
         """Every entry, as for `**kwargs`. Those that take a request to the server wait until they are used."""
         keys = (key for key in self if key != "checkpoint" or self.dag_run.dag.airflow_version is None)
         return {key: Deferred(self, key) if key in FETCHED and key not in self._values else self[key] for key in keys}
+
+    def has_read(self, key: str) -> bool:
+        return key in self._values
 
     def report_rendered(self, fields: dict[str, Any], map_label: str | None = None) -> None:
         """Add to the fields that are shown for the attempt."""
@@ -224,6 +230,9 @@ running: list[Context] = []
 def get_current_context() -> Context:
     if not running:
         raise RuntimeError("get_current_context() works only while a task is running")
+    if notes.listeners and not sys._getframe(1).f_code.co_filename.startswith(PACKAGE_FOLDER):
+        # Through the context, a cached task can read anything about its run.
+        notes.note(notes.Kind.RUN, "")
     return running[-1]
 
 

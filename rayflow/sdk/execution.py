@@ -6,7 +6,7 @@ import os
 import signal
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from types import GeneratorType
 from typing import Any
@@ -60,16 +60,18 @@ def run_attempt(dag: DAG, task_id: str, run: RunInfo, order: Order, runtime: Tas
         dag_run.keys_read = set()
     running.append(context := Context(dag_run, ti))
     try:
-        return _run_ordered_callbacks(context, order) if order.callback else _run_task(context, order)
+        outcome = _run_ordered_callbacks(context, order) if order.callback else _run_task(context, order)
     except BaseException as error:
         # Whatever keeps a probe from finding the result, the attempt that follows will meet and report.
         if order.cache == "probe" and not isinstance(error, AirflowSkipException):
             return Outcome(order.attempt_id, TaskState.SCHEDULED)
-        return _end_badly(context, order, error)
+        outcome = _end_badly(context, order, error)
     finally:
         if not (order.callback or order.cache == "probe" or (order.rank and order.rank.rank)):
             publish_links(context)
         running.pop()
+    outcome.cache_reason = context.task_cache.reason if context.task_cache else None
+    return outcome
 
 
 def _run_task(context: Context, order: Order) -> Outcome:
@@ -81,20 +83,16 @@ def _run_task(context: Context, order: Order) -> Outcome:
     if "params" in vars(task):
         task.params.update(context.dag_run.conf)
     try:
-        # With no time left, a deferred task is told so when it resumes.
-        if task.execution_timeout and ((left := suspension.seconds_left(context, order)) > 0 or not order.resumption):
-            with time_limit(max(left, 1e-6), task._timeout_message()):
-                result = _execute(task, context, order)
-        else:
-            result = _execute(task, context, order)
+        # The cache's recording takes in the storing of the result, which reads any file that the task returned.
+        with ExitStack() as recording:
+            result = _execute_in_time(task, context, order, recording)
+            values = result.values if isinstance(result, Reused) else _values(task, result)
     except suspension.SUSPENSIONS as wait:
         return suspension.suspend(context, order, wait)
     if was_cached := isinstance(result, Reused):
-        values, ti.skipped = result.values, result.skip
+        ti.skipped = result.skip
         is_wanted = task._post_execute_hook or type(task).post_execute is not BaseOperator.post_execute
         result = next((decode(value.data) for value in values if is_wanted and value.key == RETURN_KEY), None)
-    else:
-        values = _values(task, result)
     produced = (*ti.pushed.values(), *values)
     if task._expanded_keys:
         _check_expandable(task, {**ti.pushed, **{value.key: value for value in values}})
@@ -104,8 +102,8 @@ def _run_task(context: Context, order: Order) -> Outcome:
     updates = context["outlet_events"].updates() if task.outlets else ()
     if task.map_index_template:
         _report_label(context)
-    if context.memo and not was_cached:
-        context.memo.keep(produced)
+    if context.task_cache and not was_cached:
+        context.task_cache.keep(produced)
     if task.on_success_callback and not order.rank:
         ti.state, ti.end_date = TaskState.SUCCESS, datetime.now(UTC)
         # A success callback can pull what the task returned.
@@ -116,7 +114,15 @@ def _run_task(context: Context, order: Order) -> Outcome:
     )
 
 
-def _execute(task: BaseOperator, context: Context, order: Order) -> Any:
+def _execute_in_time(task: BaseOperator, context: Context, order: Order, recording: ExitStack) -> Any:
+    # With no time left, a deferred task is told so when it resumes.
+    if task.execution_timeout and ((left := suspension.seconds_left(context, order)) > 0 or not order.resumption):
+        with time_limit(max(left, 1e-6), task._timeout_message()):
+            return _execute(task, context, order, recording)
+    return _execute(task, context, order, recording)
+
+
+def _execute(task: BaseOperator, context: Context, order: Order, recording: ExitStack) -> Any:
     if task._own_params:
         _check_own_params(task, context)
     task.prepare_template()
@@ -130,6 +136,8 @@ def _execute(task: BaseOperator, context: Context, order: Order) -> Any:
         return reused
     if task.on_execute_callback:
         run_callbacks(task.on_execute_callback, context)
+    if context.task_cache:
+        recording.enter_context(context.task_cache.recording())
     try:
         if order.resumption:
             return suspension.resume(task, context, order)
@@ -146,16 +154,14 @@ def _execute(task: BaseOperator, context: Context, order: Order) -> Any:
 
 def _look_in_cache(task: BaseOperator, context: Context, order: Order) -> Reused | None:
     # Slow to import.
-    from rayflow.sdk.cache import Memo
+    from rayflow.sdk.cache.task_cache import TaskCache
 
-    context.memo = Memo(task, context)
-    # The ranks of a gang must all run or none, so only its probe may end it early.
-    if order.cache != "refresh" and not order.rank and (reused := context.memo.find()):
-        log.info("Reusing the result of %s, whose code and arguments were the same", reused.origin)
-        return reused
-    if order.cache == "probe":
+    context.task_cache = cache = TaskCache(task, context)
+    reused = cache.find()
+    if order.cache == "probe" and not reused:
         raise LookupError
-    return None
+    log.info("Cache: %s", cache.reason)
+    return reused
 
 
 def _check_own_params(task: BaseOperator, context: Context) -> None:

@@ -8,6 +8,7 @@ from functools import wraps
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from rayflow.model.dag import RETURN_KEY
+from rayflow.sdk.cache.history import History
 from rayflow.sdk.context import Context
 from rayflow.sdk.exceptions import (
     AirflowException,
@@ -189,14 +190,18 @@ class BaseOperator(Task, Templater, LoggingMixin):
     def _own_code(self) -> tuple[Any, ...]:
         return (type(self),)
 
-    def _determinants(self, context: Context) -> list[Any]:
-        """What its result depends on, once its fields are rendered."""
+    def _history(self) -> History | None:
+        """For one whose attempts share state, and so depend on what the earlier ones read."""
+        return None
+
+    def _determinants(self, context: Context) -> dict[str, Any]:
+        """What its result depends on, once its fields are rendered, by what the reason for a miss calls each."""
         bases = (base for base in type(self).__mro__ if not base.__module__.startswith("rayflow."))
         members = [(name, getattr(member, "fget", member)) for base in bases for name, member in vars(base).items()]
         methods = [(name, inspect.unwrap(member).__code__) for name, member in members if inspect.isfunction(member)]
         mentioned = frozenset[str]().union(*(mentions(code).names for _, code in methods))
         own = {
-            name: value
+            f"its field {name}": value
             for name, value in vars(self).items()
             if name in self._own_arguments
             or name in self.template_fields
@@ -204,7 +209,7 @@ class BaseOperator(Task, Templater, LoggingMixin):
             or not (name in COMMON or name in _BOOKKEEPING or name.startswith("_"))
         }
         reads_context = any(name in _GIVEN_CONTEXT and uses_arguments(code) for name, code in methods)
-        return [type(self), own, context if reads_context else None]
+        return {"its code": type(self), **own, "its run": context if reads_context else None}
 
     def _timeout_message(self) -> str:
         return f"Task {self.task_id!r} ran past its execution_timeout of {self.execution_timeout}"

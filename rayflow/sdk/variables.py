@@ -5,6 +5,7 @@ import logging
 import os
 from typing import Any
 
+from rayflow.sdk.cache import notes
 from rayflow.sdk.exceptions import AirflowException, VariableNotFound
 from rayflow.sdk.params import NOTSET
 from rayflow.sdk.runtime import Runtime, current_runtime
@@ -17,6 +18,14 @@ def from_environment(kind: str, name: str) -> str | None:
     return os.environ.get(f"RAYFLOW_{kind}_{name.upper()}", os.environ.get(f"AIRFLOW_{kind}_{name.upper()}"))
 
 
+def look_up(key: str) -> str | None:
+    text = from_environment("VAR", key)
+    if text is None and (runtime := current_runtime()):
+        text = runtime.get_variable(key)
+    notes.note(notes.Kind.VARIABLE, key, notes.state_of(text))
+    return text
+
+
 def _store(key: str) -> Runtime:
     if runtime := current_runtime():
         return runtime
@@ -27,10 +36,7 @@ class Variable:
     @staticmethod
     def get(key: str, default: Any = NOTSET, deserialize_json: bool = False, *, default_var: Any = NOTSET) -> Any:
         """`default_var` is Airflow 2's name for `default`."""
-        text = from_environment("VAR", key)
-        if text is None and (runtime := current_runtime()):
-            text = runtime.get_variable(key)
-        if text is not None:
+        if (text := look_up(key)) is not None:
             mask_stored(key, text)
             return json.loads(text) if deserialize_json else text
         if default is NOTSET and default_var is NOTSET:

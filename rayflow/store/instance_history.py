@@ -19,7 +19,7 @@ _WITH_RUN = task_instance.join(dag_run, run.id == instance.run).join(dag_version
 _SHARED = (
     *(run[name] for name in ("dag_id", "run_id", "logical_date", "run_after", "version_id")),
     *(instance[name] for name in ("run", "task_id", "map_index", "max_tries", "map_label", "reason", "note")),
-    *(attempt.c[name] for name in ("queued_at", "host", "executor", "cause", "error", "rendered")),
+    *(attempt.c[name] for name in ("queued_at", "host", "executor", "cause", "error", "rendered", "cache_reason")),
     *(trigger.c[name].label(f"trigger_{name}") for name in ("id", "classpath", "created_at", "owner")),
     *VERSION_COLUMNS,
 )

@@ -6,6 +6,7 @@ import math
 import os
 import textwrap
 from collections import defaultdict
+from contextlib import nullcontext
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from rayflow.model.dag import FixedLength, ValueLength
 from rayflow.model.errors import ConflictError
 from rayflow.model.states import RunType, TaskState
 from rayflow.model.work import Order, RunInfo, RunSummary
+from rayflow.sdk.cache.recording import recording_load
 from rayflow.sdk.execution import run_attempt
 from rayflow.sdk.runtime import WorkingFolder, use_runtime
 from rayflow.sdk.values import decode
@@ -38,6 +40,10 @@ class MemoryRuntime:
 
     def working_folder(self):
         return WorkingFolder(self.bundle.root, self.bundle.root, self.bundle.root)
+
+    def scratch_folder(self):
+        (folder := self.bundle.root / "scratch").mkdir(exist_ok=True)
+        return folder
 
     def snapshot_files(self):
         root = self.bundle.root
@@ -143,7 +149,8 @@ class Bundle:
         environment, previous = dict(os.environ), use_runtime(self.runtime)
         try:
             with CodeScope(self.root) as scope:
-                dag = scope.load(spec.header.file)[info.dag_id]
+                with recording_load(self.runtime) if any(task.care.cache for task in spec.tasks) else nullcontext():
+                    dag = scope.load(spec.header.file)[info.dag_id]
                 if callback:
                     return run_attempt(dag, only, info, Order(1, -1, 1, 0, "", callback, "it died"), self.runtime)
                 for task in spec.tasks:

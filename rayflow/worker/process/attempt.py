@@ -4,6 +4,7 @@ import logging
 import os
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from datetime import UTC, datetime
 from types import FrameType
 
@@ -11,6 +12,7 @@ from rayflow.bundles.loading import CodeScope
 from rayflow.model.errors import InvalidError, NotFoundError
 from rayflow.model.states import Cause, TaskState
 from rayflow.model.work import Assignment, Order, Outcome, RunInfo
+from rayflow.sdk.cache.recording import recording_load
 from rayflow.sdk.dag import DAG
 from rayflow.sdk.exceptions import TaskTerminated
 from rayflow.sdk.execution import run_attempt
@@ -72,7 +74,8 @@ class Attempts:
             try:
                 self._is_interruptible = True
                 self._stop_if_told()
-                dag = self._find_dag(assignment.run)
+                with self._recording_load(assignment.run, order):
+                    dag = self._find_dag(assignment.run)
                 if after_loading:
                     after_loading()
                 outcome = run_attempt(dag, assignment.task_id, assignment.run, order, self._runtime)
@@ -88,6 +91,10 @@ class Attempts:
             log.error(summary, exc_info=not isinstance(error, InvalidError))
             cause = Cause.STOPPED if isinstance(error, TaskTerminated) else Cause.EXCEPTION
             return Outcome(order.attempt_id, TaskState.FAILED, cause=cause, error=summary, notified=False)
+
+    def _recording_load(self, run: RunInfo, order: Order) -> AbstractContextManager[None]:
+        """A cached task may depend on what its file reads as it loads."""
+        return recording_load(self._runtime) if order.cache and run.file not in self.files else nullcontext()
 
     def _find_dag(self, run: RunInfo) -> DAG:
         if (dag := self.load(run.file).get(run.dag_id)) is None:

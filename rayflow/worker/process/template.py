@@ -28,7 +28,13 @@ from rayflow.worker.process.runner import Runner
 # What most attempts need of Rayflow and of Python.
 ALWAYS = (
     *("asyncio", "concurrent.futures.thread", "httpcore", "httpx", "multiprocessing.reduction", "subprocess"),
-    *("rayflow.compat.dags", "rayflow.sdk.blobs", "rayflow.sdk.jinja", "rayflow.sdk.macros"),
+    *(
+        "rayflow.compat.dags",
+        "rayflow.sdk.blobs",
+        "rayflow.sdk.cache.task_cache",
+        "rayflow.sdk.jinja",
+        "rayflow.sdk.macros",
+    ),
     *("rayflow.operators.bash", "rayflow.operators.empty", "rayflow.operators.sensors"),
 )
 IDLE_SECONDS = 300

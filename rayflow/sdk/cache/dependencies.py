@@ -1,0 +1,51 @@
+"""From a recording to the list of what a result depends on."""
+
+from pathlib import Path
+
+from rayflow.sdk.cache import outside, packages
+from rayflow.sdk.cache.fingerprints import Fingerprint, Unknowable
+from rayflow.sdk.cache.history import States
+from rayflow.sdk.cache.inputs import Inputs
+from rayflow.sdk.cache.notes import CHILD_NOTES, Kind
+from rayflow.sdk.cache.project import Project
+from rayflow.sdk.cache.recording import CONTEXT_VARIABLE, Recording
+
+LARGEST_SCRIPT = 2**20
+
+
+def dependencies_of(recording: Recording, project: Project, inputs: Inputs, fingerprint: Fingerprint) -> States:
+    """The particular ones come first, since the first that has changed is given as the reason for a miss."""
+    if recording.problem:
+        raise Unknowable(recording.problem)
+    if len(recording.reads) > outside.MOST_FILES:
+        raise Unknowable(f"it read more than {outside.MOST_FILES:,} files")
+    environment = inputs.environment
+    reads = dict(recording.reads)
+    given = environment.read_unseen()
+    if recording.unseen or recording.has_listed_environment:
+        given = sorted(environment.given)
+    reads |= dict.fromkeys((Kind.GIVEN_ENVIRONMENT, name) for name in given)
+    if recording.unseen:
+        reads |= dict.fromkeys((Kind.ENVIRONMENT, name) for name in _context_variables(recording, project))
+        reads |= dict.fromkeys([(Kind.PROJECT, recording.unseen), (Kind.INSTALLATION, recording.unseen)])
+    if recording.unseen or recording.has_listed_environment:
+        reads[Kind.ENVIRONMENT_NAMES, ""] = None
+    states: States = {}
+    for (kind, name), state in reads.items():
+        if kind is Kind.ENVIRONMENT and environment.is_from_request(name):
+            kind, name = Kind.RESOURCES, ""
+        is_incidental = kind is Kind.GIVEN_ENVIRONMENT and environment.is_incidental(name)
+        is_of_python = kind is Kind.PACKAGE and name in packages.UNVERSIONED
+        if not (is_incidental or is_of_python or recording.files.is_output(kind, name, state)):
+            states[kind, name] = inputs.state(kind, name, fingerprint) if state is None else state
+    return states
+
+
+def _context_variables(recording: Recording, project: Project) -> list[str]:
+    """Every process is given its run's id and date, but they count only if a command or a script names them."""
+    names = set(recording.context_variables)
+    for kind, name in recording.reads:
+        path = f"{project.root}/{name}"
+        if kind is Kind.FILE and 0 < (outside.size_of_file(path) or 0) < LARGEST_SCRIPT:
+            names.update(CONTEXT_VARIABLE.findall(Path(path).read_text(errors="replace")))
+    return sorted(names - {CHILD_NOTES})

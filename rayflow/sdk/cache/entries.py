@@ -1,0 +1,108 @@
+"""The cache's files in storage. `db clean` removes each by its age, and finds the values that it refers to as text."""
+
+import hashlib
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from rayflow.model.work import Reused
+from rayflow.sdk.cache.notes import Kind
+from rayflow.storage.files import Storage
+
+T = TypeVar("T")
+# The results that are kept under one key, each for other contents of the files and variables that the task read.
+MOST_ENTRIES = 16
+# Of a key's parts, only so many are kept to explain a later miss.
+MOST_PARTS = 2000
+
+
+class Digests(Struct):
+    """The states of things, by kind and name. They may be secrets, so only salted digests are kept."""
+
+    salt: str
+    items: list[tuple[Kind, str, str]]
+
+    @classmethod
+    def of(cls, states: Mapping[tuple[Kind, str], str]) -> "Digests":
+        salt = os.urandom(16).hex()
+        return cls(salt, [(kind, escape(name), salted(salt, state)) for (kind, name), state in states.items()])
+
+
+class Entry(Struct):
+    result: Reused
+    dependencies: Digests
+    # Where the other ranks of its gang leave their dependencies as they succeed. Rank 0 may finish though they fail.
+    marks: list[str]
+
+
+class KeyParts(Struct):
+    """What the key of a task's latest result was made of. It serves only to say why another key differs."""
+
+    origin: str
+    salt: str
+    digests: dict[str, str]
+
+
+def salted(salt: str, state: str) -> str:
+    """Empty for an empty state, which is that of something that does not exist."""
+    return state and hashlib.sha256(f"{salt}{state}".encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def escape(name: str) -> str:
+    """A file's name may be any bytes, and JSON holds only text."""
+    return name.encode("unicode_escape").decode()
+
+
+def unescape(name: str) -> str:
+    return name.encode().decode("unicode_escape")
+
+
+class Entries:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def under(self, key: str) -> Iterator[Entry]:
+        """The newest first."""
+        return filter(None, (self._read(name, Entry) for name in self._names(key)))
+
+    def add(self, key: str, entry: Entry) -> None:
+        """Of two that are added at the same moment one may be left unlisted, which costs only a miss."""
+        self._write(name := f"cache/entries/{uuid.uuid4().hex}.json", entry)
+        names = [name, *self._names(key)]
+        self._write(f"cache/keys/{key}.json", names[:MOST_ENTRIES])
+        for dropped in names[MOST_ENTRIES:]:
+            self._storage.remove(dropped)
+
+    def read_mark(self, name: str) -> Digests | None:
+        return self._read(name, Digests)
+
+    def write_mark(self, name: str, dependencies: Digests) -> None:
+        self._write(name, dependencies)
+
+    def read_parts(self, task: str) -> KeyParts | None:
+        return self._read(_parts_name(task), KeyParts)
+
+    def write_parts(self, task: str, origin: str, parts: Mapping[str, str]) -> None:
+        salt = os.urandom(16).hex()
+        digests = {escape(label): salted(salt, state) for label, state in list(parts.items())[-MOST_PARTS:]}
+        self._write(_parts_name(task), KeyParts(origin, salt, digests))
+
+    def _names(self, key: str) -> list[str]:
+        return self._read(f"cache/keys/{key}.json", list[str]) or []
+
+    def _read(self, name: str, shape: type[T]) -> T | None:
+        try:
+            return msgspec.json.decode(self._storage.read(name), type=shape)
+        except (FileNotFoundError, msgspec.DecodeError):  # Another version of Rayflow may have written it.
+            return None
+
+    def _write(self, name: str, content: object) -> None:
+        self._storage.write(name, [msgspec.json.encode(content)])
+
+
+def _parts_name(task: str) -> str:
+    return f"cache/tasks/{hashlib.sha256(task.encode()).hexdigest()[:40]}.json"

@@ -1,0 +1,175 @@
+"""Which of the files that an attempt touches are its inputs."""
+
+import os
+import site
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rayflow.sdk.blocks import PACKAGE_FOLDER
+from rayflow.sdk.cache import outside
+from rayflow.sdk.cache.callers import Caller, find_caller
+from rayflow.sdk.cache.notes import Kind
+from rayflow.sdk.cache.project import Project
+from rayflow.sdk.runtime import TaskRuntime
+
+# What is there describes the machine or the moment, or is counted by a package's version.
+SYSTEM = ("/proc/", "/sys/", "/dev/", "/run/", "/var/run/", "/tmp/ray/", PACKAGE_FOLDER)
+INSTALLED = tuple(f"{folder}/" for folder in (Path(os.__file__).parent, *site.getsitepackages()))
+# Here libraries keep their own settings and caches. The author's code may keep data there too.
+OF_LIBRARIES = ("/etc/", "/usr/lib", "/usr/share/", "/usr/bin/", "/lib", "/bin/", f"{sys.prefix}/", f"{Path.home()}/.")
+CREATING = os.O_TRUNC | os.O_EXCL
+
+
+class FileReads:
+    def __init__(self, project: Project, runtime: TaskRuntime, add: Callable[[Kind, str, str | None], None]) -> None:
+        self._project, self._add = project, add
+        # Paths from the root that Python was seen to open, whether or not that counted.
+        self.explained: set[str] = set()
+        # Absolute paths of files that the attempt has written, and of folders that it has made.
+        self._written: set[str] = set()
+        # Paths from the root of the files that it wrote from scratch, without having looked for them first.
+        self._created: set[str] = set()
+        self._looked_for: set[str] = set()
+        # Files outside the project: those that it is only thought to read, and all that count.
+        self.guessed: set[str] = set()
+        self._met: set[str] = set()
+        self._budget = outside.HashBudget()
+        # What is in the scratch folder is an argument, or the task's own.
+        own = (runtime.scratch_folder(), runtime.storage.url.removeprefix("file://"))
+        self._ignored = (*SYSTEM, *INSTALLED, *(f"{folder}/" for folder in own))
+
+    def on_open(self, file: Any, mode: str | None, flags: int) -> None:
+        if (path := self._place(file)) is None:
+            return
+        name = self._project.name_of(path)
+        is_write = flags & os.O_ACCMODE != os.O_RDONLY
+        if flags & CREATING or (is_write and name is None):
+            self._note_written(path)
+        elif name is not None:
+            # A folder is opened in order to flush it, remove it or list it, and a listing is heard of by itself.
+            if name not in self._project.folders and not self.was_written(path):
+                self._read_within(name, (Caller.INCIDENTAL,), Kind.FILE)
+                self.explained.add(name)
+            if is_write:
+                self._written.add(path)
+        elif self._counts_outside(path):
+            self._read_outside(path)
+
+    def on_stat(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        file = arguments[0] if arguments else options.get("path")
+        if options.get("dir_fd") is not None or (path := self._place(file)) is None or self.was_written(path):
+            return
+        if (name := self._project.name_of(path)) is not None:
+            self._read_within(name, (Caller.INCIDENTAL, Caller.IMPORT_SYSTEM, Caller.LOADING_LIBRARY), Kind.FILE)
+        # Resolving a path into the project looks at each folder above it.
+        elif not any(f"{root}/".startswith(f"{path}/") for root in self._project.spellings):
+            is_file = outside.size_of_file(path) is not None
+            if is_file and self._counts_outside(path):
+                # A library may look at a file before its compiled code reads it.
+                self._read_outside(path)
+            elif not is_file and find_caller()[0] is Caller.AUTHOR:
+                self._add(Kind.OUTSIDE_PRESENCE, path, outside.presence(path))
+
+    def on_listing(self, folder: Any) -> None:
+        if (path := self._place("." if folder is None else folder)) is None:
+            return
+        if (name := self._project.name_of(path)) is not None:
+            self._read_within(name, (Caller.INCIDENTAL, Caller.IMPORT_SYSTEM, Caller.LOADING_LIBRARY), Kind.LISTING)
+            self.explained.add(name)
+        elif self._counts_outside(path):
+            self._add(Kind.OUTSIDE_LISTING, path, outside.listing(path))
+
+    def on_use(self, file: Any) -> None:
+        """It is read by compiled code, run, or given another name."""
+        if (path := self._place(file)) is None or self.was_written(path):
+            return
+        if (name := self._project.name_of(path)) is not None:
+            self._looked_for.add(name)
+            self._add(Kind.TREE if name in self._project.folders else Kind.FILE, name, None)
+        elif self._counts_outside(path):
+            self._read_outside(path)
+
+    def on_move(self, source: Any, target: Any, *_: object) -> None:
+        self.on_use(source)
+        self.on_made(target)
+
+    def on_made(self, file: Any, *_: object) -> None:
+        if (path := self._place(file)) is not None and not Path(path).is_dir():
+            self._note_written(path)
+
+    def on_mention(self, text: str) -> None:
+        """It may be a path that compiled code or a subprocess uses, which no one can see outside the project.
+
+        Within it, the kernel tells what is opened, but not what is looked for in vain.
+        """
+        if not text or "\n" in text or "://" in text or (path := self._place(text)) is None:
+            return
+        if (name := self._project.name_of(path)) is not None:
+            if Path(name).suffix and " " not in text and not self._project.file_state(name):
+                self._add(Kind.FILE, name, None)
+            return
+        is_new = text.startswith("/") and not path.startswith(OF_LIBRARIES) and path not in self._met
+        if is_new and outside.size_of_file(path) is not None:
+            self.guessed.add(path)
+            self._add_outside(path)
+
+    def is_output(self, kind: Kind, name: str, state: str | None) -> bool:
+        """Whether what looked like an input is something that the attempt made."""
+        if kind is Kind.FILE:
+            return name in self._created
+        if kind not in outside.OUTSIDE:
+            return False
+        return self.was_written(name) or (name in self.guessed and outside.OUTSIDE[kind](name) != state)
+
+    def was_written(self, path: str) -> bool:
+        while path and path not in self._written:
+            path = path.rpartition("/")[0]
+        return bool(path)
+
+    def written_within(self) -> list[str]:
+        return sorted(filter(None, map(self._project.name_of, self._written)))
+
+    def _note_written(self, path: str) -> None:
+        self._written.add(path)
+        if (name := self._project.name_of(path)) is not None:
+            self.explained.add(name)
+            if name not in self._looked_for:
+                self._created.add(name)
+
+    def _place(self, file: Any) -> str | None:
+        """Absolute, and under the real root if it is the project's. None if it cannot be an input."""
+        try:
+            path = os.path.abspath(os.fsdecode(file))  # noqa: PTH100
+        except (TypeError, OSError):  # A descriptor, or the working folder is gone.
+            return None
+        if (name := self._project.name_of(path)) is not None:
+            return None if "__pycache__" in name else f"{self._project.root}/{name}".rstrip("/")
+        is_ignored = f"{path}/".startswith(self._ignored) and not path.startswith("/dev/shm/")
+        return None if is_ignored or "-packages/" in path or "\0" in path else path
+
+    def _read_within(self, name: str, unless: tuple[Caller, ...], kind: Kind) -> None:
+        if find_caller()[0] not in unless:
+            self._looked_for.add(name)
+            self._add(kind, name, None)
+
+    def _counts_outside(self, path: str) -> bool:
+        if self.was_written(path):
+            return False
+        caller, _ = find_caller()
+        if caller is Caller.IMPORT_SYSTEM:
+            return path.endswith(".py")
+        return caller is Caller.AUTHOR or (caller is Caller.LIBRARY and not path.startswith(OF_LIBRARIES))
+
+    def _read_outside(self, path: str) -> None:
+        self.guessed.discard(path)
+        if path not in self._met:
+            self._add_outside(path)
+
+    def _add_outside(self, path: str) -> None:
+        self._met.add(path)
+        if self._budget.allows(outside.size_of_file(path) or 0):
+            self._add(Kind.OUTSIDE_CONTENTS, path, outside.contents(path))
+        else:
+            self._add(Kind.OUTSIDE_VERSION, path, outside.version(path))

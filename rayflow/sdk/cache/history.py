@@ -1,0 +1,42 @@
+"""What an attempt's process has read that a result may depend on. In an actor's replica it spans many attempts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from rayflow.sdk.cache import notes
+from rayflow.sdk.cache.notes import Kind
+
+if TYPE_CHECKING:
+    from rayflow.sdk.cache.loaded import LoadedModules
+
+States = dict[tuple[Kind, str], str]
+# These differ from one call to the next for reasons of their own.
+PER_CALL = (Kind.RUN, Kind.ENVIRONMENT, Kind.MEMBER)
+
+
+@dataclass
+class History:
+    # As they were before the first cached call.
+    loaded: "LoadedModules | None" = None
+    states: States = field(default_factory=dict)
+    # Why more may have been read than the states say, and why no result may be kept.
+    unseen: str | None = None
+    problem: str | None = None
+
+    def add(self, states: States) -> None:
+        for (kind, name), state in states.items():
+            if self.states.get((kind, name), state) != state and kind not in PER_CALL:
+                self.problem = f"the {kind} {name} has changed since an earlier call of its actor read it"
+            self.states[kind, name] = state
+
+    @contextmanager
+    def unrecorded_call(self) -> Iterator[None]:
+        """One that is not cached is not slowed by a recording. Variables and Connections cost nothing to note."""
+        self.unseen = "its actor has served a call that is not cached"
+        notes.listeners.append(lambda kind, name, state: self.add({} if state is None else {(kind, name): state}))
+        try:
+            yield
+        finally:
+            notes.listeners.pop()

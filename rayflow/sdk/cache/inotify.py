@@ -1,0 +1,57 @@
+"""Asking Linux which files of a folder are opened, by whatever code and in whatever process."""
+
+import ctypes
+import os
+import struct
+from collections.abc import Iterable
+
+IN_OPEN, IN_Q_OVERFLOW, IN_ISDIR = 0x20, 0x4000, 0x40000000
+# A watch, a mask, a cookie and the length of the name that follows.
+EVENT = struct.Struct("iIII")
+
+
+class OpenedFiles:
+    def __init__(self, root: str, folders: Iterable[str]) -> None:
+        """The folders are given by their paths from the root, as are the files and folders that were opened."""
+        self.opened: dict[str, None] = {}
+        # False if some may be missing: the system has no inotify, or one of its limits was reached.
+        self.is_complete = False
+        self._folders: dict[int, str] = {}
+        libc = ctypes.CDLL(None)
+        self._descriptor = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if hasattr(libc, "inotify_init1") else -1
+        if self._descriptor < 0:
+            return
+        for folder in folders:
+            if (watch := libc.inotify_add_watch(self._descriptor, os.fsencode(f"{root}/{folder}"), IN_OPEN)) < 0:
+                return
+            self._folders[watch] = folder
+        self.is_complete = True
+
+    def collect(self) -> None:
+        """The kernel queues only so many events."""
+        while self.is_complete:
+            try:
+                events = os.read(self._descriptor, 2**16)
+            except BlockingIOError:
+                return
+            except OSError:  # The task has closed the descriptor.
+                self.is_complete, self._descriptor = False, -1
+                return
+            self._take(events)
+
+    def close(self) -> None:
+        self.collect()
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+
+    def _take(self, events: bytes) -> None:
+        position = 0
+        while position < len(events):
+            watch, mask, _, length = EVENT.unpack_from(events, position)
+            position += EVENT.size + length
+            name = os.fsdecode(events[position - length : position].rstrip(b"\0"))
+            if mask & IN_Q_OVERFLOW:
+                self.is_complete = False
+            # A folder's own watch reports it too.
+            elif mask & IN_OPEN and not (name and mask & IN_ISDIR):
+                self.opened["/".join(filter(None, (self._folders[watch], name)))] = None

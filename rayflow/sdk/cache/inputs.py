@@ -1,0 +1,115 @@
+"""The present state of each thing that a result can depend on, and what to call it."""
+
+from typing import assert_never
+
+from rayflow.sdk import connections, variables
+from rayflow.sdk.cache import packages
+from rayflow.sdk.cache.environment import Environment
+from rayflow.sdk.cache.fingerprints import Fingerprint
+from rayflow.sdk.cache.loaded import LoadedModules, members_used
+from rayflow.sdk.cache.notes import Kind, state_of
+from rayflow.sdk.cache.outside import OUTSIDE
+from rayflow.sdk.cache.project import Project
+from rayflow.sdk.context import Context
+
+
+class Inputs:
+    """Made before the task runs. A state is empty for what does not exist."""
+
+    def __init__(self, context: Context, project: Project, loaded: LoadedModules) -> None:
+        self._project, self._loaded = project, loaded
+        ti, self._request = context.ti, context.ti.task._resource_request
+        self.this_instance = (ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
+        self.environment = Environment(context.dag_run.runtime.run_environment, is_gang=bool(self._request.num_workers))
+        self._states: dict[tuple[Kind, str], str] = {}
+
+    def state(self, kind: Kind, name: str, fingerprint: Fingerprint) -> str:
+        if kind is Kind.MEMBER:
+            # Not remembered, since a digest may depend on which were taken before it.
+            return self._member_state(name, fingerprint)
+        if (kind, name) not in self._states:
+            self._states[kind, name] = self._look_up(kind, name)
+        return self._states[kind, name]
+
+    def _member_state(self, name: str, fingerprint: Fingerprint) -> str:
+        module, _, member = name.rpartition(":")
+        if (namespace := self._loaded.namespaces.get(module)) is None:
+            return ""
+        if not member:
+            return repr(members_used(namespace, None))
+        return fingerprint.of_member(module, member).hex() if member in namespace else ""
+
+    def _look_up(self, kind: Kind, name: str) -> str:
+        project, environment = self._project, self.environment
+        match kind:
+            case Kind.FILE:
+                return project.file_state(name)
+            case Kind.LISTING:
+                return project.listing_state(name)
+            case Kind.TREE:
+                return project.tree_state(name)
+            case Kind.PROJECT:
+                return project.tree_state("")
+            case Kind.INSTALLATION:
+                return repr(sorted(packages.installed().items()))
+            case Kind.MODULE:
+                return project.module_state(name) + self._how_loaded(name)
+            case Kind.PACKAGE:
+                return "" if project.module_state(name) else packages.version_of(name)
+            case Kind.OUTSIDE_CONTENTS | Kind.OUTSIDE_VERSION | Kind.OUTSIDE_PRESENCE | Kind.OUTSIDE_LISTING:
+                return OUTSIDE[kind](name)
+            case Kind.VARIABLE:
+                return state_of(variables.look_up(name))
+            case Kind.CONNECTION:
+                return state_of(connections.look_up(name))
+            case Kind.ENVIRONMENT:
+                return project.relocate(state_of(environment.found.get(name)))
+            case Kind.GIVEN_ENVIRONMENT:
+                return project.relocate(state_of(environment.given.get(name)))
+            case Kind.ENVIRONMENT_NAMES:
+                return repr(sorted(environment.given))
+            case Kind.RESOURCES:
+                return repr((self._request.num_cpus, self._request.num_gpus))
+            case Kind.RUN:
+                return repr(self.this_instance)
+            case Kind.MEMBER:
+                raise ValueError("A member's state needs a fingerprint")
+            case _:
+                assert_never(kind)
+
+    def _how_loaded(self, name: str) -> str:
+        """A module that is loaded before the task may be changed before it, as may what it has."""
+        module, _, member = name.rpartition(".")
+        is_loaded = name in self._loaded.namespaces or member in self._loaded.namespaces.get(module, ())
+        return " loaded" if is_loaded else ""
+
+    def subject(self, kind: Kind, name: str) -> str:
+        """Never with a value, which may be a secret."""
+        match kind:
+            case Kind.FILE | Kind.TREE:
+                return self._project.shown(name)
+            case Kind.LISTING:
+                return f"the list of files in {self._project.shown(name)}"
+            case Kind.OUTSIDE_LISTING:
+                return f"the list of files in {name}"
+            case Kind.PROJECT:
+                return f"the project, all of which counts since {name},"
+            case Kind.INSTALLATION:
+                return f"the set of installed packages, all of which count since {name},"
+            case Kind.MEMBER:
+                module, _, member = name.rpartition(":")
+                return self._loaded.label(self._loaded.namespaces.get(module, {}), member or "the list of names")
+            case Kind.MODULE | Kind.PACKAGE:
+                return f"the {kind} {name}"
+            case Kind.VARIABLE | Kind.CONNECTION:
+                return f"the {kind.capitalize()} {name}"
+            case Kind.ENVIRONMENT | Kind.GIVEN_ENVIRONMENT:
+                return f"the environment variable {name}"
+            case Kind.ENVIRONMENT_NAMES:
+                return "the set of environment variables"
+            case Kind.RESOURCES:
+                return "its request for CPUs or GPUs"
+            case Kind.RUN:
+                return "its run, which it can read,"
+            case _:
+                return name

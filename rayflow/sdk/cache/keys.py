@@ -1,0 +1,70 @@
+"""A task's key: all that is known to bear on its result before it runs."""
+
+import hashlib
+import sys
+
+from rayflow.sdk.asset_events import InletEvents, OutletEvents, TriggeringEvents
+from rayflow.sdk.cache.fingerprints import Fingerprint, Unknowable
+from rayflow.sdk.cache.load_effects import LoadEffects
+from rayflow.sdk.cache.loaded import LoadedModules
+from rayflow.sdk.cache.project import Project
+from rayflow.sdk.checkpoints import Checkpoint
+from rayflow.sdk.context import Context
+from rayflow.sdk.dag import DAG
+from rayflow.sdk.dag_run import DagRun
+from rayflow.sdk.operator import BaseOperator
+from rayflow.sdk.state_stores import AssetStateStores, StateStore
+from rayflow.sdk.task_instance import TaskInstance
+
+# Through these, code can read anything about its run or add to it, so its result holds for that run alone.
+TIED_TO_RUN = (
+    *(TaskInstance, DagRun, Context, StateStore, AssetStateStores),
+    *(TriggeringEvents, InletEvents, OutletEvents),
+)
+
+
+class Key:
+    def __init__(self, task: BaseOperator, context: Context, project: Project, loaded: LoadedModules) -> None:
+        """The task's fields must have been rendered. Raises `Unknowable`."""
+        ti, dag, request = context.ti, task.dag, task._resource_request
+        this_instance = (ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
+        stand_ins: dict[type, object] = dict.fromkeys((*TIED_TO_RUN, type(task)), this_instance)
+        stand_ins |= dict.fromkeys((DAG, type(dag)), (dag.dag_id, dag.default_args, dict(dag.params)))
+        stand_ins[Checkpoint] = "checkpoint"
+        scratch = str(context.dag_run.runtime.scratch_folder())
+        self.fingerprint = fingerprint = Fingerprint(project, loaded, scratch, stand_ins)
+        # Digests, by what each is called in the reason for a miss.
+        self.parts = self._load_effects(project, loaded)
+        self.has_load_effects = bool(self.parts)
+        values = {
+            **task._determinants(context),
+            "its pre_execute hook": task._pre_execute_hook,
+            "its cache_version": task._care.cache_version,
+            "its runtime_env or Python": (request.runtime_env, sys.version_info[:2]),
+            "its num_workers": request.num_workers,
+            "its multiple_outputs or do_xcom_push": (task.multiple_outputs, task.do_xcom_push),
+        }
+        for label, value in values.items():
+            try:
+                self.parts[label] = fingerprint.of(value).hex()
+            except Unknowable as error:
+                raise error.within(label) from None
+        self.name = hashlib.sha256(ascii(sorted(self.parts.items())).encode()).hexdigest()[:40]
+
+    def _load_effects(self, project: Project, loaded: LoadedModules) -> dict[str, str]:
+        effects, parts, fingerprint = LoadEffects(), {}, self.fingerprint
+        for _, namespace in sorted(loaded.namespaces.items()):
+            if (file := loaded.file_of(namespace)) is None or file not in project.files:
+                continue
+            try:
+                digests = [fingerprint.of_code(code, namespace).hex() for code in effects.of_module(namespace)]
+            except (Unknowable, SyntaxError, OSError):
+                digests = [project.file_state(file)]
+            if digests:
+                parts[f"what {project.shown(file)} does as it loads"] = "".join(digests)
+        if parts:
+            # Compiled code may have read these as the modules loaded, when nothing was watching it.
+            named = (project.name_of(str(project.folder.path / text)) for text in fingerprint.texts)
+            data = project.files.keys() - loaded.files()
+            parts |= {project.shown(one): project.files[one] for one in named if one and one in data}
+        return parts

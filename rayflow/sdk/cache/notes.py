@@ -1,0 +1,72 @@
+"""How the SDK tells the cache what a task has asked it for. Every attempt imports this module, so it stays light."""
+
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from enum import StrEnum
+from pathlib import Path
+
+# Names the file in which a cached task's child processes list what they have read.
+CHILD_NOTES = "AIRFLOW_CTX_CACHE_NOTES"
+
+
+class Kind(StrEnum):
+    """What a result can depend on."""
+
+    # Of the project, by path from the snapshot's root: a file's contents, a folder's names, and all beneath a folder.
+    FILE = "file"
+    LISTING = "listing"
+    TREE = "tree"
+    # The whole snapshot and the installed packages. The name of each says why.
+    PROJECT = "project"
+    INSTALLATION = "installation"
+    # The files that an import could find, a value in a module that was loaded already, and a library's version.
+    MODULE = "module"
+    MEMBER = "member"
+    PACKAGE = "package"
+    # Outside the project, by absolute path: a file's contents, its size and time, its existence, and a folder's names.
+    OUTSIDE_CONTENTS = "outside contents"
+    OUTSIDE_VERSION = "outside version"
+    OUTSIDE_PRESENCE = "outside presence"
+    OUTSIDE_LISTING = "outside listing"
+    VARIABLE = "variable"
+    CONNECTION = "connection"
+    # An environment variable as the task found it, one as its process was given it, and the names of all of those.
+    ENVIRONMENT = "environment"
+    GIVEN_ENVIRONMENT = "given environment"
+    ENVIRONMENT_NAMES = "environment names"
+    RESOURCES = "resources"
+    RUN = "run"
+
+
+listeners: list[Callable[[Kind, str, str | None], None]] = []
+
+
+def note(kind: Kind, name: str, state: str | None = None) -> None:
+    """Without a state, it is looked up when the task ends."""
+    if listeners:
+        listeners[-1](kind, name, state)
+    else:
+        tell_parent(kind, name)
+
+
+def state_of(value: object) -> str:
+    """Of a Variable, a Connection or an environment variable. It is empty for one that is not set."""
+    return "" if value is None else repr(value)
+
+
+def tell_parent(kind: Kind, name: str) -> None:
+    if file := os.environ.get(CHILD_NOTES):
+        # The attempt may have ended, and its folder gone with it.
+        with suppress(FileNotFoundError), Path(file).open("a") as notes:
+            notes.write(json.dumps([kind, name]) + "\n")
+
+
+def take_from_children(file: Path) -> list[tuple[Kind, str]]:
+    try:
+        lines = dict.fromkeys(file.read_text().splitlines())
+    except FileNotFoundError:
+        return []
+    file.unlink()
+    return [(Kind(kind), name) for kind, name in map(json.loads, lines)]

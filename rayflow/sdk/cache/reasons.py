@@ -1,0 +1,32 @@
+"""Saying which part of a task's key differs from that of its latest result."""
+
+from collections.abc import Mapping
+
+from rayflow.sdk.cache.entries import KeyParts, escape, salted, unescape
+from rayflow.sdk.cache.keys import Key
+
+MOST_NAMED = 3
+
+
+def explaining_parts(key: Key, read_at_import: Mapping[str, str]) -> dict[str, str]:
+    """The key's parts, after the files and the globals that a change in them may come from."""
+    return {**read_at_import, **{label: digest.hex() for label, digest in key.fingerprint.globals.items()}, **key.parts}
+
+
+def how_key_differs(key: Key, read_at_import: Mapping[str, str], latest: KeyParts | None) -> str:
+    if latest is None:
+        return "it has no earlier result"
+
+    def differs(label: str, state: str) -> bool:
+        now = salted(latest.salt, state)
+        return latest.digests.get(escape(label), None if label in key.parts else now) != now
+
+    changed = [label for label, state in explaining_parts(key, read_at_import).items() if differs(label, state)]
+    arguments = (unescape(label) for label in latest.digests if label.startswith("its argument "))
+    changed += [label for label in arguments if label not in key.parts]
+    if not changed:
+        return "no result is kept for its code and arguments as they are now"
+    # A global that has changed also changes the functions that refer to it, which come after it, and so the code.
+    if found := [label for label in changed if label in key.fingerprint.globals]:
+        changed = [label for label in changed if label not in (*found[1:], "its code")]
+    return f"{' and '.join(changed[:MOST_NAMED])} {'have' if changed[1:] else 'has'} changed since {latest.origin}"

@@ -1,0 +1,259 @@
+"""Recording what an attempt reads, imports and starts."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from importlib.util import resolve_name
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+from rayflow.sdk import reach
+from rayflow.sdk.cache import hooks, notes
+from rayflow.sdk.cache.callers import Caller, find_caller, origin_of
+from rayflow.sdk.cache.file_reads import FileReads
+from rayflow.sdk.cache.inotify import OpenedFiles
+from rayflow.sdk.cache.notes import Kind
+from rayflow.sdk.cache.outside import OUTSIDE
+from rayflow.sdk.cache.project import Project
+from rayflow.sdk.runtime import TaskRuntime
+
+# Libraries run these to learn about the machine, as scikit-learn does to count its cores.
+MACHINE_PROBES = frozenset({"file", "ldconfig", "lscpu", "nvidia-smi", "sysctl", "uname"})
+CONTEXT_VARIABLE = re.compile(r"AIRFLOW_CTX_\w+")
+ABSOLUTE_PATH = re.compile(r"(?<![\w.:/])/[^\s'\";|&<>()]+")
+# The kernel's queue is emptied after this many opens, well before it overflows.
+OPENS_PER_COLLECTION = 1000
+# What a fork can tell its parent that the whole snapshot does not cover.
+TOLD_BY_FORKS = (Kind.VARIABLE, Kind.CONNECTION, Kind.RUN, Kind.ENVIRONMENT, *OUTSIDE)
+
+# Given a module's name, and what the code that imports it mentions, or None if it may use any of the module.
+ImportListener = Callable[[str, reach.Mentions | None], None]
+
+
+class Recording:
+    def __init__(self, project: Project, runtime: TaskRuntime, on_import: ImportListener | None = None) -> None:
+        # In the order that they were first read. A state of None is that from before the task began.
+        self.reads: dict[tuple[Kind, str], str | None] = {}
+        self.files = FileReads(project, runtime, self.add)
+        # Why it may have read more than was seen, if it may have.
+        self.unseen: str | None = None
+        # Why its result must not be kept, if it must not.
+        self.problem: str | None = None
+        self.has_listed_environment = False
+        # The `AIRFLOW_CTX_*` variables that its commands and texts name.
+        self.context_variables: set[str] = set()
+        self._project, self._run_environment, self._on_import = project, runtime.run_environment, on_import
+        self._pid = os.getpid()
+        self._kernel: OpenedFiles | None = None
+        self._opens = 0
+        self._listing_lines: set[tuple[CodeType, int]] = set()
+        self._imports: set[tuple[object, ...]] = set()
+
+    def add(self, kind: Kind, name: str, state: str | None = None) -> None:
+        if (kind, name) not in self.reads:
+            self.reads[kind, name] = state
+            if kind in TOLD_BY_FORKS and os.getpid() != self._pid and name not in self.files.guessed:
+                notes.tell_parent(kind, name)
+
+    def note_unseen(self, reason: str) -> None:
+        self.unseen = self.unseen or reason
+
+    def mention(self, texts: Iterable[str]) -> None:
+        """Note the paths and variables that compiled code or a subprocess may be given in these."""
+        for text in texts:
+            self.context_variables.update(CONTEXT_VARIABLE.findall(text))
+            for path in (text, *ABSOLUTE_PATH.findall(text)):
+                self.files.on_mention(path)
+
+    def add_load(self, load: "Recording", sources: set[str]) -> None:
+        """Take in what the modules read as they loaded, but for their own source."""
+        for (kind, name), state in load.reads.items():
+            if not ((kind is Kind.FILE and name in sources) or (kind in OUTSIDE and load.files.was_written(name))):
+                self.add(kind, name, state)
+        self.has_listed_environment |= load.has_listed_environment
+        self.problem = self.problem or load.problem
+        if load.unseen:
+            self.note_unseen(f"{load.unseen} as its modules loaded")
+
+    @contextmanager
+    def watching_python(self) -> Iterator[None]:
+        files = self.files
+        handlers: hooks.Handlers = {
+            "open": self._on_open,
+            "stat": files.on_stat,
+            "exec": self._on_exec,
+            "import": self._on_load,
+            "import statement": self._on_import_statement,
+            "import_module": self._on_import_module,
+            "getenv": self._on_variable,
+            "environ": self._on_environment,
+            "sqlite3.connect": self._on_database,
+            "subprocess.Popen": lambda program, arguments, *_: self._on_command(arguments),
+            "os.system": lambda command: self._on_command([command]),
+            "fork_exec": lambda arguments, _: self._on_command(arguments[0]),
+            "note": self.add,
+            "error": self._on_error,
+            **dict.fromkeys(("os.listdir", "os.scandir"), files.on_listing),
+            **dict.fromkeys(("os.rename", "os.link", "os.symlink"), files.on_move),
+            "os.mkdir": files.on_made,
+            **dict.fromkeys(("os.posix_spawn", "os.exec"), lambda program, arguments, _: self._on_command(arguments)),
+            **dict.fromkeys(("os.fork", "os.forkpty"), lambda: self.note_unseen("it started a process")),
+            **dict.fromkeys(("ctypes.dlopen", "ctypes.dlsym"), self._on_foreign_call),
+        }
+        notes.listeners.append(lambda *note: hooks.report("note", note))
+        try:
+            with hooks.hooked(handlers):
+                yield
+        finally:
+            notes.listeners.pop()
+
+    @contextmanager
+    def watching_kernel(self, modules: set[str]) -> Iterator[None]:
+        """Catch what compiled code opens in the project. These modules are loaded, and their code counts otherwise."""
+        project = self._project
+        if not project.root:
+            yield
+            return
+        self._kernel = kernel = OpenedFiles(project.root, project.folders)
+        try:
+            yield
+        finally:
+            kernel.close()
+        if not kernel.is_complete:
+            self.note_unseen("its node could not tell which files it opened")
+        for name in kernel.opened:
+            if name in project.files and name not in self.files.explained and name not in modules:
+                self.add(Kind.FILE, name)
+            elif name in project.folders and name not in self.files.explained:
+                self.add(Kind.LISTING, name)
+
+    def _on_error(self, error: Exception) -> None:
+        self.problem = self.problem or f"recording what it read raised {type(error).__name__}"
+
+    def _on_open(self, file: Any, mode: str | None, flags: int) -> None:
+        self.files.on_open(file, mode, flags)
+        self._opens += 1
+        if self._kernel and not self._opens % OPENS_PER_COLLECTION and os.getpid() == self._pid:
+            self._kernel.collect()
+
+    def _on_exec(self, code: Any) -> None:
+        """A module's code may come from a cache, without its file being opened."""
+        if isinstance(code, CodeType) and code.co_filename.endswith(".py") and reach.is_own_file(code.co_filename):
+            self.files.on_use(code.co_filename)
+
+    def _on_load(self, module: str, file: str | None, *_: object) -> None:
+        """Only a compiled module comes with its file."""
+        if file and reach.is_own_file(file):
+            self.files.on_use(file)
+            self.note_unseen("it imported a compiled module of its own")
+
+    def _on_database(self, database: Any) -> None:
+        file = os.fsdecode(database).removeprefix("file:").partition("?")[0]
+        if file and file != ":memory:":
+            self.files.on_use(file)
+            self.files.on_use(f"{file}-wal")
+
+    def _on_foreign_call(self, *_: object) -> None:
+        if find_caller()[0] is Caller.AUTHOR:
+            self.note_unseen("it called a C library")
+
+    def _on_command(self, command: Any) -> None:
+        words = [os.fsdecode(word) for word in (command if isinstance(command, list | tuple) else [command])]
+        text, caller = " ".join(words), find_caller()[0]
+        # A library may start its probe through a shell.
+        program = Path((text.removeprefix("/bin/sh -c ").split() or [""])[0]).name
+        if caller is Caller.LOADING_LIBRARY or "resource_tracker" in text:
+            return
+        if caller is not Caller.AUTHOR and program in MACHINE_PROBES:
+            return
+        self.note_unseen("it started a process")
+        self.mention([text])
+
+    def _on_variable(self, arguments: tuple[Any, ...], options: object) -> None:
+        name = os.fsdecode(arguments[1]) if isinstance(arguments[1], str | bytes) else ""
+        if (Kind.ENVIRONMENT, name) in self.reads:
+            return
+        caller, frame = find_caller()
+        if name == "RAY_ADDRESS" and caller is Caller.LIBRARY:
+            self.note_unseen("it started Ray work")
+        # Copying the environment reads every variable, without meaning any of them in particular.
+        if (frame.f_code, frame.f_lineno) in self._listing_lines:
+            return
+        if caller is Caller.AUTHOR:
+            self.add(Kind.ENVIRONMENT, name)
+        elif caller is Caller.LIBRARY or (caller is Caller.LOADING_LIBRARY and name in self._run_environment):
+            self.add(Kind.GIVEN_ENVIRONMENT, name)
+
+    def _on_environment(self, *_: object) -> None:
+        caller, frame = find_caller()
+        self._listing_lines.add((frame.f_code, frame.f_lineno))
+        self.has_listed_environment |= caller in (Caller.AUTHOR, Caller.LIBRARY)
+
+    def _on_import_statement(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        given = dict(zip(("name", "globals", "locals", "fromlist", "level"), arguments, strict=False)) | options
+        name, members, frame = given["name"], given.get("fromlist") or (), _importing_frame()
+        if not isinstance(name, str) or self._on_import is None:
+            return
+        if level := given.get("level"):
+            if not (package := (given.get("globals") or {}).get("__package__")):
+                return
+            name = resolve_name("." * level + name, package)
+        if origin_of(frame.f_code.co_filename) is not Caller.AUTHOR:
+            # Such as by `pickle`, whose caller may then use any of the module.
+            self._imported(name, None, is_by_author=False)
+            return
+        code = frame.f_code
+        if (visit := (code, frame.f_lasti, name)) in self._imports:
+            return
+        self._imports.add(visit)
+        used = reach.mentions(code)
+        # Otherwise it is a call, by the author's code or by compiled code that this called.
+        is_statement = given.get("globals") is frame.f_globals and type(members) is tuple and "*" not in members
+        is_statement &= any(name.endswith(one.lstrip(".")) for one in used.imports)
+        # `import a.b` binds `a`.
+        for module in [name] if members else dict.fromkeys((name, name.partition(".")[0])):
+            is_whole = not is_statement or (not members and module.rpartition(".")[2] in used.wholes)
+            if is_statement or module == name:
+                self._imported(module, None if is_whole else used, is_by_author=True)
+        for member in members:
+            self.add(Kind.MODULE, f"{name}.{member}")
+
+    def _on_import_module(self, arguments: tuple[Any, ...], options: object) -> None:
+        given = dict(zip(("name", "package", "level"), arguments, strict=False))
+        name, package, level = given["name"], given.get("package"), given.get("level", 0)
+        if isinstance(name, str) and self._on_import:
+            is_by_author = origin_of(_importing_frame().f_code.co_filename) is Caller.AUTHOR
+            self._imported(resolve_name("." * level + name, package), None, is_by_author=is_by_author)
+
+    def _imported(self, module: str, used: reach.Mentions | None, *, is_by_author: bool) -> None:
+        assert self._on_import
+        if is_by_author:
+            self.add(Kind.MODULE, module)
+            self.add(Kind.PACKAGE, module.partition(".")[0])
+        self._on_import(module, used)
+
+
+def _importing_frame() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__package__") in (__package__, "importlib"):
+        frame = frame.f_back
+    return frame
+
+
+_load: tuple[TaskRuntime, Recording] | None = None
+
+
+@contextmanager
+def recording_load(runtime: TaskRuntime) -> Iterator[None]:
+    """For the loading of a DAG file. One that many attempts share needs none, being proved to read nothing."""
+    global _load
+    _load = runtime, Recording(Project(runtime), runtime)
+    with _load[1].watching_python():
+        yield
+
+
+def recorded_load(runtime: TaskRuntime) -> Recording | None:
+    return _load[1] if _load and _load[0] is runtime else None

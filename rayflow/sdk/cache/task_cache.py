@@ -1,0 +1,165 @@
+"""One attempt's use of the cache: looking a result up, recording what the task reads, and keeping what it returns."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from rayflow.model.work import Pushed, Reused
+from rayflow.sdk.cache import notes, outside, reasons
+from rayflow.sdk.cache.dependencies import dependencies_of
+from rayflow.sdk.cache.entries import Digests, Entries, Entry, salted, unescape
+from rayflow.sdk.cache.fingerprints import Fingerprint, Unknowable
+from rayflow.sdk.cache.history import History
+from rayflow.sdk.cache.inputs import Inputs
+from rayflow.sdk.cache.keys import Key
+from rayflow.sdk.cache.loaded import LoadedModules
+from rayflow.sdk.cache.notes import CHILD_NOTES, Kind
+from rayflow.sdk.cache.project import Project
+from rayflow.sdk.cache.recording import Recording, recorded_load
+from rayflow.sdk.context import Context
+from rayflow.sdk.operator import BaseOperator
+from rayflow.sdk.reach import Mentions
+
+LONGEST_REASON = 1000
+
+
+class TaskCache:
+    def __init__(self, task: BaseOperator, context: Context) -> None:
+        """The task's fields must have been rendered."""
+        ti, self._context, self._runtime = context.ti, context, context.dag_run.runtime
+        self._entries, self._project = Entries(self._runtime.storage), Project(self._runtime)
+        self._history = task._history() or History()
+        self._loaded = self._history.loaded = self._history.loaded or LoadedModules(self._project)
+        self._inputs = Inputs(context, self._project, self._loaded)
+        self._load = recorded_load(self._runtime)
+        for name in self._load.files.written_within() if self._load else ():
+            self._project.rewritten[name] = outside.tree(f"{self._project.root}/{name}", None)
+        self._task = repr((ti.dag_id, ti.task_id, ti.map_index))
+        self._reason = ""
+        self._key: Key | None = None
+        try:
+            self._key = Key(task, context, self._project, self._loaded)
+        except Unknowable as error:
+            self._reason = f"Not cached, because {error}."
+
+    @property
+    def reason(self) -> str:
+        """Why a result was or was not reused, for people."""
+        return "".join(letter if letter.isprintable() else "?" for letter in self._reason[:LONGEST_REASON])
+
+    def find(self) -> Reused | None:
+        key, order = self._key, self._context.ti.order
+        if key is None:
+            return None
+        if order.cache == "refresh":
+            self._reason = "Missed: it was cleared, which computes a result again."
+            return None
+        for entry in self._entries.under(key.name):
+            if change := self._change_since(entry, key):
+                self._reason = self._reason or f"Missed: {change} since {entry.result.origin}."
+            elif order.rank:
+                # The ranks of a gang must all run or none, so only its probe may end it early.
+                self._reason = "Missed: it had no result to reuse when its gang was placed."
+                return None
+            else:
+                is_whole = any(kind is Kind.PROJECT for kind, _, _ in entry.dependencies.items)
+                same = f"its code, its arguments and {'the whole project' if is_whole else 'all that it read'}"
+                self._reason = f"Reused the result of {entry.result.origin}, since {same} are unchanged."
+                return entry.result
+        if not self._reason:
+            latest = self._entries.read_parts(self._task)
+            self._reason = f"Missed: {reasons.how_key_differs(key, self._read_at_import(), latest)}."
+        return None
+
+    def _change_since(self, entry: Entry, key: Key) -> str | None:
+        for dependencies in (entry.dependencies, *map(self._entries.read_mark, entry.marks)):
+            if dependencies is None:
+                return "its gang has not succeeded on every rank"
+            fingerprint = key.fingerprint.branch()
+            for kind, escaped, then in dependencies.items:
+                name = unescape(escaped)
+                try:
+                    now = salted(dependencies.salt, self._inputs.state(kind, name, fingerprint))
+                except Unknowable:
+                    now = "unknowable"
+                if now != then:
+                    verb = "has changed" if now and then else "has appeared" if now else "has gone"
+                    return f"{self._inputs.subject(kind, name)} {verb}"
+        return None
+
+    def _read_at_import(self) -> dict[str, str]:
+        project, data = self._project, self._project.files.keys() - self._loaded.files()
+        read = (name for kind, name in (self._load.reads if self._load else ()) if kind is Kind.FILE)
+        return {project.shown(name): project.files[name] for name in read if name in data}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """For the task's own code. An actor's instance keeps what it has read even if the call fails."""
+        if (key := self._key) is None:
+            with self._history.unrecorded_call():
+                yield
+            return
+        fingerprint = key.fingerprint.branch()
+        recording = self._new_recording(fingerprint)
+        recording.mention(key.fingerprint.texts)
+        from_children = self._runtime.scratch_folder() / f"cache-notes-{self._context.ti.order.attempt_id}"
+        os.environ[CHILD_NOTES] = str(from_children)
+        try:
+            with recording.watching_kernel(self._loaded.files()), recording.watching_python():
+                yield
+        finally:
+            os.environ.pop(CHILD_NOTES, None)
+            for kind, name in notes.take_from_children(from_children):
+                recording.add(kind, name)
+            self._add_what_came_before(recording, key)
+            try:
+                self._history.add(dependencies_of(recording, self._project, self._inputs, fingerprint))
+            except Unknowable as error:
+                self._history.problem = str(error)
+
+    def _new_recording(self, fingerprint: Fingerprint) -> Recording:
+        """A module that is loaded already opens no file as it is imported, so what it holds counts by value."""
+
+        def on_import(module: str, used: Mentions | None) -> None:
+            for name in map(":".join, self._loaded.members(module, used, set())):
+                try:
+                    if (Kind.MEMBER, name) not in recording.reads:
+                        recording.add(Kind.MEMBER, name, self._inputs.state(Kind.MEMBER, name, fingerprint))
+                except Unknowable as error:
+                    recording.problem = str(error)
+
+        recording = Recording(self._project, self._runtime, on_import)
+        return recording
+
+    def _add_what_came_before(self, recording: Recording, key: Key) -> None:
+        order = self._context.ti.order
+        # What it read before it deferred was recorded in another process, and asset events belong to their run.
+        if order.resumption or self._context.has_read("outlet_events"):
+            recording.add(Kind.RUN, "")
+        if order.first_started_at and self._context.has_read("checkpoint"):
+            recording.note_unseen("it may have resumed from a checkpoint")
+        if self._history.unseen:
+            recording.note_unseen(self._history.unseen)
+        if self._load and (key.has_load_effects or recording.unseen):
+            recording.add_load(self._load, self._loaded.files())
+
+    def keep(self, values: Iterable[Pushed]) -> None:
+        if self._key is None:
+            return
+        if self._history.problem:
+            self._reason += f" Its result was not kept, because {self._history.problem}."
+            return
+        ti, states = self._context.ti, self._history.states
+        if unseen := next((name for kind, name in states if kind is Kind.PROJECT), None):
+            self._reason += f" Its result depends on the whole project, since {unseen}."
+        rank, processes = (ti.order.rank.rank, ti.task._resource_request.processes) if ti.order.rank else (0, 1)
+        gang = f"cache/ranks/{self._context.dag_run.id}-{ti.order.attempt_id - rank}"
+        marks = [f"{gang}-{other}.json" for other in range(1, processes)]
+        if rank:
+            self._entries.write_mark(marks[rank - 1], Digests.of(states))
+            return
+        result = Reused(tuple(values), tuple(ti.skipped), f"{ti.dag_id}.{ti.task_id} in {ti.run_id}")
+        self._entries.add(self._key.name, Entry(result, Digests.of(states), marks))
+        self._entries.write_parts(
+            self._task, result.origin, reasons.explaining_parts(self._key, self._read_at_import())
+        )
