@@ -17,7 +17,7 @@ from rayflow.model.dag import FixedLength, ValueLength
 from rayflow.model.errors import ConflictError
 from rayflow.model.states import RunType, TaskState
 from rayflow.model.work import Order, RunInfo, RunSummary
-from rayflow.sdk.cache.recording import recording_load
+from rayflow.sdk.cache.loads import recording_load
 from rayflow.sdk.execution import run_attempt
 from rayflow.sdk.runtime import WorkingFolder, use_runtime
 from rayflow.sdk.values import decode

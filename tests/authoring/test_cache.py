@@ -1,11 +1,15 @@
 """A result is reused when nothing that it depends on has changed, and only then."""
 
+import os
 import re
+import subprocess
+import sys
 from datetime import UTC, datetime
 
 import pytest
 
 from rayflow.model.work import Rank
+from tests.extras import needs
 
 HELPERS = {
     "tools": "import other\n__version__ = N\ndef used(): return N\ndef fixed(): return 0",
@@ -50,6 +54,17 @@ EDITS = {
     "dataclass": (
         "import dataclasses\n@dataclasses.dataclass\nclass Config:\n  rate: int\nC = Config(N)",
         "return C.rate",
+    ),
+    "class docstring": ("class Prompt:\n  'Answer in N words.'", "return Prompt.__doc__"),
+    "assigned docstring": ("def tool(): pass\ntool.__doc__ = 'N'", "return tool.__doc__"),
+    "annotation": ("def tool(x: 'N'): pass", "return tool.__annotations__"),
+    "state left out of a pickle": (
+        "class Model:\n  def __getstate__(self): return {}\nM = Model()\nM.rate = N",
+        "return M.rate",
+    ),
+    "beside a lock": (
+        "import threading, types\nS = types.SimpleNamespace(inner={'lock': threading.Lock(), 'rate': N})",
+        "return S.inner['rate']",
     ),
     "lru_cache": ("import functools\n@functools.lru_cache\ndef rate(): return N", "return rate()"),
 }
@@ -129,3 +144,88 @@ def test_a_gangs_result_is_reused_only_if_every_rank_succeeded(attempt):
     assert not attempt(body, order={"cache": "probe"}).was_cached
     attempt(body, order={"rank": Rank(1, {}), "attempt_id": 2})
     assert attempt(body, order={"cache": "probe"}).was_cached
+
+
+@pytest.mark.parametrize(
+    ("value", "kind"),
+    [
+        ("(one for one in [1])", "builtins.generator"),
+        ("__import__('sqlite3').connect(':memory:')", "sqlite3.Connection"),
+    ],
+)
+def test_a_task_with_a_value_that_cannot_be_compared_runs_and_says_so(attempt, value, kind):
+    body = f"HELD = [{value}]\n@task(cache=True)\ndef t(): return len(HELD)\nt()"
+    _, again = attempt(body), attempt(body)
+    assert (again.state, again.was_cached) == ("success", False)
+    assert again.cache_reason == f"Not cached, because it cannot compare the {kind} in HELD in dags/main.py."
+
+
+# It prints the digests of equal values that were built in different ways, one group to a line.
+DIGESTS = """
+import collections, copy, dataclasses, enum, pickle, re, types, typing
+from rayflow.sdk.cache.fingerprints import Fingerprint
+from rayflow.sdk.cache.loaded import LoadedModules
+from rayflow.sdk.cache.project import Project
+from rayflow.sdk.runtime import WorkingFolder
+
+def show(*values):
+    project = Project(types.SimpleNamespace(working_folder=lambda: WorkingFolder(None)))
+    print(*{Fingerprint(project, LoadedModules(project), "/scratch", {}).of(value).hex() for value in values})
+
+names = {f"c{number}" for number in range(300)}
+"""
+PLAIN = """
+Size = enum.Enum("Size", "S M L XL")
+
+@dataclasses.dataclass
+class Options:
+    tags: typing.Optional[frozenset] = frozenset("abcdef")
+    scale: typing.Callable = lambda x: x
+
+show(collections.defaultdict(set, numeric=names), collections.defaultdict(set, numeric=set(sorted(names))))
+show(types.SimpleNamespace(inner=collections.deque([names])))
+show(set(Size), set(reversed(Size)))
+show(Options(), Options())
+show([names, names], [names, copy.deepcopy(names)])
+show(["ab"] * 300, ["".join("ab") for _ in range(300)])
+"""
+LEARNING = """
+import numpy, pandas, pyarrow, scipy.sparse, sklearn.ensemble, sklearn.pipeline, sklearn.preprocessing, torch
+
+def show_with_copy(value):
+    show(value, pickle.loads(pickle.dumps(value)))
+
+grid = numpy.arange(12.0).reshape(3, 4)
+show(grid, numpy.asfortranarray(grid), numpy.repeat(grid, 2, axis=0)[::2])
+pieces = pandas.DataFrame({"a": [1.0, 2.0]})
+pieces["b"] = [3.0, 4.0]
+show(pieces, pieces.copy())
+show_with_copy(pandas.DataFrame({"t": ["a", None], "c": pandas.Categorical("a b".split()), "s": [names, 1]}))
+show_with_copy(pandas.Series(pandas.date_range("2024-01-01", periods=3, tz="UTC")))
+show_with_copy(pyarrow.table({"a": [1, None], "b": ["x", "y"]}))
+show_with_copy(scipy.sparse.csr_matrix(grid))
+forest = sklearn.ensemble.RandomForestClassifier(2, random_state=0)
+show_with_copy(sklearn.pipeline.make_pipeline(sklearn.preprocessing.StandardScaler(), forest).fit(grid, [0, 1, 0]))
+torch.manual_seed(0)
+show_with_copy(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)).to(torch.bfloat16))
+show_with_copy(torch.eye(3).to_sparse())
+show(torch.eye(3).T, torch.eye(3))
+show(torch.no_grad()(lambda: torch.float32), torch.no_grad()(lambda: torch.float32))
+"""
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        pytest.param(PLAIN, id="plain"),
+        pytest.param(LEARNING, id="learning", marks=[pytest.mark.slow, needs("pandas", "pyarrow", "sklearn", "torch")]),
+    ],
+)
+def test_equal_values_have_one_digest_in_every_process(tmp_path, values):
+    (script := tmp_path / "digests.py").write_text(DIGESTS + values)
+    command = [sys.executable, script]
+    first, second = (
+        subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}, text=True) for seed in "12"
+    )
+    assert first.splitlines() == second.splitlines() == first.split()
+    assert len(set(first.split())) == len(first.split())

@@ -5,12 +5,13 @@ from pathlib import Path
 from rayflow.sdk.cache import outside, packages
 from rayflow.sdk.cache.fingerprints import Fingerprint, Unknowable
 from rayflow.sdk.cache.history import States
-from rayflow.sdk.cache.inputs import Inputs
+from rayflow.sdk.cache.inputs import READ_UNSEEN, Inputs
 from rayflow.sdk.cache.notes import CHILD_NOTES, Kind
 from rayflow.sdk.cache.project import Project
 from rayflow.sdk.cache.recording import CONTEXT_VARIABLE, Recording
 
 LARGEST_SCRIPT = 2**20
+SWEEPING = (Kind.PROJECT, Kind.ENVIRONMENT_NAMES)
 
 
 def dependencies_of(recording: Recording, project: Project, inputs: Inputs, fingerprint: Fingerprint) -> States:
@@ -20,16 +21,15 @@ def dependencies_of(recording: Recording, project: Project, inputs: Inputs, fing
     if len(recording.reads) > outside.MOST_FILES:
         raise Unknowable(f"it read more than {outside.MOST_FILES:,} files")
     environment = inputs.environment
-    reads = dict(recording.reads)
-    given = environment.read_unseen()
-    if recording.unseen or recording.has_listed_environment:
-        given = sorted(environment.given)
-    reads |= dict.fromkeys((Kind.GIVEN_ENVIRONMENT, name) for name in given)
-    if recording.unseen:
+    reads = {read: state for read, state in dict(recording.reads).items() if read[0] not in SWEEPING}
+    unseen = recording.unseen
+    has_read_all = unseen or (Kind.ENVIRONMENT_NAMES, "") in recording.reads
+    for name in sorted(environment.given) if has_read_all else environment.read_unseen():
+        reads[Kind.GIVEN_ENVIRONMENT, name] = None
+    reads[Kind.ENVIRONMENT_NAMES, "" if has_read_all else READ_UNSEEN] = None
+    if unseen:
         reads |= dict.fromkeys((Kind.ENVIRONMENT, name) for name in _context_variables(recording, project))
-        reads |= dict.fromkeys([(Kind.PROJECT, recording.unseen), (Kind.INSTALLATION, recording.unseen)])
-    if recording.unseen or recording.has_listed_environment:
-        reads[Kind.ENVIRONMENT_NAMES, ""] = None
+        reads |= dict.fromkeys([(Kind.PROJECT, unseen), (Kind.INSTALLATION, unseen)])
     states: States = {}
     for (kind, name), state in reads.items():
         if kind is Kind.ENVIRONMENT and environment.is_from_request(name):
@@ -44,7 +44,7 @@ def dependencies_of(recording: Recording, project: Project, inputs: Inputs, fing
 def _context_variables(recording: Recording, project: Project) -> list[str]:
     """Every process is given its run's id and date, but they count only if a command or a script names them."""
     names = set(recording.context_variables)
-    for kind, name in recording.reads:
+    for kind, name in list(recording.reads):
         path = f"{project.root}/{name}"
         if kind is Kind.FILE and 0 < (outside.size_of_file(path) or 0) < LARGEST_SCRIPT:
             names.update(CONTEXT_VARIABLE.findall(Path(path).read_text(errors="replace")))

@@ -34,7 +34,7 @@ class FileReads:
         self._looked_for: set[str] = set()
         # Files outside the project: those that it is only thought to read, and all that count.
         self.guessed: set[str] = set()
-        self._met: set[str] = set()
+        self._met: dict[str, tuple[Kind, str]] = {}
         self._budget = outside.HashBudget()
         # What is in the scratch folder is an argument, or the task's own.
         own = (runtime.scratch_folder(), runtime.storage.url.removeprefix("file://"))
@@ -102,13 +102,13 @@ class FileReads:
     def on_mention(self, text: str) -> None:
         """It may be a path that compiled code or a subprocess uses, which no one can see outside the project.
 
-        Within it, the kernel tells what is opened, but not what is looked for in vain.
+        Within it, the kernel tells what is opened, but not what is only looked for.
         """
         if not text or "\n" in text or "://" in text or (path := self._place(text)) is None:
             return
         if (name := self._project.name_of(path)) is not None:
-            if Path(name).suffix and " " not in text and not self._project.file_state(name):
-                self._add(Kind.FILE, name, None)
+            if Path(name).suffix and " " not in text:
+                self._add(Kind.PRESENCE, name, None)
             return
         is_new = text.startswith("/") and not path.startswith(OF_LIBRARIES) and path not in self._met
         if is_new and outside.size_of_file(path) is not None:
@@ -117,7 +117,7 @@ class FileReads:
 
     def is_output(self, kind: Kind, name: str, state: str | None) -> bool:
         """Whether what looked like an input is something that the attempt made."""
-        if kind is Kind.FILE:
+        if kind in (Kind.FILE, Kind.PRESENCE):
             return name in self._created
         if kind not in outside.OUTSIDE:
             return False
@@ -164,12 +164,12 @@ class FileReads:
 
     def _read_outside(self, path: str) -> None:
         self.guessed.discard(path)
-        if path not in self._met:
-            self._add_outside(path)
+        self._add_outside(path)
 
     def _add_outside(self, path: str) -> None:
-        self._met.add(path)
-        if self._budget.allows(outside.size_of_file(path) or 0):
-            self._add(Kind.OUTSIDE_CONTENTS, path, outside.contents(path))
-        else:
-            self._add(Kind.OUTSIDE_VERSION, path, outside.version(path))
+        if path not in self._met:
+            is_hashed = self._budget.allows(outside.size_of_file(path) or 0)
+            kind = Kind.OUTSIDE_CONTENTS if is_hashed else Kind.OUTSIDE_VERSION
+            self._met[path] = kind, outside.OUTSIDE[kind](path)
+        kind, state = self._met[path]
+        self._add(kind, path, state)

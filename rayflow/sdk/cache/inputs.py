@@ -12,6 +12,9 @@ from rayflow.sdk.cache.outside import OUTSIDE
 from rayflow.sdk.cache.project import Project
 from rayflow.sdk.context import Context
 
+# As the name of a set of environment variables: those that count whether or not the task is seen to read them.
+READ_UNSEEN = "that libraries read as they load"
+
 
 class Inputs:
     """Made before the task runs. A state is empty for what does not exist."""
@@ -44,6 +47,8 @@ class Inputs:
         match kind:
             case Kind.FILE:
                 return project.file_state(name)
+            case Kind.PRESENCE:
+                return project.file_state(name) and "present"
             case Kind.LISTING:
                 return project.listing_state(name)
             case Kind.TREE:
@@ -67,7 +72,7 @@ class Inputs:
             case Kind.GIVEN_ENVIRONMENT:
                 return project.relocate(state_of(environment.given.get(name)))
             case Kind.ENVIRONMENT_NAMES:
-                return repr(sorted(environment.given))
+                return repr(environment.read_unseen() if name == READ_UNSEEN else sorted(environment.given))
             case Kind.RESOURCES:
                 return repr((self._request.num_cpus, self._request.num_gpus))
             case Kind.RUN:
@@ -86,7 +91,7 @@ class Inputs:
     def subject(self, kind: Kind, name: str) -> str:
         """Never with a value, which may be a secret."""
         match kind:
-            case Kind.FILE | Kind.TREE:
+            case Kind.FILE | Kind.PRESENCE | Kind.TREE:
                 return self._project.shown(name)
             case Kind.LISTING:
                 return f"the list of files in {self._project.shown(name)}"
@@ -106,7 +111,7 @@ class Inputs:
             case Kind.ENVIRONMENT | Kind.GIVEN_ENVIRONMENT:
                 return f"the environment variable {name}"
             case Kind.ENVIRONMENT_NAMES:
-                return "the set of environment variables"
+                return f"the set of environment variables {name}".strip()
             case Kind.RESOURCES:
                 return "its request for CPUs or GPUs"
             case Kind.RUN:

@@ -33,14 +33,16 @@ class Key:
         stand_ins[Checkpoint] = "checkpoint"
         scratch = str(context.dag_run.runtime.scratch_folder())
         self.fingerprint = fingerprint = Fingerprint(project, loaded, scratch, stand_ins)
+        # By file, the lines whose effects count, as does whatever they read. None if those are not all known.
+        self.effect_lines: dict[str, set[int]] | None = {}
         # Digests, by what each is called in the reason for a miss.
         self.parts = self._load_effects(project, loaded)
-        self.has_load_effects = bool(self.parts)
         values = {
             **task._determinants(context),
             "its pre_execute hook": task._pre_execute_hook,
             "its cache_version": task._care.cache_version,
             "its runtime_env or Python": (request.runtime_env, sys.version_info[:2]),
+            "where it imports from": [entry for entry in map(str, sys.path) if project.name_of(entry) is not None],
             "its num_workers": request.num_workers,
             "its multiple_outputs or do_xcom_push": (task.multiple_outputs, task.do_xcom_push),
         }
@@ -57,9 +59,12 @@ class Key:
             if (file := loaded.file_of(namespace)) is None or file not in project.files:
                 continue
             try:
-                digests = [fingerprint.of_code(code, namespace).hex() for code in effects.of_module(namespace)]
+                found = list(effects.of_module(namespace))
+                digests = [fingerprint.of_code(effect.code, namespace).hex() for effect in found]
             except (Unknowable, SyntaxError, OSError):
-                digests = [project.file_state(file)]
+                digests, self.effect_lines = [project.file_state(file)], None
+            if digests and self.effect_lines is not None:
+                self.effect_lines[file] = {line for effect in found for line in effect.lines}
             if digests:
                 parts[f"what {project.shown(file)} does as it loads"] = "".join(digests)
         if parts:

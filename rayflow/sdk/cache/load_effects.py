@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from rayflow.sdk import reach
 
@@ -29,16 +29,25 @@ BUILDERS = frozenset({"dag", "task_group"})
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
+class Effect(NamedTuple):
+    code: CodeType
+    # Those of the top-level statement that it is in.
+    lines: range
+
+
 class LoadEffects:
     def __init__(self) -> None:
         self._sources: dict[str, _Source] = {}
         # By the identity of its definition. One that is being examined counts as having no effect so far.
         self._acts: dict[int, bool] = {}
 
-    def of_module(self, namespace: Mapping[str, Any]) -> list[CodeType]:
+    def of_module(self, namespace: Mapping[str, Any]) -> Iterator[Effect]:
         source = self._source(namespace)
-        nodes = self._acting(source.tree.body, source)
-        return [compile(ast.unparse(node), "<effect>", "exec", dont_inherit=True) for node in nodes]
+        for statement in source.tree.body:
+            first = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
+            lines = range(first, (statement.end_lineno or first) + 1)
+            for node in self._acting([statement], source):
+                yield Effect(compile(ast.unparse(node), "<effect>", "exec", dont_inherit=True), lines)
 
     def _source(self, namespace: Mapping[str, Any]) -> "_Source":
         if (file := namespace["__file__"]) not in self._sources:

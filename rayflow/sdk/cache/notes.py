@@ -14,8 +14,9 @@ CHILD_NOTES = "AIRFLOW_CTX_CACHE_NOTES"
 class Kind(StrEnum):
     """What a result can depend on."""
 
-    # Of the project, by path from the snapshot's root: a file's contents, a folder's names, and all beneath a folder.
+    # Of the project, by path from the snapshot's root: a file's contents, its existence, a folder's names, and all in one.
     FILE = "file"
+    PRESENCE = "presence"
     LISTING = "listing"
     TREE = "tree"
     # The whole snapshot and the installed packages. The name of each says why.

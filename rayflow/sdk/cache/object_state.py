@@ -137,7 +137,7 @@ def _of_python(value: Any) -> list[Any] | None:
         return [value.format]
     if kind is memoryview:
         return [value.format, value.shape, value.tobytes()]
-    if issubclass(kind, io.IOBase) and value.closed:
+    if issubclass(kind, io.IOBase) and (value.closed or not value.readable()):
         return [getattr(value, "name", None)]
     if kind.__module__ == "rayflow.sdk.data" and hasattr(kind, "version"):
         return [value.url, value.version()]

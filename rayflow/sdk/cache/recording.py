@@ -38,11 +38,8 @@ class Recording:
         # In the order that they were first read. A state of None is that from before the task began.
         self.reads: dict[tuple[Kind, str], str | None] = {}
         self.files = FileReads(project, runtime, self.add)
-        # Why it may have read more than was seen, if it may have.
-        self.unseen: str | None = None
         # Why its result must not be kept, if it must not.
         self.problem: str | None = None
-        self.has_listed_environment = False
         # The `AIRFLOW_CTX_*` variables that its commands and texts name.
         self.context_variables: set[str] = set()
         self._project, self._run_environment, self._on_import = project, runtime.run_environment, on_import
@@ -59,7 +56,12 @@ class Recording:
                 notes.tell_parent(kind, name)
 
     def note_unseen(self, reason: str) -> None:
-        self.unseen = self.unseen or reason
+        """It may have read more than was seen."""
+        self.add(Kind.PROJECT, reason)
+
+    @property
+    def unseen(self) -> str | None:
+        return next((name for kind, name in list(self.reads) if kind is Kind.PROJECT), None)
 
     def mention(self, texts: Iterable[str]) -> None:
         """Note the paths and variables that compiled code or a subprocess may be given in these."""
@@ -67,16 +69,6 @@ class Recording:
             self.context_variables.update(CONTEXT_VARIABLE.findall(text))
             for path in (text, *ABSOLUTE_PATH.findall(text)):
                 self.files.on_mention(path)
-
-    def add_load(self, load: "Recording", sources: set[str]) -> None:
-        """Take in what the modules read as they loaded, but for their own source."""
-        for (kind, name), state in load.reads.items():
-            if not ((kind is Kind.FILE and name in sources) or (kind in OUTSIDE and load.files.was_written(name))):
-                self.add(kind, name, state)
-        self.has_listed_environment |= load.has_listed_environment
-        self.problem = self.problem or load.problem
-        if load.unseen:
-            self.note_unseen(f"{load.unseen} as its modules loaded")
 
     @contextmanager
     def watching_python(self) -> Iterator[None]:
@@ -174,8 +166,6 @@ class Recording:
 
     def _on_variable(self, arguments: tuple[Any, ...], options: object) -> None:
         name = os.fsdecode(arguments[1]) if isinstance(arguments[1], str | bytes) else ""
-        if (Kind.ENVIRONMENT, name) in self.reads:
-            return
         caller, frame = find_caller()
         if name == "RAY_ADDRESS" and caller is Caller.LIBRARY:
             self.note_unseen("it started Ray work")
@@ -190,7 +180,8 @@ class Recording:
     def _on_environment(self, *_: object) -> None:
         caller, frame = find_caller()
         self._listing_lines.add((frame.f_code, frame.f_lineno))
-        self.has_listed_environment |= caller in (Caller.AUTHOR, Caller.LIBRARY)
+        if caller in (Caller.AUTHOR, Caller.LIBRARY):
+            self.add(Kind.ENVIRONMENT_NAMES, "")
 
     def _on_import_statement(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         given = dict(zip(("name", "globals", "locals", "fromlist", "level"), arguments, strict=False)) | options
@@ -241,19 +232,3 @@ def _importing_frame() -> FrameType:
     while frame.f_back and frame.f_globals.get("__package__") in (__package__, "importlib"):
         frame = frame.f_back
     return frame
-
-
-_load: tuple[TaskRuntime, Recording] | None = None
-
-
-@contextmanager
-def recording_load(runtime: TaskRuntime) -> Iterator[None]:
-    """For the loading of a DAG file. One that many attempts share needs none, being proved to read nothing."""
-    global _load
-    _load = runtime, Recording(Project(runtime), runtime)
-    with _load[1].watching_python():
-        yield
-
-
-def recorded_load(runtime: TaskRuntime) -> Recording | None:
-    return _load[1] if _load and _load[0] is runtime else None

@@ -13,9 +13,10 @@ from rayflow.sdk.cache.history import History
 from rayflow.sdk.cache.inputs import Inputs
 from rayflow.sdk.cache.keys import Key
 from rayflow.sdk.cache.loaded import LoadedModules
+from rayflow.sdk.cache.loads import recorded_load
 from rayflow.sdk.cache.notes import CHILD_NOTES, Kind
 from rayflow.sdk.cache.project import Project
-from rayflow.sdk.cache.recording import Recording, recorded_load
+from rayflow.sdk.cache.recording import Recording
 from rayflow.sdk.context import Context
 from rayflow.sdk.operator import BaseOperator
 from rayflow.sdk.reach import Mentions
@@ -68,7 +69,7 @@ class TaskCache:
                 return entry.result
         if not self._reason:
             latest = self._entries.read_parts(self._task)
-            self._reason = f"Missed: {reasons.how_key_differs(key, self._read_at_import(), latest)}."
+            self._reason = f"Missed: {reasons.how_key_differs(key, self._read_at_import(), latest)}"
         return None
 
     def _change_since(self, entry: Entry, key: Key) -> str | None:
@@ -140,8 +141,8 @@ class TaskCache:
             recording.note_unseen("it may have resumed from a checkpoint")
         if self._history.unseen:
             recording.note_unseen(self._history.unseen)
-        if self._load and (key.has_load_effects or recording.unseen):
-            recording.add_load(self._load, self._loaded.files())
+        if self._load:
+            self._load.pass_on(recording, self._loaded.files(), None if recording.unseen else key.effect_lines)
 
     def keep(self, values: Iterable[Pushed]) -> None:
         if self._key is None:

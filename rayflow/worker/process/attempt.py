@@ -12,7 +12,7 @@ from rayflow.bundles.loading import CodeScope
 from rayflow.model.errors import InvalidError, NotFoundError
 from rayflow.model.states import Cause, TaskState
 from rayflow.model.work import Assignment, Order, Outcome, RunInfo
-from rayflow.sdk.cache.recording import recording_load
+from rayflow.sdk.cache.loads import recording_load
 from rayflow.sdk.dag import DAG
 from rayflow.sdk.exceptions import TaskTerminated
 from rayflow.sdk.execution import run_attempt
