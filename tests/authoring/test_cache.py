@@ -55,6 +55,7 @@ EDITS = {
         "import dataclasses\n@dataclasses.dataclass\nclass Config:\n  rate: int\nC = Config(N)",
         "return C.rate",
     ),
+    "subclasses": ("class Base: pass\nclass One(Base): rate = N", "return Base.__subclasses__()[0].rate"),
     "class docstring": ("class Prompt:\n  'Answer in N words.'", "return Prompt.__doc__"),
     "assigned docstring": ("def tool(): pass\ntool.__doc__ = 'N'", "return tool.__doc__"),
     "annotation": ("def tool(x: 'N'): pass", "return tool.__annotations__"),

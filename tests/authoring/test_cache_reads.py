@@ -1,4 +1,4 @@
-"""A cached result depends on what its task was seen to read, import and start, and says why it was or was not reused."""
+"""A cached result depends on what its task was seen to read, import and start."""
 
 import itertools
 import os
@@ -119,6 +119,12 @@ READS = {
         "from kit.late import Y; return Y",
         "X in dags/kit/base.py",
     ),
+    "lazy module hands on a loaded one": (
+        {"base.py": "X = N", "late.py": "import base"},
+        "import base as _",
+        "from late import base; return base.X",
+        "X in dags/base.py",
+    ),
     "optional import": (
         {"local.py": present_in_the_second},
         "",
@@ -176,7 +182,7 @@ READS = {
         LATE,
         "import pyarrow.fs as fs",
         "return fs.LocalFileSystem().get_file_info('conf/b.txt').is_file",
-        "b.txt has appeared",
+        "the presence of dags/conf/b.txt",
         marks=needs("pyarrow"),
     ),
 }
@@ -227,6 +233,14 @@ def test_a_warning_does_not_make_a_result_depend_on_the_file_that_it_quotes(atte
     body = "import warnings; return len(warnings.formatwarning('', UserWarning, __file__, 1)) * 0 + 1"
     attempt(body)
     assert attempt(body, call="t() >> EmptyOperator(task_id='next')").was_cached
+
+
+def test_pickling_an_object_does_not_make_a_result_depend_on_the_rest_of_its_module(attempt):
+    body, above = (
+        "return len(pickle.dumps(Model()) + pickle._dumps(Model()))",
+        "import pickle\nclass Model: pass\nX = N",
+    )
+    assert [attempt(body, None, number, above).was_cached for number in (1, 2)] == [False, True]
 
 
 def test_a_command_that_names_its_run_is_reused_only_in_that_run(attempt):

@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from tests.deployment import PASSWORD, RunView
+from tests.deployment import PASSWORD, RunView, eventually
 from tests.extras import needs
 
 SCRIPT = """
@@ -166,3 +166,37 @@ def test_tasks_that_use_libraries_and_processes_hit_and_miss_as_they_should(rayf
     assert project.submit(tasks).keys() == {"module", "spawned"}
     project.write({"data/rows.csv": "a,b\n1,2\n3,4\n"})
     assert project.submit(tasks).keys() == everything
+
+
+@pytest.mark.slow
+@needs("torch")
+def test_an_edit_of_a_later_task_in_a_dag_file_leaves_a_result_that_imported_libraries(rayflow, deploy):
+    rayflow.write("cached_model.py", "import torch\ndef fit(): return torch.optim.Adam([torch.ones(1)]).defaults['lr']")
+    source = """
+        @task(cache=True)
+        def fit():
+            import cached_model
+            return cached_model.fit()
+        fit() >> EmptyOperator(task_id="{}")
+    """
+    for later in ("first", "second"):
+        dag_id = deploy(source.format(later))
+        eventually(lambda path=f"/dags/{dag_id}/tasks/{later}": rayflow.http.get(path).is_success)
+        assert (run := rayflow.trigger(dag_id)).wait() == "success"
+    assert run.instance("fit")["cache_reason"].startswith("Reused")
+
+
+@pytest.mark.slow
+def test_ray_work_depends_on_the_whole_project(rayflow, project):
+    rayflow.require_ray()
+    tasks = """
+        @task(cache=True)
+        def spread():
+            import ray
+            return ray.get(ray.remote(lambda: 1).remote())
+        spread()
+    """
+    assert project.submit(tasks)["spread"].endswith("since it started Ray work.")
+    assert project.submit(tasks) == {}
+    project.write({"README.md": "Two."})
+    assert project.submit(tasks).keys() == {"spread"}

@@ -43,6 +43,9 @@ def find_caller() -> tuple[Caller, FrameType]:
             is_own_read = found is None or (nearest is None and inner.f_code.co_name.startswith("getsource"))
             return Caller.AUTHOR if is_own_read or found is None else found, nearest or frame
         if origin is Caller.RAYFLOW:
+            # A worker looks at the author's code to learn which imports it can prepare.
+            if code.co_filename.startswith(f"{PACKAGE_FOLDER}worker/process/"):
+                return Caller.INCIDENTAL, frame
             return found if found in (Caller.INCIDENTAL, Caller.IMPORT_SYSTEM) else origin, frame
         if code.co_name == "<module>" and found in (None, Caller.LIBRARY) and origin is not Caller.IMPORT_SYSTEM:
             return Caller.LOADING_LIBRARY, frame

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from rayflow.sdk.cache import outside, packages
+from rayflow.model.masking import is_sensitive
+from rayflow.sdk.cache import notes, outside, packages
 from rayflow.sdk.cache.fingerprints import Fingerprint, Unknowable
 from rayflow.sdk.cache.history import States
 from rayflow.sdk.cache.inputs import READ_UNSEEN, Inputs
@@ -26,9 +27,12 @@ def dependencies_of(recording: Recording, project: Project, inputs: Inputs, fing
     has_read_all = unseen or (Kind.ENVIRONMENT_NAMES, "") in recording.reads
     for name in sorted(environment.given) if has_read_all else environment.read_unseen():
         reads[Kind.GIVEN_ENVIRONMENT, name] = None
+    for name in sorted(name for name in notes.read_by_template if not is_sensitive(name)):
+        reads[Kind.GIVEN_ENVIRONMENT, name] = None
     reads[Kind.ENVIRONMENT_NAMES, "" if has_read_all else READ_UNSEEN] = None
-    if unseen:
+    if has_read_all:
         reads |= dict.fromkeys((Kind.ENVIRONMENT, name) for name in _context_variables(recording, project))
+    if unseen:
         reads |= dict.fromkeys([(Kind.PROJECT, unseen), (Kind.INSTALLATION, unseen)])
     states: States = {}
     for (kind, name), state in reads.items():

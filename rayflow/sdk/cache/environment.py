@@ -12,13 +12,14 @@ from rayflow.model.masking import is_sensitive
 FROM_REQUEST = frozenset({"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "OMP_NUM_THREADS"})
 # A gang's ranks have these too.
 FROM_RANK = re.compile(r"(LOCAL_|NODE_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(GLOO|NCCL)_SOCKET_IFNAME")
-# These differ between workers, nodes or starts of the same installation.
+# These differ between workers, between starts of one installation, or between the images of CPU and GPU nodes.
 INCIDENTAL = re.compile(
     r"""
     (AIRFLOW_CTX|RAY|RAYFLOW(?!_VAR_|_CONN_)|KUBERNETES|SLURM|SSH|XDG|SYSTEMD|DBUS|TERM|TMUX|VSCODE|PYTEST)_.*
     | .*_SERVICE_(HOST|PORT.*) | .*_PORT_\d+_(TCP|UDP).*
     | _ | PWD | OLDPWD | SHLVL | HOSTNAME | TERM | TMUX | STY | DISPLAY | WINDOWID | COLUMNS | LINES | TMPDIR
-    | INVOCATION_ID | JOURNAL_STREAM | NOTIFY_SOCKET | SPT_NOENV | NVIDIA_VISIBLE_DEVICES
+    | INVOCATION_ID | JOURNAL_STREAM | NOTIFY_SOCKET | SPT_NOENV | NVIDIA_.* | NV_.* | NVARCH
+    | PATH | (LD_)?LIBRARY_PATH | CUDA_(HOME|PATH|VERSION) | NCCL_VERSION
     """,
     re.VERBOSE,
 )
@@ -27,6 +28,8 @@ READ_UNSEEN = re.compile(
     r"(PYTHON|LD_|LC_|OMP_|MKL_|OPENBLAS_|NPY_|NUMBA_|ARROW_|POLARS_|CUDA_|CUBLAS_|CUDNN_|NVIDIA_|TORCH|PYTORCH_"
     r"|TF_|KERAS_|XLA_|JAX_|HF_|TRANSFORMERS_|SKLEARN_|SCIPY_|PANDAS_).*|TZ|LANG"
 )
+# In the paths that Ray gives a `runtime_env`.
+RAY_SESSION = re.compile(r"/session_[\d_-]+/")
 
 
 class Environment:
@@ -37,7 +40,8 @@ class Environment:
         self._of_run, self._is_gang = of_run, is_gang
         # Without what libraries have set, which depends on whether a template had imported them.
         started_with = psutil.Process().environ()
-        self.given = {name: value for name, value in started_with.items() if not self.is_incidental(name)} | {**of_run}
+        kept = (name for name in started_with if not self.is_incidental(name))
+        self.given = {name: RAY_SESSION.sub("/", started_with[name]) for name in kept} | {**of_run}
 
     def is_from_request(self, name: str) -> bool:
         return name not in self._of_run and (name in FROM_REQUEST or bool(self._is_gang and FROM_RANK.fullmatch(name)))

@@ -17,8 +17,15 @@ from rayflow.sdk.runtime import TaskRuntime
 # What is there describes the machine or the moment, or is counted by a package's version.
 SYSTEM = ("/proc/", "/sys/", "/dev/", "/run/", "/var/run/", "/tmp/ray/", PACKAGE_FOLDER)
 INSTALLED = tuple(f"{folder}/" for folder in (Path(os.__file__).parent, *site.getsitepackages()))
-# Here libraries keep their own settings and caches. The author's code may keep data there too.
-OF_LIBRARIES = ("/etc/", "/usr/lib", "/usr/share/", "/usr/bin/", "/lib", "/bin/", f"{sys.prefix}/", f"{Path.home()}/.")
+# Here libraries keep their own parts, settings, credentials and downloads. The author's code may read data there too.
+IN_HOME = (".aws", ".azure", ".config", ".kube", ".netrc", ".nv", ".ssh", ".triton")
+IN_CACHE = ("fontconfig", "huggingface", "matplotlib", "torch")
+IN_PREFIX = ("bin/", "etc/", "lib/", "lib64/", "share/")
+OF_LIBRARIES = (
+    *(f"{Path.home()}/{name}" for name in IN_HOME),
+    *(f"{Path.home()}/.cache/{name}/" for name in IN_CACHE),
+    *(f"{prefix}/{name}" for prefix in ("", "/usr", "/usr/local", sys.prefix, sys.base_prefix) for name in IN_PREFIX),
+)
 CREATING = os.O_TRUNC | os.O_EXCL
 
 
@@ -29,9 +36,6 @@ class FileReads:
         self.explained: set[str] = set()
         # Absolute paths of files that the attempt has written, and of folders that it has made.
         self._written: set[str] = set()
-        # Paths from the root of the files that it wrote from scratch, without having looked for them first.
-        self._created: set[str] = set()
-        self._looked_for: set[str] = set()
         # Files outside the project: those that it is only thought to read, and all that count.
         self.guessed: set[str] = set()
         self._met: dict[str, tuple[Kind, str]] = {}
@@ -86,7 +90,6 @@ class FileReads:
         if (path := self._place(file)) is None or self.was_written(path):
             return
         if (name := self._project.name_of(path)) is not None:
-            self._looked_for.add(name)
             self._add(Kind.TREE if name in self._project.folders else Kind.FILE, name, None)
         elif self._counts_outside(path):
             self._read_outside(path)
@@ -99,26 +102,16 @@ class FileReads:
         if (path := self._place(file)) is not None and not Path(path).is_dir():
             self._note_written(path)
 
-    def on_mention(self, text: str) -> None:
-        """It may be a path that compiled code or a subprocess uses, which no one can see outside the project.
-
-        Within it, the kernel tells what is opened, but not what is only looked for.
-        """
-        if not text or "\n" in text or "://" in text or (path := self._place(text)) is None:
+    def on_mention(self, path: str) -> None:
+        """Compiled code or a subprocess may read it, which no one can see outside the project."""
+        if (place := self._place(path)) is None or self._project.name_of(place) is not None:
             return
-        if (name := self._project.name_of(path)) is not None:
-            if Path(name).suffix and " " not in text:
-                self._add(Kind.PRESENCE, name, None)
-            return
-        is_new = text.startswith("/") and not path.startswith(OF_LIBRARIES) and path not in self._met
-        if is_new and outside.size_of_file(path) is not None:
-            self.guessed.add(path)
-            self._add_outside(path)
+        if place not in self._met and not place.startswith(OF_LIBRARIES) and outside.size_of_file(place) is not None:
+            self.guessed.add(place)
+            self._add_outside(place)
 
     def is_output(self, kind: Kind, name: str, state: str | None) -> bool:
         """Whether what looked like an input is something that the attempt made."""
-        if kind in (Kind.FILE, Kind.PRESENCE):
-            return name in self._created
         if kind not in outside.OUTSIDE:
             return False
         return self.was_written(name) or (name in self.guessed and outside.OUTSIDE[kind](name) != state)
@@ -135,8 +128,6 @@ class FileReads:
         self._written.add(path)
         if (name := self._project.name_of(path)) is not None:
             self.explained.add(name)
-            if name not in self._looked_for:
-                self._created.add(name)
 
     def _place(self, file: Any) -> str | None:
         """Absolute, and under the real root if it is the project's. None if it cannot be an input."""
@@ -151,7 +142,6 @@ class FileReads:
 
     def _read_within(self, name: str, unless: tuple[Caller, ...], kind: Kind) -> None:
         if find_caller()[0] not in unless:
-            self._looked_for.add(name)
             self._add(kind, name, None)
 
     def _counts_outside(self, path: str) -> bool:

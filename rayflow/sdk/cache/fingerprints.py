@@ -61,7 +61,7 @@ class Fingerprint:
         self.texts: dict[str, None] = {}
         # The objects are kept, so that no id is used again.
         self._known: dict[tuple[int, bool], tuple[bytes, object]] = {}
-        self._visiting: set[tuple[str, reach.Mentions | None]] = set()
+        self._modules: dict[tuple[str, reach.Mentions | None], bytes] = {}
         self._depth = 0
         # A path that code refers to counts by its name, since what the task opens is recorded. An argument is data.
         self._is_in_code = False
@@ -70,7 +70,7 @@ class Fingerprint:
     def branch(self) -> Self:
         """One that goes on from here without changing this one."""
         other = copy.copy(self)
-        other._known, other.globals, other.texts = dict(self._known), {}, {}
+        other._known, other._modules, other.globals, other.texts = dict(self._known), dict(self._modules), {}, {}
         return other
 
     def of(self, value: Any) -> bytes:
@@ -224,7 +224,7 @@ class Fingerprint:
         # Code that works out a name as it runs may mean any.
         if {"globals", "eval", "exec"}.intersection(used.globals):
             parts.append(self._members(namespace, None))
-        if {"sys", "modules"} <= used.names:
+        if {"sys", "modules"} <= used.names or "__subclasses__" in used.names:
             parts += [self._members(other, None) for _, other in sorted(self._loaded.namespaces.items())]
         return _hash("code in", *parts)
 
@@ -243,13 +243,15 @@ class Fingerprint:
         """Of the author's module, the members that are used, or all for None. Of a library, its version."""
         if not reach.is_own(module):
             return _library(module.__name__, "")
-        if (visit := (module.__name__, used)) in self._visiting:
-            return _hash("module", module.__name__)
-        self._visiting.add(visit)
-        try:
-            return _hash("module", module.__name__, self._members(self._loaded.as_found(vars(module)), used))
-        finally:
-            self._visiting.remove(visit)
+        if (visit := (module.__name__, used)) not in self._modules:
+            # For modules that import each other.
+            self._modules[visit] = name = _hash("module", module.__name__)
+            try:
+                self._modules[visit] = _hash(name, self._members(self._loaded.as_found(vars(module)), used))
+            except BaseException:
+                del self._modules[visit]
+                raise
+        return self._modules[visit]
 
     def _members(self, namespace: Mapping[str, Any], used: reach.Mentions | None) -> bytes:
         names = members_used(namespace, used)

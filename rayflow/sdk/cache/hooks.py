@@ -20,7 +20,7 @@ UNAUDITED = (
     (os, "access", "stat"),
     (type(os.environ), "__getitem__", "getenv"),
     (type(os.environ), "__iter__", "environ"),
-    (builtins, "__import__", "import statement"),
+    (builtins, "__import__", "__import__"),
     (import_module("importlib._bootstrap"), "_gcd_import", "import_module"),
     (_posixsubprocess, "fork_exec", "fork_exec"),
 )

@@ -47,8 +47,6 @@ class Inputs:
         match kind:
             case Kind.FILE:
                 return project.file_state(name)
-            case Kind.PRESENCE:
-                return project.file_state(name) and "present"
             case Kind.LISTING:
                 return project.listing_state(name)
             case Kind.TREE:
@@ -91,7 +89,7 @@ class Inputs:
     def subject(self, kind: Kind, name: str) -> str:
         """Never with a value, which may be a secret."""
         match kind:
-            case Kind.FILE | Kind.PRESENCE | Kind.TREE:
+            case Kind.FILE | Kind.TREE:
                 return self._project.shown(name)
             case Kind.LISTING:
                 return f"the list of files in {self._project.shown(name)}"

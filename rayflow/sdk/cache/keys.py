@@ -1,6 +1,7 @@
 """A task's key: all that is known to bear on its result before it runs."""
 
 import hashlib
+import os
 import sys
 
 from rayflow.sdk.asset_events import InletEvents, OutletEvents, TriggeringEvents
@@ -21,6 +22,7 @@ TIED_TO_RUN = (
     *(TaskInstance, DagRun, Context, StateStore, AssetStateStores),
     *(TriggeringEvents, InletEvents, OutletEvents),
 )
+PRESENCE = "the presence of "
 
 
 class Key:
@@ -51,6 +53,9 @@ class Key:
                 self.parts[label] = fingerprint.of(value).hex()
             except Unknowable as error:
                 raise error.within(label) from None
+        named = self._named_files(project) - loaded.files()
+        # The kernel tells which files compiled code opens, but not which it only looks for.
+        self.parts |= {f"{PRESENCE}{project.shown(file)}": "present" for file in named}
         self.name = hashlib.sha256(ascii(sorted(self.parts.items())).encode()).hexdigest()[:40]
 
     def _load_effects(self, project: Project, loaded: LoadedModules) -> dict[str, str]:
@@ -69,7 +74,11 @@ class Key:
                 parts[f"what {project.shown(file)} does as it loads"] = "".join(digests)
         if parts:
             # Compiled code may have read these as the modules loaded, when nothing was watching it.
-            named = (project.name_of(str(project.folder.path / text)) for text in fingerprint.texts)
-            data = project.files.keys() - loaded.files()
-            parts |= {project.shown(one): project.files[one] for one in named if one and one in data}
+            data = self._named_files(project) - loaded.files()
+            parts |= {project.shown(file): project.files[file] for file in data}
         return parts
+
+    def _named_files(self, project: Project) -> set[str]:
+        """Those of the project whose paths are among the texts that have been digested so far."""
+        paths = map(os.path.abspath, self.fingerprint.texts)
+        return {name for name in map(project.name_of, paths) if name is not None and name in project.files}

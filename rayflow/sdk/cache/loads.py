@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 
+from rayflow.sdk import reach
 from rayflow.sdk.cache.notes import Kind
 from rayflow.sdk.cache.outside import OUTSIDE
 from rayflow.sdk.cache.project import Project
 from rayflow.sdk.cache.recording import Recording
 from rayflow.sdk.runtime import TaskRuntime
 
-# A module's path from the snapshot's root, and a line at its top level. None for a read in another thread.
+# A module's path from the snapshot's root, and a line at its top level. None for a library's, or in another thread.
 Place = tuple[str, int] | None
 
 
@@ -43,6 +44,8 @@ class LoadRecording(Recording):
             is_module = code.co_name == "<module>" and frame.f_globals.get("__spec__")
             if is_module and (file := self._project.name_of(code.co_filename)):
                 return file, frame.f_lineno
+            if is_module and not reach.is_own_file(code.co_filename):
+                return None
             frame = frame.f_back
         return None
 

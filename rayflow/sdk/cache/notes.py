@@ -14,9 +14,8 @@ CHILD_NOTES = "AIRFLOW_CTX_CACHE_NOTES"
 class Kind(StrEnum):
     """What a result can depend on."""
 
-    # Of the project, by path from the snapshot's root: a file's contents, its existence, a folder's names, and all in one.
+    # Of the project, by path from the snapshot's root: a file's contents, a folder's names, and all beneath a folder.
     FILE = "file"
-    PRESENCE = "presence"
     LISTING = "listing"
     TREE = "tree"
     # The whole snapshot and the installed packages. The name of each says why.
@@ -42,6 +41,8 @@ class Kind(StrEnum):
 
 
 listeners: list[Callable[[Kind, str, str | None], None]] = []
+# The environment variables that libraries read as this process's template imported them.
+read_by_template: set[str] = set()
 
 
 def note(kind: Kind, name: str, state: str | None = None) -> None:

@@ -44,7 +44,7 @@ def library_name(value: Any) -> tuple[str, str] | None:
     kind = type(value)
     if kind is MethodType or kind is BuiltinFunctionType:
         for library in GLOBAL_GENERATORS:
-            if library in sys.modules and vars(sys.modules[library]).get(getattr(value, "__name__", "")) is value:
+            if any(one is value for one in getattr(sys.modules.get(library), "__dict__", {}).values()):
                 return library, value.__name__
     if kind is BuiltinFunctionType:
         is_method = value.__self__ is not None and not isinstance(value.__self__, ModuleType)
@@ -62,7 +62,7 @@ def library_name(value: Any) -> tuple[str, str] | None:
     for part in name.split("."):
         found = getattr(found, part, None)
     # A class that an extension module makes need not be among its names.
-    is_extension = issubclass(kind, type) and not any(type(one) is FunctionType for one in vars(value).values())
+    is_extension = issubclass(kind, type) and (_has_hidden_state(value) or "pybind11" in kind.__module__)
     return (module, name) if found is value or (is_extension and module not in sys.stdlib_module_names) else None
 
 

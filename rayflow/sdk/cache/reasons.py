@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from rayflow.sdk.cache.entries import KeyParts, escape, salted, unescape
-from rayflow.sdk.cache.keys import Key
+from rayflow.sdk.cache.keys import PRESENCE, Key
 
 MOST_NAMED = 3
 
@@ -22,8 +22,8 @@ def how_key_differs(key: Key, read_at_import: Mapping[str, str], latest: KeyPart
         return latest.digests.get(escape(label), None if label in key.parts else now) != now
 
     changed = [label for label, state in explaining_parts(key, {}).items() if differs(label, state)]
-    arguments = (unescape(label) for label in latest.digests if label.startswith("its argument "))
-    changed += [label for label in arguments if label not in key.parts]
+    optional = (unescape(label) for label in latest.digests if label.startswith(("its argument ", PRESENCE)))
+    changed += [label for label in optional if label not in key.parts]
     if not changed:
         return "no result is kept for its code and arguments as they are now."
     # A global that has changed also changes the functions that refer to it, which come after it, and so the code.

@@ -2,18 +2,18 @@
 
 import os
 import re
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from importlib.util import resolve_name
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
+from rayflow.model.masking import is_sensitive
 from rayflow.sdk import reach
 from rayflow.sdk.cache import hooks, notes
-from rayflow.sdk.cache.callers import Caller, find_caller, origin_of
+from rayflow.sdk.cache.callers import Caller, find_caller
 from rayflow.sdk.cache.file_reads import FileReads
+from rayflow.sdk.cache.import_reads import ImportListener, ImportReads
 from rayflow.sdk.cache.inotify import OpenedFiles
 from rayflow.sdk.cache.notes import Kind
 from rayflow.sdk.cache.outside import OUTSIDE
@@ -29,9 +29,6 @@ OPENS_PER_COLLECTION = 1000
 # What a fork can tell its parent that the whole snapshot does not cover.
 TOLD_BY_FORKS = (Kind.VARIABLE, Kind.CONNECTION, Kind.RUN, Kind.ENVIRONMENT, *OUTSIDE)
 
-# Given a module's name, and what the code that imports it mentions, or None if it may use any of the module.
-ImportListener = Callable[[str, reach.Mentions | None], None]
-
 
 class Recording:
     def __init__(self, project: Project, runtime: TaskRuntime, on_import: ImportListener | None = None) -> None:
@@ -42,12 +39,12 @@ class Recording:
         self.problem: str | None = None
         # The `AIRFLOW_CTX_*` variables that its commands and texts name.
         self.context_variables: set[str] = set()
-        self._project, self._run_environment, self._on_import = project, runtime.run_environment, on_import
+        self._project = project
+        self._imports = on_import and ImportReads(self.add, on_import)
         self._pid = os.getpid()
         self._kernel: OpenedFiles | None = None
         self._opens = 0
         self._listing_lines: set[tuple[CodeType, int]] = set()
-        self._imports: set[tuple[object, ...]] = set()
 
     def add(self, kind: Kind, name: str, state: str | None = None) -> None:
         if (kind, name) not in self.reads:
@@ -67,7 +64,9 @@ class Recording:
         """Note the paths and variables that compiled code or a subprocess may be given in these."""
         for text in texts:
             self.context_variables.update(CONTEXT_VARIABLE.findall(text))
-            for path in (text, *ABSOLUTE_PATH.findall(text)):
+            if text.startswith("/"):  # It may have spaces in it.
+                self.files.on_mention(text)
+            for path in ABSOLUTE_PATH.findall(text):
                 self.files.on_mention(path)
 
     @contextmanager
@@ -78,8 +77,7 @@ class Recording:
             "stat": files.on_stat,
             "exec": self._on_exec,
             "import": self._on_load,
-            "import statement": self._on_import_statement,
-            "import_module": self._on_import_module,
+            **(self._imports.handlers() if self._imports else {}),
             "getenv": self._on_variable,
             "environ": self._on_environment,
             "sqlite3.connect": self._on_database,
@@ -133,8 +131,9 @@ class Recording:
 
     def _on_exec(self, code: Any) -> None:
         """A module's code may come from a cache, without its file being opened."""
-        if isinstance(code, CodeType) and code.co_filename.endswith(".py") and reach.is_own_file(code.co_filename):
-            self.files.on_use(code.co_filename)
+        file = code.co_filename if isinstance(code, CodeType) else ""
+        if file.startswith("/") and reach.is_own_file(file):
+            self.files.on_use(file)
 
     def _on_load(self, module: str, file: str | None, *_: object) -> None:
         """Only a compiled module comes with its file."""
@@ -167,14 +166,14 @@ class Recording:
     def _on_variable(self, arguments: tuple[Any, ...], options: object) -> None:
         name = os.fsdecode(arguments[1]) if isinstance(arguments[1], str | bytes) else ""
         caller, frame = find_caller()
-        if name == "RAY_ADDRESS" and caller is Caller.LIBRARY:
+        if name == "RAY_ADDRESS" and caller in (Caller.LIBRARY, Caller.RAYFLOW):  # As `ray.init` begins.
             self.note_unseen("it started Ray work")
         # Copying the environment reads every variable, without meaning any of them in particular.
         if (frame.f_code, frame.f_lineno) in self._listing_lines:
             return
         if caller is Caller.AUTHOR:
             self.add(Kind.ENVIRONMENT, name)
-        elif caller is Caller.LIBRARY or (caller is Caller.LOADING_LIBRARY and name in self._run_environment):
+        elif caller is Caller.LIBRARY or (caller is Caller.LOADING_LIBRARY and not is_sensitive(name)):
             self.add(Kind.GIVEN_ENVIRONMENT, name)
 
     def _on_environment(self, *_: object) -> None:
@@ -182,53 +181,3 @@ class Recording:
         self._listing_lines.add((frame.f_code, frame.f_lineno))
         if caller in (Caller.AUTHOR, Caller.LIBRARY):
             self.add(Kind.ENVIRONMENT_NAMES, "")
-
-    def _on_import_statement(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        given = dict(zip(("name", "globals", "locals", "fromlist", "level"), arguments, strict=False)) | options
-        name, members, frame = given["name"], given.get("fromlist") or (), _importing_frame()
-        if not isinstance(name, str) or self._on_import is None:
-            return
-        if level := given.get("level"):
-            if not (package := (given.get("globals") or {}).get("__package__")):
-                return
-            name = resolve_name("." * level + name, package)
-        if origin_of(frame.f_code.co_filename) is not Caller.AUTHOR:
-            # Such as by `pickle`, whose caller may then use any of the module.
-            self._imported(name, None, is_by_author=False)
-            return
-        code = frame.f_code
-        if (visit := (code, frame.f_lasti, name)) in self._imports:
-            return
-        self._imports.add(visit)
-        used = reach.mentions(code)
-        # Otherwise it is a call, by the author's code or by compiled code that this called.
-        is_statement = given.get("globals") is frame.f_globals and type(members) is tuple and "*" not in members
-        is_statement &= any(name.endswith(one.lstrip(".")) for one in used.imports)
-        # `import a.b` binds `a`.
-        for module in [name] if members else dict.fromkeys((name, name.partition(".")[0])):
-            is_whole = not is_statement or (not members and module.rpartition(".")[2] in used.wholes)
-            if is_statement or module == name:
-                self._imported(module, None if is_whole else used, is_by_author=True)
-        for member in members:
-            self.add(Kind.MODULE, f"{name}.{member}")
-
-    def _on_import_module(self, arguments: tuple[Any, ...], options: object) -> None:
-        given = dict(zip(("name", "package", "level"), arguments, strict=False))
-        name, package, level = given["name"], given.get("package"), given.get("level", 0)
-        if isinstance(name, str) and self._on_import:
-            is_by_author = origin_of(_importing_frame().f_code.co_filename) is Caller.AUTHOR
-            self._imported(resolve_name("." * level + name, package), None, is_by_author=is_by_author)
-
-    def _imported(self, module: str, used: reach.Mentions | None, *, is_by_author: bool) -> None:
-        assert self._on_import
-        if is_by_author:
-            self.add(Kind.MODULE, module)
-            self.add(Kind.PACKAGE, module.partition(".")[0])
-        self._on_import(module, used)
-
-
-def _importing_frame() -> FrameType:
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__package__") in (__package__, "importlib"):
-        frame = frame.f_back
-    return frame

@@ -1,5 +1,6 @@
 """One attempt's use of the cache: looking a result up, recording what the task reads, and keeping what it returns."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ from rayflow.sdk.cache.recording import Recording
 from rayflow.sdk.context import Context
 from rayflow.sdk.operator import BaseOperator
 from rayflow.sdk.reach import Mentions
+
+log = logging.getLogger("rayflow.task")
 
 LONGEST_REASON = 1000
 
@@ -102,6 +105,9 @@ class TaskCache:
             return
         fingerprint = key.fingerprint.branch()
         recording = self._new_recording(fingerprint)
+        if self._load and self._context.ti.order.rank:
+            # The other ranks on the node may still be importing from the folders that they all share.
+            recording.files.explained |= self._load.files.explained & self._project.folders.keys()
         recording.mention(key.fingerprint.texts)
         from_children = self._runtime.scratch_folder() / f"cache-notes-{self._context.ti.order.attempt_id}"
         os.environ[CHILD_NOTES] = str(from_children)
@@ -148,11 +154,11 @@ class TaskCache:
         if self._key is None:
             return
         if self._history.problem:
-            self._reason += f" Its result was not kept, because {self._history.problem}."
+            self._remark(f"Its result was not kept, because {self._history.problem}.")
             return
         ti, states = self._context.ti, self._history.states
         if unseen := next((name for kind, name in states if kind is Kind.PROJECT), None):
-            self._reason += f" Its result depends on the whole project, since {unseen}."
+            self._remark(f"Its result depends on the whole project, since {unseen}.")
         rank, processes = (ti.order.rank.rank, ti.task._resource_request.processes) if ti.order.rank else (0, 1)
         gang = f"cache/ranks/{self._context.dag_run.id}-{ti.order.attempt_id - rank}"
         marks = [f"{gang}-{other}.json" for other in range(1, processes)]
@@ -164,3 +170,7 @@ class TaskCache:
         self._entries.write_parts(
             self._task, result.origin, reasons.explaining_parts(self._key, self._read_at_import())
         )
+
+    def _remark(self, sentence: str) -> None:
+        self._reason += f" {sentence}"
+        log.info("Cache: %s", sentence)

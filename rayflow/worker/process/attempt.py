@@ -66,6 +66,7 @@ class Attempts:
         if outcome.error and missing_files.is_about_a_working_folder(outcome.error):
             log.error(missing_files.ADVICE)
             outcome.error += f"\n{missing_files.ADVICE}"
+        outcome.cache_reason = outcome.cache_reason and runtime.masker.mask(outcome.cache_reason)
         outcome.started_at = datetime.fromtimestamp(started, UTC)
         return outcome
 

@@ -24,6 +24,7 @@ from typing import Any, NoReturn, cast
 import psutil
 
 from rayflow.model.errors import RayflowError
+from rayflow.sdk.cache import notes
 from rayflow.sdk.runtime import Runtime, use_runtime
 from rayflow.worker.process import libraries, reviewed
 from rayflow.worker.process.messages import CONTEXT_PREFIX
@@ -100,6 +101,7 @@ class Vetting:
             yield
 
     def _on_variable(self, environ: object, name: str) -> None:
+        notes.read_by_template.add(os.fsdecode(name))
         if name in (*self._varying, "PWD") or str(name).startswith(CONTEXT_PREFIX):
             self.findings.append(f"reads {name}")
 
