@@ -147,7 +147,7 @@ class Fingerprint:
             return _library(*name)
         if (parts := object_state.parts_of(value)) is None:
             raise Unknowable(f"it cannot compare the {kind.__module__}.{kind.__qualname__}")
-        return self._all("object", [kind, *parts])
+        return self._all("object", [object_state.class_of(value), *parts])
 
     def _sequence(self, label: str, values: list[Any] | tuple[Any, ...]) -> bytes:
         if len(values) > LONGEST_WALKED and set(map(type, values)) <= {str, *SCALARS}:
@@ -201,6 +201,9 @@ class Fingerprint:
         return self._all("class", [cls.__qualname__, type(cls), cls.__bases__, members])
 
     def _function(self, function: FunctionType) -> bytes:
+        if compiled := vars(function).get("_torchdynamo_orig_callable"):
+            # The rest is the state of PyTorch's compiler.
+            return self._all("compiled", [compiled])
         code = function.__code__
         cells = object_state.cell_contents(function)
         defaults = [function.__defaults__, function.__kwdefaults__, vars(function)]

@@ -78,9 +78,14 @@ def cell_contents(function: FunctionType) -> list[Any]:
     return found
 
 
+def class_of(value: Any) -> type | None:
+    """None for a Ray actor's, which Ray derives for each one from the class that is among its parts."""
+    return None if "__ray_metadata__" in getattr(value, "__dict__", ()) else type(value)
+
+
 def parts_of(value: Any) -> list[Any] | None:
     """None if it has state that cannot be seen, as an open file, a generator or a database connection does."""
-    for describe in (_of_python, _of_arrays):
+    for describe in (_of_python, _of_wrappers, _of_arrays):
         if (parts := describe(value)) is not None:
             return parts
     kind = type(value)
@@ -141,6 +146,21 @@ def _of_python(value: Any) -> list[Any] | None:
         return [getattr(value, "name", None)]
     if kind.__module__ == "rayflow.sdk.data" and hasattr(kind, "version"):
         return [value.url, value.version()]
+    return None
+
+
+def _of_wrappers(value: Any) -> list[Any] | None:
+    """What libraries make of the author's functions and classes, without the ids that they give them."""
+    kind = type(value)
+    match kind.__module__.partition(".")[0], kind.__name__:
+        case "pydantic", "Decorator":
+            return [value.cls_var_name, value.func, value.info]
+        case "ray", "RemoteFunction":
+            return [value._function, value._default_options]
+        case "torch", "ScriptFunction":
+            return [value.inlined_graph.str(print_source_ranges=False)]
+    if "__ray_metadata__" in getattr(value, "__dict__", ()):
+        return [value.__ray_metadata__.modified_class.__ray_actor_class__, value._default_options]
     return None
 
 
