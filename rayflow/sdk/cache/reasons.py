@@ -26,6 +26,8 @@ def how_key_differs(key: Key, read_at_import: Mapping[str, str], latest: KeyPart
     changed += [label for label in optional if label not in key.parts]
     if not changed:
         return "no result is kept for its code and arguments as they are now."
+    # Which files it names follows from its code and its arguments.
+    changed = [label for label in changed if not label.startswith(PRESENCE)] or changed
     # A global that has changed also changes the functions that refer to it, which come after it, and so the code.
     found = [label for label in changed if label in key.fingerprint.globals]
     if found:
