@@ -176,6 +176,8 @@ def show(*values):
 names = {f"c{number}" for number in range(300)}
 """
 PLAIN = """
+import pydantic
+
 Size = enum.Enum("Size", "S M L XL")
 
 @dataclasses.dataclass
@@ -185,6 +187,15 @@ class Options:
 
 show(collections.defaultdict(set, numeric=names), collections.defaultdict(set, numeric=set(sorted(names))))
 show(types.SimpleNamespace(inner=collections.deque([names])))
+class Settings(pydantic.BaseModel):
+    rate: int = 1
+
+    @pydantic.field_validator("rate")
+    @classmethod
+    def check(cls, rate):
+        return rate
+
+show(Settings(), Settings())
 show(set(Size), set(reversed(Size)))
 show(Options(), Options())
 show([names, names], [names, copy.deepcopy(names)])
@@ -210,6 +221,7 @@ show_with_copy(sklearn.pipeline.make_pipeline(sklearn.preprocessing.StandardScal
 torch.manual_seed(0)
 show_with_copy(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)).to(torch.bfloat16))
 show_with_copy(torch.eye(3).to_sparse())
+show(torch.compile(lambda: 1), torch.compile(lambda: 1))
 show(torch.eye(3).T, torch.eye(3))
 show(torch.no_grad()(lambda: torch.float32), torch.no_grad()(lambda: torch.float32))
 """

@@ -3,8 +3,10 @@
 import itertools
 import os
 import re
+import shutil
 import sqlite3
 import textwrap
+import uuid
 from contextlib import closing
 from pathlib import Path
 
@@ -13,7 +15,8 @@ import pytest
 from rayflow.model.work import ConnectionRecord, Rank
 from rayflow.sdk.cache import entries, inotify
 from rayflow.sdk.values import decode
-from tests.authoring.harness import IMPORTS
+from rayflow.storage.files import Storage
+from tests.authoring.harness import IMPORTS, value
 from tests.extras import needs
 
 PRELUDE = IMPORTS + "import glob, importlib, os, subprocess, sys\nfrom pathlib import Path\n"
@@ -23,6 +26,8 @@ PRELUDE = IMPORTS + "import glob, importlib, os, subprocess, sys\nfrom pathlib i
 def attempt(bundle, monkeypatch):
     """Run the task t in a new snapshot with these files, in which N stands for the number. Return its outcome."""
     base, counter = bundle.root, itertools.count()
+    # On a disk, most of the time would go to flushing it.
+    bundle.runtime.storage = Storage(f"memory://{uuid.uuid4().hex}")
 
     def attempt(body, files=None, number=1, above="", options="", call="t()", parameters="", **run):
         count = next(counter)
@@ -79,6 +84,18 @@ READS = {
     "renamed first": (DATA, "", "os.rename('conf', 'moved'); return open('moved/a.txt').read()", "dags/conf has"),
     "appended to": (DATA, "", "open('conf/a.txt', 'a').close(); return open('conf/a.txt').read()", "a.txt"),
     "exists": (LATE, "", "return (Path('conf') / ('b' + os.extsep + 'txt')).exists()", "b.txt has appeared"),
+    "in a folder that it makes": (
+        {"out/b.txt": lambda path, number: number == 1 and shutil.rmtree(path.parent)},
+        "",
+        "os.makedirs('out', exist_ok=True); return os.path.exists('out/b' + os.extsep + 'txt')",
+        "b.txt has appeared",
+    ),
+    "made only if it is missing": (
+        DATA,
+        "",
+        "try: open('conf/a.txt', 'x')\nexcept FileExistsError: return open('conf/a.txt').read()",
+        "a.txt",
+    ),
     "listdir": (LATE, "", "return sorted(os.listdir('conf'))", "the list of files in dags/conf"),
     "glob": (LATE, "", "return sorted(glob.glob('conf/*.txt'))", "the list of files in dags/conf"),
     "sqlite": (
@@ -224,6 +241,11 @@ def test_what_cannot_be_seen_depends_on_the_whole_project_and_environment(attemp
     assert not attempt(body, files).was_cached
 
 
+def test_a_c_function_that_was_found_at_import_depends_on_the_whole_project(attempt):
+    body, above = "return absolute(-1)", "import ctypes\nabsolute = ctypes.CDLL(None).abs"
+    assert [attempt(body, {"notes.md": "N"}, number, above).was_cached for number in (1, 1, 2)] == [False, True, False]
+
+
 def test_the_whole_project_counts_where_the_kernel_cannot_tell_what_was_opened(attempt, monkeypatch):
     monkeypatch.setattr(inotify, "IN_OPEN", 0)  # Which the kernel refuses.
     assert [attempt("return 1", {"notes.md": "N"}, number).was_cached for number in (1, 1, 2)] == [False, True, False]
@@ -274,8 +296,8 @@ def test_settings_count_by_value_and_their_values_are_never_stored(attempt, bund
     outcomes = list(map(with_secret, ["hunter2", "hunter2", "hunter22"]))
     assert [one.was_cached for one in outcomes] == [False, True, False]
     assert outcomes[2].cache_reason.startswith(f"Missed: {named} has changed since d.t in r0.")
-    stored = Path(bundle.runtime.storage.url).rglob("*.json")
-    assert not any("hunter2" in file.read_text() for file in stored)
+    stored = b"".join(map(bundle.runtime.storage.read, bundle.runtime.storage.files_under("cache")))
+    assert named.split()[-1].encode() in stored and b"hunter2" not in stored
 
 
 def test_a_variable_that_was_not_read_or_that_only_places_the_attempt_does_not_count(attempt, bundle, monkeypatch):
@@ -361,6 +383,20 @@ def test_an_actors_result_depends_on_what_its_earlier_calls_read(bundle, monkeyp
         run = bundle.run(body)
         found.append((run["predict"], run.outcomes["predict"].was_cached))
     assert found == [("aa", False), ("aa", True), ("ba", False), ("bb", False)]
+
+
+def test_a_test_run_sees_the_files_of_its_callers_folder_change(bundle, monkeypatch):
+    monkeypatch.chdir(bundle.root)
+    body = """
+        @task(cache=True)
+        def read(): return Path('a').read_text(), uuid.uuid4().hex
+        @task
+        def write(text): Path('a').write_text(text)
+        write('x') >> read() >> read() >> write('y') >> read()
+    """
+    run = bundle.test(body, before="import uuid\nfrom pathlib import Path")
+    first, again, edited = (value(run, name) for name in ("read", "read__1", "read__2"))
+    assert (again, edited[0]) == (first, "y")
 
 
 def test_only_the_newest_results_of_a_key_are_kept(attempt, bundle, monkeypatch):

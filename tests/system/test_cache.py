@@ -85,6 +85,8 @@ def test_only_the_tasks_that_an_edit_bears_on_run_again(rayflow, project):
     run = project.run
     assert run.tries("opens")[0]["cache_reason"] == run.attempts("opens")[0]["cache_reason"] == ran["opens"]
     assert ran["opens"] in run.log("opens")
+    page = rayflow.http.get(f"{rayflow.url}/dags/{run.dag_id}/runs/{run.run_id}/tasks/opens", params={"tab": "attempts"})
+    assert page.text.count(ran["opens"]) == 2
 
 
 @pytest.mark.slow

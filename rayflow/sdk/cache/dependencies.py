@@ -33,7 +33,7 @@ def dependencies_of(recording: Recording, project: Project, inputs: Inputs, fing
     if has_read_all:
         reads |= dict.fromkeys((Kind.ENVIRONMENT, name) for name in _context_variables(recording, project))
     if unseen:
-        reads |= dict.fromkeys([(Kind.PROJECT, unseen), (Kind.INSTALLATION, unseen)])
+        reads |= dict.fromkeys([(Kind.PROJECT, unseen), (Kind.INSTALLATION, unseen), (Kind.RESOURCES, "")])
     states: States = {}
     for (kind, name), state in reads.items():
         if kind is Kind.ENVIRONMENT and environment.is_from_request(name):

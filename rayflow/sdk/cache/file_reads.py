@@ -26,7 +26,6 @@ OF_LIBRARIES = (
     *(f"{Path.home()}/.cache/{name}/" for name in IN_CACHE),
     *(f"{prefix}/{name}" for prefix in ("", "/usr", "/usr/local", sys.prefix, sys.base_prefix) for name in IN_PREFIX),
 )
-CREATING = os.O_TRUNC | os.O_EXCL
 
 
 class FileReads:
@@ -49,14 +48,16 @@ class FileReads:
             return
         name = self._project.name_of(path)
         is_write = flags & os.O_ACCMODE != os.O_RDONLY
-        if flags & CREATING or (is_write and name is None):
+        # An exclusive open fails if the file is there, and the task may then read that one.
+        is_made = not os.path.lexists(path) if flags & os.O_EXCL else flags & os.O_TRUNC or (is_write and name is None)
+        if is_made:
             self._note_written(path)
         elif name is not None:
             # A folder is opened in order to flush it, remove it or list it, and a listing is heard of by itself.
             if name not in self._project.folders and not self.was_written(path):
                 self._read_within(name, (Caller.INCIDENTAL,), Kind.FILE)
                 self.explained.add(name)
-            if is_write:
+            if is_write and not flags & os.O_EXCL:
                 self._written.add(path)
         elif self._counts_outside(path):
             self._read_outside(path)
@@ -117,6 +118,9 @@ class FileReads:
         return self.was_written(name) or (name in self.guessed and outside.OUTSIDE[kind](name) != state)
 
     def was_written(self, path: str) -> bool:
+        if self._project.name_of(path) is not None:
+            # Another snapshot may come with files in a folder that this attempt had to make.
+            return path in self._written
         while path and path not in self._written:
             path = path.rpartition("/")[0]
         return bool(path)

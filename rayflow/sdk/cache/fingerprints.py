@@ -59,6 +59,7 @@ class Fingerprint:
         self.globals: dict[str, bytes] = {}
         # The first texts that were met, any of which may have a path that compiled code goes on to open.
         self.texts: dict[str, None] = {}
+        self.has_met_c_library = False
         # The objects are kept, so that no id is used again.
         self._known: dict[tuple[int, bool], tuple[bytes, object]] = {}
         self._modules: dict[tuple[str, reach.Mentions | None], bytes] = {}
@@ -145,6 +146,7 @@ class Fingerprint:
                 self._is_in_code = was_in_code
         if name := object_state.library_name(value):
             return _library(*name)
+        self.has_met_c_library |= object_state.is_foreign(value)
         if (parts := object_state.parts_of(value)) is None:
             raise Unknowable(f"it cannot compare the {kind.__module__}.{kind.__qualname__}")
         return self._all("object", [object_state.class_of(value), *parts])

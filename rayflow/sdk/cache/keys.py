@@ -18,10 +18,7 @@ from rayflow.sdk.state_stores import AssetStateStores, StateStore
 from rayflow.sdk.task_instance import TaskInstance
 
 # Through these, code can read anything about its run or add to it, so its result holds for that run alone.
-TIED_TO_RUN = (
-    *(TaskInstance, DagRun, Context, StateStore, AssetStateStores),
-    *(TriggeringEvents, InletEvents, OutletEvents),
-)
+TIED_TO_RUN = (TaskInstance, DagRun, Context, StateStore, AssetStateStores, TriggeringEvents, InletEvents, OutletEvents)
 PRESENCE = "the presence of "
 
 
@@ -66,7 +63,7 @@ class Key:
             try:
                 found = list(effects.of_module(namespace))
                 digests = [fingerprint.of_code(effect.code, namespace).hex() for effect in found]
-            except (Unknowable, SyntaxError, OSError):
+            except Exception:  # Its objects may raise anything as they are looked at. Then all of it counts.
                 digests, self.effect_lines = [project.file_state(file)], None
             if digests and self.effect_lines is not None:
                 self.effect_lines[file] = {line for effect in found for line in effect.lines}

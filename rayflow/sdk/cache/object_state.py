@@ -1,6 +1,8 @@
 """What an object is made of, so that equal ones can be told from different ones."""
 
+import _ctypes
 import copyreg
+import ctypes
 import gc
 import io
 import logging
@@ -68,6 +70,11 @@ def library_name(value: Any) -> tuple[str, str] | None:
 
 def is_native(cls: type) -> bool:
     return bool(cls.__flags__ & IMMUTABLE or not cls.__flags__ & HEAP)
+
+
+def is_foreign(value: Any) -> bool:
+    """Whether it is a C library, or one of its functions, that `ctypes` has loaded."""
+    return issubclass(type(value), (ctypes.CDLL, _ctypes.CFuncPtr))
 
 
 def cell_contents(function: FunctionType) -> list[Any]:
@@ -138,6 +145,8 @@ def _of_python(value: Any) -> list[Any] | None:
         return [vars(value)]
     if kind is ContextVar:
         return [value.name, *gc.get_referents(value), value.get(None)]
+    if is_foreign(value):
+        return [vars(value).get("_name") or vars(value).get("__name__")]
     if kind is struct.Struct:
         return [value.format]
     if kind is memoryview:

@@ -118,6 +118,8 @@ class TaskCache:
             os.environ.pop(CHILD_NOTES, None)
             for kind, name in notes.take_from_children(from_children):
                 recording.add(kind, name)
+            if fingerprint.has_met_c_library:
+                recording.note_unseen("it called a C library")
             self._add_what_came_before(recording, key)
             try:
                 self._history.add(dependencies_of(recording, self._project, self._inputs, fingerprint))
