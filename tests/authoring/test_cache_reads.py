@@ -8,7 +8,6 @@ import sqlite3
 import textwrap
 import uuid
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 

@@ -12,7 +12,7 @@ from tests.deployment import PASSWORD, RunView, eventually
 from tests.extras import needs
 
 SCRIPT = """
-import json, os, subprocess, sys, uuid
+import json, os, subprocess, sys
 from pathlib import Path
 from rayflow import DAG, BashOperator, Client, Variable, actor, task
 
@@ -58,34 +58,33 @@ def test_only_the_tasks_that_an_edit_bears_on_run_again(rayflow, project):
     tasks = """
         from kit import settings
 
-        @task(cache=True, num_gpus=1)
-        def opens(): return open("configs/small.yaml").read(), os.environ["CUDA_VISIBLE_DEVICES"]
+        @task(cache=True)
+        def opens(): return open("configs/small.yaml").read()
         @task(cache=True)
         def read_at_import(): return settings.TEXT
         @task(cache=True)
         def reads_env(): return len(os.environ["MODE"])
-        @task(cache=True)
-        def unaffected(): return uuid.uuid4().hex
+        @task(cache=True, num_gpus=1)
+        def unaffected(): return open("pyproject.toml").read(), os.environ["CUDA_VISIBLE_DEVICES"]
 
         opens(), read_at_import(), reads_env(), unaffected()
         BashOperator(task_id="shell", bash_command="cat configs/small.yaml", cache=True)
     """
     project.write({"configs/small.yaml": "lr: 1", "src/kit/settings.py": "TEXT = open('configs/small.yaml').read()"})
     assert len(project.submit(tasks, MODE="fast-mode")) == 5
-    project.write({"README.md": "Two."})
-    assert project.submit(tasks, MODE="fast-mode").keys() == {"shell"}
-    assert [(one["was_cached"], one["gpus"]) for one in project.run.attempts("opens")] == [(True, None)]
-
     project.write({"configs/small.yaml": "lr: 2"})
     ran = project.submit(tasks, MODE="slow-mode")
     assert ran.keys() == {"opens", "read_at_import", "reads_env", "shell"}
+    assert [(one["was_cached"], one["gpus"]) for one in project.run.attempts("unaffected")] == [(True, None)]
     assert project.run.value("read_at_import") == project.run.value("shell") == "lr: 2"
     assert ran["opens"].startswith("Missed: configs/small.yaml has changed since ")
     assert ran["reads_env"].startswith("Missed: the environment variable MODE has changed since ")
     run = project.run
     assert run.tries("opens")[0]["cache_reason"] == run.attempts("opens")[0]["cache_reason"] == ran["opens"]
     assert ran["opens"] in run.log("opens")
-    page = rayflow.http.get(f"{rayflow.url}/dags/{run.dag_id}/runs/{run.run_id}/tasks/opens", params={"tab": "attempts"})
+    page = rayflow.http.get(
+        f"{rayflow.url}/dags/{run.dag_id}/runs/{run.run_id}/tasks/opens", params={"tab": "attempts"}
+    )
     assert page.text.count(ran["opens"]) == 2
 
 
@@ -137,6 +136,7 @@ def test_tasks_that_use_libraries_and_processes_hit_and_miss_as_they_should(rayf
             def __init__(self): self.rows = open("data/rows.csv").read()
             def predict(self, number): return self.rows * number
 
+        BashOperator(task_id="shell", bash_command="cat data/rows.csv", cache=True)
         fit(cluster(frame())), native(), module(), spawned(), gang()
         model = Model()
         model.predict(1) >> model.predict(2)
@@ -161,11 +161,11 @@ def test_tasks_that_use_libraries_and_processes_hit_and_miss_as_they_should(rayf
     everything = project.submit(tasks).keys()
     assert project.submit(tasks) == {}
     rayflow.call("PATCH", "/variables/cache_test", {"key": "cache_test", "value": "two"})
-    assert project.submit(tasks, WANDB_API_KEY="a-new-key").keys() == {"module", "spawned"}
+    assert project.submit(tasks, WANDB_API_KEY="a-new-key").keys() == {"module", "shell", "spawned"}
     rayflow.call("PATCH", "/variables/cache_test", {"key": "cache_test", "value": "three"})
     assert project.submit(tasks, WANDB_API_KEY="a-new-key").keys() == {"spawned"}
     project.write({"README.md": "Two.", "src/kit/tool.py": "print(2)", "src/kit/new.py": ""})
-    assert project.submit(tasks).keys() == {"module", "spawned"}
+    assert project.submit(tasks).keys() == {"module", "shell", "spawned"}
     project.write({"data/rows.csv": "a,b\n1,2\n3,4\n"})
     assert project.submit(tasks).keys() == everything
 
@@ -202,3 +202,13 @@ def test_ray_work_depends_on_the_whole_project(rayflow, project):
     assert project.submit(tasks) == {}
     project.write({"README.md": "Two."})
     assert project.submit(tasks).keys() == {"spread"}
+
+
+@pytest.mark.slow
+def test_a_variable_that_a_preloaded_library_read_counts(project):
+    tasks = """
+        import numpy
+        task(lambda: numpy._core.multiarray._get_madvise_hugepage(), task_id="asks", cache=True)()
+    """
+    for value, ran in (("0", {"asks"}), ("0", set()), ("1", {"asks"})):
+        assert project.submit(tasks, NUMPY_MADVISE_HUGEPAGE=value).keys() == ran
