@@ -1,6 +1,7 @@
 """`File` and `Dir`: data elsewhere, by its fsspec URL, which a task can use as a local path."""
 
 import hashlib
+import json
 import os
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -8,6 +9,7 @@ from typing import IO, TYPE_CHECKING, Any, ClassVar, cast
 from urllib.parse import urlsplit
 
 from rayflow.model.errors import InvalidError
+from rayflow.sdk.cache import notes
 from rayflow.sdk.context import running
 from rayflow.sdk.runtime import task_runtime
 from rayflow.sdk.xcom_arg import Resolvable
@@ -67,6 +69,7 @@ class Data:
 
         if (path := self.local_path) and (not running or self._is_attempts_own()):
             return path
+        self._note_read()
         inbox, source = current_inbox(), (self._identity(), None if running else self.version())
         with inbox.lock(source):
             if not (source in inbox.copies and inbox.copies[source].exists()):
@@ -108,6 +111,11 @@ class Data:
     def _identity(self) -> tuple[bool, str, str | None]:
         return self.is_folder, self.url, self.conn_id
 
+    def _note_read(self) -> None:
+        """For the cache, which sees by itself what is read in the attempt's own folders."""
+        if running and not self._is_attempts_own():
+            notes.note(notes.Kind.DATA, json.dumps(self._identity()))
+
     def _has_url(self) -> bool:
         return isinstance(self._url, str) and "://" in self._url
 
@@ -132,6 +140,8 @@ class File(Data):
     def open(self, mode: str = "r", **options: Any) -> IO[Any]:
         """Stream from or to where the file is, with no local copy. The options are those of fsspec's `open`."""
         remote = self._remote()
+        if "r" in mode:
+            self._note_read()
         return cast(IO[Any], remote.filesystem.open(remote.path, mode, **options))
 
 
@@ -145,6 +155,7 @@ class Dir(Data):
 
     def files(self) -> list[File]:
         """At any depth, in order of name."""
+        self._note_read()
         return [self.file(name) for name in self._remote().listing().files]
 
     def open(self, name: str, mode: str = "r", **options: Any) -> IO[Any]:

@@ -41,10 +41,6 @@ class MemoryRuntime:
     def working_folder(self):
         return WorkingFolder(self.bundle.root, self.bundle.root, self.bundle.root)
 
-    def scratch_folder(self):
-        (folder := self.bundle.root / "scratch").mkdir(exist_ok=True)
-        return folder
-
     def snapshot_files(self):
         root = self.bundle.root
         files = (path for path in (root / "dags").rglob("*") if path.is_file())

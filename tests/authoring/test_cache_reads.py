@@ -353,6 +353,27 @@ def test_a_received_file_counts_by_its_name_and_contents_wherever_it_was_put(att
     assert "its argument model has changed" in runs[2].cache_reason
 
 
+@pytest.mark.parametrize(
+    ("body", "argument"),
+    [
+        ("return 1", "File(f'{URL}/part')"),
+        ("return [one.open().read() for one in given.files()]", "Dir(URL)"),
+        ("return Dir(URL).open('part').read()", "None"),
+        ("return open(File(f'{URL}/part')).read()", "None"),
+    ],
+)
+def test_data_elsewhere_counts_by_its_version(attempt, tmp_path, body, argument):
+    (lake := tmp_path / "lake").mkdir()
+
+    def was_cached():
+        return attempt(body, above=f"URL = {lake.as_uri()!r}", parameters="given", call=f"t({argument})").was_cached
+
+    (lake / "part").write_text("a")
+    assert (was_cached(), was_cached()) == (False, True)
+    (lake / "part").write_text("bb")
+    assert not was_cached()
+
+
 def test_what_another_rank_read_counts(attempt, monkeypatch):
     body, files = "return os.environ['RANK'] == '1' and open('a').read()", {"a": "N"}
     for rank in (0, 1):

@@ -212,3 +212,29 @@ def test_a_variable_that_a_preloaded_library_read_counts(project):
     """
     for value, ran in (("0", {"asks"}), ("0", set()), ("1", {"asks"})):
         assert project.submit(tasks, NUMPY_MADVISE_HUGEPAGE=value).keys() == ran
+
+
+@pytest.mark.slow
+def test_returned_files_are_reused_and_count_by_their_contents(project):
+    tasks = """
+        @task
+        def make():
+            Path("outputs").mkdir()
+            Path("outputs/model").write_text(Path("size.txt").read_text().strip())
+            return Path("outputs")
+
+        @task(cache=True)
+        def read(folder): return (folder / "model").read_text()
+
+        @task(cache=True)
+        def ship(): return Path("size.txt")
+
+        @task
+        def show(file): return file.read_text()
+
+        read(make()), show(ship())
+    """
+    for size, ran in (("1", {"read", "ship"}), ("1", set()), ("1 ", {"ship"}), ("2", {"read", "ship"})):
+        project.write({"size.txt": size})
+        assert project.submit(tasks).keys() == ran
+        assert (project.run.value("read"), project.run.value("show")) == (size.strip(), size)

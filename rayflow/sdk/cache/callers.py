@@ -17,7 +17,7 @@ IMPORTING = ("<frozen importlib", "<frozen zipimport", f"{STANDARD}importlib/met
 # They wrap what the task calls, and so say nothing of who called it.
 WRAPPING = (f"{PACKAGE_FOLDER}sdk/cache/", f"{PACKAGE_FOLDER}worker/process/import_log.py")
 # These parts of Rayflow do the task's own work, as a library would.
-WORKING = ("operators/", "compat/", "sdk/execution.py", "sdk/object_storage.py", "sdk/configuration.py", "sdk/data.py")
+WORKING = ("operators/", "compat/", "sdk/execution.py", "sdk/object_storage.py", "sdk/configuration.py")
 
 
 class Caller(Enum):

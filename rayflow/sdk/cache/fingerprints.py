@@ -19,6 +19,7 @@ from rayflow.sdk import reach
 from rayflow.sdk.cache import object_state, outside, packages
 from rayflow.sdk.cache.loaded import LoadedModules, members_used
 from rayflow.sdk.cache.project import Project
+from rayflow.sdk.data import Data
 from rayflow.sdk.edges import Linkable
 
 SCALARS = frozenset({type(None), bool, int, float, complex, type(...)})
@@ -60,6 +61,8 @@ class Fingerprint:
         # The first texts that were met, any of which may have a path that compiled code goes on to open.
         self.texts: dict[str, None] = {}
         self.has_met_c_library = False
+        # The URLs of each `File` and `Dir` that was met.
+        self.urls: set[str] = set()
         # The objects are kept, so that no id is used again.
         self._known: dict[tuple[int, bool], tuple[bytes, object]] = {}
         self._modules: dict[tuple[str, reach.Mentions | None], bytes] = {}
@@ -147,6 +150,8 @@ class Fingerprint:
         if name := object_state.library_name(value):
             return _library(*name)
         self.has_met_c_library |= object_state.is_foreign(value)
+        if issubclass(kind, Data):
+            self.urls.add(value.url)
         if (parts := object_state.parts_of(value)) is None:
             raise Unknowable(f"it cannot compare the {kind.__module__}.{kind.__qualname__}")
         return self._all("object", [object_state.class_of(value), *parts])

@@ -1,5 +1,6 @@
 """The present state of each thing that a result can depend on, and what to call it."""
 
+import json
 from typing import assert_never
 
 from rayflow.sdk import connections, variables
@@ -8,9 +9,11 @@ from rayflow.sdk.cache.environment import Environment
 from rayflow.sdk.cache.fingerprints import Fingerprint
 from rayflow.sdk.cache.loaded import LoadedModules, members_used
 from rayflow.sdk.cache.notes import Kind, state_of
+from rayflow.sdk.cache.object_state import version_of
 from rayflow.sdk.cache.outside import OUTSIDE
 from rayflow.sdk.cache.project import Project
 from rayflow.sdk.context import Context
+from rayflow.sdk.data import Dir, File
 
 # As the name of a set of environment variables: those that count whether or not the task is seen to read them.
 READ_UNSEEN = "that libraries read as they load"
@@ -61,6 +64,9 @@ class Inputs:
                 return "" if project.module_state(name) else packages.version_of(name)
             case Kind.OUTSIDE_CONTENTS | Kind.OUTSIDE_VERSION | Kind.OUTSIDE_PRESENCE | Kind.OUTSIDE_LISTING:
                 return OUTSIDE[kind](name)
+            case Kind.DATA:
+                is_folder, url, conn_id = json.loads(name)
+                return version_of((Dir if is_folder else File)(url, conn_id))
             case Kind.VARIABLE:
                 return state_of(variables.look_up(name))
             case Kind.CONNECTION:
@@ -102,6 +108,8 @@ class Inputs:
             case Kind.MEMBER:
                 module, _, member = name.rpartition(":")
                 return self._loaded.label(self._loaded.namespaces.get(module, {}), member or "the list of names")
+            case Kind.DATA:
+                return str(json.loads(name)[1]).partition("?")[0]
             case Kind.MODULE | Kind.PACKAGE:
                 return f"the {kind} {name}"
             case Kind.VARIABLE | Kind.CONNECTION:

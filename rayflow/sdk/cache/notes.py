@@ -30,6 +30,8 @@ class Kind(StrEnum):
     OUTSIDE_VERSION = "outside version"
     OUTSIDE_PRESENCE = "outside presence"
     OUTSIDE_LISTING = "outside listing"
+    # A `File` or a `Dir` that is not among its arguments or globals. The name is JSON: is it a folder, URL, connection.
+    DATA = "data"
     VARIABLE = "variable"
     CONNECTION = "connection"
     # An environment variable as the task found it, one as its process was given it, and the names of all of those.

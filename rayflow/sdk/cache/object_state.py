@@ -30,6 +30,7 @@ from types import (
 from typing import Any
 
 from rayflow.sdk import reach
+from rayflow.sdk.data import Data
 from rayflow.sdk.trigger_input import WatchedDict
 
 # These cannot be pickled, or not alike in two processes, and hold nothing that a result is computed from.
@@ -75,6 +76,14 @@ def is_native(cls: type) -> bool:
 def is_foreign(value: Any) -> bool:
     """Whether it is a C library, or one of its functions, that `ctypes` has loaded."""
     return issubclass(type(value), (ctypes.CDLL, _ctypes.CFuncPtr))
+
+
+def version_of(data: Data) -> str:
+    """Empty if there is nothing there, as for a file that the task is to write."""
+    try:
+        return data.version()
+    except FileNotFoundError:
+        return ""
 
 
 def cell_contents(function: FunctionType) -> list[Any]:
@@ -153,8 +162,8 @@ def _of_python(value: Any) -> list[Any] | None:
         return [value.format, value.shape, value.tobytes()]
     if issubclass(kind, io.IOBase) and (value.closed or not value.readable()):
         return [getattr(value, "name", None)]
-    if kind.__module__ == "rayflow.sdk.data" and hasattr(kind, "version"):
-        return [value.url, value.version()]
+    if issubclass(kind, Data):
+        return [value.url, value.conn_id, version_of(value)]
     return None
 
 

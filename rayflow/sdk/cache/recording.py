@@ -1,5 +1,6 @@
 """Recording what an attempt reads, imports and starts."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -16,8 +17,10 @@ from rayflow.sdk.cache.file_reads import FileReads
 from rayflow.sdk.cache.import_reads import ImportListener, ImportReads
 from rayflow.sdk.cache.inotify import OpenedFiles
 from rayflow.sdk.cache.notes import Kind
+from rayflow.sdk.cache.object_state import version_of
 from rayflow.sdk.cache.outside import OUTSIDE
 from rayflow.sdk.cache.project import Project
+from rayflow.sdk.data import Dir, File
 from rayflow.sdk.runtime import TaskRuntime
 
 # Libraries run these to learn about the machine, as scikit-learn does to count its cores.
@@ -27,7 +30,7 @@ ABSOLUTE_PATH = re.compile(r"(?<![\w.:/])/[^\s'\";|&<>()]+")
 # The kernel's queue is emptied after this many opens, well before it overflows.
 OPENS_PER_COLLECTION = 1000
 # What a fork can tell its parent that the whole snapshot does not cover.
-TOLD_BY_FORKS = (Kind.VARIABLE, Kind.CONNECTION, Kind.RUN, Kind.ENVIRONMENT, *OUTSIDE)
+TOLD_BY_FORKS = (Kind.DATA, Kind.VARIABLE, Kind.CONNECTION, Kind.RUN, Kind.ENVIRONMENT, *OUTSIDE)
 
 
 class Recording:
@@ -39,6 +42,8 @@ class Recording:
         self.problem: str | None = None
         # The `AIRFLOW_CTX_*` variables that its commands and texts name.
         self.context_variables: set[str] = set()
+        # Those of the files and folders elsewhere whose versions are in the key.
+        self.counted_urls: set[str] = set()
         self._project = project
         self._imports = on_import and ImportReads(self.add, on_import)
         self._pid = os.getpid()
@@ -84,7 +89,7 @@ class Recording:
             "subprocess.Popen": lambda program, arguments, *_: self._on_command(arguments),
             "os.system": lambda command: self._on_command([command]),
             "fork_exec": lambda arguments, _: self._on_command(arguments[0]),
-            "note": self.add,
+            "note": self._on_note,
             "error": self._on_error,
             **dict.fromkeys(("os.listdir", "os.scandir"), files.on_listing),
             **dict.fromkeys(("os.rename", "os.link", "os.symlink"), files.on_move),
@@ -119,6 +124,14 @@ class Recording:
                 self.add(Kind.FILE, name)
             elif name in project.folders and name not in self.files.explained:
                 self.add(Kind.LISTING, name)
+
+    def _on_note(self, kind: Kind, name: str, state: str | None) -> None:
+        if kind is Kind.DATA and (kind, name) not in self.reads:
+            is_folder, url, conn_id = json.loads(name)
+            if any(f"{url}/".startswith(f"{counted.rstrip('/')}/") for counted in self.counted_urls):
+                return
+            state = version_of((Dir if is_folder else File)(url, conn_id))
+        self.add(kind, name, state)
 
     def _on_error(self, error: Exception) -> None:
         self.problem = self.problem or f"recording what it read raised {type(error).__name__}"

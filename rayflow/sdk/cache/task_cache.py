@@ -108,6 +108,7 @@ class TaskCache:
         if self._load and self._context.ti.order.rank:
             # The other ranks on the node may still be importing from the folders that they all share.
             recording.files.explained |= self._load.files.explained & self._project.folders.keys()
+        recording.counted_urls = key.fingerprint.urls
         recording.mention(key.fingerprint.texts)
         from_children = self._runtime.scratch_folder() / f"cache-notes-{self._context.ti.order.attempt_id}"
         os.environ[CHILD_NOTES] = str(from_children)
