@@ -23,7 +23,9 @@ UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError
 
 
 def zipped(files: Mapping[str, Path | bytes], uncompressed: Mapping[str, bytes] | None = None) -> bytes:
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+    with zipfile.ZipFile(
+        buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
+    ) as archive:
         for name, content in files.items():
             archive.write(content, name) if isinstance(content, Path) else archive.writestr(name, content)
         for name, content in (uncompressed or {}).items():

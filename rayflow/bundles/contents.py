@@ -1,12 +1,11 @@
 """Reading snapshots through a machine's cache, so that it fetches only what a new one has changed."""
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import IO
 
-from rayflow.bundles.snapshots import TRANSFERS, Manifest, read_content, read_manifest
+from rayflow.bundles.snapshots import Manifest, read_content, read_manifest
 from rayflow.settings import settings
 from rayflow.storage.files import Storage
 from rayflow.storage.node_cache import NodeCache
@@ -25,10 +24,9 @@ class ContentCache:
         return read_manifest(self._storage, snapshot_id)
 
     def fetch(self, digests: Iterable[str]) -> None:
-        """Make reading these quick. An object store answers many requests in the time of one."""
+        """Make reading these quick."""
         if not self._is_on_this_disk:
-            with ThreadPoolExecutor(TRANSFERS) as pool:
-                list(pool.map(lambda digest: self._open(digest).close(), digests))
+            self._storage.each(lambda digest: self._open(digest).close(), list(digests))
 
     def read(self, digest: str) -> bytes:
         if self._is_on_this_disk:

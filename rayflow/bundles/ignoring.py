@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 
@@ -35,21 +35,28 @@ class IgnoreRules:
         text = file.read_text(encoding="utf-8-sig", errors="replace")
         if "\0" in text:
             raise InvalidError("None of its rules apply, since it is not UTF-8 text. Save it as UTF-8")
-        if syntax == "git":
-            lines = list(filter(_is_valid_for_git, text.splitlines()))
-        else:
-            lines = [rule for line in text.splitlines() if (rule := re.sub(r"\s*(?<!\\)#.*", "", line).strip())]
-        try:
-            expressions = [line for line in lines if _is_expression(line, syntax)]
-            verdicts = _expressions(expressions), _globs([line for line in lines if line not in expressions])
-        except (re.error, ValueError) as error:
-            kind = "pattern" if syntax == "either" else syntax
-            raise InvalidError(f"None of its rules apply, since one is not a valid {kind}: {error}") from None
+        verdicts = [_as_git_does(text)] if syntax == "git" else _as_airflow_does(text, syntax)
         digest = hashlib.sha256(f"{self.digest}\0{prefix}\0{syntax}\0{text}".encode(errors="replace")).hexdigest()
         return IgnoreRules((*(partial(_below, prefix, verdict) for verdict in verdicts), *self.verdicts), digest)
 
     def ignores(self, path: str) -> bool:
         return next((ignored for verdict in self.verdicts if (ignored := verdict(path)) is not None), False)
+
+
+def _as_git_does(text: str) -> Verdict:
+    """Compiled only once it is needed, since what was decided about a folder is remembered."""
+    compiled = cache(lambda: _globs(list(filter(_is_valid_for_git, text.splitlines()))))
+    return lambda path: compiled()(path)
+
+
+def _as_airflow_does(text: str, syntax: Syntax) -> list[Verdict]:
+    lines = [rule for line in text.splitlines() if (rule := re.sub(r"\s*(?<!\\)#.*", "", line).strip())]
+    try:
+        expressions = [line for line in lines if _is_expression(line, syntax)]
+        return [_expressions(expressions), _globs([line for line in lines if line not in expressions])]
+    except (re.error, ValueError) as error:
+        kind = "pattern" if syntax == "either" else syntax
+        raise InvalidError(f"None of its rules apply, since one is not a valid {kind}: {error}") from None
 
 
 def _is_expression(line: str, syntax: Syntax) -> bool:

@@ -14,7 +14,7 @@ from rayflow.version import __version__
 
 KEPT_SECONDS = 30 * 86400
 
-# A file's inode, size, and times of modification and of change.
+# A file's inode, size, and times of modification and of change. Empty if those were too recent to go by.
 Identity = tuple[int, ...]
 
 

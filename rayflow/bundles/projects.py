@@ -137,8 +137,7 @@ def _with_digests(found: Mapping[str, tuple[str, os.stat_result]], index: Projec
                 raise InvalidError(f"{path} cannot be read: {error.strerror}. List it in {IGNORE_FILE}.") from None
             is_key = holds_a_key(name, content)
             entry = None if is_key else Entry(digest_of(content), bool(status.st_mode & stat.S_IXUSR))
-        if status.st_ctime_ns < settled:
-            index.files[name] = identity, entry
+        index.files[name] = identity if status.st_ctime_ns < settled else (), entry
         if entry:
             files[f"{PROJECT}/{name}"] = LocalFile(entry, status.st_size, path)
     return files

@@ -15,12 +15,12 @@ from msgspec import Struct
 
 from rayflow.model.bundles import OPTIONS_FILE, BundleOptions
 from rayflow.model.errors import NotFoundError
-from rayflow.storage.files import Storage
+from rayflow.storage.files import TRANSFERS, Storage
 
 if TYPE_CHECKING:
     from rayflow.bundles.folders import Listing
 
-TRANSFERS = 8
+CONTENTS = "code/files"
 # Within the resolution of its timestamps, a file can change again without their showing it.
 SETTLED_AFTER_NS = 2 * 10**9
 
@@ -47,7 +47,7 @@ def _manifest_name(snapshot_id: str) -> str:
 
 
 def content_name(digest: str) -> str:
-    return f"code/files/{digest}"
+    return f"{CONTENTS}/{digest}"
 
 
 class SnapshotWriter:

@@ -3,8 +3,7 @@
 import io
 import re
 import zipfile
-from collections.abc import Callable, Collection, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 
 import msgspec
@@ -13,7 +12,7 @@ from rayflow.bundles.archives import DEEPEST_PATH, UNREADABLE, zipped
 from rayflow.bundles.limits import check_sizes
 from rayflow.bundles.projects import LocalFile
 from rayflow.bundles.snapshots import (
-    TRANSFERS,
+    CONTENTS,
     Entry,
     Manifest,
     content_name,
@@ -62,7 +61,7 @@ def accept(storage: Storage, content: bytes, base: str | None, limits: SnapshotL
     if wrong := [digest for digest in contents if digest_of(contents[digest]) != digest]:
         raise InvalidError(f"The file {wrong[0]} of the upload does not have that digest")
     stored = _digests_of(storage, base)
-    _each(lambda digest: storage.write(content_name(digest), [contents[digest]]), contents.keys() - stored)
+    storage.write_all(CONTENTS, {digest: contents[digest] for digest in contents.keys() - stored})
     if lacking := _lacking(storage, sizes.keys() - contents.keys() - stored):
         return SnapshotReply(None, lacking)
     return SnapshotReply(write_manifest(storage, files), [])
@@ -71,7 +70,7 @@ def accept(storage: Storage, content: bytes, base: str | None, limits: SnapshotL
 def store(storage: Storage, files: Mapping[str, LocalFile]) -> str:
     """For a process that has the storage itself. Return the snapshot's id."""
     sources = {file.entry.digest: file for file in files.values()}
-    _each(lambda digest: storage.write(content_name(digest), [sources[digest].read()]), _lacking(storage, sources))
+    storage.write_all(CONTENTS, {digest: sources[digest].read() for digest in _lacking(storage, sources)})
     return write_manifest(storage, {name: files[name].entry for name in sorted(files)})
 
 
@@ -98,10 +97,5 @@ def _digests_of(storage: Storage, snapshot_id: str | None) -> set[str]:
 
 
 def _lacking(storage: Storage, digests: Iterable[str]) -> list[str]:
-    found = _each(lambda digest: storage.exists(content_name(digest)), asked := list(digests))
+    found = storage.each(storage.exists, list(map(content_name, asked := list(digests))))
     return [digest for digest, exists in zip(asked, found, strict=True) if not exists]
-
-
-def _each(action: Callable[[str], object], digests: Iterable[str]) -> list[object]:
-    with ThreadPoolExecutor(TRANSFERS) as pool:
-        return list(pool.map(action, digests))

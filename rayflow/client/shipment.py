@@ -23,6 +23,7 @@ from rayflow.settings import settings
 
 # A project of fewer files is read as quickly as its index would be.
 FEWEST_INDEXED = 50
+LARGEST_EDIT = 256 * 1024
 # Keeps the working folder from being left out for having no files.
 PLACEHOLDER = f"{PROJECT}/.rayflow-empty"
 
@@ -34,6 +35,7 @@ class Shipment:
         self.root = self._spelled and self._spelled.resolve()
         self.index = read_index(settings(), self.root) if self.root else ProjectIndex()
         self.files: dict[str, LocalFile] = {}
+        self._shipped_before = {entry.digest for _, entry in self.index.files.values() if entry}
         script = self._script.parent.resolve() / self._script.name
         self._import_folders: list[Path] = []
         # Where the script is in the snapshot, or would be.
@@ -97,6 +99,12 @@ class Shipment:
         cells = [name for name in list(linecache.cache) if not os.path.lexists(name)]
         scripts = [str(self._script), getattr(sys.modules["__main__"], "__file__", ""), *cells]
         return Relocation(self._spelled, self.files, scripts)
+
+    def likely_new(self) -> set[str]:
+        """The digests that are worth sending before the server has said which it lacks."""
+        new = [file for file in self.files.values() if file.entry.digest not in self._shipped_before]
+        is_small_edit = self._shipped_before and sum(file.size for file in new) <= LARGEST_EDIT
+        return {file.entry.digest for file in new if is_small_edit or isinstance(file.source, bytes)}
 
     def remember(self, snapshot_id: str) -> None:
         if self.root and len(self.files) >= FEWEST_INDEXED:

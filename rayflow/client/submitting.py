@@ -110,8 +110,7 @@ class Client(rest.Client):
         return parcel, {"snapshot_id": snapshot_id, "file": parcel.file, "git": git and git.result()}
 
     def _upload(self, shipment: Shipment) -> str:
-        """What was made for this shipment goes at once, and the server says what else it lacks."""
-        sending = {file.entry.digest for file in shipment.files.values() if isinstance(file.source, bytes)}
+        sending = shipment.likely_new()
         query = {"base": shipment.index.snapshot_id} if shipment.index.snapshot_id else None
         for _ in range(MOST_OFFERS):
             reply = self.request(

@@ -6,7 +6,8 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cached_property, partial
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5
 ATTEMPT_PATIENCE_SECONDS = 900
+TRANSFERS = 8
 PIECE_BYTES = 64 * 2**20
 
 
@@ -85,11 +87,33 @@ class Storage:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-        directory = os.open(folder, os.O_RDONLY)
+        _sync(folder)
+
+    def write_all(self, folder: str, contents: Mapping[str, bytes]) -> None:
+        """As `write` for each, by its name in the folder. A disk syncs files that are written together far sooner."""
+        if (place := self.local_path(folder)) is None:
+            self.each(lambda name: self.write(f"{folder}/{name}", [contents[name]]), list(contents))
+            return
+        place.mkdir(parents=True, exist_ok=True)
+        drafts = {name: place / f".{uuid.uuid4().hex}" for name in contents}
         try:
-            os.fsync(directory)
+            for name, draft in drafts.items():
+                draft.write_bytes(contents[name])
+            with ThreadPoolExecutor(TRANSFERS) as pool:
+                list(pool.map(_sync, drafts.values()))
+            for name in contents:
+                drafts.pop(name).replace(place / name)
         finally:
-            os.close(directory)
+            for draft in drafts.values():
+                draft.unlink(missing_ok=True)
+        _sync(place)
+
+    def each(self, action: Callable[[str], T], names: Sequence[str]) -> list[T]:
+        """An object store answers many requests in the time of one."""
+        if self.local_path(""):
+            return list(map(action, names))
+        with ThreadPoolExecutor(TRANSFERS) as pool:
+            return list(pool.map(action, names))
 
     def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
         """An iterator can be read only once, so that is not tried again."""
@@ -159,6 +183,14 @@ class Storage:
         filesystem, path = self._resolve(name)
         with suppress(FileNotFoundError):
             self._through_outages(lambda: filesystem.rm(path, recursive=True))
+
+
+def _sync(path: str | Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _is_outage(error: BaseException | None) -> bool:

@@ -11,7 +11,6 @@ from typing import Any
 
 import msgspec
 import ray
-from msgspec import Struct
 from ray._private import services
 from ray._private.auto_init_hook import wrap_auto_init_for_all_apis
 from ray.actor import ActorClass
@@ -19,6 +18,7 @@ from ray.remote_function import RemoteFunction
 from ray.runtime_context import RuntimeContext
 
 from rayflow.executors.ray import lending
+from rayflow.executors.ray.driver_spec import DriverSpec
 from rayflow.executors.ray.project import with_project
 from rayflow.sdk.runtime import task_runtime
 
@@ -30,18 +30,6 @@ NEED_A_CONNECTION = ("available_resources", "cluster_resources", "get_runtime_co
 OF_A_NEW_CLUSTER = frozenset(
     {"_system_config", "_temp_dir", "labels", "num_cpus", "num_gpus", "object_store_memory", "resources"}
 )
-
-
-class DriverSpec(Struct):
-    address: str
-    namespace: str
-    node_id: str
-    runtime_env: dict[str, Any]
-    # What is reserved for the attempt, and its GPUs as CUDA names them.
-    resources: dict[str, float]
-    devices: list[str]
-    # The worker's folder, if the attempt lends its GPUs to its Ray work.
-    lending_folder: str | None
 
 
 def prepare(encoded: bytes, own_modules: Mapping[str, ModuleType]) -> None:

@@ -8,7 +8,7 @@ import ray
 from ray._private import worker
 
 from rayflow.executors.ray import gpu_leases
-from rayflow.executors.ray.driver import DriverSpec
+from rayflow.executors.ray.driver_spec import DriverSpec
 from rayflow.model.cluster import HostSpec
 from rayflow.model.dag import UNMAPPED
 from rayflow.model.work import Assignment
