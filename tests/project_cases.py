@@ -40,6 +40,11 @@ LAB_SCRIPT = """
             spawned = pool.apply(branch)
         return [lab.model.BRANCH, shared.BRANCH, installed_only.BRANCH, spawned, python("-m", "tools.prepare")]
 
+    @task.external_python(python=sys.executable)
+    def external():
+        import lab.model
+        return lab.model.BRANCH
+
     @task
     def trial(number):
         config, before = Path("configs/small.yaml"), sorted(os.listdir())
@@ -63,13 +68,14 @@ LAB_SCRIPT = """
 
     with DAG("lab") as made:
         trials = trial.expand(number=[2, 3, 4])
-        trials >> [code(), BashOperator(task_id="shell", bash_command=f"{sys.executable} -m tools.prepare")]
+        shell = BashOperator(task_id="shell", bash_command=f"{sys.executable} -m tools.prepare", env={})
+        trials >> [code(), external(), shell]
         look.partial(trials=trials).expand(as_text=[False, True])
         secret()
         task(lambda: print(os.environ["LAB_KEY"]), task_id="glue")()
 
     run = Client().submit(made, env={"LAB_KEY": os.environ["KEY_AT_HOME"]})
-    results = {name: run.result(name) for name in ("code", "trial", "shell", "secret")}
+    results = {name: run.result(name) for name in ("code", "trial", "shell", "external", "secret")}
     errors = [one.error for one in run.task_instances("look")]
     show(**results, errors=errors, logs=list(run.logs()), info=vars(run.info()))
 """
@@ -90,7 +96,7 @@ def lab(rayflow, tmp_path_factory):
 
 def test_the_projects_modules_come_before_installed_ones(lab):
     assert lab["code"] == ["mine", "mine", "installed", "mine", "mine size: 1"]
-    assert lab["shell"] == "mine size: 1"
+    assert (lab["shell"], lab["external"]) == ("mine size: 1", "mine")
 
 
 def test_each_attempt_starts_from_the_project_and_leaves_nothing(lab):

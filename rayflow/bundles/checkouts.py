@@ -9,12 +9,12 @@ import shutil
 import stat
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
 from rayflow.bundles.contents import ContentCache
-from rayflow.bundles.snapshots import Manifest
+from rayflow.bundles.snapshots import Manifest, folders_of
 
 KEPT_CHECKOUTS = 4
 FOLDER_MODE = 0o755
@@ -42,15 +42,6 @@ def _stamp(status: os.stat_result) -> Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode
 
 
-def _folders_of(names: Iterable[str]) -> set[str]:
-    folders = {""}
-    for folder in {name.rpartition("/")[0] for name in names}:
-        while folder not in folders:
-            folders.add(folder)
-            folder = folder.rpartition("/")[0]
-    return folders
-
-
 class Checkout:
     def __init__(self, path: Path, contents: ContentCache, discard: Discard = remove_path) -> None:
         """Nothing is at the path yet."""
@@ -65,7 +56,7 @@ class Checkout:
 
     def switch(self, files: Manifest) -> None:
         """Make it hold these files. Nothing may have been changed in it since it was last reset."""
-        folders = _folders_of(files)
+        folders = folders_of(files)
         for name in [name for name, entry in self.files.items() if files.get(name) != entry]:
             (self.path / name).unlink()
             del self._stamps[name]

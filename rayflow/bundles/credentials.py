@@ -1,6 +1,7 @@
 """The files of a project that are never shipped with it, whatever its ignore files say."""
 
 import re
+from pathlib import Path
 
 _NAMES = re.compile(
     r"""
@@ -26,3 +27,11 @@ def is_named_like_credentials(name: str) -> bool:
 
 def holds_a_key(name: str, content: bytes) -> bool:
     return len(content) <= LARGEST_KEY_FILE and not name.endswith(CODE_AND_DOCS) and bool(_PRIVATE_KEY.search(content))
+
+
+def is_credentials(name: str, file: Path) -> bool:
+    """By either rule. `name` is its path within the folder that is being shipped."""
+    *folders, last = name.split("/")
+    if any(map(is_named_like_credentials, (last, file.name, *(f"{folder}/" for folder in folders)))):
+        return True
+    return file.stat().st_size <= LARGEST_KEY_FILE and holds_a_key(name, file.read_bytes())

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from rayflow.bundles.archives import whole_listing
-from rayflow.bundles.credentials import holds_a_key, is_named_like_credentials
+from rayflow.bundles.credentials import holds_a_key, is_credentials, is_named_like_credentials
 from rayflow.bundles.folders import IGNORE_FILE, Walker, is_environment
-from rayflow.bundles.ignoring import IgnoreRules
+from rayflow.bundles.git import exclude_files
+from rayflow.bundles.ignoring import IgnoreRules, Syntax
 from rayflow.bundles.limits import check_sizes
 from rayflow.bundles.project_index import ProjectIndex
 from rayflow.bundles.snapshots import SETTLED_AFTER_NS, Entry, digest_of
@@ -19,6 +20,7 @@ from rayflow.model.bundles import PROJECT, SnapshotLimits
 from rayflow.model.errors import InvalidError, NotFoundError
 from rayflow.settings import Settings, settings
 
+SRC = "src"
 MARKS = ("pyproject.toml", ".git")
 
 # A folder, None for the nearest project, or False for none.
@@ -62,9 +64,9 @@ def find_project(start: Path, choice: ProjectChoice) -> Path | None:
     return None
 
 
-def import_folders(root: Path, script_folder: Path, known: Sequence[Path] = ()) -> list[Path]:
+def import_folders(root: Path, script_folder: Path, known: Sequence[Path]) -> list[Path]:
     """Where the project's modules are. `known` are such folders that the author's interpreter has."""
-    folders = [script_folder, *known, root / "src", root]
+    folders = [script_folder, *known, root / SRC, root]
     # Its modules belong to the package, and would hide others if they could be imported by their own names.
     folders = [one for one in folders if one in (*known, root) or not (one / "__init__.py").exists()]
     return [one for one in dict.fromkeys(folders) if one.is_relative_to(root) and one.is_dir()]
@@ -89,7 +91,7 @@ def files_at(name: str, path: Path) -> dict[str, Path]:
     if not path.is_dir():
         return {name: path}
     found = whole_listing(settings(), {name: path})
-    return {key: file for key, file in found.items() if not is_named_like_credentials(file.name)}
+    return {key: file for key, file in found.items() if not is_credentials(key.removeprefix(f"{name}/"), file)}
 
 
 def list_project(settings: Settings, root: Path, limits: SnapshotLimits, index: ProjectIndex) -> dict[str, LocalFile]:
@@ -107,7 +109,9 @@ def list_project(settings: Settings, root: Path, limits: SnapshotLimits, index: 
 
 
 def _rules_above(top: Path, root: Path) -> IgnoreRules:
-    rules, prefix = IgnoreRules().with_file(top / ".git" / "info" / "exclude", "", "git"), ""
+    rules, prefix = IgnoreRules(), ""
+    for file in exclude_files(top) if (top / ".git").exists() else ():
+        rules = _with_rules_in(file, "", "git", rules)
     for part in root.relative_to(top).parts:
         rules = _with_rules_of(top / prefix, prefix, rules)
         if rules.ignores(prefix := f"{prefix}{part}/"):
@@ -116,12 +120,15 @@ def _rules_above(top: Path, root: Path) -> IgnoreRules:
 
 
 def _with_rules_of(folder: Path, prefix: str, rules: IgnoreRules) -> IgnoreRules:
-    for name, syntax in ((".gitignore", "git"), (IGNORE_FILE, "glob")):
-        try:
-            rules = rules.with_file(folder / name, prefix, syntax)  # type: ignore[arg-type]
-        except (InvalidError, OSError) as error:
-            raise InvalidError(f"{folder / name}: {error}") from None
-    return rules
+    rules = _with_rules_in(folder / ".gitignore", prefix, "git", rules)
+    return _with_rules_in(folder / IGNORE_FILE, prefix, "glob", rules)
+
+
+def _with_rules_in(file: Path, prefix: str, syntax: Syntax, rules: IgnoreRules) -> IgnoreRules:
+    try:
+        return rules.with_file(file, prefix, syntax)
+    except (InvalidError, OSError) as error:
+        raise InvalidError(f"{file}: {error}") from None
 
 
 def _with_digests(found: Mapping[str, tuple[str, os.stat_result]], index: ProjectIndex) -> dict[str, LocalFile]:

@@ -6,6 +6,7 @@ import os
 import shutil
 import stat
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -40,6 +41,16 @@ class Snapshot(Struct, frozen=True):
 
 def digest_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
+
+
+def folders_of(names: Iterable[str]) -> set[str]:
+    """Every folder on the way to these files, with the empty name for the root."""
+    folders = {""}
+    for folder in {name.rpartition("/")[0] for name in names}:
+        while folder not in folders:
+            folders.add(folder)
+            folder = folder.rpartition("/")[0]
+    return folders
 
 
 def _manifest_name(snapshot_id: str) -> str:
@@ -133,7 +144,7 @@ def materialize(storage: Storage, snapshot_id: str, cache: Path) -> Path:
 
 
 def _unpack(storage: Storage, files: Manifest, root: Path) -> None:
-    for folder in {"dags", "plugins", *(name.rpartition("/")[0] for name in files)}:
+    for folder in {"dags", "plugins", *folders_of(files)}:
         (root / folder).mkdir(parents=True, exist_ok=True)
 
     def fetch(name: str) -> None:

@@ -17,6 +17,7 @@ from rayflow.bundles.snapshots import (
     Manifest,
     content_name,
     digest_of,
+    folders_of,
     read_manifest,
     write_manifest,
 )
@@ -79,15 +80,11 @@ def _check_manifest(files: Manifest) -> None:
     digests = [entry.digest for entry in files.values()]
     if {*map(len, digests)} - {32} or not _DIGESTS.fullmatch("".join(digests)):
         raise InvalidError("A digest in the manifest is not 32 hexadecimal digits")
-    folders = {name.rpartition("/")[0] for name in files}
     for name in files:
         if _BAD_NAME.search(f"/{name}/") or name.count("/") >= DEEPEST_PATH:
             raise InvalidError(f"{name!r:.200} cannot be the path of a file in a snapshot")
-    for folder in folders:
-        while folder:
-            if folder in files:
-                raise InvalidError(f"The manifest has {folder!r:.200} both as a file and as a folder")
-            folder = folder.rpartition("/")[0]
+    if both := files.keys() & folders_of(files):
+        raise InvalidError(f"The manifest has {min(both)!r:.200} both as a file and as a folder")
 
 
 def _digests_of(storage: Storage, snapshot_id: str | None) -> set[str]:

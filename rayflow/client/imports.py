@@ -4,7 +4,7 @@ import ast
 import dis
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
@@ -13,7 +13,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from rayflow.bundles.project_index import ProjectIndex
-from rayflow.bundles.projects import files_at
+from rayflow.bundles.projects import SRC, files_at
 from rayflow.bundles.snapshots import digest_of
 from rayflow.sdk import reach
 
@@ -46,6 +46,11 @@ class OwnModules:
         if top not in self._places:
             self._places[top] = [] if top in GIVEN else self._find(top)
         return self._places[top]
+
+    def import_folders(self, known: Container[Path]) -> list[Path]:
+        """Once the DAG's imports have been followed. If they name `src`, that is a package and no such folder."""
+        is_package = SRC in self._places
+        return [one for one in self.folders if one in known or not (is_package and one.name == SRC)]
 
     def is_in_project(self, path: Path) -> bool:
         return any(path.is_relative_to(folder) for folder in self.folders)

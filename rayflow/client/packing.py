@@ -30,11 +30,13 @@ from rayflow.model.errors import InvalidError, TooLargeError
 from rayflow.model.requests import Request
 from rayflow.operators.virtualenv import _OtherPythonOperator
 from rayflow.sdk import reach
+from rayflow.sdk.assets import Asset, AssetAlias, AssetRef
 from rayflow.sdk.dag import DAG
 from rayflow.sdk.params import ArgNotSet
 from rayflow.sdk.serialize import serialize_dag
 
 LONGEST_STEM = 50
+MOST_WARNINGS = 5
 PYTHON = sys.version_info[:2]
 
 
@@ -43,6 +45,17 @@ class Parcel:
     file: str
     # The classes that travel in the pickle, by the names that they get there.
     classes: dict[str, type]
+    warnings: list[str]
+
+
+class _Verbatim:
+    """Is unpickled as the value, with no path in it moved."""
+
+    def __init__(self, value: Any) -> None:
+        self._pickled = pickle.dumps(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._pickled,)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -71,7 +84,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) in (PosixPath, PurePosixPath):  # Before Python 3.12 it would go in parts.
             return type(value), (str(value),)
         if isinstance(value, Request):  # Its `runtime_env` is for Ray, which knows of no working folder.
-            return pickle.loads, (pickle.dumps(value),)
+            return _Verbatim(value).__reduce__()
+        if isinstance(value, Asset | AssetRef | AssetAlias):  # Its name has to be the same everywhere.
+            state = {key: _Verbatim(one) if type(one) is str else one for key, one in vars(value).items()}
+            return object.__new__, (type(value),), state
         if isinstance(value, CodeScope):
             return nullcontext, ()
         if isinstance(value, CodeType):  # Cloudpickle would drop its file name, which tracebacks need.
@@ -103,7 +119,7 @@ def pack(dag: DAG, shipment: Shipment, include: Iterable[str | Path], limits: Sn
     shipment.add_project(limits)
     shipment.add_included(include, limits)
     shipment.add_templates(limits)
-    pickler = _Pickler(stream := io.BytesIO(), shipment.relocation())
+    pickler = _Pickler(stream := io.BytesIO(), relocation := shipment.relocation())
     try:
         pickler.dump(dag)
         pickler.dump(Contents(list(pickler.classes), list(pickler.globals_ref.values())))
@@ -130,7 +146,12 @@ def pack(dag: DAG, shipment: Shipment, include: Iterable[str | Path], limits: Sn
     )
     made = {".py": _dag_file(label).encode(), ".json": msgspec.json.encode(label), ".pickle": stream.getvalue()}
     shipment.files |= {stem + ending: LocalFile.of(content) for ending, content in made.items()}
-    return Parcel(f"{stem}.py", named_classes(pickler.classes))
+    warnings = [
+        f"The DAG refers to {path}, which is not shipped, so each attempt has an empty place of its own for it. "
+        f"If it is data that tasks read, name it with {'Dir' if path.is_dir() else 'File'}, or in include."
+        for path in sorted(relocation.left_behind if relocation else ())[:MOST_WARNINGS]
+    ]
+    return Parcel(f"{stem}.py", named_classes(pickler.classes), warnings)
 
 
 def _needs_of_tasks(dag: DAG) -> dict[str, frozenset[str]]:

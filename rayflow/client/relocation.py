@@ -3,24 +3,25 @@
 Pickled as they are, they would have tasks read and write the checkout on one machine, and find nothing on another.
 """
 
-import linecache
+import os
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
-from rayflow.bundles.projects import in_environment, snapshot_name
+from rayflow.bundles.projects import in_environment
 
 
 class Relocation:
-    def __init__(self, spelled: Path, shipped: Container[str], scripts: Iterable[str]) -> None:
-        """`shipped` has the snapshot's files. A path that one of the `scripts` spells out in full means that place."""
-        self._root, self._shipped = spelled.resolve(), shipped
+    def __init__(self, spelled: Path, is_unshipped: Callable[[Path], bool], given: str) -> None:
+        """`given` is all that the author typed. A path that is there in full, and is not shipped, means that place."""
+        self._root, self._is_unshipped = spelled.resolve(), is_unshipped
+        # The paths that have moved away from files which did not go along.
+        self.left_behind: set[Path] = set()
         self._spellings = sorted({str(spelled), str(self._root)}, key=len, reverse=True)
         self._pattern = re.compile(
             rf"""(?<![\w./~-])(?:{"|".join(map(re.escape, self._spellings))})(?=(/[^\s'":;,]*|(?![\w.+@-])))"""
         )
-        source = "".join(line for script in scripts for line in linecache.getlines(script))
-        self._spelled_out = {rest for rest in self._pattern.findall(source) if rest.strip("/")}
+        self._spelled_out = set(filter(self._is_unshipped, map(self._path_of, self._pattern.findall(given))))
 
     def concerns(self, text: str) -> bool:
         return self._spellings[0] in text or self._spellings[-1] in text
@@ -34,9 +35,14 @@ class Relocation:
                 start = found.end()
         return [*pieces, text[start:]]
 
+    def _path_of(self, rest: str) -> Path:
+        return self._root / rest.lstrip("/")
+
     def _moves(self, rest: str) -> bool:
-        path = self._root / rest.lstrip("/")
-        if snapshot_name(path, self._root) in self._shipped:
+        if not self._is_unshipped(path := self._path_of(rest)):
             return True
-        is_spelled_out = any(f"{rest}/".startswith(f"{other.rstrip('/')}/") for other in self._spelled_out)
-        return not (is_spelled_out or in_environment(path, self._root))
+        if not self._spelled_out.isdisjoint((path, *path.parents)) or in_environment(path, self._root):
+            return False
+        if os.path.lexists(path):
+            self.left_behind.add(path)
+        return True

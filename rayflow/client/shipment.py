@@ -3,7 +3,7 @@
 import linecache
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -11,7 +11,8 @@ import msgspec
 from rayflow.bundles import projects
 from rayflow.bundles.limits import check_sizes
 from rayflow.bundles.project_index import ProjectIndex, read_index, write_index
-from rayflow.bundles.projects import LocalFile, ProjectChoice
+from rayflow.bundles.projects import LocalFile, ProjectChoice, snapshot_name
+from rayflow.bundles.snapshots import folders_of
 from rayflow.client.imports import OwnModules
 from rayflow.client.relocation import Relocation
 from rayflow.model.bundles import MODULES, OPTIONS_FILE, PROJECT, BundleOptions, SnapshotLimits
@@ -37,16 +38,13 @@ class Shipment:
         self.files: dict[str, LocalFile] = {}
         self._shipped_before = {entry.digest for _, entry in self.index.files.values() if entry}
         script = self._script.parent.resolve() / self._script.name
-        self._import_folders: list[Path] = []
+        self._known_folders = projects.own_import_folders(self.root) if self.root else []
+        folders = projects.import_folders(self.root, script.parent, self._known_folders) if self.root else []
+        self.modules = OwnModules(self.root, folders, self.index)
         # Where the script is in the snapshot, or would be.
         self.script = f"{PROJECT}/{script.name}"
-        if self.root:
-            self._import_folders = projects.import_folders(
-                self.root, script.parent, projects.own_import_folders(self.root)
-            )
-            if script.is_relative_to(self.root):
-                self.script = projects.snapshot_name(script, self.root)
-        self.modules = OwnModules(self.root, self._import_folders, self.index)
+        if self.root and script.is_relative_to(self.root):
+            self.script = snapshot_name(script, self.root)
 
     def add_project(self, limits: SnapshotLimits) -> None:
         if self.root:
@@ -60,7 +58,7 @@ class Shipment:
                 raise NotFoundError(f"There is no file or folder {path} to include")
             is_inside = self.root and path.is_relative_to(self.root)
             if self.root and is_inside:
-                self._add(projects.files_at(projects.snapshot_name(path, self.root), path), limits)
+                self._add(projects.files_at(snapshot_name(path, self.root), path), limits)
             found = projects.files_at(f"{beside}/{path.name}", path)
             hidden = [name for name in found if name in self.files and self.files[name].source != str(found[name])]
             if hidden and not is_inside:
@@ -71,22 +69,25 @@ class Shipment:
     def add_templates(self, limits: SnapshotLimits) -> None:
         beside = self.script.rpartition("/")[0]
         for text, place in _templates(self._dag):
-            if not (self.root and place.resolve().is_relative_to(self.root) and self._has(place.resolve())):
+            if not self._has(place.resolve()):
                 self._add({f"{beside}/{Path(text)}": place}, limits)
 
     def add_modules(self, needed: set[str], mentioned: set[str], limits: SnapshotLimits) -> None:
         """The author's modules from outside the project. What is `needed` is imported for sure."""
         for file in self.modules.files_reached(needed, surely=True):
             if self.root and self.modules.is_in_project(file) and not self._has(file):
+                # A line for the file itself would not take it out of a folder that is ignored.
+                ignored = next(filter(self._absence(), (*reversed(file.parents), file)))
                 raise InvalidError(
                     f"The DAG imports {file}, which the project's ignore files leave out. "
-                    f"To ship it, put this line in .rayflowignore: !{file.relative_to(self.root)}"
+                    f"To ship it, put this line in .rayflowignore: !/{ignored.relative_to(self.root)}"
                 )
         folder = MODULES if self.root else PROJECT
         self._add({f"{folder}/{name}": file for name, file in self.modules.outside(needed | mentioned).items()}, limits)
 
     def add_options(self) -> None:
-        names = [projects.snapshot_name(one, self.root) for one in self.modules.folders if self.root]
+        folders = self.modules.import_folders(self._known_folders)
+        names = [snapshot_name(one, self.root) for one in folders if self.root]
         has_modules = any(name.startswith(f"{MODULES}/") for name in self.files)
         options = BundleOptions(None, PROJECT, (*(names or [PROJECT]), *[MODULES] * has_modules))
         self.files[OPTIONS_FILE] = LocalFile.of(msgspec.json.encode(options))
@@ -98,7 +99,9 @@ class Shipment:
             return None
         cells = [name for name in list(linecache.cache) if not os.path.lexists(name)]
         scripts = [str(self._script), getattr(sys.modules["__main__"], "__file__", ""), *cells]
-        return Relocation(self._spelled, self.files, scripts)
+        variables = [value for name, value in os.environ.items() if name not in ("PWD", "OLDPWD")]
+        given = [*sys.argv, *variables, *(line for name in scripts for line in linecache.getlines(name))]
+        return Relocation(self._spelled, self._absence(), "\n".join(given))
 
     def likely_new(self) -> set[str]:
         """The digests that are worth sending before the server has said which it lacks."""
@@ -111,8 +114,13 @@ class Shipment:
             self.index.snapshot_id = snapshot_id
             write_index(settings(), self.root, self.index)
 
+    def _absence(self) -> Callable[[Path], bool]:
+        """Tells of a path in the project whether nothing of it is among the files so far."""
+        present, root = self.files.keys() | folders_of(self.files), self.root
+        return lambda path: bool(root and path.is_relative_to(root) and snapshot_name(path, root) not in present)
+
     def _has(self, file: Path) -> bool:
-        return self.root is not None and projects.snapshot_name(file, self.root) in self.files
+        return bool(self.root and file.is_relative_to(self.root) and snapshot_name(file, self.root) in self.files)
 
     def _add(self, found: Mapping[str, Path], limits: SnapshotLimits) -> None:
         check_sizes("What is shipped", {str(file): file.stat().st_size for file in found.values()}, limits)

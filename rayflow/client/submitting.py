@@ -9,12 +9,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rayflow.bundles.git import git_state
 from rayflow.bundles.importing import module_name_of
 from rayflow.bundles.projects import ProjectChoice
 from rayflow.bundles.uploads import offer
 from rayflow.client import rest
 from rayflow.client.credentials import log_in_to
-from rayflow.client.git import git_state
 from rayflow.client.packing import Parcel, pack
 from rayflow.client.runs import Run
 from rayflow.client.shipment import Shipment
@@ -66,7 +66,7 @@ class Client(rest.Client):
         parcel, code = self._ship(dag, project, include)
         body = rest.run_request(conf, run_id, logical_date) | code | {"env": dict(env or {})}
         reply = self.request(Submission, "POST", rest.path_of("submissions"), body)
-        _warn(reply.warnings)
+        _warn([*parcel.warnings, *reply.warnings])
         module = ModuleType(module_name_of(parcel.file))
         vars(module).update(parcel.classes)
         return Run(self, reply.run, {module.__name__: module})
@@ -75,9 +75,9 @@ class Client(rest.Client):
         self, dag: DAG, *, project: ProjectChoice = None, include: Iterable[str | Path] = (), replace: bool = False
     ) -> Dag:
         """Ship the DAG with its project and put it on its schedule. Taking another user's place needs `replace`."""
-        _, code = self._ship(dag, project, include)
+        parcel, code = self._ship(dag, project, include)
         reply = self.request(Deployment, "POST", rest.path_of("deployments"), code | {"replace": replace})
-        _warn(reply.warnings)
+        _warn([*parcel.warnings, *reply.warnings])
         return reply.dag
 
     def trigger(

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from rayflow.operators.decorators import DecoratedOperator
 from rayflow.operators.injection import JINJA_TAG, constants_of, find_authored, refuse_injection
-from rayflow.operators.processes import folder_for_commands, run_command
+from rayflow.operators.processes import folder_for_commands, project_path, run_command
 from rayflow.sdk.context import Context, context_to_airflow_vars, running
 from rayflow.sdk.exceptions import AirflowException
 from rayflow.sdk.operator import BaseOperator
@@ -83,7 +83,7 @@ class BashOperator(BaseOperator):
         return tuple(self.template_ext)
 
     def get_env(self, context: Context) -> dict[str, str]:
-        inherited = os.environ if self.env is None or self.append_env else {}
+        inherited = os.environ if self.env is None or self.append_env else project_path()
         own = {name: str(value) for name, value in (self.env or {}).items()}
         of_task = context_to_airflow_vars(context, in_env_var_format=True) if "ti" in context else {}
         return {**inherited, **own, **of_task}

@@ -1,6 +1,7 @@
 """Running a command for a task."""
 
 import logging
+import os
 import subprocess
 import tempfile
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -29,6 +30,12 @@ def folder_for_commands() -> Iterator[str]:
     else:
         with tempfile.TemporaryDirectory(prefix="rayflow-") as empty:
             yield empty
+
+
+def project_path() -> dict[str, str]:
+    """For a command that inherits no PYTHONPATH, and would otherwise import an installed copy of the project."""
+    paths = running[-1].dag_run.runtime.working_folder().import_paths if running else ()
+    return {"PYTHONPATH": os.pathsep.join(paths)} if paths else {}
 
 
 def run_logged(

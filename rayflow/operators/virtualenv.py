@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from rayflow.operators.decorators import DecoratedOperator
-from rayflow.operators.processes import run_command
+from rayflow.operators.processes import project_path, run_command
 from rayflow.operators.python import BranchPythonOperator, PythonOperator, parameters_of
 from rayflow.sdk.context import AIRFLOW_2, DATED, Context
 from rayflow.sdk.exceptions import AirflowException
@@ -125,7 +125,7 @@ class _OtherPythonOperator(PythonOperator):
             command = [self._interpreter(Path(folder)), "-Bu", str(script), str(given), str(result)]
             # The worker's own module path would let its packages into the other environment.
             inherited = {name: value for name, value in os.environ.items() if self.inherit_env and name != "PYTHONPATH"}
-            env = inherited | dict(self.env_vars or {})
+            env = inherited | project_path() | dict(self.env_vars or {})
             run_command("The function's process", command, env, skip_on_exit_code=self.skip_on_exit_code)
             return serializer.loads(result.read_bytes()) if result.exists() else None
 

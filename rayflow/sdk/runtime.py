@@ -20,8 +20,13 @@ class WorkingFolder(NamedTuple):
     root: Path | None = None
     # A link to `root`. `__file__`, `sys.path` and PYTHONPATH go through it, since they outlast the attempt.
     alias: Path | None = None
-    # Whether the code was shipped as a project, and not as a DAG folder.
-    is_project: bool = False
+    # Where its modules are found before installed ones.
+    import_paths: tuple[str, ...] = ()
+
+    @property
+    def is_project(self) -> bool:
+        """Whether the code was shipped as a project, and not as a DAG folder."""
+        return bool(self.import_paths)
 
 
 class Runtime(Protocol):

@@ -12,6 +12,7 @@ from rayflow.bundles.loading import FOLDERS
 from rayflow.bundles.project_index import ProjectIndex
 from rayflow.bundles.projects import LocalFile, ProjectChoice
 from rayflow.bundles.snapshots import SnapshotWriter, materialize
+from rayflow.client.imports import OwnModules
 from rayflow.model.bundles import OPTIONS_FILE, PROJECT, BundleOptions
 from rayflow.model.errors import InvalidError
 from rayflow.settings import Settings
@@ -58,6 +59,9 @@ def _ship_project(
         first = projects.import_folders(root, root, [folder for folder in known if folder not in late])
     else:
         late, first = [], projects.import_folders(root, file.parent, known)
+    modules = OwnModules(root, [*first, file.parent], ProjectIndex())
+    modules.files_reached([file.stem], surely=False)
+    first = [folder for folder in modules.import_folders([*known, file.parent]) if folder in first]
     first_names, late_names = (tuple(projects.snapshot_name(one, root) for one in some) for some in (first, late))
     files[OPTIONS_FILE] = LocalFile.of(msgspec.json.encode(BundleOptions(None, PROJECT, first_names, late_names)))
     return uploads.store(storage, files), name

@@ -82,9 +82,8 @@ class WorkerRuntime(ExecutionApi):
     def note_working_folder(self) -> None:
         """To be called when the copy of the snapshot has moved."""
         root, options = self._alias.resolve(), self._options
-        self._working_folder = WorkingFolder(
-            root / options.working_folder, root, self._alias, bool(options.import_paths)
-        )
+        paths = tuple(str(self._alias / folder) for folder in options.import_paths)
+        self._working_folder = WorkingFolder(root / options.working_folder, root, self._alias, paths)
 
     def working_folder(self) -> WorkingFolder:
         return self._working_folder

@@ -140,12 +140,29 @@ def test_the_nearest_mark_makes_the_project_but_never_the_home(project, tmp_path
 
 def test_only_paths_that_mean_the_project_move_with_it(project):
     root = project.root
-    project.write({"script.py": f"DATA = '{root}/data'\nCONFIG = '{root}/a.yaml'", "venv/pyvenv.cfg": ""})
-    relocation = Relocation(root, {"project/a.yaml"}, [str(root / "script.py")])
+    project.write({"venv/pyvenv.cfg": "", "database": ""})
+    given = f"DATA = '{root}/data'\nCONFIG = '{root}/a.yaml'"
+    relocation = Relocation(root, lambda path: path not in (root, root / "a.yaml"), given)
     moved = ["{}", "{}/outputs/x", "{}/a.yaml", "python {0}/train.py --out={0}/database", "cd '{}' && ls"]
     kept = ["{}/data", "{}/data/x.csv", "{}/venv/bin/python", "{}-other/x", "{}2", "file://{}/x", "/mnt{}/x"]
     for text in moved + kept:
         assert "/copy".join(relocation.split(text.format(root))) == text.format("/copy" if text in moved else root)
+    assert relocation.left_behind == {root / "database"}
+
+
+def test_a_worktree_goes_by_its_repositorys_rules_and_its_users(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    Project(tmp_path / "git", {"ignore": "mine.txt"})
+    for command in ("init -q", "add .", "commit -qm First", f"worktree add -q {tmp_path}/branch"):
+        project.git(*command.split())
+    project.write({".git/info/exclude": "private.txt"})
+    branch = Project(tmp_path / "branch", dict.fromkeys(("mine.txt", "private.txt", "kept.txt"), ""))
+    assert names(branch) == {"pyproject.toml", "kept.txt"}
+
+
+def test_an_included_folder_goes_without_its_credentials(project):
+    project.write({".aws/credentials": "", "account.json": KEY, ".env": "", ".gitignore": "*"})
+    assert projects.files_at("x", project.root).keys() == {"x/pyproject.toml", "x/.gitignore"}
 
 
 def test_only_files_that_the_server_lacks_travel(project, tmp_path):

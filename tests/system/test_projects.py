@@ -98,5 +98,30 @@ def test_code_from_outside_the_project_and_ignored_files_go_when_they_are_needed
         PYTHONPATH=str(tmp_path / "library"),
     )
     assert facts["used"] == ["sibling", "rows", "a"]
-    causes = ("!local.py", "lacks packages that the DAG imports: no_such_framework", "cannot set CUDA_VISIBLE_DEVICES")
+    causes = ("!/local.py", "lacks packages that the DAG imports: no_such_framework", "cannot set CUDA_VISIBLE_DEVICES")
     assert all(cause in refusal for cause, refusal in zip(causes, facts["refusals"], strict=True)), facts
+
+
+def test_src_may_be_a_package_and_an_asset_may_be_named_by_a_path(rayflow, tmp_path):
+    files = {"src/yaml.py": "import yaml\nSIZE = yaml.safe_load('1')", ".gitignore": "data/", "data/rows.csv": ""}
+    project = Project(tmp_path / "project", files)
+    facts = project.script(
+        rayflow,
+        """
+        import warnings
+        DATA = Path(__file__).parent / "data"
+
+        @task(outlets=[Asset(str(DATA / "clean.csv"))])
+        def clean():
+            from src.yaml import SIZE
+            return [SIZE, DATA.exists()]
+
+        with DAG("cleaning") as made:
+            clean()
+        with warnings.catch_warnings(record=True) as caught:
+            show(value=Client().submit(made).result("clean"), warnings=[one.message for one in caught])
+        """,
+    )
+    assert facts["value"] == [1, False] and f"{project.root}/data, which is not shipped" in facts["warnings"][0]
+    events = rayflow.get("/assets/events", source_dag_id="cleaning")["asset_events"]
+    assert [event["name"] for event in events] == [f"{project.root}/data/clean.csv"]
