@@ -80,6 +80,13 @@ READS = {
         "return ThreadPoolExecutor().submit(Path('conf/a.txt').read_text).result()",
         "a.txt",
     ),
+    "linecache": (DATA, "import linecache", "return linecache.getline(os.path.abspath('conf/a.txt'), 1)", "a.txt"),
+    "urlopen": (
+        DATA,
+        "import urllib.request as r",
+        "return r.urlopen(Path('conf/a.txt').resolve().as_uri()).read()",
+        "a.txt",
+    ),
     "renamed first": (DATA, "", "os.rename('conf', 'moved'); return open('moved/a.txt').read()", "dags/conf has"),
     "appended to": (DATA, "", "open('conf/a.txt', 'a').close(); return open('conf/a.txt').read()", "a.txt"),
     "exists": (LATE, "", "return (Path('conf') / ('b' + os.extsep + 'txt')).exists()", "b.txt has appeared"),
@@ -178,6 +185,12 @@ READS = {
         "def prepare():\n  import random\n  state = random.seed(open(os.path.join('conf', 'a.txt')).read())\nprepare()",
         "import random; return random.random()",
         "a.txt",
+    ),
+    "configured through an alias": (
+        {},
+        "import decimal\ncontext = decimal.ExtendedContext\ncontext.prec = N",
+        "return decimal.ExtendedContext.prec",
+        "as it loads",
     ),
     "variable set at import": ({}, "os.environ['CACHE_TEST'] = 'N'", "return os.getenv('CACHE_TEST')", "as it loads"),
     "pyarrow": pytest.param(
@@ -325,6 +338,42 @@ def test_a_file_outside_the_project_counts_unless_the_task_wrote_it(attempt, tmp
     assert f"{tmp_path / 'data'} has changed" in outcomes[2].cache_reason
 
 
+@pytest.mark.parametrize("returned", ["PLACE", "[str(PLACE)]", "str(PLACE.parent)", "File(PLACE)", "Dir(PLACE.parent)"])
+def test_a_result_that_names_a_file_elsewhere_holds_while_that_is_as_it_was_left(attempt, tmp_path, returned):
+    (tmp_path / "shared").mkdir()
+    above, body = (
+        f"PLACE = Path({str(tmp_path / 'shared/model')!r})",
+        f"PLACE.write_text('x' * size); return {returned}",
+    )
+    outcomes = [attempt(body, above=above, parameters="size", call=f"t({size})") for size in (1, 1, 2, 1)]
+    assert [one.was_cached for one in outcomes] == [False, True, False, False]
+
+
+def test_a_database_that_the_task_logs_to_is_no_input(attempt, tmp_path):
+    database(path := tmp_path / "log.db", 1)
+    body = f"import sqlite3; sqlite3.connect({str(path)!r}).executescript('insert into t values (1)'); return 1"
+    assert [attempt(body).was_cached for _ in range(2)] == [False, True]
+
+
+def test_other_resources_are_another_result(attempt):
+    assert [attempt("return 1", options=f"num_gpus={n}").was_cached for n in (0, 0, 1)] == [False, True, False]
+
+
+def test_what_is_wrapped_in_order_to_record_it_can_be_sent_to_a_pool(attempt):
+    assert result(attempt("import pickle; return pickle.loads(pickle.dumps(os.stat)) is os.stat"))
+
+
+@needs("torch")
+@pytest.mark.slow
+def test_pytorch_compiles_code_that_reads_the_environment(attempt):
+    body = """
+        import torch
+        scaled = torch.compile(lambda x: x * int(os.environ.get("SCALE", "2")), backend="eager", fullgraph=True)
+        return scaled(torch.ones(1)).item()
+    """
+    assert result(attempt(body)) == 2
+
+
 def test_a_path_argument_counts_by_its_contents_though_the_task_never_opens_it(attempt, tmp_path):
     def was_cached(argument, number):
         (tmp_path / "lake").mkdir(exist_ok=True)
@@ -335,7 +384,7 @@ def test_a_path_argument_counts_by_its_contents_though_the_task_never_opens_it(a
         assert [was_cached(argument, number) for number in (1, 1, 2)] == [False, True, False]
 
 
-@pytest.mark.parametrize("spelling", ["{}", "f'cat {{{}}} | wc'"])
+@pytest.mark.parametrize("spelling", ["{}", "f'cat {{{}}} | wc'", "f'cat {{{}.parent}}/*'", "f'{{{}}}.json'"])
 def test_a_received_file_counts_by_its_name_and_contents_wherever_it_was_put(attempt, spelling):
     above = """
         import tempfile

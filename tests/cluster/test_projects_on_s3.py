@@ -60,3 +60,28 @@ def test_a_package_that_only_the_server_has_is_refused_before_a_run_exists(rayfl
     )
     assert "'train' imports only_on_the_server, which the workers lack on" in facts["error"]
     assert "needy" not in facts["dags"] and facts["local"] == "success"
+
+
+@needs("torch")
+def test_a_cached_model_is_reused_from_another_node_whatever_else_the_run_is_given(rayflow, s3, tmp_path):
+    s3.put("lake/size.txt", b"3")
+    project = Project(tmp_path / "project")
+    script = """
+        @task(cache=True, num_gpus=1)
+        def fit(size):
+            import torch
+            model = torch.nn.Linear(int(size.open().read()), 1)
+            torch.optim.Adam(model.parameters()).step()
+            torch.save(model.state_dict(), "model.pt")
+            return Path("model.pt")
+
+        with DAG("cached_on_s3") as made:
+            fit(File("s3://rayflow/lake/size.txt"))
+        run = Client().submit(made, env={os.environ["NAME"]: "of this run"})
+        show(model=run.result("fit").read_bytes().hex(), reason=run.task_instances()[0].cache_reason)
+    """
+    first, again = (project.script(rayflow, script, NAME=name) for name in ("ONE", "TWO"))
+    s3.put("lake/size.txt", b"4")
+    changed = project.script(rayflow, script, NAME="TWO")
+    assert first["model"] == again["model"] != changed["model"], again["reason"]
+    assert "its argument size has changed" in changed["reason"]

@@ -33,11 +33,11 @@ def dependencies_of(recording: Recording, project: Project, inputs: Inputs, fing
     if has_read_all:
         reads |= dict.fromkeys((Kind.ENVIRONMENT, name) for name in _context_variables(recording, project))
     if unseen:
-        reads |= dict.fromkeys([(Kind.PROJECT, unseen), (Kind.INSTALLATION, unseen), (Kind.RESOURCES, "")])
+        reads |= dict.fromkeys([(Kind.PROJECT, unseen), (Kind.INSTALLATION, unseen)])
     states: States = {}
     for (kind, name), state in reads.items():
         if kind is Kind.ENVIRONMENT and environment.is_from_request(name):
-            kind, name = Kind.RESOURCES, ""
+            continue  # Its request is in the key.
         is_incidental = kind is Kind.GIVEN_ENVIRONMENT and environment.is_incidental(name)
         is_of_python = kind is Kind.PACKAGE and name in packages.UNVERSIONED
         if not (is_incidental or is_of_python or recording.files.is_output(kind, name, state)):

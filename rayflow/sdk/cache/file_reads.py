@@ -37,6 +37,7 @@ class FileReads:
         self._written: set[str] = set()
         # Files outside the project: those that it is only thought to read, and all that count.
         self.guessed: set[str] = set()
+        self._databases: set[str | None] = set()
         self._met: dict[str, tuple[Kind, str]] = {}
         self._budget = outside.HashBudget()
         # What is in the scratch folder is an argument, or the task's own.
@@ -50,16 +51,18 @@ class FileReads:
         is_write = flags & os.O_ACCMODE != os.O_RDONLY
         # An exclusive open fails if the file is there, and the task may then read that one.
         is_made = not os.path.lexists(path) if flags & os.O_EXCL else flags & os.O_TRUNC or (is_write and name is None)
+        # What reads source lines for a traceback, or fetches a URL, may as well be given the task's data.
+        is_data = not path.endswith(".py")
         if is_made:
             self._note_written(path)
         elif name is not None:
             # A folder is opened in order to flush it, remove it or list it, and a listing is heard of by itself.
             if name not in self._project.folders and not self.was_written(path):
-                self._read_within(name, (Caller.INCIDENTAL,), Kind.FILE)
+                self._read_within(name, () if is_data else (Caller.INCIDENTAL,), Kind.FILE)
                 self.explained.add(name)
             if is_write and not flags & os.O_EXCL:
                 self._written.add(path)
-        elif self._counts_outside(path):
+        elif self._counts_outside(path, is_data=is_data):
             self._read_outside(path)
 
     def on_stat(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -95,6 +98,12 @@ class FileReads:
         elif self._counts_outside(path):
             self._read_outside(path)
 
+    def on_database(self, file: str) -> None:
+        """SQLite reads and writes it unseen, so one elsewhere that changes, as MLflow's does, is an output."""
+        for name in (file, f"{file}-wal"):
+            self._databases.add(self._place(name))
+            self.on_use(name)
+
     def on_move(self, source: Any, target: Any, *_: object) -> None:
         self.on_use(source)
         self.on_made(target)
@@ -115,7 +124,15 @@ class FileReads:
         """Whether what looked like an input is something that the attempt made."""
         if kind not in outside.OUTSIDE:
             return False
-        return self.was_written(name) or (name in self.guessed and outside.OUTSIDE[kind](name) != state)
+        is_written_unseen = name in self.guessed or name in self._databases
+        return self.was_written(name) or (is_written_unseen and outside.OUTSIDE[kind](name) != state)
+
+    def is_outside(self, path: str) -> bool:
+        return (place := self._place(path)) is not None and self._project.name_of(place) is None
+
+    def has_written_in(self, folder: str) -> bool:
+        prefix = f"{folder.rstrip('/')}/"
+        return prefix.count("/") > 2 and any(f"{path}/".startswith(prefix) for path in self._written)
 
     def was_written(self, path: str) -> bool:
         if self._project.name_of(path) is not None:
@@ -148,13 +165,14 @@ class FileReads:
         if find_caller()[0] not in unless:
             self._add(kind, name, None)
 
-    def _counts_outside(self, path: str) -> bool:
+    def _counts_outside(self, path: str, *, is_data: bool = False) -> bool:
         if self.was_written(path):
             return False
         caller, _ = find_caller()
         if caller is Caller.IMPORT_SYSTEM:
             return path.endswith(".py")
-        return caller is Caller.AUTHOR or (caller is Caller.LIBRARY and not path.startswith(OF_LIBRARIES))
+        is_library = caller is Caller.LIBRARY or (is_data and caller is Caller.INCIDENTAL)
+        return caller is Caller.AUTHOR or (is_library and not path.startswith(OF_LIBRARIES))
 
     def _read_outside(self, path: str) -> None:
         self.guessed.discard(path)

@@ -172,15 +172,20 @@ class Fingerprint:
     def _text(self, text: str) -> bytes:
         if self._scratch in text:
             # A file that another task returned, whose path a template has put into a command.
-            text = re.sub(re.escape(self._scratch) + r"[^\s'\";|&)<>]+", lambda found: _received(found[0]), text)
+            text = self._with_contents(text)
         elif len(text) < LONGEST_TEXT and len(self.texts) < MOST_TEXTS:
             self.texts[text] = None
         return _hash("text", self._project.relocate(text))
 
+    def _with_contents(self, text: str) -> str:
+        """Each copy lies in a folder of its own, wherever this attempt put it. A path into it can lead to all of it."""
+        holder = re.escape(self._scratch) + r"(inputs-\w+/)?[\w.-]*"
+        return re.sub(holder, lambda found: outside.tree(found[0], None), text)
+
     def _path(self, path: PurePath) -> bytes:
         place = os.path.abspath(path)  # noqa: PTH100
         if place.startswith(self._scratch):
-            return _hash("received", _received(place))
+            return _hash("received", self._with_contents(place))
         name = self._text(str(path))
         if self._is_in_code or not isinstance(path, Path) or getattr(path, "protocol", None):
             return _hash("path", name)
@@ -282,8 +287,3 @@ def _hash(*parts: str | bytes | bytearray | memoryview) -> bytes:
 
 def _library(module: str, name: str) -> bytes:
     return _hash("library", module, name, packages.version_of(module.partition(".")[0]))
-
-
-def _received(path: str) -> str:
-    """A file or a folder that another task returned lies wherever this attempt happened to put it."""
-    return f"{PurePath(path).name} {outside.tree(path, None)}"

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, wraps
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 Handlers = Mapping[str, Callable[..., None]]
@@ -74,8 +75,13 @@ def _wrapped(holder: Any, name: str, event: str) -> Iterator[None]:
 
     @wraps(original)
     def wrapper(*arguments: Any, **options: Any) -> Any:
-        report(event, (arguments, options))
+        # PyTorch's compiler follows every call in the code that it is given, and could not follow this one.
+        if not ("torch._dynamo.eval_frame" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()):
+            report(event, (arguments, options))
         return original(*arguments, **options)
+
+    if isinstance(holder, ModuleType):
+        wrapper.__module__ = holder.__name__  # Where pickle will look for it.
 
     capabilities = [functions for functions in CAPABILITIES if original in functions]
     for functions in capabilities:

@@ -4,9 +4,9 @@ import json
 from typing import assert_never
 
 from rayflow.sdk import connections, variables
-from rayflow.sdk.cache import packages
+from rayflow.sdk.cache import outside, packages
 from rayflow.sdk.cache.environment import Environment
-from rayflow.sdk.cache.fingerprints import Fingerprint
+from rayflow.sdk.cache.fingerprints import Fingerprint, Unknowable
 from rayflow.sdk.cache.loaded import LoadedModules, members_used
 from rayflow.sdk.cache.notes import Kind, state_of
 from rayflow.sdk.cache.object_state import version_of
@@ -24,9 +24,9 @@ class Inputs:
 
     def __init__(self, context: Context, project: Project, loaded: LoadedModules) -> None:
         self._project, self._loaded = project, loaded
-        ti, self._request = context.ti, context.ti.task._resource_request
+        ti, request = context.ti, context.ti.task._resource_request
         self.this_instance = (ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
-        self.environment = Environment(context.dag_run.runtime.run_environment, is_gang=bool(self._request.num_workers))
+        self.environment = Environment(context.dag_run.runtime.run_environment, is_gang=bool(request.num_workers))
         self._states: dict[tuple[Kind, str], str] = {}
 
     def state(self, kind: Kind, name: str, fingerprint: Fingerprint) -> str:
@@ -36,6 +36,10 @@ class Inputs:
         if (kind, name) not in self._states:
             self._states[kind, name] = self._look_up(kind, name)
         return self._states[kind, name]
+
+    def present_state(self, kind: Kind, name: str) -> str:
+        """Of what the task itself may have changed."""
+        return self._look_up(kind, name)
 
     def _member_state(self, name: str, fingerprint: Fingerprint) -> str:
         module, _, member = name.rpartition(":")
@@ -64,6 +68,8 @@ class Inputs:
                 return "" if project.module_state(name) else packages.version_of(name)
             case Kind.OUTSIDE_CONTENTS | Kind.OUTSIDE_VERSION | Kind.OUTSIDE_PRESENCE | Kind.OUTSIDE_LISTING:
                 return OUTSIDE[kind](name)
+            case Kind.OUTSIDE_TREE:
+                return self._tree_state(name)
             case Kind.DATA:
                 is_folder, url, conn_id = json.loads(name)
                 return version_of((Dir if is_folder else File)(url, conn_id))
@@ -77,14 +83,18 @@ class Inputs:
                 return project.relocate(state_of(environment.given.get(name)))
             case Kind.ENVIRONMENT_NAMES:
                 return repr(environment.read_unseen() if name == READ_UNSEEN else sorted(environment.given))
-            case Kind.RESOURCES:
-                return repr((self._request.num_cpus, self._request.num_gpus))
             case Kind.RUN:
                 return repr(self.this_instance)
             case Kind.MEMBER:
                 raise ValueError("A member's state needs a fingerprint")
             case _:
                 assert_never(kind)
+
+    def _tree_state(self, path: str) -> str:
+        try:
+            return outside.tree(path, outside.HashBudget()) if outside.presence(path) else ""
+        except (outside.TooManyFiles, OSError) as error:
+            raise Unknowable(str(error)) from None
 
     def _how_loaded(self, name: str) -> str:
         """A module that is loaded before the task may be changed before it, as may what it has."""
@@ -118,8 +128,6 @@ class Inputs:
                 return f"the environment variable {name}"
             case Kind.ENVIRONMENT_NAMES:
                 return f"the set of environment variables {name}".strip()
-            case Kind.RESOURCES:
-                return "its request for CPUs or GPUs"
             case Kind.RUN:
                 return "its run, which it can read,"
             case _:

@@ -42,6 +42,8 @@ class Key:
             "its cache_version": task._care.cache_version,
             "its runtime_env or Python": (request.runtime_env, sys.version_info[:2]),
             "where it imports from": [entry for entry in map(str, sys.path) if project.name_of(entry) is not None],
+            # A probe has none of them, so it could not tell that `DEVICE` at the top of a module would differ.
+            "its request for CPUs or GPUs": (request.num_cpus, request.num_gpus, request.accelerator_type),
             "its num_workers": request.num_workers,
             "its multiple_outputs or do_xcom_push": (task.multiple_outputs, task.do_xcom_push),
         }

@@ -157,6 +157,9 @@ class _Source:
                 name = ".".join([value.__name__, *rest])
             elif inspect.isroutine(value) and _is_of_library(value) and not rest:
                 name = f"{value.__module__}.{value.__name__}"
+            elif rest and not isinstance(value, ModuleType | type) and _is_of_library(type(value)):
+                # The object may be the library's own state, as `decimal.getcontext()` is.
+                name = ".".join([type(value).__module__, type(value).__name__, *rest])
             else:
                 return None
         return None if QUIET.match(name) else name

@@ -30,6 +30,8 @@ class Kind(StrEnum):
     OUTSIDE_VERSION = "outside version"
     OUTSIDE_PRESENCE = "outside presence"
     OUTSIDE_LISTING = "outside listing"
+    # A file or a whole folder there that the result names.
+    OUTSIDE_TREE = "outside tree"
     # A `File` or a `Dir` that is not among its arguments or globals. The name is JSON: is it a folder, URL, connection.
     DATA = "data"
     VARIABLE = "variable"
@@ -38,7 +40,6 @@ class Kind(StrEnum):
     ENVIRONMENT = "environment"
     GIVEN_ENVIRONMENT = "given environment"
     ENVIRONMENT_NAMES = "environment names"
-    RESOURCES = "resources"
     RUN = "run"
 
 

@@ -25,6 +25,8 @@ from rayflow.sdk.runtime import TaskRuntime
 
 # Libraries run these to learn about the machine, as scikit-learn does to count its cores.
 MACHINE_PROBES = frozenset({"file", "ldconfig", "lscpu", "nvidia-smi", "sysctl", "uname"})
+# These go through the whole environment only to find their own settings, which say how to fetch and not what.
+LOOKING_FOR_THEIR_OWN = frozenset({"aiobotocore", "aiohttp", "botocore", "fsspec", "httpx", "requests", "s3fs", "tqdm"})
 CONTEXT_VARIABLE = re.compile(r"AIRFLOW_CTX_\w+")
 ABSOLUTE_PATH = re.compile(r"(?<![\w.:/])/[^\s'\";|&<>()]+")
 # The kernel's queue is emptied after this many opens, well before it overflows.
@@ -157,8 +159,7 @@ class Recording:
     def _on_database(self, database: Any) -> None:
         file = os.fsdecode(database).removeprefix("file:").partition("?")[0]
         if file and file != ":memory:":
-            self.files.on_use(file)
-            self.files.on_use(f"{file}-wal")
+            self.files.on_database(file)
 
     def _on_foreign_call(self, *_: object) -> None:
         if find_caller()[0] is Caller.AUTHOR:
@@ -192,5 +193,6 @@ class Recording:
     def _on_environment(self, *_: object) -> None:
         caller, frame = find_caller()
         self._listing_lines.add((frame.f_code, frame.f_lineno))
-        if caller in (Caller.AUTHOR, Caller.LIBRARY):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if caller is Caller.AUTHOR or (caller is Caller.LIBRARY and package not in LOOKING_FOR_THEIR_OWN):
             self.add(Kind.ENVIRONMENT_NAMES, "")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from rayflow.model.work import Pushed, Reused
-from rayflow.sdk.cache import notes, outside, reasons
+from rayflow.sdk.cache import notes, outputs, outside, reasons
 from rayflow.sdk.cache.dependencies import dependencies_of
 from rayflow.sdk.cache.entries import Digests, Entries, Entry, salted, unescape
 from rayflow.sdk.cache.fingerprints import Fingerprint, Unknowable
@@ -41,6 +41,7 @@ class TaskCache:
         self._task = repr((ti.dag_id, ti.task_id, ti.map_index))
         self._reason = ""
         self._key: Key | None = None
+        self._recording: Recording | None = None
         try:
             self._key = Key(task, context, self._project, self._loaded)
         except Unknowable as error:
@@ -104,7 +105,7 @@ class TaskCache:
                 yield
             return
         fingerprint = key.fingerprint.branch()
-        recording = self._new_recording(fingerprint)
+        recording = self._recording = self._new_recording(fingerprint)
         if self._load and self._context.ti.order.rank:
             # The other ranks on the node may still be importing from the folders that they all share.
             recording.files.explained |= self._load.files.explained & self._project.folders.keys()
@@ -154,12 +155,17 @@ class TaskCache:
             self._load.pass_on(recording, self._loaded.files(), None if recording.unseen else key.effect_lines)
 
     def keep(self, values: Iterable[Pushed]) -> None:
-        if self._key is None:
+        if self._key is None or self._recording is None:
             return
-        if self._history.problem:
-            self._remark(f"Its result was not kept, because {self._history.problem}.")
+        ti, values = self._context.ti, tuple(values)
+        try:
+            if self._history.problem:
+                raise Unknowable(self._history.problem)
+            named = outputs.named_by(values, self._runtime.storage, self._recording.files)
+            states = self._history.states | {place: self._inputs.present_state(*place) for place in set(named)}
+        except Exception as error:  # Each kind of store has errors of its own.
+            self._remark(f"Its result was not kept, because {error}.")
             return
-        ti, states = self._context.ti, self._history.states
         if unseen := next((name for kind, name in states if kind is Kind.PROJECT), None):
             self._remark(f"Its result depends on the whole project, since {unseen}.")
         rank, processes = (ti.order.rank.rank, ti.task._resource_request.processes) if ti.order.rank else (0, 1)
@@ -168,7 +174,7 @@ class TaskCache:
         if rank:
             self._entries.write_mark(marks[rank - 1], Digests.of(states))
             return
-        result = Reused(tuple(values), tuple(ti.skipped), f"{ti.dag_id}.{ti.task_id} in {ti.run_id}")
+        result = Reused(values, tuple(ti.skipped), f"{ti.dag_id}.{ti.task_id} in {ti.run_id}")
         self._entries.add(self._key.name, Entry(result, Digests.of(states), marks))
         self._entries.write_parts(
             self._task, result.origin, reasons.explaining_parts(self._key, self._read_at_import())

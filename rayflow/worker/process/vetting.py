@@ -19,6 +19,7 @@ from functools import cache
 from itertools import islice
 from pathlib import Path
 from traceback import walk_stack
+from types import CodeType, FrameType
 from typing import Any, NoReturn, cast
 
 import psutil
@@ -61,6 +62,7 @@ class Vetting:
         # Those that they have looked for in the working folder, by their paths from there.
         self.sought: set[str] = set()
         self._folder = f"{Path.cwd()}/"
+        self._listing_lines: set[tuple[CodeType, int]] = set()
         self._varying = varying
         self._descriptors = _open_descriptors()
 
@@ -85,7 +87,7 @@ class Vetting:
         with ExitStack() as stack:
             for holder, name, note in (
                 (environ, "__getitem__", self._on_variable),
-                (environ, "__iter__", lambda *_: self._find("lists the environment", reviewed.LISTS_THE_ENVIRONMENT)),
+                (environ, "__iter__", self._on_environment),
                 (os, "urandom", self._on_draw),
                 (random, "_urandom", self._on_draw),
                 (random.Random, "seed", self._on_seed),
@@ -101,9 +103,15 @@ class Vetting:
             yield
 
     def _on_variable(self, environ: object, name: str) -> None:
-        notes.read_by_template.add(os.fsdecode(name))
+        # Going through the environment reads every variable, without meaning any of them in particular.
+        if _line_of(_calling_frame()) not in self._listing_lines:
+            notes.read_by_template.add(os.fsdecode(name))
         if name in (*self._varying, "PWD") or str(name).startswith(CONTEXT_PREFIX):
             self.findings.append(f"reads {name}")
+
+    def _on_environment(self, *_: object) -> None:
+        self._listing_lines.add(_line_of(_calling_frame()))
+        self._find("lists the environment", reviewed.LISTS_THE_ENVIRONMENT)
 
     def _on_file(self, file: object, *_: object) -> None:
         if isinstance(file, str | Path):
@@ -134,10 +142,7 @@ class Vetting:
         self._find("makes a temporary file", reviewed.MAKES_TEMPORARY_FILES)
 
     def _find(self, deed: str, excused: tuple[str, ...]) -> None:
-        frame = sys._getframe(1)
-        while frame.f_back and _is_bystander(frame.f_globals.get("__name__", "")):
-            frame = frame.f_back
-        module = frame.f_globals.get("__name__", "")
+        module = _calling_frame().f_globals.get("__name__", "")
         if not reviewed.is_among(module, excused):
             self.findings.append(f"{deed} in {module}")
 
@@ -238,6 +243,18 @@ def version_of(path: str) -> tuple[int, ...]:
     except (OSError, ValueError):
         return ()
     return (0,) if stat.S_ISDIR(status.st_mode) else (status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def _calling_frame() -> FrameType:
+    """The innermost that is a library's."""
+    frame = sys._getframe(1)
+    while frame.f_back and _is_bystander(frame.f_globals.get("__name__", "")):
+        frame = frame.f_back
+    return frame
+
+
+def _line_of(frame: FrameType) -> tuple[CodeType, int]:
+    return frame.f_code, frame.f_lineno
 
 
 def _is_bystander(module: str) -> bool:

@@ -1,0 +1,40 @@
+"""What a result names and does not hold. It is the same result only while that stays as the task left it."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from rayflow.model.tags import TAG
+from rayflow.model.work import Pushed
+from rayflow.sdk.cache import outside
+from rayflow.sdk.cache.file_reads import FileReads
+from rayflow.sdk.cache.notes import Kind
+from rayflow.sdk.values import inlined
+from rayflow.storage.files import Storage
+
+_ABSOLUTE_TEXT = re.compile(r'(?<!\\)"/(?:[^"\\]|\\.){1,4096}"')
+
+
+def named_by(values: Iterable[Pushed], storage: Storage, files: FileReads) -> Iterator[tuple[Kind, str]]:
+    for text in (inlined(value.data, storage) for value in values):
+        yield from _tagged_places(text) if TAG in text else ()
+        # Text that merely looks like a folder, such as "/", is not taken for one unless the task wrote there.
+        for path in map(json.loads, set(_ABSOLUTE_TEXT.findall(text))):
+            if files.is_outside(path) and (outside.size_of_file(path) is not None or files.has_written_in(path)):
+                yield Kind.OUTSIDE_TREE, path
+
+
+def _tagged_places(text: str) -> list[tuple[Kind, str]]:
+    found: list[tuple[Kind, str]] = []
+
+    def look_at(flat: dict[str, Any]) -> dict[str, Any]:
+        kind, place = flat.get(TAG), flat.get("value")
+        if kind == "path":
+            found.append((Kind.OUTSIDE_TREE, flat["value"]))
+        elif kind in ("file", "dir") and isinstance(place, str):
+            found.append((Kind.DATA, json.dumps([kind == "dir", place, flat.get("conn_id")])))
+        return flat
+
+    json.loads(text, object_hook=look_at)
+    return found
