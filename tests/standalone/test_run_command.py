@@ -50,6 +50,7 @@ def test_it_says_what_is_wrong_with_the_file_or_the_id(rayflow, tmp_path):
     assert (status, "words.py" in output, "SyntaxError" in output) == (1, True, True), output
 
 
+@pytest.mark.slow
 def test_it_ships_the_files_project_whose_modules_come_first(rayflow, tmp_path):
     source = """
         import subprocess, sys

@@ -21,6 +21,7 @@ def test_a_dag_folders_attempt_has_its_own_copy_and_its_commands_an_empty_folder
     assert [*(run.value("spoil", map_index=index) for index in range(3)), run.value("count")] == [True] * 3 + ["0"]
 
 
+@pytest.mark.slow
 def test_a_nodes_ranks_share_a_folder_and_a_replica_keeps_its_own(start):
     run = start("""
         @task(num_workers=2)
@@ -64,6 +65,7 @@ def test_the_files_of_a_runtime_envs_working_dir_are_in_the_working_folder(rayfl
     assert {run.value("read", map_index=index) for index in range(3)} == {"rows"}
 
 
+@pytest.mark.slow
 def test_code_from_outside_the_project_and_ignored_files_go_when_they_are_needed(rayflow, tmp_path):
     Project(tmp_path / "library", {"lab/__init__.py": "from lab import model", "lab/model.py": "BRANCH = 'sibling'"})
     files = {".gitignore": "data/\nlocal.py", "data/rows.txt": "rows", "local.py": "", "kit.py": "import lab"}
@@ -102,6 +104,7 @@ def test_code_from_outside_the_project_and_ignored_files_go_when_they_are_needed
     assert all(cause in refusal for cause, refusal in zip(causes, facts["refusals"], strict=True)), facts
 
 
+@pytest.mark.slow
 def test_src_may_be_a_package_and_an_asset_may_be_named_by_a_path(rayflow, tmp_path):
     files = {"src/yaml.py": "import yaml\nSIZE = yaml.safe_load('1')", ".gitignore": "data/", "data/rows.csv": ""}
     project = Project(tmp_path / "project", files)

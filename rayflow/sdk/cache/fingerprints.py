@@ -240,7 +240,7 @@ class Fingerprint:
         if {"globals", "eval", "exec"}.intersection(used.globals):
             parts.append(self._members(namespace, None))
         if {"sys", "modules"} <= used.names or "__subclasses__" in used.names:
-            parts += [self._members(other, None) for _, other in sorted(self._loaded.namespaces.items())]
+            parts += [self._members(other, None) for other in self._loaded.of_project()]
         return _hash("code in", *parts)
 
     def _global(self, namespace: Mapping[str, Any], name: str, used: reach.Mentions | None) -> bytes:

@@ -36,6 +36,11 @@ class LoadedModules:
     def files(self) -> set[str]:
         return set(filter(None, map(self.file_of, self.namespaces.values())))
 
+    def of_project(self) -> list[dict[str, Any]]:
+        """Their globals, in order of name. With no snapshot, any module of the author's is the project's."""
+        namespaces = (self.namespaces[name] for name in sorted(self.namespaces))
+        return [one for one in namespaces if not self._project.root or self.file_of(one) is not None]
+
     def label(self, namespace: Mapping[str, Any], name: str) -> str:
         file = self.file_of(namespace)
         return f"{name} in {self._project.shown(file)}" if file else name
