@@ -24,17 +24,15 @@ _files: ContextVar[Sequence[Any]] = ContextVar("files")
 
 
 class Pickled:
-    def __init__(
-        self, value: Any, leave_out: Callable[[Any], bool] | None = None, as_file: Callable[[Any], Any] | None = None
-    ) -> None:
-        """Both are asked about each object but plain data. `leave_out` is for a pickle that is hashed and never read.
+    def __init__(self, value: Any, as_file: Callable[[Any], Any] | None = None) -> None:
+        """`as_file` is asked about each object but plain data.
 
         What `as_file` gives for an object goes into `files`, and the pickle holds only its position there.
         """
         stream, self._buffers, self.files = io.BytesIO(), list[memoryview](), list[Any]()
         try:
             pickler = _Pickler(stream, protocol=5, buffer_callback=self._keep_apart)
-            pickler.leave_out, pickler.as_file, pickler.files = leave_out, as_file, self.files
+            pickler.as_file, pickler.files = as_file, self.files
             pickler.dump(value)
         except (TypeError, pickle.PicklingError) as error:
             raise TypeError(f"A value of type {type(value).__name__} cannot be stored: {error}") from None
@@ -96,13 +94,10 @@ def _read_exactly(file: IO[bytes], size: int) -> memoryview:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    leave_out: Callable[[Any], bool] | None = None
     as_file: Callable[[Any], Any] | None = None
     files: list[Any]
 
     def reducer_override(self, value: Any) -> Any:
-        if self.leave_out and self.leave_out(value):
-            return object, ()
         if self.as_file and (file := self.as_file(value)):
             self.files.append(file)
             return _file, (len(self.files) - 1,)
