@@ -43,14 +43,13 @@ class CodeScope:
         if self.first_paths:
             self._last_paths = [str(self.root / folder) for folder in self.options.late_import_paths]
             self._finder = BundleFinder(self.root, (), self.modules, inside=[f"{self.root}/"])
+            # As for a DAG folder: its DAGs' folder, those of its plugins, and the one that holds them.
+            self._paths = (*(self._last_paths or [str(self.working_folder)]), str(self.working_folder))
         else:
             # Last, as in Airflow, so that a file named like an installed package does not hide it.
             self._last_paths = [*(str(self.root / folder) for folder in folders), str(self.root)]
             self._finder = BundleFinder(self.root, folders, self.modules, [f"{self.root}/{one}/" for one in folders])
-        self._paths = (*self.first_paths, *self._last_paths)
-        if self.first_paths:
-            # As for a DAG folder: its DAGs' folder, those of its plugins, and the one that holds them.
-            self._paths = (*(self._last_paths or [str(self.working_folder)]), str(self.working_folder))
+            self._paths = tuple(self._last_paths)
         # What this process had imported under names that are the scope's own.
         self.displaced: dict[str, ModuleType] = {}
         self._depth = 0

@@ -4,7 +4,6 @@ Beside the file lie its pickle and a label that says what the pickle needs.
 """
 
 import importlib.metadata
-import importlib.util
 import json
 import linecache
 import pickle
@@ -17,6 +16,7 @@ from typing import IO, Any
 import msgspec
 from msgspec import Struct
 
+from rayflow.bundles.layout import is_installed
 from rayflow.model.bundles import PROJECT
 from rayflow.model.errors import InvalidError
 from rayflow.sdk import blocks
@@ -78,7 +78,7 @@ def read_label(file: Path) -> Label:
 def check(label: Label) -> list[str]:
     """Raise if this environment cannot run it. Return what may go wrong all the same."""
     packages, warnings = label.packages, []
-    if absent := [f"{name} {version or ''}".strip() for name, version in packages.items() if not _is_installed(name)]:
+    if absent := [f"{name} {version or ''}".strip() for name, version in packages.items() if not is_installed(name)]:
         raise InvalidError(
             f"The server lacks packages that the DAG imports: {', '.join(absent)}. "
             "Install them there, or name them in the runtime_env of the tasks that import them."
@@ -120,7 +120,3 @@ def named_classes(classes: list[type]) -> dict[str, type]:
     for cls in classes:
         named[f"{cls.__name__}_{len(named)}" if cls.__name__ in named else cls.__name__] = cls
     return named
-
-
-def _is_installed(name: str) -> bool:
-    return name in sys.modules or importlib.util.find_spec(name) is not None

@@ -40,6 +40,7 @@ class OwnModules:
         self._known_imports, self._index = index.imports, index
         index.imports = {}
         self._places: dict[str, list[Path]] = {}
+        self._imports: dict[str, tuple[list[str], list[str]]] = {}
 
     def places(self, top: str) -> list[Path]:
         """The file or the folders of a module of the author's. Nothing for an installed one."""
@@ -113,12 +114,12 @@ class OwnModules:
         return None
 
     def _imports_of(self, module: str, file: Path) -> tuple[list[str], list[str]]:
-        source = file.read_bytes()
-        key = digest_of(f"{module} {file.name} ".encode() + source)
-        if key not in self._index.imports:
-            package = module if file.name == "__init__.py" else module.rpartition(".")[0]
-            self._index.imports[key] = self._known_imports.get(key) or _imports_in(source, package)
-        return self._index.imports[key]
+        if module not in self._imports:
+            source, package = file.read_bytes(), module if file.name == "__init__.py" else module.rpartition(".")[0]
+            key = digest_of(f"{module} {file.name} ".encode() + source)
+            found = self._known_imports.get(key) or _imports_in(source, package)
+            self._imports[module] = self._index.imports[key] = found
+        return self._imports[module]
 
 
 def _places_of(spec: ModuleSpec) -> list[Path]:

@@ -12,6 +12,7 @@ import msgspec
 import psutil
 
 from rayflow.bundles.checkouts import remove_path
+from rayflow.bundles.layout import is_installed
 from rayflow.model.cluster import HostStatus, Inquiry, NodeConfig, WatcherReply, WatcherRequest
 from rayflow.model.work import Outcome, Usage
 from rayflow.storage.files import Storage
@@ -20,7 +21,6 @@ from rayflow.worker.folders import HostFolder, Identity, NodeFolder
 from rayflow.worker.journal import Reading, raise_floor, read_journal
 from rayflow.worker.oom import OomKills
 from rayflow.worker.output import publish_log, recorded_secrets
-from rayflow.worker.process.libraries import is_installed
 from rayflow.worker.shipping import LogShipper
 from rayflow.worker.working_folders import remove_ended_gangs
 

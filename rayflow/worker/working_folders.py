@@ -70,7 +70,8 @@ class WorkingFolders:
             remove_path(moved)
         if not (written := [name for name in self._checkouts.reset(root.name) if not name.endswith("__pycache__/")]):
             return []
-        written = [name.removeprefix(f"{read_options(root).working_folder}/") for name in written]
+        prefix = f"{read_options(root).working_folder}/"
+        written = [name.removeprefix(prefix) for name in written]
         return [name for name in written if not (self._extra_files and (self._extra_files / name).exists())]
 
     def _with_extra_files(self, root: Path) -> Path:

@@ -27,11 +27,6 @@ def package_of(module: str) -> str:
     return module.partition(".")[0]
 
 
-def is_installed(package: str) -> bool:
-    importlib.invalidate_caches()
-    return package in sys.modules or (package.isidentifier() and importlib.util.find_spec(package) is not None)
-
-
 def is_library(module: str) -> bool:
     """Whether importing it now would give an installed package. Airflow's names need a DAG file's scope."""
     package = package_of(module)
