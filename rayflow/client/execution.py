@@ -11,6 +11,7 @@ import msgspec
 
 from rayflow.client.failures import error_of
 from rayflow.model.assets import AssetRef, AssetSpec
+from rayflow.model.envelopes import DataKey
 from rayflow.model.errors import InvalidError, RayflowError
 from rayflow.model.sightings import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
 from rayflow.model.work import ConnectionRecord, InstanceSummary, Metric, RunRequest, RunSummary
@@ -50,8 +51,16 @@ class ExecutionApi:
         value: str | None = self._call(str | None, "get_variable", key=key)
         return value
 
-    def set_variable(self, key: str, value: str, description: str | None) -> None:
-        self._call(Any, "set_variable", key=key, value=value, description=description)
+    def get_variable_with_origin(self, key: str) -> tuple[str, str | None] | None:
+        found: tuple[str, str | None] | None
+        found = self._call(tuple[str, str | None] | None, "get_variable_with_origin", key=key)
+        return found
+
+    def set_variable(self, key: str, value: str, description: str | None, origin: str | None = None) -> None:
+        self._call(Any, "set_variable", key=key, value=value, description=description, origin=origin)
+
+    def get_data_key(self, name: str | None) -> DataKey:
+        return self._call(DataKey, "get_data_key", name=name)
 
     def delete_variable(self, key: str) -> None:
         self._call(Any, "delete_variable", key=key)

@@ -290,8 +290,8 @@ class Client:
         except msgspec.DecodeError as error:
             raise RayflowError(f"{self._http.base_url} does not answer as a Rayflow server does: {error}") from None
 
-    def chunks(self, path: str) -> Iterator[bytes]:
-        with self._reply("GET", path, None, None) as response:
+    def chunks(self, path: str, query: Mapping[str, Any] | None = None) -> Iterator[bytes]:
+        with self._reply("GET", path, None, query) as response:
             yield from response.iter_bytes()
 
     def lines(self, path: str, query: Mapping[str, Any]) -> Iterator[Any]:

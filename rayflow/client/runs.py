@@ -63,10 +63,13 @@ class Run:
         return self
 
     def result(self, task_id: str, key: str = RETURN_KEY, *, timeout: float | None = None) -> Any:
-        """The task's value, once the run has ended. For a mapped task, a list. Its files are copied to this machine."""
+        """The task's value, once the run has ended. For a mapped task, a list. Its files are copied to this machine.
+
+        A secret in it is masked, unless the user may read secrets.
+        """
         state = self._await_end(timeout, None)
         path = self._path("taskInstances", task_id, "values")
-        stored = self._client.request(rest.StoredValues, "GET", path, query={"key": key})
+        stored = self._client.request(rest.StoredValues, "GET", path, query={"key": key, "reveal": True})
         # A run can succeed though one of its tasks has failed.
         is_in_doubt = state is RunState.FAILED or stored.is_mapped or not stored.values
         if is_in_doubt and any(one.state not in _UNFAILED for one in self.task_instances(task_id)):
@@ -193,4 +196,4 @@ class _ServersValues(Storage):
         return None
 
     def _chunks(self, name: str) -> Iterator[bytes]:
-        return self._client.chunks(path_of(*name.split("/")))
+        return self._client.chunks(path_of(*name.split("/")), {"reveal": True})

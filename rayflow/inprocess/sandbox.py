@@ -1,6 +1,7 @@
 """The world of a test run: a scratch database, with the installation behind it for reading."""
 
 import logging
+import secrets
 import shutil
 import tempfile
 import weakref
@@ -11,6 +12,7 @@ from typing import Any
 
 from rayflow.model.assets import AssetRef, AssetSpec
 from rayflow.model.dag import DagSpec
+from rayflow.model.envelopes import DataKey
 from rayflow.model.masking import Masker
 from rayflow.model.sightings import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance
 from rayflow.model.work import ConnectionRecord, Metric, Pushed, RunRequest, RunSummary
@@ -18,7 +20,8 @@ from rayflow.operations.task_requests import TaskRequests
 from rayflow.operations.vault import Vault
 from rayflow.sdk.runtime import WorkingFolder
 from rayflow.settings import settings
-from rayflow.storage.files import Storage
+from rayflow.storage.sealed_values import SealingStorage
+from rayflow.storage.sealing import NAME_BYTES, Keyring
 from rayflow.store import dags
 from rayflow.store.database import existing_database, scratch_database
 
@@ -47,7 +50,9 @@ class Sandbox(TaskRequests):
         self._connections = connections
         self._run_other = run_other
         self._dag_ids: set[str] = set()
-        self.storage = Storage(folder)
+        self._origins: dict[str, str | None] = {}
+        self._data_key = DataKey(secrets.token_hex(NAME_BYTES // 2), secrets.token_bytes(32))
+        self.storage = SealingStorage(folder, Keyring(self.get_data_key), lambda: self.masker)
         self.run_environment: Mapping[str, str] = {}
         self._working_folder = WorkingFolder(Path.cwd())
         self.masker = Masker()
@@ -69,8 +74,18 @@ class Sandbox(TaskRequests):
             return self._variables.get(key)
         return self._installation.get_variable(key)
 
-    def set_variable(self, key: str, value: str, description: str | None) -> None:
-        self._variables[key] = value
+    def get_variable_with_origin(self, key: str) -> tuple[str, str | None] | None:
+        if key in self._variables or self._installation is None:
+            return None if (value := self._variables.get(key)) is None else (value, self._origins.get(key))
+        return self._installation.get_variable_with_origin(key)
+
+    def set_variable(self, key: str, value: str, description: str | None, origin: str | None = None) -> None:
+        self._variables[key], self._origins[key] = value, origin
+
+    def get_data_key(self, name: str | None) -> DataKey:
+        """A key of its own, since there may be no installation, and a test must not make one."""
+        is_own = name in (None, self._data_key.name)
+        return self._installation.get_data_key(name) if self._installation and not is_own else self._data_key
 
     def delete_variable(self, key: str) -> None:
         self._variables[key] = None

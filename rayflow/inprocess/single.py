@@ -13,6 +13,7 @@ from rayflow.core.graph import Graph
 from rayflow.inprocess.driver import Session, _logging_to_the_terminal, log
 from rayflow.model.dag import UNMAPPED
 from rayflow.model.errors import InvalidError
+from rayflow.model.masking import secrets_in
 from rayflow.model.states import TaskState
 from rayflow.model.work import Order, Outcome, RunRequest
 from rayflow.operations import runs
@@ -21,8 +22,10 @@ from rayflow.sdk.dag import DAG
 from rayflow.sdk.exceptions import AirflowSkipException
 from rayflow.sdk.execution import run_attempt
 from rayflow.sdk.runtime import use_runtime
+from rayflow.sdk.secrets import hide_all
 from rayflow.settings import settings
 from rayflow.storage.files import Storage
+from rayflow.storage.sealed_values import SealingStorage
 from rayflow.store import live, run_history, versions, xcoms
 from rayflow.store.database import existing_database
 from rayflow.timetables.planner import Planner
@@ -50,7 +53,9 @@ def run_task(
             real = run_history.get_run(reader, dag.dag_id, when)
             real = real or run_history.run_at(reader, dag.dag_id, read_date(when) or datetime.now(UTC))
         date = real.logical_date if real else read_date(when) or datetime.now(UTC)
-        request = RunRequest(dag.dag_id, logical_date=date, conf=(json.loads(real.conf) if real else {}) | conf)
+        real_conf = sandbox.storage.disclose(real.conf if real else "{}")
+        hide_all(real_conf.secrets, sandbox)
+        request = RunRequest(dag.dag_id, logical_date=date, conf=json.loads(real_conf.text) | conf)
         row = runs.launch(
             sandbox.database, request, "test", run_type=None, ask=lambda h, q: Planner(h, dag.timetable).answer(q)
         )
@@ -58,13 +63,14 @@ def run_task(
             (run,) = live.load_runs(conn, [(row, Graph(versions.get_spec(conn, row.version_id)), ())])
             if real:
                 xcoms.copy_run(reader, real.id, conn, row.id)
-                sandbox.storage = _Overlay(sandbox.storage.url, Storage(settings().storage_url))
+                sandbox.storage = _Overlay(sandbox.storage, Storage(settings().storage_url))
         stack.callback(use_runtime, use_runtime(sandbox))
         stack.enter_context(_logging_to_the_terminal(sandbox.masker))
 
         def stop_here(context: Any) -> None:
             for name in context.ti.task.template_fields:
                 value = getattr(context.ti.task, name, None)
+                hide_all(secrets_in(value, name), sandbox)
                 fields[name] = sandbox.masker.mask(value if isinstance(value, str) else repr(value))
             raise AirflowSkipException("It was only rendered")
 
@@ -77,11 +83,11 @@ def run_task(
         return outcome, fields
 
 
-class _Overlay(Storage):
+class _Overlay(SealingStorage):
     """Reads the installation's big values, and writes only to a scratch folder."""
 
-    def __init__(self, url: str, below: Storage) -> None:
-        super().__init__(url)
+    def __init__(self, scratch: SealingStorage, below: Storage) -> None:
+        super().__init__(scratch.url, scratch.keyring, scratch.masker)
         self._below = below
 
     def _resolve(self, name: str) -> tuple[Any, str]:

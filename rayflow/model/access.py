@@ -23,6 +23,8 @@ class Right(StrEnum):
     OPERATE = "the role operator or admin"
     # Tasks put Variables into commands, and a Connection can name a program, so editing them can run code.
     CONFIGURE = "the role admin, or operator with the right to submit code"
+    # Of values and confs. Those who have it could have a task read any secret for them.
+    READ_SECRETS = "the right to read secrets, which admins and those who may submit code have"
     SUBMIT = "the right to submit code"
     ADMINISTER = "the role admin"
 
@@ -40,6 +42,7 @@ class User:
             Right.VIEW: True,
             Right.OPERATE: operates,
             Right.CONFIGURE: administers or submits,
+            Right.READ_SECRETS: administers or submits,
             Right.SUBMIT: submits,
             Right.ADMINISTER: administers,
         }[right]

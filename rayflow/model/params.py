@@ -5,6 +5,16 @@ from typing import Any
 
 from rayflow.model.dag import ParamSpec
 from rayflow.model.errors import InvalidError
+from rayflow.model.masking import redact
+
+
+def is_password(schema: Mapping[str, Any]) -> bool:
+    return schema.get("format") == "password"
+
+
+def name_for_masking(params: Mapping[str, ParamSpec], name: str) -> str:
+    """A param with the format `password` is a secret whatever it is called."""
+    return "password" if name in params and is_password(params[name].schema) else name
 
 
 def check_param(name: str, schema: Mapping[str, Any], value: Any) -> None:
@@ -19,7 +29,10 @@ def check_param(name: str, schema: Mapping[str, Any], value: Any) -> None:
         # The empty registry keeps a remote $ref from being fetched.
         jsonschema.validate(value, schema, format_checker=jsonschema.FormatChecker(), registry=Registry())
     except jsonschema.ValidationError as error:
-        raise InvalidError(f"Invalid value for param {name!r}: {error.message}") from None
+        # The message quotes the value.
+        is_secret = redact(value, "password" if is_password(schema) else name) != value
+        problem = f"it breaks its schema's {error.validator!r}" if is_secret else error.message
+        raise InvalidError(f"Invalid value for param {name!r}: {problem}") from None
     except (jsonschema.SchemaError, Unresolvable) as error:
         raise InvalidError(f"Param {name!r} has an invalid schema: {str(error).splitlines()[0]}") from None
 

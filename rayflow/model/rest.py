@@ -285,6 +285,8 @@ class Variable:
     value: str | None
     description: str | None
     is_encrypted: bool
+    # Rayflow's addition: a PATCH that sends it is refused once someone else has changed this.
+    version: str | None = None
     team_name: str | None = None
 
 
@@ -299,6 +301,8 @@ class Connection:
     port: int | None
     password: str | None
     extra: str | None
+    # Rayflow's addition: a PATCH that sends it is refused once someone else has changed this.
+    version: str | None = None
     team_name: str | None = None
 
 
@@ -317,6 +321,8 @@ class Pool:
     include_deferred: bool
     # Rayflow's addition: each GPU takes a slot. The counts above are then rounded up.
     counts_gpus: bool
+    # Rayflow's addition: a PATCH that sends it is refused once someone else has changed this.
+    version: str | None = None
     team_name: str | None = None
 
 

@@ -5,8 +5,10 @@ from typing import Any
 
 TAG = "__rayflow__"
 STORED_NAME = re.compile(r"values/[0-9]+/[0-9a-f]{32}")
+# After the name of a file that holds a secret: `storage/sealed_values.py` says what these are.
+SEALED, MASKED = ".sealed", ".masked"
 # A pack of files has one name, and a file for each of its parts.
-STORED_FILE = re.compile(rf"({STORED_NAME.pattern})(?:-[0-9]+)?")
+STORED_FILE = re.compile(rf"({STORED_NAME.pattern})(?:-[0-9]+)?(?P<ending>\{SEALED}|\{MASKED})?")
 STORED_PATH = "stored_path"
 # A string in the value cannot contain it, since its quotes would be escaped.
 STORED_PATH_MARK = f'"{TAG}":"{STORED_PATH}"'

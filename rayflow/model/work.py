@@ -22,7 +22,7 @@ class RunInfo(Struct, frozen=True):
     run_after: datetime
     snapshot_id: str = ""
     file: str = ""
-    # A JSON object, kept as text so that each attempt decodes a copy of its own.
+    # A JSON object or its envelope, kept as text so that each attempt decodes a copy of its own.
     conf: str = "{}"
     logical_date: datetime | None = None
     data_interval_start: datetime | None = None
@@ -184,6 +184,8 @@ class RunRequest(Struct, frozen=True):
     data_interval_end: datetime | None = None
     conf: dict[str, Any] = {}
     note: str | None = None
+    # Those that the task which asks knows to be in the conf, under whatever names.
+    secrets: tuple[str, ...] = ()
 
 
 class RunSummary(Struct, frozen=True):

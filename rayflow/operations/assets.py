@@ -11,6 +11,7 @@ import msgspec
 
 from rayflow.model.assets import AssetRef, AssetSpec, AssetUpdate, EventSource, leaves_of
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError
+from rayflow.model.masking import redact_text
 from rayflow.model.rest_assets import (
     Asset,
     AssetAlias,
@@ -21,6 +22,8 @@ from rayflow.model.rest_assets import (
     StartedRun,
     TaskLink,
 )
+from rayflow.operations import values
+from rayflow.operations.cipher import Cipher
 from rayflow.operations.lookups import missing
 from rayflow.store import asset_catalog, asset_events, versions
 from rayflow.store.database import Connection
@@ -48,10 +51,10 @@ def describe_assets(conn: Connection, rows: Sequence[Record]) -> list[Asset]:
         event = last.get(row.id)
         return Asset(
             id=row.id,
-            name=row.name,
-            uri=row.uri,
+            name=redact_text(row.name),
+            uri=redact_text(row.uri),
             group=row.group,
-            extra=json.loads(row.extra),
+            extra=_shown(row.extra),
             created_at=row.created_at,
             updated_at=max([row.created_at, *(link.created_at for link in own)]),
             scheduled_dags=[DagLink(**_link(link)) for link in consumers],
@@ -88,10 +91,10 @@ def describe_events(conn: Connection, rows: Sequence[Record]) -> list[AssetEvent
         AssetEvent(
             id=row.id,
             asset_id=row.asset_id,
-            name=row.name,
-            uri=row.uri,
+            name=redact_text(row.name),
+            uri=redact_text(row.uri),
             group=row.group,
-            extra=json.loads(row.extra),
+            extra=_shown(row.extra),
             source_dag_id=row.source_dag_id,
             source_run_id=row.source_run_id,
             source_task_id=row.source_task_id,
@@ -103,12 +106,13 @@ def describe_events(conn: Connection, rows: Sequence[Record]) -> list[AssetEvent
     ]
 
 
-def post_event(conn: Connection, asset_id: int, extra: Mapping[str, Any]) -> AssetEvent:
+def post_event(conn: Connection, cipher: Cipher, asset_id: int, extra: Mapping[str, Any]) -> AssetEvent:
     # Airflow adds the same key, and DAGs test for it.
     text = msgspec.json.encode({**extra, "from_rest_api": True}).decode()
     if len(text) > LARGEST_EXTRA:
         raise InvalidError(f"An event's extra can have {LARGEST_EXTRA:,} characters, and this has {len(text):,}")
-    update = AssetUpdate(AssetRef("name", find_asset(conn, asset_id).name), text)
+    stored = values.posted(conn, cipher, text, None, "the extra of an event that was posted through the API")
+    update = AssetUpdate(AssetRef("name", find_asset(conn, asset_id).name), stored)
     (event_id,) = asset_events.record(conn, [(update, EventSource())], datetime.now(UTC))
     return describe_events(conn, asset_catalog.list_events(conn, Selection([Condition("id", "is", event_id)])).rows)[0]
 
@@ -124,6 +128,10 @@ def producer_of(conn: Connection, asset_id: int) -> str:
     if len(dag_ids) > 1:
         raise ConflictError(f"Several DAGs make the asset {row.name!r}, so trigger one of them: {', '.join(dag_ids)}")
     return dag_ids[0]
+
+
+def _shown(extra: str) -> Any:
+    return json.loads(values.shown(None, extra))
 
 
 def _keys(row: Record) -> list[str]:

@@ -1,23 +1,28 @@
 """The audit log: who changed what."""
 
 import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
 from rayflow.model.access import Action, EventLog
-from rayflow.model.masking import MASK, is_sensitive
+from rayflow.model.masking import MASK, redact, redact_text
 from rayflow.operations.names import LONGEST_NAME
 from rayflow.store import access
-from rayflow.store.database import Connection
+from rayflow.store.database import Connection, Rider, rider
 from rayflow.store.paging import Record
 
 LONGEST_EXTRA = 4000
 # Fields that may hold a secret whatever it is called.
 NEVER_KEPT = ("value", "extra", "params_input")
 
+_actions: ContextVar[list[Action] | None] = ContextVar("actions", default=None)
+
 
 def record(conn: Connection, action: Action) -> None:
-    details = _without_secrets(action.details)
+    details = _without_values(redact(action.details))
     extra, index = json.dumps(details), str(details.get("map_index"))
     names = {"dag_id": "dag_id", "run_id": "dag_run_id", "task_id": "task_id"}
     row = {column: _name(details.get(field)) for column, field in names.items()} | {
@@ -31,8 +36,37 @@ def record(conn: Connection, action: Action) -> None:
     access.add_event(conn, row)
 
 
+@contextmanager
+def auditing() -> Iterator[Rider]:
+    """Within it, the action that `announce` names is recorded by the transaction that commits its change."""
+    actions: list[Action] = []
+
+    def write(conn: Connection) -> None:
+        for action in actions:
+            record(conn, action)
+
+    entry = Rider(write, is_due=False)
+    with ExitStack() as stack:
+        stack.callback(_actions.reset, _actions.set(actions))
+        stack.callback(rider.reset, rider.set(entry))
+        yield entry
+
+
+def announce(action: Action) -> None:
+    if (actions := _actions.get()) is not None and (entry := rider.get()):
+        actions.append(action)
+        entry.is_due = True
+
+
+def note(**details: Any) -> None:
+    """Add what has only now been found out. It must come before the change commits."""
+    for action in _actions.get() or ():
+        action.details.update(details)
+
+
 def describe(row: Record) -> EventLog:
-    fields = row._asdict()
+    """An earlier Rayflow masked fewer names as it recorded."""
+    fields: dict[str, Any] = row._asdict() | {"extra": row.extra and redact_text(row.extra)}
     return EventLog(event_log_id=fields.pop("id"), when=fields.pop("at"), **fields)
 
 
@@ -40,7 +74,7 @@ def _name(value: object) -> str | None:
     return value[:LONGEST_NAME].replace("\0", "") if isinstance(value, str) else None
 
 
-def _without_secrets(value: Any) -> Any:
+def _without_values(value: Any) -> Any:
     if isinstance(value, dict):
-        return {k: MASK if k in NEVER_KEPT or is_sensitive(k) else _without_secrets(v) for k, v in value.items()}
-    return list(map(_without_secrets, value)) if isinstance(value, list) else value
+        return {key: MASK if key in NEVER_KEPT else _without_values(item) for key, item in value.items()}
+    return list(map(_without_values, value)) if isinstance(value, list) else value

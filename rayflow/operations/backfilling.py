@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-import msgspec
-
 from rayflow.model.dag import DagHeader, DagSpec
 from rayflow.model.errors import ConflictError, InvalidError
+from rayflow.model.masking.restoring import refuse_masks
 from rayflow.model.params import check_conf
 from rayflow.model.planning import Between, PlannedRun
 from rayflow.model.rest_time import BackfillDate, LeftAlone, Reprocess
 from rayflow.model.rows import RunRow
 from rayflow.model.states import LIVE, RunState, RunType, TaskState
+from rayflow.operations import audit, confs
+from rayflow.operations.cipher import Cipher
 from rayflow.operations.edits import Edit
 from rayflow.operations.planning import plan
 from rayflow.operations.runs import code_for, in_utc
@@ -65,7 +66,7 @@ def preview(database: Database, request: BackfillRequest) -> tuple[list[Backfill
     return dates[:: -1 if request.backwards else 1], LeftAlone.of((state, 1) for state in division.left.values())
 
 
-def create(database: Database, request: BackfillRequest, user: str) -> int:
+def create(database: Database, request: BackfillRequest, user: str, cipher: Cipher | None = None) -> int:
     planned, dag_id, now = _plan(database, request), request.dag_id, datetime.now(UTC)
     with database.write() as conn:
         backfills.lock_dag(conn, dag_id)
@@ -79,11 +80,12 @@ def create(database: Database, request: BackfillRequest, user: str) -> int:
             run_type=RunType.BACKFILL_JOB,
             version_id=version_id,
             snapshot_id=snapshot_id,
-            conf=msgspec.json.encode(request.conf or {}).decode(),
+            conf=confs.to_stored(conn, cipher, spec.header.params, request.conf or {}),
             run_after=now,
             queued_at=now,
             triggered_by=f"backfill:{user}",
         )
+        audit.note(dag_run_conf=confs.shown(pattern.conf))
         pattern.backfill_id = backfill_id = backfills.add(conn, _columns(request, pattern))
         made = insert_planned(conn, pattern, division.new, spec)
         runs = {row.logical_date or now: row.id for row in (*made, *division.again.values())}
@@ -121,6 +123,7 @@ def _plan(database: Database, request: BackfillRequest) -> list[PlannedRun]:
     if request.backwards and (waiting := _depending_on_past(spec)):
         raise InvalidError(f"The task {waiting!r} has depends_on_past, so its DAG cannot be backfilled backwards")
     check_conf(header.params, request.conf or {})
+    refuse_masks("conf", request.conf)
     most = min(MOST_RUNS, MOST_INSTANCES // max(len(spec.tasks), 1))
     is_far_too_long = _rough_count(database, header, start, min(end, datetime.now(UTC))) > 1.5 * most
     if is_far_too_long or len(planned := plan(database, header, Between(start, end, most + 1))) > most:

@@ -1,6 +1,5 @@
 """Following, pausing and cancelling backfills."""
 
-import json
 from collections import Counter
 from datetime import UTC, datetime
 
@@ -10,6 +9,7 @@ from rayflow.core.run import Run
 from rayflow.model.errors import ConflictError
 from rayflow.model.rest_time import Backfill, BackfillProgress, LeftAlone
 from rayflow.model.states import LIVE, RunState
+from rayflow.operations import confs
 from rayflow.operations.lookups import missing
 from rayflow.operations.specs import SpecReader
 from rayflow.store import backfills, live, past, versions
@@ -36,7 +36,7 @@ def describe(conn: Connection, row: Record) -> Backfill:
         dag_display_name=SpecReader(conn).dag_name(row.version_id),
         from_date=row.from_date,
         to_date=row.to_date,
-        dag_run_conf=json.loads(row.conf),
+        dag_run_conf=confs.shown(row.conf),
         reprocess_behavior=row.reprocess_behavior,
         max_active_runs=row.max_active_runs,
         run_backwards=row.run_backwards,

@@ -5,10 +5,11 @@ import re
 
 import msgspec
 
-from rayflow.model.masking import MASK, is_sensitive
+from rayflow.model.masking import MASK, redact_text
 from rayflow.settings import Settings
 
-_URL_CREDENTIALS = re.compile(r'(?<=://)[^\s"]*(?=@)|(?<=password=)[^&\s"]+')
+# A Git URL can have a token in place of a user.
+_URL_CREDENTIALS = re.compile(r'(?<=://)[^\s"]*(?=@)')
 
 
 def shown_settings(settings: Settings, *, masked: bool = True) -> dict[str, dict[str, str]]:
@@ -21,4 +22,4 @@ def _shown(key: str, value: object, masked: bool) -> str:
     text = "" if value is None else value if isinstance(value, str) else json.dumps(value)
     if not (masked and text):
         return text
-    return MASK if is_sensitive(key) or key == "fernet_key" else _URL_CREDENTIALS.sub(MASK, text)
+    return redact_text(_URL_CREDENTIALS.sub(MASK, text), key)

@@ -13,6 +13,7 @@ from rayflow.model.errors import NotFoundError
 from rayflow.model.tags import STORED_NAME, STORED_PATH, STORED_PATH_MARK, TAG
 from rayflow.operations.lookups import find_run, missing
 from rayflow.operations.values import Names, whole_text
+from rayflow.operations.values import shown as shown_value
 from rayflow.storage import packs
 from rayflow.storage.files import Storage
 from rayflow.storage.packs import Entry, StoredPath
@@ -25,8 +26,7 @@ _TAR_TYPES = {"file": tarfile.REGTYPE, "folder": tarfile.DIRTYPE, "link": tarfil
 def find_value(conn: Connection, names: Names, key: str) -> str:
     dag_id, run_id, task_id, map_index = names
     row = xcoms.get_entry(conn, find_run(conn, dag_id, run_id).id, task_id, key, map_index)
-    text: str = (row or missing("XCom", key, f"task {task_id!r} at map index {map_index}")).data
-    return text
+    return shown_value(key, (row or missing("XCom", key, f"task {task_id!r} at map index {map_index}")).data)
 
 
 def paths_in(storage: Storage, text: str) -> list[StoredPath]:

@@ -12,6 +12,7 @@ from rayflow.model.states import TaskState
 from rayflow.operations.lookups import missing
 from rayflow.operations.names import check_name
 from rayflow.operations.specs import SpecReader
+from rayflow.operations.stale_edits import version_of
 from rayflow.store import instance_history, signals
 from rayflow.store.database import Connection
 from rayflow.store.named import pools
@@ -75,6 +76,7 @@ def _with_usage(conn: Connection, rows: Sequence[Record]) -> list[rest.Pool]:
         occupied = _whole(running + queued + (deferred if row.include_deferred else 0))
         return rest.Pool(
             **row._asdict(),
+            version=version_of(row),
             occupied_slots=occupied,
             running_slots=_whole(running),
             queued_slots=_whole(queued),

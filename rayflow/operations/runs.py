@@ -16,6 +16,8 @@ from rayflow.model.rows import RunRow
 from rayflow.model.run_ids import checked_run_id, default_run_id
 from rayflow.model.states import RunType
 from rayflow.model.work import RunRequest
+from rayflow.operations import audit, confs
+from rayflow.operations.cipher import Cipher
 from rayflow.operations.lookups import missing_dag
 from rayflow.operations.names import check_text
 from rayflow.operations.planning import plan
@@ -78,17 +80,20 @@ def launch(
     date_by_default: bool = False,
     run_type: RunType | None = RunType.MANUAL,
     ask: AskTimetable | None = None,
+    cipher: Cipher | None = None,
 ) -> RunRow:
     """`trigger`, in its own transaction and for any timetable. The processor runs a custom one, unless `ask` does."""
     try:
         with database.write() as conn:
-            return trigger(conn, request, triggered_by, date_by_default=date_by_default, run_type=run_type)
+            return trigger(
+                conn, request, triggered_by, date_by_default=date_by_default, run_type=run_type, cipher=cipher
+            )
     except UnplannedError as error:
         header, query = error.header, error.query
     (planned,) = (ask or partial(plan, database))(header, query)
     request = msgspec.structs.replace(request, run_after=query.run_after, logical_date=query.logical_date)
     with database.write() as conn:
-        return trigger(conn, request, triggered_by, run_type=run_type, planned=planned)
+        return trigger(conn, request, triggered_by, run_type=run_type, planned=planned, cipher=cipher)
 
 
 def trigger(
@@ -101,6 +106,7 @@ def trigger(
     planned: PlannedRun | None = None,
     code: Code | None = None,
     env: str | None = None,
+    cipher: Cipher | None = None,
 ) -> RunRow:
     """Queue a run by hand. With no `run_type`, it is a manual run that tests the DAG.
 
@@ -128,7 +134,7 @@ def trigger(
         run_type=run_type,
         version_id=version_id,
         snapshot_id=snapshot_id,
-        conf=msgspec.json.encode(request.conf).decode(),
+        conf=confs.to_stored(conn, cipher, spec.header.params, request.conf, request.secrets),
         logical_date=logical_date,
         data_interval_start=start,
         data_interval_end=end,
@@ -143,6 +149,7 @@ def trigger(
         if rival and rival.run_id != run.run_id:
             raise ConflictError(f"The DAG {run.dag_id!r} already has the run {rival.run_id!r} at that logical date")
         raise ConflictError(f"The DAG {run.dag_id!r} already has a run with the id {run.run_id!r}")
+    audit.note(dag_id=run.dag_id, dag_run_id=run.run_id, **({"conf": confs.shown(run.conf)} if request.conf else {}))
     return run
 
 

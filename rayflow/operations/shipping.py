@@ -14,6 +14,7 @@ from rayflow.model.planning import Inquiry
 from rayflow.model.rows import RunRow
 from rayflow.model.work import RunRequest
 from rayflow.operations import runs
+from rayflow.operations.cipher import Cipher
 from rayflow.operations.lookups import missing
 from rayflow.operations.planning import ask_processor
 from rayflow.settings import Settings
@@ -56,6 +57,7 @@ def submit(
     provenance: Provenance,
     request: RunRequest,
     env: str | None,
+    cipher: Cipher,
     *,
     date_by_default: bool,
 ) -> RunRow:
@@ -75,7 +77,7 @@ def submit(
         version_id = _register(conn, spec, SUBMITTED, snapshot_id, provenance, current, is_paused=False)
     code = runs.Code(spec, version_id, snapshot_id)
     by = f"rest_api:{provenance.author}"
-    return runs.trigger(conn, request, by, date_by_default=date_by_default, code=code, env=env)
+    return runs.trigger(conn, request, by, date_by_default=date_by_default, code=code, env=env, cipher=cipher)
 
 
 def deploy(conn: Connection, trial: Trial, snapshot_id: str, provenance: Provenance, *, replace: bool) -> str | None:

@@ -9,11 +9,12 @@ import msgspec
 from msgspec import Meta
 
 from rayflow.model.assets import AssetRef, AssetSpec
+from rayflow.model.envelopes import DataKey
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.sightings import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
 from rayflow.model.states import RunState, RunType
 from rayflow.model.work import ConnectionRecord, InstanceSummary, Metric, RunRequest, RunSummary
-from rayflow.operations import reruns, run_environments, runs
+from rayflow.operations import data_keys, reruns, run_environments, runs
 from rayflow.operations.lookups import find_run, missing
 from rayflow.operations.names import check_name
 from rayflow.operations.scopes import Scope
@@ -46,8 +47,15 @@ class TaskRequests:
     def get_variable(self, key: str) -> str | None:
         return self.vault.get_variable(key)
 
-    def set_variable(self, key: str, value: str, description: str | None) -> None:
-        self.vault.set_variable(key, value, description)
+    def get_variable_with_origin(self, key: str) -> tuple[str, str | None] | None:
+        return self.vault.get_variable_with_origin(key)
+
+    def set_variable(self, key: str, value: str, description: str | None, origin: str | None = None) -> None:
+        self.vault.set_variable(key, value, description, origin)
+
+    def get_data_key(self, name: str | None) -> DataKey:
+        """The key that a value was sealed with or, for None, the one to seal with."""
+        return data_keys.fetch(self.database, self.vault, name)
 
     def delete_variable(self, key: str) -> None:
         self.vault.delete_variable(key)
@@ -76,7 +84,9 @@ class TaskRequests:
     def trigger_run(self, request: RunRequest) -> RunSummary:
         triggered_by = f"operator:{self.attempt_id}"
         try:
-            run = runs.launch(self.database, request, triggered_by, run_type=RunType.OPERATOR_TRIGGERED)
+            run = runs.launch(
+                self.database, request, triggered_by, run_type=RunType.OPERATOR_TRIGGERED, cipher=self.vault
+            )
         except ConflictError:
             if self.is_repeat and request.run_after:
                 with self.database.read() as conn:

@@ -7,8 +7,10 @@ from cryptography.fernet import Fernet
 
 from rayflow.executors.daemons import API_SERVERS, is_held
 from rayflow.model.errors import ConflictError, InvalidError
+from rayflow.operations import data_keys
+from rayflow.operations.cipher import KEY_FILE
 from rayflow.operations.liveness import is_dead
-from rayflow.operations.vault import KEY_FILE, Vault
+from rayflow.operations.vault import Vault
 from rayflow.settings import Settings
 from rayflow.store import copying, heartbeats, lease, secrets
 from rayflow.store.database import Database, existing_database, open_database
@@ -35,6 +37,10 @@ def rotate_fernet_key(settings: Settings) -> int:
     vault = Vault(database, settings)
     with database.write() as conn:
         count = secrets.rewrite_encrypted(conn, lambda text: vault.encrypt(vault.decrypt(text)))
+        if secrets.data_key(
+            conn, None
+        ):  # Whoever has the old key and a backup must not open what is sealed from now on.
+            data_keys.add(conn, vault)
     if is_own:
         _write_keys(settings, file.read_text().partition(",")[0])
     return count

@@ -4,15 +4,21 @@ import json
 from datetime import UTC, datetime
 from typing import Any
 
+from rayflow.model import envelopes
 from rayflow.model.dag import SKIPPED_KEY
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError
+from rayflow.model.masking import Masker, Redactor
+from rayflow.model.masking.restoring import UncertainMaskError, has_mask, refuse_masks
 from rayflow.model.rows import ValueRow
 from rayflow.model.tags import STORED_NAME, TAG, escaped, unescaped
+from rayflow.operations import data_keys
+from rayflow.operations.cipher import Cipher
 from rayflow.operations.edits import Edit
 from rayflow.operations.lookups import find_instance, missing
 from rayflow.operations.names import check_name
 from rayflow.operations.scopes import Chooser, Scope
 from rayflow.storage.files import Storage
+from rayflow.storage.sealed_values import MaskedStorage
 from rayflow.store import xcoms
 from rayflow.store.database import Connection
 
@@ -20,9 +26,14 @@ from rayflow.store.database import Connection
 Names = tuple[str, str, str, int]
 
 
-def as_json(storage: Storage, text: str) -> str:
-    """With JSON that was too long for the database fetched. What only Python can read stays tagged."""
-    text = whole_text(storage, text)
+def shown(key: str | None, stored: str) -> str:
+    """What anyone may see. Whatever an earlier Rayflow stored is masked only now."""
+    return Redactor().json(envelopes.shown(stored), key)
+
+
+def as_json(storage: MaskedStorage, key: str, stored: str) -> str:
+    """As it is shown, with JSON that was too long for the database fetched. What only Python can read stays tagged."""
+    text = shown(key, whole_text(storage, envelopes.shown(stored)))
     return json.dumps(json.loads(text, object_hook=unescaped)) if f'"{TAG}":"dict"' in text else text
 
 
@@ -35,10 +46,29 @@ def whole_text(storage: Storage, text: str) -> str:
     return text
 
 
-def put(conn: Connection, names: Names, key: str, value: Any, *, is_new: bool) -> None:
+def put(conn: Connection, cipher: Cipher, names: Names, key: str, value: Any, *, is_new: bool) -> None:
+    """A mask stands for the secret that is stored, while all else stays as it was shown."""
     run, text = _open(conn, names, key, is_new=is_new), json.dumps(escaped(value), separators=(",", ":"))
+    if has_mask(value):
+        old = xcoms.get_entry(conn, run, names[2], key, names[3])
+        if old and (envelopes.is_sealed(old.data) or shown(key, old.data) != envelopes.shown(old.data)):
+            # With anything else beside it, a secret could be sent to whoever edited the value.
+            if json.loads(shown(key, old.data)) != json.loads(text):
+                raise UncertainMaskError("The value")
+            return
+        refuse_masks("The value", value, key)
+    stored = posted(conn, cipher, text, key, f"the XCom {key!a:.100} that was posted through the API")
     length = len(value) if isinstance(value, list | dict) else None
-    xcoms.put(conn, ValueRow(run, names[2], key, names[3], text, length, datetime.now(UTC)))
+    xcoms.put(conn, ValueRow(run, names[2], key, names[3], stored, length, datetime.now(UTC)))
+
+
+def posted(conn: Connection, cipher: Cipher, text: str, name: str | None, origin: str) -> str:
+    """The text to store for JSON from a person, which tasks must trust no more than a conf."""
+    redactor = Redactor()
+    masked = redactor.json(text, name)
+    if redactor.found:  # What one name gives away may be under another too.
+        masked = Redactor(Masker(redactor.found)).json(text, name)
+    return data_keys.keyring(conn, cipher).enclose(text, masked, redactor.found, origin)
 
 
 def delete(conn: Connection, names: Names, key: str) -> None:

@@ -1,44 +1,50 @@
 """Variables and connections, whose secret parts are encrypted with a key that is not in the database."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
-from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 from msgspec.structs import asdict, replace
 
 from rayflow.model import rest
-from rayflow.model.errors import ConflictError, InvalidError
-from rayflow.model.masking import MASK
+from rayflow.model.errors import ConflictError
+from rayflow.model.masking import MASK, redact_text
+from rayflow.model.masking.restoring import refuse_masks, restore
 from rayflow.model.work import ConnectionRecord
-from rayflow.operations.generated import kept_secret
+from rayflow.operations.cipher import Cipher
 from rayflow.operations.lookups import missing
 from rayflow.operations.names import check_name, check_text
-from rayflow.operations.redaction import redact, restore
+from rayflow.operations.stale_edits import require_version, version_of
 from rayflow.settings import Settings
 from rayflow.store.database import Connection, Database
 from rayflow.store.named import NamedRows, connections, variables
 from rayflow.store.paging import Record, Selection
 
-KEY_FILE = "fernet-key"
 # The columns of either table that are encrypted.
 SECRET_COLUMNS = ("value", "password", "extra")
+# These are shown masked, since any of them can be a URL with a password.
+MASKED_COLUMNS = (*SECRET_COLUMNS, "host", "schema", "login")
 
 
-class Vault:
+class Vault(Cipher):
     """The `get_` methods are for DAG code and give secrets in the clear. Whatever returns a reply masks them."""
 
     def __init__(self, database: Database, settings: Settings) -> None:
+        super().__init__(settings)
         self._database = database
-        self._settings = settings
 
     def get_variable(self, key: str) -> str | None:
         row = self._find(variables, "variable", key)
         return None if row is None else self.decrypt(row.value)
 
-    def set_variable(self, key: str, value: str, description: str | None) -> None:
+    def get_variable_with_origin(self, key: str) -> tuple[str, str | None] | None:
+        row = self._find(variables, "variable", key)
+        return None if row is None else (self.decrypt(row.value), row.origin)
+
+    def set_variable(self, key: str, value: str, description: str | None, origin: str | None = None) -> None:
         check_name("A variable's key", key)
-        row = {"key": key, "value": value} | ({} if description is None else {"description": description})
+        row = {"key": key, "value": value, "origin": origin} | (
+            {} if description is None else {"description": description}
+        )
         with self._database.write() as conn:
             variables.put(conn, self._sealed(row))
 
@@ -49,8 +55,8 @@ class Vault:
         self._add(variables, "variable", key, {"key": key, "value": value, "description": description})
         return self.show_variable(key)
 
-    def edit_variable(self, key: str, changes: Mapping[str, Any]) -> rest.Variable:
-        self._edit(variables, "variable", key, changes)
+    def edit_variable(self, key: str, changes: Mapping[str, Any], version: str | None = None) -> rest.Variable:
+        self._edit(variables, "variable", key, changes, version)
         return self.show_variable(key)
 
     def show_variable(self, key: str) -> rest.Variable:
@@ -74,8 +80,8 @@ class Vault:
         self._add(connections, "connection", record.conn_id, asdict(record))
         return self.show_connection(record.conn_id)
 
-    def edit_connection(self, conn_id: str, changes: Mapping[str, Any]) -> rest.Connection:
-        self._edit(connections, "connection", conn_id, changes)
+    def edit_connection(self, conn_id: str, changes: Mapping[str, Any], version: str | None = None) -> rest.Connection:
+        self._edit(connections, "connection", conn_id, changes, version)
         return self.show_connection(conn_id)
 
     def show_connection(self, conn_id: str) -> rest.Connection:
@@ -98,40 +104,58 @@ class Vault:
 
     def _add(self, table: NamedRows, kind: str, name: str, row: Mapping[str, Any]) -> None:
         check_name(f"A {kind}'s name", name)
+        self._restored(name, row, {})
         with self._database.write() as conn:
             if not table.add(conn, self._sealed(row)):
                 raise ConflictError(f"The {kind} {name!r} already exists")
 
-    def _edit(self, table: NamedRows, kind: str, name: str, changes: Mapping[str, Any]) -> None:
+    def _edit(self, table: NamedRows, kind: str, name: str, changes: Mapping[str, Any], version: str | None) -> None:
         with self._database.write() as conn:
-            if table.get(conn, name, lock=True) is None:
-                missing(kind, name)
+            require_version(f"The {kind} {name!r}", table.get(conn, name, lock=True) or missing(kind, name), version)
             self.put(conn, table, name, changes)
 
     def put(self, conn: Connection, table: NamedRows, name: str, changes: Mapping[str, Any]) -> None:
         """Add or change a row. A mask stands for the secret that is stored."""
         stored = row._asdict() if (row := table.get(conn, name)) else {table.key: name}
-        restored = {
-            column: restore(name if column == "value" else column, text, self.decrypt(stored[column]))
-            for column, text in changes.items()
-            if column in SECRET_COLUMNS and text and MASK in text and stored.get(column)
-        }
-        table.put(conn, stored | self._sealed({**changes, **restored}))
+        restored = self._restored(name, changes, stored)
+        # A value that an editor has written is as trusted as they are.
+        is_rewritten = (
+            stored.get("origin") and "value" in restored and restored["value"] != self._readable(stored["value"])
+        )
+        table.put(conn, stored | self._sealed(restored) | ({"origin": None} if is_rewritten else {}))
+
+    def _restored(self, name: str, changes: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+        restored = dict(changes)
+        for column, text in changes.items():
+            if column in MASKED_COLUMNS and text and MASK in text:
+                place, called = f"The {column} of {name!r}", name if column == "value" else column
+                if old := stored.get(column):
+                    whole = self.decrypt(old) if column in SECRET_COLUMNS else old
+                    restored[column] = restore(place, text, whole, name=called)
+                else:
+                    refuse_masks(place, text, called)
+        return restored
 
     def _shown_variable(self, row: Record) -> rest.Variable:
-        value = self._redacted(row.key, row.value)
-        return rest.Variable(key=row.key, value=value, description=row.description, is_encrypted=True)
+        value, version = self._redacted(row.key, row.value), version_of(row)
+        return rest.Variable(key=row.key, value=value, description=row.description, is_encrypted=True, version=version)
 
     def _shown_connection(self, row: Record) -> rest.Connection:
         fields = row._asdict()
-        fields.update(password=row.password and MASK, extra=row.extra and self._redacted("extra", row.extra))
-        return rest.Connection(connection_id=fields.pop("conn_id"), **fields)
+        for column in fields.keys() & MASKED_COLUMNS:
+            if text := fields[column]:
+                fields[column] = self._redacted(column, text) if column in SECRET_COLUMNS else redact_text(text)
+        return rest.Connection(connection_id=fields.pop("conn_id"), version=version_of(row), **fields)
 
     def _redacted(self, name: str, encrypted: str) -> str:
+        """After the key is lost, people must still be able to see and replace what was there."""
+        return MASK if (text := self._readable(encrypted)) is None else redact_text(text, name)
+
+    def _readable(self, encrypted: str) -> str | None:
         try:
-            return redact(name, self.decrypt(encrypted))
-        except ConflictError:  # After the key is lost, people must still be able to see and replace what was there.
-            return MASK
+            return self.decrypt(encrypted)
+        except ConflictError:
+            return None
 
     def _sealed(self, row: Mapping[str, Any]) -> dict[str, Any]:
         sealed = dict(row)
@@ -141,25 +165,3 @@ class Vault:
             elif isinstance(text, str):
                 check_text(f"The {column}", text)
         return sealed
-
-    def encrypt(self, text: str) -> str:
-        return self._cipher.encrypt(text.encode()).decode()
-
-    def decrypt(self, encrypted: str) -> str:
-        try:
-            return self._cipher.decrypt(encrypted).decode()
-        except InvalidToken:
-            raise ConflictError(
-                "This secret was encrypted with another key. Every component needs the same [core] fernet_key, "
-                f"or the same {KEY_FILE} file in its home."
-            ) from None
-
-    @cached_property
-    def _cipher(self) -> MultiFernet:
-        """Of several keys, the first encrypts and any decrypts."""
-        file = self._settings.home / KEY_FILE
-        keys = self._settings.core.fernet_key or kept_secret(file, lambda: Fernet.generate_key().decode())
-        try:
-            return MultiFernet([Fernet(key.strip()) for key in keys.split(",")])
-        except ValueError:
-            raise InvalidError(f"[core] fernet_key, or else {file}, must be 32 bytes in URL-safe base64") from None

@@ -18,7 +18,7 @@ from rayflow.sdk.context import Context, context_to_airflow_vars, running
 from rayflow.sdk.exceptions import AirflowException
 from rayflow.sdk.operator import BaseOperator
 from rayflow.sdk.templating import Renderer, as_template, has_markers, strings_in
-from rayflow.sdk.trigger_input import TriggerText, trigger_texts
+from rayflow.sdk.trigger_input import TriggerText
 from rayflow.sdk.xcom_arg import literal
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class BashOperator(BaseOperator):
         renderer = Renderer(self, context, template_ext=endings)
         self._is_script = isinstance(command, str) and command.endswith(endings)
         self._command_pieces = renderer.render_command(command)
-        self._trigger_texts = list(trigger_texts(running[-1])) if running else []
+        self._trigger_texts = list(running[-1].dag_run.trigger_input.texts()) if running else []
         return "".join(piece for piece, _ in self._command_pieces)
 
     def _script_endings(self) -> tuple[str, ...]:
@@ -107,7 +107,7 @@ class BashOperator(BaseOperator):
             refuse_injection(self.bash_command, by_author, self._trigger_texts)
 
     def _refuse_built(self, context: Context, constants: Iterable[str]) -> None:
-        if texts := list(trigger_texts(context)):
+        if texts := list(context.dag_run.trigger_input.texts()):
             refuse_injection(self.bash_command, find_authored(self.bash_command, constants, texts), texts)
 
     def _run_bash(self, context: Context) -> Any:
@@ -164,7 +164,7 @@ class DecoratedBash(DecoratedOperator, BashOperator):
         """When data that looks like a template may be in the command, only the author's own tags are rendered."""
         run = context.dag_run
         pulled = [text for texts in context.ti.pulled for text in texts.values()]
-        given = [*strings_in([arguments, json.loads(run.info.conf)]), run.run_id]
+        given = [*strings_in([arguments, json.loads(run.conf_text)]), run.run_id]
         if not (any("{" in text for text in given) or any(map(has_markers, pulled))):
             return command
         own_tags = {tag for text in written for tag in JINJA_TAG.findall(text)}

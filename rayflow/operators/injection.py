@@ -1,12 +1,16 @@
 """Whoever may trigger a run may not thereby run commands.
 
 The check is on the finished command, so no filter, macro or Python code can hide a value from it. A character is
-refused when Bash would act on it, the author did not write it, and the trigger's text can account for it.
+refused when Bash would act on it, the author did not write it, and the trigger's text can account for it. A value
+counts as the trigger's text if the task that made it had read any, whatever that task did with it.
 """
 
+import base64
+import html
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from types import CodeType
 from typing import Any
 
@@ -17,6 +21,11 @@ from rayflow.sdk.trigger_input import TriggerText
 JINJA_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}|\{#.*?#\}", re.DOTALL)
 # Native rendering, JSON or URL decoding can turn these into any character.
 _ENCODED = re.compile(r"\\[xuUNn0-7]|%(?:0[aA]|2[2-9]|3[bBcCeE]|5[cC]|60|7[cC])")
+_DECODERS: tuple[Callable[[Any], bytes], ...] = (
+    base64.urlsafe_b64decode,
+    bytes.fromhex,
+    lambda text: html.unescape(text).encode(),
+)
 _WORD = re.compile(r"""[^\s;&|<>()'"]*""")
 
 
@@ -29,26 +38,27 @@ def refuse_injection(command: str, by_author: Sequence[bool], texts: Sequence[Tr
         if by_author[at] or (word and not any(by_author[word.start : word.stop])):
             continue
         for given in texts:
-            if _accounts_for(given, command, at):
+            if _accounts_for(given.text, command[at]):
                 raise _refusal(given, f"would put the shell syntax {command[at]!r} into the Bash command")
     for at in syntax.command_names:
         if at < len(command) and not by_author[at]:
             end = next((index for index in range(at, len(command)) if by_author[index]), len(command))
-            name, piece = _WORD.match(command, at, end)[0].lower(), command[at:end].strip().lower()  # type: ignore[index]
+            name = _WORD.match(command, at, end)[0].lower()  # type: ignore[index]
             for given in texts:
-                if name in given.text.lower().split() if given.was_read else piece == given.text.strip().lower():
+                if name and any(one is None or name in one.lower().split() for one in _readings(given.text)):
                     raise _refusal(given, "would choose the program that the Bash command runs")
 
 
-def _accounts_for(given: TriggerText, command: str, at: int) -> bool:
-    if given.was_read:
-        return command[at] in given.text or bool(_ENCODED.search(given.text))
-    # It can only have come through another task's value, so it has to be recognised by what surrounds it.
-    text = given.text.lower()
-    nearby = (command[at : at + 4], command[max(0, at - 3) : at + 1])
-    if any(len(part) == 4 and part.lower() in text for part in nearby):
-        return True
-    return command[at] in text and text.strip() in command[max(0, at - len(text)) : at + len(text)].lower()
+def _accounts_for(text: str | None, character: str) -> bool:
+    return any(one is None or character in one or _ENCODED.search(one) for one in _readings(text))
+
+
+def _readings(text: str | None) -> Iterator[str | None]:
+    """The text, and what the template or the function that builds the command may have decoded it to."""
+    yield text
+    for decode in _DECODERS if text else ():
+        with suppress(ValueError):
+            yield decode(text).decode()
 
 
 def _refusal(given: TriggerText, problem: str) -> AirflowFailException:
@@ -77,7 +87,8 @@ def constants_of(function: Any) -> Iterator[str]:
 
 def find_authored(command: str, constants: Iterable[str], texts: Sequence[TriggerText]) -> list[bool]:
     """For a command that Python code built: which of its characters are within one of that code's constants."""
-    exposed = [given.text.lower() for given in texts if not _only_quoted(given.text, command)]
+    known = [given.text for given in texts if given.text is not None]
+    exposed = [text.lower() for text in known if not _only_quoted(text, command)]
     by_author = [False] * len(command)
     for constant in set(constants):
         for piece in filter(None, re.split(rf"{JINJA_TAG.pattern}|\{{\w*\}}|%s", constant, flags=re.DOTALL)):
@@ -85,9 +96,9 @@ def find_authored(command: str, constants: Iterable[str], texts: Sequence[Trigge
             if not any(piece.strip().lower() in text for text in exposed):
                 for match in re.finditer(re.escape(piece), command):
                     by_author[match.start() : match.end()] = [True] * len(piece)
-    for given in texts:
-        for match in re.finditer(re.escape(quoted := shlex.quote(given.text)), command):
-            if quoted != given.text and _only_quoted(given.text, command):
+    for text in known:
+        for match in re.finditer(re.escape(quoted := shlex.quote(text)), command):
+            if quoted != text and _only_quoted(text, command):
                 by_author[match.start() : match.end()] = [False] * len(quoted)
     return by_author
 

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from rayflow.model.errors import ConflictError, NotFoundError
+from rayflow.model.masking import Redactor
 from rayflow.model.states import RunState
 from rayflow.model.work import RunRequest
 from rayflow.operators.other_dags import DagStateTrigger, pauses
@@ -21,7 +22,7 @@ from rayflow.sdk.exceptions import (
 )
 from rayflow.sdk.operator import BaseOperator
 from rayflow.sdk.params import NOTSET
-from rayflow.sdk.runtime import TaskRuntime
+from rayflow.sdk.runtime import TaskRuntime, task_runtime
 from rayflow.sdk.sensors import deferrable_unless_said
 
 
@@ -112,7 +113,11 @@ class TriggerDagRunOperator(BaseOperator):
             for date in (logical_date, self.run_after)
         ]
         run_id = str(self.trigger_run_id) if self.trigger_run_id else None
-        return RunRequest(self.trigger_dag_id, run_id, dates[0] or None, dates[1] or None, conf=conf, note=self.note)
+        (redactor := Redactor(task_runtime().storage.masker())).value(conf)
+        logical_date, run_after, secrets = dates[0] or None, dates[1] or None, tuple(redactor.found)
+        return RunRequest(
+            self.trigger_dag_id, run_id, logical_date, run_after, conf=conf, note=self.note, secrets=secrets
+        )
 
     def _wait(self, runtime: TaskRuntime, run_id: str) -> None:
         for pause in pauses(self.poke_interval):

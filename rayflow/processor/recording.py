@@ -1,15 +1,18 @@
 """Turning the result of a parse into DAGs, versions and import errors."""
 
 from collections.abc import Callable, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
 from rayflow.model.bundles import DAG_FOLDER, SUBMITTED, file_key, split_key
 from rayflow.model.dag import DagSpec
+from rayflow.operations import watcher_arguments
+from rayflow.operations.cipher import Cipher
 from rayflow.operations.shipping import add_latest_version, digest_of
 from rayflow.processor.parses import Result
+from rayflow.settings import settings
 from rayflow.store import calendar, dags, versions
 from rayflow.store.dags import Registration
 from rayflow.store.database import Connection
@@ -29,6 +32,7 @@ class Recorder:
     # Files that fail to load. They keep their DAG ids, so that a typo cannot hand a DAG's history to a duplicate.
     broken: Container[str]
     bundle: str = DAG_FOLDER
+    cipher: Cipher = field(default_factory=lambda: Cipher(settings()))
 
     def record(self, file: str, result: Result, *, same_inputs: bool) -> bool:
         """Return whether one of the file's DAG ids belongs to another file."""
@@ -44,7 +48,9 @@ class Recorder:
                 )
             else:
                 blur = _without_dates if result.looked_outside else _without_dates_or_texts
-                self._register(file, spec, current, blur if same_inputs else None)
+                self._register(
+                    file, watcher_arguments.sealed(self.conn, self.cipher, spec), current, blur if same_inputs else None
+                )
                 if forecast := result.forecasts.get(dag_id):
                     calendar.save_forecast(self.conn, dag_id, forecast)
                 accepted.append(dag_id)

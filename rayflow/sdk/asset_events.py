@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from msgspec.structs import asdict, replace
 
 from rayflow.model import assets as model
+from rayflow.model.envelopes import shown
 from rayflow.model.sightings import EventFilter, SeenEvent
 from rayflow.model.states import RunType
 from rayflow.sdk import timezone
 from rayflow.sdk.assets import Asset, AssetAlias, AssetRef, Single, extra_as_json, from_spec, singles, specs_of
+from rayflow.sdk.custody import current_custody
 from rayflow.sdk.runtime import TaskRuntime
 
 if TYPE_CHECKING:
@@ -38,7 +40,7 @@ class Metadata:
 
 class AssetEvent:
     def __init__(self, seen: SeenEvent) -> None:
-        self.id, self.extra = seen.id, json.loads(seen.extra)
+        self.id, self._stored_extra = seen.id, seen.extra
         self.asset = self.dataset = from_spec(seen.asset)
         self.uri = self.asset.uri
         self.timestamp = timezone.coerce_datetime(seen.at)
@@ -51,6 +53,16 @@ class AssetEvent:
             fields = asdict(seen.source_run).items()
             run = {name: timezone.coerce_datetime(one) if isinstance(one, datetime) else one for name, one in fields}
             self.source_dag_run = SimpleNamespace(dag_id=seen.source.dag_id, execution_date=run["logical_date"], **run)
+
+    @cached_property
+    def extra(self) -> Any:
+        """Opened only now, since it may be trigger input, which counts against a task that reads it."""
+        custody = current_custody()
+        return json.loads(custody.receive(self._stored_extra) if custody else shown(self._stored_extra))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Whoever unpickles it may be in no attempt."""
+        return vars(self) | {"extra": self.extra}
 
     def __repr__(self) -> str:
         return f"AssetEvent({self.asset.name!r}, extra={self.extra!r}, timestamp={self.timestamp.isoformat()})"

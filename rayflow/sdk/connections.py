@@ -14,7 +14,7 @@ from rayflow.sdk.logs import LoggingMixin
 from rayflow.sdk.params import NOTSET
 from rayflow.sdk.providers import ProvidersManager, import_string
 from rayflow.sdk.runtime import current_runtime
-from rayflow.sdk.secrets import mask_secret, mask_stored
+from rayflow.sdk.secrets import mask_secret
 from rayflow.sdk.variables import Accessor, from_environment
 
 # The query parameter that carries an extra which is not a flat dict of strings.
@@ -53,7 +53,7 @@ class Connection(LoggingMixin):
         if self.conn_type:
             self.conn_type = "postgres" if self.conn_type == "postgresql" else self.conn_type.replace("-", "_")
         mask_secret(self.password)
-        mask_stored("extra", self.extra or "")
+        mask_secret({"extra": self.extra, "host": self.host, "schema": self.schema, "login": self.login})
 
     def __repr__(self) -> str:
         return self.conn_id

@@ -34,6 +34,7 @@ class Context(MutableMapping[str, Any]):
 
     def __init__(self, dag_run: DagRun, ti: TaskInstance) -> None:
         self.dag_run, self.ti = dag_run, ti
+        dag_run.trigger_input.task = ti.task
         self.verbatim: dict[int, str] = {}
         self._rendered: dict[str, Any] = {}
         self._values: dict[str, Any] = {}
@@ -115,7 +116,7 @@ def _params(context: Context) -> dict[str, Any]:
     run, task = context.dag_run, context.ti.task
     params = vars(task).get("params") or {**run.dag.params.declared, **task._own_params}
     # Not through the watched `conf`, since passing a key on is not yet reading it.
-    return run.watched(ParamsDict(params).overridden_by(dict.items(run.conf)))
+    return run.trigger_input.watched(ParamsDict(params).overridden_by(dict.items(run.conf)))
 
 
 def _expanded_count(context: Context) -> int | None:

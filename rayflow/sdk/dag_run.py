@@ -7,12 +7,15 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from rayflow.model.dag import UNMAPPED
+from rayflow.model.masking import may_hold_secrets
 from rayflow.model.states import RunState, RunType
 from rayflow.model.work import InstanceSummary, Order, RunInfo, RunSummary
 from rayflow.sdk import timezone
+from rayflow.sdk.custody import Custody
 from rayflow.sdk.runtime import TaskRuntime
+from rayflow.sdk.secrets import mask_secret
 from rayflow.sdk.task_instance import TaskInstance
-from rayflow.sdk.trigger_input import WatchedDict
+from rayflow.sdk.trigger_input import TriggerInput
 from rayflow.sdk.unsupported import without_database
 
 if TYPE_CHECKING:
@@ -27,8 +30,8 @@ def _moment(value: datetime | None) -> Any:
 class Run:
     """What can be asked of any run of the DAG."""
 
-    def __init__(self, dag: "DAG", info: RunInfo | RunSummary, runtime: TaskRuntime) -> None:
-        self.dag, self.info, self.runtime = dag, info, runtime
+    def __init__(self, dag: "DAG", info: RunInfo | RunSummary, runtime: TaskRuntime, custody: Custody) -> None:
+        self.dag, self.info, self.runtime, self.custody = dag, info, runtime, custody
         self.dag_id: str = dag.dag_id
         self.run_id: str = info.run_id
         self.state = RunState.RUNNING
@@ -66,7 +69,7 @@ class Run:
     def get_previous_dagrun(self, state: str | None = None) -> "Run | None":
         if (summary := self.runtime.previous_run(self.dag_id, self.run_id, state)) is None:
             return None
-        run = Run(self.dag, summary, self.runtime)
+        run = Run(self.dag, summary, self.runtime, self.custody)
         run.state, run.end_date = RunState(summary.state), _moment(summary.end_date)
         return run
 
@@ -81,15 +84,21 @@ class DagRun(Run):
     """The run that the attempt belongs to."""
 
     info: RunInfo
-    # When set, the keys of `conf` and `params` that get read are noted in it.
-    keys_read: set[str] | None = None
+
+    def __init__(self, dag: "DAG", info: RunInfo, runtime: TaskRuntime) -> None:
+        self.trigger_input = TriggerInput(self)
+        super().__init__(dag, info, runtime, Custody(runtime, self.trigger_input))
+
+    @cached_property
+    def conf_text(self) -> str:
+        text = self.custody.receive(self.info.conf)
+        if text is self.info.conf and may_hold_secrets(text):  # A test's, or one from before confs were sealed.
+            mask_secret(json.loads(text))
+        return text
 
     @cached_property
     def conf(self) -> dict[str, Any]:
-        return self.watched(json.loads(self.info.conf))
-
-    def watched(self, values: dict[str, Any]) -> dict[str, Any]:
-        return values if self.keys_read is None else WatchedDict(values, self.keys_read)
+        return self.trigger_input.watched(json.loads(self.conf_text))
 
     @property
     def nominal_date(self) -> datetime | None:

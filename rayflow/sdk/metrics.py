@@ -27,5 +27,10 @@ def log_metric(name: str, value: SupportsFloat, step: SupportsIndex | None = Non
     if running:
         at = NEXT_STEP if step is None else operator.index(step)
         running[-1].dag_run.runtime.log_metric(
-            Metric(name, at, number if math.isfinite(number) else None, datetime.now(UTC))
+            Metric(
+                running[-1].dag_run.custody.shown_name(name),
+                at,
+                number if math.isfinite(number) else None,
+                datetime.now(UTC),
+            )
         )

@@ -55,7 +55,7 @@ class Task(TaskOptions, Linkable):
     is_setup = False
     is_teardown = False
     on_failure_fail_dagrun = False
-    # Such a task's context notes what it reads of the run's conf, for `refuse_injection`.
+    # In a DAG with such a task, each attempt notes which keys it reads of the run's conf, for `refuse_injection`.
     runs_shell = False
 
     _resource_request = NOTHING

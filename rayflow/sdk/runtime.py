@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, cast
 from rayflow.model.assets import AssetRef, AssetSpec
 from rayflow.model.sightings import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
 from rayflow.model.work import ConnectionRecord, InstanceSummary, Metric, Pushed, RunRequest, RunSummary
-from rayflow.storage.files import Storage
+from rayflow.storage.sealed_values import SealingStorage
 
 
 class WorkingFolder(NamedTuple):
@@ -47,9 +47,14 @@ class Runtime(Protocol):
 class TaskRuntime(Runtime, Protocol):
     """What is available during an attempt. Requests that cannot be met raise a `RayflowError`."""
 
-    storage: Storage
+    storage: SealingStorage
     # What the run was given as `env=`. The process has these variables too.
     run_environment: Mapping[str, str]
+
+    def get_variable_with_origin(self, key: str) -> tuple[str, str | None] | None:
+        """With the trigger input that the task which set it had read, if any."""
+
+    def set_variable(self, key: str, value: str, description: str | None, origin: str | None = None) -> None: ...
 
     def working_folder(self) -> WorkingFolder: ...
 

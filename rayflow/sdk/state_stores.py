@@ -26,11 +26,13 @@ class StateStore:
 
     def get(self, key: str, default: Any = None) -> Any:
         text = self._runtime.get_state(self._owner, key)
-        return default if text is None else json.loads(text)
+        return default if text is None else json.loads(self._context.dag_run.custody.receive(text))
 
     def set(self, key: str, value: Any, *, retention: timedelta | None = None) -> None:
         expires_at = None if retention is None or retention == NEVER_EXPIRE else datetime.now(UTC) + retention
-        self._runtime.set_state(self._owner, key, json.dumps(value), expires_at)
+        self._runtime.set_state(
+            self._owner, key, self._context.dag_run.custody.hand_on(json.dumps(value), key), expires_at
+        )
 
     def delete(self, key: str) -> None:
         self._runtime.delete_state(self._owner, key)

@@ -12,10 +12,12 @@ from rayflow.model.dag import RETURN_KEY, UNMAPPED
 from rayflow.model.sightings import RunFilter
 from rayflow.model.states import TaskState
 from rayflow.model.work import Order, Pushed
+from rayflow.sdk.custody import Received, current_custody
 from rayflow.sdk.exceptions import DagRunNotFound, UnsupportedFeature
 from rayflow.sdk.logs import LoggingMixin
 from rayflow.sdk.params import NOTSET
 from rayflow.sdk.runtime import task_runtime
+from rayflow.sdk.trigger_input import unwatched
 from rayflow.sdk.unsupported import NO_DATABASE, without_database
 from rayflow.sdk.values import decode, encode
 from rayflow.settings import settings
@@ -28,6 +30,8 @@ MAPPABLE = (list, tuple, dict, set, frozenset)
 
 
 def to_pushed(key: str, value: Any) -> Pushed:
+    if (custody := current_custody()) and custody.trigger_input.has_lent_watched:
+        value = unwatched(value)
     return Pushed(key, encode(value), len(value) if isinstance(value, MAPPABLE) else None)
 
 
@@ -179,7 +183,7 @@ class TaskInstance(LoggingMixin):
         return self.try_number <= self.max_tries
 
     def xcom_push(self, key: str, value: Any) -> None:
-        self.dag_run.runtime.push(pushed := to_pushed(key, value))
+        self.dag_run.runtime.push(self.dag_run.custody.hand_on_value(pushed := to_pushed(key, value)))
         self.pushed[key] = pushed
 
     def xcom_pull(
@@ -242,5 +246,8 @@ class TaskInstance(LoggingMixin):
             texts = runtime.pull_prior(dag_id, run_id, task_id, key)
         else:
             texts = runtime.pull(dag_id, run_id, task_id, key, map_index)
+            if not texts and (masked_key := self.dag_run.custody.shown_name(key)) is not key:
+                texts = runtime.pull(dag_id, run_id, task_id, masked_key, map_index)
         self.pulled.append(texts)
+        texts = Received(texts, self.dag_run.custody)
         return dict(sorted({**texts, self.map_index: own.data}.items())) if own and map_index is None else texts

@@ -1,43 +1,107 @@
-"""Text that came from whoever triggered the run, and which of it an attempt has read."""
+"""Text that came from whoever triggered the run, and which of it an attempt has read, itself or through other tasks."""
 
 import json
 from collections.abc import Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rayflow.model.tags import STORED_PATH, TAG
 from rayflow.sdk.templating import strings_in
+from rayflow.sdk.values import inlined
 
 if TYPE_CHECKING:
-    from rayflow.sdk.context import Context
+    from rayflow.sdk.dag_run import DagRun
+    from rayflow.sdk.node import Task
+    from rayflow.sdk.params import Param
+
+# What text these hold cannot be told from their JSON.
+OPAQUE_KINDS = ("bytes", "pickle", "stored", STORED_PATH)
 
 
 class TriggerText(NamedTuple):
     name: str
-    text: str
-    # False when it can have reached the attempt only inside another task's value.
-    was_read: bool
+    # None when it could be any.
+    text: str | None
 
 
-def trigger_texts(context: "Context") -> Iterator[TriggerText]:
-    run, ti = context.dag_run, context.ti
-    declared = run.dag.params.declared | dict(ti.task._own_params)
-    if run.external_trigger:
-        yield TriggerText("run_id", run.run_id, True)
-    for key, value in json.loads(run.info.conf).items():
-        # A trigger form sends every param, also those that were left as the author wrote them.
-        if key in declared and declared[key].foresees(value):
-            continue
-        was_read = run.keys_read is None or key in run.keys_read
-        if was_read or ti.pulled:
-            for text in strings_in(value if key in declared else [key, value]):
-                yield TriggerText(f"conf[{key!r}]", text, was_read)
+class TriggerInput:
+    """One attempt's."""
+
+    task: "Task | None" = None
+
+    def __init__(self, run: "DagRun") -> None:
+        self._run = run
+        self.keys_read: set[str] = set()
+        # The JSON of each untrusted value that it was given, with the input that this was made from.
+        self.received: dict[str, str] = {}
+        self.has_lent_watched = False
+
+    def declared(self) -> dict[str, "Param"]:
+        return self._run.dag.params.declared | dict(self.task._own_params if self.task else {})
+
+    def watched(self, values: dict[str, Any]) -> dict[str, Any]:
+        """`conf` or `params`, for the task. Only a DAG that runs commands has a use for knowing which keys are read."""
+        if not self._given:
+            return values
+        if not any(task.runs_shell for task in self._run.dag.task_dict.values()):
+            self.keys_read.update(self._given)
+            return values
+        self.has_lent_watched = True
+        return WatchedDict(values, self.keys_read)
+
+    def note_answer(self, answer: str) -> None:
+        """A person's choice is among the author's options, but what they type into a field is their own."""
+        fields = json.loads(answer).get("params_input")
+        if isinstance(fields, dict) and any(strings_in(list(fields.values()))):
+            self.received[json.dumps(list(fields.values()))] = "a field of an answer"
+
+    def origin(self) -> str | None:
+        """What makes all that the attempt produces untrusted, whatever it has done to it."""
+        for key in sorted(self.keys_read) if self.keys_read else ():
+            # A lone number or flag carries no text.
+            if isinstance(self._given.get(key), str | list | dict) or (key in self._given and not key.isidentifier()):
+                return f"conf[{key!a:.100}]"
+        return next(iter(self.received.values()), None)
+
+    def texts(self) -> Iterator[TriggerText]:
+        if self._run.external_trigger:
+            yield TriggerText("run_id", self._run.run_id)
+        declared = self.declared()
+        for key, value in self._given.items() if self.keys_read else ():
+            if key in self.keys_read:
+                for text in strings_in(value if key in declared else [key, value]):
+                    yield TriggerText(f"conf[{key!r}]", text)
+        for whole, origin in list(self.received.items()):
+            value = json.loads(inlined(whole, self._run.runtime.storage), object_hook=_untagged)
+            yield from (TriggerText(f"a value made from {origin}", text) for text in _texts_in(value))
+
+    @cached_property
+    def _given(self) -> dict[str, Any]:
+        """A trigger form sends every param, also those that were left as the author wrote them."""
+        declared, conf = self.declared(), json.loads(self._run.conf_text)
+        return {key: value for key, value in conf.items() if not (key in declared and declared[key].foresees(value))}
+
+
+def _untagged(flat: dict[str, Any]) -> Any:
+    if TAG not in flat:
+        return flat
+    return ... if flat[TAG] in OPAQUE_KINDS else flat.get("value")
+
+
+def _texts_in(value: Any) -> Iterator[str | None]:
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _texts_in(item)
+    elif isinstance(value, str) or value is ...:
+        yield value if isinstance(value, str) else None
 
 
 class WatchedDict(dict[str, Any]):
     """Notes the keys that are read. Reading it as a whole reads them all."""
 
-    def __init__(self, values: dict[str, Any], keys_read: set[str]) -> None:
+    def __init__(self, values: Any = (), keys_read: set[str] | None = None) -> None:
         super().__init__(values)
-        self._keys_read = keys_read
+        self._keys_read = set() if keys_read is None else keys_read
 
     def __getitem__(self, key: str) -> Any:
         self._keys_read.add(key)
@@ -59,5 +123,22 @@ def _reading_everything(name: str) -> Any:
     return method
 
 
-for _name in ("__iter__", "__repr__", "__or__", "keys", "values", "items", "copy", "pop", "popitem", "setdefault"):
+for _name in (
+    *("__iter__", "__reversed__", "__repr__", "__or__", "__ror__"),
+    *("keys", "values", "items", "copy", "pop", "popitem", "setdefault"),
+):
     setattr(WatchedDict, _name, _reading_everything(_name))
+
+
+def unwatched(value: Any, depth: int = 4) -> Any:
+    """With plain dicts for `conf` and `params`, which as a subclass would be stored as a pickle."""
+    kind = type(value)
+    if kind is WatchedDict:
+        return dict(value)
+    if not depth or kind not in (dict, list, tuple):
+        return value
+    before = list(value.values()) if kind is dict else value
+    after = [unwatched(item, depth - 1) for item in before]
+    if all(new is old for new, old in zip(after, before, strict=True)):
+        return value
+    return dict(zip(value, after, strict=True)) if kind is dict else kind(after)

@@ -16,6 +16,7 @@ from rayflow.sdk import secrets
 from rayflow.sdk.logs import LoggingMixin
 from rayflow.sdk.tracebacks import describe, summarize
 from rayflow.sdk.values import decode, encode
+from rayflow.storage.files import Storage
 
 log = logging.getLogger("rayflow.trigger")
 
@@ -142,7 +143,9 @@ def pack_trigger(trigger: BaseTrigger, *, with_secrets: bool = True) -> TriggerS
         # Wherever the author thinks that the class is, this is where it was found.
         classpath = _path_of(kind)
     text = sized(f"The arguments of {kind.__name__}", encode(kwargs))
-    if with_secrets and (held := [secret for secret in secrets.known if encode(secret)[1:-1] in text]):
+    if with_secrets and (
+        held := [secret for secret in secrets.known if encode(secret)[1:-1] in text or "values/" in text]
+    ):
         text = encode({**kwargs, SECRETS_KEY: held})
     return TriggerSpec(classpath, text)
 
@@ -152,8 +155,8 @@ def trigger_class(classpath: str) -> Any:
     return getattr(import_module(module), name)
 
 
-def unpack_trigger(spec: TriggerSpec) -> BaseTrigger:
-    kind, kwargs = trigger_class(spec.classpath), decode(spec.kwargs)
+def unpack_trigger(spec: TriggerSpec, storage: Storage | None = None) -> BaseTrigger:
+    kind, kwargs = trigger_class(spec.classpath), decode(spec.kwargs, storage)
     secrets.mask_secret(kwargs.pop(SECRETS_KEY, ()))
     secrets.mask_secret(kwargs)
     return kind(**kwargs)  # type: ignore[no-any-return]

@@ -6,10 +6,11 @@ import os
 from typing import Any
 
 from rayflow.sdk.cache import notes
+from rayflow.sdk.custody import current_custody
 from rayflow.sdk.exceptions import AirflowException, VariableNotFound
 from rayflow.sdk.params import NOTSET
 from rayflow.sdk.runtime import Runtime, current_runtime
-from rayflow.sdk.secrets import mask_stored
+from rayflow.sdk.secrets import mask_secret
 
 log = logging.getLogger("rayflow.task")
 
@@ -20,7 +21,9 @@ def from_environment(kind: str, name: str) -> str | None:
 
 def look_up(key: str) -> str | None:
     text = from_environment("VAR", key)
-    if text is None and (runtime := current_runtime()):
+    if text is None and (custody := current_custody()):
+        text = custody.get_variable(key)
+    elif text is None and (runtime := current_runtime()):
         text = runtime.get_variable(key)
     notes.note(notes.Kind.VARIABLE, key, notes.state_of(text))
     return text
@@ -37,7 +40,7 @@ class Variable:
     def get(key: str, default: Any = NOTSET, deserialize_json: bool = False, *, default_var: Any = NOTSET) -> Any:
         """`default_var` is Airflow 2's name for `default`."""
         if (text := look_up(key)) is not None:
-            mask_stored(key, text)
+            mask_secret(text, key)
             return json.loads(text) if deserialize_json else text
         if default is NOTSET and default_var is NOTSET:
             raise VariableNotFound(f"Variable {key!r} is not set, in the store or as AIRFLOW_VAR_{key.upper()}")
@@ -46,10 +49,10 @@ class Variable:
     @staticmethod
     def set(key: str, value: Any, description: str | None = None, serialize_json: bool = False) -> None:
         text = json.dumps(value, indent=2) if serialize_json else str(value)
-        mask_stored(key, text)
+        mask_secret(text, key)
         if from_environment("VAR", key) is not None:
             log.warning("Variable %r is set in the environment too, and reads will still give that value", key)
-        _store(key).set_variable(key, text, description)
+        (current_custody() or _store(key)).set_variable(key, text, description)
 
     @classmethod
     def setdefault(cls, key: str, default: Any, description: str | None = None, deserialize_json: bool = False) -> Any:

@@ -5,6 +5,7 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, Self
 
 from rayflow.model.dag import RETURN_KEY, UNMAPPED, CombinedLength, Length, ValueLength, ValueRef
+from rayflow.model.envelopes import is_sealed, shown
 from rayflow.sdk import blocks
 from rayflow.sdk.edges import Linkable, Linkables
 from rayflow.sdk.exceptions import XComNotFound
@@ -185,7 +186,7 @@ class TaskOutput(XComArg):
         pulled = texts if is_mapped else texts.get(UNMAPPED)
         if pulled is None:
             raise XComNotFound(f"Task {source.task_id!r} pushed no {self.key} to map over")
-        return _items_of(pulled)
+        return _items_of(pulled) if isinstance(pulled, str) else _decoding(pulled)
 
 
 # A runtime hands every attempt the same object, so only the first has to split it. Holding it keeps its id unique.
@@ -193,24 +194,22 @@ _recently_split: dict[int, tuple[object, Items]] = {}
 
 
 def split_ahead(texts: Mapping[int, str]) -> None:
-    """Split a task's values now, for the forks that will each take one item."""
-    if UNMAPPED not in texts:
-        _items_of(texts)
-    elif is_plain_collection(texts[UNMAPPED]):
-        _items_of(texts[UNMAPPED])
+    """Split a task's value now, for the forks that will each take one item. Only an attempt can open a sealed one."""
+    if UNMAPPED in texts and not is_sealed(texts[UNMAPPED]) and is_plain_collection(text := shown(texts[UNMAPPED])):
+        _items_of(text)
 
 
-def _items_of(pulled: str | Mapping[int, str]) -> Items:
+def _items_of(pulled: str) -> Items:
     if id(pulled) not in _recently_split:
         if len(_recently_split) >= KEPT_SPLITS:
             del _recently_split[next(iter(_recently_split))]
-        _recently_split[id(pulled)] = pulled, EncodedItems(pulled) if isinstance(pulled, str) else _decoding(pulled)
+        _recently_split[id(pulled)] = pulled, EncodedItems(pulled)
     return _recently_split[id(pulled)][1]
 
 
 def _decoding(by_index: Mapping[int, str]) -> Items:
-    texts = list(by_index.values())
-    return LazyItems(len(texts), lambda index: decode(texts[index]))
+    indexes = list(by_index)
+    return LazyItems(len(indexes), lambda index: decode(by_index[indexes[index]]))
 
 
 class Derived(XComArg):

@@ -1,5 +1,6 @@
 """The Task Execution API. Each route is one method of `TaskRequests`, with its arguments as a JSON object."""
 
+from inspect import signature
 from typing import Annotated, Any, get_type_hints
 
 import msgspec
@@ -21,7 +22,9 @@ router = APIRouter(prefix="/execution", include_in_schema=False)
 
 def _arguments_of(name: str) -> type[msgspec.Struct]:
     hints = get_type_hints(getattr(TaskRequests, name), include_extras=True)
-    return msgspec.defstruct(name, [(argument, kind) for argument, kind in hints.items() if argument != "return"])
+    _, *arguments = signature(getattr(TaskRequests, name)).parameters.values()
+    defaults = {one.name: msgspec.NODEFAULT if one.default is one.empty else one.default for one in arguments}
+    return msgspec.defstruct(name, [(argument, hints[argument], default) for argument, default in defaults.items()])
 
 
 ARGUMENTS = {name: _arguments_of(name) for name, one in vars(TaskRequests).items() if name[0] != "_" and callable(one)}
@@ -61,7 +64,7 @@ def _check_reach(attempt: Record, arguments: msgspec.Struct) -> None:
 def _check_names(arguments: dict[str, Any]) -> None:
     """A value and a conf are stored encoded, and may hold any text."""
     for name, given in arguments.items():
-        for item in () if name in ("value", "conf") else given if isinstance(given, list) else [given]:
+        for item in () if name in ("value", "conf", "secrets") else given if isinstance(given, list) else [given]:
             if isinstance(item, dict):
                 _check_names(item)
             elif isinstance(item, str):

@@ -16,7 +16,6 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rayflow.model.access import Action
 from rayflow.model.tokens import attempt_of
 from rayflow.operations import audit
 from rayflow.operations.accounts import user_of
@@ -84,24 +83,22 @@ class Gate:
     async def _serve(self, scope: Scope, body: bytes | None, receive: Receive, send: Send) -> None:
         """With no body, the route reads it."""
         unread: list[Message] = [] if body is None else [{"type": "http.request", "body": body}]
-        actions: list[Action] = []
 
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
 
         async def audit_and_send(message: Message) -> None:
-            if actions and message["type"] == "http.response.start" and message["status"] < 400:
-                await run_in_threadpool(self._record, actions.pop())
+            if entry.is_due and message["type"] == "http.response.start" and message["status"] < 400:
+                await run_in_threadpool(self._record_alone)
             await send(message)
 
-        await self._app({**scope, "body": body or b"", "actions": actions}, replay, audit_and_send)
+        with audit.auditing() as entry:
+            await self._app({**scope, "body": body or b""}, replay, audit_and_send)
 
-    def _record(self, action: Action) -> None:
-        try:
-            with self._services.database.write() as conn:
-                audit.record(conn, action)
-        except OUTAGES:  # The change is made, so the caller must not be told to try again.
-            log.warning("The audit log missed %s by %s, since the database is away", action.event, action.owner)
+    def _record_alone(self) -> None:
+        """For a request that succeeded and found nothing to write. The empty transaction carries its entry."""
+        with self._services.database.write():
+            pass
 
     async def _through_outage(self, step: Callable[[], Awaitable[None]], *, may_repeat: bool = True) -> None:
         try:

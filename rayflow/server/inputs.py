@@ -54,6 +54,12 @@ class Body(BaseModel):
         return {name: given[name] for name in names or editable if name in given}
 
 
+class Edit(Body):
+    version: Annotated[str | None, Field(description="As it was read. If it has changed since, the reply is 409.")] = (
+        None
+    )
+
+
 class Listing(BaseModel):
     """The query of a list. Each field of a subclass is a filter on the store's field of that name.
 

@@ -13,7 +13,9 @@ from rayflow.model import rest
 from rayflow.model.assets import AssetCondition, AssetGroup, AssetSpec
 from rayflow.model.bundles import DAG_FOLDER, split_key
 from rayflow.model.dag import UNMAPPED, DagHeader, DagSpec
+from rayflow.model.masking import Redactor, redact
 from rayflow.model.states import RunType
+from rayflow.operations import confs
 from rayflow.operations.specs import SpecReader
 from rayflow.settings import Settings
 from rayflow.store.paging import Record
@@ -87,7 +89,7 @@ def _expression(condition: AssetCondition) -> dict[str, Any]:
         case AssetGroup():
             return {condition.needs: list(map(_expression, condition.parts))}
         case AssetSpec():
-            return {"asset": {"name": condition.name, "uri": condition.uri, "group": condition.group}}
+            return {"asset": {"name": redact(condition.name), "uri": redact(condition.uri), "group": condition.group}}
     if condition.by == "alias":
         return {"alias": {"name": condition.value, "group": "asset"}}
     return {"asset_ref": {condition.by: condition.value}}
@@ -151,7 +153,7 @@ def run(row: Record, specs: SpecReader) -> rest.DagRun:
         duration=_elapsed(row),
         triggered_by=way or None,
         triggering_user_name=who if who and way != "operator" else None,
-        conf=json.loads(row.conf),
+        conf=confs.shown(row.conf),
         note=row.note,
         dag_versions=[version(row, name)],
         bundle_version=row.snapshot_id,
@@ -188,7 +190,7 @@ def instance(row: Record, specs: SpecReader) -> rest.TaskInstance:
         operator=task.operator,
         operator_name=task.operator,
         rendered_map_index=row.map_label or (None if row.map_index == UNMAPPED else str(row.map_index)),
-        rendered_fields=json.loads(row.rendered or "{}"),
+        rendered_fields=rendered_fields(row),
         dag_version=version(row, name),
         cause=row.cause,
         error=row.error,
@@ -197,6 +199,12 @@ def instance(row: Record, specs: SpecReader) -> rest.TaskInstance:
         note=row.note,
         trigger=_trigger(row) if row.trigger_classpath else None,
     )
+
+
+def rendered_fields(row: Record) -> dict[str, Any]:
+    """An earlier Rayflow stored them with fewer names masked."""
+    fields: dict[str, Any] = json.loads(Redactor().json(row.rendered or "{}"))
+    return fields
 
 
 def _trigger(row: Record) -> rest.Trigger:
@@ -238,7 +246,7 @@ def version(row: Record, dag_name: str) -> rest.DagVersion:
 def _params(header: DagHeader) -> dict[str, Any]:
     return {
         name: {"value": param.default, "description": param.description, "schema": param.schema}
-        for name, param in header.params.items()
+        for name, param in confs.shown_params(header.params).items()
     }
 
 

@@ -8,6 +8,7 @@ import msgspec
 from fastapi import Request
 
 from rayflow.model.access import Action, Right
+from rayflow.operations import audit
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
@@ -44,7 +45,7 @@ def address_of(http: Request) -> str | None:
 
 
 async def authorize(http: Request) -> None:
-    """Runs before a route's input is checked. The gate records the action if the route succeeds."""
+    """Runs before a route's input is checked. The action is recorded if the route commits a change."""
     if http.auth is None:  # The gate lets only its open paths through without a user.
         return
     route = http.scope["route"]
@@ -57,10 +58,4 @@ async def authorize(http: Request) -> None:
         body = msgspec.json.decode(http.scope["body"], type=dict[str, Any])
     if not (route.endpoint in _previews and body.get("dry_run", True) is True):
         details = dict(http.query_params) | body | http.path_params
-        http.scope["actions"].append(Action(route.endpoint.__name__, http.user, address_of(http), details))
-
-
-def note(http: Request, **details: Any) -> None:
-    """Add to the audit log what a route has only now found out."""
-    for action in http.scope["actions"]:
-        action.details.update(details)
+        audit.announce(Action(route.endpoint.__name__, http.user, address_of(http), details))

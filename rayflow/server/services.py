@@ -4,10 +4,13 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
+from rayflow.model.access import Right, User
+from rayflow.operations.data_keys import standing_keyring
 from rayflow.operations.vault import Vault
 from rayflow.server.endings import RunEndings
 from rayflow.settings import Settings
 from rayflow.storage.files import Storage
+from rayflow.storage.sealed_values import MaskedStorage, SealingStorage
 from rayflow.store.database import Database
 from rayflow.store.installation import get_installation
 
@@ -18,9 +21,17 @@ class Services:
         self.database = database
         self.storage = Storage(settings.storage_url)
         self.vault = Vault(database, settings)
+        self.masked_storage = MaskedStorage(settings.storage_url)
         self.endings = RunEndings(database)
         with database.read() as conn:
             self.signing_key = get_installation(conn).signing_key
+
+    def whole_storage(self) -> SealingStorage:
+        return SealingStorage(self.settings.storage_url, standing_keyring(self.database, self.vault))
+
+    def storage_for(self, user: User) -> Storage:
+        """For files, which cannot be masked."""
+        return self.whole_storage() if user.has(Right.READ_SECRETS) else self.masked_storage
 
 
 # A coroutine, since FastAPI would hand a plain function to a thread.

@@ -23,7 +23,8 @@ from rayflow.model.ports import listen_for_api
 from rayflow.model.states import RunState
 from rayflow.model.work import RunRequest
 from rayflow.operations import runs
-from rayflow.operations.vault import KEY_FILE, Vault
+from rayflow.operations.cipher import KEY_FILE, Cipher
+from rayflow.operations.vault import Vault
 from rayflow.processor.launching import Launcher
 from rayflow.processor.parses import Parse, Result
 from rayflow.processor.recording import Recorder
@@ -75,7 +76,15 @@ def run_file(
         def ask(header: DagHeader, query: Query) -> list[PlannedRun]:
             return parse(Inquiry(header.dag_id, query)).planned or []
 
-        run = runs.launch(supervisor.database, request, "cli", date_by_default=True, run_type=None, ask=ask)
+        run = runs.launch(
+            supervisor.database,
+            request,
+            "cli",
+            date_by_default=True,
+            run_type=None,
+            ask=ask,
+            cipher=Cipher(supervisor.settings),
+        )
         return int(_follow(supervisor, run.id, Path(output.name)) is not RunState.SUCCESS)
 
 
@@ -107,7 +116,9 @@ def _parse(settings: Settings, database: Database, code: ShippedFile, inquiry: I
     if parse.result is None or parse.result.error:
         raise InvalidError(parse.result.error if parse.result else f"The process that loaded {file} was killed")
     with database.write() as conn:
-        Recorder(conn, snapshot_id, datetime.now(UTC), False, ()).record(file, parse.result, same_inputs=False)
+        Recorder(conn, snapshot_id, datetime.now(UTC), False, (), cipher=Cipher(settings)).record(
+            file, parse.result, same_inputs=False
+        )
     return parse.result
 
 

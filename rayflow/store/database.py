@@ -3,8 +3,10 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +18,33 @@ from rayflow.settings import Settings
 from rayflow.store import dialects
 from rayflow.store.schema import metadata
 
-__all__ = ["OUTAGES", "Connection", "Database", "existing_database", "open_database", "scratch_database"]
+__all__ = [
+    "OUTAGES",
+    "Connection",
+    "Database",
+    "Rider",
+    "existing_database",
+    "open_database",
+    "rider",
+    "scratch_database",
+]
 
 log = logging.getLogger(__name__)
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 # Errors after which the same work may succeed later.
 OUTAGES = (OperationalError, InterfaceError, InternalError)
+
+
+@dataclass
+class Rider:
+    """Rows that must commit with a change or not at all, whichever code makes that change."""
+
+    write: Callable[[Connection], None]
+    is_due: bool = True
+
+
+rider: ContextVar[Rider | None] = ContextVar("rider", default=None)
 
 
 def known_revisions() -> list[str]:
@@ -43,8 +65,20 @@ class Database:
         self._reader.dispose()
 
     def write(self) -> AbstractContextManager[Connection]:
-        """A transaction, committed when the block ends."""
+        """A transaction, committed when the block ends. It carries the current `rider`, if that has not gone yet."""
+        waiting = rider.get()
+        return self._write_with(waiting) if waiting and waiting.is_due else self.engine.begin()
+
+    def write_aside(self) -> AbstractContextManager[Connection]:
+        """A transaction for what only prepares a change, such as a question to another component."""
         return self.engine.begin()
+
+    @contextmanager
+    def _write_with(self, waiting: Rider) -> Iterator[Connection]:
+        with self.engine.begin() as conn:
+            yield conn
+            waiting.write(conn)
+        waiting.is_due = False
 
     def read(self) -> AbstractContextManager[Connection]:
         """A connection that takes no locks. Each statement sees what is committed at that moment."""

@@ -30,7 +30,7 @@ def post(conn: Connection, component: Component, question: str) -> int:
 def ask(database: Database, component: Component, question: str, patience: float) -> str | None:
     """None if no answer comes in time."""
     now = datetime.now(UTC)
-    with database.write() as conn:
+    with database.write_aside() as conn:
         asked = inquiry.c.id == post(conn, component, question)
     answer: str | None = None
     deadline, pause = time.monotonic() + patience, 0.002
@@ -38,7 +38,7 @@ def ask(database: Database, component: Component, question: str, patience: float
         time.sleep(pause := min(pause * 1.3, 0.05))
         with database.read() as conn:
             answer = conn.scalar(select(inquiry.c.answer).where(asked))
-    with database.write() as conn:
+    with database.write_aside() as conn:
         conn.execute(delete(inquiry).where(asked | (inquiry.c.asked_at < now - FORGOTTEN_AFTER)))
     return answer
 

@@ -430,7 +430,18 @@ pool = Table(
 )
 
 # `value` here, and `password` and `extra` below, are encrypted with a key that is not in the database.
-variable = Table("variable", metadata, key("key", Text), required("value", Text), Column("description", Text))
+variable = Table(
+    "variable",
+    metadata,
+    key("key", Text),
+    required("value", Text),
+    Column("description", Text),
+    # The trigger input that the task which set it had read.
+    Column("origin", Text),
+)
+
+# What values, confs and watchers' arguments are sealed with. `key` is encrypted as a variable's value is.
+data_key = Table("data_key", metadata, key("name", Text), required("key", Text), required("created_at", Moment))
 
 connection = Table(
     "connection",

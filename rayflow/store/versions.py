@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 
 import msgspec
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, select, update
 
 from rayflow.model.dag import DagSpec
 from rayflow.store.schema import dag_version
@@ -29,3 +29,20 @@ def get_spec(conn: Connection, version_id: int) -> DagSpec:
         if len(_cache) > CACHED_VERSIONS:
             _cache.popitem(last=False)
     return spec
+
+
+def with_plain_watchers(conn: Connection, dag_id: str) -> dict[int, DagSpec]:
+    """Those of a DAG's versions whose watchers' arguments are not sealed, by id."""
+    header = dag_version.c.header
+    query = select(dag_version.c.id, dag_version.c.spec).where(
+        dag_version.c.dag_id == dag_id,
+        header.contains('"watchers":'),
+        ~header.contains(r"\"sealed\":", autoescape=True),
+    )
+    return {row.id: msgspec.json.decode(row.spec, type=DagSpec) for row in conn.execute(query)}
+
+
+def rewrite(conn: Connection, version_id: int, spec: DagSpec) -> None:
+    """Only for another spelling of the same version, since processes keep the one that they have read."""
+    texts = {"spec": msgspec.json.encode(spec).decode(), "header": msgspec.json.encode(spec.header).decode()}
+    conn.execute(update(dag_version).where(dag_version.c.id == version_id).values(texts))

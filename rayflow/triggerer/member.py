@@ -16,6 +16,7 @@ from rayflow.model.tokens import attempt_token
 from rayflow.model.waiting import Fired, TriggerSpec
 from rayflow.operations.liveness import is_dead, this_process
 from rayflow.settings import Settings
+from rayflow.storage.sealing import Keyring
 from rayflow.store import asset_events, dialects, heartbeats, triggerers, waits
 from rayflow.store.database import Connection, Database
 from rayflow.store.installation import get_installation
@@ -39,7 +40,7 @@ class Member:
             installation = get_installation(conn)
         config = NodeConfig(installation.name, settings.storage_url, settings.execution_api_url)
         self.lanes = Lanes(config, attempt_token(installation.signing_key, self._id), post)
-        self._watchers = Watchers(self.lanes)
+        self._watchers = Watchers(self.lanes, lambda kwargs: self._keyring.open(kwargs).text)
         # The waits that it runs, each with when it runs out of time.
         self._waits: dict[int, datetime | None] = {}
         self._is_sure_of_waits = True
@@ -155,6 +156,12 @@ class Member:
             waiter = Waiter(row.dag_id, row.task_id, row.run_id, row.map_index, row.try_number)
             owner = f"{row.dag_id}.{row.task_id}{f'[{row.map_index}]' * (row.map_index != UNMAPPED)} ({row.run_id})"
             self.lanes.start(Job(row.id, trigger, row.snapshot_id, waiter, owner))
+
+    @cached_property
+    def _keyring(self) -> Keyring:
+        from rayflow.operations.data_keys import standing_keyring
+
+        return standing_keyring(self._database, self._vault)
 
     @cached_property
     def _vault(self) -> "Vault":

@@ -20,13 +20,15 @@ import msgspec
 from rayflow.bundles.loading import CodeScope
 from rayflow.bundles.snapshots import materialize
 from rayflow.client.execution import ExecutionApi
-from rayflow.model.masking import Masker
+from rayflow.model.masking import Masker, Redactor
 from rayflow.model.waiting import Fired
 from rayflow.sdk.assets import extra_as_json
 from rayflow.sdk.runtime import use_runtime
 from rayflow.sdk.tracebacks import describe
 from rayflow.sdk.triggers import BaseTrigger, checked_event, events_of, first_event, trigger_failure, unpack_trigger
 from rayflow.storage.files import Storage
+from rayflow.storage.sealed_values import SealingStorage
+from rayflow.storage.sealing import Keyring
 from rayflow.triggerer.messages import Cancel, Command, Ended, Job, Ready, Report, Saw, Setup, Turn
 from rayflow.triggerer.output import Output, Voice, speaking
 from rayflow.worker.folders import make_private, scratch_folder
@@ -47,9 +49,17 @@ class TriggerRuntime(ExecutionApi):
         super().__init__(setup.config.api_url)
         self.token = setup.token
         self.masker = Masker()
+        # Not called `storage`, or big events would go there in place of their rows.
+        self.values = SealingStorage(setup.config.storage_url, Keyring(self.get_data_key), lambda: self.masker)
 
     def hide(self, secret: str) -> None:
         self.masker.add(secret)
+
+    async def enclose(self, text: str) -> str:
+        """Sealing may have to wait for the API server, which the other triggers must not."""
+        if Redactor(self.masker).json(text) is text:
+            return text
+        return await asyncio.to_thread(self.values.enclose, text)
 
 
 class Timed(Coroutine[Any, Any, Any]):
@@ -162,7 +172,8 @@ class Runner:
             self._end(job, trigger_failure(error))
             return
         try:
-            self._end(job, await first_event(trigger))
+            fired = await first_event(trigger)
+            self._end(job, Fired(fired.event and await self._runtime.enclose(fired.event), fired.error))
         except BaseException as error:
             if job.key in self._tasks:  # Nobody cancelled it, so it raised this itself.
                 self._end(job, trigger_failure(error))
@@ -195,8 +206,10 @@ class Runner:
             async with events_of(trigger) as events:
                 async for event in events:
                     payload = json.loads(json.dumps(checked_event(event).payload, default=str), parse_constant=str)
+                    extra = extra_as_json("its event", {"from_trigger": True, "payload": payload})
+                    saw = Saw(job.key, await self._runtime.enclose(extra))
                     recorded = self._unrecorded[job.key] = asyncio.Event()
-                    self._send(Saw(job.key, extra_as_json("its event", {"from_trigger": True, "payload": payload})))
+                    self._send(saw)
                     await recorded.wait()
         finally:
             await _call_hook(trigger.cleanup)
@@ -204,7 +217,7 @@ class Runner:
     def _make(self, job: Job) -> BaseTrigger:
         self._turn.give(job.key)
         self._code = self._code or self._load_code()
-        trigger = unpack_trigger(job.trigger)
+        trigger = unpack_trigger(job.trigger, self._runtime.values)
         trigger.task_instance, trigger.trigger_id = job.waiter, job.key
         # Importing its class happens once, and is not the trigger's fault.
         self._turn.give(job.key)

@@ -3,13 +3,14 @@
 import itertools
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 import msgspec
 
 from rayflow.model.assets import AssetSpec, AssetUpdate, EventSource, leaves_of
 from rayflow.model.dag import DagHeader
+from rayflow.model.errors import RayflowError
 from rayflow.model.waiting import TriggerSpec
 from rayflow.store.paging import Record
 from rayflow.triggerer.lanes import Lanes
@@ -29,8 +30,8 @@ def _watched_in(header: str) -> list[AssetSpec]:
 class Watchers:
     """However many DAGs and assets have the same trigger, it runs once, since it may consume what it sees."""
 
-    def __init__(self, lanes: Lanes) -> None:
-        self._lanes = lanes
+    def __init__(self, lanes: Lanes, unseal: Callable[[str], str]) -> None:
+        self._lanes, self._unseal = lanes, unseal
         self._keys = itertools.count(-1, -1)
         self._jobs: dict[TriggerSpec, Job] = {}
         # Kept after a watcher is stopped, since its last event may still be on its way.
@@ -41,7 +42,9 @@ class Watchers:
         wanted: dict[TriggerSpec, tuple[Job, dict[str, AssetSpec]]] = {}
         for dag in dags:
             for asset in _watched_in(dag.header):
-                for name, trigger in asset.watchers.items():
+                for name, stored in asset.watchers.items():
+                    if (trigger := self._opened(name, stored)) is None:
+                        continue
                     job = Job(0, trigger, dag.snapshot_id, None, f"the watcher {name!r} of the asset {asset.name!r}")
                     wanted.setdefault(trigger, (job, {}))[1][asset.name] = asset
         for trigger, job in list(self._jobs.items()):
@@ -53,6 +56,13 @@ class Watchers:
                 self._lanes.start(self._jobs[trigger])
             if trigger in self._jobs:
                 self._assets[self._jobs[trigger].key] = list(assets.values())
+
+    def _opened(self, name: str, stored: TriggerSpec) -> TriggerSpec | None:
+        try:
+            return TriggerSpec(stored.classpath, self._unseal(stored.kwargs))
+        except RayflowError as error:
+            log.error("The watcher %r cannot be started. %s", name, error)
+            return None
 
     def updates(self, seen: Saw) -> list[tuple[AssetUpdate, EventSource]]:
         return [(AssetUpdate(asset, seen.extra), EventSource()) for asset in self._assets[seen.key]]

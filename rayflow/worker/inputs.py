@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from rayflow.client.execution import ExecutionApi
 from rayflow.model.dag import UNMAPPED
+from rayflow.model.envelopes import is_envelope, is_sealed, read_envelope, shown
 from rayflow.model.work import Assignment, Input, RunInfo
 from rayflow.sdk.values import inlined, is_stored_json
 from rayflow.storage.files import Storage
@@ -27,7 +28,7 @@ class LargeInputs:
     def of(self, assignment: Assignment) -> dict[InputKey, Input]:
         found = {}
         for sent in assignment.inputs if assignment.orders[0].map_index != UNMAPPED else ():
-            if sent.values is None or is_stored_json(sent.values.get(UNMAPPED, "")):
+            if sent.values is None or is_stored_json(shown(sent.values.get(UNMAPPED, ""))):
                 key = input_key(assignment.run, sent)
                 with suppress(Exception):  # The attempt will ask for it itself, and report what goes wrong.
                     found[key] = self._kept.get(key) or self._fetch(key, assignment, sent)
@@ -36,8 +37,11 @@ class LargeInputs:
     def _fetch(self, key: InputKey, assignment: Assignment, sent: Input) -> Input:
         run, self._api.token = assignment.run, assignment.orders[0].token
         values = dict(sent.values or self._api.pull(run.dag_id, run.run_id, sent.task_id, sent.key, None))
-        if UNMAPPED in values:
-            values[UNMAPPED] = inlined(values[UNMAPPED], self._storage)
+        if UNMAPPED in values and not is_envelope(text := values[UNMAPPED]):
+            values[UNMAPPED] = inlined(text, self._storage)
+        elif UNMAPPED in values and not is_sealed(text):
+            envelope, inner = read_envelope(text)
+            values[UNMAPPED] = envelope.around(inlined(inner, self._storage))
         self._kept[key] = Input(sent.task_id, sent.key, sent.stamp, values)
         if len(self._kept) > KEPT_INPUTS:
             self._kept.popitem(last=False)

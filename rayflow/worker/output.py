@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO
 
-from rayflow.model.masking import Masker
+from rayflow.model.masking import Masker, secrets_in
 from rayflow.storage import logs
 from rayflow.storage.files import Storage
 from rayflow.worker.folders import HostFolder
@@ -19,6 +19,7 @@ from rayflow.worker.folders import HostFolder
 # A log up to this size goes into its attempt's row, which costs far less than a file.
 LARGEST_INLINE = 8 * 1024
 CHUNK_BYTES = 1024 * 1024
+SHORTEST_IN_ENVIRONMENT = 8
 STDOUT, STDERR = 1, 2
 
 _flush_c_streams = ctypes.CDLL(None).fflush
@@ -94,6 +95,15 @@ def recorded_secrets(folder: HostFolder) -> Masker:
         for line in folder.secrets.read_text().split("\n")[:-1]:
             masker.add(json.loads(line))
     return masker
+
+
+def secrets_of_environment() -> set[str]:
+    """A variable with a sensitive name often holds only a path or a host, which logs need."""
+    found = set[str]()
+    for name, value in os.environ.items():
+        is_place = value.startswith("/") or "proxy" in name.lower()
+        found |= secrets_in(value, None if is_place else name)
+    return {secret for secret in found if len(secret) >= SHORTEST_IN_ENVIRONMENT}
 
 
 def mask_bytes(data: bytes, masker: Masker) -> bytes:

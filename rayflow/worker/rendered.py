@@ -2,36 +2,45 @@
 
 import math
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import msgspec
 
-from rayflow.model.masking import Masker
+from rayflow.model.masking import MASK, Masker, secrets_in
+from rayflow.model.masking.names import is_secret
 from rayflow.sdk.data import Data
 from rayflow.worker.output import storable
 
 # In characters, for each field.
 LONGEST_FIELD = 4096
 DEEPEST = 20
+LONGEST_SECRET = 16_384
+MOST_UNDER_A_NAME = 20
 CUT = "…"
 
 
-def describe_fields(fields: Mapping[str, Any], masker: Masker) -> str:
-    return msgspec.json.encode({name: _Shortener(masker).shorten(v, 0) for name, v in fields.items()}).decode()
+def describe_fields(fields: Mapping[str, Any], masker: Masker, found: set[str]) -> str:
+    """The secrets that it masks are added to `found`."""
+    shown = {name: _Shortener(masker, found).shorten(value, 0, name) for name, value in fields.items()}
+    return msgspec.json.encode(shown).decode()
 
 
 class _Shortener:
     """Stops when its characters are spent, so a large argument costs no more than a small one."""
 
-    __slots__ = ("_left", "_masker")
+    __slots__ = ("_found", "_left", "_masker")
 
-    def __init__(self, masker: Masker) -> None:
-        self._masker = masker
+    def __init__(self, masker: Masker, found: set[str]) -> None:
+        self._masker, self._found = masker, found
         self._left = LONGEST_FIELD
 
-    def shorten(self, value: Any, depth: int) -> Any:
+    def shorten(self, value: Any, depth: int, name: object = None) -> Any:
         kind = type(value)
         self._left -= 8
+        if name is not None and is_secret(name, value):
+            self._found.update(islice(secrets_in(value, str(name)), MOST_UNDER_A_NAME))
+            return MASK
         if value is None or kind is bool:
             return value
         if (kind is int and value.bit_length() < 64) or (kind is float and math.isfinite(value)):
@@ -43,7 +52,7 @@ class _Shortener:
             for key, item in value.items():
                 if self._left <= 0:
                     return shown | {CUT: CUT}
-                shown[self._text(key)] = self.shorten(item, depth + 1)
+                shown[self._text(key)] = self.shorten(item, depth + 1, key)
             return shown
         if isinstance(value, list | tuple):
             items: list[Any] = []
@@ -61,6 +70,7 @@ class _Shortener:
         except Exception:
             text = f"<{type(value).__name__}>"
         # Masked before it is cut, or half a secret could show.
-        text, room = self._masker.mask(text), max(self._left, 0)
+        room = max(self._left, 0)
+        text = self._masker.mask(text[: room + LONGEST_SECRET], self._found)
         self._left -= len(text)
         return storable(text if len(text) <= room else text[:room] + CUT)

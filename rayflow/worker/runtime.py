@@ -5,6 +5,7 @@ import re
 import time
 from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,16 @@ from rayflow.model.errors import InvalidError
 from rayflow.model.masking import Masker
 from rayflow.model.work import Assignment, Input, Metric, Order, Outcome, Pushed, RunInfo
 from rayflow.sdk.runtime import WorkingFolder
+from rayflow.sdk.secrets import hide_all
 from rayflow.sdk.xcom_arg import split_ahead
-from rayflow.storage.files import Storage
+from rayflow.storage.files import ATTEMPT_PATIENCE_SECONDS
+from rayflow.storage.sealed_values import SealingStorage
+from rayflow.storage.sealing import Keyring
 from rayflow.worker.folders import HostFolder, NodeFolder
 from rayflow.worker.inputs import KEPT_INPUTS, InputKey, input_key
 from rayflow.worker.journal import Entry, Journal
 from rayflow.worker.metrics import MetricBuffer
-from rayflow.worker.output import record_secret, storable
+from rayflow.worker.output import record_secret, recorded_secrets, secrets_of_environment, storable
 from rayflow.worker.process.messages import RunnerSpec
 from rayflow.worker.rendered import describe_fields
 
@@ -41,7 +45,12 @@ class WorkerRuntime(ExecutionApi):
         self, spec: RunnerSpec, node: NodeFolder, folder: HostFolder, journal: Journal, options: BundleOptions
     ) -> None:
         super().__init__(spec.config.api_url)
-        self.storage = Storage.patient(spec.config.storage_url)
+        keyring = Keyring(self.get_data_key)
+        self.storage = SealingStorage(spec.config.storage_url, keyring, self._all_secrets, ATTEMPT_PATIENCE_SECONDS)
+        # The attempts that it runs itself are proved to start no process and to read no variable.
+        self._proving_pid = None if spec.mode == "replica" else os.getpid()
+        self._of_environment = secrets_of_environment()
+        self._recorded_bytes = 0
         self.run_environment: Mapping[str, str] = spec.run_environment
         self._alias, self._options = Path(spec.root), options
         self.note_working_folder()
@@ -71,8 +80,15 @@ class WorkerRuntime(ExecutionApi):
         self.pushed: dict[str, Pushed] = {}
         self.rendered: str | None = None
         self.map_label: str | None = None
-        for value in self.run_environment.values():
-            self.hide(value)
+        self.storage.held.clear()
+        self._recorded_bytes = 0
+        # A replica's, or those read as the file loaded. The file of an earlier attempt's is gone.
+        for secret in self.masker.secrets:
+            record_secret(self._folder, secret)
+        for secret in self.run_environment.values():
+            self.hide(secret)
+        for secret in self._of_environment if self._of_environment and os.getpid() != self._proving_pid else ():
+            self.hide(secret)
 
     def end(self) -> tuple[Metric, ...]:
         """Return the metrics that were not sent."""
@@ -122,6 +138,16 @@ class WorkerRuntime(ExecutionApi):
         if self.masker.add(secret):
             record_secret(self._folder, secret)
 
+    def _all_secrets(self) -> Masker:
+        """With those that the attempt's child processes have read."""
+        if os.getpid() != self._proving_pid:
+            with suppress(FileNotFoundError):
+                if (size := self._folder.secrets.stat().st_size) != self._recorded_bytes:
+                    self._recorded_bytes = size
+                    for secret in recorded_secrets(self._folder).secrets:
+                        self.masker.add(secret)
+        return self.masker
+
     def pull(self, dag_id: str, run_id: str, task_id: str | None, key: str, map_index: int | None) -> Mapping[int, str]:
         run = self._assignment.run
         for sent in self._assignment.inputs if (dag_id, run_id) == (run.dag_id, run.run_id) else ():
@@ -154,7 +180,10 @@ class WorkerRuntime(ExecutionApi):
         self._journal.append(Entry.PUSHED, self._attempt_id, msgspec.msgpack.encode(value))
 
     def report_rendered(self, fields: Mapping[str, Any], map_label: str | None) -> None:
-        self.rendered = describe_fields(fields, self.masker)
+        self.rendered = describe_fields(fields, self.masker, found := set[str]())
+        if found - self.masker.secrets:  # What a name gives away may be in another field too, and in the log.
+            hide_all(found, self)
+            self.rendered = describe_fields(fields, self.masker, found)
         self.map_label = map_label and storable(self.masker.mask(map_label)[:LONGEST_LABEL])
         record = msgspec.msgpack.encode((self.rendered, self.map_label, time.time()))
         self._journal.append(Entry.RENDERED, self._attempt_id, record)

@@ -14,16 +14,20 @@ from msgspec.structs import replace
 from rayflow import DagBag
 from rayflow.bundles.loading import CodeScope, parse_file
 from rayflow.model.dag import FixedLength, ValueLength
+from rayflow.model.envelopes import DataKey
 from rayflow.model.errors import ConflictError
+from rayflow.model.masking import Masker
 from rayflow.model.states import RunType, TaskState
 from rayflow.model.work import Order, RunInfo, RunSummary
 from rayflow.sdk.cache.loads import recording_load
 from rayflow.sdk.execution import run_attempt
 from rayflow.sdk.runtime import WorkingFolder, use_runtime
 from rayflow.sdk.values import decode
-from rayflow.storage.files import Storage
+from rayflow.storage.sealed_values import SealingStorage
+from rayflow.storage.sealing import Keyring
 
 DATE = datetime(2024, 2, 28, 6, 30, tzinfo=UTC)
+KEYRING = Keyring(lambda _: DataKey("0" * 16, bytes(32)))
 IMPORTS = "from datetime import *\nfrom rayflow import *\n"
 
 
@@ -33,7 +37,7 @@ class MemoryRuntime:
         self.values = defaultdict(dict)
         self.lengths = {}
         self.variables, self.connections, self.runs = {}, {}, {}
-        self.hidden = set()
+        self.hidden, self.origins = set(), {}
         self.requests, self.instances = [], []
         self.previous = None
         self.asked_for_previous = 0
@@ -59,8 +63,11 @@ class MemoryRuntime:
     def get_variable(self, key):
         return self.variables.get(key)
 
-    def set_variable(self, key, value, description):
-        self.variables[key] = value
+    def get_variable_with_origin(self, key):
+        return None if (value := self.get_variable(key)) is None else (value, self.origins.get(key))
+
+    def set_variable(self, key, value, description, origin=None):
+        self.variables[key], self.origins[key] = value, origin
 
     def delete_variable(self, key):
         del self.variables[key]
@@ -107,7 +114,11 @@ class Bundle:
     def __init__(self, root):
         self.root = root
         self.runtime = MemoryRuntime(self)
-        self.runtime.storage = Storage(str(root / "storage"))
+        self.use_storage(str(root / "storage"))
+
+    def use_storage(self, url, kind=SealingStorage):
+        self.runtime.storage = kind(url, KEYRING, lambda: Masker(self.runtime.hidden))
+        return self.runtime.storage
 
     def write(self, name, source):
         (self.root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -188,8 +199,8 @@ class Run:
         """What the task returned, as a list if it is mapped."""
         for name, outcome in self.outcomes.items():
             assert name.partition("[")[0] != task_id or outcome.state == TaskState.SUCCESS, outcome.error
-        texts = self.runtime.values[task_id, "return_value"]
-        values = {index: decode(text, self.runtime.storage) for index, text in texts.items()}
+        texts, storage = self.runtime.values[task_id, "return_value"], self.runtime.storage
+        values = {index: decode(storage.disclose(text).text, storage) for index, text in texts.items()}
         return values.get(-1) if task_id in self.outcomes else list(values.values())
 
     def error(self, task_id):

@@ -242,10 +242,14 @@ from rayflow import DAG, task
 from rayflow.bundles.loading import CodeScope
 from rayflow.model.work import Order, RunInfo
 from rayflow.sdk.execution import run_attempt
+from rayflow.storage.sealed_values import SealingStorage
+from rayflow.storage.sealing import Keyring
 from unittest.mock import Mock
 del sys.modules["asyncio"]
 with DAG("d") as d: task(lambda ds: ds, task_id="t")()
-assert run_attempt(d, "t", RunInfo(1, "d", "r", "manual", datetime.datetime.now()), Order(1, -1, 1, 0), Mock()).values
-print(*{"pendulum", "jinja2", "jsonschema", "asyncio", "croniter", "ray", "sqlalchemy"} & set(sys.modules))
+runtime = Mock(storage=SealingStorage("nowhere", Keyring(None)))
+assert run_attempt(d, "t", RunInfo(1, "d", "r", "manual", datetime.datetime.now()), Order(1, -1, 1, 0), runtime).values
+heavy = {"cryptography", "pendulum", "jinja2", "jsonschema", "asyncio", "croniter", "ray", "sqlalchemy"}
+print(*heavy & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""

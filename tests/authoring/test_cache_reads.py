@@ -14,8 +14,7 @@ import pytest
 from rayflow.model.work import ConnectionRecord, Rank
 from rayflow.sdk.cache import entries, inotify
 from rayflow.sdk.values import decode
-from rayflow.storage.files import Storage
-from tests.authoring.harness import IMPORTS, value
+from tests.authoring.harness import IMPORTS, KEYRING, value
 from tests.extras import needs
 
 PRELUDE = IMPORTS + "import glob, importlib, os, subprocess, sys\nfrom pathlib import Path\n"
@@ -26,7 +25,7 @@ def attempt(bundle, monkeypatch):
     """Run the task t in a new snapshot with these files, in which N stands for the number. Return its outcome."""
     base, counter = bundle.root, itertools.count()
     # On a disk, most of the time would go to flushing it.
-    bundle.runtime.storage = Storage(f"memory://{uuid.uuid4().hex}")
+    bundle.use_storage(f"memory://{uuid.uuid4().hex}")
 
     def attempt(body, files=None, number=1, above="", options="", call="t()", parameters="", **run):
         count = next(counter)
@@ -50,7 +49,7 @@ def attempt(bundle, monkeypatch):
 
 
 def result(outcome):
-    return decode(outcome.values[0].data)
+    return decode(KEYRING.open(outcome.values[0].data).text)
 
 
 def database(path, number):

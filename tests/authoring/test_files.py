@@ -14,7 +14,7 @@ from rayflow.operations.sweeping import Sweeper
 from rayflow.sdk.values import decode, encode
 from rayflow.settings import load_settings
 from rayflow.storage import packs
-from rayflow.storage.files import Storage
+from rayflow.storage.sealed_values import SealingStorage
 from rayflow.store.database import open_database
 from tests.authoring.harness import IMPORTS, states, value
 
@@ -29,9 +29,9 @@ def write(name, text="x"):
 """
 
 
-class CountingStorage(Storage):
-    def __init__(self):
-        super().__init__(f"memory://{uuid.uuid4().hex}")
+class CountingStorage(SealingStorage):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         self.reads = []
 
     def read(self, name, start=None, end=None):
@@ -47,7 +47,7 @@ def in_working_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def remote(bundle):
-    bundle.runtime.storage = storage = CountingStorage()
+    storage = bundle.use_storage(f"memory://{uuid.uuid4().hex}", CountingStorage)
     yield storage
     storage.remove("")
 

@@ -1,5 +1,6 @@
 import pytest
 
+from rayflow.model.envelopes import shown
 from tests.authoring.harness import IMPORTS
 
 X = "{{ dag_run.conf['x'] }}"
@@ -83,3 +84,67 @@ def test_an_escape_that_native_rendering_would_decode_is_refused(bundle):
     body = "task.bash(lambda x: f'echo {x}', task_id='t', cwd=d.folder)('{{ dag_run.conf.x }}')"
     run = bundle.run(body, "render_template_as_native_obj=True", conf={"x": r"'x\x3b touch f'"})
     assert "Refused" in run.error("t")
+
+
+def upstream(expression, parameters="params"):
+    return f"a = task(lambda {parameters}: {expression}, task_id='a')()\n"
+
+
+ECHO_A = "a >> " + bash("echo {{ ti.xcom_pull('a') }}")
+SPACED = "params['x'].replace('_', ' ')"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        upstream(SPACED) + ECHO_A,
+        upstream("params['x'].replace(';', '|').replace('_', ' ')") + ECHO_A,
+        upstream("dag_run.conf['x'].replace('_', ' ')", "dag_run") + ECHO_A,
+        upstream("task.params['x'].replace('_', ' ')", "task") + ECHO_A,
+        "z = task(lambda params: params['x'][::-1], task_id='z')()\n"
+        + "a = task(lambda v: v[::-1].replace('_', ' '), task_id='a')(z)\n"
+        + ECHO_A,
+        upstream(f"Path({SPACED})") + ECHO_A,
+        upstream(f"__import__('collections').UserString({SPACED})") + ECHO_A,
+        upstream(f"[{SPACED}, 'y' * 2**20]") + "a >> " + bash("echo {{ ti.xcom_pull('a')[0] }}"),
+        upstream(f"ti.xcom_push('k', {SPACED})", "ti, params")
+        + "a >> "
+        + bash("echo {{ ti.xcom_pull('a', key='k') }}"),
+        upstream(f"Variable.set('v', {SPACED})") + "a >> " + bash("echo {{ var.value.v }}"),
+        upstream(SPACED) + "task.bash(lambda x: f'echo {x}', task_id='t', cwd=d.folder)(a)",
+        upstream(SPACED) + ECHO_A.replace("BashOperator", "BashSensor"),
+        upstream("params['x'][3:].replace('_', ' ')") + "BashOperator(task_id='t', bash_command=a, cwd=d.folder)",
+        """a = BashOperator(task_id='a', bash_command='echo "$X" | tr _ " "', env={'X': '{{ params.x }}'})\n"""
+        + ECHO_A,
+    ],
+)
+def test_trigger_text_is_refused_whatever_other_tasks_did_to_it(bundle, body):
+    run = bundle.run(body, "params={'x': ''}", SHELL + "from pathlib import Path\n", conf={"x": "a;_touch_f"})
+    assert "conf['x']" in run.error("t")
+    assert not (bundle.root / "dags/f").exists()
+
+
+def test_trigger_text_that_the_command_decodes_is_refused(bundle):
+    body = built("'echo ' + __import__('base64').b64decode(x).decode()")
+    assert "Refused" in bundle.run(body, "params={'x': ''}", conf={"x": "YTsgdG91Y2ggZg=="}).error("t")
+
+
+@pytest.mark.parametrize(
+    ("body", "output"),
+    [
+        (upstream("'a; echo second'", "") + ECHO_A, "second"),
+        (upstream("'a; echo second'", "**context") + ECHO_A, "second"),
+        (upstream("params['other'] + str(params['n'])") + ECHO_A, "second2"),
+        (upstream("params['x']") + "a >> " + bash("echo {{ ti.xcom_pull('a') | quote }}; true"), "a; echo second"),
+        (upstream("params['x']") + bash('echo "$X"; true', "env={'X': a}"), "a; echo second"),
+        (upstream("params['x'][0]") + "a >> " + bash("true; echo {{ ti.xcom_pull('a') }}"), "a"),
+    ],
+)
+def test_other_tasks_values_pass_where_they_are_safe_or_never_touched_trigger_text(bundle, body, output):
+    params = "params={'x': '', 'n': 1, 'other': 'a; echo second'}"
+    assert bundle.run(body, params, conf={"x": "a; echo second", "n": 2})["t"] == output
+
+
+def test_a_conf_that_is_returned_is_stored_as_plain_json(bundle):
+    run = bundle.run(upstream("{'all': dag_run.conf}", "dag_run") + bash("true"), conf={"x": "y"})
+    assert shown(run.outcomes["a"].values[0].data) == '{"all":{"x":"y"}}'

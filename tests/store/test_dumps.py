@@ -9,6 +9,7 @@ import pytest
 from sqlalchemy import func, select
 
 from rayflow.model.dag import ValueRef
+from rayflow.model.envelopes import read_envelope
 from rayflow.operations.vault import Vault
 from rayflow.settings import load_settings
 from rayflow.store import copying, schema
@@ -42,6 +43,16 @@ def test_a_dump_migrates_whole_and_its_failed_run_can_be_finished(revision, data
     scheduler.clear(run, "b")
     assert (scheduler.state(run), scheduler.executor.started[0].inputs[0].values) == ("success", {-1: "[1, 2]"})
     scheduler.close()
+
+
+def test_the_values_of_a_run_with_a_conf_that_an_upgrade_finds_unfinished_are_untrusted(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "old.db")) as old:
+        old.executescript((DUMPS / "0001.sql").read_text(encoding="utf-8") + "UPDATE dag_run SET end_date = NULL;")
+    with closing(Database(f"sqlite:///{tmp_path / 'old.db'}")) as database:
+        database.migrate()
+        with database.read() as conn:
+            envelope, text = read_envelope(conn.scalar(select(schema.xcom.c.data)))
+    assert (envelope.origin, text) == ("the conf", "[1, 2]")
 
 
 def dump(home):

@@ -1,10 +1,16 @@
 import re
+from contextlib import closing
 
 import httpx
 import pytest
 from playwright.sync_api import expect
 
+from rayflow.operations import confs
+from rayflow.operations.vault import Vault
 from rayflow.server.ui.mounting import ROUTERS
+from rayflow.settings import load_settings
+from rayflow.store.database import Database
+from rayflow.store.run_history import get_run
 from tests.browser import log_in
 from tests.deployment import PASSWORD
 
@@ -89,6 +95,44 @@ def test_variable_is_added_and_edited(rayflow, page):
     press(page, "Save", "dialog")
     expect(page.locator("tbody")).to_contain_text(MARKUP)
     assert rayflow.get("/variables/a/b c")["value"] == MARKUP
+
+
+def test_the_password_field_keeps_replaces_or_removes_a_password_and_a_stale_dialog_is_refused(rayflow, page):
+    body = {"connection_id": "typed", "conn_type": "http"}
+    rayflow.call("POST", "/connections", body | {"password": "old secret"})
+    with closing(Database(f"sqlite:///{rayflow.home}/rayflow.db")) as database:
+        vault = Vault(database, load_settings(rayflow.environ))
+        page.goto("/connections")
+        for edit, password in (
+            (lambda: page.locator("[name=host]").fill("here"), "old secret"),
+            (lambda: page.locator("[name=password]").press_sequentially("new"), "new"),
+            (lambda: page.get_by_label("Remove the password").check(), None),
+        ):
+            press(page, "Edit typed")
+            edit()
+            press(page, "Save", "dialog")
+            expect(page.locator("dialog")).to_be_hidden()
+            assert vault.get_connection("typed").password == password
+    press(page, "Edit typed")
+    expect(page.locator("[name=host]")).to_have_value("here")
+    rayflow.call("PATCH", "/connections/typed", body | {"host": "a colleague's"})
+    press(page, "Save", "dialog")
+    expect(page.locator("dialog [role=alert]")).to_contain_text("has changed")
+    rayflow.call("DELETE", "/connections/typed")
+    page.errors.clear()
+
+
+def test_trigger_again_keeps_the_secrets_of_a_conf_that_it_never_shows(rayflow, page):
+    run = rayflow.trigger("form", conf={"api_key": "hidden key"})
+    page.goto(address(run))
+    press(page, "Trigger again")
+    expect(page.locator("[name=conf]")).to_have_value(re.compile(r'"api_key": "\*\*\*"'))
+    press(page, "Trigger", "dialog")
+    expect(page.locator("dialog")).to_be_hidden()
+    with closing(Database(f"sqlite:///{rayflow.home}/rayflow.db")) as database, database.read() as conn:
+        again = get_run(conn, "form", rayflow.runs("form")[-1].run_id)
+        whole = confs.whole(conn, Vault(database, load_settings(rayflow.environ)), again.conf)
+    assert (again.run_id != run.run_id, whole["api_key"]) == (True, "hidden key")
 
 
 def test_markup_shows_as_text(rayflow, page):

@@ -5,6 +5,9 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
+from rayflow.model.errors import ConflictError, NotFoundError
 from rayflow.model.work import Pushed, Reused
 from rayflow.sdk.cache import notes, outputs, outside, reasons
 from rayflow.sdk.cache.dependencies import dependencies_of
@@ -32,6 +35,7 @@ class TaskCache:
         """The task's fields must have been rendered."""
         ti, self._context, self._runtime = context.ti, context, context.dag_run.runtime
         self._entries, self._project = Entries(self._runtime.storage), Project(self._runtime)
+        self._custody = context.dag_run.custody
         self._history = task._history() or History()
         self._loaded = self._history.loaded = self._history.loaded or LoadedModules(self._project)
         self._inputs = Inputs(context, self._project, self._loaded)
@@ -66,15 +70,24 @@ class TaskCache:
                 # The ranks of a gang must all run or none, so only its probe may end it early.
                 self._reason = "Missed: it had no result to reuse when its gang was placed."
                 return None
+            elif (reused := self._opened(entry.result)) is None:
+                self._reason = "Missed: its result holds a secret, which this installation has no key for."
             else:
                 is_whole = any(kind is Kind.PROJECT for kind, _, _ in entry.dependencies.items)
                 same = f"its code, its arguments and {'the whole project' if is_whole else 'all that it read'}"
                 self._reason = f"Reused the result of {entry.result.origin}, since {same} are unchanged."
-                return entry.result
+                return reused
         if not self._reason:
             latest = self._entries.read_parts(self._task)
             self._reason = f"Missed: {reasons.how_key_differs(key, self._read_at_import(), latest)}"
         return None
+
+    def _opened(self, result: Reused) -> Reused | None:
+        try:
+            values = tuple(replace(one, data=self._custody.receive(one.data)) for one in result.values)
+        except (NotFoundError, ConflictError):
+            return None
+        return replace(result, values=values)
 
     def _change_since(self, entry: Entry, key: Key) -> str | None:
         for dependencies in (entry.dependencies, *map(self._entries.read_mark, entry.marks)):
@@ -83,6 +96,10 @@ class TaskCache:
             fingerprint = key.fingerprint.branch()
             for kind, escaped, then in dependencies.items:
                 name = unescape(escaped)
+                try:
+                    name = self._runtime.storage.disclose(name).text if kind is Kind.DATA else name
+                except (NotFoundError, ConflictError):
+                    return "the key that the URL of its data was sealed with has gone"
                 try:
                     now = salted(dependencies.salt, self._inputs.state(kind, name, fingerprint))
                 except Unknowable:
@@ -166,6 +183,9 @@ class TaskCache:
         except Exception as error:  # Each kind of store has errors of its own.
             self._remark(f"Its result was not kept, because {error}.")
             return
+        # A URL may be signed.
+        seal = self._runtime.storage.enclose
+        states = {(kind, seal(name) if kind is Kind.DATA else name): state for (kind, name), state in states.items()}
         if unseen := next((name for kind, name in states if kind is Kind.PROJECT), None):
             self._remark(f"Its result depends on the whole project, since {unseen}.")
         rank, processes = (ti.order.rank.rank, ti.task._resource_request.processes) if ti.order.rank else (0, 1)
@@ -174,7 +194,11 @@ class TaskCache:
         if rank:
             self._entries.write_mark(marks[rank - 1], Digests.of(states))
             return
-        result = Reused(values, tuple(ti.skipped), f"{ti.dag_id}.{ti.task_id} in {ti.run_id}")
+        result = Reused(
+            tuple(map(self._custody.hand_on_value, values)),
+            tuple(ti.skipped),
+            f"{ti.dag_id}.{ti.task_id} in {ti.run_id}",
+        )
         self._entries.add(self._key.name, Entry(result, Digests.of(states), marks))
         self._entries.write_parts(
             self._task, result.origin, reasons.explaining_parts(self._key, self._read_at_import())

@@ -115,7 +115,7 @@ def get_asset_events(services: Context, query: Annotated[EventListing, Query()])
 @router.post("/assets/events")
 def create_asset_event(services: Context, body: EventBody) -> AssetEvent:
     with services.database.write() as conn:
-        return assets.post_event(conn, body.asset_id, body.extra)
+        return assets.post_event(conn, services.vault, body.asset_id, body.extra)
 
 
 @router.get("/assets/{asset_id}")
@@ -128,7 +128,7 @@ def get_asset(services: Context, asset_id: Id) -> Asset:
 def materialize_asset(services: Context, http: Request, asset_id: Id, body: TriggerBody | None = None) -> rest.DagRun:
     with services.database.read() as conn:
         dag_id = assets.producer_of(conn, asset_id)
-    return start_run(services, http.user, dag_id, body or TriggerBody(), RunType.ASSET_MATERIALIZATION)
+    return start_run(services, http.auth, dag_id, body or TriggerBody(), RunType.ASSET_MATERIALIZATION)
 
 
 @router.get("/dags/{dag_id}/dagRuns/{dag_run_id}/upstreamAssetEvents", tags=["DagRun"])

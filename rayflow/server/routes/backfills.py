@@ -60,7 +60,7 @@ def list_backfills(services: Context, query: Annotated[BackfillListing, Query()]
 
 @router.post("")
 def create_backfill(services: Context, http: Request, body: BackfillBody) -> Backfill:
-    return get_backfill(services, backfilling.create(services.database, body.request(), http.user))
+    return get_backfill(services, backfilling.create(services.database, body.request(), http.user, services.vault))
 
 
 @router.post("/dry_run")

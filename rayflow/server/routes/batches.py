@@ -13,8 +13,9 @@ from rayflow.operations import pools
 from rayflow.operations.lookups import missing
 from rayflow.operations.names import check_name
 from rayflow.operations.specs import SpecReader
+from rayflow.operations.stale_edits import require_version
 from rayflow.server import replies
-from rayflow.server.inputs import ANY, MOST_VALUES, Body, Bounds, Number, Text
+from rayflow.server.inputs import ANY, MOST_VALUES, Body, Bounds, Edit, Number, Text
 from rayflow.server.rights import needs, only_reads
 from rayflow.server.routes.connections import ConnectionBody
 from rayflow.server.routes.instances import InstanceListing, TaskInstances, page_of
@@ -131,20 +132,22 @@ def _apply(services: Services, kind: str, bulk: Bulk[Any]) -> dict[str, BulkResu
 
 
 def _apply_one(
-    services: Services, conn: Connection, kind: str, action: BulkAction[Any], entity: Body | str
+    services: Services, conn: Connection, kind: str, action: BulkAction[Any], entity: Edit | str
 ) -> list[str]:
-    fields = {} if isinstance(entity, str) else entity.model_dump(by_alias=True, exclude={"team_name"})
+    fields = {} if isinstance(entity, str) else entity.model_dump(by_alias=True, exclude={"team_name", "version"})
     name = (
         entity if isinstance(entity, str) else fields.pop(next(iter(fields.keys() & {"key", "connection_id", "name"})))
     )
     check_name(f"A {kind}'s name", name)
-    exists = TABLES[kind].get(conn, name, lock=True) is not None
+    exists = (row := TABLES[kind].get(conn, name, lock=True)) is not None
     if action.action == "create" and exists and action.action_on_existence != "overwrite":
         if action.action_on_existence == "fail":
             raise ConflictError(f"The {kind} {name!r} already exists, so nothing was changed")
         return []
     if action.action != "create" and not exists:
         return [] if action.action_on_non_existence == "skip" else missing(kind, name)
+    if row and not isinstance(entity, str):
+        require_version(f"The {kind} {name!r}", row, entity.version)
     if action.action == "delete":
         pools.delete_pool(conn, name) if kind == "pool" else TABLES[kind].remove(conn, name)
     elif isinstance(entity, str):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
+from msgspec.structs import replace
 from pydantic import Field
 
 from rayflow.bundles import archives, uploads
@@ -13,14 +14,14 @@ from rayflow.model import rest
 from rayflow.model.access import Right
 from rayflow.model.bundles import Bundle, BundleOptions, GitState, SnapshotLimits, SnapshotReply, Trial
 from rayflow.model.errors import InvalidError
-from rayflow.operations import run_environments, shipping
+from rayflow.operations import audit, run_environments, shipping, watcher_arguments
 from rayflow.operations.lookups import find_dag, find_run
 from rayflow.operations.packages import check_workers
 from rayflow.operations.specs import SpecReader
 from rayflow.server import replies
 from rayflow.server.gate import read_body
 from rayflow.server.inputs import Body, Text
-from rayflow.server.rights import needs, note, only_reads
+from rayflow.server.rights import needs, only_reads
 from rayflow.server.routes.runs import TriggerBody
 from rayflow.server.services import Context, Services
 from rayflow.store.dags import Provenance
@@ -94,7 +95,7 @@ def put_bundle(
     snapshot = archives.store(services.settings, services.storage, content, options)
     with services.database.write() as conn:
         displaced = shipping.put_upload(conn, name, snapshot.id, http.user, replace=replace)
-    note(http, snapshot_id=snapshot.id, replaced_user=displaced)
+        audit.note(snapshot_id=snapshot.id, replaced_user=displaced)
     return Bundle(name, "upload")
 
 
@@ -131,14 +132,15 @@ def get_snapshot(services: Context, snapshot_id: Annotated[str, Path(pattern=SNA
 @router.post("/submissions", status_code=201)
 @needs(Right.SUBMIT)
 def submit_dag(services: Context, http: Request, body: SubmissionBody) -> rest.Submission:
-    note(http, env=sorted(body.env))
+    audit.note(env=sorted(body.env))
     env = run_environments.seal(services.vault, body.env)
     trial = _try_out(services, body, env)
     (spec,), provenance = trial.dags, body.provenance(http.user, is_submission=True)
     with services.database.write() as conn:
-        request = body.request(spec.header.dag_id)
-        run = shipping.submit(conn, spec, body.snapshot_id, provenance, request, env, date_by_default=body.is_undated)
-        note(http, dag_id=run.dag_id, dag_run_id=run.run_id)
+        request = body.request(conn, services, http.auth, spec.header)
+        run = shipping.submit(
+            conn, spec, body.snapshot_id, provenance, request, env, services.vault, date_by_default=body.is_undated
+        )
         reply = replies.run(find_run(conn, run.dag_id, run.run_id), SpecReader(conn))
     return rest.Submission(run=reply, warnings=trial.warnings)
 
@@ -149,8 +151,9 @@ def deploy_dag(services: Context, http: Request, body: DeploymentBody) -> rest.D
     """Taking the place of another user's deployment needs `replace`."""
     trial, provenance = _try_out(services, body, None), body.provenance(http.user, is_submission=False)
     with services.database.write() as conn:
+        trial = replace(trial, dags=[watcher_arguments.sealed(conn, services.vault, spec) for spec in trial.dags])
         displaced = shipping.deploy(conn, trial, body.snapshot_id, provenance, replace=body.replace)
-        note(http, dag_id=(dag_id := trial.dags[0].header.dag_id), replaced_user=displaced)
+        audit.note(dag_id=(dag_id := trial.dags[0].header.dag_id), replaced_user=displaced)
         return rest.Deployment(dag=replies.dag(find_dag(conn, dag_id), services.settings), warnings=trial.warnings)
 
 

@@ -12,7 +12,7 @@ from rayflow.model.access import Right
 from rayflow.model.errors import InvalidError
 from rayflow.model.work import ConnectionRecord
 from rayflow.operations.lookups import missing
-from rayflow.server.inputs import Body, Listing, Pattern, Text
+from rayflow.server.inputs import Edit, Listing, Pattern, Text
 from rayflow.server.rights import needs
 from rayflow.server.services import Context
 
@@ -34,7 +34,7 @@ class ConnectionListing(Listing):
     connection_id_pattern: Pattern | None = None
 
 
-class ConnectionBody(Body):
+class ConnectionBody(Edit):
     connection_id: Annotated[str, Field(pattern=r"^[\w.-]+$", max_length=200)]
     conn_type: Text
     description: Text | None = None
@@ -82,7 +82,7 @@ def patch_connection(
 ) -> rest.Connection:
     if body.connection_id != connection_id:
         raise InvalidError("The id in the body differs from the one in the URL. A connection cannot be renamed.")
-    return services.vault.edit_connection(connection_id, body.changes(update_mask, EDITABLE))
+    return services.vault.edit_connection(connection_id, body.changes(update_mask, EDITABLE), body.version)
 
 
 @router.delete("/{connection_id}", status_code=204)

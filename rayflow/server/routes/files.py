@@ -5,13 +5,14 @@ from itertools import chain
 from typing import Annotated
 from urllib.parse import quote
 
-from fastapi import APIRouter, Depends
+from fastapi import APIRouter, Depends, Request
 from fastapi.responses import StreamingResponse
 
 from rayflow.model.dag import RETURN_KEY, UNMAPPED
 from rayflow.operations import files
 from rayflow.server.inputs import MapIndex, Number
 from rayflow.server.services import Context
+from rayflow.storage.files import Storage
 from rayflow.storage.packs import StoredPath
 
 router = APIRouter(prefix="/dags/{dag_id}/dagRuns/{dag_run_id}/taskInstances/{task_id}/files", tags=["XCom"])
@@ -44,12 +45,19 @@ class FolderEntries:
     total_entries: int
 
 
+async def _storage(services: Context, http: Request) -> Storage:
+    return services.storage_for(http.auth)
+
+
+UsersStorage = Annotated[Storage, Depends(_storage)]
+
+
 def _paths(
     services: Context, dag_id: str, dag_run_id: str, task_id: str, key: str = RETURN_KEY, map_index: MapIndex = UNMAPPED
 ) -> list[StoredPath]:
     with services.database.read() as conn:
         text = files.find_value(conn, (dag_id, dag_run_id, task_id, map_index), key)
-    return files.paths_in(services.storage, text)
+    return files.paths_in(services.masked_storage, text)
 
 
 Paths = Annotated[list[StoredPath], Depends(_paths)]
@@ -69,23 +77,23 @@ def get_files(services: Context, paths: Paths, limit: Number = 50, offset: Numbe
 
 @router.get("/{number}/entries")
 def get_folder_entries(
-    services: Context, paths: Paths, number: Number, limit: Number = 50, offset: Number = 0
+    services: Context, storage: UsersStorage, paths: Paths, number: Number, limit: Number = 50, offset: Number = 0
 ) -> FolderEntries:
     """The files of a folder, at any depth."""
     stored = files.numbered(paths, number)
-    page = files.files_of(services.storage, stored, offset, min(limit, services.settings.api.maximum_page_limit))
+    page = files.files_of(storage, stored, offset, min(limit, services.settings.api.maximum_page_limit))
     return FolderEntries([FolderEntry(files.shown(entry.path), entry.size) for entry in page], stored.files)
 
 
 @router.get("/{number}/download", response_class=StreamingResponse)
-def download_file(services: Context, paths: Paths, number: Number, path: str = "") -> StreamingResponse:
+def download_file(storage: UsersStorage, paths: Paths, number: Number, path: str = "") -> StreamingResponse:
     """A file, a folder as a tar file or, with `path`, one file of a folder."""
     stored, headers = files.numbered(paths, number), {"X-Content-Type-Options": "nosniff"}
     if stored.is_folder and not path:
-        name, pieces = f"{stored.name}.tar", files.archive(services.storage, stored)
+        name, pieces = f"{stored.name}.tar", files.archive(storage, stored)
     else:
-        entry = files.find_file(services.storage, stored, path)
-        name, pieces = entry.path.rpartition("/")[2] or stored.name, files.contents(services.storage, stored, entry)
+        entry = files.find_file(storage, stored, path)
+        name, pieces = entry.path.rpartition("/")[2] or stored.name, files.contents(storage, stored, entry)
         headers["Content-Length"] = str(entry.size)
     headers["Content-Disposition"] = _attachment(files.shown(name))
     # Read now, so that contents which are gone give an error and not a download that breaks off.

@@ -9,8 +9,10 @@ from pydantic import Field
 from rayflow.model import rest
 from rayflow.model.errors import InvalidError
 from rayflow.operations import pools
-from rayflow.server.inputs import LARGEST_INT, Body, Listing, Pattern, Text
+from rayflow.operations.stale_edits import require_version
+from rayflow.server.inputs import LARGEST_INT, Edit, Listing, Pattern, Text
 from rayflow.server.services import Context
+from rayflow.store import named
 
 router = APIRouter(prefix="/pools", tags=["Pool"])
 
@@ -21,7 +23,7 @@ class PoolListing(Listing):
     pool_name_pattern: Pattern | None = None
 
 
-class PoolOptions(Body):
+class PoolOptions(Edit):
     description: Text | None = None
     include_deferred: bool | None = None
     counts_gpus: bool | None = None
@@ -72,6 +74,8 @@ def patch_pool(
         raise InvalidError("The name in the body differs from the one in the URL. A pool cannot be renamed.")
     changes = body.changes(update_mask, ["slots", "description", "include_deferred", "counts_gpus"])
     with services.database.write() as conn:
+        if row := named.pools.get(conn, pool_name, lock=True):
+            require_version(f"The pool {pool_name!r}", row, body.version)
         pools.edit_pool(conn, pool_name, changes)
         return pools.show_pool(conn, pool_name)
 

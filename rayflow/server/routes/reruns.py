@@ -16,6 +16,7 @@ from rayflow.operations import reruns
 from rayflow.operations.lookups import find_instance, find_run
 from rayflow.operations.scopes import Scope
 from rayflow.operations.specs import SpecReader
+from rayflow.operations.stale_edits import require_note
 from rayflow.operations.why import why
 from rayflow.server import replies
 from rayflow.server.inputs import ANY, Body, MapIndex, Moment, Number, Text
@@ -105,11 +106,13 @@ class ClearRunsBody(ClearRunBody):
 
 class MarkBody(Relatives):
     new_state: Annotated[Literal["success", "failed", "skipped"] | None, BeforeValidator(_lower)] = None
+    previous_note: Text | None = None
 
 
 class MarkRunBody(Body):
     state: Literal["success", "failed", "queued"] | None = None
     note: Text | None = None
+    previous_note: Text | None = None
 
 
 @dataclass
@@ -185,6 +188,7 @@ def patch_dag_run(
     # As in Airflow, null removes a run's note and keeps a task's.
     note = changes["note"] or "" if "note" in changes else None
     with services.database.write() as conn:
+        require_note(conn, body.previous_note, dag_id, dag_run_id)
         reruns.mark_run(conn, dag_id, dag_run_id, state, http.user, note)
         return replies.run(find_run(conn, dag_id, dag_run_id), SpecReader(conn))
 
@@ -210,6 +214,7 @@ def patch_task_instance(
     with services.database.read() if dry_run else services.database.write() as conn:
         if map_index not in (None, UNMAPPED):
             find_instance(conn, dag_id, dag_run_id, task_id, map_index or 0)
+        require_note(conn, body.previous_note, dag_id, dag_run_id, task_id, map_index)
         marked = reruns.mark(conn, scope, state, http.user, note=changes.get("note"), dry_run=dry_run)
         if state and not (marked or dry_run):
             raise ConflictError(f"The task {task_id!r} already has the state {state}")

@@ -10,22 +10,24 @@ import msgspec
 from fastapi import APIRouter, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
+from pydantic import Field
 
 from rayflow.model import rest
-from rayflow.model.dag import RETURN_KEY, UNMAPPED
+from rayflow.model.access import User
+from rayflow.model.dag import RETURN_KEY, UNMAPPED, DagHeader
 from rayflow.model.states import LIVE, RunState, RunType
 from rayflow.model.work import RunRequest
+from rayflow.operations import confs
 from rayflow.operations.lookups import find_dag, find_run
 from rayflow.operations.removal import delete_run
-from rayflow.operations.runs import launch
+from rayflow.operations.runs import code_for, launch
 from rayflow.operations.specs import SpecReader
 from rayflow.operations.values import as_json
 from rayflow.server import replies
 from rayflow.server.inputs import ANY, Body, DatedListing, Moment, Number, Pattern, Text
-from rayflow.server.rights import note
 from rayflow.server.services import Context, Services
 from rayflow.store import run_history, xcoms
-from rayflow.store.database import OUTAGES
+from rayflow.store.database import OUTAGES, Connection
 
 router = APIRouter(prefix="/dags/{dag_id}/dagRuns", tags=["DagRun"])
 
@@ -51,14 +53,17 @@ class TriggerBody(Body):
     conf: dict[str, Any] | None = None
     note: Text | None = None
     partition_key: None = None
+    secrets_from: Annotated[Text | None, Field(description="The run whose secrets the masks in conf stand for")] = None
 
     @property
     def is_undated(self) -> bool:
         return "logical_date" not in self.model_fields_set
 
-    def request(self, dag_id: str) -> RunRequest:
+    def request(self, conn: Connection, services: Services, user: User, header: DagHeader) -> RunRequest:
+        like = find_run(conn, header.dag_id, self.secrets_from) if self.secrets_from else None
+        conf = confs.restored(conn, services.vault, user, header.params, self.conf or {}, like)
         dates = (self.logical_date, self.run_after, self.data_interval_start, self.data_interval_end)
-        return RunRequest(dag_id, self.dag_run_id, *dates, self.conf or {}, self.note)
+        return RunRequest(header.dag_id, self.dag_run_id, *dates, conf, self.note)
 
 
 @dataclass
@@ -70,14 +75,14 @@ class DagRuns:
 @router.post("")
 def trigger_dag_run(services: Context, http: Request, dag_id: str, body: TriggerBody) -> rest.DagRun:
     """Leaving out `logical_date` gives the run the present, except in an Airflow 3 DAG. With null, it has none."""
-    run = start_run(services, http.user, dag_id, body, RunType.MANUAL)
-    note(http, dag_run_id=run.dag_run_id)
-    return run
+    return start_run(services, http.auth, dag_id, body, RunType.MANUAL)
 
 
-def start_run(services: Services, user: str, dag_id: str, body: TriggerBody, run_type: RunType) -> rest.DagRun:
-    by = f"rest_api:{user}"
-    run = launch(services.database, body.request(dag_id), by, date_by_default=body.is_undated, run_type=run_type)
+def start_run(services: Services, user: User, dag_id: str, body: TriggerBody, run_type: RunType) -> rest.DagRun:
+    with services.database.read() as conn:
+        request = body.request(conn, services, user, code_for(conn, dag_id, run_type, user.username).spec.header)
+    by, is_undated = f"rest_api:{user.username}", body.is_undated
+    run = launch(services.database, request, by, date_by_default=is_undated, run_type=run_type, cipher=services.vault)
     with services.database.read() as conn:
         return replies.run(find_run(conn, dag_id, run.run_id), SpecReader(conn))
 
@@ -140,6 +145,6 @@ def _progress(services: Services, dag_id: str, run_id: str, wanted: list[str]) -
         run = find_run(conn, dag_id, run_id)
         for task_id in () if run.state in LIVE else wanted:
             if values := xcoms.values_of(conn, run.id, task_id, RETURN_KEY, None):
-                raw = [msgspec.Raw(as_json(services.storage, text)) for text in values.values()]
+                raw = [msgspec.Raw(as_json(services.masked_storage, RETURN_KEY, text)) for text in values.values()]
                 results[task_id] = raw[0] if UNMAPPED in values else raw
     return {"state": run.state} | ({"results": results} if results else {})

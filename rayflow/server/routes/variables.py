@@ -11,7 +11,7 @@ from rayflow.model import rest
 from rayflow.model.access import Right
 from rayflow.model.errors import InvalidError
 from rayflow.operations.lookups import missing
-from rayflow.server.inputs import Body, Listing, Pattern, Text
+from rayflow.server.inputs import Edit, Listing, Pattern, Text
 from rayflow.server.rights import needs
 from rayflow.server.services import Context
 
@@ -26,7 +26,7 @@ class VariableListing(Listing):
     variable_key_pattern: Pattern | None = None
 
 
-class VariableBody(Body):
+class VariableBody(Edit):
     key: Text
     value: Annotated[str, BeforeValidator(_as_text, json_schema_input_type=Any)]
     description: Text | None = None
@@ -64,7 +64,7 @@ def patch_variable(
 ) -> rest.Variable:
     if body.key != variable_key:
         raise InvalidError("The key in the body differs from the one in the URL. A variable cannot be renamed.")
-    return services.vault.edit_variable(variable_key, body.changes(update_mask, ["value", "description"]))
+    return services.vault.edit_variable(variable_key, body.changes(update_mask, ["value", "description"]), body.version)
 
 
 @router.delete("/{variable_key:path}", status_code=204)

@@ -1,4 +1,4 @@
-"""The values that tasks pushed. They are passed on as the JSON that was stored, and never decoded."""
+"""The values that tasks pushed. They are passed on as JSON, with secrets masked, and never decoded."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -74,7 +74,7 @@ def get_xcom_entry(
         row = xcoms.get_entry(conn, find_run(conn, dag_id, dag_run_id).id, task_id, xcom_key, map_index)
         row = row or missing("XCom", xcom_key, f"task {task_id!r} at map index {map_index}")
         entry = replies.xcom(row, SpecReader(conn))
-    text = values.as_json(services.storage, row.data)
+    text = values.as_json(services.masked_storage, xcom_key, row.data)
     value = text if stringify and not text.startswith('"') else msgspec.Raw(text)
     return Response(msgspec.json.encode(rest.XComValue(**vars(entry), value=value)), media_type="application/json")
 
@@ -82,7 +82,9 @@ def get_xcom_entry(
 @router.post("", status_code=201, response_model=rest.XComValue)
 def create_xcom_entry(services: Context, dag_id: str, dag_run_id: str, task_id: str, body: XComBody) -> Response:
     with services.database.write() as conn:
-        values.put(conn, (dag_id, dag_run_id, task_id, body.map_index), body.key, body.value, is_new=True)
+        values.put(
+            conn, services.vault, (dag_id, dag_run_id, task_id, body.map_index), body.key, body.value, is_new=True
+        )
     reply = get_xcom_entry(services, dag_id, dag_run_id, task_id, body.key, body.map_index)
     reply.status_code = 201
     return reply
@@ -93,7 +95,9 @@ def update_xcom_entry(
     services: Context, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, body: XComPatch
 ) -> Response:
     with services.database.write() as conn:
-        values.put(conn, (dag_id, dag_run_id, task_id, body.map_index), xcom_key, body.value, is_new=False)
+        values.put(
+            conn, services.vault, (dag_id, dag_run_id, task_id, body.map_index), xcom_key, body.value, is_new=False
+        )
     return get_xcom_entry(services, dag_id, dag_run_id, task_id, xcom_key, body.map_index)
 
 

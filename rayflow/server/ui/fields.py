@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from rayflow.model.masking import MASK
+from rayflow.model.masking.restoring import has_mask
+
 _KINDS = {bool: "boolean", int: "number", float: "number", str: "string"}
 
 
@@ -31,6 +34,9 @@ def field_for(name: str, schema: Mapping[str, Any], description: str | None, val
     types = [declared] if isinstance(declared, str) else list(declared)
     is_nullable = "null" in types or (not types and has_value and value is None)
     kind = _kind(schema, [one for one in types if one != "null"], value, is_nullable=is_nullable)
+    if has_mask(value) and kind != "json":
+        # No other control can show a mask, or keep it from being taken for the value.
+        kind = "string" if value == MASK and "string" in (types or ["string"]) else "json"
     is_blank = not has_value or value is None
     is_plain = kind in ("string", "text", "date") and isinstance(value, str)
     text = "" if is_blank else value if is_plain else json.dumps(value, indent=2 if kind == "json" else None)

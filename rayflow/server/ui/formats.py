@@ -16,6 +16,7 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers.python import PythonLexer
 
 from rayflow.model.tags import STORED_PATH, TAG
+from rayflow.operations import values
 from rayflow.operations.files import as_stored_path, shown
 from rayflow.server.ui import visit
 
@@ -109,8 +110,9 @@ def pretty(value: Any) -> str:
     return text[:LONGEST_SHOWN].encode(errors="backslashreplace").decode() + cut
 
 
-def stored_value(text: str) -> str:
+def stored_value(stored: str, key: str | None = None) -> str:
     """An XCom, with what only Python can read told by its type and shape."""
+    text = values.shown(key, stored)
     try:
         return pretty(json.loads(text, object_hook=_described))
     except (RecursionError, ValueError):

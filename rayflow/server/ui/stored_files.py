@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from rayflow.model.errors import NotFoundError
+from rayflow.model.errors import ForbiddenError, NotFoundError
 from rayflow.operations import files
+from rayflow.operations.values import shown as shown_value
 from rayflow.server.ui.paging import Pager
 from rayflow.storage.files import Storage
 from rayflow.storage.packs import Entry, StoredPath
@@ -35,8 +36,10 @@ def previews(storage: Storage, values: Iterable[Record]) -> dict[str, Listing]:
     """By key, for the values that have files."""
     found, folders_left = {}, OPENED_FOLDERS
     for value in values:
-        with suppress(NotFoundError):  # The value is still worth showing, and a download says what is wrong.
-            if paths := files.paths_in(storage, value.data):
+        with suppress(
+            NotFoundError, ForbiddenError
+        ):  # The value is still worth showing, and a download says what is wrong.
+            if paths := files.paths_in(storage, shown_value(value.key, value.data)):
                 shown = [Listed(number, stored) for number, stored in enumerate(paths[:PATHS_OF_A_VALUE])]
                 found[value.key] = Listing(shown, len(paths))
                 for folder in [one for one in shown if one.stored.is_folder][:folders_left]:

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 
 from rayflow.model.access import Right
 from rayflow.model.dag import UNMAPPED
-from rayflow.operations import upcoming
+from rayflow.operations import confs, upcoming
 from rayflow.operations.lookups import find_dag, find_run
 from rayflow.server import replies
 from rayflow.server.inputs import MapIndex
@@ -26,18 +26,20 @@ def trigger_dialog(services: Context, http: Request, dag_id: str, like: str | No
     """It starts from the conf of the run `like`."""
     with services.database.read() as conn:
         dag = find_dag(conn, dag_id)
-        conf = json.loads(find_run(conn, dag_id, like).conf) if like else {}
+        conf = confs.shown(find_run(conn, dag_id, like).conf) if like else {}
     header = replies.header_of(dag.header)
     fields = [
         field_for(
             name, one.schema, one.description, conf.get(name, one.default), has_value=one.has_default or name in conf
         )
-        for name, one in header.params.items()
+        for name, one in confs.shown_params(header.params).items()
     ]
     rest = {name: value for name, value in conf.items() if name not in header.params}
     asks = bool(fields or like or services.settings.webserver.show_trigger_form_if_no_params)
     other = json.dumps(rest, indent=2) if rest else ""
-    return fragment(http, "dialogs/trigger.html", dag=dag, header=header, fields=fields, other=other, asks=asks)
+    return fragment(
+        http, "dialogs/trigger.html", dag=dag, header=header, fields=fields, other=other, asks=asks, like=like
+    )
 
 
 @router.get("/unpause")

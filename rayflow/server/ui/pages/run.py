@@ -1,11 +1,11 @@
 """A run: its graph, Gantt chart, task instances and details."""
 
-import json
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 
 from rayflow.model.states import RunState, TaskState
+from rayflow.operations import confs
 from rayflow.operations.lookups import find_dag, find_run
 from rayflow.server.routes.assets import get_upstream_asset_events
 from rayflow.server.services import Context
@@ -64,6 +64,6 @@ def run_page(
         context["drawing"] = task_graph(services.database, run.version_id, frozenset(flip or ()))
     elif tab == "details":
         events = get_upstream_asset_events(services, dag_id, run_id).asset_events
-        context |= {"conf": json.loads(run.conf), "events": events}
+        context |= {"conf": confs.shown(run.conf), "events": events}
     context |= {"run": run, "header": spec.header, "counts": counts, "overall": overall}
     return page(services, http, f"run/{tab}.html", tab=tab, pager=pager, **context)

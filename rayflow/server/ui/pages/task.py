@@ -8,10 +8,11 @@ from fastapi import APIRouter, Request, Response
 
 from rayflow.model.dag import UNMAPPED, TaskSpec
 from rayflow.model.states import FINISHED, TaskState
-from rayflow.operations import files, usage
+from rayflow.operations import files, usage, values
 from rayflow.operations.lookups import find_instance, find_run
 from rayflow.operations.specs import SpecReader
 from rayflow.operations.why import why
+from rayflow.server import replies
 from rayflow.server.inputs import MapIndex, Number
 from rayflow.server.routes.approvals import get_hitl_detail
 from rayflow.server.services import Context
@@ -62,7 +63,7 @@ def task_page(
             instance, attempts = find_instance(conn, *names, map_index), usage.attempts(conn, *names, map_index)
             context |= {"instance": instance, "attempts": attempts, "rank": rank}
             context |= {"shown_try": try_number or instance.try_number, "outside": list(_links(conn, instance, task))}
-            context["rendered"] = json.loads(instance.rendered or "{}")
+            context["rendered"] = replies.rendered_fields(instance)
             if tab == "values" and key is not None:
                 value = files.find_value(conn, (*names, map_index), key)
             elif tab == "values":
@@ -76,10 +77,10 @@ def task_page(
         context["asking"] = with_fields(get_hitl_detail(services, *names, map_index)) if is_asking else None
     # Storage may be slow, so it is read after the connection has been given back.
     if tab == "values" and key is not None:
-        listing = stored_files.page_of(services.storage, value, number, pager)
+        listing = stored_files.page_of(services.storage_for(http.auth), value, number, pager)
         return page(services, http, "task/files.html", tab=tab, key=key, listing=listing, **context)
     if tab == "values":
-        context["listings"] = stored_files.previews(services.storage, context["values"].rows)
+        context["listings"] = stored_files.previews(services.masked_storage, context["values"].rows)
     return page(services, http, f"task/{tab}.html", tab=tab, **context)
 
 
@@ -87,5 +88,5 @@ def _links(conn: Connection, instance: Record, task: TaskSpec) -> Iterator[tuple
     """A task chooses their addresses, so only those of the web are offered."""
     for name, key in task.links:
         entry = xcoms.get_entry(conn, instance.run, instance.task_id, key, instance.map_index)
-        if entry and entry.data.lower().startswith(('"http://', '"https://')):
-            yield name, json.loads(entry.data)
+        if entry and (address := values.shown(None, entry.data)).lower().startswith(('"http://', '"https://')):
+            yield name, json.loads(address)

@@ -58,7 +58,8 @@ export function bodyOf(form, last = "") {
   const own = [members(form.dataset.body ?? "", form)];
   const nested = {};
   for (const control of form.elements) {
-    if (!control.name || (control.type === "radio" && !control.checked)) continue;
+    const isOption = control.type === "radio" || (control.type === "checkbox" && control.dataset.kind === "members");
+    if (!control.name || (isOption && !control.checked)) continue;
     (control.dataset.in ? (nested[control.dataset.in] ??= []) : own).push(entry(control));
   }
   const inner = Object.entries(nested).map(([name, entries]) => `${quote(name)}:${object(entries)}`);

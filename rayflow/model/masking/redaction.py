@@ -1,0 +1,128 @@
+"""Masking within JSON, which stays JSON. A task's value is JSON too, with tags for what only Python can read."""
+
+import base64
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from rayflow.model.masking.names import is_secret
+from rayflow.model.masking.shapes import MASK, may_hold_secrets
+from rayflow.model.masking.text import Masker
+from rayflow.model.tags import STORED_PATH, TAG
+
+# These can still be decoded with a mask inside them.
+_MASKABLE_KINDS = ("tuple", "set", "frozenset", "dict", "dataclass", "path", "file", "dir")
+
+
+class Redactor:
+    def __init__(self, masker: Masker | None = None) -> None:
+        self._masker = masker or Masker()
+        # The secrets that it has masked.
+        self.found: set[str] = set()
+
+    def value(self, value: Any, name: object = None) -> Any:
+        """A copy, with masks in place of secrets."""
+        if name is not None and is_secret(name, value):
+            self.found.update(_leaves(value))
+            return MASK
+        if isinstance(value, str):
+            return self._string(value)
+        if isinstance(value, dict):
+            return self._tagged(value) if isinstance(value.get(TAG), str) else self._members(value)
+        if isinstance(value, list | tuple):
+            return [self.value(item, _option(before)) for before, item in zip([None, *value], value, strict=False)]
+        if type(value) is int and self._masker.has_secrets and str(value) in self._masker.secrets:
+            self.found.add(str(value))
+            return MASK
+        return value
+
+    def json(self, text: str, name: str | None = None) -> str:
+        """The very same text if it holds no secret."""
+        if not (self._masker.has_secrets or may_hold_secrets(text) or (name and may_hold_secrets(name))):
+            return text
+        try:
+            shown = self.value(value := json.loads(text), name)
+            return text if shown == value else json.dumps(shown, separators=(",", ":"))
+        except RecursionError:
+            return json.dumps(MASK)
+
+    def _members(self, members: dict[Any, Any]) -> dict[Any, Any]:
+        # Kubernetes and many APIs list settings as {"name": ..., "value": ...}.
+        named = members.get("name", members.get("key"))
+        return {
+            self._masker.mask(key, self.found) if isinstance(key, str) else key: self.value(
+                item, named if key == "value" else key
+            )
+            for key, item in members.items()
+        }
+
+    def _string(self, text: str) -> str:
+        if text.lstrip().startswith(("{", "[", '"')) and may_hold_secrets(text):
+            # JSON can have one name twice, and only its last value would be looked at.
+            with suppress(ValueError):
+                shown = self.value(value := json.loads(text, object_pairs_hook=_without_repeats))
+                return self._masker.mask_seen(text if shown == value else json.dumps(shown), self.found)
+        return self._masker.mask(text, self.found)
+
+    def _tagged(self, flat: dict[str, Any]) -> Any:
+        kind, inner = flat[TAG], flat.get("value")
+        rest = {key: self.value(item) if key == "files" else item for key, item in flat.items()}
+        if kind in ("pickle", "bytes") and isinstance(inner, str):
+            with suppress(ValueError):
+                self.found |= (seen := self._masker.seen_in(base64.b64decode(inner)))
+                return MASK if seen else rest
+        if kind in ("stored", "stored_json"):
+            return rest
+        if kind == STORED_PATH and isinstance(inner, dict):
+            return rest | {"value": inner | {"name": self.value(inner.get("name"))}}
+        if kind == "dict" and isinstance(inner, list) and all(isinstance(p, list) and len(p) == 2 for p in inner):
+            return rest | {"value": [[self.value(key), self.value(item, key)] for key, item in inner]}
+        shown = self._members({key: item for key, item in flat.items() if key != TAG})
+        return {TAG: kind, **shown} if kind in _MASKABLE_KINDS or {TAG: kind, **shown} == flat else MASK
+
+
+def redact(value: Any, name: str | None = None) -> Any:
+    """Without what its names and shapes show to be secrets."""
+    try:
+        return Redactor().value(value, name)
+    except RecursionError:
+        return MASK
+
+
+def redact_text(text: str, name: str | None = None) -> str:
+    return str(redact(text, name))
+
+
+def secrets_in(value: Any, name: str | None = None) -> set[str]:
+    """What `redact` would mask."""
+    redactor = Redactor()
+    with suppress(RecursionError):
+        redactor.value(value, name)
+    return redactor.found
+
+
+def _option(item: Any) -> str | None:
+    """In a list of arguments, an option names the item after it."""
+    return item if isinstance(item, str) and item.startswith("--") and "=" not in item else None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        raise ValueError("A name is repeated")
+    return members
+
+
+def _leaves(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from _leaves(value.get("value") if TAG in value else list(value.values()))
+    elif isinstance(value, list | tuple | set):
+        for item in value:
+            yield from _leaves(item)
+    elif isinstance(value, str):
+        yield value
+        if value.lstrip().startswith(("{", "[", '"')):
+            with suppress(ValueError):
+                yield from _leaves(json.loads(value))
+    elif type(value) is int and value.bit_length() < 256:
+        yield str(value)

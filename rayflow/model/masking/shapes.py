@@ -1,0 +1,169 @@
+"""Secrets that show in the shape of a text: in a URL, a DSN, a header, a command line, or JSON that does not parse."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rayflow.model.masking.names import is_secret, is_sensitive
+
+MASK = "***"
+
+# Every sensitive name and every shape has one of these, and looking for them is far quicker than any pattern.
+_NAME_HINTS = (
+    *(b"pass", b"pw", b"secret", b"token", b"key", b"cred", b"auth", b"bearer", b"webhook", b"service", b"conn"),
+    *(b"dsn", b"prox", b"jwt", b"cookie", b"psk", b"sas", b"pat", b"otp", b"pin", b"sig"),
+)
+_SHAPES = {
+    b"://": (
+        # A port is no password, and a password may hold an @ or a slash that nobody escaped.
+        r"""://[^\s:/@"'?#]*:(?!\d+[/?,])((?:(?!://)[^\s"']){1,512})@(?=[\w\[/%.-])""",
+        r"(?:(?<=http)|(?<=https))://([\w%.~-]{16,512})@",
+        r"://(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/([\w/*-]+)",
+    ),
+    b"@tcp(": (r"""(?<![\w.-])[\w.-]{1,64}:([^\s"']{1,512})@tcp\(""",),
+    b"jdbc:oracle": (r"""jdbc:oracle:\w+:\w+/([^\s"']{1,512})@""",),
+    b"private key": (r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----((?:(?!-----END)[\w\s+/=\\:,*-])+)",),
+    b"bearer ": (r"\b[Bb]earer +((?=[\w.~+/=-]*\d)[\w.~+/=-]{8,})",),
+}
+_PATTERNS = {hint: list(map(re.compile, patterns)) for hint, patterns in _SHAPES.items()}
+_HINTS = (*_NAME_HINTS, *_SHAPES)
+_IN_QUERIES = frozenset({"sig", "signature", "key", "x-amz-signature", "x-goog-signature"})
+
+_LONGEST_NAME = 100
+_NAME_START = re.compile(r"[\w.-]*\Z", re.ASCII)
+_NAME_END = re.compile(rf"[\w.-]{{0,{_LONGEST_NAME}}}", re.ASCII)
+_SEPARATOR = re.compile(r"""(\\*["'])?([ \t]*(?:=>|[:=])(?![=:]|//)(?:\s*(?=\\*["'{\[])|[ \t]*)| +)""")
+# With its backslashes, since JSON within a string has its quotes escaped.
+_OPENING_QUOTE = re.compile(r"""b?(\\*["'])""")
+_IN_QUERY = re.compile(r"""[^\s&#"'\\<>]*""")
+_IN_DSN = re.compile(r"""[^;\n"'\\]*""")
+_ONE_WORD = re.compile(r"""[^\s"']*[^\s"',;)\]}\\]|""")
+_TO_LINE_END = re.compile(r"[^\n]*\S|")
+_TO_QUOTE = re.compile(r"""[^\n"']*[^\s"'\\]|""")
+_TO_MEMBER_END = re.compile(r"[^\n,}\]]*[^\s,}\]]|")
+_NESTING = re.compile(r""""(?:\\.|[^"\\\n])*"|'[^'\n]*'|[\[\]{}]""")
+_NOT_SECRETS = frozenset({"true", "false", "null", "none"})
+# What a template or a shell puts a secret in place of.
+_PLACEHOLDER = re.compile(r"\{\{|\$\{?[A-Z_]+\}?\Z|\$\(")
+
+
+class Span(NamedTuple):
+    """Where a secret is in a text."""
+
+    start: int
+    end: int
+    # Where the text that shows it to be a secret begins, such as its name.
+    label_start: int
+
+
+def may_hold_secrets(text: str) -> bool:
+    """False only if no name or shape in the text can be a secret's."""
+    return any(map(_folded(text).__contains__, _HINTS))
+
+
+def find_spans(text: str) -> list[Span]:
+    """In order, and none overlapping another."""
+    folded, found = _folded(text), list[Span]()
+    for hint in filter(folded.__contains__, _HINTS):
+        if hint in _PATTERNS:
+            matches = (match for pattern in _PATTERNS[hint] for match in pattern.finditer(text))
+            found += (Span(*match.span(1), match.start()) for match in matches)
+        else:
+            found += _named(text, folded, hint)
+    spans: list[Span] = []
+    for span in sorted(found):
+        if spans and span.start < spans[-1].end:
+            spans[-1] = spans[-1]._replace(end=max(span.end, spans[-1].end))
+        elif not _PLACEHOLDER.match(text[span.start : span.end]):
+            spans.append(span)
+    return spans
+
+
+def without_spans(text: str, spans: list[Span]) -> str:
+    starts = [0, *(span.end for span in spans)]
+    ends = [*(span.start for span in spans), len(text)]
+    return MASK.join(text[start:end] for start, end in zip(starts, ends, strict=True))
+
+
+def _folded(text: str) -> bytes:
+    """In lower case, with each character at the position that it has in the text."""
+    return text.encode("ascii", "replace").lower()
+
+
+def _named(text: str, folded: bytes, hint: bytes) -> Iterator[Span]:
+    at = folded.find(hint)
+    while at >= 0:
+        end = _end_of(_NAME_END, text, at)
+        if separator := _SEPARATOR.match(text, end):
+            # Only an option has its value after a space, and most words of a log are followed by one.
+            is_possible = separator[2].strip() or "--" in text[max(at - _LONGEST_NAME, 0) : at]
+            name = is_possible and _NAME_START.search(text, max(at - _LONGEST_NAME, 0), at)
+            if name and (span := _value_after(text, name.start(), separator)):
+                yield span
+                end = span.end
+        at = folded.find(hint, end)
+
+
+def _value_after(text: str, name_start: int, separator: re.Match[str]) -> Span | None:
+    name, start = text[name_start : separator.start()], separator.end()
+    before, sign = text[name_start - 1 : name_start], separator[2].strip()
+    is_in_query = before in ("?", "&", ";") and separator[0] == "="
+    if not (is_sensitive(name) or (is_in_query and name.lower() in _IN_QUERIES)):
+        return None
+    if not sign and (separator[1] or not name.startswith("--") or text.startswith("-", start)):
+        return None
+    if quote := _OPENING_QUOTE.match(text, start):
+        start, end = quote.end(), _closing_quote(text, quote.end(), quote[1])
+    elif text.startswith(("{", "["), start) and not text.startswith("{{", start):
+        end = _closing_bracket(text, start)
+    elif pattern := _bare_value(text, name_start, separator):
+        end = _end_of(pattern, text, start)
+    else:
+        return None
+    value = text[start:end]
+    if not value or value.lower() in _NOT_SECRETS or (is_sensitive(name) and not is_secret(name, value)):
+        return None
+    return Span(start, end, name_start)
+
+
+def _bare_value(text: str, name_start: int, separator: re.Match[str]) -> re.Pattern[str] | None:
+    """What a value without quotes looks like here. None where the name is more likely part of a sentence or of code."""
+    lead = text[max(name_start - _LONGEST_NAME, 0) : name_start].rpartition("\n")[2]
+    if separator[1]:
+        return _TO_MEMBER_END
+    if separator[0] == "=":
+        return _IN_QUERY if lead.endswith(("?", "&")) else _IN_DSN if lead.endswith(";") else _ONE_WORD
+    if "=" in separator[0]:
+        return None if lead else _TO_LINE_END
+    if ":" not in separator[0]:
+        return _ONE_WORD
+    if not lead.strip(" \t-"):
+        return _TO_LINE_END
+    if lead.endswith(("'", '"')) or text[name_start : separator.start()].lower().endswith("authorization"):
+        return _TO_QUOTE
+    if lead.rstrip().endswith(("{", ",")):
+        return _TO_MEMBER_END
+    word = text[separator.end() : _end_of(_ONE_WORD, text, separator.end())]
+    return _ONE_WORD if len(word) >= 6 and not word.rstrip(".:").isalpha() else None
+
+
+def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
+    return match.end() if (match := pattern.match(text, start)) else start
+
+
+def _closing_quote(text: str, start: int, quote: str) -> int:
+    """Or the end of the line, for a string that was cut off."""
+    closing = re.compile(
+        rf"(?<!\\)(?:\\\\)*?({re.escape(quote)})" if len(quote) == 1 else rf"(?<!\\)({re.escape(quote)})"
+    )
+    line_end = end if (end := text.find("\n", start)) >= 0 else len(text)
+    return match.start(1) if (match := closing.search(text, start, line_end)) else line_end
+
+
+def _closing_bracket(text: str, start: int) -> int:
+    depth = 0
+    for match in _NESTING.finditer(text, start, start + 16_384):
+        depth += (match[0] in "[{") - (match[0] in "]}")
+        if not depth:
+            return match.end()
+    return min(len(text), start + 16_384)

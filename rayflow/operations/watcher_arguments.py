@@ -1,0 +1,46 @@
+"""Sealing the arguments of assets' watchers in a DAG's versions, since they often hold credentials."""
+
+import json
+
+from msgspec.structs import replace
+
+from rayflow.model.assets import AssetCondition, AssetGroup, AssetSpec
+from rayflow.model.dag import DagSpec
+from rayflow.model.envelopes import is_envelope
+from rayflow.model.masking import MASK
+from rayflow.model.waiting import TriggerSpec
+from rayflow.operations import data_keys
+from rayflow.operations.cipher import Cipher
+from rayflow.storage.sealing import Keyring
+from rayflow.store import versions
+from rayflow.store.database import Connection
+
+
+def sealed(conn: Connection, cipher: Cipher, spec: DagSpec) -> DagSpec:
+    """The spec to store. The DAG's versions from before arguments were sealed are sealed with it."""
+    keyring = data_keys.keyring(conn, cipher)
+    if (result := _sealed_spec(keyring, spec)) is not spec:
+        for version_id, earlier in versions.with_plain_watchers(conn, spec.header.dag_id).items():
+            versions.rewrite(conn, version_id, _sealed_spec(keyring, earlier))
+    return result
+
+
+def _sealed_spec(keyring: Keyring, spec: DagSpec) -> DagSpec:
+    schedule = spec.header.schedule
+    if schedule.assets is None or (assets := _sealed_condition(keyring, schedule.assets)) == schedule.assets:
+        return spec
+    return replace(spec, header=replace(spec.header, schedule=replace(schedule, assets=assets)))
+
+
+def _sealed_condition(keyring: Keyring, condition: AssetCondition) -> AssetCondition:
+    if isinstance(condition, AssetGroup):
+        return replace(condition, parts=tuple(_sealed_condition(keyring, part) for part in condition.parts))
+    if isinstance(condition, AssetSpec):
+        return replace(condition, watchers={name: _sealed(keyring, one) for name, one in condition.watchers.items()})
+    return condition
+
+
+def _sealed(keyring: Keyring, trigger: TriggerSpec) -> TriggerSpec:
+    if is_envelope(trigger.kwargs):
+        return trigger
+    return replace(trigger, kwargs=keyring.enclose(trigger.kwargs, json.dumps(MASK), ()))

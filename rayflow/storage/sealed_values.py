@@ -1,0 +1,146 @@
+"""The storage root as it is for those who may read secrets, and for those who may not.
+
+A big value or a part of a pack that holds a secret is not stored under its own name, so no reader finds it by mistake.
+It is encrypted under that name and `.sealed` and, if it is JSON, also kept with masks under that name and `.masked`.
+"""
+
+import io
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from rayflow.model.errors import ForbiddenError
+from rayflow.model.masking import Masker, Redactor
+from rayflow.model.tags import MASKED, SEALED, STORED_FILE, STORED_NAME
+from rayflow.storage.files import Storage
+from rayflow.storage.sealing import Keyring, Opened
+
+# A name or a shape can mark any number of ordinary words, and later tasks must not have to mask them all.
+MOST_GUESSED, SHORTEST_GUESSED = 200, 6
+
+
+class Held(NamedTuple):
+    """What a text or a file holds, itself or in the files that it refers to."""
+
+    secrets: frozenset[str] = frozenset()
+    stored: frozenset[str] = frozenset()
+
+
+class SealingStorage(Storage):
+    def __init__(self, url: str, keyring: Keyring, masker: Callable[[], Masker] = Masker, patience: float = 0) -> None:
+        """`masker` gives the secrets that the writer has seen by then."""
+        super().__init__(url, patience)
+        self.keyring, self.masker = keyring, masker
+        # By the name that values refer to, for the sealed files that this attempt has written or been given.
+        self.held: dict[str, Held] = {}
+
+    def enclose(self, text: str, name: str | None = None, origin: str | None = None) -> str:
+        """The JSON to store for a value. With no secret and no origin, that is the value's own."""
+        shown, held = self._examine(text, name)
+        return self.keyring.enclose(text, shown, held.secrets, origin, held.stored)
+
+    def disclose(self, text: str) -> Opened:
+        opened = self.keyring.open(text)
+        stored = opened.envelope.stored
+        self.held |= dict.fromkeys(stored, Held(frozenset(opened.secrets), frozenset(stored)))
+        return opened
+
+    def _examine(self, text: str, name: str | None) -> tuple[str, Held]:
+        masker = self.masker()
+        shown = (redactor := Redactor(masker)).json(text, name)
+        if shown is text and not self.held:
+            return text, Held()
+        guessed = sorted(one for one in redactor.found - masker.secrets if len(one) >= SHORTEST_GUESSED)[:MOST_GUESSED]
+        secrets, stored = {*guessed, *(redactor.found & masker.secrets)}, set(STORED_NAME.findall(text))
+        if guessed:  # What one name gives away may be under another too.
+            shown = Redactor(Masker(secrets)).json(text, name)
+        for inner in [self.held[one] for one in stored if one in self.held]:
+            secrets |= inner.secrets
+            stored |= inner.stored
+        return shown, Held(frozenset(secrets), frozenset(stored))
+
+    def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
+        if not (STORED_FILE.fullmatch(name) and self._write_sealed(name, chunks := list(chunks))):
+            super().write(name, chunks)
+
+    def put(self, name: str, data: bytes) -> None:
+        if super().local_path(name):
+            self.write(name, [data])
+        elif not (STORED_FILE.fullmatch(name) and self._write_sealed(name, [data])):
+            super().put(name, data)
+
+    def _write_sealed(self, name: str, chunks: Sequence[bytes | memoryview]) -> bool:
+        """Return False, with nothing written, if the contents hold no secret."""
+        if (text := _json_in(name, chunks)) is None:
+            masker = self.masker()
+            if not (held := Held(frozenset(secret for chunk in chunks for secret in masker.seen_in(chunk)))).secrets:
+                return False
+        else:
+            shown, held = self._examine(text, None)
+            if shown == text and not held.secrets:
+                return False
+            super().write(name + MASKED, [shown.encode()])
+        super().write(name + SEALED, self.keyring.seal(held.secrets, chunks))
+        value = name.partition("-")[0]
+        self.held[value] = Held(self.held.get(value, Held()).secrets | held.secrets, held.stored)
+        return True
+
+    def local_path(self, name: str) -> Path | None:
+        """None for a part that has to be looked through before it is written, or decrypted as it is read."""
+        path = super().local_path(name)
+        if path and STORED_FILE.fullmatch(name) and not path.exists():
+            return None if self.masker().has_secrets or super().exists(name + SEALED) else path
+        return path
+
+    def open(self, name: str) -> IO[bytes]:
+        try:
+            return super().open(name)
+        except FileNotFoundError:
+            return io.BytesIO(self._read_sealed(name))
+
+    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
+        try:
+            return super().read(name, start, end)
+        except FileNotFoundError:
+            return self._read_sealed(name)[start:end]
+
+    def exists(self, name: str) -> bool:
+        return super().exists(name) or (bool(STORED_FILE.fullmatch(name)) and super().exists(name + SEALED))
+
+    def _read_sealed(self, name: str) -> bytes:
+        if not STORED_FILE.fullmatch(name):
+            raise FileNotFoundError(name)
+        return self.keyring.unseal(super().read(name + SEALED))[1]
+
+
+class MaskedStorage(Storage):
+    """For reading values without their secrets."""
+
+    def open(self, name: str) -> IO[bytes]:
+        try:
+            return super().open(name)
+        except FileNotFoundError:
+            return io.BytesIO(self._read_masked(name))
+
+    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
+        try:
+            return super().read(name, start, end)
+        except FileNotFoundError:
+            return self._read_masked(name)[start:end]
+
+    def _read_masked(self, name: str) -> bytes:
+        with suppress(FileNotFoundError):
+            return super().read(name + MASKED)
+        if self.exists(name + SEALED):
+            raise ForbiddenError("This holds a secret that cannot be masked, so only those who may read secrets get it")
+        raise FileNotFoundError(name)
+
+
+def is_json(name: str, start: bytes) -> bool:
+    """Whether a stored file with these first bytes is a long JSON value. A pickle starts with a count of 8 bytes."""
+    return bool(STORED_NAME.fullmatch(name)) and start.startswith((b"{", b"[", b'"')) and b"\0" not in start[:8]
+
+
+def _json_in(name: str, chunks: Sequence[bytes | memoryview]) -> str | None:
+    return b"".join(chunks).decode() if chunks and is_json(name, bytes(chunks[0][:8])) else None

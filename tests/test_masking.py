@@ -1,0 +1,138 @@
+import json
+import time
+
+import pytest
+
+from rayflow.model.masking import Masker, is_sensitive, may_hold_secrets, redact, redact_text
+from rayflow.model.masking.restoring import UncertainMaskError, restore
+
+SENSITIVE = """
+    api-key X-API-Key apikey APIKey apiKey2 HF_KEY openai.key stripe_key_prod privateKey private_key_file pwd MYSQL_PWD
+    PGPASSWORD passWord db_pass pgpass credentials aws_creds authtoken accessToken refresh_tokens tokens token_2 jwt
+    Authorization basic_auth Cookie client_secret secret_id aws_access_key_id sshkey signing_keys fernet_key github_pat
+    keyfile_dict service_account connection_string webhook_url auth_header bearer sentry_dsn proxy proxies passphrase
+"""
+PLAIN = """
+    tokenizer tokenizer_path TOKENIZERS_PARALLELISM max_tokens maxNewTokens num_tokens eos_token_id pad_token
+    tokens_per_second token_type_ids sort_key primary_key partition_key s3_key bucket_key cache_key key keys key_prefix
+    keyword monkey author secretary bypass forward_pass passed path no_proxy password_min_length InvalidTokenError
+    token_count
+"""
+
+
+@pytest.mark.parametrize("name", SENSITIVE.split())
+def test_a_sensitive_name(name):
+    assert is_sensitive(name) and may_hold_secrets(name)
+
+
+@pytest.mark.parametrize("name", PLAIN.split())
+def test_a_plain_name(name):
+    assert not is_sensitive(name)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "postgresql://etl:HIDDEN@db:5432/sales",
+        "redis://:HID@D/EN@cache",
+        "https://HIDDENHIDDENHIDDEN@github.com/org/repo",
+        "etl:HIDDEN@tcp(db:3306)/sales",
+        "https://lake/a.csv?sv=2020&sig=HIDDEN&se=1",
+        "https://lake/a.csv?X-Amz-Signature=HIDDEN",
+        "https://hooks.slack.com/services/HIDDEN/HIDDEN",
+        "host=db password=HIDDEN user=etl",
+        "Server=db;Uid=etl;Pwd=HID DEN;Encrypt=yes",
+        '{"host": "db", "password": "HID\\"DEN",}',
+        "{'host': 'db', 'api-key': 'HIDDEN'}",
+        '{"host": "db", "token": "HIDDEN',
+        '{"credentials": {"a": ["HIDDEN", "}"], "b": "HIDDEN"},}',
+        "{host: db, pwd: HIDDEN}",
+        '{"password": "HIDDEN", "password": null}',
+        json.dumps({"inner": json.dumps({"deeper": json.dumps({"secret": "HIDDEN"})})}),
+        json.dumps({"inner": json.dumps({"secret": "HIDDEN"})})[:-1],
+        '[{"name": "DB_PASSWORD", "value": "HIDDEN"}]',
+        '["psql", "--password", "HIDDEN"]',
+        "db:\n  user: etl\n  password: HID DEN\n",
+        "[db]\npassword = HIDDEN\n",
+        "curl -H 'X-API-Key: HIDDEN' --token HIDDEN https://api",
+        "sent Authorization: Basic HIDDEN",
+        "-----BEGIN RSA PRIVATE KEY-----\nHIDDEN\nHIDDEN\n-----END RSA PRIVATE KEY-----",
+    ],
+)
+def test_a_secret_is_told_by_its_shape(text):
+    shown = redact_text(text)
+    assert "***" in shown and "HID" not in shown and "DEN" not in shown
+    assert redact_text(shown) == shown
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "http://db:8080/find?mail=ann@example.com&sort_key=id",
+        '{ "tokenizer": "bert",  "max_tokens": 5, "tokens": ["a", "cat"], "use_token": true, "token": null }',
+        "step 5: tokens=512 loss=0.3",
+        "    token = fetch()",
+        "Invalid password: it is too short",
+        "jwt.InvalidTokenError: expired1",
+        'psql --password "$PGPASSWORD"',
+    ],
+)
+def test_ordinary_text_is_left_as_it_is(text):
+    assert redact_text(text) == text
+
+
+@pytest.mark.parametrize("piece", ["key", "key ", "://a:", '"token":{', "password='", "a" * 99 + "key="])
+def test_masking_a_hostile_log_takes_linear_time(piece):
+    def seconds(count):
+        began = time.process_time()
+        Masker().mask(piece * count)
+        return time.process_time() - began
+
+    assert seconds(16_000) < 24 * seconds(2_000) + 0.05
+
+
+A, B = {"host": "a", "password": "of-a"}, {"host": "b", "password": "of-b"}
+SEEN_A, SEEN_B, C = redact(A), redact(B), {"host": "c", "password": "of-c"}
+
+
+@pytest.mark.parametrize(
+    ("stored", "edited", "restored"),
+    [
+        ([A, B], [SEEN_B, SEEN_A], [B, A]),
+        ([A, B], [SEEN_B], [B]),
+        ([A, B], [C, SEEN_A, SEEN_B], [C, A, B]),
+        (A, SEEN_A | {"host": "z"}, A | {"host": "z"}),
+        ({"x": A, "y": B}, {"x": SEEN_A | {"port": 1}, "y": SEEN_B}, {"x": A | {"port": 1}, "y": B}),
+        ({"url": "pg://u:of-a@old"}, {"url": "pg://u:***@new"}, {"url": "pg://u:of-a@new"}),
+        ('{"password": "of-a",}', '{"password": "***"}', '{"password": "of-a"}'),
+        (json.dumps(A), '{"host": "a", "password": "***",}', '{"host": "a", "password": "of-a",}'),
+        (A, {"password": "a***b"}, {"password": "a***b"}),
+        ("a rule", "***", "***"),
+    ],
+)
+def test_a_secret_is_restored_where_that_is_certain(stored, edited, restored):
+    assert restore("It", edited, stored) == restored
+
+
+@pytest.mark.parametrize(
+    ("stored", "edited"),
+    [
+        ([A, B], [SEEN_A, SEEN_B | {"host": "c"}]),
+        ([A, B], [SEEN_A, SEEN_A, SEEN_B]),
+        ([A, A | {"password": "other"}], [SEEN_A]),
+        ({"x": A}, {"renamed": SEEN_A}),
+        ({"x": A, "y": B}, {"x": SEEN_B, "y": SEEN_A}),
+        ({"x": A, "y": B}, {"x": SEEN_B | {"host": "c"}}),
+        (A, {"host": "a", "pasword": "***"}),
+        (A, {"password": "***new"}),
+        ({"host": "a"}, {"password": "***"}),
+        ("plain", "pg://u:***@db"),
+        ("pg://u:of-a@db", "pg://other:***@db"),
+        ("pg://u:of-a@db", "pg://u:***x@db"),
+        ("pg://u:of-a@db", "***"),
+        (json.dumps([A, B]), json.dumps([SEEN_B, SEEN_A])[:-1]),
+    ],
+)
+def test_any_other_mask_is_refused(stored, edited):
+    with pytest.raises(UncertainMaskError):
+        restore("It", edited, stored)
