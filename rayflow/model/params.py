@@ -6,6 +6,7 @@ from typing import Any
 from rayflow.model.dag import ParamSpec
 from rayflow.model.errors import InvalidError
 from rayflow.model.masking import redact
+from rayflow.model.masking.restoring import has_mask
 
 
 def is_password(schema: Mapping[str, Any]) -> bool:
@@ -41,4 +42,5 @@ def check_conf(params: Mapping[str, ParamSpec], conf: Mapping[str, Any]) -> None
     for name, param in params.items():
         if name not in conf and not param.has_default:
             raise InvalidError(f"Param {name!r} has no default, so the run's conf must give it")
-        check_param(name, param.schema, conf.get(name, param.default))
+        if name in conf or not has_mask(param.default):
+            check_param(name, param.schema, conf.get(name, param.default))

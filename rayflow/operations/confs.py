@@ -11,7 +11,7 @@ from rayflow.model.access import Right, User
 from rayflow.model.dag import ParamSpec
 from rayflow.model.errors import ForbiddenError
 from rayflow.model.masking import MASK, Masker, Redactor, may_hold_secrets, redact
-from rayflow.model.masking.restoring import has_mask, restore
+from rayflow.model.masking.restoring import has_mask, refuse_masks, restore
 from rayflow.model.params import name_for_masking
 from rayflow.operations import data_keys
 from rayflow.operations.cipher import Cipher
@@ -65,21 +65,18 @@ def _shown_param(param: ParamSpec, name: str) -> ParamSpec:
 def restored(
     conn: Connection, cipher: Cipher, user: User, params: Params, conf: Mapping[str, Any], like: Record | None
 ) -> dict[str, Any]:
-    """With secrets in place of the masks that a form was given: those of the run `like`, or of the params' defaults."""
+    """With the secrets of the run `like` in place of masks. A masked default is left out, and so applies."""
     if not has_mask(conf):
         return dict(conf)
-    before = whole(conn, cipher, like.conf) if like else {}
-    before_shown = shown(like.conf) if like else {}
-    defaults, defaults_shown = ({k: p.default for k, p in some.items()} for some in (params, shown_params(params)))
-    given = {key: value for key, value in conf.items() if key in before or key not in defaults}
-    result: dict[str, Any] = dict(conf) | restore("conf", given, before, before_shown)
-    if like and any(result[key] != value for key, value in given.items()):
-        _require_same_use(user, like, defaults_shown | dict(conf), defaults_shown | before_shown)
-    for key in conf.keys() - given.keys():
-        # Only as it was shown, or whoever triggers could send the author's secret elsewhere.
-        is_untouched = conf[key] == defaults_shown[key]
-        name = name_for_masking(params, key)
-        result[key] = defaults[key] if is_untouched else restore(f"conf[{key!r}]", conf[key], name=name)
+    before, before_shown = (whole(conn, cipher, like.conf), shown(like.conf)) if like else ({}, {})
+    defaults = {name: param.default for name, param in shown_params(params).items()}
+    untouched = {key for key in conf.keys() & defaults.keys() - before.keys() if conf[key] == defaults[key]}
+    given = {key: value for key, value in conf.items() if not (key in untouched and has_mask(value))}
+    for key in given.keys() - before.keys():
+        refuse_masks(f"conf[{key!r}]", given[key], name_for_masking(params, key))
+    result: dict[str, Any] = given | restore("conf", {k: given[k] for k in given if k in before}, before, before_shown)
+    if like and result != given:
+        _require_same_use(user, like, defaults | given, defaults | before_shown)
     return result
 
 

@@ -1,15 +1,17 @@
 """Variables and connections, whose secret parts are encrypted with a key that is not in the database."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
-from rayflow.model import rest
+from rayflow.model import envelopes, rest
 from rayflow.model.errors import ConflictError
 from rayflow.model.masking import MASK, redact_text
 from rayflow.model.masking.restoring import refuse_masks, restore
 from rayflow.model.work import ConnectionRecord
+from rayflow.operations import data_keys
 from rayflow.operations.cipher import Cipher
 from rayflow.operations.lookups import missing
 from rayflow.operations.names import check_name, check_text
@@ -21,8 +23,9 @@ from rayflow.store.paging import Record, Selection
 
 # The columns of either table that are encrypted.
 SECRET_COLUMNS = ("value", "password", "extra")
-# These are shown masked, since any of them can be a URL with a password.
-MASKED_COLUMNS = (*SECRET_COLUMNS, "host", "schema", "login")
+# Any of these can be a URL with a password. Only then is it sealed, since lists are ordered and filtered by them.
+ADDRESS_COLUMNS = ("host", "schema", "login")
+MASKED_COLUMNS = (*SECRET_COLUMNS, *ADDRESS_COLUMNS)
 
 
 class Vault(Cipher):
@@ -46,7 +49,7 @@ class Vault(Cipher):
             {} if description is None else {"description": description}
         )
         with self._database.write() as conn:
-            variables.put(conn, self._sealed(row))
+            variables.put(conn, self._sealed(conn, row))
 
     def delete_variable(self, key: str) -> bool:
         return self._remove(variables, "variable", key)
@@ -70,8 +73,9 @@ class Vault(Cipher):
     def get_connection(self, conn_id: str) -> ConnectionRecord | None:
         if (row := self._find(connections, "connection", conn_id)) is None:
             return None
-        password, extra = (text and self.decrypt(text) for text in (row.password, row.extra))
-        return replace(ConnectionRecord(**row._asdict()), password=password, extra=extra)
+        with self._database.read() as conn:
+            whole = {column: self._whole(conn, column, text) for column, text in row._asdict().items()}
+        return ConnectionRecord(**whole)
 
     def delete_connection(self, conn_id: str) -> bool:
         return self._remove(connections, "connection", conn_id)
@@ -104,9 +108,8 @@ class Vault(Cipher):
 
     def _add(self, table: NamedRows, kind: str, name: str, row: Mapping[str, Any]) -> None:
         check_name(f"A {kind}'s name", name)
-        self._restored(name, row, {})
         with self._database.write() as conn:
-            if not table.add(conn, self._sealed(row)):
+            if not table.add(conn, self._sealed(conn, self._restored(conn, name, row, {}))):
                 raise ConflictError(f"The {kind} {name!r} already exists")
 
     def _edit(self, table: NamedRows, kind: str, name: str, changes: Mapping[str, Any], version: str | None) -> None:
@@ -117,24 +120,32 @@ class Vault(Cipher):
     def put(self, conn: Connection, table: NamedRows, name: str, changes: Mapping[str, Any]) -> None:
         """Add or change a row. A mask stands for the secret that is stored."""
         stored = row._asdict() if (row := table.get(conn, name)) else {table.key: name}
-        restored = self._restored(name, changes, stored)
+        restored = self._restored(conn, name, changes, stored)
         # A value that an editor has written is as trusted as they are.
         is_rewritten = (
             stored.get("origin") and "value" in restored and restored["value"] != self._readable(stored["value"])
         )
-        table.put(conn, stored | self._sealed(restored) | ({"origin": None} if is_rewritten else {}))
+        table.put(conn, stored | self._sealed(conn, restored) | ({"origin": None} if is_rewritten else {}))
 
-    def _restored(self, name: str, changes: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    def _restored(
+        self, conn: Connection, name: str, changes: Mapping[str, Any], stored: Mapping[str, Any]
+    ) -> dict[str, Any]:
         restored = dict(changes)
         for column, text in changes.items():
             if column in MASKED_COLUMNS and text and MASK in text:
                 place, called = f"The {column} of {name!r}", name if column == "value" else column
                 if old := stored.get(column):
-                    whole = self.decrypt(old) if column in SECRET_COLUMNS else old
-                    restored[column] = restore(place, text, whole, name=called)
+                    restored[column] = restore(place, text, self._whole(conn, column, old), name=called)
                 else:
                     refuse_masks(place, text, called)
         return restored
+
+    def _whole(self, conn: Connection, column: str, stored: Any) -> Any:
+        if stored and column in SECRET_COLUMNS:
+            return self.decrypt(stored)
+        if stored and column in ADDRESS_COLUMNS and envelopes.is_envelope(stored):
+            return json.loads(data_keys.keyring(conn, self).open(stored).text)
+        return stored
 
     def _shown_variable(self, row: Record) -> rest.Variable:
         value, version = self._redacted(row.key, row.value), version_of(row)
@@ -144,7 +155,7 @@ class Vault(Cipher):
         fields = row._asdict()
         for column in fields.keys() & MASKED_COLUMNS:
             if text := fields[column]:
-                fields[column] = self._redacted(column, text) if column in SECRET_COLUMNS else redact_text(text)
+                fields[column] = self._redacted(column, text) if column in SECRET_COLUMNS else _shown_address(text)
         return rest.Connection(connection_id=fields.pop("conn_id"), version=version_of(row), **fields)
 
     def _redacted(self, name: str, encrypted: str) -> str:
@@ -157,11 +168,18 @@ class Vault(Cipher):
         except ConflictError:
             return None
 
-    def _sealed(self, row: Mapping[str, Any]) -> dict[str, Any]:
+    def _sealed(self, conn: Connection, row: Mapping[str, Any]) -> dict[str, Any]:
         sealed = dict(row)
         for column, text in row.items():
             if isinstance(text, str) and column in SECRET_COLUMNS:
                 sealed[column] = self.encrypt(text)
             elif isinstance(text, str):
                 check_text(f"The {column}", text)
+                if column in ADDRESS_COLUMNS and ((shown := redact_text(text)) != text or envelopes.is_envelope(text)):
+                    keyring = data_keys.keyring(conn, self)
+                    sealed[column] = keyring.enclose(json.dumps(text), json.dumps(shown), [text])
         return sealed
+
+
+def _shown_address(stored: str) -> str:
+    return redact_text(json.loads(envelopes.shown(stored)) if envelopes.is_envelope(stored) else stored)

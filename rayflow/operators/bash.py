@@ -165,6 +165,7 @@ class DecoratedBash(DecoratedOperator, BashOperator):
         run = context.dag_run
         pulled = [text for texts in context.ti.pulled for text in texts.values()]
         given = [*strings_in([arguments, json.loads(run.conf_text)]), run.run_id]
+        given += filter(None, (one.text for one in run.trigger_input.texts()))
         if not (any("{" in text for text in given) or any(map(has_markers, pulled))):
             return command
         own_tags = {tag for text in written for tag in JINJA_TAG.findall(text)}

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from rayflow.model.bundles import DAG_FOLDER, SUBMITTED, file_key, split_key
 from rayflow.model.dag import DagSpec
-from rayflow.operations import watcher_arguments
+from rayflow.operations import version_secrets
 from rayflow.operations.cipher import Cipher
 from rayflow.operations.shipping import add_latest_version, digest_of
 from rayflow.processor.parses import Result
@@ -49,7 +49,7 @@ class Recorder:
             else:
                 blur = _without_dates if result.looked_outside else _without_dates_or_texts
                 self._register(
-                    file, watcher_arguments.sealed(self.conn, self.cipher, spec), current, blur if same_inputs else None
+                    file, version_secrets.sealed(self.conn, self.cipher, spec), current, blur if same_inputs else None
                 )
                 if forecast := result.forecasts.get(dag_id):
                     calendar.save_forecast(self.conn, dag_id, forecast)

@@ -46,7 +46,7 @@ variables = NamedRows(schema.variable, ("variable_key",), ("description",))
 
 
 def copy_hand_kept(source: Connection, target: Connection) -> None:
-    """What DAG code may count on: variables and connections, still encrypted, and pools."""
-    for rows in (variables, connections, pools):
+    """What DAG code may count on: variables and connections, still encrypted, their keys, and pools."""
+    for rows in (variables, connections, NamedRows(schema.data_key), pools):
         for row in source.execute(select(rows._table)):
             rows.put(target, row._asdict())

@@ -148,3 +148,16 @@ def test_other_tasks_values_pass_where_they_are_safe_or_never_touched_trigger_te
 def test_a_conf_that_is_returned_is_stored_as_plain_json(bundle):
     run = bundle.run(upstream("{'all': dag_run.conf}", "dag_run") + bash("true"), conf={"x": "y"})
     assert shown(run.outcomes["a"].values[0].data) == '{"all":{"x":"y"}}'
+
+
+def test_a_template_in_a_variable_that_was_made_from_the_conf_is_not_rendered(bundle):
+    command = """task.bash(lambda: "echo '" + Variable.get('v') + "'", task_id='t')()"""
+    body = upstream("Variable.set('v', params['x'].replace('<', '{').replace('>', '}'))") + f"a >> {command}"
+    assert bundle.run(body, conf={"x": "<< 6 * 7 >>"})["t"] == "{{ 6 * 7 }}"
+
+
+def test_a_cached_task_that_reads_the_conf_is_reused_and_stays_untrusted(bundle):
+    body = f"a = task(lambda params: {SPACED}, task_id='a', cache=True)()\n" + ECHO_A
+    runs = [bundle.run(body, conf={"x": "a;_touch_f"}, run_id=run_id) for run_id in ("one", "two")]
+    assert runs[1].outcomes["a"].was_cached
+    assert all("conf['x']" in run.error("t") for run in runs)

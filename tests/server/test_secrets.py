@@ -10,7 +10,7 @@ from rayflow.model.assets import AssetSpec
 from rayflow.model.errors import ConflictError
 from rayflow.model.rows import ValueRow
 from rayflow.model.waiting import TriggerSpec
-from rayflow.operations import confs, data_keys, watcher_arguments
+from rayflow.operations import confs, data_keys, version_secrets
 from rayflow.operations.lookups import find_dag
 from rayflow.operations.vault import Vault
 from rayflow.settings import load_settings
@@ -123,8 +123,8 @@ def test_an_edit_of_a_stale_note_is_a_conflict(site, run):
 
 
 def test_masks_in_a_conf_stand_for_the_default_or_for_the_secrets_of_a_named_run(site, run):
-    shown, whole = run.get()["conf"], {"db": {"host": "a", "pwd": "hidden-conf"}, "api_key": "hidden-default"}
-    assert (shown, whole_conf(site, run.run_id)) == ({"db": {"host": "a", "pwd": "***"}, "api_key": "***"}, whole)
+    shown, whole = run.get()["conf"], {"db": {"host": "a", "pwd": "hidden-conf"}}
+    assert (shown, whole_conf(site, run.run_id)) == ({"db": {"host": "a", "pwd": "***"}}, whole)
     assert "hidden" not in json.dumps([site.get("/dags/conf/details"), site.get("/dags/conf/tasks")])
     assert site.http.post("/dags/conf/dagRuns", json={"conf": shown}).status_code == 400
     assert "987" not in site.http.post("/dags/conf/dagRuns", json={"conf": {"pin": 987}}).text
@@ -134,7 +134,7 @@ def test_masks_in_a_conf_stand_for_the_default_or_for_the_secrets_of_a_named_run
     def again(conf):
         return site.http.post("/dags/conf/dagRuns", json={"conf": conf, "secrets_from": run.run_id}, headers=headers)
 
-    assert whole_conf(site, again(shown | {"pin": "***"}).json()["dag_run_id"]) == whole | {"pin": 1234}
+    assert whole_conf(site, again(shown | {"pin": "***"}).json()["dag_run_id"]) == whole
     assert again(shown | {"db": {"host": "elsewhere", "pwd": "***"}}).status_code == 403
 
 
@@ -166,8 +166,8 @@ def test_watchers_arguments_are_sealed_once_and_in_earlier_versions_too(site, ru
         spec = versions.get_spec(conn, find_dag(conn, "conf").version_id)
         spec = replace(spec, header=replace(spec.header, schedule=replace(spec.header.schedule, assets=watched)))
         earlier = dags.add_version(conn, spec, 99, "", "", datetime.now(UTC), is_latest=False)
-        sealed = watcher_arguments.sealed(conn, vault(site), spec)
-        assert watcher_arguments.sealed(conn, vault(site), spec) == sealed == versions.get_spec(conn, earlier)
+        sealed = version_secrets.sealed(conn, vault(site), spec)
+        assert version_secrets.sealed(conn, vault(site), spec) == sealed == versions.get_spec(conn, earlier)
         assert "hidden-watcher" not in str(conn.execute(select(schema.dag_version)).all())
         arguments = sealed.header.schedule.assets.watchers["w"].kwargs
         assert data_keys.keyring(conn, vault(site)).open(arguments).text == '{"queue":"hidden-watcher"}'

@@ -79,12 +79,15 @@ with DAG("daily", schedule="@daily", start_date=datetime(2020, 1, 1), end_date=d
          is_paused_upon_creation=False):
     task(lambda dag_run: print(dag_run.conf), task_id="prints")()
 
-with DAG("leaky", is_paused_upon_creation=False, params={"phrase": Param("", format="password"), "size": 1}):
+params = {"phrase": Param("", format="password"), "jwt": secret("jwt")}
+with DAG("leaky", is_paused_upon_creation=False, params=params):
     @task(outlets=[made])
     def source(ti, params, outlet_events, task_state_store):
         word, db = Variable.get("HF_KEY"), Connection.get("db")
         print(word, db.password, db.extra, params, Variable.get("broken"), Variable.get("url"), os.environ["HF_TOKEN"])
         assert (params["phrase"], params["auth"]["api-key"]) == (secret("phrase"), secret("conf"))
+        assert (params["jwt"], db.host) == (secret("jwt"), f"https://u:{secret('host')}@api")
+        print(db.host)
         pathlib.Path("out").mkdir()
         pathlib.Path("out/settings.txt").write_text(word)
         ti.xcom_push("pickled", types.SimpleNamespace(word=word))
@@ -143,12 +146,9 @@ def secret(name):
 
 
 def holds_secret(data):
-    """Also in base64, at any of its three alignments."""
-    spellings = [base64.b64encode(f"{'.' * shift}{MARK}-".encode())[2 * shift : 6 + shift] for shift in range(3)]
-    encoded = (
-        blob for blob in re.findall(rb'"value\\*":\\*"([\w+/=]+)', data) if any(one in blob for one in spellings)
-    )
-    return MARK.encode() in data or any(MARK.encode() in base64.b64decode(blob + b"==") for blob in encoded)
+    """Also in the base64 of a pickle or of bytes."""
+    encoded = re.findall(rb'(?:pickle|bytes)\\*",\\*"value\\*":\\*"([\w+/=]+)', data)
+    return any(MARK.encode() in one for one in (data, *map(base64.b64decode, encoded)))
 
 
 @pytest.fixture(scope="module")
@@ -167,7 +167,7 @@ def plant(site):
         site.call("POST", "/variables", {"key": key, "value": value})
     extra = json.dumps({"headers": {"X-API-Key": secret("extra")}})
     db = {"connection_id": "db", "conn_type": "http", "password": secret("password"), "extra": extra}
-    site.call("POST", "/connections", db)
+    site.call("POST", "/connections", db | {"host": f"https://u:{secret('host')}@api"})
     site.call("POST", "/users", {"username": "vi", "password": secret("login")})
     site.await_dag("leaky")
     for run_id in ("one", "two"):
@@ -241,7 +241,7 @@ def addresses(site):
     others |= {name: [1, 2] for name in ("asset_id", "backfill_id", "version_number", "import_error_id")}
     others |= {"event_log_id": range(1, 20), "pool_name": ["default_pool"], "asset_alias_id": [1], "snapshot_id": ["0"]}
     places += [places[0] | {name: value} for name, values in others.items() for value in values]
-    places += [{"section": "api", "option": "admin_password"}]
+    places += [{"section": "api", "option": "admin_password"}, {"actor_id": "0"}]
     places += [{"folder": folder, "file": file} for file, folder in stored.items()]
     documented = site.http.get(f"{site.url}/openapi.json").json()["paths"]
     routes = {

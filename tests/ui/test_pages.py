@@ -123,14 +123,14 @@ def test_the_password_field_keeps_replaces_or_removes_a_password_and_a_stale_dia
 
 
 def test_trigger_again_keeps_the_secrets_of_a_conf_that_it_never_shows(rayflow, page):
-    run = rayflow.trigger("form", conf={"api_key": "hidden key"})
+    run = rayflow.trigger("hollow", conf={"api_key": "hidden key"})
     page.goto(address(run))
     press(page, "Trigger again")
     expect(page.locator("[name=conf]")).to_have_value(re.compile(r'"api_key": "\*\*\*"'))
     press(page, "Trigger", "dialog")
     expect(page.locator("dialog")).to_be_hidden()
     with closing(Database(f"sqlite:///{rayflow.home}/rayflow.db")) as database, database.read() as conn:
-        again = get_run(conn, "form", rayflow.runs("form")[-1].run_id)
+        again = get_run(conn, "hollow", rayflow.runs("hollow")[-1].run_id)
         whole = confs.whole(conn, Vault(database, load_settings(rayflow.environ)), again.conf)
     assert (again.run_id != run.run_id, whole["api_key"]) == (True, "hidden key")
 

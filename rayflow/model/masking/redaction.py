@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from rayflow.model.masking.names import is_secret
+from rayflow.model.masking.names import is_secret, is_sensitive
 from rayflow.model.masking.shapes import MASK, may_hold_secrets
 from rayflow.model.masking.text import Masker
 from rayflow.model.tags import STORED_PATH, TAG
@@ -39,7 +39,9 @@ class Redactor:
 
     def json(self, text: str, name: str | None = None) -> str:
         """The very same text if it holds no secret."""
-        if not (self._masker.has_secrets or may_hold_secrets(text) or (name and may_hold_secrets(name))):
+        # In a tagged value, a secret may be encoded.
+        is_suspect = self._masker.has_secrets and (TAG in text or self._masker.mask_seen(text) != text)
+        if not (is_suspect or is_sensitive(name) or may_hold_secrets(text)):
             return text
         try:
             shown = self.value(value := json.loads(text), name)

@@ -10,9 +10,13 @@ MASK = "***"
 
 # Every sensitive name and every shape has one of these, and looking for them is far quicker than any pattern.
 _NAME_HINTS = (
-    *(b"pass", b"pw", b"secret", b"token", b"key", b"cred", b"auth", b"bearer", b"webhook", b"service", b"conn"),
-    *(b"dsn", b"prox", b"jwt", b"cookie", b"psk", b"sas", b"pat", b"otp", b"pin", b"sig"),
+    *(b"pass", b"pwd", b"secret", b"token", b"key", b"cred", b"auth", b"bearer", b"webhook", b"account", b"string"),
+    *(b"dsn", b"prox", b"jwt", b"cookie", b"psk", b"sig=", b"signature="),
 )
+# These count only at the end of a word, since so many others contain them.
+_SHORT_HINTS = {hint: re.compile(hint + rb"(?![a-z])") for hint in (b"pw", b"sas", b"pat", b"otp", b"pin")}
+# No shape is without one of these, and most short strings are.
+_PUNCTUATION = re.compile(r"[:=]|--|earer ")
 _SHAPES = {
     b"://": (
         # A port is no password, and a password may hold an @ or a slash that nobody escaped.
@@ -26,7 +30,7 @@ _SHAPES = {
     b"bearer ": (r"\b[Bb]earer +((?=[\w.~+/=-]*\d)[\w.~+/=-]{8,})",),
 }
 _PATTERNS = {hint: list(map(re.compile, patterns)) for hint, patterns in _SHAPES.items()}
-_HINTS = (*_NAME_HINTS, *_SHAPES)
+_HINTS = (*_NAME_HINTS, *_SHORT_HINTS, *_SHAPES)
 _IN_QUERIES = frozenset({"sig", "signature", "key", "x-amz-signature", "x-goog-signature"})
 
 _LONGEST_NAME = 100
@@ -58,13 +62,15 @@ class Span(NamedTuple):
 
 def may_hold_secrets(text: str) -> bool:
     """False only if no name or shape in the text can be a secret's."""
-    return any(map(_folded(text).__contains__, _HINTS))
+    return any(_hints_in(_folded(text)))
 
 
 def find_spans(text: str) -> list[Span]:
     """In order, and none overlapping another."""
+    if not _PUNCTUATION.search(text):
+        return []
     folded, found = _folded(text), list[Span]()
-    for hint in filter(folded.__contains__, _HINTS):
+    for hint in _hints_in(folded):
         if hint in _PATTERNS:
             matches = (match for pattern in _PATTERNS[hint] for match in pattern.finditer(text))
             found += (Span(*match.span(1), match.start()) for match in matches)
@@ -90,6 +96,11 @@ def _folded(text: str) -> bytes:
     return text.encode("ascii", "replace").lower()
 
 
+def _hints_in(folded: bytes) -> Iterator[bytes]:
+    present = filter(folded.__contains__, _HINTS)
+    return (hint for hint in present if hint not in _SHORT_HINTS or _SHORT_HINTS[hint].search(folded))
+
+
 def _named(text: str, folded: bytes, hint: bytes) -> Iterator[Span]:
     at = folded.find(hint)
     while at >= 0:
@@ -101,7 +112,7 @@ def _named(text: str, folded: bytes, hint: bytes) -> Iterator[Span]:
             if name and (span := _value_after(text, name.start(), separator)):
                 yield span
                 end = span.end
-        at = folded.find(hint, end)
+        at = folded.find(hint, max(end, at + 1))
 
 
 def _value_after(text: str, name_start: int, separator: re.Match[str]) -> Span | None:

@@ -14,7 +14,7 @@ from rayflow.model import rest
 from rayflow.model.access import Right
 from rayflow.model.bundles import Bundle, BundleOptions, GitState, SnapshotLimits, SnapshotReply, Trial
 from rayflow.model.errors import InvalidError
-from rayflow.operations import audit, run_environments, shipping, watcher_arguments
+from rayflow.operations import audit, run_environments, shipping, version_secrets
 from rayflow.operations.lookups import find_dag, find_run
 from rayflow.operations.packages import check_workers
 from rayflow.operations.specs import SpecReader
@@ -151,7 +151,6 @@ def deploy_dag(services: Context, http: Request, body: DeploymentBody) -> rest.D
     """Taking the place of another user's deployment needs `replace`."""
     trial, provenance = _try_out(services, body, None), body.provenance(http.user, is_submission=False)
     with services.database.write() as conn:
-        trial = replace(trial, dags=[watcher_arguments.sealed(conn, services.vault, spec) for spec in trial.dags])
         displaced = shipping.deploy(conn, trial, body.snapshot_id, provenance, replace=body.replace)
         audit.note(dag_id=(dag_id := trial.dags[0].header.dag_id), replaced_user=displaced)
         return rest.Deployment(dag=replies.dag(find_dag(conn, dag_id), services.settings), warnings=trial.warnings)
@@ -163,4 +162,5 @@ def _try_out(services: Services, body: CodeBody, env: str | None) -> Trial:
         raise InvalidError(f"The snapshot has no DAG file {body.file!r} from the Python client")
     trial = shipping.try_out(services.database, body.snapshot_id, body.file, env)
     check_workers(services.database, trial)
-    return trial
+    with services.database.write_aside() as conn:
+        return replace(trial, dags=[version_secrets.sealed(conn, services.vault, spec) for spec in trial.dags])

@@ -1,4 +1,7 @@
-"""Sealing the arguments of assets' watchers in a DAG's versions, since they often hold credentials."""
+"""Keeping secrets out of a DAG's stored versions.
+
+Watchers' arguments are sealed, for the triggerer. A param's default is only masked, since tasks take it from the code.
+"""
 
 import json
 
@@ -7,7 +10,8 @@ from msgspec.structs import replace
 from rayflow.model.assets import AssetCondition, AssetGroup, AssetSpec
 from rayflow.model.dag import DagSpec
 from rayflow.model.envelopes import is_envelope
-from rayflow.model.masking import MASK
+from rayflow.model.masking import MASK, redact
+from rayflow.model.params import name_for_masking
 from rayflow.model.waiting import TriggerSpec
 from rayflow.operations import data_keys
 from rayflow.operations.cipher import Cipher
@@ -19,6 +23,11 @@ from rayflow.store.database import Connection
 def sealed(conn: Connection, cipher: Cipher, spec: DagSpec) -> DagSpec:
     """The spec to store. The DAG's versions from before arguments were sealed are sealed with it."""
     keyring = data_keys.keyring(conn, cipher)
+    params = spec.header.params
+    masked = {
+        name: replace(one, default=redact(one.default, name_for_masking(params, name))) for name, one in params.items()
+    }
+    spec = replace(spec, header=replace(spec.header, params=masked))
     if (result := _sealed_spec(keyring, spec)) is not spec:
         for version_id, earlier in versions.with_plain_watchers(conn, spec.header.dag_id).items():
             versions.rewrite(conn, version_id, _sealed_spec(keyring, earlier))
