@@ -16,7 +16,7 @@ PLAIN = """
     tokenizer tokenizer_path TOKENIZERS_PARALLELISM max_tokens maxNewTokens num_tokens eos_token_id pad_token
     tokens_per_second token_type_ids sort_key primary_key partition_key s3_key bucket_key cache_key key keys key_prefix
     keyword monkey author secretary bypass forward_pass passed path no_proxy password_min_length InvalidTokenError
-    token_count
+    token_count my_key own_key
 """
 
 
@@ -34,6 +34,7 @@ def test_a_plain_name(name):
     "text",
     [
         "postgresql://etl:HIDDEN@db:5432/sales",
+        '{"acme key": "HIDDEN"}',
         "redis://:HID@D/EN@cache",
         "https://HIDDENHIDDENHIDDEN@github.com/org/repo",
         "etl:HIDDEN@tcp(db:3306)/sales",
@@ -61,6 +62,7 @@ def test_a_plain_name(name):
 )
 def test_a_secret_is_told_by_its_shape(text):
     shown = redact_text(text)
+    assert may_hold_secrets(json.dumps(["x" * 200, text]))
     assert "***" in shown and "HID" not in shown and "DEN" not in shown
     assert redact_text(shown) == shown
 
@@ -70,6 +72,7 @@ def test_a_secret_is_told_by_its_shape(text):
     [
         "http://db:8080/find?mail=ann@example.com&sort_key=id",
         '{ "tokenizer": "bert",  "max_tokens": 5, "tokens": ["a", "cat"], "use_token": true, "token": null }',
+        '{"hot_key": "F5", "music_key": "C major", "lookup": {"acme_key": [1, 2]}, "credentials": []}',
         "step 5: tokens=512 loss=0.3",
         "    token = fetch()",
         "Invalid password: it is too short",

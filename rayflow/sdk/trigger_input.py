@@ -37,7 +37,8 @@ class TriggerInput:
         self.has_lent_watched = False
 
     def declared(self) -> dict[str, "Param"]:
-        return self._run.dag.params.declared | dict(self.task._own_params if self.task else {})
+        declared = self._run.dag.params.declared
+        return declared | dict(self.task._own_params) if self.task and self.task._own_params else declared
 
     def watched(self, values: dict[str, Any]) -> dict[str, Any]:
         """`conf` or `params`, for the task. Only a DAG that runs commands has a use for knowing which keys are read."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from rayflow.model.errors import ForbiddenError
-from rayflow.model.masking import Masker, Redactor
+from rayflow.model.masking import Masker, Redactor, is_sensitive, may_hold_secrets
 from rayflow.model.tags import MASKED, SEALED, STORED_FILE, STORED_NAME
 from rayflow.storage.files import Storage
 from rayflow.storage.sealing import Keyring, Opened
@@ -37,6 +37,8 @@ class SealingStorage(Storage):
 
     def enclose(self, text: str, name: str | None = None, origin: str | None = None) -> str:
         """The JSON to store for a value. With no secret and no origin, that is the value's own."""
+        if not (origin or self.held or self.masker().has_secrets or is_sensitive(name) or may_hold_secrets(text)):
+            return text
         shown, held = self._examine(text, name)
         return self.keyring.enclose(text, shown, held.secrets, origin, held.stored)
 

@@ -247,7 +247,7 @@ from rayflow.storage.sealing import Keyring
 from unittest.mock import Mock
 del sys.modules["asyncio"]
 with DAG("d") as d: task(lambda ds: ds, task_id="t")()
-runtime = Mock(storage=SealingStorage("nowhere", Keyring(None)))
+runtime = Mock(storage=SealingStorage("nowhere", Keyring(Mock())))
 assert run_attempt(d, "t", RunInfo(1, "d", "r", "manual", datetime.datetime.now()), Order(1, -1, 1, 0), runtime).values
 heavy = {"cryptography", "pendulum", "jinja2", "jsonschema", "asyncio", "croniter", "ray", "sqlalchemy"}
 print(*heavy & set(sys.modules))

@@ -41,19 +41,22 @@ _BEFORE_PLAIN_KEY = _set(
     "lookup map merge message metadata metric missing model name natural object order ordering output param parent "
     "partition path primary project pub public query range record redis result return right routing row s shard "
     "sharding sort sorting source split src state str surrogate table tag target task text ti time timestamp unique "
-    "upsert value variable xcom"
+    "upsert value variable xcom "
+    "another any custom default each example first last my next no other own same sample second some the unknown wrong"
 )
 _AFTER_PLAIN_KEY = _set(
     "alias arn col cols column columns dim field fields file format func id ids padding path pattern prefix template "
     "value values"
 )
 _GLUED_KEY = re.compile(
-    r"(account|admin|app|auth|aws|client|crypto|deploy|encryption|fernet|gpg|hf|hmac|licen[cs]e|master|openai|pgp|priv"
+    r"(access|account|admin|api|app|auth|aws|client|crypto|deploy|encryption|fernet|gpg|hf|hmac|licen[cs]e|master|openai|pgp|priv(ate)?"
     r"|rsa|session|shared|sign|signing|ssh|ssl|subscription|tls|wandb)keys?"
 )
 _BEFORE_PLAIN_PASS = _set("backward band first forward high last low multi must one second single two")
 # In a list under the bare name `tokens`, anything shorter is a piece of text.
 SHORTEST_LISTED_TOKEN = 12
+# Under a name such as `acme_key`, whose first word says nothing, only this can be a secret.
+_KEY_OF_A_SERVICE = re.compile(r"\S{6,}|.*\n.*", re.DOTALL)
 
 
 def is_sensitive(name: object) -> bool:
@@ -62,9 +65,13 @@ def is_sensitive(name: object) -> bool:
 
 def is_secret(name: object, value: object) -> bool:
     """Whether all of a value is hidden for its name's sake."""
-    if not is_sensitive(name) or value is None or isinstance(value, bool) or (isinstance(value, str) and not value):
+    if not is_sensitive(name) or value is None or isinstance(value, bool):
+        return False
+    if isinstance(value, str | list | dict) and not value:
         return False
     words = _words(str(name))
+    if words[-1] == "key" and not (_GLUED_KEY.fullmatch("".join(words[-2:])) or _is_sensitive(" ".join(words[:-1]))):
+        return isinstance(value, str) and bool(_KEY_OF_A_SERVICE.fullmatch(value))
     if words[-1] == "auth" and isinstance(value, dict):
         return False  # Its members have names of their own.
     if words[-1] != "tokens":
@@ -74,14 +81,15 @@ def is_secret(name: object, value: object) -> bool:
     return not (isinstance(value, int | float) or (isinstance(value, str) and value.isdigit()))
 
 
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in _WORD.findall(name)]
+@lru_cache(maxsize=4096)
+def _words(name: str) -> tuple[str, ...]:
+    return tuple(word.lower() for word in _WORD.findall(name))
 
 
 @lru_cache(maxsize=4096)
 def _is_sensitive(name: str) -> bool:
     words = _words(name)
-    if not words or (len(words) > 1 and words[-1] in _FACTS) or words == ["no", "proxy"]:
+    if not words or (len(words) > 1 and words[-1] in _FACTS) or words == ("no", "proxy"):
         return False
     if _ANYWHERE.search("".join(words)) or words[-1] in _SECRET_LAST_WORDS:
         return True

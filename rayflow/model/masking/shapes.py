@@ -1,6 +1,7 @@
 """Secrets that show in the shape of a text: in a URL, a DSN, a header, a command line, or JSON that does not parse."""
 
 import re
+import string
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -31,10 +32,13 @@ _SHAPES = {
 }
 _PATTERNS = {hint: list(map(re.compile, patterns)) for hint, patterns in _SHAPES.items()}
 _HINTS = (*_NAME_HINTS, *_SHORT_HINTS, *_SHAPES)
+_ANY_HINT = re.compile(b"|".join(map(re.escape, _HINTS)))
+_PHRASE_ENDS = b"\"'\\{}[]()<>,;=&?\t"
+_PHRASES = bytes.maketrans(_PHRASE_ENDS + b"0123456789", b"\n" * len(_PHRASE_ENDS) + b"_" * 10)
 _IN_QUERIES = frozenset({"sig", "signature", "key", "x-amz-signature", "x-goog-signature"})
 
 _LONGEST_NAME = 100
-_NAME_START = re.compile(r"[\w.-]*\Z", re.ASCII)
+_IN_NAMES = f"{string.ascii_letters}{string.digits}_.-"
 _NAME_END = re.compile(rf"[\w.-]{{0,{_LONGEST_NAME}}}", re.ASCII)
 _SEPARATOR = re.compile(r"""(\\*["'])?([ \t]*(?:=>|[:=])(?![=:]|//)(?:\s*(?=\\*["'{\[])|[ \t]*)| +)""")
 # With its backslashes, since JSON within a string has its quotes escaped.
@@ -46,7 +50,7 @@ _TO_LINE_END = re.compile(r"[^\n]*\S|")
 _TO_QUOTE = re.compile(r"""[^\n"']*[^\s"'\\]|""")
 _TO_MEMBER_END = re.compile(r"[^\n,}\]]*[^\s,}\]]|")
 _NESTING = re.compile(r""""(?:\\.|[^"\\\n])*"|'[^'\n]*'|[\[\]{}]""")
-_NOT_SECRETS = frozenset({"true", "false", "null", "none"})
+_NOT_SECRETS = frozenset({"true", "false", "null", "none", "[]", "{}"})
 # What a template or a shell puts a secret in place of.
 _PLACEHOLDER = re.compile(r"\{\{|\$\{?[A-Z_]+\}?\Z|\$\(")
 
@@ -61,8 +65,21 @@ class Span(NamedTuple):
 
 
 def may_hold_secrets(text: str) -> bool:
-    """False only if no name or shape in the text can be a secret's."""
-    return any(_hints_in(_folded(text)))
+    """False only if no name or shape in the text, which may be JSON, can be a secret's. Far quicker than masking."""
+    folded = _folded(text)
+    if len(folded) < _LONGEST_NAME and not _ANY_HINT.search(folded):
+        return False
+    hints = list(_hints_in(folded))
+    if any(pattern.search(text) for hint in hints for pattern in _PATTERNS.get(hint, ())):
+        return True
+    if all(hint in _PATTERNS for hint in hints):
+        return False
+    if any(hint in folded for hint in (b"sig=", b"signature=", b"key=")):
+        return True
+    # However long a value is, it has few different phrases once their digits are gone.
+    phrases = set(text.encode("ascii", "replace").replace(b"\\n", b"\n").translate(_PHRASES).split(b"\n"))
+    hinted = (phrase.decode() for phrase in phrases if _ANY_HINT.search(phrase.lower()))
+    return any(is_sensitive(name) for phrase in hinted for name in (phrase, *re.split("[ :/]", phrase)))
 
 
 def find_spans(text: str) -> list[Span]:
@@ -107,9 +124,10 @@ def _named(text: str, folded: bytes, hint: bytes) -> Iterator[Span]:
         end = _end_of(_NAME_END, text, at)
         if separator := _SEPARATOR.match(text, end):
             # Only an option has its value after a space, and most words of a log are followed by one.
-            is_possible = separator[2].strip() or "--" in text[max(at - _LONGEST_NAME, 0) : at]
-            name = is_possible and _NAME_START.search(text, max(at - _LONGEST_NAME, 0), at)
-            if name and (span := _value_after(text, name.start(), separator)):
+            lead = text[max(at - _LONGEST_NAME, 0) : at]
+            name_start = at - len(lead) + len(lead.rstrip(_IN_NAMES))
+            is_possible = separator[2].strip() or text.startswith("--", name_start)
+            if is_possible and (span := _value_after(text, name_start, separator)):
                 yield span
                 end = span.end
         at = folded.find(hint, max(end, at + 1))
