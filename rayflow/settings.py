@@ -59,6 +59,7 @@ class Core(Struct, frozen=True):
     default_task_retry_delay: Annotated[float, Meta(ge=0)] = 300
     killed_task_cleanup_time: Seconds = 10
     task_success_overtime: Seconds = 20
+    callback_timeout: Seconds = 600
     # On each node.
     max_templates: Positive = 24
     template_memory_fraction: Annotated[float, Meta(ge=0, le=1)] = 0.2

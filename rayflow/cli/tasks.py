@@ -1,6 +1,7 @@
 """`rayflow tasks`."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from enum import StrEnum
 from functools import partial
@@ -29,7 +30,7 @@ from rayflow.cli.options import (
 from rayflow.cli.output import confirm, count, plain, say, show, table
 from rayflow.model.dag import UNMAPPED
 from rayflow.model.errors import InvalidError, NotFoundError
-from rayflow.model.rest import TaskInstance
+from rayflow.model.rest import ChangedInstance, TaskInstance
 from rayflow.model.states import FINISHED, TaskState
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ app.command("logs")(inspecting.logs)
 app.command("test")(testing.test_task)
 app.command("render")(testing.render)
 
-COLUMNS = ("dag_id", "dag_run_id", "task_id", "rendered_map_index", "state")
+COLUMNS = ("dag_id", "dag_run_id", "task_id", "rendered_map_index", "state", "change")
 MOST_SHOWN = 50
 MOST_EXPLAINED = 20
 
@@ -110,7 +111,7 @@ def clear(
     dag_ids = _matching_dags(api, dag_id) if dag_regex else [dag_id]
     run_ids = {name: run and find_run(api, name, run).dag_run_id for name in dag_ids}
 
-    def request(dry_run: bool) -> list[TaskInstance]:
+    def request(dry_run: bool) -> list[ChangedInstance]:
         return [one for name in dag_ids for one in api.clear(name, dag_run_id=run_ids[name], dry_run=dry_run, **body)]
 
     cleared = _after_preview(request, "cleared", dry_run, yes, output)
@@ -191,32 +192,36 @@ app.command("failed-deps", hidden=True)(why)
 
 
 def _after_preview(
-    request: Callable[[bool], list[TaskInstance]], done: str, dry_run: bool, is_agreed: bool, output: Format
-) -> list[TaskInstance]:
+    request: Callable[[bool], list[ChangedInstance]], done: str, dry_run: bool, is_agreed: bool, output: Format
+) -> list[ChangedInstance]:
     """`request` is told whether it is a dry run. Return what was changed."""
     found = request(True) if dry_run or not is_agreed else None
     if found and not (dry_run and output is Format.JSON):
-        say(f"{_listing(found, None if dry_run else MOST_SHOWN)}\n{_summary(found)} would be {done}.", output)
+        say(f"{_listing(found, None if dry_run else MOST_SHOWN)}\n{_summary(found, done, 'would be ')}.", output)
     if found and not dry_run:
         confirm("Go ahead?")
     changed = [] if dry_run or found == [] else request(False)
     if output is Format.JSON:
         show(found or [] if dry_run else changed, output, ())
     elif changed:
-        print(f"{_listing(changed, MOST_SHOWN)}\n" * is_agreed + f"{_summary(changed)} {done}.")
+        print(f"{_listing(changed, MOST_SHOWN)}\n" * is_agreed + f"{_summary(changed, done)}.")
     elif not (dry_run and found):
         print(f"No task instance is to be {done}.")
     return changed
 
 
-def _listing(instances: list[TaskInstance], most: int | None) -> str:
+def _listing(instances: list[ChangedInstance], most: int | None) -> str:
     shown = instances[:most]
     return table(shown, COLUMNS) + f"\n... and {len(instances) - len(shown):,} more" * (len(shown) < len(instances))
 
 
-def _summary(instances: list[TaskInstance]) -> str:
+def _summary(instances: list[ChangedInstance], done: str, verb: str = "") -> str:
+    """What was asked for, and then what follows from it."""
     runs = {(instance.dag_id, instance.dag_run_id) for instance in instances}
-    return f"{count(len(instances), 'task instance')} in {count(len(runs), 'run')}"
+    changes = Counter(instance.change for instance in instances)
+    asked = count(changes.pop("marked" if "marked" in changes else "cleared", 0), "task instance")
+    others = "".join(f", and {number:,} {change}" for change, number in changes.items())
+    return f"{asked} in {count(len(runs), 'run')} {verb}{done}{others}"
 
 
 def _matching_dags(api: "Client", pattern: str) -> list[str]:

@@ -46,6 +46,9 @@ class ExecutionApi:
     def log_metrics(self, batch: list[Metric]) -> None:
         self._call(Any, "log_metrics", batch=batch)
 
+    def next_metric_steps(self) -> dict[str, int]:
+        return self._call(dict[str, int], "next_metric_steps")
+
     def get_variable(self, key: str) -> str | None:
         value: str | None = self._call(str | None, "get_variable", key=key)
         return value

@@ -29,7 +29,7 @@ TIMEOUT = httpx.Timeout(120, connect=10)
 
 
 class _Instances(msgspec.Struct):
-    task_instances: list[rest.TaskInstance]
+    task_instances: list[rest.ChangedInstance]
 
 
 class Client:
@@ -153,7 +153,7 @@ class Client:
         path = run_path(dag_id, run_id, "taskInstances")
         return list(self.all_of(rest.TaskInstance, path, "task_instances", _given(task_id=task_id)))
 
-    def clear(self, dag_id: str, **body: Any) -> list[rest.TaskInstance]:
+    def clear(self, dag_id: str, **body: Any) -> list[rest.ChangedInstance]:
         """The arguments are the fields of `clearTaskInstances`, so by default it is a dry run over failed tasks."""
         return self.request(
             _Instances, "POST", path_of("dags", dag_id, "clearTaskInstances"), _given(**body)
@@ -168,7 +168,7 @@ class Client:
         *,
         dry_run: bool = False,
         **body: Any,
-    ) -> list[rest.TaskInstance]:
+    ) -> list[rest.ChangedInstance]:
         path = run_path(dag_id, run_id, "taskInstances", task_id, *["dry_run"] * dry_run)
         return self.request(_Instances, "PATCH", path, _given(**body), _given(map_index=map_index)).task_instances
 

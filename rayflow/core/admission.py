@@ -43,6 +43,14 @@ class Lane:
     tolls: Tolls
     items: deque[InstanceRow | AttemptRow] = field(default_factory=deque)
 
+    @property
+    def closed_gate(self) -> Gate | None:
+        """The limit that holds it back, if any does."""
+        for gate, slots in self.tolls.items():
+            if gate.room < slots:
+                return gate
+        return None
+
 
 @dataclass(slots=True)
 class Dispatch:
@@ -51,17 +59,6 @@ class Dispatch:
     host: Host
     run: Run
     attempts: list[AttemptRow]
-
-
-@dataclass(slots=True)
-class Standing:
-    """What a scheduled task instance waits for: a gate, at which these attempts hold slots, or else a host."""
-
-    shape: Shape
-    gate: Gate | None
-    slots: float
-    holders: list[tuple[int, int]]
-    ahead: int
 
 
 class Admission:
@@ -142,8 +139,10 @@ class Admission:
     def demand(self) -> list[tuple[Shape, int]]:
         """How many attempts only a host is missing for, most urgent shape first."""
         for shape, lanes in list(self._hostless.items()):
-            while lanes and not _has_work(lanes[0][1]):
-                self._close(heapq.heappop(lanes)[1])
+            # Only the first few are counted, so those that cannot move any more must not hide the rest.
+            if any(lane.closed_gate or not _has_work(lane) for _, lane in lanes[:LARGEST_DEMAND]):
+                lanes[:] = [entry for entry in lanes if not self._set_aside(entry[1])]
+                heapq.heapify(lanes)
             if not lanes:
                 del self._hostless[shape]
         waiting = sorted((lanes[0][0], shape) for shape, lanes in self._hostless.items())
@@ -155,17 +154,9 @@ class Admission:
     def waiting_for(self, shape: Shape) -> Iterator[Lane]:
         return (lane for _, lane in self._hostless.get(shape, ()) if lane.items)
 
-    def standing(self, run: Run, instance: InstanceRow) -> Standing | None:
-        """This looks at everything that waits in the same place, so it is only for when a person asks."""
-        lane = self._lanes.get(instance.run, {}).get(_lane_key(run, instance))
-        if lane is None:
-            return None
-        gate = next((gate for gate, slots in lane.tolls.items() if gate.room < slots), None)
-        rivals = gate.parked if gate else self._hostless.get(lane.shape, [])
-        ahead = sum(len(other.items) for rank, other in rivals if rank < lane.rank)
-        ahead += sum(1 for _ in itertools.takewhile(lambda item: item is not instance, lane.items))
-        holders = [(run_id, id) for run_id, held in self._held.items() for id, tolls in held.items() if gate in tolls]
-        return Standing(lane.shape, gate, lane.tolls[gate] if gate else 0, holders, ahead)
+    def holders(self, gate: Gate) -> list[tuple[int, int]]:
+        """The run and the attempt of each that has slots there. This looks at all that is in flight."""
+        return [(run_id, id) for run_id, held in self._held.items() for id, tolls in held.items() if gate in tolls]
 
     def _count_admissible(self, entries: list[Entry]) -> int:
         taken: Tolls = {}
@@ -191,16 +182,10 @@ class Admission:
             heapq.heappush(self._movable, (*heapq.heappop(parked), source))
 
     def _serve(self, lane: Lane, changes: Changes) -> Dispatch | None:
-        items = lane.items
-        if not _has_work(lane):
-            self._close(lane)
+        if self._set_aside(lane):
             return None
-        wanted: float = min(len(items), LARGEST_BATCH)
-        for gate, slots in lane.tolls.items():
-            if gate.room < slots:
-                heapq.heappush(gate.oversized if slots > gate.capacity else gate.parked, (lane.rank, lane))
-                return None
-            wanted = min(wanted, gate.room / slots)
+        items = lane.items
+        wanted = min(len(items), LARGEST_BATCH, *(gate.room / slots for gate, slots in lane.tolls.items()))
         seconds = self._expected_seconds(lane)
         if not self._placement.has_room(lane.shape, seconds):
             heapq.heappush(self._hostless.setdefault(lane.shape, []), (lane.rank, lane))
@@ -214,6 +199,16 @@ class Admission:
                 self._charge(lane.run, queued[-1].lead_id, lane.tolls)
         heapq.heappush(self._movable, (lane.rank, lane, None))
         return Dispatch(host, lane.run, queued)
+
+    def _set_aside(self, lane: Lane) -> bool:
+        """Close it if it is empty, or park it at the gate that stops it. Return False if neither is so."""
+        if not _has_work(lane):
+            self._close(lane)
+        elif gate := lane.closed_gate:
+            heapq.heappush(gate.oversized if lane.tolls[gate] > gate.capacity else gate.parked, (lane.rank, lane))
+        else:
+            return False
+        return True
 
     def _close(self, lane: Lane) -> None:
         lanes = self._lanes.get(lane.run.row.id, {})

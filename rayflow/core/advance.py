@@ -7,10 +7,10 @@ import msgspec
 from rayflow.core import mapping
 from rayflow.core.changes import Changes
 from rayflow.core.run import Node, Run
-from rayflow.core.trigger_rules import ANY_FAILURE, PENDING, RUN, SKIP, WAIT, verdict
+from rayflow.core.trigger_rules import ANY_FAILURE, PENDING, RUN, SKIP, SKIPPED, WAIT, verdict
 from rayflow.model.dag import UNMAPPED
 from rayflow.model.rows import AttemptRow, InstanceRow
-from rayflow.model.states import FINISHED, IN_FLIGHT, SUSPENDED, Callback, RunState, TaskState
+from rayflow.model.states import FINISHED, IN_FLIGHT, SUSPENDED, Callback, Cause, RunState, TaskState
 from rayflow.model.waiting import Fired, Resumption
 from rayflow.model.work import Outcome
 
@@ -37,13 +37,15 @@ def resume(run: Run, changes: Changes) -> None:
     for attempt in run.attempts.values():
         if attempt.state is TaskState.SCHEDULED:
             changes.ready.append(attempt)
-        elif attempt.callback is None and not _is_wanted(run, attempt):
+        elif not _is_wanted(run, attempt):
             changes.stops.append(attempt)
     if run.row.state is RunState.RUNNING:
         _resume_instances(run, changes)
 
 
 def _is_wanted(run: Run, attempt: AttemptRow) -> bool:
+    if attempt.callback:
+        return attempt.cause is not Cause.STOPPED
     instance = instance_of(run, attempt)
     verdict = instance and instance.verdict and msgspec.json.decode(instance.verdict, type=Outcome)
     return instance is not None and not (verdict and verdict.state is not TaskState.SUCCESS)
@@ -53,6 +55,8 @@ def _resume_instances(run: Run, changes: Changes) -> None:
     for instance in run.instances():
         if instance.state is TaskState.SCHEDULED:
             changes.ready.append(instance)
+            if instance.reason:  # It is given again if it still holds.
+                run.set_state(instance, TaskState.SCHEDULED, changes)
         if instance.due_at:
             changes.timers.append((instance.due_at, run.row.id, instance))
     if limit := _time_limit(run):
@@ -77,7 +81,7 @@ def on_timer(run: Run, instance: InstanceRow | None, changes: Changes) -> None:
         if (limit := _time_limit(run)) and limit <= changes.now:
             reason = f"The run exceeded its dagrun_timeout of {run.graph.header.dagrun_timeout:g} s."
             for unfinished in [i for i in run.instances() if i.state not in FINISHED]:
-                interrupt(run, unfinished, TaskState.SKIPPED, reason, changes)
+                stop(run, unfinished, reason, changes)
             finish(run, RunState.FAILED, "timed_out", changes)
     elif (current := run.instance(instance.task_id, instance.map_index)) and _is_due(current, changes.now):
         if current.state in SUSPENDED:
@@ -106,10 +110,10 @@ def fail(run: Run, instance: InstanceRow, error: str | None, changes: Changes, *
     reason = f"{instance.task_id!r} failed, and the DAG has fail_fast set."
     for node in run.nodes.values() if run.graph.header.fail_fast else ():
         for other in () if node.is_finished or node.spec.is_teardown else node.instances.values():
-            if other.state not in FINISHED:
-                interrupt(
-                    run, other, TaskState.FAILED if other.state in IN_FLIGHT else TaskState.SKIPPED, reason, changes
-                )
+            if other.state in IN_FLIGHT:
+                interrupt(run, other, TaskState.FAILED, reason, changes)
+            elif other.state not in FINISHED:
+                stop(run, other, reason, changes)
 
 
 def refuse(run: Run, instance: InstanceRow, reason: str, changes: Changes) -> None:
@@ -164,10 +168,18 @@ def judge(run: Run, changes: Changes) -> None:
     if not run.everything.states & PENDING:
         if run.row.verdict:
             finish(run, run.row.verdict, None, changes)
-        elif any(node.own.states & ANY_FAILURE for node in run.nodes.values() if node.task.decides_run):
+        elif run.stopped() or any(_fails_run(run, node) for node in run.nodes.values()):
             finish(run, RunState.FAILED, "task_failure", changes)
         else:
             finish(run, RunState.SUCCESS, "success", changes)
+
+
+def _fails_run(run: Run, node: Node) -> bool:
+    """A failure decides the run, unless a task after it has run in spite of it or has taken the failure on."""
+    if not (node.own.states & ANY_FAILURE and node.task.counts_for_run):
+        return False
+    successors = (other for other in run.present(node.task.downstream) if other.task.counts_for_run)
+    return not any(other.own.states & ~SKIPPED for other in successors)
 
 
 def finish(run: Run, state: RunState, reason: str | None, changes: Changes) -> None:
@@ -187,6 +199,18 @@ def interrupt(run: Run, instance: InstanceRow, state: TaskState, reason: str, ch
     """Give an instance a state from outside, and stop its attempt if it has one."""
     changes.stops += run.attempts_of(instance)
     run.set_state(instance, state, changes, reason)
+
+
+def stop(run: Run, instance: InstanceRow, reason: str, changes: Changes) -> None:
+    """Skip an instance since its run is being stopped. A clear of the run takes it up again."""
+    give_back_unused_try(instance)
+    interrupt(run, instance, TaskState.SKIPPED, reason, changes)
+    instance.was_stopped = True
+
+
+def give_back_unused_try(instance: InstanceRow) -> None:
+    if instance.state is TaskState.SCHEDULED and instance.start_date is None and not instance.reruns:
+        instance.try_number -= 1
 
 
 def order_callback(
@@ -236,10 +260,10 @@ def _review(run: Run, node: Node, map_index: int | None, changes: Changes) -> No
             state = verdict(rule, *run.upstream_states(node, index))
         if state is WAIT or (not node.is_past_met and _waits_for_past(run, node, state, changes)):
             continue
-        if state is RUN:
-            _schedule(run, instance, changes)
-        else:
+        if state is not RUN:
             run.set_state(instance, state, changes)
+        elif not (node.spec.is_teardown and run.still_stopping(node, index)):
+            _schedule(run, instance, changes)
 
 
 def _waits_for_past(run: Run, node: Node, state: TaskState, changes: Changes) -> bool:

@@ -14,6 +14,8 @@ from rayflow.model.rows import AttemptRow, InstanceRow, MetricRow, QuestionRow, 
 from rayflow.model.states import FINISHED, INFRASTRUCTURE, Callback, Cause, TaskState
 from rayflow.model.work import Outcome, Progress, Pushed
 
+MOST_CALLBACK_RERUNS = 10
+
 
 def queue(run: Run, waiting: InstanceRow | AttemptRow, host: Host, changes: Changes) -> list[AttemptRow]:
     """Make the attempt for a scheduled task instance or callback or, for a gang, one for each rank."""
@@ -30,6 +32,9 @@ def queue(run: Run, waiting: InstanceRow | AttemptRow, host: Host, changes: Chan
             attempt = msgspec.structs.replace(waiting, id=attempt_id, state=TaskState.QUEUED)
         attempt.rank = rank if host.gang else None
         _locate(attempt, member)
+        if attempt.gpus:
+            task = run.nodes[attempt.task_id].spec
+            attempt.owner, attempt.pool = task.owner, task.pool
         run.attempts[attempt_id] = changes.attempts[attempt_id] = attempt
         made.append(attempt)
     if isinstance(waiting, InstanceRow):
@@ -74,7 +79,7 @@ def on_revoked(run: Run, attempt_id: int, changes: Changes) -> None:
         # It keeps the attempt's id, by which a clear tells the checkpoints of all its earlier attempts.
         advance.make_ready(run, instance, changes)
     else:
-        _end_restart(run, attempt, changes)
+        _on_unwanted_gone(run, attempt, changes)
 
 
 def on_progress(run: Run, progress: Progress, changes: Changes) -> None:
@@ -93,6 +98,8 @@ def on_outcome(run: Run, outcome: Outcome, changes: Changes) -> None:
     attempt = run.attempts.pop(outcome.attempt_id, None)
     if attempt is None:
         return
+    if attempt.callback and outcome.cause in INFRASTRUCTURE and attempt.cause is not Cause.STOPPED:
+        _order_again(run, attempt, changes)
     attempt.state, attempt.end_date = outcome.state, outcome.ended_at or changes.now
     attempt.cause, attempt.error, attempt.log = outcome.cause, outcome.error, outcome.log
     attempt.was_cached, attempt.cache_reason = outcome.was_cached or None, outcome.cache_reason
@@ -102,7 +109,7 @@ def on_outcome(run: Run, outcome: Outcome, changes: Changes) -> None:
     changes.metrics += (MetricRow(attempt.id, *msgspec.structs.astuple(metric)) for metric in outcome.metrics)
     instance = _record(run, attempt, outcome, changes)
     if instance is None:
-        _end_restart(run, attempt, changes)
+        _on_unwanted_gone(run, attempt, changes)
         return
     if attempt.rank is not None:
         if (verdict := _gang_outcome(run, instance, attempt.rank, outcome, changes)) is None:
@@ -118,6 +125,24 @@ def on_outcome(run: Run, outcome: Outcome, changes: Changes) -> None:
         _finish(run, instance, outcome, changes)
     else:
         _set_aside(run, instance, outcome, changes)
+
+
+def _order_again(run: Run, lost: AttemptRow, changes: Changes) -> None:
+    """Nobody can say whether a callback whose node is gone has told anyone, and twice is better than never."""
+    assert lost.callback is not None
+    run.callback_reruns[key := (lost.task_id, lost.map_index, lost.callback)] += 1
+    if run.callback_reruns[key] <= MOST_CALLBACK_RERUNS:
+        again = AttemptRow(
+            next(changes.attempt_ids),
+            *key_of(lost),
+            lost.try_number,
+            TaskState.SCHEDULED,
+            lost.snapshot_id,
+            changes.now,
+        )
+        again.callback, again.error = lost.callback, lost.error
+        run.attempts[again.id] = changes.attempts[again.id] = again
+        changes.ready.append(again)
 
 
 def _gang_outcome(run: Run, instance: InstanceRow, rank: int, outcome: Outcome, changes: Changes) -> Outcome | None:
@@ -148,6 +173,8 @@ def _blame(outcome: Outcome) -> int:
 def _record(run: Run, attempt: AttemptRow, report: Progress | Outcome, changes: Changes) -> InstanceRow | None:
     """Note what a report says of the attempt, and of its task instance if that still waits for it."""
     attempt.start_date = report.started_at or attempt.start_date
+    if attempt.start_date and attempt.end_date:
+        attempt.end_date = max(attempt.end_date, attempt.start_date)
     attempt.rendered = report.rendered or attempt.rendered
     changes.attempts[attempt.id] = attempt
     if instance := advance.instance_of(run, attempt):
@@ -169,7 +196,10 @@ def _keep_values(run: Run, instance: InstanceRow, values: Iterable[Pushed], chan
             kept[value.key].keep(instance.map_index, value.data, value.length)
 
 
-def _end_restart(run: Run, attempt: AttemptRow, changes: Changes) -> None:
+def _on_unwanted_gone(run: Run, attempt: AttemptRow, changes: Changes) -> None:
+    """Release what waited for an attempt to stop: its own instance's restart, and teardowns."""
+    if task := run.graph.tasks.get(attempt.task_id):
+        run.to_review.extend((node, None) for node in run.present(task.awaited_by) if node.spec.is_teardown)
     instance = run.instance(attempt.task_id, attempt.map_index)
     if (
         instance

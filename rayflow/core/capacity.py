@@ -62,6 +62,10 @@ class Capacity:
             del self._withheld[device]
             self._refused.clear()
 
+    @property
+    def has_withheld(self) -> bool:
+        return bool(self._withheld)
+
     def _usable(self) -> list[tuple[int, int]]:
         """Each device with what is free of it."""
         return [(device, free) for device, free in enumerate(self._devices) if device not in self._withheld]

@@ -28,6 +28,8 @@ class Gate:
     # Whether a task keeps its slots while it is deferred.
     counts_deferred: bool = False
     counts_gpus: bool = False
+    # Why it lets nothing through, if it is not a limit that can fill up.
+    why_shut: str | None = None
     parked: list["Entry"] = field(default_factory=list)
     # Lanes that need more than its whole capacity, kept apart so that they hold up no others.
     oversized: list["Entry"] = field(default_factory=list)
@@ -41,6 +43,10 @@ class Gate:
 Tolls = dict[Gate, float]
 
 
+def missing_pool(name: str) -> str:
+    return f"Its pool {name!r} does not exist. Create it: rayflow pools set {name} SLOTS DESCRIPTION"
+
+
 class Gates:
     def __init__(self, parallelism: int) -> None:
         self._everything = Gate("[core] parallelism", parallelism or math.inf)
@@ -50,12 +56,17 @@ class Gates:
         # What waited at a gate whose capacity has changed since.
         self.set_free: list[Entry] = []
 
-    def set_pools(self, sizes: Mapping[str, PoolSize]) -> None:
-        """A pool that does not exist has no slots."""
+    def set_pools(self, sizes: Mapping[str, PoolSize]) -> set[str]:
+        """A pool that does not exist has no slots. Return the pools that now count their tasks differently."""
+        recounted = set()
         for name in sizes.keys() | self._pools.keys():
-            gate = self._pool(name)
-            slots, gate.counts_deferred, gate.counts_gpus = sizes.get(name, PoolSize(0))
-            self._resize(gate, math.inf if slots == -1 else slots)
+            gate, size = self._pool(name), sizes.get(name, PoolSize(0))
+            if (gate.counts_deferred, gate.counts_gpus) != size[1:]:
+                recounted.add(name)
+            _, gate.counts_deferred, gate.counts_gpus = size
+            gate.why_shut = None if name in sizes else missing_pool(name)
+            self._resize(gate, math.inf if size.slots == -1 else size.slots)
+        return recounted
 
     def set_paused(self, dag_id: str, is_paused: bool) -> None:
         self._resize(self._pause_gate(dag_id), 0 if is_paused else math.inf)
@@ -82,10 +93,14 @@ class Gates:
         return tolls
 
     def _pool(self, name: str) -> Gate:
-        return self._pools.get(name) or self._pools.setdefault(name, Gate(f"the pool {name!r}", 0))
+        if name not in self._pools:
+            self._pools[name] = Gate(f"the pool {name!r}", 0, why_shut=missing_pool(name))
+        return self._pools[name]
 
     def _pause_gate(self, dag_id: str) -> Gate:
-        return self._paused.get(dag_id) or self._paused.setdefault(dag_id, Gate("the DAG", math.inf))
+        if dag_id not in self._paused:
+            self._paused[dag_id] = Gate("the DAG", math.inf, why_shut=f"The DAG {dag_id!r} is paused.")
+        return self._paused[dag_id]
 
     def _resize(self, gate: Gate, capacity: float) -> None:
         if capacity != gate.capacity:

@@ -4,8 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 
 from rayflow.model.dag import CombinedLength, DagSpec, Length, TaskSpec, ValueLength, ValueRef
+from rayflow.model.states import TriggerRule
 
 
 @dataclass(slots=True, eq=False)
@@ -15,12 +18,16 @@ class Task:
     # The tasks whose values give the number of its instances.
     sources: tuple[str, ...] = ()
     downstream: list[str] = field(default_factory=list)
-    # Who has to know when it changes state, besides `downstream`.
+    # The tasks whose states its trigger rule counts: those upstream and, for a teardown, all the work in its scope.
+    awaited: tuple[str, ...] = ()
+    # Who has to know when it changes state.
+    awaited_by: list[str] = field(default_factory=list)
     set_up: list[str] = field(default_factory=list)
     expands: list[str] = field(default_factory=list)
     # Keys of its values that other tasks are known to need.
     needed_keys: set[str] = field(default_factory=set)
-    decides_run: bool = False
+    # Whether its failure can fail the run.
+    counts_for_run: bool = True
 
     def aligned_with(self, other: "Task") -> bool:
         """Whether only instances with equal map indexes depend on each other."""
@@ -34,13 +41,15 @@ class Graph:
         self.header = spec.header
         self.tasks = {task.task_id: Task(task) for task in spec.tasks}
         self.mapped_groups: dict[str, list[str]] = defaultdict(list)
+        scopes = _teardown_scopes(spec.tasks)
         for task in self.tasks.values():
+            task.awaited = tuple(dict.fromkeys((*task.spec.upstream, *scopes.get(task.spec.task_id, ()))))
             self._link(task)
         for task in self.tasks.values():
-            task.decides_run = not _is_ignored(task) and all(_is_ignored(self.tasks[t]) for t in task.downstream)
-        if not any(task.decides_run for task in self.tasks.values()):
+            task.counts_for_run = not task.spec.is_teardown or task.spec.on_failure_fail_dagrun
+        if not any(task.counts_for_run for task in self.tasks.values()):
             for task in self.tasks.values():
-                task.decides_run = not task.downstream
+                task.counts_for_run = not task.downstream
         self._set_priorities()
 
     def _link(self, task: Task) -> None:
@@ -49,6 +58,8 @@ class Graph:
         task.sources = tuple(dict.fromkeys(ref.task_id for ref in refs))
         for name in spec.upstream:
             self.tasks[name].downstream.append(spec.task_id)
+        for name in task.awaited:
+            self.tasks[name].awaited_by.append(spec.task_id)
         for name in spec.setups:
             self.tasks[name].set_up.append(spec.task_id)
         for name in task.sources:
@@ -67,8 +78,28 @@ class Graph:
         _add_weights_of_relatives("upstream", tasks, lambda task: task.spec.upstream)
 
 
-def _is_ignored(task: Task) -> bool:
-    return task.spec.is_teardown and not task.spec.on_failure_fail_dagrun
+def _teardown_scopes(tasks: Sequence[TaskSpec]) -> dict[str, list[str]]:
+    """For each teardown, the tasks between its setups and itself. One without setups has all that comes before it."""
+    teardowns = [task for task in tasks if task.trigger_rule is TriggerRule.ALL_DONE_SETUP_SUCCESS and task.is_teardown]
+    if not teardowns:
+        return {}
+    # Sets of tasks are bit masks, or a long chain would be slow.
+    bit = {task.task_id: 1 << position for position, task in enumerate(tasks)}
+    before, after = dict.fromkeys(bit, 0), dict.fromkeys(bit, 0)
+    for task in tasks:
+        for name in task.upstream:
+            before[task.task_id] |= before[name] | bit[name]
+    for task in reversed(tasks):
+        for name in task.upstream:
+            after[name] |= after[task.task_id] | bit[task.task_id]
+    scopes: dict[str, list[str]] = defaultdict(list)
+    for task in teardowns:
+        scope = before[task.task_id] & (reduce(or_, (after[name] for name in task.setups)) if task.setups else ~0)
+        while scope:
+            position = scope.bit_length() - 1
+            scopes[task.task_id].append(tasks[position].task_id)
+            scope ^= 1 << position
+    return scopes
 
 
 def _value_refs(length: Length | None) -> Iterator[ValueRef]:

@@ -34,6 +34,8 @@ def expand(run: Run, node: Node, changes: Changes) -> None:
                 changes.stops += run.attempts_of(stand_in)
                 stand_in.due_at = None
                 run.set_state(stand_in, None, changes)
+            if stand_in.state is None and stand_in.attempt_id:
+                run.drop_values(stand_in, changes)
             _add_missing(run, member, stand_in, count, changes)
             run.remove(stand_in)
             changes.delete_instance(stand_in)
@@ -46,7 +48,8 @@ def expand(run: Run, node: Node, changes: Changes) -> None:
 def give_up(run: Run, node: Node, state: TaskState, reason: str, changes: Changes) -> None:
     """End a task that cannot be expanded. Of any instances from before a clear, one is kept to say why."""
     for position, instance in enumerate([i for i in node.instances.values() if i.state is None]):
-        run.drop_values(instance, changes)
+        if not position:
+            run.drop_values(instance, changes)
         run.set_state(instance, TaskState.REMOVED if position else state, changes, reason)
 
 
@@ -54,14 +57,15 @@ def _resize(run: Run, node: Node, count: int, changes: Changes) -> None:
     # A task of the group that was not cleared keeps what it has.
     if not node.waiting:
         return
+    # An item that moves to a new index takes its checkpoints along, and those from before the clear must stay hidden.
+    hidden_up_to = max(instance.checkpoints_after or 0 for instance in node.instances.values()) or None
     for index, instance in node.instances.items():
         if index >= count and instance.state is not TaskState.REMOVED and not run.attempts_of(instance):
-            run.drop_values(instance, changes)
             run.set_state(instance, TaskState.REMOVED, changes, f"Its input now has only {count} items.")
         elif index < count and instance.state is TaskState.REMOVED:
-            instance.max_tries = instance.try_number + node.spec.retries
+            instance.max_tries, instance.checkpoints_after = instance.try_number + node.spec.retries, hidden_up_to
             run.set_state(instance, None, changes)
-    template = InstanceRow(run.row.id, node.spec.task_id, max_tries=node.spec.retries)
+    template = InstanceRow(run.row.id, node.spec.task_id, max_tries=node.spec.retries, checkpoints_after=hidden_up_to)
     _add_missing(run, node, template, count, changes)
 
 

@@ -8,6 +8,7 @@ from rayflow.core.hosts import Host
 from rayflow.core.run import Node, Run
 from rayflow.core.values import LARGEST_KEPT
 from rayflow.model.dag import ValueRef
+from rayflow.model.ports import LOOPBACK
 from rayflow.model.rows import AttemptRow
 from rayflow.model.states import FINISHED
 from rayflow.model.waiting import Resumption
@@ -60,11 +61,11 @@ def rank_of(host: Host) -> Rank:
         "NODE_RANK": nodes.index(host.node),
         "GROUP_RANK": nodes.index(host.node),
         "GROUP_WORLD_SIZE": len(nodes),
-        "MASTER_ADDR": first.address,
+        "MASTER_ADDR": LOOPBACK if len(nodes) == 1 else first.address,
         "MASTER_PORT": first.port,
         "CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(filter(None, devices))),
     }
-    if first.address == "127.0.0.1":
+    if values["MASTER_ADDR"] == LOOPBACK:
         values |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     return Rank(host.gang.index(host), {name: str(value) for name, value in values.items()})
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from rayflow.core import matching
@@ -131,6 +131,13 @@ class Placement:
     def warm_up(self, shape: Shape, now: float) -> Plan:
         """Start the hosts that make the first attempts as quick as later ones."""
         return self.plan([(shape, WARM_HOSTS)], now)
+
+    def hosts_of(self, shape: Shape) -> Collection[Host]:
+        return self._hosts.get(shape, ())
+
+    def sites_for(self, shape: Shape) -> list[Site]:
+        """The nodes that could hold it if they were empty."""
+        return self._match(shape)[0]
 
     def _count_starting(self, shape: Shape) -> int:
         if shape in self._starting:

@@ -1,6 +1,7 @@
 """What people do to a run: clearing and marking it, and moving it to another version of its DAG."""
 
 from collections.abc import Iterable
+from functools import cache
 
 from rayflow.core import advance
 from rayflow.core.changes import Changes
@@ -8,24 +9,44 @@ from rayflow.core.graph import Graph
 from rayflow.core.run import Run
 from rayflow.model.dag import UNMAPPED
 from rayflow.model.rows import InstanceRow, RunRow
-from rayflow.model.states import FINISHED, IN_FLIGHT, SUSPENDED, RunState, TaskState
+from rayflow.model.states import FINISHED, IN_FLIGHT, SUSPENDED, Cause, RunState, TaskState
 
 UNDER_WAY = IN_FLIGHT | SUSPENDED | {TaskState.UP_FOR_RESCHEDULE, TaskState.RESTARTING}
 
 
-def clear(run: Run, instance: InstanceRow, changes: Changes, *, resume: bool = False) -> None:
-    """Its earlier attempts stay, and its retries are renewed. An attempt that is out has to end first.
+def clear(run: Run, instances: Iterable[InstanceRow], changes: Changes, *, resume: bool = False) -> None:
+    """Their earlier attempts stay, and their retries are renewed. An attempt that is out has to end first.
 
-    Unless it is to resume, it no longer sees its checkpoints.
+    Unless they are to resume, they no longer see their checkpoints.
     """
-    if instance.state is TaskState.SCHEDULED and instance.start_date is None and not instance.reruns:
-        instance.try_number -= 1  # That try never began.
-    instance.clears, instance.reruns, instance.memory, instance.verdict = instance.clears + 1, 0, None, None
-    if not resume:
-        instance.checkpoints_after = instance.attempt_id or instance.checkpoints_after
-    instance.max_tries = instance.try_number + run.nodes[instance.task_id].spec.retries
-    instance.start_date = instance.end_date = instance.due_at = instance.first_start = instance.resumption = None
-    run.set_state(instance, TaskState.RESTARTING if run.attempts_of(instance) else None, changes)
+
+    # Of all a task's instances, since an item may have another index after the clear.
+    @cache
+    def last_attempt(task_id: str) -> int | None:
+        own = run.nodes[task_id].instances.values()
+        return max(one.attempt_id or one.checkpoints_after or 0 for one in own) or None
+
+    for instance in instances:
+        advance.give_back_unused_try(instance)
+        # What has yet to run for the first time may still take its result from the cache.
+        instance.clears += not (instance.was_stopped and instance.attempt_id is None)
+        instance.reruns, instance.memory, instance.verdict = 0, None, None
+        if not resume:
+            instance.checkpoints_after = last_attempt(instance.task_id)
+        instance.max_tries = instance.try_number + run.nodes[instance.task_id].spec.retries
+        instance.start_date = instance.end_date = instance.due_at = instance.first_start = instance.resumption = None
+        run.set_state(instance, TaskState.RESTARTING if run.attempts_of(instance) else None, changes)
+
+
+def left_undone(run: Run) -> list[InstanceRow]:
+    """What a stop skipped, and the teardowns that were skipped in turn because their setups were."""
+    stopped = run.stopped()
+    setups = {instance.task_id for instance in stopped}
+    teardowns = (node for node in run.nodes.values() if node.spec.is_teardown and setups.intersection(node.spec.setups))
+    instances = (instance for node in teardowns for instance in node.instances.values())
+    return stopped + [
+        one for one in instances if one.state is TaskState.SKIPPED and not (one.was_stopped or one.reason)
+    ]
 
 
 def reopen(run: Run, changes: Changes) -> None:
@@ -39,12 +60,18 @@ def reopen(run: Run, changes: Changes) -> None:
 def mark_run(run: Run, state: RunState, reason: str, changes: Changes) -> None:
     """Tasks under way get its state, those that wait are skipped, and those that have finished stay as they are.
 
-    Teardowns that have yet to run are left to run, and the run then ends by itself.
+    Teardowns that have yet to run are left to run, and the run then ends by itself. Running callbacks are stopped.
     """
     for instance in run.instances():
-        if instance.state not in FINISHED and not _is_owed(run, instance):
-            ended = TaskState(state) if instance.state in UNDER_WAY else TaskState.SKIPPED
-            advance.interrupt(run, instance, ended, reason, changes)
+        if instance.state in FINISHED or _is_owed(run, instance):
+            continue
+        if instance.state in UNDER_WAY:
+            advance.interrupt(run, instance, TaskState(state), reason, changes)
+        else:
+            advance.stop(run, instance, reason, changes)
+    for attempt in run.attempts.values():
+        if attempt.callback and attempt.state is TaskState.RUNNING:
+            attempt.cause, changes.attempts[attempt.id] = Cause.STOPPED, attempt
     if all(node.is_finished for node in run.nodes.values()):
         advance.finish(run, state, None, changes)
     else:
@@ -70,9 +97,8 @@ def fit_to_version(row: RunRow, graph: Graph, instances: Iterable[InstanceRow], 
             if instance.state in SUSPENDED:
                 changes.delete_trigger(instance)
             instance.state, instance.reason = TaskState.REMOVED, "The DAG's latest version does not have it."
-            instance.due_at = instance.resumption = None
+            instance.due_at = instance.resumption = instance.was_stopped = None
             changes.save(instance)
-            changes.delete_values(instance)
     for task_id in specs.keys() - {instance.task_id for instance in kept}:
         kept.append(InstanceRow(row.id, task_id, max_tries=specs[task_id].retries))
         changes.save(kept[-1])

@@ -1,14 +1,14 @@
 """A run in memory: its rows, and the counters that make an event cost only the edges it touches."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 
 from rayflow.core.changes import Changes
 from rayflow.core.graph import Graph, Task
-from rayflow.core.trigger_rules import BIT, PENDING, Tally
+from rayflow.core.trigger_rules import BIT, PENDING, SKIPPED, Tally
 from rayflow.core.values import KeptValues
 from rayflow.model.rows import AttemptRow, InstanceRow, RunRow
-from rayflow.model.states import FINISHED, SUSPENDED, TaskState
+from rayflow.model.states import FINISHED, SUSPENDED, Callback, TaskState
 
 
 class Node:
@@ -63,6 +63,8 @@ class Run:
         # Only the unfinished ones.
         self.attempts = {attempt.id: attempt for attempt in attempts}
         self.has_gangs = any(attempt.rank is not None for attempt in self.attempts.values())
+        # How often each callback has been ordered again, by its task, its index and its kind.
+        self.callback_reruns = Counter[tuple[str, int, Callback]]()
         self.everything = Tally()
         # Whose dependencies to look at again: a node's instance or, for None, all of them.
         self.to_review: deque[tuple[Node, int | None]] = deque()
@@ -84,6 +86,22 @@ class Run:
         if self.has_gangs:
             return [attempt for attempt in self.attempts.values() if attempt.lead_id == instance.attempt_id]
         return [self.attempts[instance.attempt_id]] if instance.attempt_id in self.attempts else []
+
+    def stopped(self) -> list[InstanceRow]:
+        """The instances that are skipped only because the run was stopped."""
+        nodes = (node for node in self.nodes.values() if node.own.states & SKIPPED)
+        return [instance for node in nodes for instance in node.instances.values() if instance.was_stopped]
+
+    def still_stopping(self, teardown: Node, map_index: int) -> list[AttemptRow]:
+        """The attempts in a teardown's scope that have been given a state from outside, and have yet to end."""
+        return [
+            attempt
+            for attempt in self.attempts.values()
+            if attempt.callback is None
+            and (task := self.graph.tasks.get(attempt.task_id))
+            and teardown.spec.task_id in task.awaited_by
+            and (attempt.map_index == map_index or not task.aligned_with(teardown.task))
+        ]
 
     def needs_probe(self, instance: InstanceRow) -> bool:
         """Whether to look in the cache before waiting for resources that a hit would not need."""
@@ -116,7 +134,7 @@ class Run:
     ) -> None:
         """Every change of a task instance's state goes through here."""
         node, old = self.nodes[instance.task_id], instance.state
-        instance.state, instance.reason = state, reason
+        instance.state, instance.reason, instance.was_stopped = state, reason, None
         node.waiting += (state is None) - (old is None)
         changes.save(instance)
         if old in SUSPENDED:
@@ -124,6 +142,9 @@ class Run:
         if old is None and state in (TaskState.SKIPPED, TaskState.UPSTREAM_FAILED) and instance.try_number:
             # It was cleared and will not run again, so nothing must take its earlier values for new ones.
             self.drop_values(instance, changes)
+        if state is TaskState.REMOVED:
+            # People can still read its values, but no task is given them.
+            self._forget_values(instance)
         if state in FINISHED:
             instance.start_date = instance.start_date or changes.now
             instance.end_date = instance.end_date or changes.now
@@ -131,12 +152,15 @@ class Run:
         if BIT[old] != BIT[state]:
             self._count(node, BIT[old], BIT[state])
             if node.spec.mapped_group:
-                for follower in self.present((*node.task.downstream, *node.task.set_up)):
+                for follower in self.present((*node.task.awaited_by, *node.task.set_up)):
                     if follower.task.aligned_with(node.task):
                         self.to_review.append((follower, instance.map_index))
 
     def drop_values(self, instance: InstanceRow, changes: Changes) -> None:
         changes.delete_values(instance)
+        self._forget_values(instance)
+
+    def _forget_values(self, instance: InstanceRow) -> None:
         for kept in self.nodes[instance.task_id].values.values():
             kept.drop(instance.map_index)
 
@@ -146,7 +170,7 @@ class Run:
             return
         after, task = node.own.states, node.task
         self.everything.replace(before, after)
-        for follower in self.present(task.downstream):
+        for follower in self.present(task.awaited_by):
             if not follower.task.aligned_with(task) and follower.upstream.replace(before, after):
                 self.to_review.append((follower, None))
         for follower in self.present(task.set_up):
@@ -159,7 +183,7 @@ class Run:
         """The states that occur among an instance's upstream tasks, and among its setups."""
         upstream, setups = node.upstream.states, node.setups.states if node.setups else 0
         if node.spec.mapped_group:
-            upstream |= self._aligned_states(node, node.spec.upstream, map_index)
+            upstream |= self._aligned_states(node, node.task.awaited, map_index)
             setups |= self._aligned_states(node, node.spec.setups, map_index)
         return upstream, setups
 

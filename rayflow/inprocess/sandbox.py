@@ -13,7 +13,7 @@ from rayflow.model.assets import AssetRef, AssetSpec
 from rayflow.model.dag import DagSpec
 from rayflow.model.masking import Masker
 from rayflow.model.sightings import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance
-from rayflow.model.work import ConnectionRecord, Metric, Pushed, RunRequest, RunSummary
+from rayflow.model.work import ConnectionRecord, CurveEnd, Metric, Pushed, RunRequest, RunSummary
 from rayflow.operations.task_requests import TaskRequests
 from rayflow.operations.vault import Vault
 from rayflow.sdk.runtime import WorkingFolder
@@ -100,6 +100,12 @@ class Sandbox(TaskRequests):
 
     def log_metric(self, metric: Metric) -> None:
         log.info("%s = %s%s", metric.name, metric.value, f" at step {metric.step}" * (metric.step >= 0))
+
+    def curve_end(self) -> None:
+        """Metrics are only printed."""
+
+    def continue_curves(self, attempt_id: int, end: CurveEnd) -> None:
+        log.info("Going on from a checkpoint")
 
     def is_draining(self) -> bool:
         return False

@@ -6,9 +6,18 @@ import socket
 
 from rayflow.model.errors import RayflowError
 
+LOOPBACK = "127.0.0.1"
+
 
 def listen_on(host: str, port: int) -> socket.socket:
     return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+
+
+def reserve_port() -> socket.socket:
+    """Keep a port free on every address, without listening on it."""
+    reserved = socket.socket()
+    reserved.bind(("", 0))
+    return reserved
 
 
 def listen_for_api(host: str, port: int) -> socket.socket:

@@ -6,7 +6,7 @@ A field with a default stands for an Airflow feature that Rayflow does not have.
 
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, Literal
 from uuid import UUID
 
 from rayflow.model.states import Cause, RunState, RunType, TaskState
@@ -206,6 +206,16 @@ class TaskInstance:
     pid: int | None = None
     executor_config: str = "{}"
     triggerer_job: None = None
+
+
+Change = Literal["cleared", "marked", "added", "removed"]
+
+
+@dataclass(kw_only=True)
+class ChangedInstance(TaskInstance):
+    """What a clear or a mark does to a task instance, or would do."""
+
+    change: Change
 
 
 @dataclass(kw_only=True)

@@ -71,6 +71,8 @@ class InstanceRow(Struct, gc=False):
     # The JSON of the outcome that a gang will have once all its ranks have ended.
     verdict: str | None = None
     note: str | None = None
+    # It is skipped only because its run was stopped, so its work is still to be done.
+    was_stopped: bool | None = None
 
 
 class AttemptRow(Struct, gc=False):
@@ -109,6 +111,9 @@ class AttemptRow(Struct, gc=False):
     was_cached: bool | None = None
     # Why the cache had a result for it, or had none.
     cache_reason: str | None = None
+    # Whom its GPUs are charged to, which a later version of its DAG must not change.
+    owner: str | None = None
+    pool: str | None = None
 
     @property
     def lead_id(self) -> int:

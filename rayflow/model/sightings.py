@@ -59,3 +59,5 @@ class StateOwner(Struct, frozen=True):
     run: int | None = None
     task_id: str = ""
     map_index: int = -1
+    # A mapped task's store is its item's, whichever index that has.
+    item: str | None = None

@@ -47,8 +47,9 @@ class Attempt:
 class Series:
     name: str
     map_index: int
-    rendered_map_index: str | None
     rank: int | None
+    rendered_map_index: str | None
+    try_number: int
     steps: list[int]
     # Null stands for NaN or an infinity.
     values: list[float | None]

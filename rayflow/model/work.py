@@ -56,6 +56,18 @@ class Metric(Struct, array_like=True, gc=False):
     at: datetime
 
 
+# No task can log this name. A point that has it says, by its step, which earlier attempt's curves this one continues.
+CONTINUES = ""
+
+
+class CurveEnd(Struct):
+    """Where an attempt's metrics have got to."""
+
+    next_steps: dict[str, int] = {}
+    # They are lost if it is killed now.
+    unsent: list[Metric] = []
+
+
 class Order(Struct, array_like=True, gc=False):
     """One attempt to make. A failure is retried while `try_number <= max_tries`."""
 

@@ -9,10 +9,11 @@ from functools import partial
 import msgspec
 
 from rayflow.core import attempts, deadlines, reruns
-from rayflow.core.changes import Changes
+from rayflow.core.changes import Changes, InstanceKey, key_of
 from rayflow.core.run import Run
 from rayflow.core.trigger_rules import SUCCEEDED
 from rayflow.model.dag import SKIPPED_KEY
+from rayflow.model.rest import Change
 from rayflow.model.rows import InstanceRow
 from rayflow.model.states import TaskState
 from rayflow.operations.scopes import Choice, Chooser, Scope
@@ -30,6 +31,8 @@ class Edit:
         self._dry_run = dry_run
         # The scheduler gives a callback its real id when it dispatches it. Until then, this one is no attempt's.
         self.changes = Changes(datetime.now(UTC), itertools.count(-time.time_ns(), -1))
+        # Every task instance that it changes, whether or not that was asked for by name.
+        self.changed: dict[InstanceKey, Change] = {}
 
     def open(
         self, wanted: Callable[[InstanceRow], bool] | None, *, for_new: bool = False
@@ -60,7 +63,8 @@ class Edit:
                 if choice.snapshot_id:
                     row.version_id, row.snapshot_id = choice.version_id, choice.snapshot_id
                 self.changes.instances |= trial.instances
-                self.changes.deleted_values += trial.deleted_values
+                self.changed |= {key: "removed" for key, i in trial.instances.items() if i.state is TaskState.REMOVED}
+                self.changed |= dict.fromkeys(map(key_of, added), "added")
                 self.changes.deleted_triggers |= trial.deleted_triggers
                 row.revision += 1
                 self.changes.runs[row.id] = row
@@ -68,8 +72,11 @@ class Edit:
         return opened
 
     def clear(self, run: Run, instances: Iterable[InstanceRow], *, resume: bool = False) -> None:
-        for instance in instances:
-            reruns.clear(run, instance, self.changes, resume=resume)
+        """The run goes on, and so does all that a stop has left undone in it."""
+        cleared = {key_of(instance): instance for instance in (*instances, *reruns.left_undone(run))}
+        reruns.clear(run, cleared.values(), self.changes, resume=resume)
+        for key in cleared:
+            self.changed.setdefault(key, "cleared")
         if any(node.own.states & SUCCEEDED for node in run.nodes.values()):
             self._skip_again(run)
         was_finished = run.row.end_date is not None

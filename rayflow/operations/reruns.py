@@ -7,6 +7,7 @@ from rayflow.core.changes import InstanceKey, key_of
 from rayflow.core.relatives import widen
 from rayflow.core.run import Run
 from rayflow.model.errors import ConflictError
+from rayflow.model.rest import Change
 from rayflow.model.rows import InstanceRow
 from rayflow.model.states import FAILURES, IN_FLIGHT, RunState, TaskState
 from rayflow.operations.edits import Edit
@@ -26,42 +27,48 @@ def clear(
     refuse_running: bool = False,
     note: str | None = None,
     dry_run: bool = False,
-) -> list[InstanceKey]:
+) -> dict[InstanceKey, Change]:
     """Run tasks again, or only those that have one of `states`. With `latest` None, their DAG says on which code."""
     check_text("A note", note)
     states = () if only_new else states
     edit = Edit(conn, Chooser(conn, for_clear=True, latest=only_new or latest), scope, dry_run)
-    cleared: list[InstanceKey] = []
-    for run, chosen in edit.open(lambda instance: states is None or instance.state in states, for_new=only_new):
+
+    def is_wanted(instance: InstanceRow) -> bool:
+        # What a stop skipped counts with what failed.
+        return states is None or (TaskState.FAILED if instance.was_stopped else instance.state) in states
+
+    for run, chosen in edit.open(is_wanted, for_new=only_new):
         if refuse_running and (busy := next((i for i in chosen if i.state in IN_FLIGHT), None)):
             raise ConflictError(f"The task {busy.task_id!r} is running in {run.row.run_id!r}")
         for instance in chosen:
             instance.note = instance.note if note is None else note or None
         edit.clear(run, chosen, resume=resume)
-        cleared += map(key_of, chosen)
     edit.save()
-    return cleared
+    return edit.changed
 
 
 def mark(
     conn: Connection, scope: Scope, state: TaskState | None, by: str, *, note: str | None = None, dry_run: bool = False
-) -> list[InstanceKey]:
+) -> dict[InstanceKey, Change]:
     """Give tasks a finished state, a note or both. What failed downstream of them gets another chance.
 
     An empty note removes the note.
     """
     check_text("A note", note)
     edit = Edit(conn, Chooser(conn, for_clear=False), scope, dry_run)
-    marked: list[InstanceKey] = []
-    for run, chosen in edit.open(lambda instance: note is not None or instance.state is not state):
+
+    def differs(instance: InstanceRow) -> bool:
+        return instance.state is not state or bool(instance.was_stopped)
+
+    for run, chosen in edit.open(lambda instance: note is not None or differs(instance)):
         for instance in chosen:
             instance.note = instance.note if note is None else note or None
             edit.changes.save(instance)
-        if state and (changing := [instance for instance in chosen if instance.state is not state]):
+            edit.changed[key_of(instance)] = "marked"
+        if state and (changing := list(filter(differs, chosen))):
             _mark_instances(edit, run, changing, state, f"{by} marked it {state}.")
-        marked += map(key_of, chosen)
     edit.save()
-    return marked
+    return edit.changed
 
 
 def mark_run(
@@ -75,7 +82,7 @@ def mark_run(
         if state in (RunState.SUCCESS, RunState.FAILED):
             reruns.mark_run(run, state, f"{by} marked the run {state}.", edit.changes)
         elif state and run.row.end_date:
-            reruns.reopen(run, edit.changes)
+            edit.clear(run, ())
     edit.save()
 
 
@@ -84,8 +91,11 @@ def _mark_instances(edit: Edit, run: Run, instances: list[InstanceRow], state: T
         advance.interrupt(run, instance, state, reason, edit.changes)
     marked = {(instance.task_id, instance.map_index) for instance in instances}
     after = Choice(run.graph, 0, None, widen(run.graph, marked, upstream=False, downstream=True))
-    failed = (i for i in run.instances() if i.state in FAILURES and (i.task_id, i.map_index) not in marked)
-    if released := [instance for instance in failed if after.has(instance.task_id, instance.map_index)]:
+    undone = (i for i in run.instances() if i.state in FAILURES or (i.was_stopped and state not in FAILURES))
+    released = [i for i in undone if after.has(i.task_id, i.map_index) and (i.task_id, i.map_index) not in marked]
+    # Whoever marked the run a success has done without what that skipped.
+    is_settled = run.row.state is RunState.SUCCESS and bool(run.stopped()) and state is not TaskState.FAILED
+    if released and not is_settled:
         edit.clear(run, released)
-    elif run.row.end_date:
+    elif run.row.end_date and not is_settled:
         advance.judge(run, edit.changes)

@@ -13,7 +13,7 @@ from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.sightings import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
 from rayflow.model.states import RunState, RunType
 from rayflow.model.work import ConnectionRecord, InstanceSummary, Metric, RunRequest, RunSummary
-from rayflow.operations import reruns, run_environments, runs
+from rayflow.operations import curves, reruns, run_environments, runs
 from rayflow.operations.lookups import find_run, missing
 from rayflow.operations.names import check_name
 from rayflow.operations.scopes import Scope
@@ -42,6 +42,11 @@ class TaskRequests:
     def log_metrics(self, batch: list[Metric]) -> None:
         with self.database.write() as conn:
             metrics.save(conn, self.attempt_id, batch)
+
+    def next_metric_steps(self) -> dict[str, int]:
+        """For an attempt that goes on after a deferral or a reschedule."""
+        with self.database.read() as conn:
+            return curves.next_steps(conn, self.attempt_id)
 
     def get_variable(self, key: str) -> str | None:
         return self.vault.get_variable(key)

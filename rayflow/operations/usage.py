@@ -1,27 +1,27 @@
-"""What attempts have logged and used."""
+"""What attempts have used."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import fields
 from datetime import UTC, datetime, time, timedelta
 from typing import Any
 
 from rayflow.model.errors import InvalidError
-from rayflow.model.usage import Attempt, GpuTotal, Grouping, Series
-from rayflow.operations.lookups import find_instance, find_run
-from rayflow.operations.specs import SpecReader
-from rayflow.store import metrics, usage
+from rayflow.model.usage import Attempt, GpuTotal, Grouping
+from rayflow.operations.lookups import find_instance
+from rayflow.store import heartbeats, usage
 from rayflow.store.database import Connection
 
 USUAL_SPAN = timedelta(days=30)
+SCHEDULER_SILENCE = timedelta(seconds=30)
 
 
 def attempts(conn: Connection, dag_id: str, run_id: str, task_id: str, map_index: int) -> list[Attempt]:
-    found = []
+    found, now = [], _last_known(conn)
     for row in usage.attempts_in_full(
         conn, find_instance(conn, dag_id, run_id, task_id, map_index).run, task_id, map_index
     ):
-        duration = ((row.end_date or datetime.now(UTC)) - row.start_date).total_seconds() if row.start_date else None
+        duration = max(((row.end_date or now) - row.start_date).total_seconds(), 0) if row.start_date else None
         derived = {"id": str(row.id), "duration": duration, "was_cached": bool(row.was_cached)}
         derived["devices"] = [int(device) for device in row.devices.split(",")] if row.devices else []
         values: dict[str, Any] = (
@@ -31,32 +31,16 @@ def attempts(conn: Connection, dag_id: str, run_id: str, task_id: str, map_index
     return found
 
 
-def series(
-    conn: Connection, dag_id: str, run_id: str, task_id: str, map_index: int | None, name: str | None
-) -> list[Series]:
-    """Where an attempt has repeated steps of the one before, as after a checkpoint, its own values count."""
-    curves: dict[tuple[str, int, str | None, int | None], dict[int, float | None]] = defaultdict(dict)
-    for index, rank, label, metric, step, value in metrics.points(
-        conn, find_run(conn, dag_id, run_id).id, task_id, map_index, name
-    ):
-        curves[metric, index, label, rank][step] = value
-    found = [Series(*key, steps := sorted(curve), [curve[step] for step in steps]) for key, curve in curves.items()]
-    return sorted(found, key=lambda one: (one.name, one.map_index, one.rank or 0))
-
-
 def gpu_totals(conn: Connection, by: Grouping, since: datetime | None, until: datetime | None) -> list[GpuTotal]:
     """An attempt counts for the part of it that lies within the span, which by default is the last 30 days."""
-    now = datetime.now(UTC)
-    until = until or now
+    now, until = _last_known(conn), until or datetime.now(UTC)
     since = since or until - USUAL_SPAN
     if since > until:
         raise InvalidError(f"The start date {since.isoformat()} is after the end date {until.isoformat()}")
-    specs, totals = SpecReader(conn), dict[str, GpuTotal]()
-    measured, busy = Counter[str](), Counter[str]()
+    totals, measured, busy = dict[str, GpuTotal](), Counter[str](), Counter[str]()
     for row in usage.gpu_attempts(conn, since, until):
-        task = specs.task(row.version_id, row.task_id)
         start, end = max(row.start_date, since), min(row.end_date or now, until)
-        names = {"dag": row.dag_id, "owner": task.owner, "pool": task.pool}
+        names = {"dag": row.dag_id, "owner": row.owner, "pool": row.pool}
         for name, span in _by_day(start, end) if by == "day" else [(names[by], end - start)]:
             total, hours = totals.setdefault(name, GpuTotal(name)), row.gpus * max(span / timedelta(hours=1), 0)
             total.gpu_hours += hours
@@ -66,6 +50,13 @@ def gpu_totals(conn: Connection, by: Grouping, since: datetime | None, until: da
                 busy[name] += hours * row.gpu_utilization
                 total.gpu_utilization = busy[name] / measured[name]
     return sorted(totals.values(), key=lambda total: total.name if by == "day" else -total.gpu_hours)
+
+
+def _last_known(conn: Connection) -> datetime:
+    """Until when unfinished attempts are known to have run. With no scheduler, they may have died long ago."""
+    now = datetime.now(UTC)
+    heard = heartbeats.latest(conn).get("scheduler", now)
+    return heard if now - heard > SCHEDULER_SILENCE else now
 
 
 def _by_day(start: datetime, end: datetime) -> Iterator[tuple[str, timedelta]]:

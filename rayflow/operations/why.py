@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from rayflow.core import advance
+from rayflow.core.gates import missing_pool
 from rayflow.core.graph import Graph
 from rayflow.core.run import Node, Run
-from rayflow.core.trigger_rules import RUN, verdict
+from rayflow.core.trigger_rules import WAIT, verdict
 from rayflow.model.rows import InstanceRow, RunRow
 from rayflow.model.states import FINISHED, RunState, TaskState
 from rayflow.operations.lookups import find_dag, find_instance
@@ -28,7 +30,8 @@ def why(database: Database, dag_id: str, run_id: str, task_id: str, map_index: i
     """Empty for one that is running or has finished, unless a failure upstream has finished it."""
     with database.read() as conn:
         (row,) = live.run_rows(conn, [find_instance(conn, dag_id, run_id, task_id, map_index).run])
-        run = Run(row, Graph(versions.get_spec(conn, row.version_id)), live.instance_rows(conn, [row.id])[row.id])
+        instances, out = live.instance_rows(conn, [row.id]), live.unfinished_attempts(conn, [row.id])
+        run = Run(row, Graph(versions.get_spec(conn, row.version_id)), instances[row.id], out[row.id])
         instance = run.instance(task_id, map_index)
         if instance and instance.state is TaskState.UPSTREAM_FAILED and (failed := _failures_before(run, instance)):
             return [Reason("Upstream", f"It was not run, since {_some(failed)} failed.")]
@@ -70,14 +73,14 @@ def _of_instance(conn: Connection, run: Run, instance: InstanceRow) -> Iterator[
     match instance.state:
         case None:
             yield from _upstream(run, node, instance.map_index)
+            stopping = run.still_stopping(node, instance.map_index) if node.spec.is_teardown else ()
+            if names := sorted({repr(one.task_id) for one in stopping if not advance.instance_of(run, one)}):
+                yield Reason("Upstream", f"It waits for {_some(names)} to stop.")
             if node.spec.depends_on_past and (blocker := past.blocker(conn, run.row, run.graph, instance.task_id)):
                 where = f"the previous run, {blocker.run_id}, where it is {blocker.state}"
                 yield Reason("Previous run", f"It needs {blocker.task_id!r} to succeed in {where}.")
         case TaskState.SCHEDULED if not named.pools.get(conn, node.spec.pool):
-            pool = node.spec.pool
-            yield Reason(
-                "Pool", f"Its pool {pool!r} does not exist. Create it: rayflow pools set {pool} SLOTS DESCRIPTION"
-            )
+            yield Reason("Pool", missing_pool(node.spec.pool))
         case TaskState.SCHEDULED if instance.reason:
             yield Reason("Resources", instance.reason)
             if find_dag(conn, run.row.dag_id).version_id != run.row.version_id:
@@ -96,8 +99,8 @@ def _of_instance(conn: Connection, run: Run, instance: InstanceRow) -> Iterator[
 
 
 def _upstream(run: Run, node: Node, map_index: int) -> Iterator[Reason]:
-    is_free = verdict(node.spec.trigger_rule, *run.upstream_states(node, map_index)) is RUN
-    needed = node.task.sources if is_free else dict.fromkeys((*node.spec.upstream, *node.spec.setups))
+    is_decided = verdict(node.spec.trigger_rule, *run.upstream_states(node, map_index)) is not WAIT
+    needed = dict.fromkeys((*(() if is_decided else (*node.task.awaited, *node.spec.setups)), *node.task.sources))
     waits_for = []
     for other in run.present(needed):
         is_aligned = other.task.aligned_with(node.task) and map_index in other.instances

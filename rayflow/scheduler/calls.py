@@ -5,6 +5,7 @@ Times are seconds on a steady clock.
 
 import math
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from rayflow.core.hosts import Host, Site
@@ -33,6 +34,7 @@ class Pending(NamedTuple):
     run_id: int
     execution_timeout: float | None = None
     progress_timeout: float | None = None
+    is_callback: bool = False
 
 
 class Report(NamedTuple):
@@ -58,6 +60,8 @@ class Call:
     reports: list[Report]
     pulse: Pulse
     began: float
+    # When the worker was last known to be alive. An attempt that is lost with it is taken to have ended then.
+    seen_at: datetime
     # Another scheduler sent it, so its reply is lost and only the journal can tell.
     is_adopted: bool = False
     is_being_asked_about: bool = False
@@ -111,7 +115,7 @@ class Call:
         cause, error = self._known_cause() or (Cause.NODE_LOST, error)
         for attempt_id in list(self.pending):
             outcome = self._known_of(attempt_id)
-            outcome.cause, outcome.error = cause, error
+            outcome.cause, outcome.error, outcome.ended_at = cause, error, outcome.ended_at or self.seen_at
             self.report(attempt_id, outcome)
 
     def request_stop(self, attempt_id: int, now: float) -> None:
@@ -153,6 +157,7 @@ class Call:
         if not status.is_alive:
             self._on_death(status, now)
             return
+        self.seen_at = datetime.now(UTC)
         if status.progress:
             self._on_progress(status.progress, now - status.timed_seconds, now)
         if self.running in self.pending:
@@ -182,13 +187,17 @@ class Call:
             peak = max(status.usage.peak_memory, self.usage.peak_memory if self.usage else 0)
             self.usage = Usage(peak, status.usage.cpu_seconds)
         self.pulse.at = max(self.pulse.at, now - status.quiet_seconds)
-        limit = pending.progress_timeout
+        limit, core = pending.progress_timeout, self.settings.core
+        # Each callback has a timer of its own, and logs its expiry. This is for code that the timer cannot interrupt.
+        if pending.is_callback and now - self.pulse.at > core.callback_timeout + core.killed_task_cleanup_time:
+            error = f"A callback ran past [core] callback_timeout, {core.callback_timeout:g} s, and was killed."
+            self._kill_by(now, Cause.TIMEOUT, error)
         # News of another rank's progress may be a look behind.
         slack = LOOK_SECONDS if self.host.shape.request.num_workers else 0
         may_lack_news = slack and self.is_adopted and now < self.began + ACCOUNT_SECONDS
         if limit and not (self.was_told_to_stop or may_lack_news) and now - self.pulse.at > limit + slack:
             error = f"The task logged nothing and saved no checkpoint for its progress_timeout of {limit:g} s."
-            self._kill_by(now + self.settings.core.killed_task_cleanup_time, Cause.STALLED, error)
+            self._kill_by(now + core.killed_task_cleanup_time, Cause.STALLED, error)
             self.request_stop(self.running or 0, now)
 
     def _on_death(self, status: HostStatus, now: float) -> None:
@@ -209,6 +218,7 @@ class Call:
             cause, error = Cause.WORKER_DIED, f"The worker died: {how}." if how else "The worker died."
         if casualty := self.last_words or status.casualty:
             casualty.cause, casualty.error, casualty.usage = cause, error, casualty.usage or self.usage
+            casualty.ended_at = max(casualty.ended_at or self.seen_at, self.seen_at)
             self.report(casualty.attempt_id, casualty)
         self.on_node_lost("The worker's machine was restarted, or its scratch files were deleted.")
 

@@ -1,6 +1,7 @@
 """What the leader's hosts are wanted for: starting the hosts that are missing, and showing an autoscaler the rest."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from rayflow.model.states import Cause
 log = logging.getLogger(__name__)
 
 RETRY_START_SECONDS = 2
+MOST_DEATHS = 3
 
 
 class Obstacle(NamedTuple):
@@ -27,6 +29,8 @@ class Demand:
         self._executors = executors
         self._placement = placement
         self._start_failures: dict[Shape, tuple[float, Obstacle]] = {}
+        # In how many rounds in a row a worker of that shape has died as it started.
+        self._deaths = Counter[Shape]()
         self._unmet: dict[Shape, int] = {}
         self._shown: dict[str, list[Shape]] = {}
 
@@ -50,13 +54,18 @@ class Demand:
     def on_started(self, shape: Shape, site: Site) -> None:
         site.is_suspect = False
         self._start_failures.pop(shape, None)
+        del self._deaths[shape]
 
     def on_start_failed(self, shape: Shape, site: Site, error: HostError, now: float) -> None:
         reason = f"A worker could not be started on {site.machine.name}: {error}"
         if not site.is_suspect:
             log.warning(reason)
-        site.is_suspect = error.cause is not Cause.EXCEPTION
-        self._start_failures[shape] = (now + RETRY_START_SECONDS, Obstacle(reason, error.cause is Cause.EXCEPTION))
+        # A worker that keeps dying as it starts is a node's fault, unless the task brings an environment of its own.
+        if error.cause is Cause.WORKER_DIED and shape.request.runtime_env:
+            self._deaths[shape] += self._start_failures.get(shape, (0, None))[0] <= now
+        is_final = error.cause is Cause.EXCEPTION or self._deaths[shape] >= MOST_DEATHS
+        site.is_suspect = not is_final
+        self._start_failures[shape] = (now + RETRY_START_SECONDS, Obstacle(reason, is_final))
 
     def show(self) -> None:
         for name, executor in self._executors.items():

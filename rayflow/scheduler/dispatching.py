@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from datetime import datetime
 
 from msgspec.structs import replace
 
@@ -36,7 +37,8 @@ def send_all(fleet: Fleet, dispatches: Iterable[Dispatch], token_for: Callable[[
         fleet.dispatch(host, batch, pending, parts[0][1][0].lead_id)
 
 
-def adopt_all(fleet: Fleet, runs: Iterable[Run]) -> None:
+def adopt_all(fleet: Fleet, runs: Iterable[Run], seen_at: datetime) -> None:
+    """`seen_at` is when the leader before this one was last heard."""
     by_host: dict[str, list[tuple[Run, AttemptRow]]] = defaultdict(list)
     for run in runs:
         for attempt in run.attempts.values():
@@ -50,10 +52,10 @@ def adopt_all(fleet: Fleet, runs: Iterable[Run]) -> None:
         held = {"num_cpus": first.cpus or 0, "num_gpus": first.gpus or 0, "memory": first.memory or 0}
         shape = Shape(first.executor, replace(task.spec.request if task else Request(), **held))
         host = Host(host_id, shape, first.node, tuple(map(int, first.devices.split(","))) if first.devices else ())
-        fleet.adopt(host, {attempt.id: _pending(run, attempt) for run, attempt in found}, first.lead_id)
+        fleet.adopt(host, {attempt.id: _pending(run, attempt) for run, attempt in found}, first.lead_id, seen_at)
 
 
 def _pending(run: Run, attempt: AttemptRow) -> Pending:
     if attempt.callback or (task := run.graph.tasks.get(attempt.task_id)) is None:
-        return Pending(run.row.id)
+        return Pending(run.row.id, is_callback=attempt.callback is not None)
     return Pending(run.row.id, task.spec.execution_timeout, task.spec.care.progress_timeout)

@@ -10,6 +10,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from datetime import UTC, datetime
 from functools import partial
 from typing import TypeVar
 from weakref import WeakValueDictionary
@@ -77,10 +78,11 @@ class Fleet:
     def is_idle(self) -> bool:
         return not self._calls
 
-    def adopt(self, host: Host, pending: dict[int, Pending], lead_id: int) -> None:
+    def adopt(self, host: Host, pending: dict[int, Pending], lead_id: int, seen_at: datetime) -> None:
         """Take over attempts that an earlier leader dispatched."""
         host.greeting, host.is_parked = Greeting(), True
         call = self._new_call(host, pending, lead_id, is_adopted=True)
+        call.seen_at = seen_at
         if self.placement.site_of(host) is None:
             call.on_node_lost("The worker's node was gone when the scheduler started.")
             return
@@ -96,7 +98,7 @@ class Fleet:
         pulse = Pulse(-math.inf if is_adopted else now)
         pulse = self._pulses.setdefault(lead_id, pulse) if host.shape.request.num_workers else pulse
         site = self.placement.site_of(host) or Site(nowhere, Capacity(nowhere))
-        return Call(host, site, pending, self._settings, self.reports, pulse, now, is_adopted)
+        return Call(host, site, pending, self._settings, self.reports, pulse, now, datetime.now(UTC), is_adopted)
 
     def set_idle(self, host: Host, *, is_new: bool = False) -> None:
         if not self.placement.set_idle(host, time.monotonic(), is_new=is_new):

@@ -25,12 +25,13 @@ from rayflow.operations.cluster import CLUSTER_QUESTION
 from rayflow.operations.packages import PACKAGES_QUESTION
 from rayflow.operations.runs import set_paused
 from rayflow.operations.vault import Vault
-from rayflow.scheduler import dispatching, packages, standing, viewing
+from rayflow.scheduler import dispatching, packages, viewing
 from rayflow.scheduler.calls import Report
 from rayflow.scheduler.demand import Obstacle
 from rayflow.scheduler.faults import Blaming, blame_unsaved
 from rayflow.scheduler.fleet import Fleet
 from rayflow.scheduler.live_runs import LiveRuns
+from rayflow.scheduler.pending_reasons import PendingReasons
 from rayflow.settings import Settings
 from rayflow.store import heartbeats, inquiries, lease, live, past, signals
 from rayflow.store.database import OUTAGES, Connection, Database
@@ -65,6 +66,7 @@ class Leader:
         self._default_executor = next(iter(executors))
         self._admission = Admission(self.fleet.placement, list(executors), settings.core.slots)
         self._runs = LiveRuns(settings, database, self._admission)
+        self._obstructed: dict[Lane, Obstacle] = {}
         self._has_signals = True
         self._next_renewal = 0.0
         # Admission has failed tasks in this pass, which their runs have yet to take in.
@@ -85,7 +87,8 @@ class Leader:
         changes = self._new_changes()
         with self._database.read() as reader:
             self._runs.load_all(reader, changes)
-        dispatching.adopt_all(self.fleet, self._runs.loaded.values())
+            last_heard = heartbeats.latest(reader).get("scheduler", changes.now)
+        dispatching.adopt_all(self.fleet, self._runs.loaded.values(), last_heard)
         self.fleet.follow(self.fleet.placement.warm_up(Shape(self._default_executor), time.monotonic()))
         # Not in the same pass as any signal, which could reload a run that these changes refer to.
         self._step(changes, signals.Pending())
@@ -183,25 +186,39 @@ class Leader:
         dispatches = self._admission.admit(changes)
         for dispatch in dispatches:
             self._runs.touch(dispatch.run.row.id)
-        for shape, obstacle in self.fleet.plan(self._admission.demand()).items():
-            for lane in self._admission.waiting_for(shape):
-                self._on_obstacle(lane, obstacle, changes)
+        obstacles = self.fleet.plan(self._admission.demand())
+        before = self._obstructed
+        self._obstructed = {
+            lane: one for shape, one in obstacles.items() for lane in self._admission.waiting_for(shape)
+        }
+        for lane in before.keys() - self._obstructed.keys():
+            self._show_obstacle(lane, None, changes)
+        for lane, obstacle in self._obstructed.items():
+            self._show_obstacle(lane, obstacle, changes)
         return dispatches
 
-    def _on_obstacle(self, lane: Lane, obstacle: Obstacle, changes: Changes) -> None:
-        run, first = lane.run, lane.items[0]
-        if not isinstance(first, InstanceRow) or first.reason == obstacle.reason:
+    def _show_obstacle(self, lane: Lane, obstacle: Obstacle | None, changes: Changes) -> None:
+        """None is for one that has gone."""
+        run, reason = lane.run, obstacle.reason if obstacle else None
+        is_final = bool(obstacle and obstacle.is_final)
+        if not (lane.items and isinstance(last := lane.items[-1], InstanceRow)) or (
+            last.reason == reason and not is_final
+        ):
             return
-        log.warning("%s of %s cannot start. %s", first.task_id, run.row.dag_id, obstacle.reason)
-        run.nodes[first.task_id].obstacle = obstacle.reason
+        if reason and reason != run.nodes[last.task_id].obstacle:
+            log.warning("%s of %s cannot start. %s", last.task_id, run.row.dag_id, reason)
+        run.nodes[last.task_id].obstacle = reason
         self._runs.touch(run.row.id)
+        # The last has to be one that gets the reason, or every pass would come this far.
+        while lane.items[-1].state is not TaskState.SCHEDULED and len(lane.items) > 1:
+            lane.items.pop()
         for instance in lane.items:
             if isinstance(instance, InstanceRow) and instance.state is TaskState.SCHEDULED:
-                if obstacle.is_final:
-                    advance.refuse(run, instance, obstacle.reason, changes)
+                if reason and is_final:
+                    advance.refuse(run, instance, reason, changes)
                     self._has_refused = True
-                else:
-                    run.set_state(instance, TaskState.SCHEDULED, changes, obstacle.reason)
+                elif instance.reason != reason:
+                    run.set_state(instance, TaskState.SCHEDULED, changes, reason)
 
     def _commit(self, changes: Changes, heard: signals.Pending) -> None:
         if not (changes.has_writes or heard.ids):
@@ -236,7 +253,7 @@ class Leader:
             needs = msgspec.json.decode(question.removeprefix(PACKAGES_QUESTION), type=list[PackageNeed])
             return msgspec.json.encode(packages.answer(self.fleet, self._default_executor, needs)).decode()
         if question != CLUSTER_QUESTION:
-            return standing.explain(runs, self._admission, *msgspec.json.decode(question))
+            return PendingReasons(runs, self._admission, self.fleet.placement).explain(*msgspec.json.decode(question))
         return msgspec.json.encode(
             viewing.view(runs, self._admission, self.fleet.placement, self._dashboard_url)
         ).decode()

@@ -54,7 +54,7 @@ class LiveRuns:
     def hear(self, reader: Connection, heard: signals.Pending, changes: Changes) -> None:
         keys = heard.keys
         if keys[Subject.POOL]:
-            self._admission.gates.set_pools(calendar.pool_sizes(reader))
+            self._update_pools(reader)
         if keys[Subject.DAG]:
             self._update_dags(reader, keys[Subject.DAG])
         if keys[Subject.BACKFILL]:
@@ -202,6 +202,14 @@ class LiveRuns:
             with Blaming(run.row.id):
                 self._admission.hold(run)
                 advance.resume(run, changes)
+
+    def _update_pools(self, reader: Connection) -> None:
+        """A task's slots are worked out when it joins the queue, so a change in how they count reloads its run."""
+        if recounted := self._admission.gates.set_pools(calendar.pool_sizes(reader)):
+            for run_id, run in list(self.loaded.items()):
+                if any(node.spec.pool in recounted for node in run.nodes.values()):
+                    self._drop(run_id)
+                    self.to_reload.add(run_id)
 
     def _update_dags(self, reader: Connection, dag_ids: Collection[str] | None) -> None:
         entries = calendar.entries(reader, dag_ids)

@@ -1,6 +1,5 @@
 """Describing the nodes and the queue to whoever asks."""
 
-import heapq
 from collections import Counter
 from collections.abc import Mapping
 
@@ -10,7 +9,7 @@ from rayflow.core.placement import Placement
 from rayflow.core.run import Run
 from rayflow.model.cluster_view import ClusterView, InstanceName, Node, Waiting, Worker
 from rayflow.model.rows import AttemptRow, InstanceRow
-from rayflow.scheduler.standing import explain
+from rayflow.scheduler.pending_reasons import PendingReasons
 
 MOST_WAITING = 100
 
@@ -21,10 +20,9 @@ def view(runs: Mapping[int, Run], admission: Admission, placement: Placement, da
         for attempt in run.attempts.values():
             running.setdefault(attempt.host, _name(run, attempt))
     nodes = [_node(executor, site, running) for (executor, _), site in placement.sites.items()]
-    lanes = [lane for lane in admission.lanes() if isinstance(lane.items[0], InstanceRow)]
-    queue = [
-        _waiting(runs, admission, lane) for lane in heapq.nsmallest(MOST_WAITING, lanes, key=lambda lane: lane.rank)
-    ]
+    reasons = PendingReasons(runs, admission, placement)
+    lanes = [lane for lane in reasons.lanes if isinstance(lane.items[0], InstanceRow)]
+    queue = [_waiting(lane, reasons.of_lane(lane)) for lane in lanes[:MOST_WAITING]]
     return ClusterView(nodes, queue, sum(len(lane.items) for lane in lanes), dashboard_url)
 
 
@@ -59,9 +57,8 @@ def _worker(host: Host, running: InstanceName | None) -> Worker:
     )
 
 
-def _waiting(runs: Mapping[int, Run], admission: Admission, lane: Lane) -> Waiting:
+def _waiting(lane: Lane, reason: str) -> Waiting:
     run, first = lane.run, lane.items[0]
-    reason = getattr(first, "reason", None) or explain(runs, admission, run.row.id, first.task_id, first.map_index)
     return Waiting(
         _name(run, first), len(lane.items), run.graph.tasks[first.task_id].priority, str(lane.shape.request), reason
     )

@@ -24,6 +24,7 @@ from rayflow.sdk.variables import VariableAccessor
 
 if TYPE_CHECKING:
     from rayflow.sdk.cache.task_cache import TaskCache
+    from rayflow.sdk.expansion import Expansion
 
 Entries = dict[str, Callable[["Context"], Any]]
 
@@ -79,6 +80,12 @@ class Context(MutableMapping[str, Any]):
         self.dag_run.runtime.report_rendered(self._rendered, map_label)
 
     @cached_property
+    def item_key(self) -> str | None:
+        """For a mapped task's instance, what its saved state is kept under."""
+        expansion = _expansion(self)
+        return expansion.item_key(self) if expansion else None
+
+    @cached_property
     def previous_success(self) -> Run | None:
         return self.dag_run.get_previous_dagrun(RunState.SUCCESS)
 
@@ -118,13 +125,17 @@ def _params(context: Context) -> dict[str, Any]:
     return run.watched(ParamsDict(params).overridden_by(dict.items(run.conf)))
 
 
-def _expanded_count(context: Context) -> int | None:
+def _expansion(context: Context) -> "Expansion | None":
     task = context.dag_run.dag.task_dict.get(context.ti.task_id)
-    if task is None or context.ti.map_index == UNMAPPED or context.ti.order.callback:
+    if task is None or context.ti.map_index == UNMAPPED:
         return None
     group = task.task_group and task.task_group.mapped_group
-    expansion = group.expansion if group else task._expansion
-    return expansion.count(context) if expansion else None
+    return group.expansion if group else task._expansion
+
+
+def _expanded_count(context: Context) -> int | None:
+    expansion = _expansion(context)
+    return expansion.count(context) if expansion and not context.ti.order.callback else None
 
 
 def _previous(name: str) -> Callable[[Context], Any]:
@@ -178,9 +189,7 @@ ALWAYS: Entries = {
     "outlets": lambda c: c.ti.task.outlets,
     "map_index_template": lambda c: c.ti.task.map_index_template,
     "task_instance_key_str": lambda c: f"{c.ti.dag_id}__{c.ti.task_id}__{c.get('ds_nodash') or c.ti.run_id}",
-    "checkpoint": lambda c: Checkpoint(
-        c.dag_run.info, c.ti.task_id, c.ti.order, c.ti.task._care.keep_checkpoints, c.dag_run.runtime
-    ),
+    "checkpoint": Checkpoint,
     "test_mode": lambda c: False,
     "task_reschedule_count": lambda c: c.dag_run.runtime.count_reschedules() if c.ti.order.try_started_at else 0,
     "expanded_ti_count": _expanded_count,

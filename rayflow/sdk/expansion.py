@@ -1,5 +1,6 @@
 """What a mapped task or group expands over: how many instances it has, and the arguments of each."""
 
+import hashlib
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from inspect import Parameter
@@ -7,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from rayflow.model.dag import CombinedLength, FixedLength, Length
 from rayflow.sdk.copying import own_copy
+from rayflow.sdk.item_identity import describe, identity_among
 from rayflow.sdk.templating import Renderer
-from rayflow.sdk.xcom_arg import Items, Resolvable, TaskOutput, Verbatim, XComArg, outputs_in
+from rayflow.sdk.xcom_arg import Items, LazyItems, Resolvable, TaskOutput, Verbatim, XComArg, outputs_in
 
 if TYPE_CHECKING:
     from rayflow.sdk.context import Context
@@ -35,7 +37,9 @@ def _length(source: Source) -> Length:
 
 
 def _items(source: Source, context: "Context") -> Items:
-    return source.items_in(context) if isinstance(source, XComArg) else source
+    if isinstance(source, XComArg):
+        return source.items_in(context)
+    return LazyItems(len(source), source.__getitem__, lambda index: identity_among(list(map(describe, source)), index))
 
 
 def _refuse_repeats(names: Collection[str], fixed: Collection[str]) -> None:
@@ -59,6 +63,20 @@ class Expansion:
     def outputs(self) -> Iterator[TaskOutput]:
         return outputs_in(self.sources)
 
+    def item_key(self, context: "Context") -> str:
+        """Stands for this attempt's item, at whichever index."""
+        identities = [items.identity(index) for items, index in self._picks(context)]
+        return hashlib.sha256(ascii(identities).encode()).hexdigest()[:32]
+
+    def _picks(self, context: "Context") -> list[tuple[Items, int]]:
+        """Each source's items, with the index of this attempt's among them. The last source varies fastest."""
+        rest, picks = context.ti.map_index, []
+        for source in reversed(self.sources):
+            items = _items(source, context)
+            rest, index = divmod(rest, len(items))
+            picks.append((items, index))
+        return picks[::-1]
+
     def item(self, context: "Context") -> dict[str, Any]:
         """This attempt's arguments. What the author wrote is still to be rendered, and what tasks gave is verbatim."""
         raise NotImplementedError
@@ -73,13 +91,10 @@ class Product(Expansion):
         self.sources = [_source(name, value) for name, value in mapped.items()]
 
     def item(self, context: "Context") -> dict[str, Any]:
-        rest, picked = context.ti.map_index, []
-        # The last argument varies fastest.
-        for source in reversed(self.sources):
-            items = _items(source, context)
-            rest, index = divmod(rest, len(items))
-            picked.append(own_copy(items[index]) if items is source else Verbatim(items[index]))
-        return dict(zip(self.names, reversed(picked), strict=True))
+        return {
+            name: Verbatim(items[index]) if isinstance(source, XComArg) else own_copy(items[index])
+            for name, source, (items, index) in zip(self.names, self.sources, self._picks(context), strict=True)
+        }
 
 
 class KeywordSets(Expansion):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 from rayflow.model.assets import AssetRef, AssetSpec
 from rayflow.model.sightings import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
-from rayflow.model.work import ConnectionRecord, InstanceSummary, Metric, Pushed, RunRequest, RunSummary
+from rayflow.model.work import ConnectionRecord, CurveEnd, InstanceSummary, Metric, Pushed, RunRequest, RunSummary
 from rayflow.storage.files import Storage
 
 
@@ -66,6 +66,12 @@ class TaskRuntime(Runtime, Protocol):
 
     def log_metric(self, metric: Metric) -> None:
         """A negative step stands for the next."""
+
+    def curve_end(self) -> CurveEnd | None:
+        """None if the attempt has no metrics."""
+
+    def continue_curves(self, attempt_id: int, end: CurveEnd) -> None:
+        """Go on with an earlier attempt's metrics from there."""
 
     def is_draining(self) -> bool: ...
 

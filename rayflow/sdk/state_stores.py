@@ -21,8 +21,8 @@ class StateStore:
 
     @property
     def _owner(self) -> StateOwner:
-        ti = self._context.ti
-        return self._given_owner or StateOwner(None, self._context.dag_run.id, ti.task_id, ti.map_index)
+        context, ti = self._context, self._context.ti
+        return self._given_owner or StateOwner(None, context.dag_run.id, ti.task_id, ti.map_index, context.item_key)
 
     def get(self, key: str, default: Any = None) -> Any:
         text = self._runtime.get_state(self._owner, key)

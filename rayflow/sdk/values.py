@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from zoneinfo import ZoneInfo
 
 from rayflow.model.tags import STORED_PATH, STORED_PATH_MARK, TAG
+from rayflow.sdk.item_identity import identity_among
 from rayflow.sdk.runtime import current_runtime, task_runtime
 from rayflow.settings import settings
 from rayflow.storage.files import Storage
@@ -139,6 +140,9 @@ class EncodedItems:
 
     def __getitem__(self, index: int) -> Any:
         return _rebuild(self._items[index])
+
+    def identity(self, index: int) -> str:
+        return identity_among(self._items, index)
 
 
 class _Unfetched:

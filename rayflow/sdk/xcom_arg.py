@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, Self
 
 from rayflow.model.dag import RETURN_KEY, UNMAPPED, CombinedLength, Length, ValueLength, ValueRef
+from rayflow.model.sightings import RunFilter
+from rayflow.model.states import TaskState
 from rayflow.sdk import blocks
 from rayflow.sdk.edges import Linkable, Linkables
 from rayflow.sdk.exceptions import XComNotFound
+from rayflow.sdk.item_identity import identity_among
 from rayflow.sdk.setups import SetupBlock
 from rayflow.sdk.values import EncodedItems, decode, is_plain_collection
 
@@ -25,13 +29,17 @@ class Items(Protocol):
 
     def __getitem__(self, index: int, /) -> Any: ...
 
+    def identity(self, index: int, /) -> str:
+        """Tells the item from all the others, equal ones included, and stays the same if others come and go."""
+
 
 class LazyItems:
     """A sequence that works out only the items that are read."""
 
-    def __init__(self, length: int, item: Callable[[int], Any]) -> None:
+    def __init__(self, length: int, item: Callable[[int], Any], identity: Callable[[int], str]) -> None:
         self._length = length
         self._item = item
+        self.identity = identity
 
     def __len__(self) -> int:
         return self._length
@@ -162,13 +170,8 @@ class TaskOutput(XComArg):
 
     def resolve(self, context: "Context") -> Any:
         ti, source = context["ti"], self.operator
-        group = source.task_group.mapped_group if source.task_group else None
-        if group and ti.task.task_group and ti.task.task_group.mapped_group is group:
-            index = ti.map_index
-        elif group or source._expansion:
+        if (index := self._index_for(context)) is None:
             return [decode(text) for text in ti.fetch(source.task_id, self.key, None).values()]
-        else:
-            index = UNMAPPED
         if (text := ti.fetch(source.task_id, self.key, index).get(index)) is not None:
             return decode(text)
         if self.key == RETURN_KEY or source.multiple_outputs:
@@ -179,13 +182,22 @@ class TaskOutput(XComArg):
         )
 
     def items_in(self, context: "Context") -> Items:
-        source = self.operator
-        is_mapped = source._expansion or (source.task_group and source.task_group.mapped_group)
-        texts = context["ti"].fetch(source.task_id, self.key, None if is_mapped else UNMAPPED)
-        pulled = texts if is_mapped else texts.get(UNMAPPED)
-        if pulled is None:
-            raise XComNotFound(f"Task {source.task_id!r} pushed no {self.key} to map over")
-        return _items_of(pulled)
+        ti, task_id, index = context["ti"], self.operator.task_id, self._index_for(context)
+        texts = ti.fetch(task_id, self.key, index)
+        if (pulled := texts if index is None else texts.get(index)) is not None:
+            return _items_of(pulled)
+        seen = context.dag_run.runtime.find_instances(RunFilter(ti.dag_id, run_ids=[ti.run_id]), [task_id], None)
+        if any(one.map_index in (index, UNMAPPED) and one.state is TaskState.SKIPPED for one in seen):
+            return _decoding({})
+        raise XComNotFound(f"Task {task_id!r} pushed no {self.key} to map over")
+
+    def _index_for(self, context: "Context") -> int | None:
+        """Which of the task's instances the reader gets the value of. None is for all of them."""
+        ti, source = context["ti"], self.operator
+        group = source.task_group.mapped_group if source.task_group else None
+        if group and ti.task.task_group and ti.task.task_group.mapped_group is group:
+            return int(ti.map_index)
+        return None if group or source._expansion else UNMAPPED
 
 
 # A runtime hands every attempt the same object, so only the first has to split it. Holding it keeps its id unique.
@@ -210,7 +222,7 @@ def _items_of(pulled: str | Mapping[int, str]) -> Items:
 
 def _decoding(by_index: Mapping[int, str]) -> Items:
     texts = list(by_index.values())
-    return LazyItems(len(texts), lambda index: decode(texts[index]))
+    return LazyItems(len(texts), lambda index: decode(texts[index]), partial(identity_among, texts))
 
 
 class Derived(XComArg):
@@ -238,7 +250,7 @@ class Mapped(Derived):
 
     def items_in(self, context: "Context") -> Items:
         items = self.sources[0].items_in(context)
-        return LazyItems(len(items), lambda index: self.function(items[index]))
+        return LazyItems(len(items), lambda index: self.function(items[index]), items.identity)
 
 
 class Zipped(Derived):
@@ -252,6 +264,7 @@ class Zipped(Derived):
         return LazyItems(
             (min if self.how == "min" else max)(map(len, columns)),
             lambda index: tuple(column[index] if index < len(column) else self.fillvalue for column in columns),
+            lambda index: repr([column.identity(index) if index < len(column) else None for column in columns]),
         )
 
 
@@ -259,14 +272,22 @@ class Concatenated(Derived):
     def items_in(self, context: "Context") -> Items:
         parts = [source.items_in(context) for source in self.sources]
 
-        def item(index: int) -> Any:
-            for part in parts:
+        def locate(index: int) -> tuple[int, int]:
+            for number, part in enumerate(parts):
                 if index < len(part):
-                    return part[index]
+                    return number, index
                 index -= len(part)
             raise IndexError(index)
 
-        return LazyItems(sum(map(len, parts)), item)
+        def item(index: int) -> Any:
+            number, within = locate(index)
+            return parts[number][within]
+
+        def identity(index: int) -> str:
+            number, within = locate(index)
+            return f"{number} {parts[number].identity(within)}"
+
+        return LazyItems(sum(map(len, parts)), item, identity)
 
 
 def outputs_in(value: Any) -> Iterator[TaskOutput]:

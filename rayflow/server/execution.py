@@ -51,7 +51,7 @@ def serve(services: Context, http: Request, method: str, body: Annotated[dict[st
 def _check_reach(attempt: Record, arguments: msgspec.Struct) -> None:
     """As in Airflow, it may read other runs' values and states. What is private to a task instance is only its own."""
     own = StateOwner(None, attempt.run, attempt.task_id, attempt.map_index)
-    owner = getattr(arguments, "owner", own)
+    owner = msgspec.structs.replace(getattr(arguments, "owner", own), item=None)
     # A DAG's callback has no task of its own.
     is_foreign_store = owner != own and owner.asset is None and bool(attempt.task_id or owner.run != own.run)
     if is_foreign_store or getattr(arguments, "run", attempt.run) != attempt.run:

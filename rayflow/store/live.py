@@ -14,7 +14,7 @@ from rayflow.core.run import Run
 from rayflow.core.values import LARGEST_KEPT
 from rayflow.model.rows import AttemptRow, InstanceRow, RunRow
 from rayflow.model.states import FINISHED, RunState, TaskState
-from rayflow.store import asset_events, dialects, lease, signals
+from rayflow.store import asset_events, dialects, lease, signals, xcoms
 from rayflow.store.dialects import chunks
 from rayflow.store.schema import attempt, dag_run, metric, question, task_instance, trigger, xcom
 
@@ -74,7 +74,7 @@ def _by_run(conn: Connection, table: Table, row_type: type[T], ids: Sequence[int
 def _load_values(conn: Connection, run: Run) -> None:
     needed = [(task_id, key) for task_id, node in run.nodes.items() for key in node.values]
     small_data = case((func.length(xcom.c.data) <= LARGEST_KEPT, xcom.c.data))
-    query = select(xcom.c.task_id, xcom.c.key, xcom.c.map_index, small_data, xcom.c.length)
+    query = select(xcom.c.task_id, xcom.c.key, xcom.c.map_index, small_data, xcom.c.length).where(xcoms.IS_CURRENT)
     for some in chunks(needed):
         wanted = (xcom.c.task_id.in_({task_id for task_id, _ in some}), xcom.c.key.in_({key for _, key in some}))
         for task_id, key, index, data, length in conn.execute(query.where(xcom.c.run == run.row.id, *wanted)):

@@ -1,11 +1,11 @@
 """The metrics that tasks log."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
-from sqlalchemy import Connection, and_, func, select
+from sqlalchemy import Connection, and_, select
 
 from rayflow.model.rows import MetricRow
-from rayflow.model.work import Metric
+from rayflow.model.work import CONTINUES, Metric
 from rayflow.store import dialects
 from rayflow.store.paging import Record
 from rayflow.store.schema import attempt, metric, task_instance
@@ -16,20 +16,23 @@ def save(conn: Connection, attempt_id: int, batch: Iterable[Metric]) -> None:
     dialects.upsert(conn, (metric, list(rows.values())))
 
 
-def points(conn: Connection, run: int, task_id: str, map_index: int | None, name: str | None) -> Iterable[Record]:
-    """Those of each instance's attempts since its last fresh start, oldest attempt first."""
-    instance = task_instance.c
-    same = (
-        instance.run == attempt.c.run,
-        instance.task_id == attempt.c.task_id,
-        instance.map_index == attempt.c.map_index,
-    )
+def attempts_of(conn: Connection, run: int, task_id: str, map_index: int | None) -> Sequence[Record]:
+    """Oldest first, each with its task instance's label and `checkpoints_after`."""
+    own, instance = attempt.c, task_instance.c
+    same = (instance.run == own.run, instance.task_id == own.task_id, instance.map_index == own.map_index)
     query = (
-        select(attempt.c.map_index, attempt.c.rank, instance.map_label, *metric.c["name", "step", "value"])
-        .join_from(attempt, metric, metric.c.attempt == attempt.c.id)
-        .join(task_instance, and_(*same))
-        .where(attempt.c.run == run, attempt.c.task_id == task_id)
-        .where(attempt.c.id - func.coalesce(attempt.c.rank, 0) > func.coalesce(instance.checkpoints_after, 0))
+        select(*own["id", "map_index", "rank", "try_number", "state"], *instance["map_label", "checkpoints_after"])
+        .join_from(attempt, task_instance, and_(*same))
+        .where(own.run == run, own.task_id == task_id, own.callback.is_(None))
     )
-    query = query if map_index is None else query.where(attempt.c.map_index == map_index)
-    return conn.execute((query if name is None else query.where(metric.c.name == name)).order_by(attempt.c.id))
+    return conn.execute(
+        (query if map_index is None else query.where(own.map_index == map_index)).order_by(own.id)
+    ).all()
+
+
+def points(conn: Connection, attempt_ids: Sequence[int], name: str | None) -> Iterator[Record]:
+    """Attempt, name, step and value."""
+    query = select(*metric.c["attempt", "name", "step", "value"])
+    query = query.where(metric.c.name != CONTINUES if name is None else metric.c.name == name)
+    for some in dialects.chunks(attempt_ids):
+        yield from conn.execute(query.where(metric.c.attempt.in_(some)))

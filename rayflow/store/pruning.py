@@ -6,11 +6,12 @@ from datetime import datetime
 from sqlalchemy import Connection, delete, func, select, union
 
 from rayflow.model.states import RunState, RunType
-from rayflow.store import dialects, schema, signals
+from rayflow.store import dialects, schema, signals, usage
 from rayflow.store.schema import attempt, dag, dag_run, dag_version
 
 run = dag_run.c
-_IS_BUSY = run.id.in_(select(attempt.c.run).where(attempt.c.end_date.is_(None)))
+_UNFINISHED = select(attempt.c.run).where(attempt.c.end_date.is_(None))
+_IS_BUSY = run.id.in_(_UNFINISHED)
 
 
 def lock_runs(conn: Connection, dag_id: str, run_id: str | None) -> Sequence[int]:
@@ -19,8 +20,10 @@ def lock_runs(conn: Connection, dag_id: str, run_id: str | None) -> Sequence[int
 
 
 def running_run(conn: Connection, dag_id: str, run_id: str | None) -> str | None:
+    """Callbacks do not count. They are stopped when their run is gone."""
     query = select(run.run_id).where(run.dag_id == dag_id, *[run.run_id == run_id] * bool(run_id))
-    found: str | None = conn.scalar(query.where((run.state == RunState.RUNNING) | _IS_BUSY).limit(1))
+    has_tasks_out = run.id.in_(_UNFINISHED.where(attempt.c.callback.is_(None)))
+    found: str | None = conn.scalar(query.where((run.state == RunState.RUNNING) | has_tasks_out).limit(1))
     return found
 
 
@@ -39,6 +42,7 @@ def old_runs(conn: Connection, before: datetime, dag_ids: Collection[str], only:
 def delete_runs(conn: Connection, ids: Sequence[int]) -> None:
     """These tables have no foreign key to the run. The others follow it by themselves."""
     for some in dialects.chunks(ids):
+        usage.keep_gpu_usage(conn, some)
         attempts = select(attempt.c.id).where(attempt.c.run.in_(some))
         conn.execute(delete(schema.metric).where(schema.metric.c.attempt.in_(attempts)))
         for table in (attempt, schema.task_instance, schema.xcom, schema.trigger, schema.question, schema.backfill_run):

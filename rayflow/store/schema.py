@@ -204,6 +204,7 @@ task_instance = Table(
     Column("checkpoints_after", Id),
     Column("verdict", Text),
     Column("note", Text),
+    Column("was_stopped", Boolean),
 )
 
 attempt = Table(
@@ -239,9 +240,25 @@ attempt = Table(
     Column("peak_gpu_memory", BigInteger),
     Column("was_cached", Boolean),
     Column("cache_reason", Text),
+    Column("owner", Text),
+    Column("pool", Text),
     partial_index("attempt_gpu_idx", "end_date", where="gpus IS NOT NULL"),
     Index(None, "run", "task_id", "map_index"),
     partial_index("attempt_unfinished_idx", "run", where="end_date IS NULL"),
+)
+
+# The GPU time of attempts whose run has been deleted.
+gpu_usage = Table(
+    "gpu_usage",
+    metadata,
+    key("attempt", Id),
+    required("dag_id", Text),
+    Column("owner", Text),
+    Column("pool", Text),
+    required("gpus", Double),
+    required("start_date", Moment),
+    required("end_date", Moment, index=True),
+    Column("gpu_utilization", Double),
 )
 
 metric = Table(

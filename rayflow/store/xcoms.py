@@ -4,19 +4,27 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, delete, select
 
-from rayflow.model.dag import RETURN_KEY
+from rayflow.model.dag import RETURN_KEY, UNMAPPED
 from rayflow.model.rows import ValueRow
+from rayflow.model.states import TaskState
 from rayflow.store import dialects
 from rayflow.store.paging import Fields, Page, Record, Selection, fetch_page
 from rayflow.store.run_history import RUN_DATE
-from rayflow.store.schema import dag_run, xcom
+from rayflow.store.schema import dag_run, task_instance, xcom
 
-entry, run = xcom.c, dag_run.c
+entry, run, instance = xcom.c, dag_run.c, task_instance.c
 
 _ENTRIES = select(
     *(entry[name] for name in ("task_id", "map_index", "key", "pushed_at")),
     *(run[name] for name in ("dag_id", "run_id", "logical_date", "run_after", "version_id")),
 ).select_from(xcom.join(dag_run, run.id == entry.run))
+# A removed index keeps its values for people to read, but they are no longer among its task's.
+IS_CURRENT = ~(
+    select(instance.run)
+    .where(instance.run == entry.run, instance.task_id == entry.task_id, instance.map_index == entry.map_index)
+    .where(instance.state == TaskState.REMOVED, instance.map_index != UNMAPPED)
+    .exists()
+)
 _FIELDS: Fields = {
     "dag_id": run.dag_id,
     "run_id": run.run_id,
@@ -44,7 +52,7 @@ def values_of(conn: Connection, run_row: int, task_id: str | None, key: str, map
     """By map index, in order. With no task id, the one value that was pushed last. An empty key stands for any."""
     query = select(entry.map_index, entry.data).where(entry.run == run_row)
     query = query.where(entry.key == key) if key else query
-    query = query if map_index is None else query.where(entry.map_index == map_index)
+    query = query.where(IS_CURRENT if map_index is None else entry.map_index == map_index)
     if task_id is None:
         query = query.order_by(entry.pushed_at.desc()).limit(1)
     else:

@@ -168,6 +168,10 @@ class HostFolder:
             pass
         return False
 
+    def last_sign_of_life(self) -> float:
+        """The node agent touches the lifeline for as long as that is held."""
+        return max(file.stat().st_mtime for file in (self.journal, self.output, self.lifeline) if file.exists())
+
     def stubs(self, runner_pid: int) -> Path:
         return self.path / f"stubs-{runner_pid}.zip"
 

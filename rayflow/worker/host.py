@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from rayflow.model.cluster import EncodedReply, Greeting, HostSpec, NodeConfig
 from rayflow.model.errors import RayflowError
-from rayflow.model.ports import listen_on
+from rayflow.model.ports import reserve_port
 from rayflow.model.states import Cause, TaskState
 from rayflow.model.work import KILLED_FOR_MEMORY, Assignment, Outcome, Rank
 from rayflow.settings import settings
@@ -30,6 +30,7 @@ from rayflow.worker.inputs import LargeInputs
 from rayflow.worker.journal import Journal, Reading, read_journal
 from rayflow.worker.oom import OomKills
 from rayflow.worker.output import Capture, recorded_secrets, storable
+from rayflow.worker.process import rendezvous
 from rayflow.worker.process.messages import FileProfile, Result, RunnerSpec, Work, task_key
 from rayflow.worker.reachability import what_is_unreachable
 from rayflow.worker.run_environments import RunEnvironments
@@ -84,7 +85,7 @@ class Host:
     def greet(self) -> bytes:
         address, port = self._surroundings.address, 0
         if self._request.num_workers:
-            self._kept_port = listen_on(address, 0)
+            self._kept_port = reserve_port()
             port = self._kept_port.getsockname()[1]
         taken = self._surroundings.await_devices(self.folder)
         actor_id, devices = self._surroundings.ray_actor_id, self._environment[DEVICES]
@@ -120,13 +121,14 @@ class Host:
         variables = {children.WORKER_VARIABLE: str(self.folder.path), **(rank.environment if rank else {})}
         environment = self._environment | {DEVICES: variables.pop(DEVICES, self._environment[DEVICES])}
         pool = TemplatePool(self._node, environment, sorted(variables), self._surroundings.anchor)
+        hooks = (self._surroundings.import_hook(self.folder, environment[DEVICES]), rendezvous.HOOK if rank else None)
         spec = RunnerSpec(
             self._config,
             self._surroundings.node_id,
             self._spec.id,
             "replica" if self._request.replicas else "reload" if rank else "share",
             variables,
-            self._surroundings.import_hook(self.folder, environment[DEVICES]),
+            tuple(filter(None, hooks)),
         )
         return Runners(self._node, self.folder, self._working_folders, pool, spec)
 
@@ -223,7 +225,8 @@ class Host:
         attempt_id, now = assignment.orders[0].attempt_id, datetime.now(UTC)
         if not (is_restart or self._journal.try_start(attempt_id, now.timestamp())):
             return []
-        summary = storable(f"{type(error).__name__}: {error}")
+        cause = error if isinstance(error, RayflowError) else f"{type(error).__name__}: {error}"
+        summary = storable(f"The attempt could not be started on {socket.gethostname()}. {cause}")
         self._capture.write(f"{summary}\n")
         outcome = Outcome(attempt_id, TaskState.FAILED, cause=Cause.EXCEPTION, error=summary, notified=False)
         outcome.started_at = now

@@ -192,4 +192,4 @@ class Runners:
                 if requests := self._pool.connect(key, preloaded):
                     link = self._links[path, imports] = RunnerLink(template, requests, self._lifeline.fileno(), spec)
                     return link
-        raise RayflowError(f"No process could be started for the attempt.\n{template.last_words()}")
+        raise RayflowError(f"Its Python process failed as it started:\n{template.last_words()}")

@@ -16,7 +16,7 @@ from rayflow.client.execution import ExecutionApi
 from rayflow.model.bundles import BundleOptions
 from rayflow.model.errors import InvalidError
 from rayflow.model.masking import Masker
-from rayflow.model.work import Assignment, Input, Metric, Order, Outcome, Pushed, RunInfo
+from rayflow.model.work import Assignment, CurveEnd, Input, Metric, Order, Outcome, Pushed, RunInfo
 from rayflow.sdk.runtime import WorkingFolder
 from rayflow.sdk.xcom_arg import split_ahead
 from rayflow.storage.files import Storage
@@ -68,6 +68,7 @@ class WorkerRuntime(ExecutionApi):
         self.token = order.token
         self._assignment = assignment
         self._attempt_id = order.attempt_id
+        self._may_have_waited = order.try_started_at is not None
         self.pushed: dict[str, Pushed] = {}
         self.rendered: str | None = None
         self.map_label: str | None = None
@@ -110,13 +111,22 @@ class WorkerRuntime(ExecutionApi):
         os.utime(self._folder.output)
 
     def log_metric(self, metric: Metric) -> None:
+        self._metric_buffer().add(metric)
+        self.show_progress()
+
+    def curve_end(self) -> CurveEnd | None:
+        return self._metrics.end() if self._metrics else None
+
+    def continue_curves(self, attempt_id: int, end: CurveEnd) -> None:
+        self._metric_buffer().continue_from(attempt_id, end)
+
+    def _metric_buffer(self) -> MetricBuffer:
         if self._metrics is None:
             # A client of its own, since it may still be sending when the next attempt begins.
             api = ExecutionApi(self._base_url)
             api.token = self.token
-            self._metrics = MetricBuffer(api.log_metrics)
-        self._metrics.add(metric)
-        self.show_progress()
+            self._metrics = MetricBuffer(api.log_metrics, api.next_metric_steps if self._may_have_waited else dict)
+        return self._metrics
 
     def hide(self, secret: str) -> None:
         if self.masker.add(secret):

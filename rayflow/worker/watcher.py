@@ -4,9 +4,11 @@ All that it knows is in the hosts' folders, so it can be replaced at any moment.
 """
 
 import math
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import UTC, datetime
 
 import msgspec
 import psutil
@@ -42,6 +44,10 @@ class Watcher:
         """To be called every `SHIPPING_SECONDS`."""
         self._oom_kills.is_recent()
         self._shipper.ship()
+        for folder in self.node.all_hosts():
+            with suppress(FileNotFoundError):
+                if folder.has_processes():
+                    os.utime(folder.lifeline)
 
     def answer(self, payload: bytes) -> bytes:
         request = msgspec.msgpack.decode(payload, type=WatcherRequest)
@@ -128,6 +134,8 @@ class Watcher:
 
     def _casualty(self, folder: HostFolder, reading: Reading) -> Outcome:
         outcome = reading.casualty()
+        # Nobody may have asked for days, and those are not the attempt's.
+        outcome.ended_at = datetime.fromtimestamp(folder.last_sign_of_life(), UTC)
         outcome.log = publish_log(folder, outcome.attempt_id, recorded_secrets(folder), self._storage)
         return outcome
 

@@ -231,7 +231,7 @@ class Scheduler:
     def started(self):
         return [attempt.name for attempt in self.executor.started if not attempt.order.callback]
 
-    def rows(self, name, **equal):
+    def rows(self, name, /, **equal):
         table = schema.metadata.tables[name]
         with self.database.read() as conn:
             return conn.execute(select(table).filter_by(**equal).order_by(*table.primary_key)).all()

@@ -45,7 +45,7 @@ def test_a_regex_and_dates_choose_and_a_preview_changes_nothing(scheduler):
     scheduler.settle()
     scope, before = Scope("d", start_date=day(7), end_date=day(8), task_regex="[ac]"), scheduler.rows("task_instance")
     chosen = scheduler.do(reruns.clear, scope, dry_run=True)
-    assert chosen == [(run.id, name, -1) for run in scheduler.runs("d")[1:3] for name in "ac"]
+    assert list(chosen) == [(run.id, name, -1) for run in scheduler.runs("d")[1:3] for name in "ac"]
     assert scheduler.rows("task_instance") == before
     with pytest.raises(InvalidError, match="regex"):
         scheduler.do(reruns.clear, Scope("d", task_regex="("))

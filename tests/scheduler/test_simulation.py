@@ -1,8 +1,8 @@
-"""Random DAGs under random crashes, repeated reports, clears and marks, with the promises checked after each step."""
+"""Random DAGs under random crashes, repeated reports, stops, pauses, clears and marks, checked after each step."""
 
 import itertools
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from datetime import UTC, datetime
 from unittest import mock
@@ -14,13 +14,14 @@ from sqlalchemy import delete
 
 from rayflow.model.dag import FixedLength, ValueLength, ValueRef
 from rayflow.model.errors import NotFoundError
-from rayflow.model.requests import Request
-from rayflow.model.states import FINISHED, IN_FLIGHT, Cause, RunState, TaskState, TriggerRule
+from rayflow.model.requests import Replicas, Request
+from rayflow.model.states import FAILURES, FINISHED, IN_FLIGHT, Cause, RunState, TaskState, TriggerRule
 from rayflow.model.waiting import Deferral, Fired, Resumption, TriggerSpec
-from rayflow.operations import reruns
+from rayflow.operations import pools, reruns, runs
 from rayflow.operations.scopes import Scope
 from rayflow.scheduler.calls import Report
 from rayflow.store import schema, waits
+from tests.scheduler import oracles
 from tests.scheduler.harness import HOLD, Scheduler, day, fail, succeed, task
 
 EXAMPLES = int(os.environ.get("SIMULATIONS", 25))
@@ -36,6 +37,7 @@ OUTCOMES = [
     DEFER,
 ]
 REQUESTS = [Request(), Request(num_gpus=1), Request(num_gpus=0.5, num_workers=2), Request(num_cpus=3)]
+REQUESTS += [Request(num_cpus=1, num_gpus=1), Request(num_gpus=1, replicas=Replicas("Model-0"))]
 dag_numbers = itertools.count()
 
 
@@ -58,6 +60,9 @@ def dags(draw):
             "notifies_on_failure": draw(st.booleans()),
         }
         tasks.append(task(name, *upstream, retry_delay=60, **fields))
+    if len(tasks) > 2 and draw(st.booleans()):
+        last = tasks[-1].task_id
+        tasks.append(task("g", last, is_teardown=True, trigger_rule=TriggerRule.ALL_DONE_SETUP_SUCCESS))
     return tasks
 
 
@@ -66,8 +71,10 @@ class World:
         self.scheduler, self.draw = scheduler, data.draw
         self.dag_id, self.runs = f"dag_{next(dag_numbers)}", []
         self.was_edited = False
-        scheduler.behaviour |= dict.fromkeys("abcdef", self.on_start)
-        scheduler.set_pool("small", POOL_SLOTS)
+        # By run: the tasks that have had a skipped instance. And the runs whose success is a person's word.
+        self.ever_skipped, self.marked_green = defaultdict(set), set()
+        scheduler.behaviour |= dict.fromkeys("abcdefg", self.on_start)
+        scheduler.set_pool("small", POOL_SLOTS, counts_gpus=False, include_deferred=False)
         self.redeploy()
         self.trigger()
 
@@ -81,13 +88,19 @@ class World:
         if not self.was_edited and spec.trigger_rule is TriggerRule.ALL_SUCCESS:
             rows = self.scheduler.rows("task_instance", run=attempt.run.id)
             assert {row.state for row in rows if row.task_id in spec.upstream} <= {"success"}
+        if not self.was_edited and spec.is_teardown:
+            before = set(spec.upstream)
+            for one in reversed(self.tasks):
+                before.update(one.upstream if one.task_id in before else ())
+            busy = (one for one in self.scheduler.held() if one.run.id == attempt.run.id)
+            assert before.isdisjoint(one.task_id for one in busy)
         return HOLD
 
     def redeploy(self):
         self.was_edited = bool(self.runs)
         self.tasks = self.draw(dags())
         header = {"max_active_runs": self.pick([1, 2]), "fail_fast": self.pick([False, False, True])}
-        self.scheduler.deploy(self.dag_id, *self.tasks, **header)
+        self.scheduler.deploy(self.dag_id, *self.tasks, dagrun_timeout=self.pick([None, None, 100]), **header)
 
     def trigger(self):
         if len(self.runs) < 3:
@@ -129,10 +142,33 @@ class World:
     def mark(self):
         self.without_stepping(reruns.mark, self.some_scope(), self.pick([TaskState.SUCCESS, TaskState.FAILED]), "ann")
 
+    def clear_what_failed(self):
+        scope = Scope(self.dag_id, self.pick(self.runs).run_id)
+        self.without_stepping(reruns.clear, scope, states=FAILURES, latest=False)
+
     def mark_a_run(self):
-        self.without_stepping(
-            reruns.mark_run, self.dag_id, self.pick(self.runs).run_id, self.pick(list(RunState)[2:]), "ann"
-        )
+        run, state = self.pick(self.runs), self.pick([RunState.FAILED, RunState.FAILED, RunState.SUCCESS])
+        self.without_stepping(reruns.mark_run, self.dag_id, run.run_id, state, "ann")
+        if state is RunState.SUCCESS:
+            self.marked_green.add((run.id, self.scheduler.rows("dag_run", id=run.id)[0].clear_number))
+
+    def pause_or_unpause(self):
+        with self.scheduler.database.write() as conn:
+            runs.set_paused(conn, self.dag_id, not self.scheduler.rows("dag")[0].is_paused)
+
+    def change_the_pool(self):
+        if self.scheduler.rows("pool", name="small") and self.pick([True, False, False]):
+            self.without_stepping(pools.delete_pool, "small")
+        else:
+            flags = {name: self.pick([True, False]) for name in ("counts_gpus", "include_deferred")}
+            self.without_stepping(pools.put_pool, "small", {"slots": self.pick([0, 1, 2]), **flags})
+
+    def ask_why(self):
+        self.scheduler.settle()
+        self.scheduler.settle()
+        # A worker that was killed is blamed only after a moment, and until then its attempt counts as running.
+        if all(one.outcome or one.host.is_alive for one in self.scheduler.executor.started):
+            oracles.check_reasons(self.scheduler, self.dag_id)
 
     def step_unwarned(self):
         """A pass that has not heard the latest signals."""
@@ -180,12 +216,19 @@ class World:
         assert {row.attempt_id for row in instances if row.state == "deferred"} == {
             row.id for row in scheduler.rows("task_trigger")
         }
+        for row in instances:
+            self.ever_skipped[row.run].update([row.task_id] * (row.state == "skipped"))
+        for run in scheduler.rows("dag_run", state="success"):
+            if (run.id, run.clear_number) not in self.marked_green:
+                oracles.check_green_run(scheduler, run, self.ever_skipped[run.id])
         if not self.was_edited:
             in_pool = {one.task_id for one in self.tasks if one.pool == "small"}
             assert len({(one.run.id, one.name) for one in held if one.task_id in in_pool}) <= POOL_SLOTS
 
     def finish(self):
         """Left alone, with every attempt succeeding, each run must end and leave nothing behind."""
+        self.scheduler.set_pool("small", POOL_SLOTS)
+        self.scheduler.do(runs.set_paused, self.dag_id, False)
         for _ in range(200):
             self.wait_a_minute()
             if not self.scheduler.rows("dag_run", end_date=None) and not self.scheduler.rows("attempt", end_date=None):
@@ -196,11 +239,13 @@ class World:
         assert not self.scheduler.rows("dag_run", end_date=None)
         assert {row.state for row in self.scheduler.rows("task_instance")} <= FINISHED
         assert not self.scheduler.held()
+        self.check()
 
 
 STEPS = [World.end_an_attempt] * 5 + [World.settle] * 3
 STEPS += [World.crash, World.step_unwarned, World.clear, World.mark, World.mark_a_run, World.kill_a_worker]
 STEPS += [World.trigger, World.redeploy, World.repeat_a_report, World.fire_a_trigger, World.wait_a_minute]
+STEPS += [World.clear_what_failed, World.pause_or_unpause, World.change_the_pool, *[World.ask_why] * 3]
 
 
 @settings(

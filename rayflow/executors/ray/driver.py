@@ -20,6 +20,7 @@ from ray.runtime_context import RuntimeContext
 from rayflow.executors.ray import lending
 from rayflow.executors.ray.driver_spec import DriverSpec
 from rayflow.executors.ray.project import with_project
+from rayflow.executors.ray.variables import setting_variables, split_variables
 from rayflow.sdk.runtime import task_runtime
 
 log = logging.getLogger("rayflow.task")
@@ -52,14 +53,19 @@ def _joining(init: Callable[..., Any], spec: DriverSpec) -> Callable[..., Any]:
             return init(address, **options)
         if unused := sorted(name for name in OF_A_NEW_CLUSTER if options.pop(name, None) is not None):
             log.info("ray.init joins the task's own cluster, so it has no use for %s", ", ".join(unused))
-        environment = spec.runtime_env | dict(options.pop("runtime_env", None) or {})
-        variables = spec.runtime_env.get("env_vars", {}) | environment.get("env_vars", {})
-        variables.pop("CUDA_VISIBLE_DEVICES", None)
+        of_task, withheld = split_variables(spec.runtime_env)
+        environment = of_task | dict(options.pop("runtime_env", None) or {})
+        variables = of_task.get("env_vars", {}) | environment.get("env_vars", {})
+        for given in (variables, withheld):
+            given.pop("CUDA_VISIBLE_DEVICES", None)
         if spec.lending_folder:
             variables[lending.VARIABLE] = lending.describe(spec.node_id, spec.lending_folder, spec.devices)
             if own_hook := environment.get("worker_process_setup_hook"):
                 raise ValueError(f"A task that lends its GPUs cannot have a worker_process_setup_hook: {own_hook!r}")
             environment["worker_process_setup_hook"] = lending.HOOK
+        if withheld:
+            next_hook = environment.get("worker_process_setup_hook")
+            environment["worker_process_setup_hook"] = setting_variables(withheld, next_hook)
         environment = with_project(environment | {"env_vars": variables}, task_runtime())
         defaults = {"logging_level": logging.WARNING, "namespace": spec.namespace, "ignore_reinit_error": True}
         # Several nodes can share a machine, and Ray would take any of them.

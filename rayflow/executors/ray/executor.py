@@ -20,6 +20,7 @@ from rayflow.executors.links import Link
 from rayflow.executors.ray import gpu_leases, nodes
 from rayflow.executors.ray.actors import RayflowHost, RayflowWatcher
 from rayflow.executors.ray.cluster import PrivateCluster
+from rayflow.executors.ray.start_probes import StartProbes
 from rayflow.model.cluster import HostSpec, Machine, NodeConfig, Shape
 from rayflow.model.errors import HostError, RayflowError
 from rayflow.model.states import Cause
@@ -51,6 +52,7 @@ class RayExecutor:
         self.dashboard_url = f"http://{context.dashboard_url}" if context.dashboard_url else None
         self._own_address = f"node:{ray.util.get_node_ip_address()}"
         self._host_class, self._watcher_class = ray.remote(RayflowHost), ray.remote(RayflowWatcher)
+        self._probes = StartProbes()
         self._actors: dict[str, Any] = {}
         # For each host on this machine, its socket and the call in which it serves that.
         self._links: dict[str, tuple[Link, Future[bytes]] | None] = {}
@@ -66,8 +68,9 @@ class RayExecutor:
         return self._background.submit(self._survey)
 
     def start_host(self, node: str, spec: HostSpec) -> Future[bytes]:
+        options = nodes.actor_options(spec.shape, self._machines.get(node))
+
         def create() -> Any:
-            options = nodes.actor_options(spec.shape, self._machines.get(node))
             try:
                 return self._host_class.options(**nodes.pinned(spec.id, node), **options).remote(spec, self._config)
             except (TypeError, ValueError) as error:
@@ -75,7 +78,8 @@ class RayExecutor:
 
         if spec.devices:
             self._call_watcher(node, "claim_gpus", msgspec.msgpack.encode(spec))
-        return self._call(spec.id, create, "greet", b"")
+        greeting = self._call(spec.id, create, "greet", b"")
+        return self._probes.watch(greeting, node, options["runtime_env"]) if options["runtime_env"] else greeting
 
     def call_host(self, node: str, host_id: str, batch: bytes) -> Future[bytes]:
         if host_id not in self._links:

@@ -8,6 +8,7 @@ from ray._private import state
 from ray.autoscaler.sdk import request_resources
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rayflow.executors.ray.variables import split_variables
 from rayflow.model.cluster import DEFAULT_QUEUE, Machine, Shape
 
 # What Ray itself takes of an accelerator's resource, which stands for a kind and not an amount.
@@ -47,7 +48,7 @@ def actor_options(shape: Shape, machine: Machine | None) -> dict[str, Any]:
         "num_cpus": request.num_cpus if request.lend == "nothing" else 0,
         "memory": request.memory or None,
         "resources": resources,
-        "runtime_env": request.runtime_env and json.loads(request.runtime_env),
+        "runtime_env": split_variables(json.loads(request.runtime_env or "{}"))[0] or None,
     }
 
 

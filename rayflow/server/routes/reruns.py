@@ -1,5 +1,6 @@
 """Clearing and marking tasks and runs, and asking why a task waits."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal, Self
@@ -20,7 +21,6 @@ from rayflow.operations.why import why
 from rayflow.server import replies
 from rayflow.server.inputs import ANY, Body, MapIndex, Moment, Number, Text
 from rayflow.server.rights import previews_by_default
-from rayflow.server.routes.instances import TaskInstances
 from rayflow.server.routes.runs import DagRuns
 from rayflow.server.services import Context
 from rayflow.store import instance_history
@@ -113,13 +113,21 @@ class MarkRunBody(Body):
 
 
 @dataclass
+class ChangedInstances:
+    task_instances: list[rest.ChangedInstance]
+    total_entries: int
+
+
+@dataclass
 class Dependencies:
     dependencies: list[rest.Dependency]
 
 
 @router.post("/clearTaskInstances")
 @previews_by_default
-def post_clear_task_instances(services: Context, dag_id: str, body: ClearBody, limit: Listed = None) -> TaskInstances:
+def post_clear_task_instances(
+    services: Context, dag_id: str, body: ClearBody, limit: Listed = None
+) -> ChangedInstances:
     tasks = None if body.task_ids is None else [(t, None) if isinstance(t, str) else t for t in body.task_ids]
     recursive = body.include_downstream if body.recursive is None else body.recursive
     dates = (body.start_date, body.end_date)
@@ -145,7 +153,7 @@ def post_clear_task_instances(services: Context, dag_id: str, body: ClearBody, l
 @previews_by_default
 def clear_dag_run(
     services: Context, http: Request, dag_id: str, dag_run_id: str, body: ClearRunBody
-) -> TaskInstances | rest.DagRun:
+) -> ChangedInstances | rest.DagRun:
     cleared = clear_dag_runs(
         services, http, dag_id, ClearRunsBody(**dict(body), dag_runs=[NamedRun(dag_run_id=dag_run_id)])
     )
@@ -154,7 +162,7 @@ def clear_dag_run(
 
 @router.post("/clearDagRuns", tags=["DagRun"])
 @previews_by_default
-def clear_dag_runs(services: Context, http: Request, dag_id: str, body: ClearRunsBody) -> TaskInstances | DagRuns:
+def clear_dag_runs(services: Context, http: Request, dag_id: str, body: ClearRunsBody) -> ChangedInstances | DagRuns:
     """All of them or none."""
     if dag_id != ANY and any(run.dag_id not in (None, dag_id) for run in body.dag_runs):
         raise InvalidError(f"A run's dag_id differs from the one in the URL. For several DAGs, put {ANY} there.")
@@ -167,7 +175,7 @@ def clear_dag_runs(services: Context, http: Request, dag_id: str, body: ClearRun
         dry_run=body.dry_run,
     )
     with services.database.read() if body.dry_run else services.database.write() as conn:
-        cleared = [key for name in names for key in clear(conn, Scope(*name))]
+        cleared = {key: change for name in names for key, change in clear(conn, Scope(*name)).items()}
         if body.dry_run:
             return _listed(conn, cleared)
         for name in names if body.note is not None else ():
@@ -203,7 +211,7 @@ def patch_task_instance(
     map_index: MapIndex | None = None,
     update_mask: UpdateMask = None,
     limit: Listed = None,
-) -> TaskInstances:
+) -> ChangedInstances:
     changes, dry_run = body.changes(update_mask, ("new_state", "note")), http.scope["route"].path.endswith("/dry_run")
     state = TaskState(changes["new_state"]) if changes.get("new_state") else None
     scope = Scope(dag_id, dag_run_id, tasks=[(task_id, None if map_index == UNMAPPED else map_index)], **body.flags())
@@ -227,7 +235,7 @@ def patch_task_instance_by_map_index(
     map_index: MapIndex,
     body: MarkBody,
     update_mask: UpdateMask = None,
-) -> TaskInstances:
+) -> ChangedInstances:
     return patch_task_instance(services, http, dag_id, dag_run_id, task_id, body, map_index, update_mask)
 
 
@@ -246,7 +254,8 @@ def get_task_instance_dependencies_by_map_index(
     return get_task_instance_dependencies(services, dag_id, dag_run_id, task_id, map_index)
 
 
-def _listed(conn: Connection, keys: list[InstanceKey], limit: int | None = None) -> TaskInstances:
-    specs = SpecReader(conn)
-    instances = [replies.instance(row, specs) for row in instance_history.instances_at(conn, keys[:limit])]
-    return TaskInstances(instances, len(keys))
+def _listed(conn: Connection, changed: Mapping[InstanceKey, rest.Change], limit: int | None = None) -> ChangedInstances:
+    specs, keys = SpecReader(conn), list(changed)[:limit]
+    instances = (replies.instance(row, specs) for row in instance_history.instances_at(conn, keys))
+    listed = [rest.ChangedInstance(**vars(one), change=changed[key]) for key, one in zip(keys, instances, strict=True)]
+    return ChangedInstances(listed, len(changed))

@@ -8,9 +8,9 @@ from rayflow.model.cluster_view import ClusterView
 from rayflow.model.dag import UNMAPPED
 from rayflow.model.errors import ConflictError
 from rayflow.model.usage import Attempt, GpuTotal, Grouping, Series
-from rayflow.operations import usage
+from rayflow.operations import curves, usage
 from rayflow.operations.cluster import cluster_view
-from rayflow.server.inputs import MapIndex, Moment, Text
+from rayflow.server.inputs import MapIndex, Moment, Number, Text
 from rayflow.server.services import Context
 
 router = APIRouter(tags=["Usage"])
@@ -50,10 +50,11 @@ def get_metrics(
     task_id: str,
     map_index: MapIndex | None = None,
     name: Text | None = None,
+    try_number: Number | None = None,
 ) -> Metrics:
-    """Without a map index, those of all the task's instances."""
+    """Without a map index, those of all the task's instances. Without a try, those of the latest."""
     with services.database.read() as conn:
-        return Metrics(usage.series(conn, dag_id, dag_run_id, task_id, map_index, name))
+        return Metrics(curves.series(conn, dag_id, dag_run_id, task_id, map_index, name or None, try_number))
 
 
 @router.get("/cluster")

@@ -69,7 +69,7 @@ class RunnerSpec(Struct, frozen=True):
     # replica: run every attempt in the one process.
     mode: Literal["study", "share", "reload", "replica"]
     variables: dict[str, str]
-    hook: Hook | None
+    hooks: tuple[Hook, ...]
     # The run's `env=`, which the runner's template was started with.
     run_environment: dict[str, str] = {}
     # The worker's copy of the snapshot, and the DAG file within it.

@@ -92,9 +92,9 @@ class Runner:
             os._exit(0)  # The worker ends up asking a template that has no libraries.
         self._fork_pid: int | None = None
         subprocesses.handle_sigterm(self._on_sigterm)
-        self._hook = spec.hook
-        self._imports = ImportLog(self._attempts.scope.modules, self._call_hook)
-        self._call_hook()
+        self._hooks = list(spec.hooks)
+        self._imports = ImportLog(self._attempts.scope.modules, self._call_hooks)
+        self._call_hooks()
         self._proved: dict[tuple[str, str], bool] = {}
         # Whether this process has run attempts since it was last found fit to fork.
         self._has_worked = False
@@ -290,9 +290,9 @@ class Runner:
         seconds = INTERRUPTED_OVERTIME_SECONDS if was_interrupted else settings().core.task_success_overtime
         exit_like_a_script(self._attempts.scope.modules.values(), seconds)
 
-    def _call_hook(self) -> None:
-        if self._hook and self._hook.library in sys.modules:
-            hook, self._hook = self._hook, None
+    def _call_hooks(self) -> None:
+        for hook in [hook for hook in self._hooks if hook.library in sys.modules]:
+            self._hooks.remove(hook)
             pkgutil.resolve_name(hook.function)(hook.argument, self._attempts.scope.modules)
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 
 from rayflow.model.dag import UNMAPPED, TaskSpec
 from rayflow.model.states import FINISHED, TaskState
-from rayflow.operations import files, usage
+from rayflow.operations import curves, files, usage
 from rayflow.operations.lookups import find_instance, find_run
 from rayflow.operations.specs import SpecReader
 from rayflow.operations.why import why
@@ -52,7 +52,7 @@ def task_page(
         context: dict[str, Any] = {"run": run, "task": task, "dag_name": specs.dag_name(run.version_id), "pager": pager}
         is_whole_map = map_index == UNMAPPED and bool(instance_history.get_instance(conn, run.id, task_id, 0))
         if tab == "metrics":
-            context["plots"] = plots(usage.series(conn, *names, None if is_whole_map else map_index, None))
+            context["plots"] = plots(curves.series(conn, *names, None if is_whole_map else map_index, None, try_number))
         if is_whole_map:
             tab = "metrics" if tab == "metrics" else "instances"
             context |= {"instance": None, "counts": states.by_task(conn, run.id, [task_id]).get(task_id, {})}

@@ -16,7 +16,7 @@ export const previews = {
     const rows = found.map((one) => [
       one.task_id + (one.map_index < 0 ? "" : ` [${one.rendered_map_index}]`),
       `${one.dag_id} / ${one.dag_run_id}`,
-      one.state?.replaceAll("_", " ") ?? "not started",
+      one.change === "added" ? "to be added" : `${one.state?.replaceAll("_", " ") ?? "not started"}, to be ${one.change}`,
     ]);
     return listing(total ? `This changes ${counted(total, "task instance")}` : "This changes nothing", rows, total);
   },
