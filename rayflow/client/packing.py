@@ -33,6 +33,7 @@ from rayflow.sdk import reach
 from rayflow.sdk.assets import Asset, AssetAlias, AssetRef
 from rayflow.sdk.dag import DAG
 from rayflow.sdk.params import ArgNotSet
+from rayflow.sdk.reductions import lossless_reduction
 from rayflow.sdk.serialize import serialize_dag
 
 LONGEST_STEM = 50
@@ -92,7 +93,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return nullcontext, ()
         if isinstance(value, CodeType):  # Cloudpickle would drop its file name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
-        reduced = super().reducer_override(value)
+        reduced = lossless_reduction(value) or super().reducer_override(value)
         if isinstance(value, ModuleType):
             self.modules.add(value.__name__)
         elif isinstance(value, type | FunctionType) and reduced is NotImplemented:

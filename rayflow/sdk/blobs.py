@@ -10,15 +10,22 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from datetime import tzinfo
+from enum import Enum
 from importlib import import_module
+from types import FunctionType, ModuleType
 from typing import IO, Any
 
 import cloudpickle
+
+from rayflow.sdk.reductions import lossless_reduction
 
 # How many parts follow, and then the size of each: the pickle first, and then the buffers that it refers to.
 COUNT = struct.Struct("<Q")
 SMALLEST_BUFFER = 64 * 1024
 LARGE_PAGE = 2**21
+# It makes no difference whether two references lead to one of these or to two.
+CONSTANTS = (type, FunctionType, ModuleType, Enum, tzinfo)
 
 _files: ContextVar[Sequence[Any]] = ContextVar("files")
 
@@ -36,6 +43,7 @@ class Pickled:
             pickler.dump(value)
         except (TypeError, pickle.PicklingError) as error:
             raise TypeError(f"A value of type {type(value).__name__} cannot be stored: {error}") from None
+        self._value, self._memo = value, pickler.memo
         self._parts = [stream.getbuffer(), *self._buffers]
         self.size = sum(part.nbytes for part in self._parts)
 
@@ -46,9 +54,25 @@ class Pickled:
         self._buffers.append(buffer.raw())
         return False
 
+    def mutable_objects(self) -> dict[int, Any]:
+        """Those that the pickle holds, by id. It can be asked once."""
+        memo, self._memo = self._memo, None
+        if type(self._value).__module__.partition(".")[0] == "pandas":
+            # Its objects share their insides with each other, and behave as if they did not.
+            return {id(self._value): self._value}
+        return {key: one for key, (_, one) in memo.copy().items() if _is_mutable(one)}
+
     def chunks(self) -> list[bytes | memoryview]:
         sizes = b"".join(map(COUNT.pack, (len(self._parts), *(part.nbytes for part in self._parts))))
         return [sizes, *self._parts]
+
+
+def _is_mutable(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, CONSTANTS) or kind.__module__.startswith(("numpy.dtypes", "pendulum")):
+        return False
+    is_hashed_by_identity = kind.__hash__ is object.__hash__ and hasattr(kind, "__slots__")
+    return kind.__hash__ is None or bool(kind.__dictoffset__) or is_hashed_by_identity
 
 
 def unpickle(file: IO[bytes], files: Sequence[Any] = ()) -> Any:
@@ -70,12 +94,13 @@ def new_name() -> str:
 def outline(value: Any) -> dict[str, Any]:
     """What people are shown in place of the value."""
     facts: dict[str, Any] = {"type": type(value).__qualname__}
-    if isinstance(shape := getattr(value, "shape", None), tuple) and all(isinstance(size, int) for size in shape):
-        facts["shape"] = list(shape)
-    elif isinstance(value, list | dict | tuple | set | str | bytes):
-        facts["shape"] = [len(value)]
-    if hasattr(type(value), "dtype"):
-        facts["dtype"] = str(value.dtype)
+    with suppress(Exception):  # An object may raise anything for an attribute that it lacks.
+        if isinstance(value, list | dict | tuple | set | str | bytes):
+            facts["shape"] = [len(value)]
+        elif isinstance(shape := getattr(value, "shape", None), tuple) and all(isinstance(size, int) for size in shape):
+            facts["shape"] = list(shape)
+        if hasattr(type(value), "dtype"):
+            facts["dtype"] = str(value.dtype)
     return facts
 
 
@@ -101,12 +126,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self.as_file and (file := self.as_file(value)):
             self.files.append(file)
             return _file, (len(self.files) - 1,)
+        if reduced := lossless_reduction(value):
+            return reduced
         numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
         if numpy and type(value) is numpy.ndarray and not (value.flags.writeable and value.flags.forc):
             # Pickle would keep it read-only, or copy it into the stream.
             return value.copy(order="K").__reduce_ex__(5)
         if torch and numpy and type(value) is torch.Tensor and _is_dense(value, torch):
-            flat = value.detach().resolve_conj().resolve_neg().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+            # A single element counts as contiguous whatever its stride, which `view` refuses.
+            row = value.detach().resolve_conj().resolve_neg().cpu().contiguous().as_strided([value.numel()], [1])
+            flat = row.view(torch.uint8).numpy()
             return _tensor, (flat, value.dtype, tuple(value.shape), value.device.type, value.requires_grad)
         if torch and torch.is_storage(value):
             # Of any other tensor. PyTorch's own way to load it insists on the writer's device.
@@ -119,7 +148,7 @@ def _file(position: int) -> Any:
 
 
 def _is_dense(tensor: Any, torch: Any) -> bool:
-    is_special = tensor.is_quantized or tensor.is_nested or tensor.is_meta
+    is_special = tensor.is_quantized or tensor.is_nested or tensor.is_meta or vars(tensor)
     return bool(tensor.layout == torch.strided and not is_special and tensor.numel())
 
 

@@ -19,6 +19,10 @@ class ArgNotSet:
     def __repr__(self) -> str:
         return "NOTSET"
 
+    def __reduce__(self) -> str:
+        """A copy must be `NOTSET` itself, or it would pass for a value."""
+        return "NOTSET"
+
 
 NOTSET: Any = ArgNotSet()
 

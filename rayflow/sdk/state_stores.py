@@ -1,12 +1,12 @@
-"""Small JSON values that outlast an attempt: a task instance's, across its tries, and an asset's, across runs."""
+"""Values that outlast an attempt: a task instance's, across its tries, and an asset's, across runs."""
 
-import json
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from rayflow.model.sightings import StateOwner
 from rayflow.sdk.asset_events import find_among
 from rayflow.sdk.assets import AssetAlias, AssetUriRef, singles
+from rayflow.sdk.values import decode, encode
 
 if TYPE_CHECKING:
     from rayflow.sdk.context import Context
@@ -26,11 +26,11 @@ class StateStore:
 
     def get(self, key: str, default: Any = None) -> Any:
         text = self._runtime.get_state(self._owner, key)
-        return default if text is None else json.loads(text)
+        return default if text is None else decode(text)
 
     def set(self, key: str, value: Any, *, retention: timedelta | None = None) -> None:
         expires_at = None if retention is None or retention == NEVER_EXPIRE else datetime.now(UTC) + retention
-        self._runtime.set_state(self._owner, key, json.dumps(value), expires_at)
+        self._runtime.set_state(self._owner, key, encode(value), expires_at)
 
     def delete(self, key: str) -> None:
         self._runtime.delete_state(self._owner, key)

@@ -1,27 +1,26 @@
 """Values that pass between tasks, as JSON text. What JSON cannot hold is tagged, and comes back as it went in."""
 
 import base64
-import dataclasses
 import io
 import json
 import math
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from datetime import UTC, date, datetime, time, timedelta, timezone
-from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from zoneinfo import ZoneInfo
 
 from rayflow.model.tags import STORED_PATH, STORED_PATH_MARK, TAG
+from rayflow.sdk.readable_values import READERS, readable_form
 from rayflow.sdk.runtime import current_runtime, task_runtime
 from rayflow.settings import settings
 from rayflow.storage.files import Storage
 
 if TYPE_CHECKING:
+    from rayflow.sdk.blobs import Pickled
     from rayflow.sdk.files.packing import Pack
     from rayflow.storage.packs import StoredPath
 
@@ -30,6 +29,12 @@ LONGEST_INT_BITS = 10_000
 # Anything bigger goes to storage.
 LARGEST_PICKLE = 64 * 1024
 LARGEST_TEXT = 2**20
+# Whoever reads JSON recurses, and a value that contains itself has no end.
+DEEPEST = 100
+# JSON writes a collection out wherever it occurs, which can make a small value huge.
+MOST_REPEATS = 500_000
+# JSON would read the two back as one character.
+_SURROGATE_PAIR = re.compile(r"[\ud800-\udbff][\udc00-\udfff]")
 
 PLAIN_KINDS = frozenset(
     {"bytes", "date", "datetime", "dict", "float", "frozenset", "pendulum", "set", "stored_json", "time", "timedelta"}
@@ -61,7 +66,7 @@ def encode(value: Any) -> str:
 def encode_parts(whole: Mapping[str, Any], parts: Mapping[str, str]) -> str:
     """As `encode`, given its items already encoded, so that what is big is not stored a second time."""
     text = "{" + ",".join(f"{_dumps(key)}:{part}" for key, part in parts.items()) + "}"
-    is_plain = type(whole) is dict and TAG not in whole and all(type(key) is str for key in whole)
+    is_plain = type(whole) is dict and TAG not in whole and all(map(_is_text, whole))
     return text if is_plain and len(text) <= LARGEST_TEXT else encode(whole)
 
 
@@ -70,9 +75,6 @@ def encode_whole(value: Any, storage: Storage | None = None) -> str:
     token, packs_token = _target.set(storage), _packs.set(packs if storage else None)
     try:
         text = _dumps(_flatten(value))
-    except RecursionError:
-        # A value that contains itself has no JSON form.
-        text = _dumps(_pickled(value))
     finally:
         _target.reset(token)
         _packs.reset(packs_token)
@@ -158,23 +160,89 @@ def _tagged(kind: str, value: Any) -> dict[str, Any]:
 
 
 def _flatten(value: Any) -> Any:
-    # Exact types only: a subclass must come back as that subclass.
-    kind = type(value)
-    if kind is str or kind is bool or value is None:
-        return value
-    if kind is int and value.bit_length() < LONGEST_INT_BITS:
-        return value
-    if kind is float:
-        return value if math.isfinite(value) else _tagged("float", repr(value))
-    if kind is list:
-        return [_flatten(item) for item in value]
-    if kind is dict:
-        if TAG not in value and all(type(key) is str for key in value):
-            return {key: _flatten(item) for key, item in value.items()}
-        return _tagged("dict", [[_flatten(key), _flatten(item)] for key, item in value.items()])
-    if kind in (tuple, set, frozenset):
-        return _tagged(kind.__name__, [_flatten(item) for item in _ordered(value)])
-    return _file(value) or _readable(value) or _pickled(value)
+    flattener = _Flattener()
+    try:
+        flat = flattener.flatten(value, 0)
+    except _NotATree:
+        flattener = _Flattener()
+        flat = flattener.pickle(value, is_whole=True)
+    for name, pickled in flattener.large_pickles.items():
+        _source().write(name, pickled.chunks())
+    return flat
+
+
+def _is_text(value: Any) -> bool:
+    return type(value) is str and (value.isascii() or not _SURROGATE_PAIR.search(value))
+
+
+class _NotATree(Exception):
+    """Only one pickle of the whole value keeps the references between its parts."""
+
+
+class _Flattener:
+    """Turns one value into JSON's types.
+
+    Plain data that occurs twice is written twice, so that it stays readable. An object that occurs twice stays one.
+    """
+
+    def __init__(self) -> None:
+        # By their names in storage. They are written once it is certain that the value has this form.
+        self.large_pickles: dict[str, Pickled] = {}
+        # By id. They are held, so that no id is used again.
+        self._collections: dict[int, Any] = {}
+        self._objects: dict[int, Any] = {}
+        self._repeats = 0
+
+    def flatten(self, value: Any, depth: int) -> Any:
+        # Exact types only: a subclass must come back as that subclass.
+        kind = type(value)
+        if kind is bool or value is None or (kind is str and (value.isascii() or _is_text(value))):
+            return value
+        if kind is int and value.bit_length() < LONGEST_INT_BITS:
+            return value
+        if kind is float:
+            return value if math.isfinite(value) else _tagged("float", repr(value))
+        if kind in (list, dict, tuple, set, frozenset):
+            return self._collection(value, depth + 1)
+        if file := _file(value):
+            return file
+        if form := readable_form(value):
+            if form[0] == "dataclass" and not kind.__dataclass_params__.frozen:
+                self._claim({id(value): value})
+            return _tagged(form[0], self.flatten(form[1], depth))
+        return self.pickle(value, is_whole=not depth)
+
+    def _collection(self, value: Any, depth: int) -> Any:
+        self._repeats += id(value) in self._collections
+        self._collections[id(value)] = value
+        if depth > DEEPEST or self._repeats > MOST_REPEATS or id(value) in self._objects:
+            raise _NotATree
+        kind, flatten = type(value), self.flatten
+        if kind is list:
+            return [flatten(item, depth) for item in value]
+        if kind is not dict:
+            return _tagged(kind.__name__, [flatten(item, depth) for item in _ordered(value)])
+        if TAG not in value and all(map(_is_text, value)):
+            return {key: flatten(item, depth) for key, item in value.items()}
+        return _tagged("dict", [[flatten(key, depth), flatten(item, depth)] for key, item in value.items()])
+
+    def _claim(self, objects: dict[int, Any]) -> None:
+        if any(key in self._objects or key in self._collections for key in objects):
+            raise _NotATree
+        self._objects |= objects
+
+    def pickle(self, value: Any, *, is_whole: bool) -> dict[str, Any]:
+        from rayflow.sdk import blobs
+
+        # Files stand beside the pickle, where those who may not unpickle can find them.
+        pickled = blobs.Pickled(value, as_file=_file)
+        if not is_whole:
+            self._claim(pickled.mutable_objects())
+        facts = blobs.outline(value) | ({"files": pickled.files} if pickled.files else {})
+        if pickled.size > LARGEST_PICKLE and _target.get():
+            self.large_pickles[name := blobs.new_name()] = pickled
+            return _tagged("stored", name) | facts | {"bytes": pickled.size}
+        return _tagged("pickle", base64.b64encode(b"".join(pickled.chunks())).decode()) | facts
 
 
 def _file(value: Any) -> dict[str, Any] | None:
@@ -206,49 +274,6 @@ def _stored_if_own(path: Path) -> "StoredPath | Path":
     return packs[0].add(path)
 
 
-def _readable(value: Any) -> dict[str, Any] | None:
-    """A form that people can read in the UI, and that outlasts changes to the code."""
-    kind = type(value)
-    if kind is bytes and len(value) <= LARGEST_PICKLE:
-        return _tagged("bytes", base64.b64encode(value).decode())
-    if kind is Decimal:
-        return _tagged("decimal", str(value))
-    if kind is timedelta:
-        return _tagged("timedelta", [value.days, value.seconds, value.microseconds])
-    if kind is date or (kind is time and value.tzinfo is None):
-        return _tagged(kind.__name__, value.isoformat())
-    if kind is datetime and type(value.tzinfo) in (type(None), timezone):
-        return _tagged("datetime", value.isoformat())
-    if kind is datetime and type(value.tzinfo) is ZoneInfo and value.tzinfo.key:
-        return _tagged("zoned", [value.replace(tzinfo=None).isoformat(), value.tzinfo.key, value.fold])
-    if kind.__module__ == "pendulum.datetime" and isinstance(value.tzinfo, ZoneInfo):
-        return _tagged("pendulum", [value.isoformat(), value.tzinfo.key])
-    if kind.__module__ == "numpy" and value.__class__.__name__.startswith(("int", "uint", "bool", "float")):
-        number = value.item()
-        if type(number) in (int, bool, float):
-            return _tagged("numpy", [kind.__name__, _flatten(number)])
-    if dataclasses.is_dataclass(kind) and _is_importable(kind) and kind.__bases__ == (object,):
-        state = getattr(value, "__dict__", None) or {f.name: getattr(value, f.name) for f in dataclasses.fields(kind)}
-        return _tagged("dataclass", [kind.__module__, kind.__name__, _flatten(state)])
-    return None
-
-
-def _is_importable(kind: type) -> bool:
-    return kind.__module__ != "__main__" and getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
-
-
-def _pickled(value: Any) -> dict[str, Any]:
-    from rayflow.sdk import blobs
-
-    # Files stand beside the pickle, where those who may not unpickle can find them.
-    pickled = blobs.Pickled(value, as_file=_file)
-    facts = blobs.outline(value) | ({"files": pickled.files} if pickled.files else {})
-    if pickled.size > LARGEST_PICKLE and (storage := _target.get()):
-        storage.write(name := blobs.new_name(), pickled.chunks())
-        return _tagged("stored", name) | facts | {"bytes": pickled.size}
-    return _tagged("pickle", base64.b64encode(b"".join(pickled.chunks())).decode()) | facts
-
-
 def _unpickled(data: str, files: Sequence[Any] = ()) -> Any:
     from rayflow.sdk import blobs
 
@@ -273,36 +298,13 @@ def _data(kind: str, place: str | Path, conn_id: str | None = None) -> Any:
     return pkgutil.resolve_name(f"rayflow.sdk.data:{kind}")(place, conn_id)
 
 
-def _pendulum(moment: str, zone: str) -> datetime:
-    import pendulum
-
-    return pendulum.instance(datetime.fromisoformat(moment).astimezone(UTC)).in_timezone(zone)
-
-
-def _dataclass(module: str, name: str, state: dict[str, Any]) -> Any:
-    __import__(module)
-    instance = object.__new__(getattr(sys.modules[module], name))
-    for field, value in state.items():
-        object.__setattr__(instance, field, value)
-    return instance
-
-
 _READERS: dict[str, Callable[..., Any]] = {
     "float": float,
     "dict": dict,
     "tuple": tuple,
     "set": set,
     "frozenset": frozenset,
-    "bytes": base64.b64decode,
-    "decimal": Decimal,
-    "timedelta": lambda parts: timedelta(*parts),
-    "date": date.fromisoformat,
-    "time": time.fromisoformat,
-    "datetime": datetime.fromisoformat,
-    "zoned": lambda parts: datetime.fromisoformat(parts[0]).replace(tzinfo=ZoneInfo(parts[1]), fold=parts[2]),
-    "pendulum": lambda parts: _pendulum(*parts),
-    "numpy": lambda parts: pkgutil.resolve_name(f"numpy:{parts[0]}")(parts[1]),
-    "dataclass": lambda parts: _dataclass(*parts),
+    **READERS,
     "pickle": _unpickled,
     "stored": _stored,
     "path": Path,

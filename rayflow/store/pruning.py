@@ -87,7 +87,14 @@ def snapshots_in_use(conn: Connection) -> set[str]:
 
 def texts_with_references(conn: Connection) -> Iterator[str]:
     instance = schema.task_instance.c
-    for column in (schema.xcom.c.data, instance.resumption, instance.verdict, schema.trigger.c.fired):
+    # In the order in which a reference moves from one to the next, so that it cannot slip between two queries.
+    for column in (
+        schema.trigger.c.fired,
+        instance.resumption,
+        schema.kept_state.c.value,
+        instance.verdict,
+        schema.xcom.c.data,
+    ):
         yield from conn.scalars(select(column).where(column.contains("values/")))
 
 

@@ -31,6 +31,7 @@ from typing import Any
 
 from rayflow.sdk import reach
 from rayflow.sdk.data import Data
+from rayflow.sdk.reductions import lossless_reduction
 from rayflow.sdk.trigger_input import WatchedDict
 
 # These cannot be pickled, or not alike in two processes, and hold nothing that a result is computed from.
@@ -211,7 +212,7 @@ def _reduced(value: Any) -> list[Any] | None:
     """What a pickle would be made from. A pickle itself depends on the order of sets, and on which parts are shared."""
     reduce = copyreg.dispatch_table.get(type(value))
     try:
-        reduced = reduce(value) if reduce else value.__reduce_ex__(5)
+        reduced = reduce(value) if reduce else lossless_reduction(value) or value.__reduce_ex__(5)
     except Exception:  # Each library refuses in its own way.
         return None
     if isinstance(reduced, str):
