@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rayflow.sdk.dag import DAG
-from rayflow.sdk.execution import time_limit
 from rayflow.sdk.plugins import import_paths
+from rayflow.sdk.timeouts import alarm
 from rayflow.sdk.timezone import default_timezone
 
 # The release whose interfaces these names follow. Provider packages choose their code paths by it.
@@ -41,7 +41,7 @@ def get_airflow_home() -> str:
 
 
 def timeout(seconds: float = 1, error_message: str = "Timed out") -> AbstractContextManager[None]:
-    return time_limit(seconds, error_message)
+    return alarm(seconds, error_message)
 
 
 def chunks(items: Sequence[Any], chunk_size: int) -> Iterator[Sequence[Any]]:

@@ -234,7 +234,7 @@ class ExternalTaskSensor(BaseSensorOperator):
         if not self.deferrable:
             return super().execute(context)
         if not self._poke_once(context):
-            self.defer(trigger=self._trigger(context), method_name="execute_complete", timeout=self._time_left())
+            self.defer(trigger=self._trigger(context), method_name="execute_complete")
         return None
 
     def execute_complete(self, context: Context, event: Mapping[str, Any]) -> None:

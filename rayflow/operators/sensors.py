@@ -79,7 +79,7 @@ class FileSensor(BaseSensorOperator):
             return super().execute(context)
         if not self._poke_once(context):
             trigger = FileTrigger(str(Path(self.path).absolute()), self.recursive, self.poke_interval)
-            self.defer(trigger=trigger, method_name="execute_complete", timeout=self._time_left())
+            self.defer(trigger=trigger, method_name="execute_complete")
         return None
 
     def execute_complete(self, context: Context, event: Any = None) -> None:

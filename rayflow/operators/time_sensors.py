@@ -45,13 +45,15 @@ class _MomentSensor(BaseSensorOperator):
         if (due := self._target(context)) > timezone.utcnow():
             self.log.info("Waiting until %s", due.isoformat())
             trigger = DateTimeTrigger(due, end_from_trigger=self.end_from_trigger)
-            # The default timeout would cut short a wait of more than a week, which Airflow lets pass.
-            timeout = self._time_left() if self._has_own_timeout else None
-            self.defer(trigger=trigger, method_name="execute_complete", timeout=timeout)
+            self.defer(trigger=trigger, method_name="execute_complete")
         return None
 
     def execute_complete(self, context: Context, event: Any = None) -> None:
         pass
+
+    def _deadline(self) -> dt.datetime | None:
+        # The default timeout would cut short a deferral of more than a week, which Airflow lets pass.
+        return super()._deadline() if self._has_own_timeout or not self.deferrable else None
 
     def _get_next_poke_interval(self, started_at: Any, run_duration: Callable[[], float], poke_count: int) -> float:
         pause = super()._get_next_poke_interval(started_at, run_duration, poke_count)

@@ -68,7 +68,7 @@ class Pickled:
 
 
 def _is_mutable(value: Any) -> bool:
-    kind = type(value)
+    kind: Any = type(value)
     if issubclass(kind, CONSTANTS) or kind.__module__.startswith(("numpy.dtypes", "pendulum")):
         return False
     is_hashed_by_identity = kind.__hash__ is object.__hash__ and hasattr(kind, "__slots__")

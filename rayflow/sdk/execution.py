@@ -3,10 +3,8 @@
 import inspect
 import logging
 import os
-import signal
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from types import GeneratorType
 from typing import Any
@@ -40,6 +38,7 @@ from rayflow.sdk.retries import RetryAction
 from rayflow.sdk.runtime import TaskRuntime
 from rayflow.sdk.task_instance import TaskInstance, to_pushed
 from rayflow.sdk.templating import Renderer
+from rayflow.sdk.timeouts import time_limit
 from rayflow.sdk.tracebacks import describe, summarize
 from rayflow.sdk.values import decode, encode_parts
 from rayflow.settings import settings
@@ -117,8 +116,13 @@ def _run_task(context: Context, order: Order) -> Outcome:
 def _execute_in_time(task: BaseOperator, context: Context, order: Order, recording: ExitStack) -> Any:
     # With no time left, a deferred task is told so when it resumes.
     if task.execution_timeout and ((left := suspension.seconds_left(context, order)) > 0 or not order.resumption):
-        with time_limit(max(left, 1e-6), task._timeout_message()):
-            return _execute(task, context, order, recording)
+        with time_limit(left, task._timeout_message()):
+            try:
+                return _execute(task, context, order, recording)
+            except suspension.SUSPENSIONS as error:
+                # Raised outside, since to defer is no way to get past the limit.
+                wait = error
+        raise wait
     return _execute(task, context, order, recording)
 
 
@@ -127,7 +131,8 @@ def _execute(task: BaseOperator, context: Context, order: Order, recording: Exit
         _check_own_params(task, context)
     task.prepare_template()
     task.render_template_fields(context)
-    if task.template_fields:
+    # The report also starts the scheduler's clock, by which it kills code that no exception can end.
+    if task.template_fields or task.execution_timeout:
         context.report_rendered({name: getattr(task, name, None) for name in task.template_fields})
     if task._pre_execute_hook:
         task._pre_execute_hook(context)
@@ -175,27 +180,6 @@ def _report_label(context: Context) -> None:
     """It is rendered last, since it may use what the task has put into the context."""
     task = context.ti.task
     context.report_rendered({}, str(Renderer(task, context, template_ext=()).render(task.map_index_template)))
-
-
-@contextmanager
-def time_limit(seconds: float, error_message: str = "Timed out") -> Iterator[None]:
-    def expire(signum: int, frame: object) -> None:
-        raise AirflowTaskTimeout(error_message)
-
-    # There is one timer, and a limit that the task sets for itself must not cancel its execution_timeout.
-    started, (outer_left, _) = time.monotonic(), signal.getitimer(signal.ITIMER_REAL)
-    if 0 < outer_left <= seconds:
-        yield
-        return
-    previous = signal.signal(signal.SIGALRM, expire)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
-        if outer_left:
-            signal.setitimer(signal.ITIMER_REAL, max(outer_left - (time.monotonic() - started), 1e-6))
 
 
 def _values(task: BaseOperator, result: Any) -> tuple[Pushed, ...]:

@@ -111,8 +111,15 @@ class BaseSensorOperator(BaseOperator):
         ti = running[-1].ti if running else None
         return (ti.order.first_started_at or ti.attempt_started_at) if ti and ti.task is self else datetime.now(UTC)
 
-    def _time_left(self) -> timedelta:
-        return self._started_at() + timedelta(seconds=self.timeout) - datetime.now(UTC)
+    def _deadline(self) -> datetime | None:
+        """When any wait must end, however it was begun. A subclass may have set `timeout` to anything."""
+        return None if self.timeout is None else self._started_at() + duration(self.timeout)
+
+    def _limit_of_wait(self) -> datetime | None:
+        """For a sensor that is about to defer or be rescheduled. With no time left, it gives up."""
+        if (deadline := self._deadline()) and deadline <= datetime.now(UTC):
+            self._give_up(self._timeout_error())
+        return deadline
 
     def _poke_once(self, context: Context) -> bool | PokeReturnValue:
         try:
@@ -137,7 +144,9 @@ class BaseSensorOperator(BaseOperator):
         return min(pause, self.max_wait.total_seconds()) if self.max_wait else pause
 
     def _timeout_error(self) -> AirflowSensorTimeout:
-        return AirflowSensorTimeout(f"Sensor {self.task_id!r} has waited past its timeout of {self.timeout:g} s")
+        return AirflowSensorTimeout(
+            f"Sensor {self.task_id!r} has waited past its timeout of {duration(self.timeout).total_seconds():g} s"
+        )
 
     def _give_up(self, error: BaseException) -> NoReturn:
         if self.soft_fail or self.never_fail:

@@ -19,6 +19,7 @@ from rayflow.sdk.exceptions import (
 )
 from rayflow.sdk.operator import EXECUTION_TIMEOUT, FAIL, TRIGGER_TIMEOUT, BaseOperator
 from rayflow.sdk.options import duration
+from rayflow.sdk.sensors import BaseSensorOperator
 from rayflow.sdk.triggers import pack_trigger, sized, trigger_class
 from rayflow.sdk.values import decode, encode
 
@@ -32,14 +33,16 @@ NO_ANSWER = {"error": "Nobody answered in time", "error_type": "timeout"}
 
 def suspend(context: Context, order: Order, signal: BaseException) -> Outcome:
     task = context.ti.task
+    limits = [limit] if isinstance(task, BaseSensorOperator) and (limit := task._limit_of_wait()) else []
     if isinstance(signal, AirflowRescheduleException):
-        due = datetime.fromisoformat(timezone.convert_to_utc(signal.reschedule_date).isoformat())
+        due = min([*limits, datetime.fromisoformat(timezone.convert_to_utc(signal.reschedule_date).isoformat())])
         log.info("Rescheduled for %s", due.isoformat(timespec="seconds"))
         return Outcome(order.attempt_id, TaskState.UP_FOR_RESCHEDULE, due_at=due)
     assert isinstance(signal, TaskDeferred | TaskAwaitingInput)
     if not (signal.method_name == AGAIN or callable(getattr(task, signal.method_name, None))):
         raise AttributeError(f"Task {task.task_id!r} is to resume in {signal.method_name!r}, and has no such method")
-    limits = [] if signal.timeout is None else [datetime.now(UTC) + _not_negative(signal.timeout)]
+    if signal.timeout is not None:
+        limits.append(datetime.now(UTC) + _not_negative(signal.timeout))
     kwargs = sized(f"The arguments of {signal.method_name}", encode(signal.kwargs or {}))
     if isinstance(signal, TaskAwaitingInput):
         log.info("Waiting for an answer to: %s", signal.question["subject"])

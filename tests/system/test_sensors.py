@@ -1,3 +1,5 @@
+import pytest
+
 DATE = "2024-03-01T00:00:00Z"
 
 
@@ -89,3 +91,16 @@ def test_triggering_a_run_again_clears_it_and_a_paused_dag_can_be_refused(rayflo
     assert run.states() == {"first": "success", "again": "success", "refused": "failed"}
     assert [one.value("work") for one in rayflow.runs(child)] == [2]
     assert rayflow.runs(paused) == []
+
+
+@pytest.mark.slow
+def test_an_operator_that_no_exception_can_end_is_killed_after_its_execution_timeout(start):
+    run = start("""
+        class Deaf(BaseOperator):
+            def execute(self, context):
+                import signal
+                signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+                time.sleep(600)
+        Deaf(task_id="deaf", execution_timeout=0.3)
+    """)
+    assert (run.wait(), [one["cause"] for one in run.attempts("deaf")]) == ("failed", ["timeout"])

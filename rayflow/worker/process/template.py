@@ -15,7 +15,7 @@ import msgspec
 import psutil
 
 from rayflow.sdk.exceptions import AirflowTaskTimeout
-from rayflow.sdk.execution import time_limit
+from rayflow.sdk.timeouts import alarm
 from rayflow.settings import leave_for
 from rayflow.worker import children
 from rayflow.worker.folders import TemplateFolder
@@ -93,7 +93,7 @@ def _import_in_fork(preloader: Preloader, step: Import, folder: TemplateFolder) 
     parent = os.getpid()
     if pid := os.fork():
         try:
-            with time_limit(IMPORT_SECONDS):
+            with alarm(IMPORT_SECONDS):
                 return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) or REFUSED
         except AirflowTaskTimeout:
             children.kill_tree(psutil.Process(pid))
