@@ -7,7 +7,7 @@ import os
 import socket
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,7 @@ from rayflow.sdk import blocks
 from rayflow.sdk.dag import DAG
 from rayflow.sdk.dag_run import DagRun
 from rayflow.sdk.execution import run_attempt
+from rayflow.sdk.logs import attempt_log_to
 from rayflow.sdk.runtime import use_runtime
 from rayflow.sdk.serialize import serialize_dag
 from rayflow.settings import settings
@@ -221,11 +222,12 @@ def _logging_to_the_terminal(masker: Masker) -> Iterator[None]:
     root, handler = logging.getLogger(), logging.StreamHandler()
     level = root.level
     handler.setFormatter(MaskingFormatter(masker))
-    if not root.handlers:
+    if is_own := not root.handlers:
         root.addHandler(handler)
     root.setLevel(min(level, logging.INFO))
     try:
-        yield
+        with attempt_log_to(handler) if is_own else nullcontext():
+            yield
     finally:
         root.removeHandler(handler)
         root.setLevel(level)

@@ -1,7 +1,6 @@
 """Running one attempt: from a task and a work order to an outcome."""
 
 import inspect
-import logging
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -31,6 +30,7 @@ from rayflow.sdk.exceptions import (
     UnsupportedFeature,
 )
 from rayflow.sdk.links import publish_links
+from rayflow.sdk.logs import attempt_log as log
 from rayflow.sdk.notifying import on_failure, run_callbacks
 from rayflow.sdk.operator import BaseOperator
 from rayflow.sdk.options import duration
@@ -42,8 +42,6 @@ from rayflow.sdk.timeouts import time_limit
 from rayflow.sdk.tracebacks import describe, summarize
 from rayflow.sdk.values import decode, encode_parts
 from rayflow.settings import settings
-
-log = logging.getLogger("rayflow.task")
 
 NOT_RETRIED = (AirflowFailException, AirflowSensorTimeout, UnsupportedFeature, ParamValidationError)
 

@@ -1,9 +1,27 @@
-"""The `log` attribute of operators, hooks and notifiers."""
+"""The `log` attribute of operators, hooks and notifiers, and the log of how an attempt went."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 USUAL_KEYWORDS = ("exc_info", "extra", "stack_info")
+
+# Outside the registry of loggers, so that no configuration that a task makes can silence its own traceback.
+attempt_log = logging.Logger("rayflow.task", logging.INFO)
+attempt_log.parent, attempt_log.manager = logging.root, logging.Manager(logging.root)
+
+
+@contextmanager
+def attempt_log_to(handler: logging.Handler) -> Iterator[None]:
+    """In place of the root logger's handlers, which a task may remove."""
+    attempt_log.addHandler(handler)
+    attempt_log.propagate = False
+    try:
+        yield
+    finally:
+        attempt_log.removeHandler(handler)
+        attempt_log.propagate = not attempt_log.handlers
 
 
 class FieldLogger(logging.Logger):

@@ -2,13 +2,12 @@
 
 import copy
 import html
-import logging
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rayflow.sdk.context import Context, get_current_context
-from rayflow.sdk.logs import LoggingMixin
+from rayflow.sdk.logs import LoggingMixin, attempt_log
 from rayflow.sdk.options import Callbacks, as_list
 from rayflow.sdk.templating import Templater
 from rayflow.sdk.tracebacks import describe, summarize
@@ -18,8 +17,6 @@ if TYPE_CHECKING:
 
     from rayflow.sdk.dag import DAG
     from rayflow.sdk.node import Task
-
-log = logging.getLogger("rayflow.task")
 
 
 class BaseNotifier(Templater, LoggingMixin):
@@ -57,7 +54,7 @@ def run_callbacks(callbacks: Callbacks, context: Context) -> str | None:
         try:
             callback(context)
         except BaseException as error:
-            log.error("A callback failed:\n%s", describe(error))
+            attempt_log.error("A callback failed:\n%s", describe(error))
             failure = summarize(error)
     return failure
 

@@ -1,7 +1,6 @@
 """How an attempt gives up its worker before its task has ended, and how the next one takes over."""
 
 import json
-import logging
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -17,13 +16,12 @@ from rayflow.sdk.exceptions import (
     TaskAwaitingInput,
     TaskDeferred,
 )
+from rayflow.sdk.logs import attempt_log as log
 from rayflow.sdk.operator import EXECUTION_TIMEOUT, FAIL, TRIGGER_TIMEOUT, BaseOperator
 from rayflow.sdk.options import duration
 from rayflow.sdk.sensors import BaseSensorOperator
 from rayflow.sdk.triggers import pack_trigger, sized, trigger_class
 from rayflow.sdk.values import decode, encode
-
-log = logging.getLogger("rayflow.task")
 
 SUSPENSIONS = (AirflowRescheduleException, TaskDeferred, TaskAwaitingInput)
 # In place of a method: `execute` runs again from its start, and `request_input` then has its answer.

@@ -1,6 +1,7 @@
 """Tracebacks that show the author's code and leave out Rayflow's."""
 
 import functools
+import sys
 from traceback import StackSummary, TracebackException
 
 from rayflow.sdk.blocks import PACKAGE_FOLDER
@@ -10,7 +11,8 @@ _HIDDEN = (PACKAGE_FOLDER, "<frozen importlib", functools.__file__)
 
 
 def describe(error: BaseException) -> str:
-    described = TracebackException.from_exception(error)
+    # The task may have set `sys.tracebacklimit`.
+    described = TracebackException.from_exception(error, limit=sys.maxsize)
     pending = [described]
     while pending:
         one = pending.pop()

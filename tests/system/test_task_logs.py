@@ -55,3 +55,25 @@ def test_a_worker_holds_no_credentials(start):
     assert "RAYFLOW_HOME" in run.value("look")
     assert "SQL_ALCHEMY_CONN" not in run.value("look")
     assert "ADMIN_PASSWORD" not in run.value("look")
+
+
+def test_a_traceback_is_logged_once_whatever_the_task_has_done_to_logging(start):
+    run = start("""
+        @task(on_failure_callback=lambda context: {}["in the callback"])
+        def meddle(how):
+            import io, logging.config, sys
+            if how == "silence":
+                logging.config.dictConfig({"version": 1, "root": {"level": "CRITICAL", "handlers": []}})
+                logging.disable()
+                sys.stdout = sys.stderr = io.StringIO()
+                sys.tracebacklimit = 0
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            else:
+                logging.basicConfig(force=True)
+            raise ValueError(f"after {how}")
+        meddle.expand(how=["silence", "basicConfig"])
+    """)
+    assert run.wait() == "failed"
+    for log in (run.log("meddle", map_index=index) for index in (0, 1)):
+        own, callbacks = log.split("A callback failed")
+        assert (own.count("in meddle"), own.count("ValueError: after")) == (1, 1) and "KeyError" in callbacks

@@ -4,7 +4,7 @@ import logging
 import os
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import UTC, datetime
 from types import FrameType
 
@@ -16,18 +16,31 @@ from rayflow.sdk.cache.loads import recording_load
 from rayflow.sdk.dag import DAG
 from rayflow.sdk.exceptions import TaskTerminated
 from rayflow.sdk.execution import run_attempt
-from rayflow.worker.output import storable
+from rayflow.sdk.logs import attempt_log as log
+from rayflow.worker.output import Capture, flush_streams, storable
 from rayflow.worker.process import missing_files
 from rayflow.worker.runtime import WorkerRuntime, check_outcome
 from rayflow.worker.usage import Meter
-
-log = logging.getLogger("rayflow.task")
 
 LONGEST_ERROR = 2000
 
 
 class NotBegun(BaseException):
     """Raised between the file's loading and the task, when the attempt has to move to another process."""
+
+
+class CaptureHandler(logging.Handler):
+    """Writes to the attempt's log, wherever the task has pointed its streams."""
+
+    def __init__(self, capture: Capture) -> None:
+        super().__init__()
+        self._capture = capture
+        self.setFormatter(logging.root.handlers[0].formatter)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        flush_streams()
+        with suppress(OSError):  # A full disk must not change the outcome.
+            self._capture.write(storable(self.format(record)) + "\n")
 
 
 class Attempts:

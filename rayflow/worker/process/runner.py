@@ -26,6 +26,7 @@ from rayflow.model.masking import Masker
 from rayflow.model.states import Cause, TaskState
 from rayflow.model.work import Assignment, Order, Outcome
 from rayflow.sdk import secrets, values
+from rayflow.sdk.logs import attempt_log_to
 from rayflow.sdk.node import Task
 from rayflow.sdk.runtime import use_runtime
 from rayflow.settings import settings
@@ -34,7 +35,7 @@ from rayflow.worker.folders import NodeFolder, TemplateFolder
 from rayflow.worker.journal import Entry, Journal
 from rayflow.worker.output import Capture, flush_streams
 from rayflow.worker.process import libraries, subprocesses, task_code
-from rayflow.worker.process.attempt import Attempts, NotBegun
+from rayflow.worker.process.attempt import Attempts, CaptureHandler, NotBegun
 from rayflow.worker.process.exiting import exit_like_a_script
 from rayflow.worker.process.import_log import ImportLog
 from rayflow.worker.process.library_use import has_used_libraries
@@ -105,7 +106,7 @@ class Runner:
         waiting = select.poll()
         waiting.register(self._line.fileno(), select.POLLIN)
         patience = None if self._spec.mode == "replica" else IDLE_SECONDS * 1000
-        with suppress(EOFError, ConnectionError):
+        with suppress(EOFError, ConnectionError), attempt_log_to(CaptureHandler(self._capture)):
             while is_useful and waiting.poll(patience):
                 done = self._work(decode_work(self._line.recv_bytes()))
                 self._line.send_bytes(msgspec.msgpack.encode(done))
