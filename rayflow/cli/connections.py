@@ -46,6 +46,8 @@ def add(
     url: Url = None,
 ) -> None:
     """Create a Connection. Single fields override what the URI or JSON gives."""
+    from rayflow.sdk.secret_files import to_connection
+
     fields = {
         "conn_type": conn_type,
         "host": conn_host,
@@ -56,7 +58,7 @@ def add(
         "extra": conn_extra,
         "description": conn_description,
     }
-    base = read_whole(conn_id, whole) if whole else ConnectionRecord(conn_id)
+    base = to_connection(conn_id, whole) if whole else ConnectionRecord(conn_id)
     record = replace(base, **{name: value for name, value in fields.items() if value is not None})
     if not record.conn_type:
         raise InvalidError("A connection needs a type. Give --conn-type, --conn-uri or --conn-json.")
@@ -67,15 +69,3 @@ def add(
 def delete(conn_id: str, url: Url = None) -> None:
     """Delete a Connection."""
     client(url).delete("connections", conn_id)
-
-
-def read_whole(conn_id: str, text: str) -> ConnectionRecord:
-    from rayflow.sdk.connections import Connection
-    from rayflow.sdk.exceptions import AirflowException
-
-    if not (text.lstrip().startswith("{") or "://" in text):
-        raise InvalidError("A connection's URI looks like postgres://user:password@host:5432/schema")
-    try:
-        return Connection.from_text(conn_id, text).as_record()
-    except AirflowException as error:
-        raise InvalidError(str(error)) from None

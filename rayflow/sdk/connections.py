@@ -86,7 +86,9 @@ class Connection(LoggingMixin):
 
     @classmethod
     def from_json(cls, value: str, conn_id: str = "") -> Self:
-        return cls(**json.loads(value) | {"conn_id": conn_id})
+        # A password or a login of digits is text. Only the extra has numbers.
+        fields = json.loads(value, parse_int=str, parse_float=str)
+        return cls(**fields | {"conn_id": conn_id, "extra": json.loads(value).get("extra")})
 
     @classmethod
     def from_uri(cls, uri: str, conn_id: str) -> Self:

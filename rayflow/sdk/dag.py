@@ -320,17 +320,19 @@ class DAG(LoggingMixin):
         execution_date: datetime | None = None,
     ) -> Any:
         """Run the DAG once in this process, where a debugger can follow it, and return the finished run."""
+        from rayflow.model.file_formats import FileFormat
         from rayflow.sdk.secret_files import read_connections, read_variables
 
         if logical_date is NOTSET:
             logical_date = execution_date or timezone.utcnow()
+        variables = read_variables(Path(variable_file_path), FileFormat.ENV) if variable_file_path else {}
         with self._code, blocks.afresh(blocks.loading):
             return test_runner(
                 self,
                 logical_date=logical_date and timezone.convert_to_utc(logical_date),
                 conf=run_conf or {},
-                variables=read_variables(Path(variable_file_path)) if variable_file_path else {},
-                connections=read_connections(Path(conn_file_path)) if conn_file_path else {},
+                variables={key: entry.value for key, entry in variables.items()},
+                connections=read_connections(Path(conn_file_path), FileFormat.ENV) if conn_file_path else {},
             )
 
     def register(self, task: Task) -> None:

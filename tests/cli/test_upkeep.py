@@ -85,3 +85,14 @@ def test_clean_removes_old_runs_and_only_the_files_that_nothing_needs(site, rayf
     with site.database.read() as conn:
         for table in (table for table in schema.metadata.tables.values() if "run" in table.c):
             assert not conn.scalar(select(func.count()).where(table.c.run.not_in(select(schema.dag_run.c.id)))), table
+
+
+def test_imports_keep_the_typed_text(rayflow, tmp_path):
+    (file := tmp_path / "typed.yaml").write_text("typed: {conn_type: ftp, login: NO, password: 01234, port: 21}")
+    assert rayflow("connections", "import", "--overwrite", str(file)).exit_code == 0
+    stored = as_json(rayflow("connections", "export", "-", RAYFLOW_URL=""))["typed"]
+    assert (stored["login"], stored["password"], stored["port"]) == ("NO", "01234", 21)
+    file.write_text("typed: {slots: 010, description: 1.10, include_deferred: yes}")
+    assert rayflow("pools", "import", str(file)).exit_code == 0
+    stored = as_json(rayflow("pools", "export", "-"))["typed"]
+    assert (stored["slots"], stored["description"], stored["include_deferred"]) == (10, "1.10", True)
