@@ -67,7 +67,9 @@ class Attempt:
     def end(self, fields):
         now = datetime.now(UTC)
         # A second long, so that each attempt gets a batch of its own.
-        self.outcome = Outcome(self.order.attempt_id, started_at=now - timedelta(seconds=1), ended_at=now, **fields)
+        self.outcome = Outcome(
+            self.order.attempt_id, **{"started_at": now - timedelta(seconds=1), "ended_at": now} | fields
+        )
         if not self.host.reply.done():
             self.host.reply.set_result(msgspec.msgpack.encode(Reply([self.outcome], True)))
 
@@ -86,7 +88,7 @@ class FakeExecutor:
     def __init__(self):
         self.nodes = [Machine("node", {"CPU": 4, "GPU": 2, "memory": 2**34})]
         self.behaviour, self.hosts, self.started, self.demand = {}, {}, [], []
-        self.obeys_stops = True
+        self.obeys_stops, self.of_callbacks = True, succeed()
 
     def machines(self):
         return done(list(self.nodes))
@@ -102,7 +104,7 @@ class FakeExecutor:
             (order,) = assignment.orders
             self.started.append(attempt := Attempt(assignment, order, host))
             host.attempt = attempt
-            planned = succeed() if order.callback else self.behaviour.get(attempt.task_id, succeed())
+            planned = self.of_callbacks if order.callback else self.behaviour.get(attempt.task_id, succeed())
             if (fields := planned(attempt) if callable(planned) else planned) is not HOLD:
                 attempt.end(fields)
         return host.reply

@@ -6,6 +6,7 @@ from alembic import command
 from sqlalchemy import insert, select, text
 
 from rayflow.model.errors import RayflowError
+from rayflow.operations import curves
 from rayflow.store import schema
 from rayflow.store.database import Database, alembic_config
 
@@ -58,4 +59,36 @@ def test_shipped_code_gets_its_author_from_the_audit_log(database_url):
         authors = conn.execute(select(version.author, version.is_submission).order_by(version.number)).all()
         assert authors == [(None, None), (None, None), ("one", True), ("two", True), ("one", False)]
         assert conn.scalar(select(schema.upload.c.owner)) == "two"
+    database.close()
+
+
+def test_stops_gpu_time_and_curves_of_the_first_release_are_understood(database_url):
+    database, now = Database(database_url), datetime.now(UTC)
+    spec = json.dumps({"tasks": [{"task_id": "fit", "owner": "vision"}]})
+    own = {"run": 1, "map_index": -1, "try_number": 1}
+    with database.write() as conn:
+        command.upgrade(alembic_config(conn), "0001")
+        conn.execute(insert(schema.dag).values(dag_id="d", file="f", version_id=1, is_paused=False, is_stale=False))
+        shared = {"id": 1, "dag_id": "d", "snapshot_id": "s"}
+        conn.execute(
+            insert(schema.dag_version).values(**shared, number=1, digest="", spec=spec, header="", created_at=now)
+        )
+        run = {"run_id": "r", "run_type": "manual", "state": "failed", "revision": 0, "conf": "{}", "clear_number": 0}
+        conn.execute(insert(schema.dag_run).values(**shared, **run, version_id=1, run_after=now, queued_at=now))
+        for name, reason in [("fit", None), ("next", "ann marked the run failed."), ("other", "'b' ruled it out.")]:
+            counts = dict.fromkeys(("max_tries", "clears", "reruns"), 0)
+            conn.execute(
+                insert(schema.task_instance).values(**own, **counts, task_id=name, state="skipped", reason=reason)
+            )
+        # The second starts afresh, and the third goes on from it.
+        for number, steps in enumerate([range(5), range(2), range(2, 3)], 1):
+            ended = {"state": "failed", "snapshot_id": "s", "queued_at": now, "start_date": now, "end_date": now}
+            conn.execute(insert(schema.attempt).values(**own, **ended, id=number, task_id="fit", gpus=1))
+            points = [{"attempt": number, "name": "loss", "step": step, "value": number, "at": now} for step in steps]
+            conn.execute(insert(schema.metric), points)
+    database.migrate()
+    with database.read() as conn:
+        assert conn.scalars(select(schema.task_instance.c.task_id).filter_by(was_stopped=True)).all() == ["next"]
+        assert set(conn.execute(select(*schema.attempt.c["owner", "pool"]))) == {("vision", "default_pool")}
+        assert [one.values for one in curves.series(conn, "d", "r", "fit", None)] == [[2, 2, 3]]
     database.close()

@@ -8,10 +8,11 @@ from tests.extras import needs
 
 
 @needs("torch")
-def test_a_two_rank_gloo_all_reduce_gives_the_right_sum(start):
+def test_a_two_rank_gloo_all_reduce_gives_the_right_sum_and_listens_only_on_loopback(start):
     run = start("""
         @task(num_workers=2, num_cpus=1)
         def total():
+            import psutil
             import torch
             import torch.distributed as dist
 
@@ -19,10 +20,11 @@ def test_a_two_rank_gloo_all_reduce_gives_the_right_sum(start):
             value = torch.tensor([10.0 ** dist.get_rank()])
             dist.all_reduce(value)
             print("I am rank", dist.get_rank())
-            return [dist.get_rank(), value.item()]
+            listening = {one.laddr.ip for one in psutil.Process().net_connections() if one.status == "LISTEN"}
+            return [dist.get_rank(), value.item(), sorted(listening)]
         total()
     """)
-    assert (run.wait(), run.value("total")) == ("success", [0, 11])
+    assert (run.wait(), run.value("total")) == ("success", [0, 11, ["127.0.0.1"]])
     assert ["I am rank 1" in run.log("total", rank=rank) for rank in (0, 1)] == [False, True]
 
 

@@ -39,3 +39,21 @@ def test_ray_work_inside_a_task_does_not_deadlock(rayflow, start, library):
     run = start("work()", before=f"{HELPER}\n@task(num_cpus=2)\ndef work():{BODIES[library]}")
     assert run.wait() == "success", run.log("work")
     assert run.value("work") == 12
+
+
+def test_ray_is_never_shown_a_tasks_variables_and_its_ray_work_has_them(rayflow, start):
+    rayflow.require_ray()
+    run = start("""
+        @task(runtime_env={"env_vars": {"COLOUR": "ultramarine", "SHADE": "dark", "OMP_NUM_THREADS": "3"}})
+        def paint():
+            import ray
+            from ray._private import state
+            read = ray.remote(lambda: [os.environ[name] for name in ("COLOUR", "SHADE", "OMP_NUM_THREADS")])
+            found = ray.get(read.options(runtime_env={"env_vars": {"SHADE": "light"}}).remote())
+            head = state.state._connect_and_get_accessor()
+            shown = b"".join([*head.get_actor_table(None, None), *head.get_job_table()])
+            return [found, b"OMP_NUM_THREADS" in shown, b"ultramarine" in shown]
+        paint()
+    """)
+    assert run.wait() == "success", run.log("paint")
+    assert run.value("paint") == [["ultramarine", "light", "3"], True, False]

@@ -5,9 +5,10 @@ import os
 import pkgutil
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-import ray
+import psutil
 
 from rayflow.model.masking import is_sensitive
 
@@ -47,9 +48,11 @@ def setting_variables(variables: dict[str, str], next_hook: Callable[[], None] |
     """A `worker_process_setup_hook`. Ray keeps its pickle apart, and shows only its name."""
 
     def set_task_variables() -> None:
-        # Those that a piece of Ray work sets for itself win.
-        own = ray.get_runtime_context().runtime_env.get("env_vars", {})
-        os.environ.update({name: value for name, value in variables.items() if name not in own})
+        # A variable that is not as its raylet has it was set by the piece of Ray work itself, which wins.
+        of_node: dict[str, str] = {}
+        with suppress(psutil.Error):  # In a container, the raylet is out of sight.
+            of_node = psutil.Process(os.getppid()).environ()
+        os.environ.update({name: value for name, value in variables.items() if os.getenv(name) == of_node.get(name)})
         if next_hook:
             (pkgutil.resolve_name(next_hook) if isinstance(next_hook, str) else next_hook)()
 

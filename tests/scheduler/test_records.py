@@ -1,0 +1,72 @@
+"""Callbacks and GPU time, through lost nodes, downtime and deletion."""
+
+import pytest
+
+from rayflow.model.cluster import Machine
+from rayflow.model.requests import Request
+from rayflow.model.states import Cause, RunState
+from rayflow.operations import removal, reruns, usage
+from tests.scheduler.harness import HOLD, fail, succeed, task
+
+
+@pytest.fixture
+def calling_back(scheduler):
+    """A failed run whose callback is running."""
+    scheduler.behaviour["a"], scheduler.executor.of_callbacks = fail(), HOLD
+    scheduler.deploy("d", task("a"), notifies_on_failure=True)
+    return scheduler.trigger("d")
+
+
+def gpu_hours(scheduler, by="dag"):
+    with scheduler.database.read() as conn:
+        return {total.name: round(total.gpu_hours, 1) for total in usage.gpu_totals(conn, by, None, None)}
+
+
+def test_a_callback_whose_node_is_lost_is_called_again(scheduler, calling_back):
+    scheduler.end("", fail(cause=Cause.NODE_LOST, error="The node was lost."))
+    (again,) = scheduler.held()
+    assert (again.order.callback, again.order.error) == ("dag_failure", "task_failure")
+    scheduler.end("", fail())
+    assert not scheduler.held()
+
+
+def test_marking_its_run_stops_a_callback(scheduler, calling_back):
+    scheduler.do(reruns.mark_run, "d", calling_back.run_id, RunState.FAILED, "ann")
+    assert not scheduler.held() and not scheduler.rows("attempt", end_date=None)
+
+
+def test_deleting_its_run_stops_a_callback(scheduler, calling_back):
+    scheduler.do(removal.delete_run, "d", calling_back.run_id)
+    assert not scheduler.held()
+
+
+def test_gpu_hours_outlast_their_run_and_stay_with_whoever_used_them(scheduler):
+    scheduler.behaviour["a"] = HOLD
+    scheduler.deploy("d", task("a", request=Request(num_gpus=2), owner="vision"), task("b"))
+    run = scheduler.trigger("d")
+    started = scheduler.rows("attempt", task_id="a")[0].start_date
+    scheduler.advance(hours=3)
+    (attempt,) = scheduler.held()
+    attempt.end(succeed(started_at=started))
+    scheduler.settle()
+    scheduler.deploy("d", task("a", owner="speech"), task("b"))
+    scheduler.clear(run, "b")
+    assert gpu_hours(scheduler, "owner") == {"vision": 6}
+    scheduler.do(removal.delete_dag, "d")
+    assert (gpu_hours(scheduler), gpu_hours(scheduler, "owner")) == ({"d": 6}, {"vision": 6})
+
+
+def test_downtime_is_not_charged_as_gpu_hours(scheduler):
+    scheduler.behaviour["a"] = HOLD
+    scheduler.deploy("d", task("a", request=Request(num_gpus=1)))
+    scheduler.trigger("d")
+    scheduler.leader._next_renewal = 0
+    scheduler.advance(hours=1)
+    scheduler.held()[0].host.is_alive = False
+    scheduler.executor.hosts.clear()
+    scheduler.clock.shift(48 * 3600)
+    assert gpu_hours(scheduler) == {"d": 1}
+    scheduler.executor.nodes = [Machine("after the restart", {"CPU": 4, "GPU": 2})]
+    scheduler.restart()
+    scheduler.settle()
+    assert (scheduler.rows("attempt")[0].cause, gpu_hours(scheduler)) == ("node_lost", {"d": 1})

@@ -1,0 +1,42 @@
+"""Workers that cannot start, and callbacks that do not end."""
+
+import socket
+
+import pytest
+
+from tests.deployment import eventually, is_alive
+
+
+def test_a_task_whose_python_cannot_start_fails_and_says_where_and_why(start):
+    run = start("task(lambda: 1, task_id='a', runtime_env={'env_vars': {'PYTHONHOME': '/nowhere'}})()")
+    assert run.wait() == "failed"
+    error = run.instance("a")["error"]
+    assert f"could not be started on {socket.gethostname()}" in error and "encodings" in error
+
+
+@pytest.mark.slow
+def test_a_task_fails_when_ray_can_start_no_process_in_its_runtime_env(rayflow, start):
+    rayflow.require_ray()
+    run = start("task(lambda: 1, task_id='a', num_cpus=1, runtime_env={'py_executable': '/bin/false'})()")
+    eventually(lambda: "Its worker is starting on" in str(run.get("/taskInstances/a/dependencies")))
+    assert run.wait() == "failed"
+    assert "under its runtime_env's py_executable" in run.instance("a")["reason"]
+
+
+@pytest.mark.slow
+def test_hung_callbacks_run_out_of_time(start, tmp_path):
+    run = start(
+        "task(lambda: 1 / 0, task_id='a', on_failure_callback=[lambda _: time.sleep(600), page])()",
+        "on_failure_callback=hold_the_interpreter",
+        """
+        def page(context):
+            (SCRATCH / "paged").touch()
+        def hold_the_interpreter(context):
+            (SCRATCH / f"pid-{os.getpid()}").touch()
+            sum(range(10**14))
+        """,
+    )
+    assert run.wait() == "failed"
+    assert (tmp_path / "paged").exists() and "callback_timeout" in run.log("a")
+    pid = int(eventually(lambda: next(tmp_path.glob("pid-*"), None)).name.removeprefix("pid-"))
+    eventually(lambda: not is_alive(pid))
