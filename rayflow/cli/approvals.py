@@ -22,7 +22,7 @@ def list_questions(
     url: Url = None,
 ) -> None:
     """List the questions that wait for an answer, oldest first."""
-    columns = (*ASKER, "subject", "options", *["chosen_options"] * everything)
+    columns = ("question_id", *ASKER, "subject", "options", *["chosen_options"] * everything)
     show(client(url).questions(dag_id, only_open=not everything), output, columns, if_empty="No questions.")
 
 
@@ -42,6 +42,7 @@ def show_question(
         show([question], output, ())
         return
     facts = {
+        "Question": question.question_id,
         "Choose any of" if question.multiple else "Choose one of": question.options,
         "Defaults": question.defaults,
         **{f"Param {name}": json.dumps(param, ensure_ascii=False) for name, param in question.params.items()},
@@ -60,14 +61,17 @@ def answer(
     run: RunName,
     options: Annotated[list[str], Argument(metavar="OPTION...", help="Such as Approve.")],
     params: Annotated[str | None, Option(metavar="JSON", help="The form's fields, as a JSON object.")] = None,
+    question: Annotated[str | None, Option(metavar="ID", help="Refuse if the task has asked another since.")] = None,
     map_index: MapIndex = None,
     output: Output = Format.TABLE,
     url: Url = None,
 ) -> None:
     """Answer a question. That cannot be undone."""
     values, api = read_conf(params, "--params"), client(url)
-    question = api.question(dag_id, find_run(api, dag_id, run).dag_run_id, task_id, _index(map_index))
-    show([api.answer(question, options, values)], output, ("chosen_options", "responded_by.name", "responded_at"))
+    # Not fetched first, which the server would take for the person's having read it.
+    names = (dag_id, find_run(api, dag_id, run).dag_run_id, task_id, _index(map_index))
+    given = api.answer_task(names, options, values, question)
+    show([given], output, ("chosen_options", "responded_by.name", "responded_at"))
 
 
 def _index(map_index: int | None) -> int:

@@ -221,11 +221,23 @@ class Client:
         return self.request(rest.Question, "GET", path)
 
     def answer(self, question: rest.Question, options: Sequence[str], params: Mapping[str, Any]) -> rest.Answer:
+        """Raises `ConflictError` if the task has asked another since."""
         asker = question.task_instance
-        path = run_path(
-            asker.dag_id, asker.dag_run_id, "taskInstances", asker.task_id, str(asker.map_index), "hitlDetails"
-        )
-        return self.request(rest.Answer, "PATCH", path, {"chosen_options": list(options), "params_input": params})
+        names = (asker.dag_id, asker.dag_run_id, asker.task_id, asker.map_index)
+        return self.answer_task(names, options, params, question.question_id)
+
+    def answer_task(
+        self,
+        names: tuple[str, str, str, int],
+        options: Sequence[str],
+        params: Mapping[str, Any],
+        question_id: str | None,
+    ) -> rest.Answer:
+        """`names` are the DAG id, run id, task id and map index."""
+        dag_id, run_id, task_id, map_index = names
+        path = run_path(dag_id, run_id, "taskInstances", task_id, str(map_index), "hitlDetails")
+        body = {"chosen_options": list(options), "params_input": params, "question_id": question_id}
+        return self.request(rest.Answer, "PATCH", path, body)
 
     def usage(self, by: str = "dag", start: datetime | None = None, end: datetime | None = None) -> list[GpuTotal]:
         query = _given(by=by, start_date=start, end_date=end)

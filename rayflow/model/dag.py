@@ -77,6 +77,8 @@ class TaskSpec(Spec, frozen=True):
     inlets: tuple[AssetLike, ...] = ()
     outlets: tuple[AssetLike, ...] = ()
     marker: Marker | None = None
+    # Who alone may answer an approval. Those that a task names only as it runs are in its question.
+    assigned_users: tuple[str, ...] = ()
     retries: int = 0
     retry_delay: float = 300
     # What the delay is multiplied by after each try; 0 keeps it constant.

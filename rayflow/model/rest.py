@@ -222,6 +222,8 @@ class Person:
 
 @dataclass(kw_only=True)
 class Question:
+    # Rayflow's addition, by which an answer says what it is for. As text, since JavaScript would round it.
+    question_id: str
     subject: str
     body: str | None
     options: list[str]

@@ -13,12 +13,12 @@ from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.sightings import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
 from rayflow.model.states import RunState, RunType
 from rayflow.model.work import ConnectionRecord, InstanceSummary, Metric, RunRequest, RunSummary
-from rayflow.operations import reruns, run_environments, runs
+from rayflow.operations import approvals, reruns, run_environments, runs
 from rayflow.operations.lookups import find_run, missing
 from rayflow.operations.names import check_name
 from rayflow.operations.scopes import Scope
 from rayflow.operations.vault import Vault
-from rayflow.store import catalog, instance_history, kept_state, metrics, run_history, sightings, versions, waits, xcoms
+from rayflow.store import catalog, instance_history, kept_state, metrics, run_history, sightings, versions, xcoms
 from rayflow.store.database import Database
 from rayflow.store.paging import Record
 
@@ -138,7 +138,7 @@ class TaskRequests:
 
     def close_question(self) -> str | None:
         with self.database.write() as conn:
-            return waits.close_question(conn, self.attempt_id, datetime.now(UTC))
+            return approvals.close_question(conn, self.vault, self.attempt_id)
 
     def find_asset(self, ref: AssetRef) -> AssetSpec | None:
         with self.database.read() as conn:

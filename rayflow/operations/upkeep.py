@@ -7,6 +7,7 @@ from cryptography.fernet import Fernet
 
 from rayflow.executors.daemons import API_SERVERS, is_held
 from rayflow.model.errors import ConflictError, InvalidError
+from rayflow.operations import approvals
 from rayflow.operations.liveness import is_dead
 from rayflow.operations.vault import KEY_FILE, Vault
 from rayflow.settings import Settings
@@ -33,8 +34,12 @@ def rotate_fernet_key(settings: Settings) -> int:
         # Both are kept until the commit, so that no crash leaves a secret unreadable.
         _write_keys(settings, f"{Fernet.generate_key().decode()},{file.read_text().strip()}")
     vault = Vault(database, settings)
+
+    def reencrypt(text: str) -> str:
+        return vault.encrypt(vault.decrypt(text))
+
     with database.write() as conn:
-        count = secrets.rewrite_encrypted(conn, lambda text: vault.encrypt(vault.decrypt(text)))
+        count = secrets.rewrite_encrypted(conn, reencrypt) + approvals.rewrite_sealed(conn, reencrypt)
     if is_own:
         _write_keys(settings, file.read_text().partition(",")[0])
     return count

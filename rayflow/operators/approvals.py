@@ -7,14 +7,18 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from rayflow.model.dag import UNMAPPED
+from rayflow.model.errors import InvalidError
+from rayflow.model.masking import MASK
+from rayflow.model.params import check_param
+from rayflow.model.questions import is_secret_field
 from rayflow.operators.branch import BranchMixIn, SkipMixin
 from rayflow.sdk.context import Context, get_current_context
 from rayflow.sdk.exceptions import AirflowException, AirflowFailException, TaskAwaitingInput
 from rayflow.sdk.notifying import run_callbacks
 from rayflow.sdk.operator import BaseOperator
 from rayflow.sdk.options import Callbacks, as_list, converted, duration
-from rayflow.sdk.params import ParamsDict
-from rayflow.sdk.suspension import AGAIN
+from rayflow.sdk.params import Param, ParamsDict
+from rayflow.sdk.suspension import AGAIN, mask_field, with_secrets
 from rayflow.sdk.task_instance import TaskInstance
 from rayflow.settings import settings
 
@@ -44,11 +48,7 @@ def _question(
         raise ValueError(f"The default {strays[0]!r} is not one of the options")
     if len(defaults) > 1 and not multiple:
         raise ValueError("There can be several defaults only with multiple=True")
-    fields = {
-        name: {"value": params[name], "description": param.description, "schema": param.schema}
-        for name, param in params.declared.items()
-    }
-    named = [{"id": user, "name": user} if isinstance(user, str) else user for user in as_list(users)]
+    fields = {name: _field(name, param) for name, param in params.declared.items()}
     question = {
         "subject": str(subject),
         "body": body and str(body),
@@ -56,15 +56,45 @@ def _question(
         "defaults": defaults or None,
         "multiple": bool(multiple),
         "params": fields,
-        "assigned_users": [{"id": str(user["id"]), "name": str(user["name"])} for user in named],
+        "assigned_users": _people(users),
     }
-    return json.loads(json.dumps(question, default=str), parse_constant=str)  # type: ignore[no-any-return]
+    return _as_json(question)  # type: ignore[no-any-return]
 
 
-def _result(event: Answer, params: ParamsDict) -> Answer:
+def _people(users: Users) -> list[dict[str, str]]:
+    named = [{"id": user, "name": user} if isinstance(user, str) else user for user in as_list(users)]
+    return [{"id": str(user["id"]), "name": str(user["name"])} for user in named]
+
+
+def _field(name: str, param: Param) -> dict[str, Any]:
+    is_required = not param.has_value
+    try:
+        # Airflow files also make a field required by giving it a default that fails its schema.
+        check_param(name, param.schema, None if is_required else _as_json(param.value))
+    except InvalidError:
+        is_required = True
+    value = None if is_required else param.value
+    field = {"value": value, "description": param.description, "schema": param.schema, "required": is_required}
+    return field | {"value": MASK} if value and is_secret_field(name, field) else field
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=str), parse_constant=str)
+
+
+def _mask_defaults(form: ParamsDict) -> None:
+    for name, param in form.declared.items():
+        if is_secret_field(name, _field(name, param)):
+            mask_field(form[name])
+
+
+def _result(event: Answer, form: ParamsDict) -> Answer:
     if "error" in event:
-        raise HITLTimeoutError(f"{event['error']}, and the question has no defaults")
-    return event | {"params_input": params.dump() | (event.get("params_input") or {})}
+        required = [name for name, param in form.declared.items() if _field(name, param)["required"]]
+        lack = f"its param {required[0]!r} has no default" if required else "the question has no defaults"
+        raise HITLTimeoutError(f"{event['error']}, and {lack}")
+    _mask_defaults(form)
+    return event | {"params_input": form.dump() | (event.get("params_input") or {})}
 
 
 class HITLOperator(BaseOperator):
@@ -100,6 +130,10 @@ class HITLOperator(BaseOperator):
         if isinstance(options, list | tuple) or "options" not in self.template_fields:
             self._question()
 
+    @classmethod
+    def _answerers(cls, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+        return tuple(sorted(person["id"] for person in _people(arguments.get("assigned_users"))))
+
     def _question(self) -> dict[str, Any]:
         return _question(
             self.subject, self.options, self.body, self.defaults, self.multiple, self.form, self.assigned_users
@@ -107,6 +141,7 @@ class HITLOperator(BaseOperator):
 
     def execute(self, context: Context) -> Any:
         question = self._question()
+        _mask_defaults(self.form)
         run_callbacks(self.notifiers, context)
         raise TaskAwaitingInput(question=question, method_name="execute_complete", timeout=self.response_timeout)
 
@@ -128,7 +163,9 @@ class HITLOperator(BaseOperator):
         ti = task_instance
         page = f"{(base_url or settings().api_url).rstrip('/')}/dags/{ti.dag_id}/runs/{quote(ti.run_id, safe='')}"
         page += f"/tasks/{ti.task_id}" + f"/mapped/{ti.map_index}" * (ti.map_index != UNMAPPED)
-        query = urlencode(({"_options": as_list(options)} if options else {}) | dict(params_input or {}), doseq=True)
+        fields = self._question()["params"]
+        filled = {k: v for k, v in (params_input or {}).items() if not is_secret_field(k, fields.get(k, {}))}
+        query = urlencode(({"_options": as_list(options)} if options else {}) | filled, doseq=True)
         return f"{page}/required_actions" + f"?{query}" * bool(query)
 
     @staticmethod
@@ -198,8 +235,9 @@ def request_input(
     """Ask from inside a task's function. Once there is an answer, the function runs again and this call returns it."""
     context, form, key = get_current_context(), ParamsDict(params), key or subject
     if key in context.ti.answers:
-        return _result(context.ti.answers[key], form)
+        return _result(with_secrets(context, context.ti.answers[key]), form)
     question = _question(subject, options, body, defaults, multiple, form, assigned_users)
+    _mask_defaults(form)
     run_callbacks(notifiers, context)
     kwargs = {"answers": dict(context.ti.answers), "key": key}
     raise TaskAwaitingInput(question=question, method_name=AGAIN, kwargs=kwargs, timeout=timeout)

@@ -99,7 +99,8 @@ def _run_task(context: Context, order: Order) -> Outcome:
     updates = context["outlet_events"].updates() if task.outlets else ()
     if task.map_index_template:
         _report_label(context)
-    if context.task_cache and not was_cached:
+    # What a person has answered holds for this run alone.
+    if context.task_cache and not (was_cached or (order.resumption and order.resumption.is_question)):
         context.task_cache.keep(produced)
     if task.on_success_callback and not order.rank:
         ti.state, ti.end_date = TaskState.SUCCESS, datetime.now(UTC)

@@ -251,6 +251,9 @@ class Task(TaskOptions, Linkable):
     def _pokes(self) -> bool:
         raise NotImplementedError
 
+    def _assigned_users(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
     def _marker(self) -> Marker | None:
         return None
 

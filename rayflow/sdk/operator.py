@@ -181,6 +181,14 @@ class BaseOperator(Task, Templater, LoggingMixin):
         """Whether, with these arguments, it mostly waits for what other tasks may have to do."""
         return False
 
+    @classmethod
+    def _answerers(cls, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+        """The only users who may answer what it asks, with these arguments."""
+        return ()
+
+    def _assigned_users(self) -> tuple[str, ...]:
+        return self._answerers(vars(self))
+
     def _rendering_task(self, context: Mapping[str, Any]) -> Task:
         return self
 
@@ -277,6 +285,9 @@ class MappedOperator(Task):
     def _pokes(self) -> bool:
         return self.operator_class._sleeps_in_worker(self._default_args | self.partial_kwargs)
 
+    def _assigned_users(self) -> tuple[str, ...]:
+        return self.operator_class._answerers(self._default_args | self.partial_kwargs)
+
     def _own_code(self) -> tuple[Any, ...]:
         return self.operator_class, self.partial_kwargs.get("python_callable")
 
@@ -296,6 +307,8 @@ class MappedOperator(Task):
         # What the author set on the mapped task, also after making it, holds for each instance.
         not_shared = {"operator_class", "partial_kwargs", "template_fields", "_default_args", "_expansion", *mapped}
         not_shared |= self.operator_class._own_arguments - {"task_id"}
+        if "params" in not_shared - mapped.keys():
+            not_shared.add("_own_params")  # It decides what they mean: an approval's are the fields of its form.
         vars(operator).update({name: value for name, value in vars(self).items() if name not in not_shared})
         if "params" in mapped:
             operator.params.update(mapped["params"])

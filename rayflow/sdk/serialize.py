@@ -185,6 +185,7 @@ def _task(task: Task, schedule: Schedule, setups: tuple[str, ...]) -> TaskSpec:
         inlets=specs_of(task.inlets) if task.inlets else (),
         outlets=specs_of(task.outlets) if task.outlets else (),
         marker=task._marker(),
+        assigned_users=task._assigned_users(),
         retries=task.retries,
         retry_delay=task.retry_delay.total_seconds(),
         retry_backoff=task.retry_exponential_backoff,

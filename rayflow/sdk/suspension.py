@@ -4,6 +4,7 @@ import json
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from rayflow.model.questions import SEALED_IN, UNSEALED
 from rayflow.model.states import TaskState
 from rayflow.model.waiting import Deferral, Fired, Resumption
 from rayflow.model.work import Order, Outcome
@@ -19,6 +20,7 @@ from rayflow.sdk.exceptions import (
 from rayflow.sdk.logs import attempt_log as log
 from rayflow.sdk.operator import EXECUTION_TIMEOUT, FAIL, TRIGGER_TIMEOUT, BaseOperator
 from rayflow.sdk.options import duration
+from rayflow.sdk.secrets import mask_secret
 from rayflow.sdk.sensors import BaseSensorOperator
 from rayflow.sdk.triggers import pack_trigger, sized, trigger_class
 from rayflow.sdk.values import decode, encode
@@ -93,6 +95,7 @@ def resume(task: BaseOperator, context: Context, order: Order) -> Any:
     if resumption.method == AGAIN:
         context.ti.answers = kwargs["answers"] | {kwargs["key"]: event}
         return task.execute(context)
+    event = with_secrets(context, event) if resumption.is_question else event
     return task.resume_execution(resumption.method, kwargs | {"event": event}, context)
 
 
@@ -100,7 +103,24 @@ def _answer(context: Context, fired: Fired) -> dict[str, Any]:
     if (text := fired.event or context.dag_run.runtime.close_question()) is None:
         return dict(NO_ANSWER)
     answer: dict[str, Any] = json.loads(text)
+    answer.pop(UNSEALED, None)
     return answer | {"responded_at": timezone.parse(answer["responded_at"])}
+
+
+def with_secrets(context: Context, answer: dict[str, Any]) -> dict[str, Any]:
+    """Its sensitive fields are fetched only now, since what travels with an order is stored in the clear."""
+    if SEALED_IN not in answer:
+        return answer
+    whole, told = dict(answer), json.loads(context.dag_run.runtime.close_question() or "{}")
+    secrets = told[UNSEALED][str(whole.pop(SEALED_IN))]
+    for secret in secrets.values():
+        mask_field(secret)
+    return whole | {"params_input": answer["params_input"] | secrets}
+
+
+def mask_field(value: Any) -> None:
+    """Whatever its type: a PIN may be a number."""
+    mask_secret(str(value) if isinstance(value, int | float) else value, "password")
 
 
 def _end_as_told(context: Context, state: TaskState, xcoms: dict[str, Any]) -> None:

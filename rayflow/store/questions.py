@@ -1,5 +1,6 @@
 """What tasks have asked of people, and the answers."""
 
+from collections.abc import Collection, Sequence
 from datetime import datetime
 
 from sqlalchemy import Connection, and_, select, update
@@ -13,10 +14,9 @@ _INSTANCE_KEY = ("run", "task_id", "map_index")
 
 _QUESTIONS = select(question).join(dag_run, dag_run.c.id == asked.run)
 _QUESTIONS = _QUESTIONS.join(task_instance, and_(*(instance[name] == asked[name] for name in _INSTANCE_KEY)))
-_later = question.alias()
-_IS_LATEST = ~(
-    select(_later.c.id).where(*(_later.c[name] == asked[name] for name in _INSTANCE_KEY), _later.c.id > asked.id)
-).exists()
+_other = question.alias()
+_SAME_INSTANCE = select(_other.c.id).where(*(_other.c[name] == asked[name] for name in _INSTANCE_KEY))
+_IS_LATEST = ~_SAME_INSTANCE.where(_other.c.id > asked.id).exists()
 _FIELDS: Fields = {
     "ti_id": asked.id,
     "created_at": asked.asked_at,
@@ -44,7 +44,30 @@ def latest_of(conn: Connection, row: Record, try_number: int | None = None, *, l
     return conn.execute(query.with_for_update(of=question) if lock else query).first()
 
 
-def record_answer(conn: Connection, question_id: int, answer: str, user: str, now: datetime) -> None:
-    conn.execute(
-        update(question).where(asked.id == question_id).values(answer=answer, answered_by=user, answered_at=now)
-    )
+def predecessor_of(conn: Connection, row: Record) -> Record | None:
+    """What the same task instance asked before this question, in any try."""
+    query = select(question).where(*(asked[name] == getattr(row, name) for name in _INSTANCE_KEY), asked.id < row.id)
+    return conn.execute(query.order_by(asked.id.desc()).limit(1)).first()
+
+
+def with_predecessors(conn: Connection, ids: Collection[int], *, lock: bool = False) -> Sequence[Record]:
+    query = select(question).where(asked.id.in_(ids), _SAME_INSTANCE.where(_other.c.id < asked.id).exists())
+    return conn.execute(query.order_by(asked.id).with_for_update(of=question) if lock else query).all()
+
+
+def of_attempt(conn: Connection, attempt_id: int) -> Sequence[Record]:
+    """All that its task instance has asked, oldest first. They are locked."""
+    query = select(question).where(attempt.c.id == attempt_id, *(asked[n] == attempt.c[n] for n in _INSTANCE_KEY))
+    return conn.execute(query.order_by(asked.id).with_for_update(of=question)).all()
+
+
+def with_answer_containing(conn: Connection, text: str) -> Sequence[Record]:
+    return conn.execute(select(question).where(asked.answer.contains(text)).with_for_update()).all()
+
+
+def record_answer(conn: Connection, question_id: int, answer: str, user: str | None, now: datetime) -> None:
+    change(conn, question_id, answer=answer, answered_by=user, answered_at=now)
+
+
+def change(conn: Connection, question_id: int, **columns: object) -> None:
+    conn.execute(update(question).where(asked.id == question_id).values(columns))

@@ -1,7 +1,6 @@
 """Ending the waits of suspended tasks."""
 
 from collections.abc import Collection, Iterator, Mapping
-from datetime import datetime
 
 import msgspec
 from sqlalchemy import Connection, bindparam, select, update
@@ -10,7 +9,7 @@ from rayflow.model.waiting import Fired
 from rayflow.store import signals
 from rayflow.store.dialects import chunks
 from rayflow.store.paging import Record
-from rayflow.store.schema import attempt, question, trigger, wait_log
+from rayflow.store.schema import trigger, wait_log
 
 
 def fire(conn: Connection, endings: Mapping[int, Fired], triggerer: int | None = None) -> None:
@@ -38,22 +37,3 @@ def fired(conn: Connection, ids: Collection[int]) -> Iterator[tuple[Record, Fire
 
 def log_of(conn: Connection, wait_id: int) -> str:
     return "".join(conn.scalars(select(wait_log.c.text).where(wait_log.c.wait == wait_id).order_by(wait_log.c.id)))
-
-
-def close_question(conn: Connection, attempt_id: int, now: datetime) -> str | None:
-    """The answer to the last question of an attempt's task, whose time has run out: a person's, or its defaults."""
-    same_task = [question.c[name] == attempt.c[name] for name in ("run", "task_id", "map_index")]
-    latest = select(question).where(attempt.c.id == attempt_id, *same_task).order_by(question.c.id.desc()).limit(1)
-    asked = conn.execute(latest.with_for_update(of=question)).one()
-    details = msgspec.json.decode(asked.details)
-    if asked.answer or not details["defaults"]:
-        return asked.answer  # type: ignore[no-any-return]
-    answer = {
-        "chosen_options": details["defaults"],
-        "params_input": {name: param["value"] for name, param in details["params"].items()},
-        "responded_by_user": None,
-        "responded_at": now,
-    }
-    text = msgspec.json.encode(answer).decode()
-    conn.execute(update(question).where(question.c.id == asked.id).values(answer=text, answered_at=now))
-    return text

@@ -214,3 +214,11 @@ def test_state_outlasts_a_try_and_is_each_instances_own(bundle):
     """)
     assert set(states(run).values()) == {"success"}
     assert value(run, "submit") == [["a", "gone"], ["b", "gone"]]
+
+
+def test_the_stored_dag_knows_who_may_answer(bundle):
+    tasks = bundle.tasks("""
+        ApprovalOperator(task_id="one", subject="?", assigned_users=[{"id": "ann", "name": "Ann"}, "bo"])
+        ApprovalOperator.partial(task_id="many", assigned_users="ann").expand(subject=["a", "b"])
+    """)
+    assert [task.assigned_users for task in tasks.values()] == [("ann", "bo"), ("ann",)]

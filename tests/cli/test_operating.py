@@ -110,6 +110,7 @@ def test_a_question_is_shown_and_answered(rayflow, site, dag_id):
     names = (dag_id, "load", run.run_id)
     assert "Ship [2J it?" in rayflow("approvals", "list").stdout
     assert "Choose one of: Approve, Reject" in rayflow("approvals", "show", *names).stdout
+    assert "is for question 0" in rayflow("approvals", "answer", *names, "Approve", "--question", "0").stderr
     assert [rayflow("approvals", "answer", *names, word).exit_code for word in ("Yes", "Approve", "Reject")] == [
         1,
         0,

@@ -118,3 +118,25 @@ def test_only_an_assigned_user_can_answer_and_only_while_the_task_waits(site):
     add_try(site, run, "write", "failed")
     assert site.http.patch(path, json=answer).status_code == 409
     assert not site.get(path)["response_received"]
+
+
+def test_an_answer_to_an_earlier_question_is_refused(site):
+    run, staging, path = asked(site, subject="staging?")
+    assert site.get(path)["question_id"] == str(staging)
+    production = add_wait(site, run, "write", question=QUESTION | {"subject": "production?"}, number=2)
+    yes = {"chosen_options": ["Yes"]}
+    for late in (yes | {"question_id": str(staging)}, yes):
+        reply = site.http.patch(path, json=late)
+        assert (reply.status_code, "production?" in reply.text) == (409, True)
+    assert site.get(path)["question_id"] == str(production)
+    assert site.http.patch(path, json=yes | {"question_id": str(staging)}).status_code == 409
+    site.call("PATCH", path, yes)
+    add_wait(site, run, "write", question=QUESTION | {"subject": "production?"}, number=3)
+    site.call("PATCH", path, yes)
+
+
+def test_a_question_from_the_first_release_needs_its_required_field_and_masks_its_default(site):
+    _, _, path = asked(site, params={"why": {"value": "NOTSET", "schema": {}}, "password": {"value": "hunter2"}})
+    assert [one["value"] for one in site.get(path)["params"].values()] == [None, "***"]
+    reply = site.http.patch(path, json={"chosen_options": ["Yes"]})
+    assert (reply.status_code, "'why' has no default" in reply.text) == (400, True)

@@ -52,6 +52,10 @@ with DAG("form", is_paused_upon_creation=False, params={
 with DAG("late", is_paused_upon_creation=False, dagrun_timeout=timedelta(seconds=0.5)):
     ApprovalOperator(task_id="never", subject="Unanswered")
 
+with DAG("ask_twice", is_paused_upon_creation=False):
+    form = {"code": Param(type="string", format="password"), "api_token": "kept"}
+    ApprovalOperator.partial(task_id="approve", params=form).expand(subject=["One", "Two"])
+
 with DAG("hollow"):
     pass
 

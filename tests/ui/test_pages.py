@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 from rayflow.server.ui.mounting import ROUTERS
 from tests.browser import log_in
-from tests.deployment import PASSWORD
+from tests.deployment import PASSWORD, eventually
 
 MARKUP = "<img src=x class=injected>"
 
@@ -77,6 +77,26 @@ def test_question_is_answered(rayflow, page):
     press(page, "Approve")
     expect(page.locator(".empty")).to_be_visible()
     assert (run.wait(), run.value("approve")["params_input"]) == ("success", {"comment": "fine"})
+
+
+def test_a_double_click_answers_one_question(rayflow, page):
+    run = rayflow.trigger("ask_twice")
+    eventually(lambda: run.get("/hitlDetails")["total_entries"] == 2)
+    page.goto("/approvals")
+    cards, sent = page.locator("form.question"), []
+    page.on("request", lambda request: request.method == "PATCH" and sent.append(request.post_data_json))
+    for card in cards.all():
+        card.locator("input[type=password]").first.fill("typed")
+    place = cards.first.get_by_role("button", name="Approve").bounding_box()
+    page.mouse.click(place["x"] + 5, place["y"] + 5)
+    page.wait_for_function("() => document.querySelectorAll('form.question').length == 1")
+    page.mouse.click(place["x"] + 5, place["y"] + 5)
+    press(page, "Reject")
+    run.wait()
+    assert [(body["chosen_options"], body["params_input"]) for body in sent] == [
+        ([option], {"code": "typed"}) for option in ("Approve", "Reject")
+    ]
+    assert len({body["question_id"] for body in sent}) == 2
 
 
 def test_variable_is_added_and_edited(rayflow, page):

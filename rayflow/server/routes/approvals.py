@@ -10,9 +10,10 @@ from rayflow.operations import approvals
 from rayflow.operations.lookups import find_instance
 from rayflow.operations.specs import SpecReader
 from rayflow.server import replies
-from rayflow.server.inputs import Body, MapIndex, Moment, Number, Pattern, Words
+from rayflow.server.inputs import Body, MapIndex, Moment, Number, Pattern, Text, Words
+from rayflow.server.rights import note
 from rayflow.server.routes.instances import StateListing, check_path, get_task_instance_try_details
-from rayflow.server.services import Context
+from rayflow.server.services import Context, Services
 from rayflow.store import instance_history, questions
 from rayflow.store.paging import Condition
 
@@ -42,6 +43,7 @@ class QuestionListing(StateListing):
 class AnswerBody(Body):
     chosen_options: list[str]
     params_input: dict[str, Any] = {}
+    question_id: Text | None = None
 
 
 @dataclass
@@ -52,8 +54,14 @@ class Questions:
 
 @router.get("/hitlDetails")
 def get_hitl_details(
-    services: Context, dag_id: str, dag_run_id: str, query: Annotated[QuestionListing, Query()]
+    services: Context, http: Request, dag_id: str, dag_run_id: str, query: Annotated[QuestionListing, Query()]
 ) -> Questions:
+    found = list_questions(services, dag_id, dag_run_id, query)
+    approvals.note_reader(services.database, found.hitl_details, http.user)
+    return found
+
+
+def list_questions(services: Services, dag_id: str, dag_run_id: str, query: QuestionListing) -> Questions:
     searches = (("subject", query.subject_search), ("body", query.body_search))
     conditions = [*query.states(), *(Condition(field, "pattern", text) for field, text in searches if text)]
     with services.database.read() as conn:
@@ -70,8 +78,14 @@ def get_hitl_details(
 
 @router.get(QUESTION)
 def get_hitl_detail(
-    services: Context, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex
+    services: Context, http: Request, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex
 ) -> rest.Question:
+    found = latest_question(services, dag_id, dag_run_id, task_id, map_index)
+    approvals.note_reader(services.database, [found], http.user)
+    return found
+
+
+def latest_question(services: Services, dag_id: str, dag_run_id: str, task_id: str, map_index: int) -> rest.Question:
     with services.database.read() as conn:
         instance = find_instance(conn, dag_id, dag_run_id, task_id, map_index)
         return approvals.describe(approvals.find_question(conn, instance), replies.instance(instance, SpecReader(conn)))
@@ -79,18 +93,31 @@ def get_hitl_detail(
 
 @router.get(QUESTION + "/tries/{try_number}")
 def get_hitl_detail_try_detail(
-    services: Context, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex, try_number: Number
+    services: Context,
+    http: Request,
+    dag_id: str,
+    dag_run_id: str,
+    task_id: str,
+    map_index: MapIndex,
+    try_number: Number,
 ) -> rest.Question:
     that_try = get_task_instance_try_details(services, dag_id, dag_run_id, task_id, try_number, map_index)
     with services.database.read() as conn:
         instance = find_instance(conn, dag_id, dag_run_id, task_id, map_index)
-        return approvals.describe(approvals.find_question(conn, instance, try_number), that_try)
+        found = approvals.describe(approvals.find_question(conn, instance, try_number), that_try)
+    approvals.note_reader(services.database, [found], http.user)
+    return found
 
 
 @router.patch(QUESTION)
 def update_hitl_detail(
     services: Context, http: Request, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex, body: AnswerBody
 ) -> rest.Answer:
+    """An answer to any but the open question is a conflict. Without `question_id`, so is one that may be."""
+    names = (dag_id, dag_run_id, task_id, map_index)
+    reply = approvals.Reply(http.user, body.chosen_options, body.params_input, body.question_id)
     with services.database.write() as conn:
-        names = (dag_id, dag_run_id, task_id, map_index)
-        return approvals.answer(conn, names, body.chosen_options, body.params_input, http.user)
+        answer = approvals.answer(conn, services.vault, names, reply)
+        # In place of the body's, whose secrets the audit log could tell only by their names.
+        note(http, params_input=answer.params_input)
+    return answer

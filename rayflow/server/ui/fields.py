@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 _KINDS = {bool: "boolean", int: "number", float: "number", str: "string"}
@@ -12,7 +12,7 @@ _KINDS = {bool: "boolean", int: "number", float: "number", str: "string"}
 class Field:
     name: str
     label: str
-    # One of choice, choices, boolean, integer, number, string, text, date and json.
+    # One of choice, choices, boolean, integer, number, string, text, date, json and secret.
     kind: str
     # As the control shows it. For a choice, as JSON.
     text: str
@@ -24,6 +24,17 @@ class Field:
     given: str | None = None
     # The JSON of each, its name, and whether it is chosen.
     options: list[tuple[str, str, bool]] = field(default_factory=list)
+
+    @property
+    def is_text(self) -> bool:
+        declared = self.schema.get("type", "string")
+        return "string" in ([declared] if isinstance(declared, str) else declared)
+
+
+def secret_field(name: str, schema: Mapping[str, Any], description: str | None, *, is_required: bool) -> Field:
+    """It shows no value, and is left out of the answer while it is empty."""
+    shown = field_for(name, schema, description, None, has_value=False)
+    return replace(shown, kind="secret", is_nullable=False, is_required=is_required)
 
 
 def field_for(name: str, schema: Mapping[str, Any], description: str | None, value: Any, *, has_value: bool) -> Field:

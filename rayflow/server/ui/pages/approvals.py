@@ -1,15 +1,16 @@
 """The questions that wait for a person, and those that were answered."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 
 from rayflow.model import rest
+from rayflow.model.questions import is_secret_field
 from rayflow.model.states import TaskState
 from rayflow.server.inputs import ANY
-from rayflow.server.routes.approvals import QuestionListing, get_hitl_details
+from rayflow.server.routes.approvals import QuestionListing, list_questions
 from rayflow.server.services import Context
-from rayflow.server.ui.fields import Field, field_for
+from rayflow.server.ui.fields import Field, field_for, secret_field
 from rayflow.server.ui.paging import Paging
 from rayflow.server.ui.rendering import page
 
@@ -17,10 +18,16 @@ router = APIRouter()
 
 
 def with_fields(question: rest.Question) -> tuple[rest.Question, list[Field]]:
-    return question, [
-        field_for(name, one.get("schema") or {}, one.get("description"), one.get("value"), has_value=True)
-        for name, one in question.params.items()
-    ]
+    return question, [_field(name, one) for name, one in question.params.items()]
+
+
+def _field(name: str, param: dict[str, Any]) -> Field:
+    schema, description, is_required = param.get("schema") or {}, param.get("description"), param["required"]
+    if is_secret_field(name, param):
+        return secret_field(name, schema, description, is_required=is_required)
+    # With neither a type nor a default to go by, people type text and not JSON.
+    schema = {"type": "string", **schema} if is_required else schema
+    return field_for(name, schema, description, param["value"], has_value=not is_required)
 
 
 @router.get("/approvals")
@@ -31,6 +38,6 @@ def approvals_page(
         query = QuestionListing(state=[TaskState.AWAITING_INPUT], response_received=False, offset=pager.offset)
     else:
         query = QuestionListing(response_received=True, order_by=["-responded_at"], offset=pager.offset)
-    found = get_hitl_details(services, ANY, ANY, query)
+    found = list_questions(services, ANY, ANY, query)
     asked = list(map(with_fields, found.hitl_details))
     return page(services, http, "approvals.html", tab=tab, pager=pager, asked=asked, total=found.total_entries)

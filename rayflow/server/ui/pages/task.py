@@ -13,7 +13,7 @@ from rayflow.operations.lookups import find_instance, find_run
 from rayflow.operations.specs import SpecReader
 from rayflow.operations.why import why
 from rayflow.server.inputs import MapIndex, Number
-from rayflow.server.routes.approvals import get_hitl_detail
+from rayflow.server.routes.approvals import latest_question
 from rayflow.server.services import Context
 from rayflow.server.ui import states, stored_files
 from rayflow.server.ui.charts import plots
@@ -73,7 +73,7 @@ def task_page(
         is_held_back = instance.state not in {*FINISHED, TaskState.RUNNING} - {TaskState.UPSTREAM_FAILED}
         context["reasons"] = why(services.database, *names, map_index) if is_held_back else []
         is_asking = instance.state is TaskState.AWAITING_INPUT
-        context["asking"] = with_fields(get_hitl_detail(services, *names, map_index)) if is_asking else None
+        context["asking"] = with_fields(latest_question(services, *names, map_index)) if is_asking else None
     # Storage may be slow, so it is read after the connection has been given back.
     if tab == "values" and key is not None:
         listing = stored_files.page_of(services.storage, value, number, pager)
