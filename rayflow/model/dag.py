@@ -202,6 +202,8 @@ class DagSpec(Spec, frozen=True):
     tasks: tuple[TaskSpec, ...]
     groups: tuple[GroupSpec, ...] = ()
     edge_labels: tuple[EdgeLabel, ...] = ()
+    # Of the files that its code is made of. Empty for a DAG from the Python client, whose every upload is a version.
+    code_digest: str = ""
 
     def tasks_at(self, logical_date: datetime | None) -> list[TaskSpec]:
         """The tasks that a run has: a task's own start and end dates leave it out of runs beyond them."""

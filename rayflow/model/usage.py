@@ -22,6 +22,8 @@ class Attempt:
     # Why a cached task's result was or was not reused.
     cache_reason: str | None
     snapshot_id: str
+    # The route that lists the files that it ran.
+    code_url: str
     executor: str | None
     node: str | None
     ray_actor_id: str | None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import fields
 from datetime import UTC, datetime, time, timedelta
 from typing import Any
+from urllib.parse import quote
 
 from rayflow.model.errors import InvalidError
 from rayflow.model.usage import Attempt, GpuTotal, Grouping, Series
@@ -23,6 +24,7 @@ def attempts(conn: Connection, dag_id: str, run_id: str, task_id: str, map_index
     ):
         duration = ((row.end_date or datetime.now(UTC)) - row.start_date).total_seconds() if row.start_date else None
         derived = {"id": str(row.id), "duration": duration, "was_cached": bool(row.was_cached)}
+        derived["code_url"] = f"/api/v2/dags/{quote(dag_id)}/snapshots/{row.snapshot_id}"
         derived["devices"] = [int(device) for device in row.devices.split(",")] if row.devices else []
         values: dict[str, Any] = (
             row._asdict() | derived | {"gpu_seconds": row.gpus and duration and row.gpus * duration}

@@ -6,12 +6,14 @@ import signal
 import sys
 import threading
 import zoneinfo
+from functools import cache
 from importlib.util import source_from_cache
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn, cast
 
 import msgspec
+from msgspec.structs import replace
 
 from rayflow.bundles import parcels
 from rayflow.bundles.layout import read_options
@@ -20,6 +22,7 @@ from rayflow.model.dag import DagSpec
 from rayflow.model.errors import RayflowError
 from rayflow.model.planning import Span
 from rayflow.model.work import ConnectionRecord
+from rayflow.processor import used_files
 from rayflow.processor.messages import Answer, AskLast, Hide, Job, Loaded, LookedOutside, Message, Question, Touched
 from rayflow.sdk.dag import DAG
 from rayflow.sdk.runtime import use_runtime
@@ -78,7 +81,7 @@ def parse(parent: Connection, trace: int) -> None:
     _leave_stack_at_death(trace)
     leave_for(Path(job.root, read_options(Path(job.root)).working_folder))
     os.environ.update(job.env)
-    _report_reads(runtime, job.root)
+    opened = _report_reads(runtime, job.root)
     loaded, is_trial = Loaded([], None), bool(job.inquiry and job.inquiry.trial)
     try:
         if is_trial:
@@ -95,8 +98,18 @@ def parse(parent: Connection, trace: int) -> None:
         elif job.inquiry and job.inquiry.query and job.inquiry.dag_id == dag.dag_id:
             loaded.planned = Planner(spec.header, dag.timetable).answer(job.inquiry.query)
 
-    parsed = parse_file(Path(job.root), job.file, visit=consult_timetable)
-    loaded.dags, loaded.error = parsed.dags, parsed.error and parsed.error.encode(errors="replace").decode()
+    digests: dict[str, str] = {}
+    used = cache(lambda: used_files.UsedFiles(Path(job.root), job.file, list(opened)))
+
+    def visit(dag: DAG, spec: DagSpec) -> None:
+        if job.inquiry is None:
+            digests[dag.dag_id] = used().digest_for(dag)
+            loaded.sought = used().sought
+        consult_timetable(dag, spec)
+
+    parsed = parse_file(Path(job.root), job.file, visit=visit)
+    loaded.dags = [replace(spec, code_digest=digests.get(spec.header.dag_id, "")) for spec in parsed.dags]
+    loaded.error = parsed.error and parsed.error.encode(errors="replace").decode()
     try:
         runtime.tell(loaded)
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -122,8 +135,9 @@ def _leave_stack_at_death(trace: int) -> None:
     sys.addaudithook(before_self_harm)
 
 
-def _report_reads(runtime: ParentRuntime, root: str) -> None:
-    """Reads are sent as they happen, so they are known even of a file that hangs."""
+def _report_reads(runtime: ParentRuntime, root: str) -> list[Path]:
+    """Reads are sent as they happen, so they are known even of a file that hangs. The list grows with each file."""
+    opened: list[Path] = []
     seen: set[tuple[str, bool]] = set()
     pid = os.getpid()
     installed = (*sys.path, *zoneinfo.TZPATH, str(Path(__file__).parents[1]), root)
@@ -145,12 +159,17 @@ def _report_reads(runtime: ParentRuntime, root: str) -> None:
             look_outside()
         if not path.startswith(f"{root}/") or (path, is_folder) in seen or os.getpid() != pid:
             return
-        # Every import lists the folders on the path, which would make each file depend on all the others.
-        if is_folder and "importlib" in sys._getframe(1).f_code.co_filename:
+        # Every import and search lists the folders on the path, which would make each file depend on all the others.
+        if is_folder and (
+            "importlib" in (caller := sys._getframe(1).f_code.co_filename) or caller == used_files.__file__
+        ):
             return
         seen.add((path, is_folder))
         if path.endswith(f".{sys.implementation.cache_tag}.pyc") and "/__pycache__/" in path:
             path = source_from_cache(path)
+        if not is_folder:
+            opened.append(Path(path))
         runtime.tell(Touched(path.removeprefix(f"{root}/").encode(errors="replace").decode(), is_folder))
 
     sys.addaudithook(audit)
+    return opened

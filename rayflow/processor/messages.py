@@ -55,6 +55,8 @@ class Loaded(Struct, tag=True):
     planned: list[PlannedRun] | None = None
     warnings: list[str] = []
     packages: dict[str, list[str]] = {}
+    # The names of the files that its code mentions, whether they exist or not.
+    sought: set[str] = set()
 
 
 Message = Touched | LookedOutside | Question | AskLast | Hide | Loaded

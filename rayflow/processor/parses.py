@@ -57,6 +57,8 @@ class Reads:
 
     files: set[str]
     folders: set[str] = field(default_factory=set)
+    # The names of files that it would use if they appeared.
+    sought: set[str] = field(default_factory=set)
     # The file raised, so any new file may be the one that it lacked.
     failed: bool = False
     # What else it used. Only another parse can find a change there.
@@ -67,7 +69,9 @@ class Reads:
         if not change.paths.isdisjoint(tuple(self.files)):
             return True
         prefixes = tuple(f"{folder}/" for folder in tuple(self.folders))
-        return any(self.failed or path.startswith(prefixes) for path in change.moved)
+        return any(
+            self.failed or path.startswith(prefixes) or path.rpartition("/")[2] in self.sought for path in change.moved
+        )
 
 
 @dataclass(frozen=True)
@@ -179,7 +183,7 @@ class Parse:
     def _hear(self, message: Message) -> Loaded | None:
         match message:
             case Loaded():
-                self.reads.failed = message.error is not None
+                self.reads.failed, self.reads.sought = message.error is not None, message.sought
                 for spec in message.dags:
                     _check_storable(spec)
                 return message

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, cast
 
-from sqlalchemy import Connection, Text, func, literal, null, select
+from sqlalchemy import ColumnElement, Connection, Text, case, func, literal, null, select
 
 from rayflow.core.changes import InstanceKey
 from rayflow.model.states import TaskState
@@ -62,14 +62,27 @@ def instances_of(conn: Connection, run_row: int) -> Sequence[Record]:
 def attempts_of(conn: Connection, run_row: int, task_id: str, map_index: int, rank: int = 0) -> Sequence[Record]:
     """Oldest first. Those that ran only callbacks are not tries of the task."""
     belongs = (attempt.c.run == instance.run) & (attempt.c.task_id == instance.task_id)
+    shared = (dag_version.c.id.label("version_id") if one is run.version_id else one for one in _SHARED)
     query = (
-        select(attempt.c.id, *_SHARED, *(attempt.c[name] for name in _PROGRESS))
-        .select_from(_WITH_RUN.join(attempt, belongs & (attempt.c.map_index == instance.map_index)))
+        select(attempt.c.id, *shared, *(attempt.c[name] for name in _PROGRESS))
+        .select_from(task_instance.join(dag_run, run.id == instance.run))
+        .join(attempt, belongs & (attempt.c.map_index == instance.map_index))
+        .join(dag_version, dag_version.c.id == _version_of_attempt())
         .outerjoin(trigger, _ITS_WAIT)
         .where(instance.run == run_row, instance.task_id == task_id, instance.map_index == map_index)
         .where(attempt.c.callback.is_(None), func.coalesce(attempt.c.rank, 0) == rank)
     )
     return conn.execute(query.order_by(attempt.c.try_number, attempt.c.id)).all()
+
+
+def _version_of_attempt() -> ColumnElement[int]:
+    """A clear may have moved its run on. Then it is the version made from its snapshot, or else the last before it."""
+    made = dag_version.alias().c
+    earlier = select(func.max(made.id)).where(made.dag_id == run.dag_id, made.created_at <= attempt.c.queued_at)
+    earlier = earlier.correlate(dag_run, attempt)
+    its_own = earlier.where(made.snapshot_id == attempt.c.snapshot_id).scalar_subquery()
+    former = func.coalesce(its_own, earlier.where(made.id <= run.version_id).scalar_subquery(), run.version_id)
+    return case((attempt.c.snapshot_id == run.snapshot_id, run.version_id), else_=former)
 
 
 def short_log(conn: Connection, attempt_id: int) -> str | None:

@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 
 import msgspec
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, ScalarResult, select
 
 from rayflow.model.dag import DagSpec
 from rayflow.store.schema import dag_version
@@ -29,3 +29,10 @@ def get_spec(conn: Connection, version_id: int) -> DagSpec:
         if len(_cache) > CACHED_VERSIONS:
             _cache.popitem(last=False)
     return spec
+
+
+def headers(conn: Connection, dag_id: str, *, first: str) -> ScalarResult[str]:
+    """As JSON, newest first, but those of the versions that were made from the snapshot `first` before all others."""
+    version = dag_version.c
+    order = (version.snapshot_id == first).desc(), version.number.desc()
+    return conn.scalars(select(version.header).where(version.dag_id == dag_id).order_by(*order))

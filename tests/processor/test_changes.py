@@ -1,11 +1,13 @@
 import shutil
 import signal
+from functools import partial
 
 import pytest
 
 from rayflow.bundles.snapshots import materialize
 from rayflow.storage.files import Storage
-from tests.deployment import eventually
+from tests.deployment import PASSWORD, eventually
+from tests.server.history import add_try
 from tests.server.site import Site, dag_source
 
 
@@ -59,6 +61,68 @@ def test_new_file_in_a_listed_folder_parses_again(site):
     site.add_dag("lists", f"description={listing}")
     site.write("tables/b.json", "")
     described(site, "lists", "a.json b.json")
+
+
+USES = """
+    import subprocess
+    from pathlib import Path
+    from rayflow import *
+
+    with DAG("uses"):
+        @task
+        def work():
+            from uses_lib import lazy
+            subprocess.run(["python", Path(__file__).parent / "tools" / "fit.py"])
+            return "first"
+        work()
+        BashOperator(task_id="job", bash_command="".join(["uses", "_job", ".sh"]))
+"""
+
+
+def test_an_edit_of_any_file_that_a_task_uses_makes_a_version_and_no_other_does(site):
+    used = {
+        "uses_lib/lazy.py": "from . import deep\nx = 'first'",
+        "uses_lib/deep.py": "x = 'first'",
+        "tools/fit.py": "print('first')",
+        "uses_job.sh": "echo first; {% include 'parts/more.sh' %}",
+        "uses.py": USES,
+    }
+    for name, content in used.items():
+        site.write(name, content)
+    site.await_dag("uses")
+    site.write("uses_lib/unused.py", "x = 1")
+    site.write("tools/other.py", "x = 1")
+    site.add_dag("bystander")
+    edits = {name: content.replace("first", "second") for name, content in used.items()} | {"parts/more.sh": "new"}
+    for number, (name, content) in enumerate(edits.items(), 2):
+        site.write(name, content)
+        assert site.until(lambda: (now := version(site, "uses")) >= number and now) == number, name  # noqa: B023
+    shown = site.get("/dagSources/uses", version_number=site.trigger("uses").get()["dag_versions"][0]["version_number"])
+    assert ('return "second"' in shown["content"], version(site, "bystander")) == (True, 1)
+
+
+def test_a_try_shows_the_files_and_the_version_that_it_ran_and_a_viewer_only_the_dags_file(site):
+    site.write(".env", "PASSWORD=hunter2")
+    site.add_dag("ran", "description='old'")
+    run = site.trigger("ran")
+    add_try(site, run, "only", "failed", snapshot_id=(snapshot_id := run.get()["bundle_version"]))
+    site.write("ran.py", dag_source("ran", "description='new'"))
+    described(site, "ran", "new")
+    site.call("POST", f"{run.path}/clear", {"dry_run": False, "run_on_latest_version": True})
+    numbers = [one["version_number"] for one in (run.tries("only")[0]["dag_version"], *run.get()["dag_versions"])]
+    assert numbers == [1, 2]
+    code, page = site.url + run.attempts("only")[0]["code_url"], f"/dags/ran?tab=code&snapshot={snapshot_id}"
+    assert snapshot_id in site.http.get(f"{site.url}/dags/ran/runs/{run.run_id}/tasks/only?tab=attempts").text
+    assert (
+        "dags/.env" in site.get(code)["files"] and "hunter2" in site.http.get(f"{site.url}{page}&file=dags/.env").text
+    )
+    site.call("POST", "/users", {"username": "reader", "password": PASSWORD, "role": "viewer"})
+    token = site.call("POST", f"{site.url}/auth/token", {"username": "reader", "password": PASSWORD})["access_token"]
+    get = partial(site.http.get, headers={"Authorization": f"Bearer {token}"})
+    assert (get(code).json()["files"], "'old'" in get(f"{code}/dags/ran.py").text) == (["dags/ran.py"], True)
+    assert [
+        get(url).status_code for url in (site.url + page, f"{code}/dags/.env", f"{site.url}{page}&file=dags/.env")
+    ] == [200, 403, 403]
 
 
 def test_changed_template_reaches_new_runs(site):

@@ -23,9 +23,8 @@ def add_try(site, run, task_id, state, *, number=1, map_index=-1, log=None, valu
     dates = {"start_date": now, "end_date": None if state is TaskState.RUNNING else now}
     with site.database.write() as conn:
         row = _row_id(conn, run)
-        attempt = AttemptRow(
-            next(_attempt_ids), row, task_id, map_index, number, state, "code", now, log=log, **dates | columns
-        )
+        columns = {"snapshot_id": "code", "queued_at": now, "log": log} | dates | columns
+        attempt = AttemptRow(next(_attempt_ids), row, task_id, map_index, number, state, **columns)
         dialects.upsert(
             conn,
             (schema.attempt, [attempt]),

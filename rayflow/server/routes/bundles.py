@@ -13,7 +13,7 @@ from rayflow.model import rest
 from rayflow.model.access import Right
 from rayflow.model.bundles import Bundle, BundleOptions, GitState, SnapshotLimits, SnapshotReply, Trial
 from rayflow.model.errors import InvalidError
-from rayflow.operations import run_environments, shipping
+from rayflow.operations import run_code, run_environments, shipping
 from rayflow.operations.lookups import find_dag, find_run
 from rayflow.operations.packages import check_workers
 from rayflow.operations.specs import SpecReader
@@ -28,6 +28,7 @@ from rayflow.store.dags import Provenance
 router = APIRouter(tags=["Bundle"])
 
 SNAPSHOT_ID = r"^[0-9a-f]{32}$"
+SnapshotId = Annotated[str, Path(pattern=SNAPSHOT_ID)]
 ZIP_BODY: dict[str, Any] = {
     "requestBody": {
         "required": True,
@@ -123,9 +124,21 @@ def offer_snapshot(
 
 @router.get("/snapshots/{snapshot_id}", response_class=Response)
 @needs(Right.SUBMIT)
-def get_snapshot(services: Context, snapshot_id: Annotated[str, Path(pattern=SNAPSHOT_ID)]) -> Response:
+def get_snapshot(services: Context, snapshot_id: SnapshotId) -> Response:
     """A zip of every file, data included."""
     return Response(archives.export(services.storage, snapshot_id), media_type="application/zip")
+
+
+@router.get("/dags/{dag_id}/snapshots/{snapshot_id}")
+def get_code_files(services: Context, http: Request, dag_id: str, snapshot_id: SnapshotId) -> run_code.CodeFiles:
+    """The files that an attempt with this `snapshot_id` ran. Only those who may submit code get more than the DAG's."""
+    return run_code.list_files(services.database, services.storage, dag_id, snapshot_id, http.auth)
+
+
+@router.get("/dags/{dag_id}/snapshots/{snapshot_id}/{path:path}", response_class=Response)
+def get_code_file(services: Context, http: Request, dag_id: str, snapshot_id: SnapshotId, path: str) -> Response:
+    content = run_code.read_file(services.storage, get_code_files(services, http, dag_id, snapshot_id), path, http.auth)
+    return Response(content, media_type="application/octet-stream")
 
 
 @router.post("/submissions", status_code=201)

@@ -17,7 +17,7 @@ from rayflow.operations.specs import SpecReader
 from rayflow.server import replies
 from rayflow.server.inputs import ANY, MOST_VALUES, Listing, Number, Pattern
 from rayflow.server.rights import needs
-from rayflow.server.services import Context
+from rayflow.server.services import Context, Services
 from rayflow.store import overview, versions
 
 router = APIRouter(tags=["DAG"])
@@ -86,18 +86,23 @@ def get_dag_version(services: Context, dag_id: str, version_number: Number) -> r
     return found[0] if found else missing("version", version_number, f"DAG {dag_id!r}")
 
 
+def snapshot_of(services: Services, dag_id: str, version_number: int | None) -> tuple[rest.DagVersion, str]:
+    """With no number, the latest version and the snapshot that new runs get."""
+    with services.database.read() as conn:
+        dag = find_dag(conn, dag_id)
+    version = get_dag_version(services, dag_id, dag.version_number if version_number is None else version_number)
+    return version, dag.snapshot_id if version_number is None and not dag.is_stale else version.bundle_version
+
+
 @router.get("/dagSources/{dag_id}", response_model=DagSource)
 def get_dag_source(
     services: Context, dag_id: str, version_number: Number | None = None, accept: Annotated[str, Header()] = ""
 ) -> DagSource | Response:
     """The file as it was when that version was made or, with no number, as new runs get it."""
-    with services.database.read() as conn:
-        dag = find_dag(conn, dag_id)
-    version = get_dag_version(services, dag_id, dag.version_number if version_number is None else version_number)
+    version, snapshot_id = snapshot_of(services, dag_id, version_number)
     with services.database.read() as conn:
         file = versions.get_spec(conn, version.id.int).header.file
-    is_current = version_number is None and not dag.is_stale
-    files = read_manifest(services.storage, dag.snapshot_id if is_current else version.bundle_version)
+    files = read_manifest(services.storage, snapshot_id)
     content = decode_source(read_content(services.storage, (files.get(file) or missing("file", file)).digest))
     if accept.startswith("text/plain"):
         return PlainTextResponse(content)

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import lru_cache
+from importlib.util import decode_source
 from typing import Any
 
 from markdown_it import MarkdownIt
@@ -95,6 +96,14 @@ def docs(text: str) -> Markup:
 
 
 @lru_cache(maxsize=16)
+def source_text(content: bytes) -> str | None:
+    """None for a file that is not text."""
+    try:
+        return decode_source(content)
+    except (SyntaxError, ValueError):
+        return None
+
+
 def code_lines(source: str) -> list[Markup]:
     if len(source) > LONGEST_COLOURED:
         return list(map(Markup.escape, source.splitlines()))

@@ -21,6 +21,10 @@ def dag(dag_id: str) -> str:
     return f"/dags/{part(dag_id)}"
 
 
+def code(dag_id: str, snapshot_id: str) -> str:
+    return dag(dag_id) + query(tab="code", snapshot=snapshot_id)
+
+
 def run(dag_id: str, run_id: str) -> str:
     return f"{dag(dag_id)}/runs/{part(run_id)}"
 

@@ -7,12 +7,15 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Request, Response
 from msgspec.structs import replace
 
+from rayflow.model.access import User
 from rayflow.model.dag import DagSpec
 from rayflow.model.states import RunState
+from rayflow.operations import run_code
 from rayflow.operations.lookups import find_dag
 from rayflow.server.inputs import MOST_VALUES, Number
 from rayflow.server.routes.backfills import BackfillListing, list_backfills
-from rayflow.server.routes.catalog import VersionListing, get_dag_source, get_dag_versions
+from rayflow.server.routes.bundles import SNAPSHOT_ID
+from rayflow.server.routes.catalog import VersionListing, get_dag_versions, snapshot_of
 from rayflow.server.services import Context, Services
 from rayflow.server.ui import formats, links, states, visit
 from rayflow.server.ui.charts import Bar, Bars
@@ -26,6 +29,7 @@ from rayflow.store.paging import Condition, Record, Selection
 router = APIRouter()
 
 GRID_RUNS = 30
+LONGEST_FILE = 2**20
 Groups = Annotated[list[str] | None, Query(max_length=MOST_VALUES)]
 
 
@@ -82,11 +86,17 @@ class _Dag:
         query = BackfillListing(dag_id=self.row.dag_id, order_by=["-id"], offset=self.pager.offset)
         return {"found": list_backfills(self.services, query)}
 
-    def code(self, version: int | None) -> dict[str, Any]:
+    def code(self, user: User, version: int | None, snapshot_id: str | None, file: str | None) -> dict[str, Any]:
+        services, dag_id = self.services, self.row.dag_id
+        snapshot_id = snapshot_id or snapshot_of(services, dag_id, version)[1]
+        code = run_code.list_files(services.database, services.storage, dag_id, snapshot_id, user)
+        content = run_code.read_file(services.storage, code, file := file or code.dag_file, user)
         newest = VersionListing(order_by=["-version_number"], limit=200)
         return {
-            "source": get_dag_source(self.services, self.row.dag_id, version),
-            "versions": get_dag_versions(self.services, self.row.dag_id, newest).dag_versions,
+            "code": code,
+            "file": file,
+            "source": formats.source_text(content) if file == code.dag_file or len(content) <= LONGEST_FILE else None,
+            "versions": get_dag_versions(services, dag_id, newest).dag_versions,
         }
 
 
@@ -101,6 +111,8 @@ def dag_page(
     flip: Groups = None,
     state: RunState | None = None,
     version: Number | None = None,
+    snapshot: Annotated[str | None, Query(pattern=SNAPSHOT_ID)] = None,
+    file: str | None = None,
 ) -> Response:
     visit.current.set(http)
     with services.database.read() as conn:
@@ -114,7 +126,7 @@ def dag_page(
         "graph": lambda: {"drawing": task_graph(services.database, row.version_id, frozenset(flip or ()))},
         "runs": lambda: dag.runs(state),
         "backfills": dag.backfills,
-        "code": lambda: dag.code(version),
+        "code": lambda: dag.code(http.auth, version, snapshot, file),
         "docs": dict,
     }
     content = views[tab]()
