@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rayflow.model.tags import STORED_PATH, STORED_PATH_MARK, TAG
+from rayflow.sdk.item_identity import identity_among
 from rayflow.sdk.readable_values import READERS, readable_form
 from rayflow.sdk.runtime import current_runtime, task_runtime
 from rayflow.settings import settings
@@ -120,6 +121,8 @@ class EncodedItems:
     """The items of an encoded collection, parsed once. Each read gives a new copy of one item."""
 
     def __init__(self, text: str) -> None:
+        # Set if the items had to be encoded anew, which may give another text in each process.
+        self._whole: str | None = None
         flat = json.loads(text)
         if isinstance(flat, dict) and flat.get(TAG) == "stored_json":
             flat = json.loads(_source().read(flat["value"]))
@@ -128,7 +131,7 @@ class EncodedItems:
         if isinstance(flat, dict) and flat.get(TAG) == "dict":
             self._items = [_tagged("tuple", pair) for pair in flat["value"]]
         elif isinstance(flat, dict) and TAG in flat:
-            files = list(map(_Unfetched, flat.get("files", ())))
+            self._whole, files = text, list(map(_Unfetched, flat.get("files", ())))
             whole = _untag(flat | {"files": files}) if files else _rebuild(flat)
             self._items = [_flatten(item) for item in (whole.items() if isinstance(whole, dict) else _ordered(whole))]
         elif isinstance(flat, dict):
@@ -141,6 +144,9 @@ class EncodedItems:
 
     def __getitem__(self, index: int) -> Any:
         return _rebuild(self._items[index])
+
+    def identity(self, index: int) -> str:
+        return f"{index} {self._whole}" if self._whole else identity_among(self._items, index)
 
 
 class _Unfetched:
