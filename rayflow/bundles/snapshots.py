@@ -17,6 +17,7 @@ from msgspec import Struct
 from rayflow.model.bundles import OPTIONS_FILE, BundleOptions
 from rayflow.model.errors import NotFoundError
 from rayflow.storage.files import TRANSFERS, Storage
+from rayflow.storage.pins import pin
 
 if TYPE_CHECKING:
     from rayflow.bundles.folders import Listing
@@ -53,7 +54,7 @@ def folders_of(names: Iterable[str]) -> set[str]:
     return folders
 
 
-def _manifest_name(snapshot_id: str) -> str:
+def manifest_name(snapshot_id: str) -> str:
     return f"code/snapshots/{snapshot_id}.json"
 
 
@@ -73,49 +74,60 @@ class SnapshotWriter:
     def write(self, listing: "Listing") -> Snapshot:
         """Store the listed files. Those that turn out to be unreadable are added to `listing.left_out`."""
         settled = time.time_ns() - SETTLED_AFTER_NS
-        # `db clean` may have removed it, and so its files.
-        if self._last and not self._storage.exists(_manifest_name(self._last.id)):
-            self._known, self._last = {}, None
-        files, known, transfers = {}, {}, {}
+        if self._last and not self._storage.exists(manifest_name(self._last.id)):
+            return self._write_afresh(listing)
+        files, known, contents = {}, {}, {}
         if self._options:
             files[OPTIONS_FILE] = Entry(digest_of(self._options), executable=False)
-            self._keep(content_name(digest_of(self._options)), self._options)
-        with ThreadPoolExecutor(TRANSFERS) as pool:
-            for name, (path, status) in sorted(listing.files.items()):
-                identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-                if not (entry := self._known.get(identity)):
-                    try:
-                        content = Path(path).read_bytes()
-                    except OSError as error:
-                        listing.report_unreadable(name, path, error)
-                        continue
-                    entry = Entry(digest_of(content), executable=bool(status.st_mode & stat.S_IXUSR))
-                    if entry.digest not in transfers:
-                        transfers[entry.digest] = pool.submit(self._keep, content_name(entry.digest), content)
-                files[name] = entry
-                if status.st_ctime_ns < settled:
-                    known[identity] = entry
-        for transfer in transfers.values():
-            transfer.result()
+            contents[digest_of(self._options)] = self._options
+        for name, (path, status) in sorted(listing.files.items()):
+            identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            if not (entry := self._known.get(identity)):
+                try:
+                    content = Path(path).read_bytes()
+                except OSError as error:
+                    listing.report_unreadable(name, path, error)
+                    continue
+                entry = Entry(digest_of(content), executable=bool(status.st_mode & stat.S_IXUSR))
+                contents[entry.digest] = content
+            files[name] = entry
+            if status.st_ctime_ns < settled:
+                known[identity] = entry
         if self._last is None or files != self._last.files:
+            pin_snapshot(self._storage, files)
+            if self._last and not self._storage.exists(manifest_name(self._last.id)):
+                return self._write_afresh(listing)
+            self._storage.write_all(CONTENTS, {one: contents[one] for one in lacking(self._storage, contents)})
             self._last = Snapshot(write_manifest(self._storage, files), files)
         self._known = known
         return self._last
 
-    def _keep(self, name: str, content: bytes) -> None:
-        if not self._storage.exists(name):
-            self._storage.write(name, [content])
+    def _write_afresh(self, listing: "Listing") -> Snapshot:
+        """`db clean` has removed the last snapshot, and so perhaps the files that are known from it."""
+        self._known, self._last = {}, None
+        return self.write(listing)
+
+
+def pin_snapshot(storage: Storage, files: Manifest) -> None:
+    """To be called before looking which of its files are stored already."""
+    own = manifest_name(digest_of(msgspec.json.encode(files)))
+    pin(storage, {own, *(content_name(entry.digest) for entry in files.values())})
+
+
+def lacking(storage: Storage, digests: Iterable[str]) -> list[str]:
+    found = storage.each(storage.exists, list(map(content_name, asked := list(digests))))
+    return [digest for digest, exists in zip(asked, found, strict=True) if not exists]
 
 
 def write_manifest(storage: Storage, files: Manifest) -> str:
-    """Even if it exists, since its age is all that tells `db clean` that it is about to be used. Return its id."""
-    storage.write(_manifest_name(snapshot_id := digest_of(manifest := msgspec.json.encode(files))), [manifest])
+    """Return its id."""
+    storage.write(manifest_name(snapshot_id := digest_of(manifest := msgspec.json.encode(files))), [manifest])
     return snapshot_id
 
 
 def read_manifest(storage: Storage, snapshot_id: str) -> Manifest:
     try:
-        return msgspec.json.decode(storage.read(_manifest_name(snapshot_id)), type=Manifest)
+        return msgspec.json.decode(storage.read(manifest_name(snapshot_id)), type=Manifest)
     except FileNotFoundError:
         raise NotFoundError(
             f"The code snapshot {snapshot_id} is not in {storage.url}. "

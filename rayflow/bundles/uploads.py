@@ -3,7 +3,7 @@
 import io
 import re
 import zipfile
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 import msgspec
@@ -15,9 +15,10 @@ from rayflow.bundles.snapshots import (
     CONTENTS,
     Entry,
     Manifest,
-    content_name,
     digest_of,
     folders_of,
+    lacking,
+    pin_snapshot,
     read_manifest,
     write_manifest,
 )
@@ -61,18 +62,20 @@ def accept(storage: Storage, content: bytes, base: str | None, limits: SnapshotL
         raise InvalidError(f"The upload is not a zip with a {MANIFEST_FILE} that can be read: {error}") from None
     if wrong := [digest for digest in contents if digest_of(contents[digest]) != digest]:
         raise InvalidError(f"The file {wrong[0]} of the upload does not have that digest")
+    pin_snapshot(storage, files)
     stored = _digests_of(storage, base)
     storage.write_all(CONTENTS, {digest: contents[digest] for digest in contents.keys() - stored})
-    if lacking := _lacking(storage, sizes.keys() - contents.keys() - stored):
-        return SnapshotReply(None, lacking)
+    if absent := lacking(storage, sizes.keys() - contents.keys() - stored):
+        return SnapshotReply(None, absent)
     return SnapshotReply(write_manifest(storage, files), [])
 
 
 def store(storage: Storage, files: Mapping[str, LocalFile]) -> str:
     """For a process that has the storage itself. Return the snapshot's id."""
     sources = {file.entry.digest: file for file in files.values()}
-    storage.write_all(CONTENTS, {digest: sources[digest].read() for digest in _lacking(storage, sources)})
-    return write_manifest(storage, {name: files[name].entry for name in sorted(files)})
+    pin_snapshot(storage, manifest := {name: files[name].entry for name in sorted(files)})
+    storage.write_all(CONTENTS, {digest: sources[digest].read() for digest in lacking(storage, sources)})
+    return write_manifest(storage, manifest)
 
 
 def _check_manifest(files: Manifest) -> None:
@@ -91,8 +94,3 @@ def _digests_of(storage: Storage, snapshot_id: str | None) -> set[str]:
     with suppress(NotFoundError):
         return {entry.digest for entry in read_manifest(storage, snapshot_id).values()} if snapshot_id else set()
     return set()
-
-
-def _lacking(storage: Storage, digests: Iterable[str]) -> list[str]:
-    found = storage.each(storage.exists, list(map(content_name, asked := list(digests))))
-    return [digest for digest, exists in zip(asked, found, strict=True) if not exists]

@@ -5,15 +5,17 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rayflow.model.tags import TAG
+from rayflow.model.tags import STORED_NAME, TAG
 from rayflow.model.work import Pushed
 from rayflow.sdk.cache import outside
 from rayflow.sdk.cache.file_reads import FileReads
 from rayflow.sdk.cache.notes import Kind
 from rayflow.sdk.values import inlined
 from rayflow.storage.files import Storage
+from rayflow.storage.pins import pin_values
 
 _ABSOLUTE_TEXT = re.compile(r'(?<!\\)"/(?:[^"\\]|\\.){1,4096}"')
+_REFERENCE = re.compile(rf'(?:"stored(?:_json)?","value"|"pack"):"({STORED_NAME.pattern})"')
 
 
 def named_by(values: Iterable[Pushed], storage: Storage, files: FileReads) -> Iterator[tuple[Kind, str]]:
@@ -38,3 +40,13 @@ def _tagged_places(text: str) -> list[tuple[Kind, str]]:
 
     json.loads(text, object_hook=look_at)
     return found
+
+
+def pin_stored(values: Iterable[Pushed], storage: Storage) -> bool:
+    """Keep what a result has in storage from `db clean`. Return whether all of that is still there."""
+    try:
+        texts = [text for value in values for text in (value.data, inlined(value.data, storage))]
+    except FileNotFoundError:
+        return False
+    names = {name for text in texts for name in _REFERENCE.findall(text)}
+    return not names or pin_values(storage, names)

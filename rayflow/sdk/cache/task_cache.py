@@ -66,6 +66,8 @@ class TaskCache:
                 # The ranks of a gang must all run or none, so only its probe may end it early.
                 self._reason = "Missed: it had no result to reuse when its gang was placed."
                 return None
+            elif not outputs.pin_stored(entry.result.values, self._runtime.storage):
+                self._reason = f"Missed: the result of {entry.result.origin} has been removed from storage."
             else:
                 is_whole = any(kind is Kind.PROJECT for kind, _, _ in entry.dependencies.items)
                 same = f"its code, its arguments and {'the whole project' if is_whole else 'all that it read'}"

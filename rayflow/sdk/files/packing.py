@@ -18,6 +18,7 @@ from rayflow.sdk.runtime import TaskRuntime
 from rayflow.storage import packs
 from rayflow.storage.files import Storage
 from rayflow.storage.packs import Entry, Span, StoredPath
+from rayflow.storage.pins import pin_values
 
 # A listing, or the path of a file.
 Source = bytes | str
@@ -37,7 +38,7 @@ class Pack:
         self._folders = attempt_folders(runtime)
         self._parts: dict[int, list[tuple[Source, Span]]] = defaultdict(list)
         self._added: dict[tuple[Path, str], StoredPath] = {}
-        self._is_in_storage = cache(storage.exists)
+        self._can_reuse = cache(lambda pack: pin_values(storage, [pack]))
         # A gang's value is that of rank 0, and its other ranks may well name a file that only rank 0 wrote.
         rank = running[-1].ti.order.rank if running else None
         self._is_dropped = bool(rank and rank.rank)
@@ -73,7 +74,7 @@ class Pack:
     def _unchanged(self, place: Path, name: str, entries: list[Entry]) -> StoredPath | None:
         """An input that is passed on as it came need not be stored again."""
         origin = origin_of(place)
-        if origin and self._is_in_storage(packs.part_name(origin.pack, 0)):
+        if origin and self._can_reuse(origin.pack):
             with suppress(NotFoundError):
                 if is_copy_of(origin, self._storage, place, entries):
                     return origin._replace(name=name)

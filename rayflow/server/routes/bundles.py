@@ -8,7 +8,7 @@ from pydantic import Field
 
 from rayflow.bundles import archives, uploads
 from rayflow.bundles.limits import limits_of
-from rayflow.bundles.snapshots import read_manifest
+from rayflow.bundles.snapshots import manifest_name, read_manifest
 from rayflow.model import rest
 from rayflow.model.access import Right
 from rayflow.model.bundles import Bundle, BundleOptions, GitState, SnapshotLimits, SnapshotReply, Trial
@@ -23,6 +23,7 @@ from rayflow.server.inputs import Body, Text
 from rayflow.server.rights import needs, note, only_reads
 from rayflow.server.routes.runs import TriggerBody
 from rayflow.server.services import Context, Services
+from rayflow.storage.pins import pin
 from rayflow.store.dags import Provenance
 
 router = APIRouter(tags=["Bundle"])
@@ -168,6 +169,7 @@ def deploy_dag(services: Context, http: Request, body: DeploymentBody) -> rest.D
 
 
 def _try_out(services: Services, body: CodeBody, env: str | None) -> Trial:
+    pin(services.storage, [manifest_name(body.snapshot_id)])
     label = body.file.removesuffix(".py") + ".json"
     if not {body.file, label} <= read_manifest(services.storage, body.snapshot_id).keys():
         raise InvalidError(f"The snapshot has no DAG file {body.file!r} from the Python client")
