@@ -11,7 +11,6 @@ from rayflow.operations.lookups import find_instance
 from rayflow.operations.specs import SpecReader
 from rayflow.server import replies
 from rayflow.server.inputs import Body, MapIndex, Moment, Number, Pattern, Text, Words
-from rayflow.server.rights import note
 from rayflow.server.routes.instances import StateListing, check_path, get_task_instance_try_details
 from rayflow.server.services import Context, Services
 from rayflow.store import instance_history, questions
@@ -117,7 +116,4 @@ def update_hitl_detail(
     names = (dag_id, dag_run_id, task_id, map_index)
     reply = approvals.Reply(http.user, body.chosen_options, body.params_input, body.question_id)
     with services.database.write() as conn:
-        answer = approvals.answer(conn, services.vault, names, reply)
-        # In place of the body's, whose secrets the audit log could tell only by their names.
-        note(http, params_input=answer.params_input)
-    return answer
+        return approvals.answer(conn, services.vault, names, reply)
