@@ -17,6 +17,7 @@ import msgspec
 from msgspec import Struct
 
 from rayflow.bundles.layout import is_installed
+from rayflow.bundles.unshipped import refuse_searches_in
 from rayflow.model.bundles import PROJECT
 from rayflow.model.errors import InvalidError
 from rayflow.sdk import blocks
@@ -39,6 +40,8 @@ class Label(Struct):
     script: str | None = None
     # Of the packages: by task id, those that the task surely imports.
     task_packages: dict[str, list[str]] = {}
+    # The paths in its project that it refers to, and that have files which did not go along.
+    unshipped: list[str] = []
 
 
 class Contents(Struct):
@@ -102,6 +105,7 @@ def unpack(module: dict[str, Any]) -> DAG:
         unpickler = _Unpickler(stream, root / PROJECT)
         dag: DAG = unpickler.load()
         contents: Contents = unpickler.load()
+    refuse_searches_in(root / PROJECT, label.unshipped)
     # As members of this module, classes are pickled by name.
     for name, cls in named_classes(contents.classes).items():
         cls.__module__, cls.__qualname__, module[name] = module["__name__"], name, cls

@@ -144,6 +144,7 @@ def pack(dag: DAG, shipment: Shipment, include: Iterable[str | Path], limits: Sn
         _sources(function.__code__ for function in own),
         shipment.script,
         {task_id: packages for task_id, modules in needs.items() if (packages := packages_of(modules))},
+        relocation.names_left_behind() if relocation else [],
     )
     made = {".py": _dag_file(label).encode(), ".json": msgspec.json.encode(label), ".pickle": stream.getvalue()}
     shipment.files |= {stem + ending: LocalFile.of(content) for ending, content in made.items()}

@@ -35,6 +35,9 @@ class Relocation:
                 start = found.end()
         return [*pieces, text[start:]]
 
+    def names_left_behind(self) -> list[str]:
+        return sorted(str(path.relative_to(self._root)) for path in self.left_behind)
+
     def _path_of(self, rest: str) -> Path:
         return self._root / rest.lstrip("/")
 

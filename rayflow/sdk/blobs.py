@@ -7,7 +7,7 @@ import struct
 import sys
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import tzinfo
@@ -27,7 +27,7 @@ LARGE_PAGE = 2**21
 # It makes no difference whether two references lead to one of these or to two.
 CONSTANTS = (type, FunctionType, ModuleType, Enum, tzinfo)
 
-_files: ContextVar[Sequence[Any]] = ContextVar("files")
+_files: ContextVar[Callable[[int], Any]] = ContextVar("files")
 
 
 class Pickled:
@@ -75,11 +75,12 @@ def _is_mutable(value: Any) -> bool:
     return kind.__hash__ is None or bool(kind.__dictoffset__) or is_hashed_by_identity
 
 
-def unpickle(file: IO[bytes], files: Sequence[Any] = ()) -> Any:
+def unpickle(file: IO[bytes], file_at: Callable[[int], Any]) -> Any:
+    """`file_at` gives what stands for each position in `files`. By then the pickle has been read to its end."""
     (count,) = COUNT.unpack(file.read(COUNT.size))
     sizes = [size for (size,) in COUNT.iter_unpack(file.read(count * COUNT.size))]
     stream, *buffers = (_read_exactly(file, size) for size in sizes)
-    token = _files.set(files)
+    token = _files.set(file_at)
     try:
         return pickle.loads(stream, buffers=buffers)
     finally:
@@ -144,7 +145,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _file(position: int) -> Any:
-    return _files.get()[position]
+    return _files.get()(position)
 
 
 def _is_dense(tensor: Any, torch: Any) -> bool:

@@ -8,7 +8,6 @@ logs metrics leaves a file that says where their curves had got to.
 import hashlib
 import itertools
 import tarfile
-import tempfile
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,7 +48,7 @@ class Checkpoint:
 
     def save(self, state: Any) -> None:
         """Save any object or, given a folder's `Path`, the folder. In a gang, only rank 0's is kept."""
-        from rayflow.sdk import blobs
+        from rayflow.sdk.files import attachments
 
         if isinstance(state, Path) and not (self._rank or state.is_dir()):
             raise NotADirectoryError(f"{state} is not a folder. Save the folder that the file is in, or its content.")
@@ -67,13 +66,13 @@ class Checkpoint:
             ):
                 archive.add(state, ".")
         else:
-            storage.write(name + OBJECT_ENDING, blobs.Pickled(state).chunks())
+            attachments.write_with_files(self._runtime, name + OBJECT_ENDING, state)
         self._remove_old()
         self._runtime.show_progress()
 
     def load(self) -> Any:
         """What was saved last, or None. A folder comes as the `Path` of a copy, which lasts as long as the attempt."""
-        from rayflow.sdk import blobs
+        from rayflow.sdk.files import attachments
 
         is_first, self._has_begun = not self._has_begun, True
         # Release 0.1.0 has left an item's checkpoints under its index.
@@ -85,16 +84,11 @@ class Checkpoint:
         else:
             return None
         with self._runtime.storage.open(f"{folder}/{names[-1]}") as file:
-            state = blobs.unpickle(file) if names[-1].endswith(OBJECT_ENDING) else self._unpack(file)
+            read = attachments.read_with_files if names[-1].endswith(OBJECT_ENDING) else attachments.extract
+            state = read(self._runtime, file)
         if is_first:
             self._continue_curves(folder, files, _stem(names[-1]))
         return state
-
-    def _unpack(self, file: Any) -> Path:
-        copy = Path(tempfile.mkdtemp(dir=self._runtime.scratch_folder()))
-        with tarfile.open(fileobj=file, mode="r|") as archive:
-            archive.extractall(copy, filter="data")
-        return copy
 
     def _continue_curves(self, folder: str, files: list[str], stem: str) -> None:
         end = CurveEnd()

@@ -283,14 +283,14 @@ def _stored_if_own(path: Path) -> "StoredPath | Path":
 def _unpickled(data: str, files: Sequence[Any] = ()) -> Any:
     from rayflow.sdk import blobs
 
-    return blobs.unpickle(io.BytesIO(base64.b64decode(data)), files)
+    return blobs.unpickle(io.BytesIO(base64.b64decode(data)), files.__getitem__)
 
 
 def _stored(name: str, files: Sequence[Any] = ()) -> Any:
     from rayflow.sdk import blobs
 
     with _source().open(name) as file:
-        return blobs.unpickle(file, files)
+        return blobs.unpickle(file, files.__getitem__)
 
 
 def _received(stored: dict[str, Any]) -> Path:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 import stat
 import uuid
 from datetime import UTC, datetime
@@ -335,6 +336,39 @@ def test_a_cached_result_keeps_its_files_from_the_sweeper_until_it_expires(run, 
     assert again.outcomes["a"].was_cached and again["a"]["model"].read_text() == "w" * 2**17
     sweep(datetime.now(UTC))
     assert stored_bytes(bundle) == 0
+
+
+def test_a_checkpoint_holds_the_files_of_its_paths(run):
+    body = """
+        @task
+        def fit(checkpoint):
+            checkpoint.save(dict(best=write("out/best.pt", "w"), logs=write("logs/a").parent, next=Path("new")))
+            shutil.rmtree("out"), shutil.rmtree("logs")
+            state = checkpoint.load()
+            return [state["best"].name, state["best"].read_text(), os.listdir(state["logs"]), str(state["next"])]
+        fit()
+    """
+    assert run(body)["fit"] == ["best.pt", "w", ["a"], "new"]
+
+
+def test_a_result_that_is_reused_while_its_entry_expires_keeps_its_files(run, tmp_path, monkeypatch):
+    body = "task(lambda: write('model', 'w'), task_id='a', cache=True)()"
+    run(body), (tmp_path / "model").unlink()
+    installed, found = load_settings({"RAYFLOW_HOME": str(tmp_path)}), []
+    for path in (tmp_path / "storage").rglob("*"):
+        os.utime(path, (1000, 1000))
+    sweeper = Sweeper(open_database(installed), installed, dry_run=False)
+    in_use = sweeper._values_in_use
+    monkeypatch.setattr(sweeper, "_values_in_use", lambda entries: (in_use(entries), found.append(run(body)))[0])
+    sweeper.sweep(datetime.now(UTC))
+    assert found[0].outcomes["a"].was_cached and found[0]["a"].read_text() == "w"
+
+
+def test_a_cached_result_whose_files_are_gone_is_computed_again(run, tmp_path):
+    body = "task(lambda: write('model', 'w'), task_id='a', cache=True)()"
+    run(body), (tmp_path / "model").unlink()
+    shutil.rmtree(tmp_path / "storage/values")
+    assert "has been removed from storage" in run(body).outcomes["a"].cache_reason
 
 
 def test_results_of_ended_processes_make_way_for_new_ones(run, configure, tmp_path):

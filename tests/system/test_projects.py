@@ -117,7 +117,10 @@ def test_src_may_be_a_package_and_an_asset_may_be_named_by_a_path(rayflow, tmp_p
         @task(outlets=[Asset(str(DATA / "clean.csv"))])
         def clean():
             from src.yaml import SIZE
-            return [SIZE, DATA.exists()]
+            try:
+                return list(DATA.glob("*.csv"))
+            except Exception as refusal:
+                return [SIZE, DATA.exists(), "data, which was not shipped" in str(refusal)]
 
         with DAG("cleaning") as made:
             clean()
@@ -125,6 +128,6 @@ def test_src_may_be_a_package_and_an_asset_may_be_named_by_a_path(rayflow, tmp_p
             show(value=Client().submit(made).result("clean"), warnings=[one.message for one in caught])
         """,
     )
-    assert facts["value"] == [1, False] and f"{project.root}/data, which is not shipped" in facts["warnings"][0]
+    assert facts["value"] == [1, False, True] and f"{project.root}/data, which is not shipped" in facts["warnings"][0]
     events = rayflow.get("/assets/events", source_dag_id="cleaning")["asset_events"]
     assert [event["name"] for event in events] == [f"{project.root}/data/clean.csv"]
