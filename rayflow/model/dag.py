@@ -77,6 +77,8 @@ class TaskSpec(Spec, frozen=True):
     inlets: tuple[AssetLike, ...] = ()
     outlets: tuple[AssetLike, ...] = ()
     marker: Marker | None = None
+    # Who alone may answer an approval. Those that a task names only as it runs are in its question.
+    assigned_users: tuple[str, ...] = ()
     retries: int = 0
     retry_delay: float = 300
     # What the delay is multiplied by after each try; 0 keeps it constant.
@@ -200,6 +202,8 @@ class DagSpec(Spec, frozen=True):
     tasks: tuple[TaskSpec, ...]
     groups: tuple[GroupSpec, ...] = ()
     edge_labels: tuple[EdgeLabel, ...] = ()
+    # Of the files that its code is made of. Empty for a DAG from the Python client, whose every upload is a version.
+    code_digest: str = ""
 
     def tasks_at(self, logical_date: datetime | None) -> list[TaskSpec]:
         """The tasks that a run has: a task's own start and end dates leave it out of runs beyond them."""
