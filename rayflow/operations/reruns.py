@@ -9,7 +9,8 @@ from rayflow.core.run import Run
 from rayflow.model.errors import ConflictError
 from rayflow.model.rest import Change
 from rayflow.model.rows import InstanceRow
-from rayflow.model.states import FAILURES, IN_FLIGHT, RunState, TaskState
+from rayflow.model.states import FAILURES, FINISHED, IN_FLIGHT, RunState, TaskState
+from rayflow.operations.assigned_users import check_may_pass
 from rayflow.operations.edits import Edit
 from rayflow.operations.names import check_text
 from rayflow.operations.scopes import Choice, Chooser, Scope
@@ -66,6 +67,8 @@ def mark(
             edit.changes.save(instance)
             edit.changed[key_of(instance)] = "marked"
         if state and (changing := list(filter(differs, chosen))):
+            if state is not TaskState.FAILED:
+                check_may_pass(conn, run, changing, by)
             _mark_instances(edit, run, changing, state, f"{by} marked it {state}.")
     edit.save()
     return edit.changed
@@ -79,6 +82,8 @@ def mark_run(
     edit = Edit(conn, Chooser(conn, for_clear=False), Scope(dag_id, run_id), dry_run=False)
     for run, _ in edit.open(None):
         run.row.note = run.row.note if note is None else note or None
+        if state is RunState.SUCCESS:
+            check_may_pass(conn, run, [one for one in run.instances() if one.state not in FINISHED], by)
         if state in (RunState.SUCCESS, RunState.FAILED):
             reruns.mark_run(run, state, f"{by} marked the run {state}.", edit.changes)
         elif state and run.row.end_date:

@@ -61,6 +61,11 @@ def of_attempt(conn: Connection, attempt_id: int) -> Sequence[Record]:
     return conn.execute(query.order_by(asked.id).with_for_update(of=question)).all()
 
 
+def of_run(conn: Connection, run: int) -> Sequence[Record]:
+    """Task id and details, oldest first."""
+    return conn.execute(select(asked.task_id, asked.details).where(asked.run == run).order_by(asked.id)).all()
+
+
 def with_answer_containing(conn: Connection, text: str) -> Sequence[Record]:
     return conn.execute(select(question).where(asked.answer.contains(text)).with_for_update()).all()
 

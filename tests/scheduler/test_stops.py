@@ -3,6 +3,7 @@
 import pytest
 
 from rayflow.model.dag import FixedLength, ValueLength, ValueRef
+from rayflow.model.errors import ForbiddenError
 from rayflow.model.states import FAILURES, RunState, TaskState, TriggerRule
 from rayflow.operations import reruns
 from rayflow.operations.scopes import Scope
@@ -137,3 +138,21 @@ def test_the_preview_of_a_mark_names_what_it_clears(scheduler):
     scheduler.deploy("d", task("a"), task("b", "a"), task("other"))
     run = scheduler.trigger("d")
     assert preview(scheduler, reruns.mark, run, "a", TaskState.SUCCESS, "ann") == {"a": "marked", "b": "cleared"}
+
+
+@pytest.mark.parametrize("has_rejected", [False, True])
+def test_only_its_assigned_users_can_mark_a_way_past_a_question(scheduler, has_rejected):
+    scheduler.behaviour["approve"] = succeed(skip=("build", "deploy")) if has_rejected else HOLD
+    approve = task("approve", assigned_users=("lead",))
+    scheduler.deploy("d", approve, task("build", "approve"), task("deploy", "build"), task("beside", pool="none"))
+    run = scheduler.trigger("d")
+    scheduler.mark(run, "build", "failed")
+    for task_id, state in [("approve", "skipped"), ("build", "success"), ("build", "skipped")]:
+        with pytest.raises(ForbiddenError, match="Only lead"):
+            scheduler.mark(run, task_id, state)
+    if not has_rejected:
+        with pytest.raises(ForbiddenError, match="Only lead"):
+            mark_run(scheduler, run, "success")
+    scheduler.mark(run, "beside", "success")
+    scheduler.do(reruns.mark, Scope("d", run.run_id, tasks=[("build", None)]), TaskState.SUCCESS, "lead")
+    assert scheduler.states(run)["build"] == "success"
