@@ -1,5 +1,7 @@
 """Tasks that wait without a worker. Arguments and events are text that only the SDK decodes."""
 
+from datetime import datetime
+
 from msgspec import Struct
 
 from rayflow.model.spec import Spec
@@ -26,6 +28,8 @@ class Resumption(Struct, frozen=True):
     fired: Fired | None = None
     # A person's answer is plain JSON, and must never be decoded as the SDK's own text is.
     is_question: bool = False
+    # When the task's `execution_timeout` began to count, if it goes on counting meanwhile.
+    timed_from: datetime | None = None
 
 
 class Deferral(Struct, frozen=True):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from rayflow.bundles.snapshots import read_content, read_manifest
+from rayflow.bundles.snapshots import manifest_name, read_content, read_manifest
 from rayflow.model.access import Right, User
 from rayflow.model.dag import DagHeader
 from rayflow.operations.lookups import find_dag, missing
@@ -25,7 +25,8 @@ class CodeFiles:
 
 def list_files(database: Database, storage: Storage, dag_id: str, snapshot_id: str, user: User) -> CodeFiles:
     """Any user may read a DAG's file. The rest may hold credentials, so it is for those who may download it all."""
-    manifest = read_manifest(storage, snapshot_id)
+    # Not the usual error, which names the storage.
+    manifest = read_manifest(storage, snapshot_id) if storage.exists(manifest_name(snapshot_id)) else {}
     with database.read() as conn:
         find_dag(conn, dag_id)
         with closing(versions.headers(conn, dag_id, first=snapshot_id)) as headers:

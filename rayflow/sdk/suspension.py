@@ -48,7 +48,9 @@ def suspend(context: Context, order: Order, signal: BaseException) -> Outcome:
         log.info("Waiting for an answer to: %s", signal.question["subject"])
         deferral = Deferral(Resumption(signal.method_name, kwargs, is_question=True), None, json.dumps(signal.question))
         return Outcome(order.attempt_id, TaskState.AWAITING_INPUT, due_at=min(limits, default=None), deferral=deferral)
-    deferral = Deferral(Resumption(signal.method_name, kwargs), pack_trigger(signal.trigger))
+    deferral = Deferral(
+        Resumption(signal.method_name, kwargs, timed_from=_timed_from(context, order)), pack_trigger(signal.trigger)
+    )
     log.info("Deferred until %s fires", type(signal.trigger).__name__)
     if task.execution_timeout:
         limits.append(datetime.now(UTC) + timedelta(seconds=seconds_left(context, order)))
@@ -63,9 +65,15 @@ def seconds_left(context: Context, order: Order) -> float:
     """Of the task's `execution_timeout`, which goes on while a trigger waits, but not while a person does."""
     ti = context.ti
     assert ti.task.execution_timeout is not None
-    was_deferred = order.resumption and not order.resumption.is_question
-    started = (was_deferred and order.try_started_at) or ti.attempt_started_at
-    return (started + ti.task.execution_timeout - datetime.now(UTC)).total_seconds()
+    return (_timed_from(context, order) + ti.task.execution_timeout - datetime.now(UTC)).total_seconds()
+
+
+def _timed_from(context: Context, order: Order) -> datetime:
+    resumption, started = order.resumption, context.ti.attempt_started_at
+    if resumption is None or resumption.is_question:
+        return started
+    # A deferral from 0.1.0 does not say.
+    return resumption.timed_from or order.try_started_at or started
 
 
 def start_from_trigger(task: BaseOperator) -> TaskDeferred:

@@ -219,9 +219,9 @@ class _Flattener:
         return self.pickle(value, is_whole=not depth)
 
     def _collection(self, value: Any, depth: int) -> Any:
-        self._repeats += id(value) in self._collections
-        self._collections[id(value)] = value
-        if depth > DEEPEST or self._repeats > MOST_REPEATS or id(value) in self._objects:
+        self._repeats += (identity := id(value)) in self._collections
+        self._collections[identity] = value
+        if depth > DEEPEST or self._repeats > MOST_REPEATS or identity in self._objects:
             raise _NotATree
         kind, flatten = type(value), self.flatten
         if kind is list:

@@ -1,10 +1,13 @@
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec.structs import replace
 
 from rayflow.model.states import Cause
-from tests.authoring.harness import IMPORTS, states
+from rayflow.model.waiting import Fired, Resumption
+from tests.authoring.harness import DATE, IMPORTS, states
 
 BEFORE = f"""{IMPORTS}
 import signal, time
@@ -84,3 +87,21 @@ def test_a_sensors_timeout_counts_from_its_first_attempt_however_it_waits(bundle
     """
     finished = bundle.test(body, imports=BEFORE)
     assert (states(finished), finished.get_task_instance("t").try_number) == ({"t": state}, 1)
+
+
+def test_the_wait_for_a_person_does_not_count_against_a_later_deferral(bundle):
+    parsed = bundle.define("""
+        class Asks(BaseOperator):
+            def answered(self, context, event):
+                self.defer(trigger=TimeDeltaTrigger(timedelta(0)), method_name="fired")
+            def fired(self, context, event):
+                return "done"
+        Asks(task_id="t", execution_timeout=60)
+    """)
+
+    def resumed(resumption):
+        return bundle.run_dag(parsed.dags[0], order={"resumption": resumption, "try_started_at": DATE})
+
+    answer = Fired(json.dumps({"responded_at": DATE.isoformat()}))
+    deferral = resumed(Resumption("answered", "{}", answer, is_question=True)).outcomes["t"].deferral
+    assert resumed(replace(deferral.resumption, fired=Fired("[null, 1]")))["t"] == "done"
