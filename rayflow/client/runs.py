@@ -69,7 +69,7 @@ class Run:
         stored = self._client.request(rest.StoredValues, "GET", path, query={"key": key})
         # A run can succeed though one of its tasks has failed.
         is_in_doubt = state is RunState.FAILED or stored.is_mapped or not stored.values
-        if is_in_doubt and any(one.state not in _UNFAILED for one in self.task_instances(task_id)):
+        if is_in_doubt and any(one.state not in _UNFAILED or one.was_stopped for one in self.task_instances(task_id)):
             raise self._failure(task_id)
         if key != RETURN_KEY and not stored.values:
             raise NotFoundError(f"The task {task_id!r} pushed nothing under the key {key!r}")
@@ -149,7 +149,9 @@ class Run:
         query = {"state": "failed", "order_by": "end_date"}
         failed = list(self._client.all_of(rest.TaskInstance, self._path("taskInstances"), "task_instances", query))
         if (note := self.info().note) == CANCELLED or not failed:
-            return RunFailedError(f"{self!r} failed. {note or ''}".strip())
+            return RunFailedError(
+                f"{self!r} {'failed' if self.state is RunState.FAILED else 'was stopped'}. {note or ''}".strip()
+            )
         culprit = next((one for one in failed if one.task_id == task_id), failed[0])
         log = "\n".join(self._new_lines(culprit, culprit.try_number, {})) if culprit.start_date else ""
         return TaskFailedError(culprit, log[log.rfind(_TRACEBACK) :] if _TRACEBACK in log else "")

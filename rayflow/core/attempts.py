@@ -30,11 +30,8 @@ def queue(run: Run, waiting: InstanceRow | AttemptRow, host: Host, changes: Chan
             )
         else:
             attempt = msgspec.structs.replace(waiting, id=attempt_id, state=TaskState.QUEUED)
-        attempt.rank = rank if host.gang else None
+        attempt.rank, attempt.version_id = rank if host.gang else None, run.row.version_id
         _locate(attempt, member)
-        if attempt.gpus:
-            task = run.nodes[attempt.task_id].spec
-            attempt.owner, attempt.pool = task.owner, task.pool
         run.attempts[attempt_id] = changes.attempts[attempt_id] = attempt
         made.append(attempt)
     if isinstance(waiting, InstanceRow):

@@ -166,7 +166,7 @@ class Trigger:
 
 @dataclass(kw_only=True)
 class TaskInstance:
-    """A task instance, or one of its tries. `cause`, `error`, `reason` and `cache_reason` are Rayflow's additions."""
+    """A task instance, or one of its tries. The fields from `cause` to `cache_reason` are Rayflow's additions."""
 
     id: UUID
     dag_id: str
@@ -198,6 +198,8 @@ class TaskInstance:
     cause: Cause | None
     error: str | None
     reason: str | None
+    # It is skipped only because its run was stopped.
+    was_stopped: bool
     cache_reason: str | None
     note: str | None
     trigger: Trigger | None

@@ -111,13 +111,25 @@ class AttemptRow(Struct, gc=False):
     was_cached: bool | None = None
     # Why the cache had a result for it, or had none.
     cache_reason: str | None = None
-    # Whom its GPUs are charged to, which a later version of its DAG must not change.
-    owner: str | None = None
-    pool: str | None = None
+    # The version that it ran, which a clear may since have replaced in its run. Unset until it is queued.
+    version_id: int | None = None
 
     @property
     def lead_id(self) -> int:
         return self.id - (self.rank or 0)
+
+
+class GpuUsageRow(Struct, gc=False):
+    """An attempt's GPU time, and whom it is charged to."""
+
+    attempt: int
+    dag_id: str
+    owner: str
+    pool: str
+    gpus: float
+    start_date: datetime
+    end_date: datetime | None
+    gpu_utilization: float | None
 
 
 class MetricRow(Struct, gc=False):

@@ -33,6 +33,7 @@ class Edit:
         self.changes = Changes(datetime.now(UTC), itertools.count(-time.time_ns(), -1))
         # Every task instance that it changes, whether or not that was asked for by name.
         self.changed: dict[InstanceKey, Change] = {}
+        self._added: set[InstanceKey] = set()
 
     def open(
         self, wanted: Callable[[InstanceRow], bool] | None, *, for_new: bool = False
@@ -64,7 +65,7 @@ class Edit:
                     row.version_id, row.snapshot_id = choice.version_id, choice.snapshot_id
                 self.changes.instances |= trial.instances
                 self.changed |= {key: "removed" for key, i in trial.instances.items() if i.state is TaskState.REMOVED}
-                self.changed |= dict.fromkeys(map(key_of, added), "added")
+                self._added.update(map(key_of, added))
                 self.changes.deleted_triggers |= trial.deleted_triggers
                 row.revision += 1
                 self.changes.runs[row.id] = row
@@ -76,7 +77,7 @@ class Edit:
         cleared = {key_of(instance): instance for instance in (*instances, *reruns.left_undone(run))}
         reruns.clear(run, cleared.values(), self.changes, resume=resume)
         for key in cleared:
-            self.changed.setdefault(key, "cleared")
+            self.changed.setdefault(key, "added" if key in self._added else "cleared")
         if any(node.own.states & SUCCEEDED for node in run.nodes.values()):
             self._skip_again(run)
         was_finished = run.row.end_date is not None

@@ -1,10 +1,11 @@
 """Deleting runs and DAGs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 
 from rayflow.model.bundles import DEPLOYED, SUBMITTED, split_key
 from rayflow.model.errors import ConflictError
+from rayflow.operations import usage
 from rayflow.operations.lookups import find_dag, find_run
 from rayflow.store import dags, dialects, heartbeats, pruning
 from rayflow.store.database import Connection, Database
@@ -29,7 +30,12 @@ def _delete_runs(conn: Connection, dag_id: str, run_id: str | None) -> None:
     ids = pruning.lock_runs(conn, dag_id, run_id)
     if running := pruning.running_run(conn, dag_id, run_id):
         raise ConflictError(f"The run {running!r} of {dag_id!r} is running. Mark it failed first, or let it end.")
-    pruning.delete_runs(conn, ids)
+    _remove(conn, ids)
+
+
+def _remove(conn: Connection, run_ids: Sequence[int]) -> None:
+    usage.keep_gpu_usage(conn, run_ids)
+    pruning.delete_runs(conn, run_ids)
 
 
 def delete_history(database: Database, before: datetime, dag_ids: Collection[str], *, dry_run: bool) -> dict[str, int]:
@@ -41,7 +47,7 @@ def delete_history(database: Database, before: datetime, dag_ids: Collection[str
     counts = {"dag_run": len(old) if dry_run else 0}
     for some in () if dry_run else dialects.chunks(old):
         with database.write() as conn:
-            pruning.delete_runs(conn, still_old := pruning.old_runs(conn, before, dag_ids, some))
+            _remove(conn, still_old := pruning.old_runs(conn, before, dag_ids, some))
             counts["dag_run"] += len(still_old)
     if not (dry_run or dag_ids):
         with database.write() as conn:

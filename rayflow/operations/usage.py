@@ -1,17 +1,20 @@
 """What attempts have used."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 from datetime import UTC, datetime, time, timedelta
 from typing import Any
 from urllib.parse import quote
 
 from rayflow.model.errors import InvalidError
+from rayflow.model.rows import GpuUsageRow
 from rayflow.model.usage import Attempt, GpuTotal, Grouping
 from rayflow.operations.lookups import find_instance
+from rayflow.operations.specs import SpecReader
 from rayflow.store import heartbeats, usage
 from rayflow.store.database import Connection
+from rayflow.store.paging import Record
 
 USUAL_SPAN = timedelta(days=30)
 SCHEDULER_SILENCE = timedelta(seconds=30)
@@ -39,8 +42,8 @@ def gpu_totals(conn: Connection, by: Grouping, since: datetime | None, until: da
     since = since or until - USUAL_SPAN
     if since > until:
         raise InvalidError(f"The start date {since.isoformat()} is after the end date {until.isoformat()}")
-    totals, measured, busy = dict[str, GpuTotal](), Counter[str](), Counter[str]()
-    for row in usage.gpu_attempts(conn, since, until):
+    totals, measured, busy = dict[str, GpuTotal](), defaultdict[str, float](float), defaultdict[str, float](float)
+    for row in (*_charged(conn, usage.gpu_attempts(conn, since, until)), *usage.kept_gpu_usage(conn, since, until)):
         start, end = max(row.start_date, since), min(row.end_date or now, until)
         names = {"dag": row.dag_id, "owner": row.owner, "pool": row.pool}
         for name, span in _by_day(start, end) if by == "day" else [(names[by], end - start)]:
@@ -52,6 +55,20 @@ def gpu_totals(conn: Connection, by: Grouping, since: datetime | None, until: da
                 busy[name] += hours * row.gpu_utilization
                 total.gpu_utilization = busy[name] / measured[name]
     return sorted(totals.values(), key=lambda total: total.name if by == "day" else -total.gpu_hours)
+
+
+def keep_gpu_usage(conn: Connection, run_ids: Sequence[int]) -> None:
+    """For runs that are about to be deleted."""
+    usage.keep_gpu_usage(conn, list(_charged(conn, usage.gpu_attempts_of(conn, run_ids))))
+
+
+def _charged(conn: Connection, attempts: Iterable[Record]) -> Iterator[GpuUsageRow]:
+    specs = SpecReader(conn)
+    for row in attempts:
+        task = specs.task(row.version_id, row.task_id)
+        yield GpuUsageRow(
+            row.id, row.dag_id, task.owner, task.pool, row.gpus, row.start_date, row.end_date, row.gpu_utilization
+        )
 
 
 def _last_known(conn: Connection) -> datetime:

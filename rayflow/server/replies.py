@@ -193,6 +193,7 @@ def instance(row: Record, specs: SpecReader) -> rest.TaskInstance:
         cause=row.cause,
         error=row.error,
         reason=row.reason,
+        was_stopped=bool(row.was_stopped),
         cache_reason=row.cache_reason,
         note=row.note,
         trigger=_trigger(row) if row.trigger_classpath else None,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, cast
 
-from sqlalchemy import ColumnElement, Connection, Text, case, func, literal, null, select
+from sqlalchemy import Connection, Text, func, literal, null, select
 
 from rayflow.core.changes import InstanceKey
 from rayflow.model.states import TaskState
@@ -19,6 +19,7 @@ _WITH_RUN = task_instance.join(dag_run, run.id == instance.run).join(dag_version
 _SHARED = (
     *(run[name] for name in ("dag_id", "run_id", "logical_date", "run_after", "version_id")),
     *(instance[name] for name in ("run", "task_id", "map_index", "max_tries", "map_label", "reason", "note")),
+    instance.was_stopped,
     *(attempt.c[name] for name in ("queued_at", "host", "executor", "cause", "error", "rendered", "cache_reason")),
     *(trigger.c[name].label(f"trigger_{name}") for name in ("id", "classpath", "created_at", "owner")),
     *VERSION_COLUMNS,
@@ -67,22 +68,12 @@ def attempts_of(conn: Connection, run_row: int, task_id: str, map_index: int, ra
         select(attempt.c.id, *shared, *(attempt.c[name] for name in _PROGRESS))
         .select_from(task_instance.join(dag_run, run.id == instance.run))
         .join(attempt, belongs & (attempt.c.map_index == instance.map_index))
-        .join(dag_version, dag_version.c.id == _version_of_attempt())
+        .join(dag_version, dag_version.c.id == attempt.c.version_id)
         .outerjoin(trigger, _ITS_WAIT)
         .where(instance.run == run_row, instance.task_id == task_id, instance.map_index == map_index)
         .where(attempt.c.callback.is_(None), func.coalesce(attempt.c.rank, 0) == rank)
     )
     return conn.execute(query.order_by(attempt.c.try_number, attempt.c.id)).all()
-
-
-def _version_of_attempt() -> ColumnElement[int]:
-    """A clear may have moved its run on. Then it is the version made from its snapshot, or else the last before it."""
-    made = dag_version.alias().c
-    earlier = select(func.max(made.id)).where(made.dag_id == run.dag_id, made.created_at <= attempt.c.queued_at)
-    earlier = earlier.correlate(dag_run, attempt)
-    its_own = earlier.where(made.snapshot_id == attempt.c.snapshot_id).scalar_subquery()
-    former = func.coalesce(its_own, earlier.where(made.id <= run.version_id).scalar_subquery(), run.version_id)
-    return case((attempt.c.snapshot_id == run.snapshot_id, run.version_id), else_=former)
 
 
 def short_log(conn: Connection, attempt_id: int) -> str | None:

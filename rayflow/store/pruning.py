@@ -6,11 +6,12 @@ from datetime import datetime
 from sqlalchemy import Connection, delete, func, select, union
 
 from rayflow.model.states import RunState, RunType
-from rayflow.store import dialects, schema, signals, usage
+from rayflow.store import dialects, schema, signals
 from rayflow.store.schema import attempt, dag, dag_run, dag_version
 
 run = dag_run.c
 _UNFINISHED = select(attempt.c.run).where(attempt.c.end_date.is_(None))
+_VERSIONS_RUN = select(attempt.c.version_id).where(attempt.c.version_id.is_not(None))
 _IS_BUSY = run.id.in_(_UNFINISHED)
 
 
@@ -42,7 +43,6 @@ def old_runs(conn: Connection, before: datetime, dag_ids: Collection[str], only:
 def delete_runs(conn: Connection, ids: Sequence[int]) -> None:
     """These tables have no foreign key to the run. The others follow it by themselves."""
     for some in dialects.chunks(ids):
-        usage.keep_gpu_usage(conn, some)
         attempts = select(attempt.c.id).where(attempt.c.run.in_(some))
         conn.execute(delete(schema.metric).where(schema.metric.c.attempt.in_(attempts)))
         for table in (attempt, schema.task_instance, schema.xcom, schema.trigger, schema.question, schema.backfill_run):
@@ -59,10 +59,10 @@ def delete_dag(conn: Connection, dag_id: str) -> None:
 
 
 def delete_old_records(conn: Connection, before: datetime, now: datetime) -> dict[str, int]:
-    """By table. An event stays while it is queued or a run has it, and a version while it is the latest or a run's."""
+    """By table. An event stays while it is queued or a run has it, and a version while it is the latest or was run."""
     event, backfill, state = schema.asset_event.c, schema.backfill.c, schema.kept_state.c
     used_events = union(select(schema.asset_queue.c.event_id), select(schema.run_event.c.event_id))
-    used_versions = union(select(dag.c.version_id), select(run.version_id))
+    used_versions = union(select(dag.c.version_id), select(run.version_id), _VERSIONS_RUN)
     with_runs = select(schema.backfill_run.c.backfill_id).where(schema.backfill_run.c.run.is_not(None))
     conditions = {
         schema.event_log: schema.event_log.c.at < before,

@@ -6,7 +6,7 @@ import fsspec
 import pytest
 
 from rayflow.bundles.loading import CodeScope
-from rayflow.model.requests import Request
+from rayflow.model.requests import Care, Request
 from rayflow.model.states import RunType
 from rayflow.model.work import Order, Rank, RunInfo
 from rayflow.sdk.checkpoints import Checkpoint
@@ -14,6 +14,7 @@ from rayflow.sdk.execution import run_attempt
 from rayflow.sdk.values import decode
 from rayflow.storage.files import Storage
 from rayflow.worker import usage
+from tests.authoring.harness import DATE
 from tests.deployment import eventually
 
 
@@ -66,11 +67,16 @@ def test_a_checkpoint_argument_with_a_default_of_its_own_keeps_it(bundle):
     assert bundle.run("task(lambda checkpoint='bert-base': checkpoint, task_id='t')()")["t"] == "bert-base"
 
 
+def checkpoint_of(bundle, order, keep):
+    run = SimpleNamespace(info=RunInfo(1, "d", "r", RunType.MANUAL, DATE), runtime=bundle.runtime)
+    ti = SimpleNamespace(task_id="t", order=order, task=SimpleNamespace(_care=Care(keep_checkpoints=keep)))
+    return Checkpoint(SimpleNamespace(dag_run=run, ti=ti, item_key=None))
+
+
 @pytest.mark.parametrize("root", ["folder", "memory://checkpoints"])
-def test_a_stale_attempt_cannot_displace_its_successors_checkpoint(tmp_path, root):
-    runtime = SimpleNamespace(storage=Storage(root.replace("folder", str(tmp_path))), show_progress=lambda: None)
-    run = RunInfo(1, "d", "r", RunType.MANUAL, datetime.now(UTC))
-    stale, successor, third = (Checkpoint(run, "t", Order(number, -1, 1, 0), 2, runtime) for number in (1, 2, 3))
+def test_a_stale_attempt_cannot_displace_its_successors_checkpoint(bundle, root):
+    bundle.runtime.storage = Storage(root.replace("folder", str(bundle.root)))
+    stale, successor, third = (checkpoint_of(bundle, Order(number, -1, 1, 0), keep=2) for number in (1, 2, 3))
     stale.save("old")
     assert successor.load() == "old"
     successor.save("new")
@@ -181,11 +187,9 @@ def test_actor_classes_of_one_name_do_not_share_an_instance(bundle):
     assert (run["get"], run["get__1"]) == (11, 21)
 
 
-def test_every_rank_starts_from_the_same_checkpoint_and_later_loads_the_newest(tmp_path):
-    runtime = SimpleNamespace(storage=Storage(str(tmp_path)), show_progress=lambda: None)
-    run = RunInfo(1, "d", "r", RunType.MANUAL, datetime.now(UTC))
+def test_every_rank_starts_from_the_same_checkpoint_and_later_loads_the_newest(bundle):
     earlier, first, second = (
-        Checkpoint(run, "t", Order(number, -1, 1, 0, rank=Rank(rank, {})), 1, runtime)
+        checkpoint_of(bundle, Order(number, -1, 1, 0, rank=Rank(rank, {})), keep=1)
         for number, rank in ((1, 0), (3, 0), (4, 1))
     )
     earlier.save("start")

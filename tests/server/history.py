@@ -23,7 +23,8 @@ def add_try(site, run, task_id, state, *, number=1, map_index=-1, log=None, valu
     dates = {"start_date": now, "end_date": None if state is TaskState.RUNNING else now}
     with site.database.write() as conn:
         row = _row_id(conn, run)
-        columns = {"snapshot_id": "code", "queued_at": now, "log": log} | dates | columns
+        version_id = run_history.get_run(conn, run.dag_id, run.run_id).version_id
+        columns = {"snapshot_id": "code", "version_id": version_id, "queued_at": now, "log": log} | dates | columns
         attempt = AttemptRow(next(_attempt_ids), row, task_id, map_index, number, state, **columns)
         dialects.upsert(
             conn,

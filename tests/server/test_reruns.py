@@ -62,7 +62,7 @@ def test_several_runs_are_cleared_together_or_not_at_all(site, runs):
 
 def test_marking_a_task_frees_what_failed_after_it_and_says_why_that_waits(site, runs):
     run, body = runs[1], {"new_state": "SUCCESS", "include_future": True, "note": "checked"}
-    assert names(site.call("PATCH", f"{run.path}/taskInstances/b/dry_run", body)) == "2b 3b"
+    assert names(site.call("PATCH", f"{run.path}/taskInstances/b/dry_run", body)) == "2b 2c 3b 3c"
     assert run.states()["b"] == "failed"
     site.call("PATCH", f"{run.path}/taskInstances/b", body)
     assert (run.states(), run.instance("b")["note"]) == ({"a": "success", "b": "success", "c": None}, "checked")

@@ -62,19 +62,21 @@ def test_shipped_code_gets_its_author_from_the_audit_log(database_url):
     database.close()
 
 
-def test_stops_gpu_time_and_curves_of_the_first_release_are_understood(database_url):
+def test_stops_versions_and_curves_of_the_first_release_are_understood(database_url):
     database, now = Database(database_url), datetime.now(UTC)
-    spec = json.dumps({"tasks": [{"task_id": "fit", "owner": "vision"}]})
     own = {"run": 1, "map_index": -1, "try_number": 1}
     with database.write() as conn:
         command.upgrade(alembic_config(conn), "0001")
         conn.execute(insert(schema.dag).values(dag_id="d", file="f", version_id=1, is_paused=False, is_stale=False))
-        shared = {"id": 1, "dag_id": "d", "snapshot_id": "s"}
-        conn.execute(
-            insert(schema.dag_version).values(**shared, number=1, digest="", spec=spec, header="", created_at=now)
-        )
+        shared = {"dag_id": "d", "created_at": now, **dict.fromkeys(("digest", "spec", "header"), "")}
+        made = [shared | {"id": number, "number": number, "snapshot_id": name} for number, name in enumerate("st", 1)]
+        conn.execute(insert(schema.dag_version), made)
         run = {"run_id": "r", "run_type": "manual", "state": "failed", "revision": 0, "conf": "{}", "clear_number": 0}
-        conn.execute(insert(schema.dag_run).values(**shared, **run, version_id=1, run_after=now, queued_at=now))
+        conn.execute(
+            insert(schema.dag_run).values(
+                **run, id=1, dag_id="d", snapshot_id="t", version_id=2, run_after=now, queued_at=now
+            )
+        )
         for name, reason in [("fit", None), ("next", "ann marked the run failed."), ("other", "'b' ruled it out.")]:
             counts = dict.fromkeys(("max_tries", "clears", "reruns"), 0)
             conn.execute(
@@ -89,6 +91,6 @@ def test_stops_gpu_time_and_curves_of_the_first_release_are_understood(database_
     database.migrate()
     with database.read() as conn:
         assert conn.scalars(select(schema.task_instance.c.task_id).filter_by(was_stopped=True)).all() == ["next"]
-        assert set(conn.execute(select(*schema.attempt.c["owner", "pool"]))) == {("vision", "default_pool")}
+        assert set(conn.scalars(select(schema.attempt.c.version_id))) == {1}
         assert [one.values for one in curves.series(conn, "d", "r", "fit", None)] == [[2, 2, 3]]
     database.close()

@@ -87,12 +87,12 @@ CREATE TABLE attempt (
 	cpu_seconds DOUBLE, 
 	gpu_utilization DOUBLE, 
 	peak_gpu_memory BIGINT, 
-	was_cached BOOLEAN, cache_reason TEXT, owner TEXT, pool TEXT, 
+	was_cached BOOLEAN, cache_reason TEXT, version_id INTEGER, 
 	CONSTRAINT attempt_pkey PRIMARY KEY (id)
 );
-INSERT INTO "attempt" VALUES(1798894704968290,1,'a',-1,1,'success','snapshot-1','2027-01-02 12:58:24.968283',NULL,'RayExecutor','node','host-66415cfe07a67-1','2027-01-02 12:58:23.982266','2027-01-02 12:58:24.982266',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "attempt" VALUES(1798894704982864,1,'b',-1,1,'failed','snapshot-1','2027-01-02 12:58:24.982861',NULL,'RayExecutor','node','host-66415cfe07a67-1','2027-01-02 12:58:23.986074','2027-01-02 12:58:24.986074','exception','it failed',NULL,'a line
-',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "attempt" VALUES(1798896045983109,1,'a',-1,1,'success','snapshot-1','2027-01-02 13:20:45.983103',NULL,'RayExecutor','node','host-664161fceb508-1','2027-01-02 13:20:44.995774','2027-01-02 13:20:45.995774',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1);
+INSERT INTO "attempt" VALUES(1798896045996465,1,'b',-1,1,'failed','snapshot-1','2027-01-02 13:20:45.996462',NULL,'RayExecutor','node','host-664161fceb508-1','2027-01-02 13:20:45.000009','2027-01-02 13:20:46.000009','exception','it failed',NULL,'a line
+',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1);
 CREATE TABLE backfill (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	dag_id TEXT NOT NULL, 
@@ -151,7 +151,7 @@ CREATE TABLE dag_file (
 	error TEXT, 
 	CONSTRAINT dag_file_pkey PRIMARY KEY (file)
 );
-INSERT INTO "dag_file" VALUES('dags/d.py','snapshot-1','2027-01-02 12:58:24.955896',NULL);
+INSERT INTO "dag_file" VALUES('dags/d.py','snapshot-1','2027-01-02 13:20:45.968572',NULL);
 CREATE TABLE dag_label (
 	dag_id TEXT NOT NULL, 
 	kind TEXT NOT NULL, 
@@ -189,7 +189,7 @@ CREATE TABLE dag_run (
 	CONSTRAINT dag_run_dag_id_logical_date_key UNIQUE (dag_id, logical_date), 
 	CONSTRAINT dag_run_dag_id_run_id_key UNIQUE (dag_id, run_id)
 );
-INSERT INTO "dag_run" VALUES(1,'d','manual__2027-01-02T12:58:24.963370+00:00','manual','failed',0,1,'snapshot-1','{"size":2}',NULL,NULL,NULL,'2027-01-02 12:58:24.963370','2027-01-02 12:58:24.963370','2027-01-02 12:58:24.968283','2027-01-02 12:58:24.986554',0,'test',NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "dag_run" VALUES(1,'d','manual__2027-01-02T13:20:45.976553+00:00','manual','failed',0,1,'snapshot-1','{"size":2}',NULL,NULL,NULL,'2027-01-02 13:20:45.976553','2027-01-02 13:20:45.976553','2027-01-02 13:20:45.983103','2027-01-02 13:20:46.000512',0,'test',NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE dag_version (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	dag_id TEXT NOT NULL, 
@@ -202,7 +202,7 @@ CREATE TABLE dag_version (
 	CONSTRAINT dag_version_dag_id_fkey FOREIGN KEY(dag_id) REFERENCES dag (dag_id) ON DELETE CASCADE, 
 	CONSTRAINT dag_version_dag_id_number_key UNIQUE (dag_id, number)
 );
-INSERT INTO "dag_version" VALUES(1,'d',1,'eeeafcf4bea7f3cee8996dc6595617f33acc954e3b5f5e3ff00d6306db3db7df','{"header":{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]},"tasks":[{"task_id":"a","operator":"Test"},{"task_id":"b","operator":"Test","upstream":["a"],"inputs":[{"task_id":"a"}]}]}','{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]}','snapshot-1','2027-01-02 12:58:24.955896',NULL,NULL,NULL,NULL);
+INSERT INTO "dag_version" VALUES(1,'d',1,'eeeafcf4bea7f3cee8996dc6595617f33acc954e3b5f5e3ff00d6306db3db7df','{"header":{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]},"tasks":[{"task_id":"a","operator":"Test"},{"task_id":"b","operator":"Test","upstream":["a"],"inputs":[{"task_id":"a"}]}]}','{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]}','snapshot-1','2027-01-02 13:20:45.968572',NULL,NULL,NULL,NULL);
 CREATE TABLE event_log (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	at DATETIME NOT NULL, 
@@ -218,8 +218,8 @@ CREATE TABLE event_log (
 CREATE TABLE gpu_usage (
 	attempt INTEGER NOT NULL, 
 	dag_id TEXT NOT NULL, 
-	owner TEXT, 
-	pool TEXT, 
+	owner TEXT NOT NULL, 
+	pool TEXT NOT NULL, 
 	gpus DOUBLE NOT NULL, 
 	start_date DATETIME NOT NULL, 
 	end_date DATETIME NOT NULL, 
@@ -231,7 +231,7 @@ CREATE TABLE heartbeat (
 	at DATETIME NOT NULL, 
 	CONSTRAINT heartbeat_pkey PRIMARY KEY (component)
 );
-INSERT INTO "heartbeat" VALUES('scheduler','2027-01-02 12:58:24.950136');
+INSERT INTO "heartbeat" VALUES('scheduler','2027-01-02 13:20:45.962817');
 CREATE TABLE inquiry (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	component TEXT NOT NULL, 
@@ -247,7 +247,7 @@ CREATE TABLE installation (
 	beat INTEGER NOT NULL, 
 	CONSTRAINT installation_pkey PRIMARY KEY (name)
 );
-INSERT INTO "installation" VALUES('46965b61a976','86f149842864937bb2b08e560d97b34610b8e79b1732e98dd328188dbed60afb',1,'test',1);
+INSERT INTO "installation" VALUES('7cc7c7b19ff3','053edba14b2875b8e5b943e6d1df15e49b52e290c5f80bcb5fd8cdaf8a0e96a5',1,'test',1);
 CREATE TABLE kept_state (
 	owner TEXT NOT NULL, 
 	"key" TEXT NOT NULL, 
@@ -327,8 +327,8 @@ CREATE TABLE task_instance (
 	note TEXT, was_stopped BOOLEAN, 
 	CONSTRAINT task_instance_pkey PRIMARY KEY (run, task_id, map_index)
 );
-INSERT INTO "task_instance" VALUES(1,'a',-1,'success',1,0,1798894704968290,'2027-01-02 12:58:23.982266','2027-01-02 12:58:24.982266',NULL,NULL,NULL,'2027-01-02 12:58:23.982266',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "task_instance" VALUES(1,'b',-1,'failed',1,0,1798894704982864,'2027-01-02 12:58:23.986074','2027-01-02 12:58:24.986074',NULL,NULL,NULL,'2027-01-02 12:58:23.986074',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "task_instance" VALUES(1,'a',-1,'success',1,0,1798896045983109,'2027-01-02 13:20:44.995774','2027-01-02 13:20:45.995774',NULL,NULL,NULL,'2027-01-02 13:20:44.995774',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "task_instance" VALUES(1,'b',-1,'failed',1,0,1798896045996465,'2027-01-02 13:20:45.000009','2027-01-02 13:20:46.000009',NULL,NULL,NULL,'2027-01-02 13:20:45.000009',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE task_trigger (
 	id INTEGER NOT NULL, 
 	run INTEGER NOT NULL, 
@@ -358,7 +358,7 @@ CREATE TABLE variable (
 	description TEXT, 
 	CONSTRAINT variable_pkey PRIMARY KEY ("key")
 );
-INSERT INTO "variable" VALUES('名前','gAAAAABrOPRwZP00a1p_FPQUc6ZvulRTKt4pb9hu-noVwM7HOoCPD3Dq6GI79MrKTkxHnORKqzMPu9QWY-05rvTBunvZC5vtiQ==',NULL);
+INSERT INTO "variable" VALUES('名前','gAAAAABrOPmtUrEKUrHF73w4AUW5WY5mF_OOKbY8OoxoOGTH6GqxdskCW4DejrBZ3uFN1y-gXzxz8L2lDT6QwH7Ot-9sYmvJHg==',NULL);
 CREATE TABLE wait_log (
 	id INTEGER NOT NULL, 
 	wait INTEGER NOT NULL, 
@@ -377,7 +377,7 @@ CREATE TABLE xcom (
 	pushed_at DATETIME NOT NULL, 
 	CONSTRAINT xcom_pkey PRIMARY KEY (run, task_id, "key", map_index)
 );
-INSERT INTO "xcom" VALUES(1,'a','return_value',-1,'[1, 2]',2,'2027-01-02 12:58:24.982861');
+INSERT INTO "xcom" VALUES(1,'a','return_value',-1,'[1, 2]',2,'2027-01-02 13:20:45.996462');
 CREATE INDEX asset_uri_idx ON asset (uri);
 CREATE INDEX attempt_gpu_idx ON attempt (end_date) WHERE gpus IS NOT NULL;
 CREATE INDEX attempt_run_task_id_map_index_idx ON attempt (run, task_id, map_index);

@@ -1,7 +1,4 @@
-"""Which skips a stop made, whom GPU time is charged to, and which attempts continue a curve."""
-
-import json
-from collections import defaultdict
+"""Which skips a stop made, the version that each attempt ran, GPU time that outlasts its run, and continued curves."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -15,14 +12,13 @@ MOMENT = sa.DateTime(timezone=True)
 
 def upgrade() -> None:
     op.add_column("task_instance", sa.Column("was_stopped", sa.Boolean()))
-    op.add_column("attempt", sa.Column("owner", sa.Text()))
-    op.add_column("attempt", sa.Column("pool", sa.Text()))
+    op.add_column("attempt", sa.Column("version_id", ID))
     op.create_table(
         "gpu_usage",
         sa.Column("attempt", ID, autoincrement=False),
         sa.Column("dag_id", sa.Text(), nullable=False),
-        sa.Column("owner", sa.Text()),
-        sa.Column("pool", sa.Text()),
+        sa.Column("owner", sa.Text(), nullable=False),
+        sa.Column("pool", sa.Text(), nullable=False),
         sa.Column("gpus", sa.Double(), nullable=False),
         sa.Column("start_date", MOMENT, nullable=False),
         sa.Column("end_date", MOMENT, nullable=False),
@@ -31,7 +27,7 @@ def upgrade() -> None:
     )
     op.create_index(op.f("gpu_usage_end_date_idx"), "gpu_usage", ["end_date"])
     _find_stops_by_their_reasons()
-    _charge_gpus_by_each_runs_version()
+    _infer_the_versions_that_attempts_ran()
     _join_curves_that_went_on()
 
 
@@ -42,24 +38,20 @@ def _find_stops_by_their_reasons() -> None:
     )
 
 
-def _charge_gpus_by_each_runs_version() -> None:
-    conn = op.get_bind()
-    used = "SELECT DISTINCT version_id, task_id FROM attempt JOIN dag_run ON dag_run.id = run WHERE gpus IS NOT NULL"
-    task_ids = defaultdict(list)
-    for version_id, task_id in conn.execute(sa.text(used)):
-        task_ids[version_id].append(task_id)
-    charge = sa.text(
-        "UPDATE attempt SET owner = :owner, pool = :pool WHERE gpus IS NOT NULL AND task_id = :task_id "
-        "AND run IN (SELECT id FROM dag_run WHERE dag_id = :dag_id AND version_id = :version_id)"
+def _infer_the_versions_that_attempts_ran() -> None:
+    """Where a clear has moved a run on, it is the version made from the attempt's snapshot, or the last before it."""
+    earlier = "SELECT max(id) FROM dag_version WHERE dag_id = dag_run.dag_id AND created_at <= attempt.queued_at"
+    op.execute(
+        f"""
+        UPDATE attempt SET version_id = (
+            SELECT CASE WHEN dag_run.snapshot_id = attempt.snapshot_id THEN dag_run.version_id ELSE coalesce(
+                ({earlier} AND dag_version.snapshot_id = attempt.snapshot_id),
+                ({earlier} AND dag_version.id <= dag_run.version_id),
+                dag_run.version_id
+            ) END FROM dag_run WHERE dag_run.id = attempt.run
+        )
+        """
     )
-    for version_id, names in task_ids.items():
-        version = sa.text("SELECT dag_id, spec FROM dag_version WHERE id = :id")
-        dag_id, spec = conn.execute(version, {"id": version_id}).one()
-        tasks = {task["task_id"]: task for task in json.loads(spec)["tasks"]}
-        for name in names:
-            task = tasks.get(name, {})
-            payer = {"owner": task.get("owner", "airflow"), "pool": task.get("pool", "default_pool")}
-            conn.execute(charge, payer | {"task_id": name, "dag_id": dag_id, "version_id": version_id})
 
 
 def _join_curves_that_went_on() -> None:
