@@ -29,7 +29,7 @@ TIMEOUT = httpx.Timeout(120, connect=10)
 
 
 class _Instances(msgspec.Struct):
-    task_instances: list[rest.TaskInstance]
+    task_instances: list[rest.ChangedInstance]
 
 
 class Client:
@@ -153,7 +153,7 @@ class Client:
         path = run_path(dag_id, run_id, "taskInstances")
         return list(self.all_of(rest.TaskInstance, path, "task_instances", _given(task_id=task_id)))
 
-    def clear(self, dag_id: str, **body: Any) -> list[rest.TaskInstance]:
+    def clear(self, dag_id: str, **body: Any) -> list[rest.ChangedInstance]:
         """The arguments are the fields of `clearTaskInstances`, so by default it is a dry run over failed tasks."""
         return self.request(
             _Instances, "POST", path_of("dags", dag_id, "clearTaskInstances"), _given(**body)
@@ -168,7 +168,7 @@ class Client:
         *,
         dry_run: bool = False,
         **body: Any,
-    ) -> list[rest.TaskInstance]:
+    ) -> list[rest.ChangedInstance]:
         path = run_path(dag_id, run_id, "taskInstances", task_id, *["dry_run"] * dry_run)
         return self.request(_Instances, "PATCH", path, _given(**body), _given(map_index=map_index)).task_instances
 
@@ -221,11 +221,23 @@ class Client:
         return self.request(rest.Question, "GET", path)
 
     def answer(self, question: rest.Question, options: Sequence[str], params: Mapping[str, Any]) -> rest.Answer:
+        """Raises `ConflictError` if the task has asked another since."""
         asker = question.task_instance
-        path = run_path(
-            asker.dag_id, asker.dag_run_id, "taskInstances", asker.task_id, str(asker.map_index), "hitlDetails"
-        )
-        return self.request(rest.Answer, "PATCH", path, {"chosen_options": list(options), "params_input": params})
+        names = (asker.dag_id, asker.dag_run_id, asker.task_id, asker.map_index)
+        return self.answer_task(names, options, params, question.question_id)
+
+    def answer_task(
+        self,
+        names: tuple[str, str, str, int],
+        options: Sequence[str],
+        params: Mapping[str, Any],
+        question_id: str | None,
+    ) -> rest.Answer:
+        """`names` are the DAG id, run id, task id and map index."""
+        dag_id, run_id, task_id, map_index = names
+        path = run_path(dag_id, run_id, "taskInstances", task_id, str(map_index), "hitlDetails")
+        body = {"chosen_options": list(options), "params_input": params, "question_id": question_id}
+        return self.request(rest.Answer, "PATCH", path, body)
 
     def usage(self, by: str = "dag", start: datetime | None = None, end: datetime | None = None) -> list[GpuTotal]:
         query = _given(by=by, start_date=start, end_date=end)

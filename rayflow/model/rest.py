@@ -6,7 +6,7 @@ A field with a default stands for an Airflow feature that Rayflow does not have.
 
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, Literal
 from uuid import UUID
 
 from rayflow.model.states import Cause, RunState, RunType, TaskState
@@ -166,7 +166,7 @@ class Trigger:
 
 @dataclass(kw_only=True)
 class TaskInstance:
-    """A task instance, or one of its tries. `cause`, `error`, `reason` and `cache_reason` are Rayflow's additions."""
+    """A task instance, or one of its tries. The fields from `cause` to `cache_reason` are Rayflow's additions."""
 
     id: UUID
     dag_id: str
@@ -198,6 +198,8 @@ class TaskInstance:
     cause: Cause | None
     error: str | None
     reason: str | None
+    # It is skipped only because its run was stopped.
+    was_stopped: bool
     cache_reason: str | None
     note: str | None
     trigger: Trigger | None
@@ -206,6 +208,16 @@ class TaskInstance:
     pid: int | None = None
     executor_config: str = "{}"
     triggerer_job: None = None
+
+
+Change = Literal["cleared", "marked", "added", "removed"]
+
+
+@dataclass(kw_only=True)
+class ChangedInstance(TaskInstance):
+    """What a clear or a mark does to a task instance, or would do."""
+
+    change: Change
 
 
 @dataclass(kw_only=True)
@@ -222,6 +234,8 @@ class Person:
 
 @dataclass(kw_only=True)
 class Question:
+    # Rayflow's addition, by which an answer says what it is for. As text, since JavaScript would round it.
+    question_id: str
     subject: str
     body: str | None
     options: list[str]

@@ -71,6 +71,8 @@ class InstanceRow(Struct, gc=False):
     # The JSON of the outcome that a gang will have once all its ranks have ended.
     verdict: str | None = None
     note: str | None = None
+    # It is skipped only because its run was stopped, so its work is still to be done.
+    was_stopped: bool | None = None
 
 
 class AttemptRow(Struct, gc=False):
@@ -109,10 +111,25 @@ class AttemptRow(Struct, gc=False):
     was_cached: bool | None = None
     # Why the cache had a result for it, or had none.
     cache_reason: str | None = None
+    # The version that it ran, which a clear may since have replaced in its run. Unset until it is queued.
+    version_id: int | None = None
 
     @property
     def lead_id(self) -> int:
         return self.id - (self.rank or 0)
+
+
+class GpuUsageRow(Struct, gc=False):
+    """An attempt's GPU time, and whom it is charged to."""
+
+    attempt: int
+    dag_id: str
+    owner: str
+    pool: str
+    gpus: float
+    start_date: datetime
+    end_date: datetime | None
+    gpu_utilization: float | None
 
 
 class MetricRow(Struct, gc=False):

@@ -37,6 +37,10 @@ class Custody:
             self.trigger_input.received[whole] = envelope.origin
         return whole
 
+    def peek(self, text: str) -> str:
+        """As `receive`, for Rayflow's own use, which does not count as the task's."""
+        return self._runtime.storage.keyring.open(text).text
+
     def hand_on(self, text: str, name: str | None = None) -> str:
         """The text to store for JSON that this attempt has made."""
         storage = self._runtime.storage
@@ -114,6 +118,9 @@ class Received(Mapping[int, str]):
 
     def __getitem__(self, index: int) -> str:
         return self._custody.receive(self._stored[index])
+
+    def peek(self, index: int) -> str:
+        return self._custody.peek(self._stored[index])
 
     def __contains__(self, index: object) -> bool:
         return index in self._stored

@@ -2,24 +2,23 @@
 
 import copy
 import html
-import logging
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rayflow.sdk.context import Context, get_current_context
-from rayflow.sdk.logs import LoggingMixin
+from rayflow.sdk.logs import LoggingMixin, attempt_log
 from rayflow.sdk.options import Callbacks, as_list
 from rayflow.sdk.templating import Templater
+from rayflow.sdk.timeouts import time_limit
 from rayflow.sdk.tracebacks import describe, summarize
+from rayflow.settings import settings
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
     from rayflow.sdk.dag import DAG
     from rayflow.sdk.node import Task
-
-log = logging.getLogger("rayflow.task")
 
 
 class BaseNotifier(Templater, LoggingMixin):
@@ -52,12 +51,13 @@ class BaseNotifier(Templater, LoggingMixin):
 
 def run_callbacks(callbacks: Callbacks, context: Context) -> str | None:
     """One that fails is logged, and changes nothing else. Return the last such error."""
-    failure = None
+    failure, seconds = None, settings().core.callback_timeout
     for callback in as_list(callbacks):
         try:
-            callback(context)
+            with time_limit(seconds, f"It ran past [core] callback_timeout, {seconds:g} s"):
+                callback(context)
         except BaseException as error:
-            log.error("A callback failed:\n%s", describe(error))
+            attempt_log.error("A callback failed:\n%s", describe(error))
             failure = summarize(error)
     return failure
 

@@ -1,12 +1,12 @@
-"""Small JSON values that outlast an attempt: a task instance's, across its tries, and an asset's, across runs."""
+"""Values that outlast an attempt: a task instance's, across its tries, and an asset's, across runs."""
 
-import json
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from rayflow.model.sightings import StateOwner
 from rayflow.sdk.asset_events import find_among
 from rayflow.sdk.assets import AssetAlias, AssetUriRef, singles
+from rayflow.sdk.values import decode, encode
 
 if TYPE_CHECKING:
     from rayflow.sdk.context import Context
@@ -21,18 +21,16 @@ class StateStore:
 
     @property
     def _owner(self) -> StateOwner:
-        ti = self._context.ti
-        return self._given_owner or StateOwner(None, self._context.dag_run.id, ti.task_id, ti.map_index)
+        context, ti = self._context, self._context.ti
+        return self._given_owner or StateOwner(None, context.dag_run.id, ti.task_id, ti.map_index, context.item_key)
 
     def get(self, key: str, default: Any = None) -> Any:
         text = self._runtime.get_state(self._owner, key)
-        return default if text is None else json.loads(self._context.dag_run.custody.receive(text))
+        return default if text is None else decode(self._context.dag_run.custody.receive(text))
 
     def set(self, key: str, value: Any, *, retention: timedelta | None = None) -> None:
         expires_at = None if retention is None or retention == NEVER_EXPIRE else datetime.now(UTC) + retention
-        self._runtime.set_state(
-            self._owner, key, self._context.dag_run.custody.hand_on(json.dumps(value), key), expires_at
-        )
+        self._runtime.set_state(self._owner, key, self._context.dag_run.custody.hand_on(encode(value), key), expires_at)
 
     def delete(self, key: str) -> None:
         self._runtime.delete_state(self._owner, key)

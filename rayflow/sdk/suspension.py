@@ -1,10 +1,10 @@
 """How an attempt gives up its worker before its task has ended, and how the next one takes over."""
 
 import json
-import logging
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from rayflow.model.questions import SEALED_IN, UNSEALED
 from rayflow.model.states import TaskState
 from rayflow.model.waiting import Deferral, Fired, Resumption
 from rayflow.model.work import Order, Outcome
@@ -17,12 +17,13 @@ from rayflow.sdk.exceptions import (
     TaskAwaitingInput,
     TaskDeferred,
 )
+from rayflow.sdk.logs import attempt_log as log
 from rayflow.sdk.operator import EXECUTION_TIMEOUT, FAIL, TRIGGER_TIMEOUT, BaseOperator
 from rayflow.sdk.options import duration
+from rayflow.sdk.secrets import mask_secret
+from rayflow.sdk.sensors import BaseSensorOperator
 from rayflow.sdk.triggers import pack_trigger, sized, trigger_class
 from rayflow.sdk.values import decode, encode
-
-log = logging.getLogger("rayflow.task")
 
 SUSPENSIONS = (AirflowRescheduleException, TaskDeferred, TaskAwaitingInput)
 # In place of a method: `execute` runs again from its start, and `request_input` then has its answer.
@@ -32,20 +33,24 @@ NO_ANSWER = {"error": "Nobody answered in time", "error_type": "timeout"}
 
 def suspend(context: Context, order: Order, signal: BaseException) -> Outcome:
     task = context.ti.task
+    limits = [limit] if isinstance(task, BaseSensorOperator) and (limit := task._limit_of_wait()) else []
     if isinstance(signal, AirflowRescheduleException):
-        due = datetime.fromisoformat(timezone.convert_to_utc(signal.reschedule_date).isoformat())
+        due = min([*limits, datetime.fromisoformat(timezone.convert_to_utc(signal.reschedule_date).isoformat())])
         log.info("Rescheduled for %s", due.isoformat(timespec="seconds"))
         return Outcome(order.attempt_id, TaskState.UP_FOR_RESCHEDULE, due_at=due)
     assert isinstance(signal, TaskDeferred | TaskAwaitingInput)
     if not (signal.method_name == AGAIN or callable(getattr(task, signal.method_name, None))):
         raise AttributeError(f"Task {task.task_id!r} is to resume in {signal.method_name!r}, and has no such method")
-    limits = [] if signal.timeout is None else [datetime.now(UTC) + _not_negative(signal.timeout)]
+    if signal.timeout is not None:
+        limits.append(datetime.now(UTC) + _not_negative(signal.timeout))
     kwargs = sized(f"The arguments of {signal.method_name}", encode(signal.kwargs or {}))
     if isinstance(signal, TaskAwaitingInput):
         log.info("Waiting for an answer to: %s", signal.question["subject"])
         deferral = Deferral(Resumption(signal.method_name, kwargs, is_question=True), None, json.dumps(signal.question))
         return Outcome(order.attempt_id, TaskState.AWAITING_INPUT, due_at=min(limits, default=None), deferral=deferral)
-    deferral = Deferral(Resumption(signal.method_name, kwargs), pack_trigger(signal.trigger))
+    deferral = Deferral(
+        Resumption(signal.method_name, kwargs, timed_from=_timed_from(context, order)), pack_trigger(signal.trigger)
+    )
     log.info("Deferred until %s fires", type(signal.trigger).__name__)
     if task.execution_timeout:
         limits.append(datetime.now(UTC) + timedelta(seconds=seconds_left(context, order)))
@@ -60,9 +65,15 @@ def seconds_left(context: Context, order: Order) -> float:
     """Of the task's `execution_timeout`, which goes on while a trigger waits, but not while a person does."""
     ti = context.ti
     assert ti.task.execution_timeout is not None
-    was_deferred = order.resumption and not order.resumption.is_question
-    started = (was_deferred and order.try_started_at) or ti.attempt_started_at
-    return (started + ti.task.execution_timeout - datetime.now(UTC)).total_seconds()
+    return (_timed_from(context, order) + ti.task.execution_timeout - datetime.now(UTC)).total_seconds()
+
+
+def _timed_from(context: Context, order: Order) -> datetime:
+    resumption, started = order.resumption, context.ti.attempt_started_at
+    if resumption is None or resumption.is_question:
+        return started
+    # A deferral from 0.1.0 does not say.
+    return resumption.timed_from or order.try_started_at or started
 
 
 def start_from_trigger(task: BaseOperator) -> TaskDeferred:
@@ -92,6 +103,7 @@ def resume(task: BaseOperator, context: Context, order: Order) -> Any:
     if resumption.method == AGAIN:
         context.ti.answers = kwargs["answers"] | {kwargs["key"]: event}
         return task.execute(context)
+    event = with_secrets(context, event) if resumption.is_question else event
     return task.resume_execution(resumption.method, kwargs | {"event": event}, context)
 
 
@@ -99,7 +111,24 @@ def _answer(context: Context, fired: Fired) -> dict[str, Any]:
     if (text := fired.event or context.dag_run.runtime.close_question()) is None:
         return dict(NO_ANSWER)
     answer: dict[str, Any] = json.loads(text)
+    answer.pop(UNSEALED, None)
     return answer | {"responded_at": timezone.parse(answer["responded_at"])}
+
+
+def with_secrets(context: Context, answer: dict[str, Any]) -> dict[str, Any]:
+    """Its sensitive fields are fetched only now, since what travels with an order is stored in the clear."""
+    if SEALED_IN not in answer:
+        return answer
+    whole, told = dict(answer), json.loads(context.dag_run.runtime.close_question() or "{}")
+    secrets = told[UNSEALED][str(whole.pop(SEALED_IN))]
+    for secret in secrets.values():
+        mask_field(secret)
+    return whole | {"params_input": answer["params_input"] | secrets}
+
+
+def mask_field(value: Any) -> None:
+    """Whatever its type: a PIN may be a number."""
+    mask_secret(str(value) if isinstance(value, int | float) else value, "password")
 
 
 def _end_as_told(context: Context, state: TaskState, xcoms: dict[str, Any]) -> None:

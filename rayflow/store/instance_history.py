@@ -19,6 +19,7 @@ _WITH_RUN = task_instance.join(dag_run, run.id == instance.run).join(dag_version
 _SHARED = (
     *(run[name] for name in ("dag_id", "run_id", "logical_date", "run_after", "version_id")),
     *(instance[name] for name in ("run", "task_id", "map_index", "max_tries", "map_label", "reason", "note")),
+    instance.was_stopped,
     *(attempt.c[name] for name in ("queued_at", "host", "executor", "cause", "error", "rendered", "cache_reason")),
     *(trigger.c[name].label(f"trigger_{name}") for name in ("id", "classpath", "created_at", "owner")),
     *VERSION_COLUMNS,
@@ -62,9 +63,12 @@ def instances_of(conn: Connection, run_row: int) -> Sequence[Record]:
 def attempts_of(conn: Connection, run_row: int, task_id: str, map_index: int, rank: int = 0) -> Sequence[Record]:
     """Oldest first. Those that ran only callbacks are not tries of the task."""
     belongs = (attempt.c.run == instance.run) & (attempt.c.task_id == instance.task_id)
+    shared = (dag_version.c.id.label("version_id") if one is run.version_id else one for one in _SHARED)
     query = (
-        select(attempt.c.id, *_SHARED, *(attempt.c[name] for name in _PROGRESS))
-        .select_from(_WITH_RUN.join(attempt, belongs & (attempt.c.map_index == instance.map_index)))
+        select(attempt.c.id, *shared, *(attempt.c[name] for name in _PROGRESS))
+        .select_from(task_instance.join(dag_run, run.id == instance.run))
+        .join(attempt, belongs & (attempt.c.map_index == instance.map_index))
+        .join(dag_version, dag_version.c.id == attempt.c.version_id)
         .outerjoin(trigger, _ITS_WAIT)
         .where(instance.run == run_row, instance.task_id == task_id, instance.map_index == map_index)
         .where(attempt.c.callback.is_(None), func.coalesce(attempt.c.rank, 0) == rank)

@@ -10,7 +10,9 @@ from rayflow.store import dialects, schema, signals
 from rayflow.store.schema import attempt, dag, dag_run, dag_version
 
 run = dag_run.c
-_IS_BUSY = run.id.in_(select(attempt.c.run).where(attempt.c.end_date.is_(None)))
+_UNFINISHED = select(attempt.c.run).where(attempt.c.end_date.is_(None))
+_VERSIONS_RUN = select(attempt.c.version_id).where(attempt.c.version_id.is_not(None))
+_IS_BUSY = run.id.in_(_UNFINISHED)
 
 
 def lock_runs(conn: Connection, dag_id: str, run_id: str | None) -> Sequence[int]:
@@ -19,8 +21,10 @@ def lock_runs(conn: Connection, dag_id: str, run_id: str | None) -> Sequence[int
 
 
 def running_run(conn: Connection, dag_id: str, run_id: str | None) -> str | None:
+    """Callbacks do not count. They are stopped when their run is gone."""
     query = select(run.run_id).where(run.dag_id == dag_id, *[run.run_id == run_id] * bool(run_id))
-    found: str | None = conn.scalar(query.where((run.state == RunState.RUNNING) | _IS_BUSY).limit(1))
+    has_tasks_out = run.id.in_(_UNFINISHED.where(attempt.c.callback.is_(None)))
+    found: str | None = conn.scalar(query.where((run.state == RunState.RUNNING) | has_tasks_out).limit(1))
     return found
 
 
@@ -55,10 +59,10 @@ def delete_dag(conn: Connection, dag_id: str) -> None:
 
 
 def delete_old_records(conn: Connection, before: datetime, now: datetime) -> dict[str, int]:
-    """By table. An event stays while it is queued or a run has it, and a version while it is the latest or a run's."""
+    """By table. An event stays while it is queued or a run has it, and a version while it is the latest or was run."""
     event, backfill, state = schema.asset_event.c, schema.backfill.c, schema.kept_state.c
     used_events = union(select(schema.asset_queue.c.event_id), select(schema.run_event.c.event_id))
-    used_versions = union(select(dag.c.version_id), select(run.version_id))
+    used_versions = union(select(dag.c.version_id), select(run.version_id), _VERSIONS_RUN)
     with_runs = select(schema.backfill_run.c.backfill_id).where(schema.backfill_run.c.run.is_not(None))
     conditions = {
         schema.event_log: schema.event_log.c.at < before,
@@ -87,7 +91,14 @@ def snapshots_in_use(conn: Connection) -> set[str]:
 
 def texts_with_references(conn: Connection) -> Iterator[str]:
     instance = schema.task_instance.c
-    for column in (schema.xcom.c.data, instance.resumption, instance.verdict, schema.trigger.c.fired):
+    # In the order in which a reference moves from one to the next, so that it cannot slip between two queries.
+    for column in (
+        schema.trigger.c.fired,
+        instance.resumption,
+        schema.kept_state.c.value,
+        instance.verdict,
+        schema.xcom.c.data,
+    ):
         yield from conn.scalars(select(column).where(column.contains("values/")))
 
 

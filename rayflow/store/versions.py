@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 
 import msgspec
-from sqlalchemy import Connection, select, update
+from sqlalchemy import Connection, ScalarResult, select, update
 
 from rayflow.model.dag import DagSpec
 from rayflow.store.schema import dag_version
@@ -46,3 +46,10 @@ def rewrite(conn: Connection, version_id: int, spec: DagSpec) -> None:
     """Only for another spelling of the same version, since processes keep the one that they have read."""
     texts = {"spec": msgspec.json.encode(spec).decode(), "header": msgspec.json.encode(spec.header).decode()}
     conn.execute(update(dag_version).where(dag_version.c.id == version_id).values(texts))
+
+
+def headers(conn: Connection, dag_id: str, *, first: str) -> ScalarResult[str]:
+    """As JSON, newest first, but those of the versions that were made from the snapshot `first` before all others."""
+    version = dag_version.c
+    order = (version.snapshot_id == first).desc(), version.number.desc()
+    return conn.scalars(select(version.header).where(version.dag_id == dag_id).order_by(*order))

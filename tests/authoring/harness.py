@@ -60,6 +60,12 @@ class MemoryRuntime:
     def show_progress(self):
         """Nothing watches for it."""
 
+    def curve_end(self):
+        """It keeps no metrics."""
+
+    def continue_curves(self, attempt_id, end):
+        """It keeps no metrics."""
+
     def get_variable(self, key):
         return self.variables.get(key)
 

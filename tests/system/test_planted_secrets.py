@@ -242,6 +242,7 @@ def addresses(site):
     others |= {"event_log_id": range(1, 20), "pool_name": ["default_pool"], "asset_alias_id": [1], "snapshot_id": ["0"]}
     places += [places[0] | {name: value} for name, values in others.items() for value in values]
     places += [{"section": "api", "option": "admin_password"}, {"actor_id": "0"}]
+    places += [places[0] | {"snapshot_id": site.run.get()["bundle_version"], "path": "dags/leaky.py"}]
     places += [{"folder": folder, "file": file} for file, folder in stored.items()]
     documented = site.http.get(f"{site.url}/openapi.json").json()["paths"]
     routes = {

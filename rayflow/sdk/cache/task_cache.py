@@ -72,6 +72,8 @@ class TaskCache:
                 return None
             elif (reused := self._opened(entry.result)) is None:
                 self._reason = "Missed: its result holds a secret, which this installation has no key for."
+            elif not outputs.pin_stored(reused.values, self._runtime.storage):
+                self._reason = f"Missed: the result of {entry.result.origin} has been removed from storage."
             else:
                 is_whole = any(kind is Kind.PROJECT for kind, _, _ in entry.dependencies.items)
                 same = f"its code, its arguments and {'the whole project' if is_whole else 'all that it read'}"

@@ -26,6 +26,7 @@ from rayflow.model.masking import Masker
 from rayflow.model.states import Cause, TaskState
 from rayflow.model.work import Assignment, Order, Outcome
 from rayflow.sdk import secrets, values
+from rayflow.sdk.logs import attempt_log_to
 from rayflow.sdk.node import Task
 from rayflow.sdk.runtime import use_runtime
 from rayflow.settings import settings
@@ -34,7 +35,7 @@ from rayflow.worker.folders import NodeFolder, TemplateFolder
 from rayflow.worker.journal import Entry, Journal
 from rayflow.worker.output import Capture, flush_streams
 from rayflow.worker.process import libraries, subprocesses, task_code
-from rayflow.worker.process.attempt import Attempts, NotBegun
+from rayflow.worker.process.attempt import Attempts, CaptureHandler, NotBegun
 from rayflow.worker.process.exiting import exit_like_a_script
 from rayflow.worker.process.import_log import ImportLog
 from rayflow.worker.process.library_use import has_used_libraries
@@ -92,9 +93,9 @@ class Runner:
             os._exit(0)  # The worker ends up asking a template that has no libraries.
         self._fork_pid: int | None = None
         subprocesses.handle_sigterm(self._on_sigterm)
-        self._hook = spec.hook
-        self._imports = ImportLog(self._attempts.scope.modules, self._call_hook)
-        self._call_hook()
+        self._hooks = list(spec.hooks)
+        self._imports = ImportLog(self._attempts.scope.modules, self._call_hooks)
+        self._call_hooks()
         self._proved: dict[tuple[str, str], bool] = {}
         # Whether this process has run attempts since it was last found fit to fork.
         self._has_worked = False
@@ -105,7 +106,7 @@ class Runner:
         waiting = select.poll()
         waiting.register(self._line.fileno(), select.POLLIN)
         patience = None if self._spec.mode == "replica" else IDLE_SECONDS * 1000
-        with suppress(EOFError, ConnectionError):
+        with suppress(EOFError, ConnectionError), attempt_log_to(CaptureHandler(self._capture)):
             while is_useful and waiting.poll(patience):
                 done = self._work(decode_work(self._line.recv_bytes()))
                 self._line.send_bytes(msgspec.msgpack.encode(done))
@@ -290,9 +291,9 @@ class Runner:
         seconds = INTERRUPTED_OVERTIME_SECONDS if was_interrupted else settings().core.task_success_overtime
         exit_like_a_script(self._attempts.scope.modules.values(), seconds)
 
-    def _call_hook(self) -> None:
-        if self._hook and self._hook.library in sys.modules:
-            hook, self._hook = self._hook, None
+    def _call_hooks(self) -> None:
+        for hook in [hook for hook in self._hooks if hook.library in sys.modules]:
+            self._hooks.remove(hook)
             pkgutil.resolve_name(hook.function)(hook.argument, self._attempts.scope.modules)
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:

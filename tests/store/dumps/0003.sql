@@ -87,12 +87,12 @@ CREATE TABLE attempt (
 	cpu_seconds DOUBLE, 
 	gpu_utilization DOUBLE, 
 	peak_gpu_memory BIGINT, 
-	was_cached BOOLEAN, cache_reason TEXT, 
+	was_cached BOOLEAN, cache_reason TEXT, version_id INTEGER, 
 	CONSTRAINT attempt_pkey PRIMARY KEY (id)
 );
-INSERT INTO "attempt" VALUES(1798895259521061,1,'a',-1,1,'success','snapshot-1','2027-01-02 13:07:39.521055',NULL,'RayExecutor','node','host-66415f0edd58d-1','2027-01-02 13:07:38.548500','2027-01-02 13:07:39.548500',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "attempt" VALUES(1798895259549142,1,'b',-1,1,'failed','snapshot-1','2027-01-02 13:07:39.549140',NULL,'RayExecutor','node','host-66415f0edd58d-1','2027-01-02 13:07:38.561250','2027-01-02 13:07:39.561250','exception','it failed',NULL,'a line
-',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "attempt" VALUES(1798896335014947,1,'a',-1,1,'success','snapshot-1','2027-01-02 13:25:35.014943',NULL,'RayExecutor','node','host-664163108f257-1','2027-01-02 13:25:34.029003','2027-01-02 13:25:35.029003',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1);
+INSERT INTO "attempt" VALUES(1798896335029669,1,'b',-1,1,'failed','snapshot-1','2027-01-02 13:25:35.029666',NULL,'RayExecutor','node','host-664163108f257-1','2027-01-02 13:25:34.033981','2027-01-02 13:25:35.033981','exception','it failed',NULL,'a line
+',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1);
 CREATE TABLE backfill (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	dag_id TEXT NOT NULL, 
@@ -151,7 +151,7 @@ CREATE TABLE dag_file (
 	error TEXT, 
 	CONSTRAINT dag_file_pkey PRIMARY KEY (file)
 );
-INSERT INTO "dag_file" VALUES('dags/d.py','snapshot-1','2027-01-02 13:07:39.485425',NULL);
+INSERT INTO "dag_file" VALUES('dags/d.py','snapshot-1','2027-01-02 13:25:34.998558',NULL);
 CREATE TABLE dag_label (
 	dag_id TEXT NOT NULL, 
 	kind TEXT NOT NULL, 
@@ -189,7 +189,7 @@ CREATE TABLE dag_run (
 	CONSTRAINT dag_run_dag_id_logical_date_key UNIQUE (dag_id, logical_date), 
 	CONSTRAINT dag_run_dag_id_run_id_key UNIQUE (dag_id, run_id)
 );
-INSERT INTO "dag_run" VALUES(1,'d','manual__2027-01-02T13:07:39.508630+00:00','manual','failed',0,1,'snapshot-1','{"size":2}',NULL,NULL,NULL,'2027-01-02 13:07:39.508630','2027-01-02 13:07:39.508630','2027-01-02 13:07:39.521055','2027-01-02 13:07:39.562026',0,'test',NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "dag_run" VALUES(1,'d','manual__2027-01-02T13:25:35.009232+00:00','manual','failed',0,1,'snapshot-1','{"size":2}',NULL,NULL,NULL,'2027-01-02 13:25:35.009232','2027-01-02 13:25:35.009232','2027-01-02 13:25:35.014943','2027-01-02 13:25:35.034681',0,'test',NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE dag_version (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	dag_id TEXT NOT NULL, 
@@ -202,7 +202,7 @@ CREATE TABLE dag_version (
 	CONSTRAINT dag_version_dag_id_fkey FOREIGN KEY(dag_id) REFERENCES dag (dag_id) ON DELETE CASCADE, 
 	CONSTRAINT dag_version_dag_id_number_key UNIQUE (dag_id, number)
 );
-INSERT INTO "dag_version" VALUES(1,'d',1,'eeeafcf4bea7f3cee8996dc6595617f33acc954e3b5f5e3ff00d6306db3db7df','{"header":{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]},"tasks":[{"task_id":"a","operator":"Test"},{"task_id":"b","operator":"Test","upstream":["a"],"inputs":[{"task_id":"a"}]}]}','{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]}','snapshot-1','2027-01-02 13:07:39.485425',NULL,NULL,NULL,NULL);
+INSERT INTO "dag_version" VALUES(1,'d',1,'eeeafcf4bea7f3cee8996dc6595617f33acc954e3b5f5e3ff00d6306db3db7df','{"header":{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]},"tasks":[{"task_id":"a","operator":"Test"},{"task_id":"b","operator":"Test","upstream":["a"],"inputs":[{"task_id":"a"}]}]}','{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]}','snapshot-1','2027-01-02 13:25:34.998558',NULL,NULL,NULL,NULL);
 CREATE TABLE data_key (
 	name TEXT NOT NULL, 
 	"key" TEXT NOT NULL, 
@@ -221,12 +221,23 @@ CREATE TABLE event_log (
 	map_index INTEGER, 
 	extra TEXT
 );
+CREATE TABLE gpu_usage (
+	attempt INTEGER NOT NULL, 
+	dag_id TEXT NOT NULL, 
+	owner TEXT NOT NULL, 
+	pool TEXT NOT NULL, 
+	gpus DOUBLE NOT NULL, 
+	start_date DATETIME NOT NULL, 
+	end_date DATETIME NOT NULL, 
+	gpu_utilization DOUBLE, 
+	CONSTRAINT gpu_usage_pkey PRIMARY KEY (attempt)
+);
 CREATE TABLE heartbeat (
 	component TEXT NOT NULL, 
 	at DATETIME NOT NULL, 
 	CONSTRAINT heartbeat_pkey PRIMARY KEY (component)
 );
-INSERT INTO "heartbeat" VALUES('scheduler','2027-01-02 13:07:39.473521');
+INSERT INTO "heartbeat" VALUES('scheduler','2027-01-02 13:25:34.992450');
 CREATE TABLE inquiry (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	component TEXT NOT NULL, 
@@ -242,7 +253,7 @@ CREATE TABLE installation (
 	beat INTEGER NOT NULL, 
 	CONSTRAINT installation_pkey PRIMARY KEY (name)
 );
-INSERT INTO "installation" VALUES('ee301775a718','a87e1b3060088b24defbe9c0011ec1e41725a593656f90d26d1738ff198d450a',1,'test',1);
+INSERT INTO "installation" VALUES('71ebf34cfdcc','b9b3301f8a9a9e6b213892898774ec2ea35696084e3f9eb091c06b2c67cb8468',1,'test',1);
 CREATE TABLE kept_state (
 	owner TEXT NOT NULL, 
 	"key" TEXT NOT NULL, 
@@ -319,11 +330,11 @@ CREATE TABLE task_instance (
 	memory BIGINT, 
 	checkpoints_after INTEGER, 
 	verdict TEXT, 
-	note TEXT, 
+	note TEXT, was_stopped BOOLEAN, 
 	CONSTRAINT task_instance_pkey PRIMARY KEY (run, task_id, map_index)
 );
-INSERT INTO "task_instance" VALUES(1,'a',-1,'success',1,0,1798895259521061,'2027-01-02 13:07:38.548500','2027-01-02 13:07:39.548500',NULL,NULL,NULL,'2027-01-02 13:07:38.548500',NULL,0,0,NULL,NULL,NULL,NULL);
-INSERT INTO "task_instance" VALUES(1,'b',-1,'failed',1,0,1798895259549142,'2027-01-02 13:07:38.561250','2027-01-02 13:07:39.561250',NULL,NULL,NULL,'2027-01-02 13:07:38.561250',NULL,0,0,NULL,NULL,NULL,NULL);
+INSERT INTO "task_instance" VALUES(1,'a',-1,'success',1,0,1798896335014947,'2027-01-02 13:25:34.029003','2027-01-02 13:25:35.029003',NULL,NULL,NULL,'2027-01-02 13:25:34.029003',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "task_instance" VALUES(1,'b',-1,'failed',1,0,1798896335029669,'2027-01-02 13:25:34.033981','2027-01-02 13:25:35.033981',NULL,NULL,NULL,'2027-01-02 13:25:34.033981',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE task_trigger (
 	id INTEGER NOT NULL, 
 	run INTEGER NOT NULL, 
@@ -353,7 +364,7 @@ CREATE TABLE variable (
 	description TEXT, origin TEXT, 
 	CONSTRAINT variable_pkey PRIMARY KEY ("key")
 );
-INSERT INTO "variable" VALUES('名前','gAAAAABrOPabc_1DdN8Hopg6-MDUnb-pI8w9Yw4Db1K9UxYiNvFmORJITN5AJ-TPAJvV6bezRxzwtC_H4Yr1GF-kd2p67sdpKQ==',NULL,NULL);
+INSERT INTO "variable" VALUES('名前','gAAAAABrOPrObVzsinB403I77K5ZAhokNO7eqat8rxD0nzL6b7l0Ls3TTeF2XErMbnMi0q1mXs73hSFazpym_O21gM1L1SBqjA==',NULL,NULL);
 CREATE TABLE wait_log (
 	id INTEGER NOT NULL, 
 	wait INTEGER NOT NULL, 
@@ -372,7 +383,7 @@ CREATE TABLE xcom (
 	pushed_at DATETIME NOT NULL, 
 	CONSTRAINT xcom_pkey PRIMARY KEY (run, task_id, "key", map_index)
 );
-INSERT INTO "xcom" VALUES(1,'a','return_value',-1,'[1, 2]',2,'2027-01-02 13:07:39.549140');
+INSERT INTO "xcom" VALUES(1,'a','return_value',-1,'[1, 2]',2,'2027-01-02 13:25:35.029666');
 CREATE INDEX asset_uri_idx ON asset (uri);
 CREATE INDEX attempt_gpu_idx ON attempt (end_date) WHERE gpus IS NOT NULL;
 CREATE INDEX attempt_run_task_id_map_index_idx ON attempt (run, task_id, map_index);
@@ -397,6 +408,7 @@ CREATE INDEX run_event_event_id_idx ON run_event (event_id);
 CREATE INDEX wait_log_run_idx ON wait_log (run);
 CREATE INDEX wait_log_wait_idx ON wait_log (wait);
 CREATE INDEX dag_version_dag_id_author_number_idx ON dag_version (dag_id, author, number);
+CREATE INDEX gpu_usage_end_date_idx ON gpu_usage (end_date);
 DELETE FROM "sqlite_sequence";
 INSERT INTO "sqlite_sequence" VALUES('dag_version',1);
 INSERT INTO "sqlite_sequence" VALUES('dag_run',1);

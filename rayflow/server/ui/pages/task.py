@@ -8,13 +8,13 @@ from fastapi import APIRouter, Request, Response
 
 from rayflow.model.dag import UNMAPPED, TaskSpec
 from rayflow.model.states import FINISHED, TaskState
-from rayflow.operations import files, usage, values
+from rayflow.operations import curves, files, usage, values
 from rayflow.operations.lookups import find_instance, find_run
 from rayflow.operations.specs import SpecReader
 from rayflow.operations.why import why
 from rayflow.server import replies
 from rayflow.server.inputs import MapIndex, Number
-from rayflow.server.routes.approvals import get_hitl_detail
+from rayflow.server.routes.approvals import latest_question
 from rayflow.server.services import Context
 from rayflow.server.ui import states, stored_files
 from rayflow.server.ui.charts import plots
@@ -53,7 +53,7 @@ def task_page(
         context: dict[str, Any] = {"run": run, "task": task, "dag_name": specs.dag_name(run.version_id), "pager": pager}
         is_whole_map = map_index == UNMAPPED and bool(instance_history.get_instance(conn, run.id, task_id, 0))
         if tab == "metrics":
-            context["plots"] = plots(usage.series(conn, *names, None if is_whole_map else map_index, None))
+            context["plots"] = plots(curves.series(conn, *names, None if is_whole_map else map_index, None, try_number))
         if is_whole_map:
             tab = "metrics" if tab == "metrics" else "instances"
             context |= {"instance": None, "counts": states.by_task(conn, run.id, [task_id]).get(task_id, {})}
@@ -74,7 +74,7 @@ def task_page(
         is_held_back = instance.state not in {*FINISHED, TaskState.RUNNING} - {TaskState.UPSTREAM_FAILED}
         context["reasons"] = why(services.database, *names, map_index) if is_held_back else []
         is_asking = instance.state is TaskState.AWAITING_INPUT
-        context["asking"] = with_fields(get_hitl_detail(services, *names, map_index)) if is_asking else None
+        context["asking"] = with_fields(latest_question(services, *names, map_index)) if is_asking else None
     # Storage may be slow, so it is read after the connection has been given back.
     if tab == "values" and key is not None:
         listing = stored_files.page_of(services.storage_for(http.auth), value, number, pager)
