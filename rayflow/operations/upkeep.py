@@ -37,9 +37,8 @@ def rotate_fernet_key(settings: Settings) -> int:
     vault = Vault(database, settings)
     with database.write() as conn:
         count = secrets.rewrite_encrypted(conn, lambda text: vault.encrypt(vault.decrypt(text)))
-        if secrets.data_key(
-            conn, None
-        ):  # Whoever has the old key and a backup must not open what is sealed from now on.
+        # Whoever has the old key and a backup must not open what is sealed from now on.
+        if secrets.data_key(conn, None):
             data_keys.add(conn, vault)
     if is_own:
         _write_keys(settings, file.read_text().partition(",")[0])

@@ -57,7 +57,10 @@ class SealingStorage(Storage):
         secrets, stored = {*guessed, *(redactor.found & masker.secrets)}, set(STORED_NAME.findall(text))
         if guessed:  # What one name gives away may be under another too.
             shown = Redactor(Masker(secrets)).json(text, name)
-        for inner in [self.held[one] for one in stored if one in self.held]:
+        held = [self.held[one] for one in stored if one in self.held]
+        if shown == text and not (secrets or held):
+            return text, Held()
+        for inner in held:
             secrets |= inner.secrets
             stored |= inner.stored
         return shown, Held(frozenset(secrets), frozenset(stored))

@@ -55,7 +55,7 @@ class Keyring:
         self, text: str, shown: str, secrets: Collection[str], origin: str | None = None, stored: Collection[str] = ()
     ) -> str:
         """The JSON to store for `text`, of which people may see `shown`."""
-        if shown == text and not secrets:
+        if shown == text and not (secrets or stored):
             return Envelope(origin).around(text) if origin or is_envelope(text) else text
         sealed = b"".join(self.seal(secrets, [text.encode()]))
         return Envelope(origin, sealed, tuple(sorted(stored))).around(shown)

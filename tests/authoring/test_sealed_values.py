@@ -1,0 +1,48 @@
+import pytest
+
+from rayflow.model.envelopes import shown
+from rayflow.model.tags import STORED_NAME
+
+
+def stored_files(bundle):
+    return list(bundle.root.glob("storage/values/*/*"))
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        "word",
+        "{'a': ('b', word)}",
+        "word.encode()",
+        "UserList([word])",
+        "UserList([word, bytes(2**17)])",
+        "[word, 'x' * 2**20]",
+    ],
+)
+def test_a_secret_is_stored_sealed_and_the_next_task_gets_it_whole_and_masks_it(bundle, made):
+    bundle.runtime.variables["api-key"] = "hunter22"
+    body = f"""
+        from collections import UserList
+        from rayflow.sdk.runtime import task_runtime
+        a = task(lambda: (lambda word: {made})(Variable.get("api-key")), task_id="a")()
+        forget = task(lambda: task_runtime().hidden.clear(), task_id="forget")()
+        a >> forget >> task(lambda value: "hunter" + "22" in repr(value) and repr(value)[:40], task_id="b")(a)
+    """
+    run = bundle.run(body)
+    assert "hunter22" in run["b"]
+    assert "***" in shown(run.outcomes["b"].values[0].data)
+    assert "hunter22" not in str(run.outcomes)
+    assert not any(b"hunter22" in file.read_bytes() for file in stored_files(bundle))
+
+
+def test_a_value_with_no_secret_is_stored_as_it_is(bundle):
+    bundle.runtime.variables["api-key"] = "hunter22"
+    run = bundle.run("task(lambda: Variable.get('api-key') and {'max_tokens': 5, 'sort_key': 'id'}, task_id='a')()")
+    assert run.outcomes["a"].values[0].data == '{"max_tokens":5,"sort_key":"id"}'
+
+
+def test_the_files_that_a_sealed_file_refers_to_are_named_where_db_clean_looks(bundle):
+    run = bundle.run("task(lambda: {'pwd': 'ab', 'rest': ['x' * 2**20, bytearray(2**17)]}, task_id='a')()")
+    names = set(STORED_NAME.findall(run.outcomes["a"].values[0].data))
+    assert len(names) == 2
+    assert names == {STORED_NAME.search(str(file))[0] for file in stored_files(bundle)}
