@@ -65,8 +65,11 @@ class Expansion:
 
     def item_key(self, context: "Context") -> str:
         """Stands for this attempt's item, at whichever index."""
-        identities = [items.identity(index) for items, index in self._picks(context)]
-        return hashlib.sha256(ascii(identities).encode()).hexdigest()[:32]
+        text = repr([items.identity(index) for items, index in self._picks(context)])
+        # A path beside `__file__` starts differently in each worker.
+        for spelling in context.dag_run.runtime.working_folder().spellings:
+            text = text.replace(spelling, "")
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def _picks(self, context: "Context") -> list[tuple[Items, int]]:
         """Each source's items, with the index of this attempt's among them. The last source varies fastest."""

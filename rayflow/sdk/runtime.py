@@ -24,6 +24,11 @@ class WorkingFolder(NamedTuple):
     import_paths: tuple[str, ...] = ()
 
     @property
+    def spellings(self) -> list[str]:
+        """Each way of writing the top of the copy, the longest first."""
+        return sorted({str(one) for one in (self.root, self.alias) if one}, key=len, reverse=True)
+
+    @property
     def is_project(self) -> bool:
         """Whether the code was shipped as a project, and not as a DAG folder."""
         return bool(self.import_paths)

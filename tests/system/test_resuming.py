@@ -39,6 +39,22 @@ def test_saved_state_follows_its_item_to_another_index(rayflow, start, tmp_path)
     assert found(5) == [["l1", None], [None, None], [None, None], [None, None], ["k2", None]]
 
 
+def test_items_that_are_written_in_the_file_keep_their_checkpoints_in_another_worker(start):
+    run = start("""
+        class Config:
+            def __init__(self, tags):
+                self.tags, self.file = tags, Path(__file__).parent / "small.yaml"
+        @task(num_workers=1, retries=1, retry_delay=0)
+        def fit(config, ti, checkpoint):
+            if ti.try_number == 2:
+                return checkpoint.load()
+            checkpoint.save(ti.map_index)
+            raise ValueError
+        fit.expand(config=[Config(set("abcdefgh")), Config(set("abcdefgh"))])
+    """)
+    assert (run.wait(), [run.value("fit", map_index=index) for index in (0, 1)]) == ("success", [0, 1])
+
+
 def test_a_resumed_attempt_continues_its_curve_and_a_fresh_try_has_its_own(rayflow, start):
     run = start(
         """

@@ -22,7 +22,7 @@ class Project:
         self._runtime = runtime
         self.folder = folder = runtime.working_folder()
         self.root = str(folder.root or "")
-        self.spellings = sorted({str(one) for one in (folder.root, folder.alias) if one}, key=len, reverse=True)
+        self.spellings = folder.spellings
         # The digests of files that were written as the DAG's file loaded, and so are not as in the snapshot.
         self.rewritten: dict[str, str] = {}
 
