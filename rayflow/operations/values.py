@@ -12,6 +12,7 @@ from rayflow.model.masking.restoring import UncertainMaskError, has_mask, refuse
 from rayflow.model.rows import ValueRow
 from rayflow.model.tags import STORED_NAME, TAG, escaped, unescaped
 from rayflow.operations import data_keys
+from rayflow.operations.approvals import refuse_editing_values
 from rayflow.operations.cipher import Cipher
 from rayflow.operations.edits import Edit
 from rayflow.operations.lookups import find_instance, missing
@@ -80,7 +81,9 @@ def _open(conn: Connection, names: Names, key: str, *, is_new: bool) -> int:
     check_name("An XCom's key", key)
     if key == SKIPPED_KEY:
         raise InvalidError(f"The key {key!r} is Rayflow's own")
-    run: int = find_instance(conn, *names).run
+    instance = find_instance(conn, *names)
+    refuse_editing_values(conn, instance)
+    run: int = instance.run
     edit = Edit(conn, Chooser(conn, for_clear=False), Scope(*names[:2]), dry_run=False)
     edit.open(None)
     edit.save()

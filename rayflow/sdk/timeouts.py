@@ -40,7 +40,7 @@ class _Watchdog:
         self.has_to_raise = False
         self._deadline, self._thread = time.monotonic() + seconds, threading.get_ident()
         self._ended = threading.Event()
-        self._has_injected = False
+        self._is_over = False
         # So that no interruption is sent once the code has ended.
         self._sending = threading.Lock()
 
@@ -63,7 +63,7 @@ class _Watchdog:
         pause = self._deadline - time.monotonic()
         while not self._ended.wait(min(pause, threading.TIMEOUT_MAX)):
             with self._sending:
-                if not self._ended.is_set():
+                if not self._is_over:
                     self._interrupt()
             pause = max(cleanup_seconds, 1)
 
@@ -74,18 +74,18 @@ class _Watchdog:
             signal.pthread_kill(self._thread, WAKE_UP)
             _thread.interrupt_main(WAKE_UP)
         else:
-            self._has_injected = True
-            self._inject(ctypes.py_object(AirflowTaskTimeout))
+            # The thread raises it at its next call.
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(self._thread), ctypes.py_object(AirflowTaskTimeout)
+            )
 
     def _end(self) -> None:
-        with self._sending:
+        # One that was just sent is not withdrawn, since Python 3.11 would then hang any code that is traced.
+        try:
+            with self._sending:
+                self._is_over = True
+        finally:
             self._ended.set()
-            if self._has_injected:
-                self._inject(None)
-
-    def _inject(self, error: object) -> None:
-        """The thread raises it at its next instruction. None withdraws one that it has not raised yet."""
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), error)
 
 
 def _on_wake_up(number: int, frame: object) -> None:

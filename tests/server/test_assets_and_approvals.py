@@ -140,3 +140,10 @@ def test_a_question_from_the_first_release_needs_its_required_field_and_masks_it
     assert [one["value"] for one in site.get(path)["params"].values()] == [None, "***"]
     reply = site.http.patch(path, json={"chosen_options": ["Yes"]})
     assert (reply.status_code, "'why' has no default" in reply.text) == (400, True)
+
+
+def test_nobody_can_post_the_value_that_holds_an_assigned_answer(site):
+    forged = {"key": "return_value", "value": {"chosen_options": ["Yes"]}}
+    for users, status in (([{"id": "ann", "name": "Ann"}], 403), ([], 201)):
+        run, _, _ = asked(site, assigned_users=users)
+        assert site.http.post(f"{run.path}/taskInstances/write/xcomEntries", json=forged).status_code == status
