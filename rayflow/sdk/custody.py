@@ -114,19 +114,19 @@ class Received(Mapping[int, str]):
     """A task's values by map index. Only those that are read are opened, and count as read."""
 
     def __init__(self, stored: Mapping[int, str], custody: Custody) -> None:
-        self._stored, self._custody = stored, custody
+        self.stored, self._custody = stored, custody
 
     def __getitem__(self, index: int) -> str:
-        return self._custody.receive(self._stored[index])
+        return self._custody.receive(self.stored[index])
 
     def peek(self, index: int) -> str:
-        return self._custody.peek(self._stored[index])
+        return self._custody.peek(self.stored[index])
 
     def __contains__(self, index: object) -> bool:
-        return index in self._stored
+        return index in self.stored
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._stored)
+        return iter(self.stored)
 
     def __len__(self) -> int:
-        return len(self._stored)
+        return len(self.stored)

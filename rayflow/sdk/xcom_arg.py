@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, Self
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, Self, TypeVar, cast
 
 from rayflow.model.dag import RETURN_KEY, UNMAPPED, CombinedLength, Length, ValueLength, ValueRef
 from rayflow.model.envelopes import is_sealed, shown
@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 KEPT_SPLITS = 16
 _NO_FILL: Any = object()
+
+Whole = TypeVar("Whole")
+Parts = TypeVar("Parts")
 
 
 class Items(Protocol):
@@ -202,25 +205,31 @@ class TaskOutput(XComArg):
 
 
 # A runtime hands every attempt the same object, so only the first has to split it. Holding it keeps its id unique.
-_recently_split: dict[int, tuple[object, Items]] = {}
+_recently_split: dict[int, tuple[object, Any]] = {}
 
 
 def split_ahead(texts: Mapping[int, str]) -> None:
     """Split a task's value now, for the forks that will each take one item. Only an attempt can open a sealed one."""
-    if UNMAPPED in texts and not is_sealed(texts[UNMAPPED]) and is_plain_collection(text := shown(texts[UNMAPPED])):
+    if UNMAPPED not in texts:
+        _decoding(texts)
+    elif not is_sealed(texts[UNMAPPED]) and is_plain_collection(text := shown(texts[UNMAPPED])):
         _items_of(text)
 
 
 def _items_of(pulled: str) -> Items:
+    return _split_once(pulled, EncodedItems)
+
+
+def _split_once(pulled: Whole, split: Callable[[Whole], Parts]) -> Parts:
     if id(pulled) not in _recently_split:
         if len(_recently_split) >= KEPT_SPLITS:
             del _recently_split[next(iter(_recently_split))]
-        _recently_split[id(pulled)] = pulled, EncodedItems(pulled)
-    return _recently_split[id(pulled)][1]
+        _recently_split[id(pulled)] = pulled, split(pulled)
+    return cast(Parts, _recently_split[id(pulled)][1])
 
 
 def _decoding(by_index: Mapping[int, str]) -> Items:
-    indexes = list(by_index)
+    indexes = _split_once(by_index.stored if isinstance(by_index, Received) else by_index, list[int])
 
     def identity(index: int) -> str:
         # Telling an item from those before it is not reading them.
