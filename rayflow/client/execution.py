@@ -47,8 +47,8 @@ class ExecutionApi:
     def log_metrics(self, batch: list[Metric]) -> None:
         self._call(Any, "log_metrics", batch=batch)
 
-    def next_metric_steps(self) -> dict[str, int]:
-        return self._call(dict[str, int], "next_metric_steps")
+    def next_metric_steps(self, earlier_id: int | None) -> dict[str, int]:
+        return self._call(dict[str, int], "next_metric_steps", earlier_id=earlier_id)
 
     def get_variable(self, key: str) -> str | None:
         value: str | None = self._call(str | None, "get_variable", key=key)

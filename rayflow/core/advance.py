@@ -37,13 +37,13 @@ def resume(run: Run, changes: Changes) -> None:
     for attempt in run.attempts.values():
         if attempt.state is TaskState.SCHEDULED:
             changes.ready.append(attempt)
-        elif not _is_wanted(run, attempt):
+        elif not is_wanted(run, attempt):
             changes.stops.append(attempt)
     if run.row.state is RunState.RUNNING:
         _resume_instances(run, changes)
 
 
-def _is_wanted(run: Run, attempt: AttemptRow) -> bool:
+def is_wanted(run: Run, attempt: AttemptRow) -> bool:
     if attempt.callback:
         return attempt.cause is not Cause.STOPPED
     instance = instance_of(run, attempt)

@@ -62,8 +62,9 @@ def on_revoked(run: Run, attempt_id: int, changes: Changes) -> None:
     if attempt is None or attempt.state is TaskState.SCHEDULED:
         return
     if attempt.rank is not None:
-        error = "This rank never started, so its gang starts over."
-        on_outcome(run, Outcome(attempt_id, TaskState.FAILED, cause=Cause.NODE_LOST, error=error, log=""), changes)
+        # One that was told to stop is not to blame for what another rank did.
+        cause = Cause.NODE_LOST if advance.is_wanted(run, attempt) else Cause.STOPPED
+        on_outcome(run, Outcome(attempt_id, TaskState.FAILED, cause=cause, error="It never started.", log=""), changes)
         return
     if attempt.callback:
         attempt.state = TaskState.SCHEDULED

@@ -60,7 +60,7 @@ def reopen(run: Run, changes: Changes) -> None:
 def mark_run(run: Run, state: RunState, reason: str, changes: Changes) -> None:
     """Tasks under way get its state, those that wait are skipped, and those that have finished stay as they are.
 
-    Teardowns that have yet to run are left to run, and the run then ends by itself. Running callbacks are stopped.
+    Teardowns that have yet to run are left to run, and the run then ends by itself. A failure stops callbacks too.
     """
     for instance in run.instances():
         if instance.state in FINISHED or _is_owed(run, instance):
@@ -70,7 +70,7 @@ def mark_run(run: Run, state: RunState, reason: str, changes: Changes) -> None:
         else:
             advance.stop(run, instance, reason, changes)
     for attempt in run.attempts.values():
-        if attempt.callback and attempt.state is TaskState.RUNNING:
+        if attempt.callback and attempt.state is TaskState.RUNNING and state is RunState.FAILED:
             attempt.cause, changes.attempts[attempt.id] = Cause.STOPPED, attempt
     if all(node.is_finished for node in run.nodes.values()):
         advance.finish(run, state, None, changes)

@@ -64,6 +64,8 @@ class CurveEnd(Struct):
     """Where an attempt's metrics have got to."""
 
     next_steps: dict[str, int] = {}
+    # Those that were logged before the task's first checkpoint. Any other may be logged just after each.
+    leading: frozenset[str] = frozenset()
     # They are lost if it is killed now.
     unsent: list[Metric] = []
 

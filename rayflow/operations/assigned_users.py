@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from rayflow.core.relatives import widen
 from rayflow.core.run import Run
+from rayflow.core.trigger_rules import RUN, SKIPPED, SUCCEEDED, verdict
 from rayflow.model.dag import SKIPPED_KEY
 from rayflow.model.errors import ForbiddenError
 from rayflow.model.rows import InstanceRow
@@ -13,18 +14,27 @@ from rayflow.store import questions, xcoms
 from rayflow.store.database import Connection
 
 
-def check_may_pass(conn: Connection, run: Run, marked: Collection[InstanceRow], user: str) -> None:
-    """Refuse to mark as done a question that is for other users, or a task that it holds back or has ruled out."""
-    for task_id, assigned in _assigned(conn, run).items():
+def check_may_pass(conn: Connection, run: Run, marked: Collection[InstanceRow], state: TaskState, user: str) -> None:
+    """Refuse a mark by which work could go ahead, or count as done, without the answer of other users."""
+    for task_id, assigned in _assigned(conn, run).items() if state is not TaskState.FAILED else ():
         if user in assigned:
             continue
         held = _held_back_by(conn, run, task_id)
+        if state is TaskState.SKIPPED and task_id in held and any(_runs_after_a_skip(run, name) for name in held):
+            leading_to_it = _related(run, {task_id}, upstream=True)
+        else:
+            leading_to_it = {task_id}
         for instance in marked:
-            if instance.task_id == task_id or (instance.task_id in held and instance.first_start is None):
+            if instance.task_id in leading_to_it or (instance.task_id in held and instance.first_start is None):
                 raise ForbiddenError(
                     f"Only {', '.join(sorted(assigned))} may let {instance.task_id!r} pass, since {task_id!r} is "
                     "assigned to them. Anyone who may operate can mark it failed, or clear it."
                 )
+
+
+def _runs_after_a_skip(run: Run, task_id: str) -> bool:
+    task = run.graph.tasks[task_id].spec
+    return not task.is_teardown and verdict(task.trigger_rule, SKIPPED | SUCCEEDED) is RUN
 
 
 def _assigned(conn: Connection, run: Run) -> dict[str, set[str]]:
@@ -42,4 +52,9 @@ def _held_back_by(conn: Connection, run: Run, task_id: str) -> set[str]:
         firsts = {name for text in lists for name in json.loads(text).get("skipped", ())}
     else:
         firsts = {task_id}
-    return {name for name, _ in widen(run.graph, ((name, None) for name in firsts), upstream=False, downstream=True)}
+    return _related(run, firsts, upstream=False)
+
+
+def _related(run: Run, task_ids: set[str], *, upstream: bool) -> set[str]:
+    targets = ((name, None) for name in task_ids)
+    return {name for name, _ in widen(run.graph, targets, upstream=upstream, downstream=not upstream)}

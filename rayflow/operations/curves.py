@@ -1,11 +1,12 @@
 """Putting a task instance's metrics together from those of its attempts.
 
-An attempt continues the one whose checkpoint it loaded, and the one with which its try last began to wait. Any other
-starts curves of its own.
+An attempt continues the one whose checkpoint it loaded, and the one with which its try last began to wait. A task that
+resumes by its own means shows that by starting at a later step. Any other attempt starts curves of its own.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
 from rayflow.model.states import SUSPENDED, TaskState
 from rayflow.model.usage import Series
@@ -34,7 +35,7 @@ def series(
     shown = {
         (one.map_index, one.rank): one
         for one in attempts
-        if (one.try_number == try_number if try_number else one.id - (one.rank or 0) > (one.checkpoints_after or 0))
+        if (one.try_number == try_number if try_number else _is_since_clear(one))
     }
     found = [
         Series(metric, *where, one.map_label, one.try_number, steps := sorted(curve), [curve[step] for step in steps])
@@ -44,10 +45,13 @@ def series(
     return sorted(found, key=lambda one: (one.name, one.map_index, one.rank or 0))
 
 
-def next_steps(conn: Connection, attempt_id: int) -> dict[str, int]:
+def next_steps(conn: Connection, attempt_id: int, earlier_id: int | None) -> dict[str, int]:
+    """Those of a running attempt's curves, or of an earlier attempt of the same task instance."""
     own = instance_history.unfinished_attempt(conn, attempt_id)
     attempts = metrics.attempts_of(conn, *own) if own else []
-    found = _curves(conn, attempts, [one for one in attempts if one.id == attempt_id], None)
+    rank = next((one.rank or 0 for one in attempts if one.id == attempt_id), 0)
+    wanted = attempt_id if earlier_id is None else earlier_id + rank
+    found = _curves(conn, attempts, [one for one in attempts if one.id == wanted], None)
     return {name: max(curve) + 1 for curves in found for name, curve in curves.items()}
 
 
@@ -90,7 +94,34 @@ def _continued(conn: Connection, attempts: Sequence[Record]) -> dict[int, list[i
             if earlier not in ranks:
                 ranks[earlier] = ranks[attempt_id]
                 unread.append(earlier)
+    for attempt_id, earlier in _resumed_by_own_means(conn, attempts):
+        if attempt_id not in continued:
+            continued[attempt_id].append(earlier)
     return continued
+
+
+def _resumed_by_own_means(conn: Connection, attempts: Sequence[Record]) -> Iterator[tuple[int, int]]:
+    """Each attempt that takes up the longest curve after its first step, with the attempt that logged before it."""
+    in_turn: dict[tuple[int, int | None, bool], list[int]] = defaultdict(list)
+    for one in attempts:
+        in_turn[one.map_index, one.rank, _is_since_clear(one)].append(one.id)
+    extents: dict[int, dict[str, tuple[int, int]]] = defaultdict(dict)
+    repeated = [attempt_id for ids in in_turn.values() if len(ids) > 1 for attempt_id in ids]
+    for attempt_id, name, count, first_step in metrics.extents(conn, repeated):
+        extents[attempt_id][name] = count, first_step
+    for ids in in_turn.values():
+        so_far: dict[str, tuple[int, int]] = {}
+        for earlier, later in pairwise(filter(extents.__contains__, ids)):
+            so_far = extents[earlier] | so_far
+            longest = max(sorted(so_far.keys() & extents[later].keys()), key=lambda name: so_far[name][0], default=None)
+            if longest is not None and extents[later][longest][1] > so_far[longest][1]:
+                yield later, earlier
+            else:
+                so_far = {}
+
+
+def _is_since_clear(attempt: Record) -> bool:
+    return bool(attempt.id - (attempt.rank or 0) > (attempt.checkpoints_after or 0))
 
 
 def _lineage(attempt_id: int, continued: dict[int, list[int]]) -> set[int]:

@@ -67,8 +67,7 @@ def mark(
             edit.changes.save(instance)
             edit.changed[key_of(instance)] = "marked"
         if state and (changing := list(filter(differs, chosen))):
-            if state is not TaskState.FAILED:
-                check_may_pass(conn, run, changing, by)
+            check_may_pass(conn, run, changing, state, by)
             _mark_instances(edit, run, changing, state, f"{by} marked it {state}.")
     edit.save()
     return edit.changed
@@ -83,7 +82,8 @@ def mark_run(
     for run, _ in edit.open(None):
         run.row.note = run.row.note if note is None else note or None
         if state is RunState.SUCCESS:
-            check_may_pass(conn, run, [one for one in run.instances() if one.state not in FINISHED], by)
+            undone = [one for one in run.instances() if one.state not in FINISHED - FAILURES or one.was_stopped]
+            check_may_pass(conn, run, undone, TaskState.SUCCESS, by)
         if state in (RunState.SUCCESS, RunState.FAILED):
             reruns.mark_run(run, state, f"{by} marked the run {state}.", edit.changes)
         elif state and run.row.end_date:

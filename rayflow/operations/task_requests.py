@@ -44,10 +44,10 @@ class TaskRequests:
         with self.database.write() as conn:
             metrics.save(conn, self.attempt_id, batch)
 
-    def next_metric_steps(self) -> dict[str, int]:
-        """For an attempt that goes on after a deferral or a reschedule."""
+    def next_metric_steps(self, earlier_id: int | None) -> dict[str, int]:
+        """Where the curves end that it continues: those of the given attempt, or else from before a wait."""
         with self.database.read() as conn:
-            return curves.next_steps(conn, self.attempt_id)
+            return curves.next_steps(conn, self.attempt_id, earlier_id)
 
     def get_variable(self, key: str) -> str | None:
         return self.vault.get_variable(key)

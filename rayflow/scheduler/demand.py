@@ -58,7 +58,7 @@ class Demand:
 
     def on_start_failed(self, shape: Shape, site: Site, error: HostError, now: float) -> None:
         reason = f"A worker could not be started on {site.machine.name}: {error}"
-        if not site.is_suspect:
+        if not (site.is_suspect or self._start_failures.get(shape, (0, None))[0] > now):
             log.warning(reason)
         # A worker that keeps dying as it starts is a node's fault, unless the task brings an environment of its own.
         if error.cause is Cause.WORKER_DIED and shape.request.runtime_env:

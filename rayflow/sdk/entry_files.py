@@ -16,6 +16,8 @@ from rayflow.model.errors import InvalidError
 from rayflow.model.file_formats import FileFormat, format_of
 
 _JSON_KEY_OR_BRACE = re.compile(r'("(?:[^"\\]|\\.)*")\s*(:)?|[{}]')
+# JSON's numbers, but for those such as 1.10, which may be a version.
+_NUMBER = re.compile(r"(?![1-9][0-9]*\.[0-9]+0$)-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _YAML_TAG = "tag:yaml.org,2002:"
 
 
@@ -85,16 +87,13 @@ def _json(text: str) -> Any:
 
 
 class _AsTypedLoader(yaml.SafeLoader):
-    """A scalar is a number or a boolean only if JSON writes that the same way. So `01234` and `NO` are text."""
+    """A scalar is a number or a boolean only if it can hardly mean anything else. So `01234` and `NO` are text."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         tag: str = super().resolve(kind, value, implicit)
         if tag.removeprefix(_YAML_TAG) in ("map", "seq", "merge", "null", "str"):
             return tag
-        with suppress(ValueError):
-            if json.dumps(json.loads(value)) == value:
-                return tag
-        return f"{_YAML_TAG}str"
+        return tag if value.lower() in ("true", "false") or _NUMBER.fullmatch(value) else f"{_YAML_TAG}str"
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -108,11 +107,13 @@ class _AsTypedLoader(yaml.SafeLoader):
 
     def construct_document(self, node: yaml.Node) -> Any:
         for _, value in node.value if isinstance(node, yaml.MappingNode) else ():
-            if value.tag == f"{_YAML_TAG}null":
-                value.tag = f"{_YAML_TAG}str"  # An entry is never null, so `name:` is the empty text.
+            if value.tag.removeprefix(_YAML_TAG) in ("null", "bool"):
+                value.tag = f"{_YAML_TAG}str"  # An entry is text, so `name:` is the empty one.
         return super().construct_document(node)
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if node.tag.removeprefix(_YAML_TAG) in ("int", "float") and _NUMBER.fullmatch(str(node.value)):
+            return msgspec.Raw(node.value)
         with suppress(ValueError, KeyError):
             if node.tag.removeprefix(_YAML_TAG) in ("map", "seq", "null", "str", "int", "float", "bool"):
                 return super().construct_object(node, deep=True)

@@ -90,7 +90,7 @@ def _run_task(context: Context, order: Order) -> Outcome:
         is_wanted = task._post_execute_hook or type(task).post_execute is not BaseOperator.post_execute
         result = next((decode(value.data) for value in values if is_wanted and value.key == RETURN_KEY), None)
     produced = (*ti.pushed.values(), *values)
-    if task._expanded_keys:
+    if task._split_keys:
         _check_expandable(task, {**ti.pushed, **{value.key: value for value in values}})
     if task._post_execute_hook:
         task._post_execute_hook(context, result)
@@ -184,20 +184,17 @@ def _values(task: BaseOperator, result: Any) -> tuple[Pushed, ...]:
     if result is None or not task.do_xcom_push:
         return ()
     if not task.multiple_outputs:
-        return (to_pushed(RETURN_KEY, result),)
+        return (to_pushed(task, RETURN_KEY, result),)
     if not (isinstance(result, Mapping) and all(isinstance(key, str) for key in result)):
         raise TypeError(f"With multiple_outputs a task must return a dict with string keys, not {result!r:.80}")
-    parts = {key: to_pushed(key, value) for key, value in result.items()}
+    parts = {key: to_pushed(task, key, value) for key, value in result.items()}
     whole = Pushed(RETURN_KEY, encode_parts(result, {key: part.data for key, part in parts.items()}), len(result))
     return tuple((parts | {RETURN_KEY: whole}).values())
 
 
 def _check_expandable(task: BaseOperator, values: Mapping[str, Pushed]) -> None:
-    # What is expanded over a mapped task is its instances, whatever each of them returned.
-    if task._expansion or (task.task_group and task.task_group.mapped_group):
-        return
     most = settings().core.max_map_length
-    for key in sorted(task._expanded_keys):
+    for key in sorted(task._split_keys):
         subject = f"Another task is mapped over the {key} of {task.task_id!r}"
         if key not in values or (length := values[key].length) is None:
             found = values[key].data[:60] if key in values else "None"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from rayflow.model.dag import CombinedLength, FixedLength, Length
 from rayflow.sdk.copying import own_copy
-from rayflow.sdk.item_identity import describe, identity_among
+from rayflow.sdk.item_identity import identity_of_written
 from rayflow.sdk.templating import Renderer
 from rayflow.sdk.xcom_arg import Items, LazyItems, Resolvable, TaskOutput, Verbatim, XComArg, outputs_in
 
@@ -39,7 +39,11 @@ def _length(source: Source) -> Length:
 def _items(source: Source, context: "Context") -> Items:
     if isinstance(source, XComArg):
         return source.items_in(context)
-    return LazyItems(len(source), source.__getitem__, lambda index: identity_among(list(map(describe, source)), index))
+
+    def identity(index: int) -> str:
+        return repr([identity_of_written(source, index), *(one.identity(context) for one in outputs_in(source[index]))])
+
+    return LazyItems(len(source), source.__getitem__, identity)
 
 
 def _refuse_repeats(names: Collection[str], fixed: Collection[str]) -> None:

@@ -251,6 +251,12 @@ class Task(TaskOptions, Linkable):
     def _pokes(self) -> bool:
         raise NotImplementedError
 
+    @property
+    def _split_keys(self) -> frozenset[str]:
+        """Those of its values whose items other tasks are mapped over. Over a mapped task, that is its instances."""
+        is_split = self._expanded_keys and not (self._expansion or (self.task_group and self.task_group.mapped_group))
+        return self._expanded_keys if is_split else frozenset()
+
     def _assigned_users(self) -> tuple[str, ...]:
         raise NotImplementedError
 

@@ -19,20 +19,19 @@ from rayflow.sdk.params import NOTSET
 from rayflow.sdk.runtime import task_runtime
 from rayflow.sdk.trigger_input import unwatched
 from rayflow.sdk.unsupported import NO_DATABASE, without_database
-from rayflow.sdk.values import decode, encode
+from rayflow.sdk.values import COLLECTIONS, decode, encode
 from rayflow.settings import settings
 
 if TYPE_CHECKING:
     from rayflow.sdk.dag_run import Run
     from rayflow.sdk.node import Task
 
-MAPPABLE = (list, tuple, dict, set, frozenset)
 
-
-def to_pushed(key: str, value: Any) -> Pushed:
+def to_pushed(task: "Task", key: str, value: Any) -> Pushed:
     if (custody := current_custody()) and custody.trigger_input.has_lent_watched:
         value = unwatched(value)
-    return Pushed(key, encode(value), len(value) if isinstance(value, MAPPABLE) else None)
+    text = encode(value, by_item=key in task._split_keys)
+    return Pushed(key, text, len(value) if isinstance(value, COLLECTIONS) else None)
 
 
 class TaskInstanceKey(NamedTuple):
@@ -183,7 +182,7 @@ class TaskInstance(LoggingMixin):
         return self.try_number <= self.max_tries
 
     def xcom_push(self, key: str, value: Any) -> None:
-        self.dag_run.runtime.push(self.dag_run.custody.hand_on_value(pushed := to_pushed(key, value)))
+        self.dag_run.runtime.push(self.dag_run.custody.hand_on_value(pushed := to_pushed(self.task, key, value)))
         self.pushed[key] = pushed
 
     def xcom_pull(

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rayflow.model.tags import STORED_PATH, STORED_PATH_MARK, TAG
-from rayflow.sdk.item_identity import identity_among
+from rayflow.sdk.item_identity import identity_of_encoded, identity_of_text
 from rayflow.sdk.readable_values import READERS, readable_form
 from rayflow.sdk.runtime import current_runtime, task_runtime
 from rayflow.settings import settings
@@ -37,6 +37,7 @@ MOST_REPEATS = 500_000
 # JSON would read the two back as one character.
 _SURROGATE_PAIR = re.compile(r"[\ud800-\udbff][\udc00-\udfff]")
 
+COLLECTIONS = (list, dict, tuple, set, frozenset)
 PLAIN_KINDS = frozenset(
     {"bytes", "date", "datetime", "dict", "float", "frozenset", "pendulum", "set", "stored_json", "time", "timedelta"}
     | {"tuple", "zoned"}
@@ -52,9 +53,9 @@ _packs: ContextVar[list["Pack"] | None] = ContextVar("packs", default=None)
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def encode(value: Any) -> str:
+def encode(value: Any, *, by_item: bool = False) -> str:
     """During an attempt, whatever is big goes to storage, as do the attempt's files, and the text refers to it."""
-    text = encode_whole(value, _storage())
+    text = encode_whole(value, _storage(), by_item=by_item)
     if len(text) <= LARGEST_TEXT or (storage := _storage()) is None:
         return text
     from rayflow.sdk import blobs
@@ -71,11 +72,12 @@ def encode_parts(whole: Mapping[str, Any], parts: Mapping[str, str]) -> str:
     return text if is_plain and len(text) <= LARGEST_TEXT else encode(whole)
 
 
-def encode_whole(value: Any, storage: Storage | None = None) -> str:
+def encode_whole(value: Any, storage: Storage | None = None, *, by_item: bool = False) -> str:
+    """With `by_item`, a collection's items share no objects, so that a mapped task can load just its own."""
     packs: list[Pack] = []
     token, packs_token = _target.set(storage), _packs.set(packs if storage else None)
     try:
-        text = _dumps(_flatten(value))
+        text = _dumps(_flatten_items(value) if by_item else _flatten(value))
     finally:
         _target.reset(token)
         _packs.reset(packs_token)
@@ -146,7 +148,9 @@ class EncodedItems:
         return _rebuild(self._items[index])
 
     def identity(self, index: int) -> str:
-        return f"{index} {self._whole}" if self._whole else identity_among(self._items, index)
+        if self._whole is None:
+            return identity_of_encoded(self._items, index)
+        return f"at {index} of {identity_of_text([self._whole], 0)}"
 
 
 class _Unfetched:
@@ -175,6 +179,21 @@ def _flatten(value: Any) -> Any:
     for name, pickled in flattener.large_pickles.items():
         _source().write(name, pickled.chunks())
     return flat
+
+
+def _flatten_items(value: Any) -> Any:
+    return _collection_of(value, lambda item, _: _flatten(item), 0) if type(value) in COLLECTIONS else _flatten(value)
+
+
+def _collection_of(value: Any, flatten: Callable[[Any, int], Any], depth: int) -> Any:
+    kind = type(value)
+    if kind is list:
+        return [flatten(item, depth) for item in value]
+    if kind is not dict:
+        return _tagged(kind.__name__, [flatten(item, depth) for item in _ordered(value)])
+    if TAG not in value and all(map(_is_text, value)):
+        return {key: flatten(item, depth) for key, item in value.items()}
+    return _tagged("dict", [[flatten(key, depth), flatten(item, depth)] for key, item in value.items()])
 
 
 def _is_text(value: Any) -> bool:
@@ -208,7 +227,7 @@ class _Flattener:
             return value
         if kind is float:
             return value if math.isfinite(value) else _tagged("float", repr(value))
-        if kind in (list, dict, tuple, set, frozenset):
+        if kind in COLLECTIONS:
             return self._collection(value, depth + 1)
         if file := _file(value):
             return file
@@ -223,14 +242,7 @@ class _Flattener:
         self._collections[identity] = value
         if depth > DEEPEST or self._repeats > MOST_REPEATS or identity in self._objects:
             raise _NotATree
-        kind, flatten = type(value), self.flatten
-        if kind is list:
-            return [flatten(item, depth) for item in value]
-        if kind is not dict:
-            return _tagged(kind.__name__, [flatten(item, depth) for item in _ordered(value)])
-        if TAG not in value and all(map(_is_text, value)):
-            return {key: flatten(item, depth) for key, item in value.items()}
-        return _tagged("dict", [[flatten(key, depth), flatten(item, depth)] for key, item in value.items()])
+        return _collection_of(value, self.flatten, depth)
 
     def _claim(self, objects: dict[int, Any]) -> None:
         if any(key in self._objects or key in self._collections for key in objects):

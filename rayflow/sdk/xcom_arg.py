@@ -12,7 +12,7 @@ from rayflow.sdk import blocks
 from rayflow.sdk.custody import Received
 from rayflow.sdk.edges import Linkable, Linkables
 from rayflow.sdk.exceptions import XComNotFound
-from rayflow.sdk.item_identity import identity_among
+from rayflow.sdk.item_identity import identity_of_text
 from rayflow.sdk.setups import SetupBlock
 from rayflow.sdk.values import EncodedItems, decode, is_plain_collection
 
@@ -195,6 +195,10 @@ class TaskOutput(XComArg):
             return _decoding({})
         raise XComNotFound(f"Task {task_id!r} pushed no {self.key} to map over")
 
+    def identity(self, context: "Context") -> str:
+        texts = context["ti"].fetch(self.operator.task_id, self.key, self._index_for(context)).values()
+        return repr([identity_of_text([text], 0) for text in texts])
+
     def _index_for(self, context: "Context") -> int | None:
         """Which of the task's instances the reader gets the value of. None is for all of them."""
         ti, source = context["ti"], self.operator
@@ -234,7 +238,7 @@ def _decoding(by_index: Mapping[int, str]) -> Items:
     def identity(index: int) -> str:
         # Telling an item from those before it is not reading them.
         look = by_index.peek if isinstance(by_index, Received) else by_index.__getitem__
-        return identity_among(list(map(look, indexes[: index + 1])), index)
+        return identity_of_text(list(map(look, indexes[: index + 1])), index)
 
     return LazyItems(len(indexes), lambda index: decode(by_index[indexes[index]]), identity)
 

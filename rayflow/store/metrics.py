@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from sqlalchemy import Connection, and_, select
+from sqlalchemy import Connection, and_, func, select
 
 from rayflow.model.rows import MetricRow
 from rayflow.model.work import CONTINUES, Metric
@@ -34,5 +34,13 @@ def points(conn: Connection, attempt_ids: Sequence[int], name: str | None) -> It
     """Attempt, name, step and value."""
     query = select(*metric.c["attempt", "name", "step", "value"])
     query = query.where(metric.c.name != CONTINUES if name is None else metric.c.name == name)
+    for some in dialects.chunks(attempt_ids):
+        yield from conn.execute(query.where(metric.c.attempt.in_(some)))
+
+
+def extents(conn: Connection, attempt_ids: Sequence[int]) -> Iterator[Record]:
+    """Attempt, name, the number of its points, and its first step."""
+    groups = metric.c["attempt", "name"]
+    query = select(*groups, func.count(), func.min(metric.c.step)).where(metric.c.name != CONTINUES).group_by(*groups)
     for some in dialects.chunks(attempt_ids):
         yield from conn.execute(query.where(metric.c.attempt.in_(some)))

@@ -131,7 +131,8 @@ class WorkerRuntime(ExecutionApi):
         self.show_progress()
 
     def curve_end(self) -> CurveEnd | None:
-        return self._metrics.end() if self._metrics else None
+        end = self._metric_buffer().end()
+        return end if end.next_steps or end.unsent else None
 
     def continue_curves(self, attempt_id: int, end: CurveEnd) -> None:
         self._metric_buffer().continue_from(attempt_id, end)
@@ -141,7 +142,7 @@ class WorkerRuntime(ExecutionApi):
             # A client of its own, since it may still be sending when the next attempt begins.
             api = ExecutionApi(self._base_url)
             api.token = self.token
-            self._metrics = MetricBuffer(api.log_metrics, api.next_metric_steps if self._may_have_waited else dict)
+            self._metrics = MetricBuffer(api.log_metrics, api.next_metric_steps, self._may_have_waited)
         return self._metrics
 
     def hide(self, secret: str) -> None:

@@ -1,4 +1,6 @@
-"""What `.map`, `.zip` and `.concat` go over."""
+"""What mapped tasks, `.map`, `.zip` and `.concat` go over."""
+
+import json
 
 from tests.authoring.harness import states, value
 
@@ -40,3 +42,13 @@ def test_a_skipped_source_has_no_items_and_one_that_returned_nothing_is_an_error
     """)
     assert [value(finished, name) for name in ("load", "padded", "whole")] == [["b"], [(0, "b")], ["b"]]
     assert states(finished)["wrong"] == "failed"
+
+
+def test_items_that_share_an_object_are_stored_apart_so_that_each_instance_loads_its_own(bundle):
+    run = bundle.run("""
+        shared = bytearray(10**5)
+        items = task(lambda: [{"lr": lr, "data": shared} for lr in (1, 2)], task_id="items")()
+        task(lambda item: item["lr"], task_id="fit").expand(item=items)
+    """)
+    stored = json.loads(run.runtime.values["items", "return_value"][-1])
+    assert ([item["lr"] for item in stored], run["fit"]) == ([1, 2], [1, 2])

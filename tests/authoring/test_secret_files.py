@@ -31,6 +31,8 @@ def test_names_and_values_keep_their_typed_text(written, name, sign):
 def test_nested_values_become_json_that_loses_no_digit(written):
     yaml = "base: &base {tries: 3, on: true, zip: 01234}\nmore: {<<: *base, tries: 1.10, none: }"
     assert values(written("v.yml", yaml))["more"] == '{"tries": "1.10", "on": true, "zip": "01234", "none": null}'
+    settings = values(written("v.yml", "fit: {shuffle: False, lr: 0.00001, decay: 1.0e-4, dropout: 0.10}"))["fit"]
+    assert settings == '{"shuffle": false, "lr": 0.00001, "decay": 1.0e-4, "dropout": 0.10}'
     assert values(written("v.json", '{"a": 1.10, "b": {"a": [1e3, "{"]}}')) == {"a": "1.10", "b": '{"a": [1e3, "{"]}'}
 
 

@@ -156,3 +156,15 @@ def test_only_its_assigned_users_can_mark_a_way_past_a_question(scheduler, has_r
     scheduler.mark(run, "beside", "success")
     scheduler.do(reruns.mark, Scope("d", run.run_id, tasks=[("build", None)]), TaskState.SUCCESS, "lead")
     assert scheduler.states(run)["build"] == "success"
+
+
+def test_a_question_is_not_passed_by_skipping_what_leads_to_it_or_by_marking_its_run_twice(scheduler):
+    scheduler.behaviour["build"] = HOLD
+    deploy = task("deploy", "approve", trigger_rule=TriggerRule.NONE_FAILED)
+    scheduler.deploy("d", task("build"), task("approve", "build", assigned_users=("lead",)), deploy)
+    run = scheduler.trigger("d")
+    with pytest.raises(ForbiddenError, match="Only lead"):
+        scheduler.mark(run, "build", "skipped")
+    mark_run(scheduler, run)
+    with pytest.raises(ForbiddenError, match="Only lead"):
+        mark_run(scheduler, run, "success")

@@ -39,6 +39,34 @@ def test_saved_state_follows_its_item_to_another_index(rayflow, start, tmp_path)
     assert found(5) == [["l1", None], [None, None], [None, None], [None, None], ["k2", None]]
 
 
+def test_files_big_values_and_listed_outputs_are_told_by_their_contents(rayflow, start, tmp_path):
+    (tmp_path / "letters").write_text("kl")
+    run = start("""
+        def letters():
+            return (SCRATCH / "letters").read_text()
+        @task
+        def files():
+            for number, letter in enumerate(letters()):
+                Path(str(number)).mkdir()
+                Path(f"{number}/data").write_text(letter)
+            return [Path("0/data"), Path("1/data")]
+        @task
+        def work(item, ti, checkpoint):
+            found = checkpoint.load()
+            checkpoint.save(ti.map_index)
+            return [found]
+        big = task(lambda: [letter.encode() * 10**5 for letter in letters()], task_id="blobs")()
+        listed = [task(lambda n: letters()[n], task_id=f"letter_{n}")(n) for n in (0, 1)]
+        for name, items in [("of_files", files()), ("of_big", big), ("of_listed", listed)]:
+            work.override(task_id=name).expand(item=items)
+    """)
+    assert run.wait() == "success"
+    (tmp_path / "letters").write_text("xl")
+    clear(rayflow, run, resume=True)
+    for name in ("of_files", "of_big", "of_listed"):
+        assert [run.value(name, map_index=index) for index in (0, 1)] == [[None], [1]]
+
+
 def test_items_that_are_written_in_the_file_keep_their_checkpoints_in_another_worker(start):
     run = start("""
         class Config:
@@ -75,12 +103,23 @@ def test_a_resumed_attempt_continues_its_curve_and_a_fresh_try_has_its_own(rayfl
             if ti.try_number == 1:
                 log_metric("doom", 1)
                 raise ValueError
+        @task
+        def saves_first(ti, checkpoint):
+            for epoch in range(checkpoint.load() or 0, 4):
+                checkpoint.save(epoch + 1)
+                log_metric("loss", epoch)
+                assert (ti.try_number, epoch) != (1, 1)
+        @task
+        def own_means(ti):
+            for step in range(3) if ti.try_number == 1 else range(2, 4):
+                log_metric("loss", ti.try_number, step)
+            assert ti.try_number == 2
         class Waits(BaseOperator):
             def execute(self, context, event=None):
                 log_metric("seen", bool(event))
                 if not event:
                     self.defer(trigger=TimeDeltaTrigger(timedelta()), method_name="execute")
-        resumed(), fresh(), Waits(task_id="waits")
+        resumed(), fresh(), saves_first(), own_means(), Waits(task_id="waits")
         """,
         "default_args={'retries': 2, 'retry_delay': 0}",
     )
@@ -89,4 +128,6 @@ def test_a_resumed_attempt_continues_its_curve_and_a_fresh_try_has_its_own(rayfl
     assert curves(run, "resumed", try_number=1) == {"loss": dict(enumerate([100, 101, 102, 103]))}
     assert curves(run, "fresh") == {"loss": {0: 2, 1: 2}}
     assert curves(run, "fresh", try_number=1) == {"doom": {0: 1}, "loss": dict.fromkeys(range(5), 1)}
+    assert curves(run, "saves_first") == {"loss": dict(enumerate(range(4)))}
+    assert curves(run, "own_means") == {"loss": dict(enumerate([1, 1, 2, 2]))}
     assert curves(run, "waits") == {"seen": {0: 0, 1: 1}}

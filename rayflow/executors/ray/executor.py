@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -53,6 +54,8 @@ class RayExecutor:
         self._own_address = f"node:{ray.util.get_node_ip_address()}"
         self._host_class, self._watcher_class = ray.remote(RayflowHost), ray.remote(RayflowWatcher)
         self._probes = StartProbes()
+        # The workers that were asked for and not ended. One may be ended while a probe still holds it back.
+        self._wanted: set[str] = set()
         self._actors: dict[str, Any] = {}
         # For each host on this machine, its socket and the call in which it serves that.
         self._links: dict[str, tuple[Link, Future[bytes]] | None] = {}
@@ -71,6 +74,8 @@ class RayExecutor:
         options = nodes.actor_options(spec.shape, self._machines.get(node))
 
         def create() -> Any:
+            if spec.id not in self._wanted:
+                raise HostError("it was ended before it was started")
             try:
                 return self._host_class.options(**nodes.pinned(spec.id, node), **options).remote(spec, self._config)
             except (TypeError, ValueError) as error:
@@ -78,8 +83,9 @@ class RayExecutor:
 
         if spec.devices:
             self._call_watcher(node, "claim_gpus", msgspec.msgpack.encode(spec))
-        greeting = self._call(spec.id, create, "greet", b"")
-        return self._probes.watch(greeting, node, options["runtime_env"]) if options["runtime_env"] else greeting
+        self._wanted.add(spec.id)
+        start = partial(self._call, spec.id, create, "greet", b"")
+        return self._probes.start(start, node, options["runtime_env"]) if options["runtime_env"] else start()
 
     def call_host(self, node: str, host_id: str, batch: bytes) -> Future[bytes]:
         if host_id not in self._links:
@@ -110,6 +116,7 @@ class RayExecutor:
 
     def end_host(self, host_id: str) -> Future[None]:
         self._ended_hosts += 1
+        self._wanted.discard(host_id)
         if near := self._links.pop(host_id, None):
             near[0].close()
         return self._background.submit(self._kill, host_id)

@@ -1,4 +1,4 @@
-"""Which skips a stop made, the version that each attempt ran, GPU time that outlasts its run, and continued curves.
+"""Which skips a stop made, the version that each attempt ran, and GPU time that outlasts its run.
 
 Also the keys that seal values, and marks on what came from whoever triggered a run.
 """
@@ -40,7 +40,6 @@ def upgrade() -> None:
     op.create_index(op.f("gpu_usage_end_date_idx"), "gpu_usage", ["end_date"])
     _find_stops_by_their_reasons()
     _infer_the_versions_that_attempts_ran()
-    _join_curves_that_went_on()
 
 
 def _find_stops_by_their_reasons() -> None:
@@ -62,23 +61,6 @@ def _infer_the_versions_that_attempts_ran() -> None:
                 dag_run.version_id
             ) END FROM dag_run WHERE dag_run.id = attempt.run
         )
-        """
-    )
-
-
-def _join_curves_that_went_on() -> None:
-    """Nothing recorded that an attempt had loaded a checkpoint, but one whose steps begin further on has."""
-    op.execute(
-        """
-        INSERT INTO metric (attempt, name, step, at)
-        SELECT id, '', earlier, queued_at FROM (
-            SELECT id, queued_at, first_step,
-                lag(id - coalesce(rank, 0)) OVER same AS earlier, min(first_step) OVER same AS lowest_step
-            FROM attempt JOIN (SELECT attempt, max(step) AS first_step FROM (
-                SELECT attempt, min(step) AS step FROM metric GROUP BY attempt, name
-            ) AS each_name GROUP BY attempt) AS firsts ON firsts.attempt = id
-            WINDOW same AS (PARTITION BY run, task_id, map_index, rank ORDER BY id)
-        ) AS ordered WHERE first_step > lowest_step
         """
     )
 
