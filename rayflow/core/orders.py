@@ -8,6 +8,7 @@ from rayflow.core.hosts import Host
 from rayflow.core.run import Node, Run
 from rayflow.core.values import LARGEST_KEPT
 from rayflow.model.dag import ValueRef
+from rayflow.model.envelopes import DataKey
 from rayflow.model.ports import LOOPBACK
 from rayflow.model.rows import AttemptRow
 from rayflow.model.states import FINISHED
@@ -38,13 +39,15 @@ def run_info(run: Run) -> RunInfo:
     )
 
 
-def assignment(run: Run, attempts: Sequence[AttemptRow], token_for: Callable[[int], str]) -> Assignment:
+def assignment(
+    run: Run, attempts: Sequence[AttemptRow], token_for: Callable[[int], str], data_key: DataKey | None = None
+) -> Assignment:
     """`attempts` all belong to one task."""
     task_id = attempts[0].task_id
     orders = [_order(run, attempt, token_for(attempt.id)) for attempt in attempts]
     node = run.nodes.get(task_id)
     inputs = [sent for ref in node.spec.inputs if (sent := _input(run, node, ref, orders))] if node else []
-    return Assignment(run_info(run), task_id, inputs, orders)
+    return Assignment(run_info(run), task_id, inputs, orders, data_key)
 
 
 def rank_of(host: Host) -> Rank:

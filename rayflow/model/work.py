@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from rayflow.model.assets import AssetUpdate
+from rayflow.model.envelopes import DataKey
 from rayflow.model.states import Callback, Cause, RunType, TaskState
 from rayflow.model.waiting import Deferral, Resumption
 
@@ -114,6 +115,8 @@ class Assignment(Struct, array_like=True):
     task_id: str
     inputs: list[Input]
     orders: list[Order]
+    # To seal values with, so that an attempt can end while the API server is down.
+    data_key: DataKey | None = None
 
 
 class Pushed(Struct, array_like=True, gc=False):

@@ -89,11 +89,14 @@ def find_authored(command: str, constants: Iterable[str], texts: Sequence[Trigge
     """For a command that Python code built: which of its characters are within one of that code's constants."""
     known = [given.text for given in texts if given.text is not None]
     exposed = [text.lower() for text in known if not _only_quoted(text, command)]
+    exposed += [given.raw.lower() for given in texts if given.raw]
+    has_unread = any(given.text is None and given.raw is None for given in texts)
     by_author = [False] * len(command)
     for constant in set(constants):
         for piece in filter(None, re.split(rf"{JINJA_TAG.pattern}|\{{\w*\}}|%s", constant, flags=re.DOTALL)):
-            # A piece that the trigger's text has too proves nothing about who wrote it.
-            if not any(piece.strip().lower() in text for text in exposed):
+            # A piece that the trigger's text has too proves nothing about who wrote it. Nor may one that recurs.
+            is_doubtful = has_unread and command.count(piece) > constant.count(piece)
+            if not (is_doubtful or any(piece.strip().lower() in text for text in exposed)):
                 for match in re.finditer(re.escape(piece), command):
                     by_author[match.start() : match.end()] = [True] * len(piece)
     for text in known:

@@ -11,6 +11,7 @@ from rayflow.core.admission import Dispatch
 from rayflow.core.hosts import Host
 from rayflow.core.run import Run
 from rayflow.model.cluster import Shape
+from rayflow.model.envelopes import DataKey
 from rayflow.model.requests import Request
 from rayflow.model.rows import AttemptRow
 from rayflow.model.states import TaskState
@@ -19,7 +20,7 @@ from rayflow.scheduler.faults import Blaming
 from rayflow.scheduler.fleet import Fleet
 
 
-def send_all(fleet: Fleet, dispatches: Iterable[Dispatch], token_for: Callable[[int], str]) -> None:
+def send_all(fleet: Fleet, dispatches: Iterable[Dispatch], token_for: Callable[[int], str], data_key: DataKey) -> None:
     batches: dict[Host, list[tuple[Run, list[AttemptRow]]]] = defaultdict(list)
     for dispatch in dispatches:
         for rank, host in enumerate(dispatch.host.members):
@@ -28,7 +29,7 @@ def send_all(fleet: Fleet, dispatches: Iterable[Dispatch], token_for: Callable[[
         batch = []
         for run, attempts in parts:
             with Blaming(run.row.id):
-                batch.append(orders.assignment(run, attempts, token_for))
+                batch.append(orders.assignment(run, attempts, token_for, data_key))
         if host.gang:
             batch[0].orders[0].rank = orders.rank_of(host)
         pending: dict[int, Pending] = {}

@@ -21,6 +21,7 @@ from rayflow.model.rows import InstanceRow
 from rayflow.model.states import RunState, TaskState
 from rayflow.model.tokens import attempt_token
 from rayflow.model.work import Progress
+from rayflow.operations import data_keys
 from rayflow.operations.cluster import CLUSTER_QUESTION
 from rayflow.operations.packages import PACKAGES_QUESTION
 from rayflow.operations.runs import set_paused
@@ -39,6 +40,9 @@ from rayflow.store.installation import get_installation
 
 log = logging.getLogger(__name__)
 
+# How soon a rotation's new key comes into use.
+DATA_KEY_SECONDS = 60
+
 
 class Leader:
     """All that it holds is a cache of the rows and the journals. After any error, a new one takes its place."""
@@ -56,6 +60,7 @@ class Leader:
         self._conn = conn
         self._generation = generation
         self._vault = Vault(database, settings)
+        self._read_data_key()
         with database.read() as reader:
             self._token_for = partial(attempt_token, get_installation(reader).signing_key)
             self._next_attempt_id = max(live.highest_attempt_id(reader) + 1, time.time_ns() // 1000)
@@ -118,6 +123,8 @@ class Leader:
 
     def _step(self, changes: Changes, heard: signals.Pending) -> None:
         self._keep_calendar(changes)
+        if time.monotonic() > self._data_key_read_at + DATA_KEY_SECONDS:
+            self._read_data_key()
         self.fleet.tick()
         for report in self.fleet.reports:
             with Blaming(report.run_id):
@@ -144,6 +151,9 @@ class Leader:
         else:
             self._act(changes, dispatches)
             self._runs.on_committed(changes)
+
+    def _read_data_key(self) -> None:
+        self._data_key, self._data_key_read_at = data_keys.fetch(self._database, self._vault, None), time.monotonic()
 
     def _keep_calendar(self, changes: Changes) -> None:
         """This transaction also renews the lease."""
@@ -259,7 +269,7 @@ class Leader:
         ).decode()
 
     def _act(self, changes: Changes, dispatches: list[Dispatch]) -> None:
-        dispatching.send_all(self.fleet, dispatches, self._token_for)
+        dispatching.send_all(self.fleet, dispatches, self._token_for, self._data_key)
         self.fleet.after_commit()
         for attempt in changes.stops:
             self.fleet.stop(attempt.host, attempt.id)

@@ -50,8 +50,8 @@ class Custody:
         return stored
 
     def hand_on_value(self, value: Pushed) -> Pushed:
-        data, key = self.hand_on(value.data, value.key), self.shown_name(value.key)
-        return value if data is value.data and key is value.key else Pushed(key, data, value.length)
+        data = self.hand_on(value.data, value.key)
+        return value if data is value.data else Pushed(value.key, data, value.length)
 
     def get_variable(self, key: str) -> str | None:
         text, origin = self._runtime.get_variable_with_origin(key) or (None, None)
@@ -63,7 +63,7 @@ class Custody:
         self._runtime.set_variable(key, value, description, self.trigger_input.origin())
 
     def shown_name(self, name: str) -> str:
-        """For an XCom's key or a metric's name. Names that differ only in their secrets stay apart."""
+        """For a metric's name. Names that differ only in their secrets stay apart."""
         if not (isinstance(name, str) and (seen := self._runtime.storage.masker()).has_secrets):
             return name
         found = set[str]()

@@ -245,8 +245,6 @@ class TaskInstance(LoggingMixin):
             texts = runtime.pull_prior(dag_id, run_id, task_id, key)
         else:
             texts = runtime.pull(dag_id, run_id, task_id, key, map_index)
-            if not texts and (masked_key := self.dag_run.custody.shown_name(key)) is not key:
-                texts = runtime.pull(dag_id, run_id, task_id, masked_key, map_index)
         self.pulled.append(texts)
         texts = Received(texts, self.dag_run.custody)
         return dict(sorted({**texts, self.map_index: own.data}.items())) if own and map_index is None else texts

@@ -1,13 +1,20 @@
 """Text that came from whoever triggered the run, and which of it an attempt has read, itself or through other tasks."""
 
+import base64
 import json
+import math
+import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rayflow.model.tags import STORED_PATH, TAG
+from rayflow.sdk.custody import current_custody
 from rayflow.sdk.templating import strings_in
 from rayflow.sdk.values import inlined
+from rayflow.storage import packs
+from rayflow.storage.files import Storage
 
 if TYPE_CHECKING:
     from rayflow.sdk.dag_run import DagRun
@@ -16,12 +23,15 @@ if TYPE_CHECKING:
 
 # What text these hold cannot be told from their JSON.
 OPAQUE_KINDS = ("bytes", "pickle", "stored", STORED_PATH)
+LARGEST_SEARCHED = 2**20
 
 
 class TriggerText(NamedTuple):
     name: str
     # None when it could be any.
     text: str | None
+    # For such a one, the bytes that it came as, unless there were too many to look through.
+    raw: str | None = None
 
 
 class TriggerInput:
@@ -45,10 +55,13 @@ class TriggerInput:
         if not self._given:
             return values
         if not any(task.runs_shell for task in self._run.dag.task_dict.values()):
-            self.keys_read.update(self._given)
+            self.read_everything()
             return values
         self.has_lent_watched = True
         return WatchedDict(values, self.keys_read)
+
+    def read_everything(self) -> None:
+        self.keys_read.update(self._given)
 
     def note_answer(self, answer: str) -> None:
         """A person's choice is among the author's options, but what they type into a field is their own."""
@@ -74,7 +87,7 @@ class TriggerInput:
                     yield TriggerText(f"conf[{key!r}]", text)
         for whole, origin in list(self.received.items()):
             value = json.loads(inlined(whole, self._run.runtime.storage), object_hook=_untagged)
-            yield from (TriggerText(f"a value made from {origin}", text) for text in _texts_in(value))
+            yield from _texts_in(f"a value made from {origin}", value, self._run.runtime.storage)
 
     @cached_property
     def _given(self) -> dict[str, Any]:
@@ -83,18 +96,48 @@ class TriggerInput:
         return {key: value for key, value in conf.items() if not (key in declared and declared[key].foresees(value))}
 
 
+@dataclass
+class _Opaque:
+    flat: dict[str, Any]
+
+    def raw(self, storage: Storage) -> str | None:
+        kind, value = self.flat[TAG], self.flat["value"]
+        if kind == STORED_PATH and (path := packs.StoredPath(**value)).bytes <= LARGEST_SEARCHED:
+            names = (entry.path.encode(errors="replace") for entry in packs.read_entries(storage, path))
+            data = b"".join([path.name.encode(), *names, *packs.pieces(storage, path, path.contents_start, path.bytes)])
+        elif kind == "stored" and self.flat.get("bytes", math.inf) <= LARGEST_SEARCHED:
+            data = storage.read(value)
+        elif kind in ("bytes", "pickle"):
+            data = base64.b64decode(value)
+        else:
+            return None
+        return data.decode("latin-1")
+
+
 def _untagged(flat: dict[str, Any]) -> Any:
     if TAG not in flat:
         return flat
-    return ... if flat[TAG] in OPAQUE_KINDS else flat.get("value")
+    # A pickle has its files beside it.
+    return [_Opaque(flat), flat.get("files")] if flat[TAG] in OPAQUE_KINDS else flat.get("value")
 
 
-def _texts_in(value: Any) -> Iterator[str | None]:
+def _texts_in(name: str, value: Any, storage: Storage) -> Iterator[TriggerText]:
     if isinstance(value, dict | list):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from _texts_in(item)
-    elif isinstance(value, str) or value is ...:
-        yield value if isinstance(value, str) else None
+            yield from _texts_in(name, item, storage)
+    elif isinstance(value, str):
+        yield TriggerText(name, value)
+    elif isinstance(value, _Opaque):
+        yield TriggerText(name, None, value.raw(storage))
+
+
+def _read_all_before_a_fork() -> None:
+    """What the child reads could not be noted."""
+    if (custody := current_custody()) and custody.trigger_input.has_lent_watched:
+        custody.trigger_input.read_everything()
+
+
+os.register_at_fork(before=_read_all_before_a_fork)
 
 
 class WatchedDict(dict[str, Any]):

@@ -15,6 +15,7 @@ from rayflow.bundles.parcels import LOADER
 from rayflow.bundles.snapshots import read_manifest
 from rayflow.client.execution import ExecutionApi
 from rayflow.model.bundles import BundleOptions
+from rayflow.model.envelopes import DataKey
 from rayflow.model.errors import InvalidError
 from rayflow.model.masking import Masker
 from rayflow.model.work import Assignment, CurveEnd, Input, Metric, Order, Outcome, Pushed, RunInfo
@@ -45,7 +46,8 @@ class WorkerRuntime(ExecutionApi):
         self, spec: RunnerSpec, node: NodeFolder, folder: HostFolder, journal: Journal, options: BundleOptions
     ) -> None:
         super().__init__(spec.config.api_url)
-        keyring = Keyring(self.get_data_key)
+        self._given_key: DataKey | None = None
+        keyring = Keyring(self._data_key)
         self.storage = SealingStorage(spec.config.storage_url, keyring, self._all_secrets, ATTEMPT_PATIENCE_SECONDS)
         # The attempts that it runs itself are proved to start no process and to read no variable.
         self._proving_pid = None if spec.mode == "replica" else os.getpid()
@@ -75,7 +77,7 @@ class WorkerRuntime(ExecutionApi):
 
     def begin(self, assignment: Assignment, order: Order) -> None:
         self.token = order.token
-        self._assignment = assignment
+        self._assignment, self._given_key = assignment, assignment.data_key
         self._attempt_id = order.attempt_id
         self._may_have_waited = order.try_started_at is not None
         self.pushed: dict[str, Pushed] = {}
@@ -95,6 +97,10 @@ class WorkerRuntime(ExecutionApi):
         """Return the metrics that were not sent."""
         metrics, self._metrics = self._metrics, None
         return metrics.close() if metrics else ()
+
+    def _data_key(self, name: str | None) -> DataKey:
+        given = self._given_key
+        return given if given and name in (None, given.name) else self.get_data_key(name)
 
     def note_working_folder(self) -> None:
         """To be called when the copy of the snapshot has moved."""

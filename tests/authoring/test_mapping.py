@@ -44,6 +44,17 @@ def test_a_skipped_source_has_no_items_and_one_that_returned_nothing_is_an_error
     assert states(finished)["wrong"] == "failed"
 
 
+def test_a_key_that_holds_a_secret_still_finds_its_value(bundle):
+    finished = bundle.test("""
+        @task
+        def count(ti):
+            mask_secret("dev_db")
+            ti.xcom_push("dev_db_rows", 7)
+        count() >> task(lambda ti: ti.xcom_pull("count", key="dev_db_rows"), task_id="read")()
+    """)
+    assert value(finished, "read") == 7
+
+
 def test_items_that_share_an_object_are_stored_apart_so_that_each_instance_loads_its_own(bundle):
     run = bundle.run("""
         shared = bytearray(10**5)

@@ -91,6 +91,14 @@ def upstream(expression, parameters="params"):
 
 
 ECHO_A = "a >> " + bash("echo {{ ti.xcom_pull('a') }}")
+IN_A_FORK = """
+def in_a_fork(read):
+    out, into = os.pipe()
+    if not (pid := os.fork()):
+        os._exit(not os.write(into, read().encode()))
+    os.waitpid(pid, 0)
+    return os.read(out, 100).decode()
+"""
 SPACED = "params['x'].replace('_', ' ')"
 
 
@@ -122,6 +130,25 @@ def test_trigger_text_is_refused_whatever_other_tasks_did_to_it(bundle, body):
     run = bundle.run(body, "params={'x': ''}", SHELL + "from pathlib import Path\n", conf={"x": "a;_touch_f"})
     assert "conf['x']" in run.error("t")
     assert not (bundle.root / "dags/f").exists()
+
+
+@pytest.mark.parametrize(
+    ("value", "command"),
+    [
+        ("types.SimpleNamespace(text=params['x'])", "'; '.join(['echo ' + v.text, 'true'])"),
+        ("[params['x'].encode(), bytes(2**21)]", "'; '.join(['echo ' + v[0].decode(), 'true'])"),
+        ("bytearray(2**21) + params['x'].encode()", "'; '.join(['echo ' + v.strip(bytes(1)).decode(), 'true'])"),
+        ("(Path('x').write_text(params['x']), Path('x'))[1]", "'; '.join(['echo ' + v.read_text(), 'true'])"),
+        ("in_a_fork(lambda: params['x'])", "'; '.join(['echo ' + v, 'true'])"),
+    ],
+)
+def test_trigger_text_cannot_pass_for_the_authors_inside_an_object_a_file_or_a_fork(
+    bundle, monkeypatch, value, command
+):
+    imports = f"{SHELL}import os, types\nfrom pathlib import Path\n{IN_A_FORK}"
+    body = upstream(value) + f"task.bash(lambda v: {command}, task_id='t', cwd=d.folder)(a)"
+    monkeypatch.chdir(bundle.root)
+    assert "conf['x']" in bundle.run(body, "params={'x': ''}", imports, conf={"x": "a;  touch f"}).error("t")
 
 
 def test_trigger_text_that_the_command_decodes_is_refused(bundle):

@@ -39,6 +39,29 @@ def test_a_database_that_is_away_past_the_heartbeat_timeout_fails_no_task(rayflo
     assert len((tmp_path / "executions").read_text().split()) == 2
 
 
+def test_a_task_that_returns_a_secret_ends_while_the_api_server_is_away(rayflow, start, tmp_path):
+    run = start(
+        """
+        @task
+        def make(ti):
+            wait_for("go", ti)
+            return {"password": "hunter22"}
+        task(lambda made: (SCRATCH / made["password"]).touch(), task_id="use")(make())
+        """,
+        before=WAIT,
+    )
+    run.wait_for("make", "running")
+    os.kill(rayflow.pid("standalone"), signal.SIGSTOP)
+    try:
+        os.kill(rayflow.pid("api-server"), signal.SIGKILL)
+        (tmp_path / "go").touch()
+        eventually((tmp_path / "hunter22").exists)
+    finally:
+        os.kill(rayflow.pid("standalone"), signal.SIGCONT)
+    eventually(rayflow.is_answering)
+    assert (run.wait(), run.value("make")) == ("success", {"password": "***"})
+
+
 def test_tasks_read_variables_and_write_logs_while_the_api_server_is_away(rayflow, start, tmp_path):
     rayflow.call("POST", "/variables", {"key": "colour", "value": "green"})
     run = start(

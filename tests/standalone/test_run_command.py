@@ -43,6 +43,7 @@ def test_a_failed_run_shows_its_traceback_and_exits_with_1(rayflow):
     assert (status, "ZeroDivisionError" in output, "bad: failed" in output) == (1, True, True), output
 
 
+@pytest.mark.slow
 def test_it_says_what_is_wrong_with_the_file_or_the_id(rayflow, tmp_path):
     assert "good, bad" in rayflow("run", "pipeline.py")[1]
     (tmp_path / "words.py").write_text("GREETING = ")

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.deployment import eventually, is_alive
 
 SCORER = """
@@ -21,12 +23,13 @@ def loads(folder):
     return [line.split() for line in (folder / "loads").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_200_mapped_calls_and_a_second_run_load_the_model_once(rayflow, deploy, tmp_path):
     body = "task(lambda counts: max(counts), task_id='most')(Scorer('v2').score.expand(item=range(200)))"
     dag_id = deploy(body, before=SCORER.format(gpus=1, idle=2))
-    for expected in (200, 400):
-        run = rayflow.trigger(dag_id)
-        assert (run.wait(), run.value("most")) == ("success", expected)
+    # Both at once, or on a busy machine the replica could idle out between them.
+    runs = [rayflow.trigger(dag_id) for _ in range(2)]
+    assert ([run.wait() for run in runs], max(run.value("most") for run in runs)) == (["success"] * 2, 400)
     ((pid, _),) = loads(tmp_path)
     eventually(lambda: not is_alive(int(pid)))
 

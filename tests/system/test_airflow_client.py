@@ -3,6 +3,8 @@
 import json
 from datetime import UTC, datetime
 
+import pytest
+
 from tests.deployment import eventually
 from tests.extras import needs
 
@@ -20,6 +22,7 @@ TASKS = """
 """
 
 
+@pytest.mark.slow
 @needs("airflow_client")
 def test_official_client_drives_every_group_of_routes(rayflow, deploy):
     import airflow_client.client as air

@@ -54,6 +54,7 @@ def project(rayflow, tmp_path):
     return Project(rayflow, tmp_path / "project")
 
 
+@pytest.mark.slow
 def test_only_the_tasks_that_an_edit_bears_on_run_again(rayflow, project):
     tasks = """
         from kit import settings

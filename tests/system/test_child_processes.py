@@ -90,6 +90,7 @@ def test_a_pool_runs_the_functions_of_a_submitted_dag(rayflow):
         assert client.submit(submitted).result("pool") == [3, 6]
 
 
+@pytest.mark.slow
 @needs("torch")
 def test_a_data_loader_has_workers(start):
     run = start(
@@ -158,6 +159,7 @@ def test_every_descendant_is_gone_before_the_next_task_has_the_gpu(start, tmp_pa
     assert (run.instance("first")["cause"], run.value("survivors")) == (None if is_unharmed else "worker_died", [])
 
 
+@pytest.mark.slow
 def test_an_idle_replicas_children_are_gone_before_its_gpu_is_given_away(start):
     run = start(
         """

@@ -75,6 +75,7 @@ def test_the_next_attempt_does_not_see_it(changed, name):
     assert during != before == changed.value(f"after_{name}")
 
 
+@pytest.mark.slow
 @needs("torch")
 def test_torch_is_as_in_a_new_interpreter_although_it_was_imported_beforehand(start):
     run = start("""

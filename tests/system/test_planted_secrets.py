@@ -98,7 +98,6 @@ with DAG("leaky", is_paused_upon_creation=False, params=params):
         ti.xcom_push("api_token", secret("pushed"))
         ti.xcom_push("folder", pathlib.Path("out"))
         ti.xcom_push("signed", File("https://127.0.0.1/a.csv?sig=" + secret("signature")))
-        ti.xcom_push("key " + word, 1)
         log_metric("loss " + word, 1)
         outlet_events[made].extra = {"note": word}
         task_state_store.set("kept", word)

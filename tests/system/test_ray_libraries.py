@@ -41,6 +41,7 @@ def test_ray_work_inside_a_task_does_not_deadlock(rayflow, start, library):
     assert run.value("work") == 12
 
 
+@pytest.mark.slow
 def test_ray_is_never_shown_a_tasks_variables_and_its_ray_work_has_them(rayflow, start):
     rayflow.require_ray()
     run = start("""

@@ -1,5 +1,7 @@
 """Big values, checkpoints and the cache."""
 
+import pytest
+
 from tests.deployment import eventually
 from tests.extras import needs
 
@@ -30,6 +32,7 @@ def test_big_values_go_through_storage_and_can_be_modified(rayflow, start):
     assert (rayflow.home / "storage" / reference["value"]).stat().st_size == reference["bytes"] + 24
 
 
+@pytest.mark.slow
 @needs("torch", "pandas", "pyarrow")
 def test_frames_tables_tensors_and_models_come_back_equal(start):
     run = start("""

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 
 def clear(rayflow, run, **body):
     body |= {"dag_run_id": run.run_id, "dry_run": False, "only_failed": False}
@@ -67,6 +69,7 @@ def test_files_big_values_and_listed_outputs_are_told_by_their_contents(rayflow,
         assert [run.value(name, map_index=index) for index in (0, 1)] == [[None], [1]]
 
 
+@pytest.mark.slow
 def test_items_that_are_written_in_the_file_keep_their_checkpoints_in_another_worker(start):
     run = start("""
         class Config:

@@ -3,6 +3,7 @@ import pytest
 DATE = "2024-03-01T00:00:00Z"
 
 
+@pytest.mark.slow
 def test_twenty_poking_sensors_leave_room_for_the_task_that_they_wait_for(start, tmp_path):
     run = start("""
         @task.sensor(poke_interval=0.2, priority_weight=100)

@@ -16,6 +16,7 @@ def test_a_task_whose_python_cannot_start_fails_and_says_where_and_why(start):
     assert f"could not be started on {socket.gethostname()}" in error and "encodings" in error
 
 
+@pytest.mark.slow
 def test_a_gang_whose_python_cannot_start_is_not_run_again(start):
     run = start("task(lambda: 1, task_id='a', num_workers=2, runtime_env={'env_vars': {'PYTHONHOME': '/nowhere'}})()")
     assert (run.wait(), len(run.attempts("a"))) == ("failed", 2)

@@ -17,7 +17,7 @@ def test_constant_is_plotted_off_zero(value):
 
 
 def test_sweep_draws_every_index_and_names_its_extremes():
-    whole, *ends = Plot([Series("score", index, None, None, [0], [float(index)]) for index in range(500)]).curves
+    whole, *ends = Plot([Series("score", index, None, None, 1, [0], [float(index)]) for index in range(500)]).curves
     assert (whole.path.count("M"), [end.map_index for end in ends]) == (500, [0, 499])
 
 

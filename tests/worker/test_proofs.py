@@ -188,6 +188,7 @@ def program(draw, number):
     return f"def program_{number}(x, given, params, ti):\n" + "".join(f"    {line}\n" for line in lines)
 
 
+@pytest.mark.slow
 def test_generated_programs_give_what_they_give_in_a_process_each(rayflow, prove):
     draw, count = random.Random(14), 80
     source = HEAD + "".join(program(draw, number) for number in range(count))
