@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from rayflow.model.masking import Masker, is_sensitive, may_hold_secrets, redact, redact_text
+from rayflow.model.masking import Masker, is_sensitive, may_hold_secrets, redact, redact_text, secrets_in
 from rayflow.model.masking.restoring import UncertainMaskError, restore
 
 SENSITIVE = """
@@ -78,10 +78,35 @@ def test_a_secret_is_told_by_its_shape(text):
         "Invalid password: it is too short",
         "jwt.InvalidTokenError: expired1",
         'psql --password "$PGPASSWORD"',
+        '{"pass@1": 0.4, "pass@10": 0.6, "pass": 17, "token_f1": 0.8, "proxy_loss": 0.3, "proxy_model": "gpt2"}',
+        '{"tokens": [[101, 2023, 2003, 1037]], "auth": "none", "monitor_key": "val_loss", "best_key": "val_f1"}',
+        '{"pass@1": {"__rayflow__": "numpy", "value": ["float64", 0.4]}, "tokens": ["internationalization"]}',
+        "tokens: 123 loss: 0.3",
+        "step 3 tokens: 1.2M, token: [101, 2023]",
+        "Done. PASS=12 WARN=0",
     ],
 )
 def test_ordinary_text_is_left_as_it_is(text):
     assert redact_text(text) == text
+
+
+@pytest.mark.parametrize("name", ["HF_KEY", "api-key", "pwd", "token", "pin", "db_pass"])
+@pytest.mark.parametrize("value", ["training", "123456"])
+def test_a_setting_with_a_secrets_name_is_one_whatever_it_looks_like(name, value):
+    assert redact(value, name) == "***" and secrets_in(value, name) == {value}
+
+
+def test_a_number_is_a_secret_under_a_strong_name():
+    assert redact({"pin": 1234, "password": 5, "api_token": 6}) == dict.fromkeys(
+        ["pin", "password", "api_token"], "***"
+    )
+    assert redact_text("DB_PASS=1234 pin=12") == "DB_PASS=*** pin=***"
+
+
+def test_words_and_columns_under_weak_names_are_not_masked_elsewhere():
+    key = "hf_a8Kq02LmZx7Rt5Yw"
+    assert secrets_in([{"token": "training"}, "token=accuracy", {"token": "hunter22"}]) == {"hunter22"}
+    assert secrets_in([{"token": word} for word in (key, *(f"word{n:03}" for n in range(30)))]) == {key}
 
 
 @pytest.mark.parametrize("piece", ["key", "key ", "://a:", '"token":{', "password='", "a" * 99 + "key="])

@@ -10,7 +10,7 @@ from rayflow.model import envelopes
 from rayflow.model.access import Right, User
 from rayflow.model.dag import ParamSpec
 from rayflow.model.errors import ForbiddenError
-from rayflow.model.masking import MASK, Masker, Redactor, may_hold_secrets, redact
+from rayflow.model.masking import MASK, Masker, Redactor, may_hold_secrets, redact, redact_throughout
 from rayflow.model.masking.restoring import has_mask, refuse_masks, restore
 from rayflow.model.params import name_for_masking
 from rayflow.operations import data_keys
@@ -28,12 +28,13 @@ def to_stored(
     text = msgspec.json.encode(conf).decode()
     if cipher is None:
         return text
-    redactor = Redactor(Masker(secrets))
-    masked = {key: redactor.value(value, name_for_masking(params, key)) for key, value in conf.items()}
-    # What one name gives away may be under another too.
-    masked = Redactor(Masker(redactor.found)).value(masked)
+
+    def masked_by(redactor: Redactor) -> Any:
+        return redactor.value({key: redactor.value(item, name_for_masking(params, key)) for key, item in conf.items()})
+
+    masked, found = redact_throughout(masked_by, Masker(secrets))
     shown_text = text if masked == conf else msgspec.json.encode(masked).decode()
-    return data_keys.keyring(conn, cipher).enclose(text, shown_text, redactor.found)
+    return data_keys.keyring(conn, cipher).enclose(text, shown_text, found)
 
 
 def shown(stored: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from rayflow.model import envelopes
 from rayflow.model.dag import SKIPPED_KEY
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError
-from rayflow.model.masking import Masker, Redactor
+from rayflow.model.masking import Redactor, redact_throughout
 from rayflow.model.masking.restoring import UncertainMaskError, has_mask, refuse_masks
 from rayflow.model.rows import ValueRow
 from rayflow.model.tags import STORED_NAME, TAG, escaped, unescaped
@@ -65,11 +65,8 @@ def put(conn: Connection, cipher: Cipher, names: Names, key: str, value: Any, *,
 
 def posted(conn: Connection, cipher: Cipher, text: str, name: str | None, origin: str) -> str:
     """The text to store for JSON from a person, which tasks must trust no more than a conf."""
-    redactor = Redactor()
-    masked = redactor.json(text, name)
-    if redactor.found:  # What one name gives away may be under another too.
-        masked = Redactor(Masker(redactor.found)).json(text, name)
-    return data_keys.keyring(conn, cipher).enclose(text, masked, redactor.found, origin)
+    masked, secrets = redact_throughout(lambda redactor: redactor.json(text, name))
+    return data_keys.keyring(conn, cipher).enclose(text, masked, secrets, origin)
 
 
 def delete(conn: Connection, names: Names, key: str) -> None:

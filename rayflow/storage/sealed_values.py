@@ -11,13 +11,10 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from rayflow.model.errors import ForbiddenError
-from rayflow.model.masking import Masker, Redactor, is_sensitive, may_hold_secrets
+from rayflow.model.masking import SHORTEST_GUESSED, Masker, is_sensitive, may_hold_secrets, redact_throughout
 from rayflow.model.tags import MASKED, SEALED, STORED_FILE, STORED_NAME
 from rayflow.storage.files import Storage
 from rayflow.storage.sealing import Keyring, Opened
-
-# A name or a shape can mark any number of ordinary words, and later tasks must not have to mask them all.
-MOST_GUESSED, SHORTEST_GUESSED = 200, 6
 
 
 class Held(NamedTuple):
@@ -49,14 +46,10 @@ class SealingStorage(Storage):
         return opened
 
     def _examine(self, text: str, name: str | None) -> tuple[str, Held]:
-        masker = self.masker()
-        shown = (redactor := Redactor(masker)).json(text, name)
+        shown, secrets = redact_throughout(lambda redactor: redactor.json(text, name), self.masker(), SHORTEST_GUESSED)
         if shown is text and not self.held:
             return text, Held()
-        guessed = sorted(one for one in redactor.found - masker.secrets if len(one) >= SHORTEST_GUESSED)[:MOST_GUESSED]
-        secrets, stored = {*guessed, *(redactor.found & masker.secrets)}, set(STORED_NAME.findall(text))
-        if guessed:  # What one name gives away may be under another too.
-            shown = Redactor(Masker(secrets)).json(text, name)
+        stored = set(STORED_NAME.findall(text))
         held = [self.held[one] for one in stored if one in self.held]
         if shown == text and not (secrets or held):
             return text, Held()

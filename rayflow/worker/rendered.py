@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 import msgspec
 
-from rayflow.model.masking import MASK, Masker, secrets_in
+from rayflow.model.masking import MASK, Masker, Redactor
 from rayflow.model.masking.names import is_secret
 from rayflow.sdk.data import Data
 from rayflow.worker.output import storable
@@ -39,7 +40,9 @@ class _Shortener:
         kind = type(value)
         self._left -= 8
         if name is not None and is_secret(name, value):
-            self._found.update(islice(secrets_in(value, str(name)), MOST_UNDER_A_NAME))
+            with suppress(RecursionError):
+                (redactor := Redactor()).value(value, name)
+                self._found.update(islice(redactor.found, MOST_UNDER_A_NAME))
             return MASK
         if value is None or kind is bool:
             return value

@@ -46,3 +46,11 @@ def test_the_files_that_a_sealed_file_refers_to_are_named_where_db_clean_looks(b
     names = set(STORED_NAME.findall(run.outcomes["a"].values[0].data))
     assert len(names) == 2
     assert names == {STORED_NAME.search(str(file))[0] for file in stored_files(bundle)}
+
+
+def test_words_under_a_weak_name_are_no_secrets_to_the_next_task(bundle):
+    body = """
+        rows = task(lambda: [{"token": "training"}, {"token": "accuracy"}], task_id="a")()
+        task(lambda rows: "training accuracy", task_id="b")(rows)
+    """
+    assert bundle.run(body).outcomes["b"].values[0].data == '"training accuracy"'

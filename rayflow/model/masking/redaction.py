@@ -2,29 +2,45 @@
 
 import base64
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
-from rayflow.model.masking.names import is_secret, is_sensitive
+from rayflow.model.masking.names import is_plain, is_secret, is_sensitive, is_strong, looks_random
 from rayflow.model.masking.shapes import MASK, may_hold_secrets
-from rayflow.model.masking.text import Masker
+from rayflow.model.masking.text import SHORTEST_SECRET, Masker
 from rayflow.model.tags import STORED_PATH, TAG
 
 # These can still be decoded with a mask inside them.
 _MASKABLE_KINDS = ("tuple", "set", "frozenset", "dict", "dataclass", "path", "file", "dir")
+# More values than this under weak names are a column of data.
+MOST_DOUBTFUL = 20
+# A name or a shape can mark any number of ordinary words, and later tasks must not have to mask them all.
+MOST_GUESSED, SHORTEST_GUESSED = 200, 6
+
+Shown = TypeVar("Shown")
 
 
 class Redactor:
     def __init__(self, masker: Masker | None = None) -> None:
         self._masker = masker or Masker()
-        # The secrets that it has masked.
-        self.found: set[str] = set()
+        self._certain: set[str] = set()
+        self._under_weak_names: set[str] = set()
+        self._shown_keys: dict[Any, tuple[str | None, bool]] = {}
+
+    @property
+    def found(self) -> set[str]:
+        """Of what it has masked, the secrets to mask wherever else they occur."""
+        doubtful = self._under_weak_names
+        if len(doubtful) > MOST_DOUBTFUL:
+            return self._certain | set(filter(looks_random, doubtful))
+        return self._certain | {one for one in doubtful if not is_plain(one) or one in self._masker.secrets}
 
     def value(self, value: Any, name: object = None) -> Any:
         """A copy, with masks in place of secrets."""
         if name is not None and is_secret(name, value):
-            self.found.update(_leaves(value))
+            if value != MASK:
+                (self._certain if is_strong(name) else self._under_weak_names).update(_leaves(value))
             return MASK
         if isinstance(value, str):
             return self._string(value)
@@ -33,7 +49,7 @@ class Redactor:
         if isinstance(value, list | tuple):
             return [self.value(item, _option(before)) for before, item in zip([None, *value], value, strict=False)]
         if type(value) is int and self._masker.has_secrets and str(value) in self._masker.secrets:
-            self.found.add(str(value))
+            self._certain.add(str(value))
             return MASK
         return value
 
@@ -52,27 +68,30 @@ class Redactor:
     def _members(self, members: dict[Any, Any]) -> dict[Any, Any]:
         # Kubernetes and many APIs list settings as {"name": ..., "value": ...}.
         named = members.get("name", members.get("key"))
-        return {
-            self._masker.mask(key, self.found) if isinstance(key, str) else key: self.value(
-                item, named if key == "value" else key
-            )
-            for key, item in members.items()
-        }
+        shown, shown_keys = {}, self._shown_keys
+        for key, item in members.items():
+            # Rows repeat their keys, so each is looked at once.
+            if (known := shown_keys.get(key)) is None:
+                shown_key = self._masker.mask(key, self._certain) if isinstance(key, str) else None
+                known = shown_keys[key] = shown_key, is_sensitive(key)
+            name = named if key == "value" else key if known[1] else None
+            shown[known[0] or key] = self.value(item, name)
+        return shown
 
     def _string(self, text: str) -> str:
         if text.lstrip().startswith(("{", "[", '"')) and may_hold_secrets(text):
             # JSON can have one name twice, and only its last value would be looked at.
             with suppress(ValueError):
                 shown = self.value(value := json.loads(text, object_pairs_hook=_without_repeats))
-                return self._masker.mask_seen(text if shown == value else json.dumps(shown), self.found)
-        return self._masker.mask(text, self.found)
+                return self._masker.mask_seen(text if shown == value else json.dumps(shown), self._certain)
+        return self._masker.mask(text, self._certain)
 
     def _tagged(self, flat: dict[str, Any]) -> Any:
         kind, inner = flat[TAG], flat.get("value")
         rest = {key: self.value(item) if key == "files" else item for key, item in flat.items()}
         if kind in ("pickle", "bytes") and isinstance(inner, str):
             with suppress(ValueError):
-                self.found |= (seen := self._masker.seen_in(base64.b64decode(inner)))
+                self._certain |= (seen := self._masker.seen_in(base64.b64decode(inner)))
                 return MASK if seen else rest
         if kind in ("stored", "stored_json"):
             return rest
@@ -97,11 +116,23 @@ def redact_text(text: str, name: str | None = None) -> str:
 
 
 def secrets_in(value: Any, name: str | None = None) -> set[str]:
-    """What `redact` would mask."""
+    """What to mask everywhere of a setting such as a Variable. Its own name counts even if that is weak."""
     redactor = Redactor()
     with suppress(RecursionError):
         redactor.value(value, name)
-    return redactor.found
+    return redactor.found | ({value} if isinstance(value, str) and is_secret(name, value) else set())
+
+
+def redact_throughout(
+    apply: Callable[[Redactor], Shown], seen: Masker | None = None, shortest: int = SHORTEST_SECRET
+) -> tuple[Shown, set[str]]:
+    """What `apply` shows of a value, and its secrets. What one name gives away is masked under any other too."""
+    seen = seen or Masker()
+    shown = apply(redactor := Redactor(seen))
+    found = redactor.found
+    guessed = sorted(one for one in found - seen.secrets if len(one) >= shortest)[:MOST_GUESSED]
+    secrets = {*guessed, *(found & seen.secrets)}
+    return (apply(Redactor(Masker(secrets))) if guessed else shown), secrets
 
 
 def _option(item: Any) -> str | None:

@@ -5,7 +5,7 @@ import string
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rayflow.model.masking.names import is_secret, is_sensitive
+from rayflow.model.masking.names import is_plain, is_secret, is_sensitive, is_strong
 
 MASK = "***"
 
@@ -50,6 +50,9 @@ _TO_LINE_END = re.compile(r"[^\n]*\S|")
 _TO_QUOTE = re.compile(r"""[^\n"']*[^\s"'\\]|""")
 _TO_MEMBER_END = re.compile(r"[^\n,}\]]*[^\s,}\]]|")
 _NESTING = re.compile(r""""(?:\\.|[^"\\\n])*"|'[^'\n]*'|[\[\]{}]""")
+_NUMBER = re.compile(r"[-+]?\d[\d.,]{0,24}(?:e[-+]?\d+|[kKMBT%])?(?![^\s,;)\]}\"'\\&])")
+_FLAT_LIST = re.compile(r"\[[^:={]{0,16384}\]")
+_LISTED = re.compile(r"""[^\s,'"\[\]]+""")
 _NOT_SECRETS = frozenset({"true", "false", "null", "none", "[]", "{}"})
 # What a template or a shell puts a secret in place of.
 _PLACEHOLDER = re.compile(r"\{\{|\$\{?[A-Z_]+\}?\Z|\$\(")
@@ -62,6 +65,8 @@ class Span(NamedTuple):
     end: int
     # Where the text that shows it to be a secret begins, such as its name.
     label_start: int
+    # An ordinary word under a weak name is masked where it stands, and nowhere else.
+    is_ordinary: bool = False
 
 
 def may_hold_secrets(text: str) -> bool:
@@ -141,6 +146,9 @@ def _value_after(text: str, name_start: int, separator: re.Match[str]) -> Span |
         return None
     if not sign and (separator[1] or not name.startswith("--") or text.startswith("-", start)):
         return None
+    is_weak = is_sensitive(name) and not is_strong(name)
+    if is_weak and _is_data(name, text, start):
+        return None
     if quote := _OPENING_QUOTE.match(text, start):
         start, end = quote.end(), _closing_quote(text, quote.end(), quote[1])
     elif text.startswith(("{", "["), start) and not text.startswith("{{", start):
@@ -152,7 +160,14 @@ def _value_after(text: str, name_start: int, separator: re.Match[str]) -> Span |
     value = text[start:end]
     if not value or value.lower() in _NOT_SECRETS or (is_sensitive(name) and not is_secret(name, value)):
         return None
-    return Span(start, end, name_start)
+    return Span(start, end, name_start, is_ordinary=is_weak and is_plain(value))
+
+
+def _is_data(name: str, text: str, start: int) -> bool:
+    """Whether a weak name is followed by a number, or by a list that it would not hide in JSON."""
+    if listed := _FLAT_LIST.match(text, start):
+        return not is_secret(name, [item for item in _LISTED.findall(listed[0]) if not _NUMBER.fullmatch(item)])
+    return bool(_NUMBER.match(text, start))
 
 
 def _bare_value(text: str, name_start: int, separator: re.Match[str]) -> re.Pattern[str] | None:

@@ -48,7 +48,8 @@ class Masker:
         if not (text and (spans := find_spans(text))):
             return text
         if found is not None:
-            found.update(value for span in spans if MASK not in (value := text[span.start : span.end]))
+            values = (text[span.start : span.end] for span in spans if not span.is_ordinary)
+            found.update(value for value in values if MASK not in value)
         return without_spans(text, spans)
 
     def mask_seen(self, text: str, found: set[str] | None = None) -> str:
