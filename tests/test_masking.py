@@ -5,6 +5,7 @@ import pytest
 
 from rayflow.model.masking import Masker, is_sensitive, may_hold_secrets, redact, redact_text, secrets_in
 from rayflow.model.masking.restoring import UncertainMaskError, restore
+from rayflow.worker.output import secrets_of_run
 
 SENSITIVE = """
     api-key X-API-Key apikey APIKey apiKey2 HF_KEY openai.key stripe_key_prod privateKey private_key_file pwd MYSQL_PWD
@@ -107,6 +108,12 @@ def test_words_and_columns_under_weak_names_are_not_masked_elsewhere():
     key = "hf_a8Kq02LmZx7Rt5Yw"
     assert secrets_in([{"token": "training"}, "token=accuracy", {"token": "hunter22"}]) == {"hunter22"}
     assert secrets_in([{"token": word} for word in (key, *(f"word{n:03}" for n in range(30)))]) == {key}
+
+
+def test_of_a_runs_variables_only_secrets_are_masked():
+    plain = {"DEVICE": "cuda", "TOKENIZERS_PARALLELISM": "true", "EPOCHS": "1000", "M": "meta-llama/Llama-3.1-8B"}
+    secret = {"HF_TOKEN": "word", "DB": "pg://u:hunter22@db", "ANY": "a8Kq02LmZx7Rt5Yw"}
+    assert secrets_of_run(plain | secret) == {"word", "hunter22", "a8Kq02LmZx7Rt5Yw"}
 
 
 @pytest.mark.parametrize("piece", ["key", "key ", "://a:", '"token":{', "password='", "a" * 99 + "key="])

@@ -7,11 +7,11 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import IO
 
-from rayflow.model.masking import Masker, secrets_in
+from rayflow.model.masking import Masker, looks_random, secrets_in
 from rayflow.storage import logs
 from rayflow.storage.files import Storage
 from rayflow.worker.folders import HostFolder
@@ -104,6 +104,12 @@ def secrets_of_environment() -> set[str]:
         is_place = value.startswith("/") or "proxy" in name.lower()
         found |= secrets_in(value, None if is_place else name)
     return {secret for secret in found if len(secret) >= SHORTEST_IN_ENVIRONMENT}
+
+
+def secrets_of_run(variables: Mapping[str, str]) -> set[str]:
+    """People pass both keys and settings such as `DEVICE=cuda` by `env=`, and the keys under any name."""
+    told = (secret for name, value in variables.items() for secret in secrets_in(value, name))
+    return {*told, *filter(looks_random, variables.values())}
 
 
 def mask_bytes(data: bytes, masker: Masker) -> bytes:

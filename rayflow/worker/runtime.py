@@ -28,7 +28,7 @@ from rayflow.worker.folders import HostFolder, NodeFolder
 from rayflow.worker.inputs import KEPT_INPUTS, InputKey, input_key
 from rayflow.worker.journal import Entry, Journal
 from rayflow.worker.metrics import MetricBuffer
-from rayflow.worker.output import record_secret, recorded_secrets, secrets_of_environment, storable
+from rayflow.worker.output import record_secret, recorded_secrets, secrets_of_environment, secrets_of_run, storable
 from rayflow.worker.process.messages import RunnerSpec
 from rayflow.worker.rendered import describe_fields
 
@@ -52,6 +52,7 @@ class WorkerRuntime(ExecutionApi):
         self._of_environment = secrets_of_environment()
         self._recorded_bytes = 0
         self.run_environment: Mapping[str, str] = spec.run_environment
+        self._of_run = secrets_of_run(spec.run_environment)
         self._alias, self._options = Path(spec.root), options
         self.note_working_folder()
         self._metrics: MetricBuffer | None = None
@@ -86,7 +87,7 @@ class WorkerRuntime(ExecutionApi):
         # A replica's, or those read as the file loaded. The file of an earlier attempt's is gone.
         for secret in self.masker.secrets:
             record_secret(self._folder, secret)
-        for secret in self.run_environment.values():
+        for secret in self._of_run:
             self.hide(secret)
         for secret in self._of_environment if self._of_environment and os.getpid() != self._proving_pid else ():
             self.hide(secret)

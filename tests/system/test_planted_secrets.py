@@ -188,7 +188,8 @@ def plant(site):
         task(lambda: __import__("os").environ["ANYTHING"], task_id="reads")()
 
     with Client(site.url, token=site.http.headers["Authorization"].split()[1]) as client:
-        assert client.submit(submitted(), env={"ANYTHING": secret("env")}).result("reads") == secret("env")
+        generated = secret("a8Kq02LmZx7Rt5Yw")
+        assert client.submit(submitted(), env={"ANYTHING": generated}).result("reads") == generated
     for dag_id in ("watching", "child", "daily"):
         assert {run.wait() for run in eventually(lambda: site.runs(dag_id))} == {"success"}  # noqa: B023
 
