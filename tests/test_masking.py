@@ -4,7 +4,7 @@ import time
 import pytest
 
 from rayflow.model.masking import Masker, is_sensitive, may_hold_secrets, redact, redact_text, secrets_in
-from rayflow.model.masking.restoring import UncertainMaskError, restore
+from rayflow.model.masking.restoring import DamagedMaskError, UncertainMaskError, restore
 from rayflow.worker.output import secrets_of_run
 
 SENSITIVE = """
@@ -141,7 +141,11 @@ SEEN_A, SEEN_B, C = redact(A), redact(B), {"host": "c", "password": "of-c"}
         ({"url": "pg://u:of-a@old"}, {"url": "pg://u:***@new"}, {"url": "pg://u:of-a@new"}),
         ('{"password": "of-a",}', '{"password": "***"}', '{"password": "of-a"}'),
         (json.dumps(A), '{"host": "a", "password": "***",}', '{"host": "a", "password": "of-a",}'),
-        (A, {"password": "a***b"}, {"password": "a***b"}),
+        ({"host": "a"}, {"password": "a***b"}, {"password": "a***b"}),
+        (A, {"password": "a*b"}, {"password": "a*b"}),
+        (A, SEEN_A | {"glob": "a/**"}, A | {"glob": "a/**"}),
+        ("host: a\npassword: of-a\n", "host: b\npassword: ***\nport: 1", "host: b\npassword: of-a\nport: 1"),
+        ("a:\n pwd: of-a\nb:\n pwd: of-b", "a:\n pwd: new\nb:\n pwd: ***", "a:\n pwd: new\nb:\n pwd: of-b"),
         ("a rule", "***", "***"),
     ],
 )
@@ -160,6 +164,12 @@ def test_a_secret_is_restored_where_that_is_certain(stored, edited, restored):
         ({"x": A, "y": B}, {"x": SEEN_B | {"host": "c"}}),
         (A, {"host": "a", "pasword": "***"}),
         (A, {"password": "***new"}),
+        (A, {"password": "new***x"}),
+        ("prod:\n  password: of-a", "staging:\n  password: ***\nprod:\n  password: new1"),
+        ("prod:\n  password: of-a", "staging:\n  password: ***\nprod:\n  host: b"),
+        ("- name: a\n  password: of-a\n- name: b\n  token: of-b", "- name: b\n  password: ***"),
+        ("- name: a\n  pwd: of-a\n- name: b\n  token: of-b", "- name: b\n  pwd: ***\n- name: a\n  token: ***"),
+        ("pg://u:of-a@prod", "pg://u:***@staging\npg://u:new@prod"),
         ({"host": "a"}, {"password": "***"}),
         ("plain", "pg://u:***@db"),
         ("pg://u:of-a@db", "pg://other:***@db"),
@@ -171,3 +181,17 @@ def test_a_secret_is_restored_where_that_is_certain(stored, edited, restored):
 def test_any_other_mask_is_refused(stored, edited):
     with pytest.raises(UncertainMaskError):
         restore("It", edited, stored)
+
+
+@pytest.mark.parametrize("left", ["*", "**", "*new**", "**new"])
+@pytest.mark.parametrize("form", ['{"password": "%s"}', "a: 1\npassword: %s\nb: 2", "pg://u:%s@db"])
+def test_what_is_left_of_a_mask_does_not_replace_the_secret(form, left):
+    with pytest.raises(DamagedMaskError):
+        restore("It", form % left, form % "of-a")
+
+
+def test_an_edit_of_json_changes_nothing_else_in_its_text():
+    stored = '{\n  "v": 1.10,\n  "db": [{"pin": 1.50}, 0.12345678901234567890123],\n  "pwd": "a\\"é",  "n": 1\n}\n'
+    shown = redact_text(stored)
+    assert shown == stored.replace("1.50", '"***"').replace('a\\"é', "***")
+    assert restore("It", shown.replace('"n": 1', '"n": 2'), stored) == stored.replace('"n": 1', '"n": 2')

@@ -11,7 +11,7 @@ from rayflow.model.access import Right, User
 from rayflow.model.dag import ParamSpec
 from rayflow.model.errors import ForbiddenError
 from rayflow.model.masking import MASK, Masker, Redactor, may_hold_secrets, redact, redact_throughout
-from rayflow.model.masking.restoring import has_mask, refuse_masks, restore
+from rayflow.model.masking.restoring import has_mask, refuse_damaged_masks, refuse_masks, restore
 from rayflow.model.params import name_for_masking
 from rayflow.operations import data_keys
 from rayflow.operations.cipher import Cipher
@@ -67,6 +67,8 @@ def restored(
     conn: Connection, cipher: Cipher, user: User, params: Params, conf: Mapping[str, Any], like: Record | None
 ) -> dict[str, Any]:
     """With the secrets of the run `like` in place of masks. A masked default is left out, and so applies."""
+    if like:
+        refuse_damaged_masks("conf", dict(conf), shown(like.conf))
     if not has_mask(conf):
         return dict(conf)
     before, before_shown = (whole(conn, cipher, like.conf), shown(like.conf)) if like else ({}, {})

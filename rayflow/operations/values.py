@@ -8,7 +8,7 @@ from rayflow.model import envelopes
 from rayflow.model.dag import SKIPPED_KEY
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError
 from rayflow.model.masking import Redactor, redact_throughout
-from rayflow.model.masking.restoring import UncertainMaskError, has_mask, refuse_masks
+from rayflow.model.masking.restoring import UncertainMaskError, has_mask, refuse_damaged_masks, refuse_masks
 from rayflow.model.rows import ValueRow
 from rayflow.model.tags import STORED_NAME, TAG, escaped, unescaped
 from rayflow.operations import data_keys
@@ -50,13 +50,15 @@ def whole_text(storage: Storage, text: str) -> str:
 def put(conn: Connection, cipher: Cipher, names: Names, key: str, value: Any, *, is_new: bool) -> None:
     """A mask stands for the secret that is stored, while all else stays as it was shown."""
     run, text = _open(conn, names, key, is_new=is_new), json.dumps(escaped(value), separators=(",", ":"))
-    if has_mask(value):
+    if "*" in text:
         old = xcoms.get_entry(conn, run, names[2], key, names[3])
         if old and (envelopes.is_sealed(old.data) or shown(key, old.data) != envelopes.shown(old.data)):
+            if (seen := json.loads(shown(key, old.data))) == json.loads(text):
+                return
+            refuse_damaged_masks("The value", value, seen)
             # With anything else beside it, a secret could be sent to whoever edited the value.
-            if json.loads(shown(key, old.data)) != json.loads(text):
+            if has_mask(value):
                 raise UncertainMaskError("The value")
-            return
         refuse_masks("The value", value, key)
     stored = posted(conn, cipher, text, key, f"the XCom {key!a:.100} that was posted through the API")
     length = len(value) if isinstance(value, list | dict) else None

@@ -132,7 +132,7 @@ class Vault(Cipher):
     ) -> dict[str, Any]:
         restored = dict(changes)
         for column, text in changes.items():
-            if column in MASKED_COLUMNS and text and MASK in text:
+            if column in MASKED_COLUMNS and text and "*" in text:
                 place, called = f"The {column} of {name!r}", name if column == "value" else column
                 if old := stored.get(column):
                     restored[column] = restore(place, text, self._whole(conn, column, old), name=called)

@@ -82,10 +82,11 @@ def test_a_mask_that_could_stand_for_another_secret_is_refused_on_every_way_in(s
         ("PATCH", "/variables", {"actions": [overwrite]}),
         ("POST", "/variables", edited | {"key": "copy"}),
         ("PATCH", "/connections/dw", CONNECTION | {"password": "***new"}),
+        ("PATCH", "/connections/dw", CONNECTION | {"password": "**"}),
         ("POST", "/connections", CONNECTION | {"connection_id": "copy", "password": "***"}),
     ):
         reply = site.http.request(method, path, json=body)
-        assert (reply.status_code, "Type the whole secret" in reply.text) == (400, True), path
+        assert (reply.status_code, "the whole secret" in reply.text) == (400, True), path
     assert (vault(site).get_variable("hosts"), vault(site).get_connection("dw").password) == (hosts, "hidden-password")
 
 
@@ -142,7 +143,8 @@ def test_a_posted_xcom_is_masked_sealed_and_marked_as_untrusted(site, run):
     path = f"{run.path}/taskInstances/only/xcomEntries"
     shown = site.call("POST", path, {"key": "k", "value": {"user": "a", "token": "hidden-xcom"}})["value"]
     assert site.call("PATCH", f"{path}/k", {"value": shown})["value"] == {"user": "a", "token": "***"}
-    assert site.http.patch(f"{path}/k", json={"value": shown | {"user": "b"}}).status_code == 400
+    for edit in ({"user": "b"}, {"token": "**"}):
+        assert site.http.patch(f"{path}/k", json={"value": shown | edit}).status_code == 400
     with site.database.read() as conn:
         stored = conn.scalar(select(schema.xcom.c.data).filter_by(key="k"))
         text, envelope, _ = data_keys.keyring(conn, vault(site)).open(stored)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from rayflow.model.masking.json_text import parsed, rewritten
 from rayflow.model.masking.names import is_plain, is_secret, is_sensitive, is_strong, looks_random
 from rayflow.model.masking.shapes import MASK, may_hold_secrets
 from rayflow.model.masking.text import SHORTEST_SECRET, Masker
@@ -80,10 +81,9 @@ class Redactor:
 
     def _string(self, text: str) -> str:
         if text.lstrip().startswith(("{", "[", '"')) and may_hold_secrets(text):
-            # JSON can have one name twice, and only its last value would be looked at.
             with suppress(ValueError):
-                shown = self.value(value := json.loads(text, object_pairs_hook=_without_repeats))
-                return self._masker.mask_seen(text if shown == value else json.dumps(shown), self._certain)
+                shown = self.value(value := parsed(text))
+                return self._masker.mask_seen(text if shown == value else rewritten(text, value, shown), self._certain)
         return self._masker.mask(text, self._certain)
 
     def _tagged(self, flat: dict[str, Any]) -> Any:
@@ -138,12 +138,6 @@ def redact_throughout(
 def _option(item: Any) -> str | None:
     """In a list of arguments, an option names the item after it."""
     return item if isinstance(item, str) and item.startswith("--") and "=" not in item else None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(members := dict(pairs)) < len(pairs):
-        raise ValueError("A name is repeated")
-    return members
 
 
 def _leaves(value: Any) -> Iterator[str]:

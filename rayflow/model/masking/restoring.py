@@ -1,15 +1,21 @@
 """Putting secrets back into a masked value that someone has edited, where it is certain which belongs where."""
 
 import json
+import re
 from collections import Counter
 from typing import Any
 
 from rayflow.model.errors import InvalidError
+from rayflow.model.masking.json_text import parsed, rewritten
 from rayflow.model.masking.names import is_secret
 from rayflow.model.masking.redaction import redact, secrets_in
-from rayflow.model.masking.shapes import MASK, find_spans, without_spans
+from rayflow.model.masking.shapes import MASK, Span, find_spans, without_spans
 
 _NOTHING: Any = object()
+_WORD = re.compile(r"\w+")
+# In YAML, a DSN, an INI file or JSON that does not parse.
+_NAME_OR_SECTION = re.compile(r"""\b(\w+)(?:\\*["'])?[ \t]*(?:[=\]]|:(?!//))""")
+_BETWEEN_VALUES = re.compile(r"""\\+n|[\s"'\\,:=@&;{}\[\]<>]""")
 
 
 class UncertainMaskError(InvalidError):
@@ -20,16 +26,34 @@ class UncertainMaskError(InvalidError):
         )
 
 
+class DamagedMaskError(InvalidError):
+    def __init__(self, place: str) -> None:
+        super().__init__(
+            f"{place} has stars that may be what is left of {MASK}, so nothing was changed. Leave {MASK} as it was "
+            "shown, or type the whole secret in its place. If the new secret has such stars, remove the old one first."
+        )
+
+
 def restore(place: str, edited: Any, stored: Any = _NOTHING, shown: Any = _NOTHING, *, name: str | None = None) -> Any:
     """`shown` is what people see of `stored`, and `place` is what an error calls the value."""
     if shown is _NOTHING and stored is not _NOTHING:
         shown = redact(stored, name)
+    if shown != stored:
+        refuse_damaged_masks(place, edited, shown)
     return _Restorer(had_secrets=shown != stored).value(place, name, edited, stored, shown)
 
 
 def refuse_masks(place: str, value: Any, name: str | None = None) -> None:
     """For a value that has no stored one to take secrets from."""
     restore(place, value, name=name)
+
+
+def refuse_damaged_masks(place: str, edited: Any, shown: Any) -> None:
+    """An edit that loses a mask and gains other stars has most likely been typed into the mask."""
+    before, after = (Counter(_BETWEEN_VALUES.split(json.dumps(one, default=str))) for one in (shown, edited))
+    lost = any(MASK in word for word in before - after)
+    if lost and any(word == "*" or ("**" in word and MASK not in word) for word in after - before):
+        raise DamagedMaskError(place)
 
 
 def has_mask(value: Any) -> bool:
@@ -56,7 +80,7 @@ class _Restorer:
     def _new(self, place: str, name: str | None, edited: Any) -> Any:
         """Stars are plain text only where they cannot be what is left of a mask."""
         is_whole_secret = isinstance(edited, str) and is_secret(name, edited)
-        if is_whole_secret and not edited.lstrip().startswith(("{", "[")):
+        if is_whole_secret and not self._had_secrets and not edited.lstrip().startswith(("{", "[")):
             is_mask = edited.strip("\"' \n").startswith(MASK) or edited.strip("\"' \n").endswith(MASK)
         else:
             is_mask = has_mask(edited) and (self._had_secrets or _has_masked_secret(edited, name))
@@ -93,30 +117,39 @@ class _Restorer:
 
     def _text(self, place: str, edited: str, stored: str, shown: str) -> str:
         try:
-            parsed = [json.loads(text) for text in (edited, stored, shown)]
+            values = [parsed(text) for text in (edited, stored, shown)]
         except ValueError:
             return _restore_spans(place, edited, stored, shown)
-        return json.dumps(self.value(place, None, *parsed), ensure_ascii=False)
+        return rewritten(edited, values[0], self.value(place, None, *values))
 
 
 def _restore_spans(place: str, edited: str, stored: str, shown: str) -> str:
-    """In text that is not JSON, a secret is known by what leads up to it, if that is so for no other."""
-    spans = find_spans(stored)
-    secrets = {stored[span.label_start : span.start]: stored[span.start : span.end] for span in spans}
-    labels = Counter(stored[span.label_start : span.start] for span in spans)
-    if without_spans(stored, spans) != shown:
+    """Text that is not JSON has no structure to go by, so its secrets must be the same ones, in the same places."""
+    secrets, masks, spans = find_spans(stored), find_spans(shown), find_spans(edited)
+    if without_spans(stored, secrets) != shown or not len(secrets) == len(masks) == len(spans):
         raise UncertainMaskError(place)
-    pieces, done, restored = [], 0, 0
-    for span in find_spans(edited):
-        label, value = edited[span.label_start : span.start], edited[span.start : span.end]
-        if MASK in value:
-            if value != MASK or labels.pop(label, 0) != 1:
+    leads = zip(_leads(shown, masks), _leads(edited, spans), strict=True)
+    pieces, done, is_in_place = [], 0, True
+    for secret, span, (before, after) in zip(secrets, spans, leads, strict=True):
+        is_in_place = is_in_place and before == after
+        if MASK in (value := edited[span.start : span.end]):
+            if value != MASK or not is_in_place:
                 raise UncertainMaskError(place)
-            pieces += [edited[done : span.start], secrets[label]]
-            done, restored = span.end, restored + 1
-    if edited.count(MASK) - restored > shown.count(MASK) - len(spans):
+            pieces += [edited[done : span.start], stored[secret.start : secret.end]]
+            done = span.end
+    if edited.count(MASK) - len(pieces) // 2 > shown.count(MASK) - len(masks):
         raise UncertainMaskError(place)
     return "".join([*pieces, edited[done:]])
+
+
+def _leads(text: str, spans: list[Span]) -> list[list[str]]:
+    """The words that lead up to each secret. One that is alone cannot be another's, so names are enough for it."""
+    if len(spans) == 1:
+        (span,) = spans
+        names = _NAME_OR_SECTION.findall(text, 0, span.label_start)
+        return [names + _WORD.findall(text, span.label_start, span.start)]
+    starts = [0, *(span.end for span in spans)]
+    return [_WORD.findall(text, start, span.start) for start, span in zip(starts, spans, strict=False)]
 
 
 def _may_have_moved(key: str, edited: dict[str, Any], nested: dict[str, Any]) -> bool:
@@ -137,7 +170,7 @@ def _likeness(one: Any, other: Any) -> int:
 def _has_masked_secret(value: Any, name: str | None) -> bool:
     # A mask is not counted among the secrets that are found, so something else stands in for it.
     stand_in = "x7" * 12
-    marked = json.loads(json.dumps(value).replace(MASK, stand_in))
+    marked = json.loads(json.dumps(value, default=str).replace(MASK, stand_in))
     return any(secret.startswith(stand_in) or secret.endswith(stand_in) for secret in secrets_in(marked, name))
 
 
@@ -146,7 +179,7 @@ def _are(kind: type, *values: Any) -> bool:
 
 
 def _canonical(value: Any) -> str:
-    return json.dumps(value, sort_keys=True)
+    return json.dumps(value, sort_keys=True, default=str)
 
 
 def _same(edited: Any, shown: Any) -> bool:
