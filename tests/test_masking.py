@@ -1,10 +1,14 @@
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from rayflow.model.masking import Masker, is_sensitive, may_hold_secrets, redact, redact_text, secrets_in
 from rayflow.model.masking.restoring import DamagedMaskError, UncertainMaskError, restore
+from rayflow.operations.values import as_json
+from rayflow.sdk.values import encode
+from rayflow.storage.sealed_values import MaskedStorage
 from rayflow.worker.output import secrets_of_run
 
 SENSITIVE = """
@@ -37,6 +41,19 @@ def test_a_plain_name(name):
         "postgresql://etl:HIDDEN@db:5432/sales",
         '{"acme key": "HIDDEN"}',
         "redis://:HID@D/EN@cache",
+        "postgresql://me@srv:HIDDEN@srv/db",
+        "mysql://u:HID'DEN@h/db",
+        "pg://u:1234/HIDDEN@h",
+        '{"url": "pg:\\/\\/u:HIDDEN@h"}',
+        "password: |\n  HIDDEN\n\n  HIDDEN\nhost: db",
+        "db:\n  - token:\n      HIDDEN",
+        "auth:\n  type: basic\n  password: HIDDEN",
+        "[db]\n  password = HID DEN\n",
+        "host=h password = HIDDEN",
+        '{"password":\n HIDDEN}',
+        '[["Authorization", "Basic HIDDEN"]]',
+        '[{"__rayflow__": "tuple", "value": ["X-API-Key", "HIDDEN"]}]',
+        "<db><password>HIDDEN</password></db>",
         "https://HIDDENHIDDENHIDDEN@github.com/org/repo",
         "etl:HIDDEN@tcp(db:3306)/sales",
         "https://lake/a.csv?sv=2020&sig=HIDDEN&se=1",
@@ -83,6 +100,10 @@ def test_a_secret_is_told_by_its_shape(text):
         '{"tokens": [[101, 2023, 2003, 1037]], "auth": "none", "monitor_key": "val_loss", "best_key": "val_f1"}',
         '{"pass@1": {"__rayflow__": "numpy", "value": ["float64", 0.4]}, "tokens": ["internationalization"]}',
         "tokens: 123 loss: 0.3",
+        "ssh://git@github.com:org/repo@main https://hub:8080/users/ann@example.com ['s3://a:b','c@d']",
+        "db:\n  password:\n  host: a",
+        "    password = read(path)",
+        "usage: login <password> <b>now</b>",
         "step 3 tokens: 1.2M, token: [101, 2023]",
         "Done. PASS=12 WARN=0",
     ],
@@ -114,6 +135,11 @@ def test_of_a_runs_variables_only_secrets_are_masked():
     plain = {"DEVICE": "cuda", "TOKENIZERS_PARALLELISM": "true", "EPOCHS": "1000", "M": "meta-llama/Llama-3.1-8B"}
     secret = {"HF_TOKEN": "word", "DB": "pg://u:hunter22@db", "ANY": "a8Kq02LmZx7Rt5Yw"}
     assert secrets_of_run(plain | secret) == {"word", "hunter22", "a8Kq02LmZx7Rt5Yw"}
+
+
+def test_people_are_shown_a_pickles_type_and_not_its_bytes(tmp_path):
+    shown = as_json(MaskedStorage(str(tmp_path)), "k", encode([SimpleNamespace(word="unseen")]))
+    assert json.loads(shown) == [{"__rayflow__": "pickle", "type": "SimpleNamespace"}]
 
 
 @pytest.mark.parametrize("piece", ["key", "key ", "://a:", '"token":{', "password='", "a" * 99 + "key="])

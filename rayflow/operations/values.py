@@ -35,7 +35,13 @@ def shown(key: str | None, stored: str) -> str:
 def as_json(storage: MaskedStorage, key: str, stored: str) -> str:
     """As it is shown, with JSON that was too long for the database fetched. What only Python can read stays tagged."""
     text = shown(key, whole_text(storage, envelopes.shown(stored)))
-    return json.dumps(json.loads(text, object_hook=unescaped)) if f'"{TAG}":"dict"' in text else text
+    has_parts_to_change = f'"{TAG}":"dict"' in text or f'"{TAG}":"pickle"' in text
+    return json.dumps(json.loads(text, object_hook=_readable)) if has_parts_to_change else text
+
+
+def _readable(flat: dict[str, Any]) -> dict[str, Any]:
+    """A pickle's bytes tell people nothing, and may hold a secret that no name gave away."""
+    return {key: item for key, item in flat.items() if key != "value"} if flat.get(TAG) == "pickle" else unescaped(flat)
 
 
 def whole_text(storage: Storage, text: str) -> str:

@@ -54,13 +54,17 @@ class Pickled:
         self._buffers.append(buffer.raw())
         return False
 
-    def mutable_objects(self) -> dict[int, Any]:
-        """Those that the pickle holds, by id. It can be asked once."""
+    def objects(self) -> list[Any]:
+        """Those that the pickle holds, but for numbers. It can be asked once."""
         memo, self._memo = self._memo, None
+        return [one for _, one in memo.copy().values()]
+
+    def mutable_among(self, objects: list[Any]) -> dict[int, Any]:
+        """By id."""
         if type(self._value).__module__.partition(".")[0] == "pandas":
             # Its objects share their insides with each other, and behave as if they did not.
             return {id(self._value): self._value}
-        return {key: one for key, (_, one) in memo.copy().items() if _is_mutable(one)}
+        return {id(one): one for one in objects if _is_mutable(one)}
 
     def chunks(self) -> list[bytes | memoryview]:
         sizes = b"".join(map(COUNT.pack, (len(self._parts), *(part.nbytes for part in self._parts))))

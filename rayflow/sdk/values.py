@@ -17,6 +17,7 @@ from rayflow.model.tags import STORED_PATH, STORED_PATH_MARK, TAG
 from rayflow.sdk.item_identity import identity_of_encoded, identity_of_text
 from rayflow.sdk.readable_values import READERS, readable_form
 from rayflow.sdk.runtime import current_runtime, task_runtime
+from rayflow.sdk.secrets import hide_in_objects
 from rayflow.settings import settings
 from rayflow.storage.files import Storage
 
@@ -254,8 +255,11 @@ class _Flattener:
 
         # Files stand beside the pickle, where those who may not unpickle can find them.
         pickled = blobs.Pickled(value, as_file=_file)
+        objects = pickled.objects()
         if not is_whole:
-            self._claim(pickled.mutable_objects())
+            self._claim(pickled.mutable_among(objects))
+        if _target.get():
+            hide_in_objects(objects)
         facts = blobs.outline(value) | ({"files": pickled.files} if pickled.files else {})
         if pickled.size > LARGEST_PICKLE and _target.get():
             self.large_pickles[name := blobs.new_name()] = pickled

@@ -1,6 +1,6 @@
 import pytest
 
-from rayflow.model.envelopes import shown
+from rayflow.model.envelopes import is_sealed, shown
 from rayflow.model.tags import STORED_NAME
 
 
@@ -54,3 +54,25 @@ def test_words_under_a_weak_name_are_no_secrets_to_the_next_task(bundle):
         task(lambda rows: "training accuracy", task_id="b")(rows)
     """
     assert bundle.run(body).outcomes["b"].values[0].data == '"training accuracy"'
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        "OrderedDict(password=word)",
+        "defaultdict(str, password=word)",
+        "namedtuple('Login', 'user password')('u', word)",
+        "SimpleNamespace(db={'url': f'pg://u:{word}@db'}, rest=bytes(2**17))",
+        "(path := task_runtime().scratch_folder() / 'c.json').write_text(json.dumps({'password': word})) and path",
+    ],
+)
+def test_a_pickle_or_a_small_file_is_sealed_for_a_secret_that_only_its_name_gives_away(bundle, made):
+    body = f"""
+        import json
+        from collections import OrderedDict, defaultdict, namedtuple
+        from rayflow.sdk.runtime import task_runtime
+        from types import SimpleNamespace
+        task(lambda word="hunter" + "22": {made}, task_id="a")()
+    """
+    assert is_sealed(bundle.run(body).outcomes["a"].values[0].data)
+    assert not any(b"hunter22" in file.read_bytes() for file in stored_files(bundle))

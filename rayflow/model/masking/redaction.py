@@ -48,7 +48,7 @@ class Redactor:
         if isinstance(value, dict):
             return self._tagged(value) if isinstance(value.get(TAG), str) else self._members(value)
         if isinstance(value, list | tuple):
-            return [self.value(item, _option(before)) for before, item in zip([None, *value], value, strict=False)]
+            return [self._item(item, before) for before, item in zip([None, *value], value, strict=False)]
         if type(value) is int and self._masker.has_secrets and str(value) in self._masker.secrets:
             self._certain.add(str(value))
             return MASK
@@ -65,6 +65,17 @@ class Redactor:
             return text if shown == value else json.dumps(shown, separators=(",", ":"))
         except RecursionError:
             return json.dumps(MASK)
+
+    def _item(self, item: Any, before: Any) -> Any:
+        """An option names the argument after it. In a list of pairs, such as headers, the first names the second."""
+        if isinstance(before, str) and before.startswith("--") and "=" not in before:
+            return self.value(item, before)
+        is_tagged = isinstance(item, dict) and item.get(TAG) == "tuple"
+        pair = item.get("value") if is_tagged else item
+        if isinstance(pair, list | tuple) and len(pair) == 2 and is_strong(pair[0]) and isinstance(pair[1], str):
+            shown = [self.value(pair[0]), self.value(pair[1], pair[0])]
+            return item | {"value": shown} if is_tagged else shown
+        return self.value(item)
 
     def _members(self, members: dict[Any, Any]) -> dict[Any, Any]:
         # Kubernetes and many APIs list settings as {"name": ..., "value": ...}.
@@ -133,11 +144,6 @@ def redact_throughout(
     guessed = sorted(one for one in found - seen.secrets if len(one) >= shortest)[:MOST_GUESSED]
     secrets = {*guessed, *(found & seen.secrets)}
     return (apply(Redactor(Masker(secrets))) if guessed else shown), secrets
-
-
-def _option(item: Any) -> str | None:
-    """In a list of arguments, an option names the item after it."""
-    return item if isinstance(item, str) and item.startswith("--") and "=" not in item else None
 
 
 def _leaves(value: Any) -> Iterator[str]:

@@ -17,11 +17,18 @@ _NAME_HINTS = (
 # These count only at the end of a word, since so many others contain them.
 _SHORT_HINTS = {hint: re.compile(hint + rb"(?![a-z])") for hint in (b"pw", b"sas", b"pat", b"otp", b"pin")}
 # No shape is without one of these, and most short strings are.
-_PUNCTUATION = re.compile(r"[:=]|--|earer ")
+_PUNCTUATION = re.compile(r"[:=]|--|</|earer ")
+# A password may hold an @, a slash or an apostrophe that nobody escaped.
+_IN_PASSWORD = r"""(?:(?!://|'[,:)\]}])[^\s"])"""
+_TO_HOST = r"@(?=[\w\[/%.-])(?!sha256:)"
 _SHAPES = {
+    b":\\": (rf""":(?:\\{{1,7}}/){{2}}[^\s:/"'?#]*:(?!\d+[\\?,])({_IN_PASSWORD}{{1,512}}){_TO_HOST}""",),
     b"://": (
-        # A port is no password, and a password may hold an @ or a slash that nobody escaped.
-        r"""://[^\s:/@"'?#]*:(?!\d+[/?,])((?:(?!://)[^\s"']){1,512})@(?=[\w\[/%.-])""",
+        # A port is no password. Digits and a slash are a port on the web, and where a query follows.
+        rf"""://[^\s:/@"'?#]*:(?!\d+[/?,])({_IN_PASSWORD}{{1,512}}){_TO_HOST}""",
+        rf"""(?<!http)(?<!https)://[^\s:/@"'?#]+:(\d{{1,64}}/[^\s"'?:]{{0,512}}){_TO_HOST}""",
+        # After user@host, a colon and a slash belong to a path, as in git's addresses.
+        rf"""://[^\s:/@"'?#]+@[^\s:/@"'?#]+:(?!\d+[?,])((?:(?!/){_IN_PASSWORD}){{1,512}}){_TO_HOST}""",
         r"(?:(?<=http)|(?<=https))://([\w%.~-]{16,512})@",
         r"://(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/([\w/*-]+)",
     ),
@@ -40,7 +47,11 @@ _IN_QUERIES = frozenset({"sig", "signature", "key", "x-amz-signature", "x-goog-s
 _LONGEST_NAME = 100
 _IN_NAMES = f"{string.ascii_letters}{string.digits}_.-"
 _NAME_END = re.compile(rf"[\w.-]{{0,{_LONGEST_NAME}}}", re.ASCII)
-_SEPARATOR = re.compile(r"""(\\*["'])?([ \t]*(?:=>|[:=])(?![=:]|//)(?:\s*(?=\\*["'{\[])|[ \t]*)| +)""")
+_SEPARATOR = re.compile(r"""(\\*["'])?([ \t]*(?:=>|[:=])(?![=:]|//)(?:\s*(?=\\*["'{\[])|(?(1)\s*|[ \t]*))| +|>)""")
+_IN_ELEMENT = re.compile(r"[^<]*(?=</)|")
+_BLOCK_OPENING = re.compile(r"(?:[|>][+\d-]{0,2})?[ \t\r]*\n\s*")
+_YAML_MEMBER = re.compile(r"(?:- )?[\w.-]+:(?:\s|\Z)")
+_CALL_OR_ITEM = re.compile(r"[\w.]{1,100}[(\[]")
 # With its backslashes, since JSON within a string has its quotes escaped.
 _OPENING_QUOTE = re.compile(r"""b?(\\*["'])""")
 _IN_QUERY = re.compile(r"""[^\s&#"'\\<>]*""")
@@ -149,7 +160,13 @@ def _value_after(text: str, name_start: int, separator: re.Match[str]) -> Span |
     is_weak = is_sensitive(name) and not is_strong(name)
     if is_weak and _is_data(name, text, start):
         return None
-    if quote := _OPENING_QUOTE.match(text, start):
+    if sign == ">":
+        end = _end_of(_IN_ELEMENT, text, start) if before == "<" else start
+    elif sign == ":" and not separator[1] and (block := _yaml_block(text, name_start, start)):
+        start, end = block
+        if is_weak and _YAML_MEMBER.match(text, start):
+            return None  # Its members have names of their own.
+    elif quote := _OPENING_QUOTE.match(text, start):
         start, end = quote.end(), _closing_quote(text, quote.end(), quote[1])
     elif text.startswith(("{", "["), start) and not text.startswith("{{", start):
         end = _closing_bracket(text, start)
@@ -170,6 +187,17 @@ def _is_data(name: str, text: str, start: int) -> bool:
     return bool(_NUMBER.match(text, start))
 
 
+def _yaml_block(text: str, name_start: int, start: int) -> tuple[int, int] | None:
+    """The lines below a name that are indented further, if its own line has no value."""
+    lead = text[max(name_start - _LONGEST_NAME, 0) : name_start].rpartition("\n")[2]
+    if lead.strip(" \t-") or not (opening := _BLOCK_OPENING.match(text, start)):
+        return None
+    if len(opening[0].rpartition("\n")[2]) <= len(lead):
+        return None
+    lines = re.compile(rf"[^\n]*(?:\n[\r\n]*[ \t]{{{len(lead) + 1}}}[^\n]*)*")
+    return opening.end(), opening.end() + len(text[opening.end() : _end_of(lines, text, opening.end())].rstrip())
+
+
 def _bare_value(text: str, name_start: int, separator: re.Match[str]) -> re.Pattern[str] | None:
     """What a value without quotes looks like here. None where the name is more likely part of a sentence or of code."""
     lead = text[max(name_start - _LONGEST_NAME, 0) : name_start].rpartition("\n")[2]
@@ -178,7 +206,12 @@ def _bare_value(text: str, name_start: int, separator: re.Match[str]) -> re.Patt
     if separator[0] == "=":
         return _IN_QUERY if lead.endswith(("?", "&")) else _IN_DSN if lead.endswith(";") else _ONE_WORD
     if "=" in separator[0]:
-        return None if lead else _TO_LINE_END
+        if not lead:
+            return _TO_LINE_END
+        # Elsewhere it may be a line of code, as in a traceback.
+        if _CALL_OR_ITEM.match(text, separator.end()) or not is_strong(text[name_start : separator.start()]):
+            return None
+        return _TO_LINE_END if lead.isspace() else _ONE_WORD
     if ":" not in separator[0]:
         return _ONE_WORD
     if not lead.strip(" \t-"):

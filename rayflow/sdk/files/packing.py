@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from contextlib import suppress
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 from rayflow.model.errors import InvalidError, NotFoundError
@@ -15,6 +16,7 @@ from rayflow.sdk.files.scanning import aligned, real, scan
 from rayflow.sdk.files.transfers import copy_range, in_parallel
 from rayflow.sdk.files.unpacking import is_copy_of
 from rayflow.sdk.runtime import TaskRuntime
+from rayflow.sdk.secrets import hide_in_texts
 from rayflow.storage import packs
 from rayflow.storage.files import Storage
 from rayflow.storage.packs import Entry, Span, StoredPath
@@ -22,6 +24,23 @@ from rayflow.storage.pins import pin_values
 
 # A listing, or the path of a file.
 Source = bytes | str
+# Files that are looked through for secrets by name and shape. Data and code would give mostly false ones.
+SETTINGS_ENDINGS = (
+    ".json",
+    ".yaml",
+    ".yml",
+    ".toml",
+    ".ini",
+    ".cfg",
+    ".conf",
+    ".env",
+    ".properties",
+    ".xml",
+    ".txt",
+    ".pem",
+    ".key",
+)
+LARGEST_SETTINGS, MOST_SETTINGS_FILES = 64 * 1024, 100
 
 
 def attempt_folders(runtime: TaskRuntime) -> list[Path]:
@@ -82,6 +101,9 @@ class Pack:
 
     def _append(self, place: Path, name: str, entries: list[Entry]) -> StoredPath:
         files = [entry for entry in entries if entry.kind == "file"]
+        small = (place / entry.path for entry in files if entry.size <= LARGEST_SETTINGS)
+        settings = islice((path for path in small if path.name.endswith(SETTINGS_ENDINGS)), MOST_SETTINGS_FILES)
+        hide_in_texts(path.read_text("utf-8", "replace") for path in settings)
         start, listing, total = self._size, packs.listing_of(entries), sum(entry.size for entry in files)
         self._place(listing, start, len(listing))
         contents_start = aligned(self._size, total)
