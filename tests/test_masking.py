@@ -142,14 +142,17 @@ def test_people_are_shown_a_pickles_type_and_not_its_bytes(tmp_path):
     assert json.loads(shown) == [{"__rayflow__": "pickle", "type": "SimpleNamespace"}]
 
 
-@pytest.mark.parametrize("piece", ["key", "key ", "://a:", '"token":{', "password='", "a" * 99 + "key="])
+@pytest.mark.parametrize(
+    "piece",
+    ["key", "key ", "://a:", '"token":{', "password='", "a" * 99 + "key=", "tokens=1,", "token: [1", "PRIVATE KEY "],
+)
 def test_masking_a_hostile_log_takes_linear_time(piece):
     def seconds(count):
         began = time.process_time()
-        Masker().mask(piece * count)
+        Masker().mask("-----BEGIN " + piece * count)
         return time.process_time() - began
 
-    assert seconds(16_000) < 24 * seconds(2_000) + 0.05
+    assert seconds(12_000) < 24 * seconds(1_000) + 0.05
 
 
 A, B = {"host": "a", "password": "of-a"}, {"host": "b", "password": "of-b"}

@@ -29,12 +29,14 @@ Names = tuple[str, str, str, int]
 
 def shown(key: str | None, stored: str) -> str:
     """What anyone may see. Whatever an earlier Rayflow stored is masked only now."""
-    return Redactor().json(envelopes.shown(stored), key)
+    text = envelopes.shown(stored)
+    return text if envelopes.is_sealed(stored) else Redactor().json(text, key)
 
 
 def as_json(storage: MaskedStorage, key: str, stored: str) -> str:
     """As it is shown, with JSON that was too long for the database fetched. What only Python can read stays tagged."""
-    text = shown(key, whole_text(storage, envelopes.shown(stored)))
+    text = whole_text(storage, envelopes.shown(stored))
+    text = text if envelopes.is_sealed(stored) else Redactor().json(text, key)
     has_parts_to_change = f'"{TAG}":"dict"' in text or f'"{TAG}":"pickle"' in text
     return json.dumps(json.loads(text, object_hook=_readable)) if has_parts_to_change else text
 

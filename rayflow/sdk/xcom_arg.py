@@ -5,7 +5,6 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, Self, TypeVar, cast
 
 from rayflow.model.dag import RETURN_KEY, UNMAPPED, CombinedLength, Length, ValueLength, ValueRef
-from rayflow.model.envelopes import is_sealed, shown
 from rayflow.model.sightings import RunFilter
 from rayflow.model.states import TaskState
 from rayflow.sdk import blocks
@@ -14,7 +13,8 @@ from rayflow.sdk.edges import Linkable, Linkables
 from rayflow.sdk.exceptions import XComNotFound
 from rayflow.sdk.item_identity import identity_of_text
 from rayflow.sdk.setups import SetupBlock
-from rayflow.sdk.values import EncodedItems, decode, is_plain_collection
+from rayflow.sdk.values import EncodedItems, decode, inlined, is_plain_collection
+from rayflow.storage.sealed_values import SealingStorage
 
 if TYPE_CHECKING:
     from rayflow.sdk.context import Context
@@ -212,12 +212,15 @@ class TaskOutput(XComArg):
 _recently_split: dict[int, tuple[object, Any]] = {}
 
 
-def split_ahead(texts: Mapping[int, str]) -> None:
-    """Split a task's value now, for the forks that will each take one item. Only an attempt can open a sealed one."""
+def split_ahead(texts: Mapping[int, str], storage: SealingStorage) -> None:
+    """Split a task's value now, for the forks that will each take one item."""
     if UNMAPPED not in texts:
         _decoding(texts)
-    elif not is_sealed(texts[UNMAPPED]) and is_plain_collection(text := shown(texts[UNMAPPED])):
-        _items_of(text)
+        return
+    # The keyring gives each attempt this same object.
+    text = storage.keyring.open(texts[UNMAPPED]).text
+    if id(text) not in _recently_split and is_plain_collection(whole := inlined(text, storage)):
+        _split_once(text, lambda _: EncodedItems(whole))
 
 
 def _items_of(pulled: str) -> Items:

@@ -17,7 +17,7 @@ from rayflow.client.execution import ExecutionApi
 from rayflow.model.bundles import BundleOptions
 from rayflow.model.errors import InvalidError
 from rayflow.model.masking import Masker
-from rayflow.model.work import Assignment, CurveEnd, Input, Metric, Order, Outcome, Pushed, RunInfo
+from rayflow.model.work import Assignment, CurveEnd, Input, Metric, Order, Outcome, Pushed
 from rayflow.sdk.runtime import WorkingFolder
 from rayflow.sdk.secrets import hide_all
 from rayflow.sdk.xcom_arg import split_ahead
@@ -68,11 +68,13 @@ class WorkerRuntime(ExecutionApi):
         os.write(file, f"{self._base_url}\n{token}\n".encode())
         os.close(file)
 
-    def keep_fetched(self, run: RunInfo, inputs: list[Input]) -> None:
+    def keep_fetched(self, assignment: Assignment, inputs: list[Input]) -> None:
         """Hold large inputs ready, for this process and its forks."""
         for sent in inputs:
-            self._keep(input_key(run, sent), values := sent.values or {})
-            split_ahead(values)
+            self._keep(input_key(assignment.run, sent), values := sent.values or {})
+            self.token = assignment.orders[0].token  # For the key to a sealed value.
+            with suppress(Exception):  # The attempt will try for itself, and report what goes wrong.
+                split_ahead(values, self.storage)
 
     def begin(self, assignment: Assignment, order: Order) -> None:
         self.token = order.token

@@ -1,7 +1,9 @@
 import pytest
 
+from rayflow.model.dag import UNMAPPED
 from rayflow.model.envelopes import is_sealed, shown
 from rayflow.model.tags import STORED_NAME
+from rayflow.sdk.xcom_arg import _items_of, split_ahead
 
 
 def stored_files(bundle):
@@ -76,3 +78,12 @@ def test_a_pickle_or_a_small_file_is_sealed_for_a_secret_that_only_its_name_give
     """
     assert is_sealed(bundle.run(body).outcomes["a"].values[0].data)
     assert not any(b"hunter22" in file.read_bytes() for file in stored_files(bundle))
+
+
+def test_a_sealed_list_is_split_once_for_all_the_forks_that_map_over_it(bundle):
+    run = bundle.run("task(lambda: [{'pwd': 'hunter22'}, 'x' * 2**20], task_id='a')()")
+    stored, storage = run.outcomes["a"].values[0].data, bundle.runtime.storage
+    split_ahead({UNMAPPED: stored}, storage)
+    for file in stored_files(bundle):
+        file.unlink()
+    assert _items_of(storage.disclose(stored).text)[0] == {"pwd": "hunter22"}

@@ -34,7 +34,7 @@ _SHAPES = {
     ),
     b"@tcp(": (r"""(?<![\w.-])[\w.-]{1,64}:([^\s"']{1,512})@tcp\(""",),
     b"jdbc:oracle": (r"""jdbc:oracle:\w+:\w+/([^\s"']{1,512})@""",),
-    b"private key": (r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----((?:(?!-----END)[\w\s+/=\\:,*-])+)",),
+    b"private key": (r"-----BEGIN [A-Z ]{0,32}PRIVATE KEY[A-Z ]{0,32}-----((?:(?!-----END)[\w\s+/=\\:,*-])+)",),
     b"bearer ": (r"\b[Bb]earer +((?=[\w.~+/=-]*\d)[\w.~+/=-]{8,})",),
 }
 _PATTERNS = {hint: list(map(re.compile, patterns)) for hint, patterns in _SHAPES.items()}
@@ -60,7 +60,7 @@ _ONE_WORD = re.compile(r"""[^\s"']*[^\s"',;)\]}\\]|""")
 _TO_LINE_END = re.compile(r"[^\n]*\S|")
 _TO_QUOTE = re.compile(r"""[^\n"']*[^\s"'\\]|""")
 _TO_MEMBER_END = re.compile(r"[^\n,}\]]*[^\s,}\]]|")
-_NESTING = re.compile(r""""(?:\\.|[^"\\\n])*"|'[^'\n]*'|[\[\]{}]""")
+_NESTING = re.compile(r""""(?:\\.|[^"\\\n])*"?|'[^'\n]*'|[\[\]{}]""")
 _NUMBER = re.compile(r"[-+]?\d[\d.,]{0,24}(?:e[-+]?\d+|[kKMBT%])?(?![^\s,;)\]}\"'\\&])")
 _FLAT_LIST = re.compile(r"\[[^:={]{0,16384}\]")
 _LISTED = re.compile(r"""[^\s,'"\[\]]+""")

@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from rayflow.model import rest
 from rayflow.model.access import Right
 from rayflow.model.dag import RETURN_KEY
-from rayflow.model.tags import STORED_FILE
+from rayflow.model.tags import MASKED, STORED_FILE
 from rayflow.operations.lookups import find_run, missing
 from rayflow.operations.specs import SpecReader
 from rayflow.operations.values import shown
@@ -62,12 +62,15 @@ def get_stored_value(
     except FileNotFoundError:
         missing("stored value", name)
 
+    # What an earlier Rayflow stored has no masked copy, and is masked only now.
+    is_ready = is_whole or services.masked_storage.exists(name + MASKED)
+
     def pieces() -> Iterator[bytes]:
         with stream:
             first = stream.read(PIECE_BYTES)
             yield (
                 first
-                if is_whole or not is_json(name, first)
+                if is_ready or not is_json(name, first)
                 else shown(None, (first + stream.read()).decode()).encode()
             )
             yield from iter(partial(stream.read, PIECE_BYTES), b"")

@@ -146,7 +146,7 @@ class Runner:
 
     def _work(self, work: Work) -> Done:
         assignment, done = work.assignment, Done([])
-        self._runtime.keep_fetched(assignment.run, work.fetched)
+        self._runtime.keep_fetched(assignment, work.fetched)
         is_replica = self._spec.mode == "replica"
         if not is_replica:
             # The worker may have made the folder anew.
