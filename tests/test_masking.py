@@ -112,7 +112,7 @@ def test_ordinary_text_is_left_as_it_is(text):
     assert redact_text(text) == text
 
 
-@pytest.mark.parametrize("name", ["HF_KEY", "api-key", "pwd", "token", "pin", "db_pass"])
+@pytest.mark.parametrize("name", ["HF_KEY", "LAB_KEY", "api-key", "pwd", "token", "pin", "db_pass"])
 @pytest.mark.parametrize("value", ["training", "123456"])
 def test_a_setting_with_a_secrets_name_is_one_whatever_it_looks_like(name, value):
     assert redact(value, name) == "***" and secrets_in(value, name) == {value}

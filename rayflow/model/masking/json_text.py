@@ -20,7 +20,7 @@ def parsed(text: str) -> Any:
 
 def rewritten(text: str, old: Any, new: Any) -> str:
     """The text of `new`, given that `text` was parsed as `old`."""
-    pieces, done = [], 0
+    pieces, done = list[str](), 0
 
     def visit(at: int, before: Any, after: Any) -> int:
         nonlocal done

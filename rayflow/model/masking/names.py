@@ -97,7 +97,9 @@ def is_secret(name: object, value: object) -> bool:
         return True
     last = _words(name)[-1]
     if last == "key":
-        return isinstance(value, str) and bool(_KEY_OF_A_SERVICE.fullmatch(value)) and not is_plain(value)
+        # In capitals it is most likely an environment variable, and those hold keys of services.
+        could_be = isinstance(value, str) and (name.isupper() or not is_plain(value))
+        return could_be and bool(_KEY_OF_A_SERVICE.fullmatch(str(value)))
     if isinstance(value, str):
         return last not in ("auth", "tokens") or not is_plain(value)
     if last == "auth" and isinstance(value, dict) and TAG not in value:
