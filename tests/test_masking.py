@@ -1,10 +1,15 @@
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
 
-from rayflow.model.masking import Masker, is_sensitive, may_hold_secrets, redact, redact_text
-from rayflow.model.masking.restoring import UncertainMaskError, restore
+from rayflow.model.masking import Masker, is_sensitive, may_hold_secrets, redact, redact_text, secrets_in
+from rayflow.model.masking.restoring import DamagedMaskError, UncertainMaskError, restore
+from rayflow.operations.values import as_json
+from rayflow.sdk.values import encode
+from rayflow.storage.sealed_values import MaskedStorage
+from rayflow.worker.output import secrets_of_run
 
 SENSITIVE = """
     api-key X-API-Key apikey APIKey apiKey2 HF_KEY openai.key stripe_key_prod privateKey private_key_file pwd MYSQL_PWD
@@ -36,6 +41,19 @@ def test_a_plain_name(name):
         "postgresql://etl:HIDDEN@db:5432/sales",
         '{"acme key": "HIDDEN"}',
         "redis://:HID@D/EN@cache",
+        "postgresql://me@srv:HIDDEN@srv/db",
+        "mysql://u:HID'DEN@h/db",
+        "pg://u:1234/HIDDEN@h",
+        '{"url": "pg:\\/\\/u:HIDDEN@h"}',
+        "password: |\n  HIDDEN\n\n  HIDDEN\nhost: db",
+        "db:\n  - token:\n      HIDDEN",
+        "auth:\n  type: basic\n  password: HIDDEN",
+        "[db]\n  password = HID DEN\n",
+        "host=h password = HIDDEN",
+        '{"password":\n HIDDEN}',
+        '[["Authorization", "Basic HIDDEN"]]',
+        '[{"__rayflow__": "tuple", "value": ["X-API-Key", "HIDDEN"]}]',
+        "<db><password>HIDDEN</password></db>",
         "https://HIDDENHIDDENHIDDEN@github.com/org/repo",
         "etl:HIDDEN@tcp(db:3306)/sales",
         "https://lake/a.csv?sv=2020&sig=HIDDEN&se=1",
@@ -78,20 +96,63 @@ def test_a_secret_is_told_by_its_shape(text):
         "Invalid password: it is too short",
         "jwt.InvalidTokenError: expired1",
         'psql --password "$PGPASSWORD"',
+        '{"pass@1": 0.4, "pass@10": 0.6, "pass": 17, "token_f1": 0.8, "proxy_loss": 0.3, "proxy_model": "gpt2"}',
+        '{"tokens": [[101, 2023, 2003, 1037]], "auth": "none", "monitor_key": "val_loss", "best_key": "val_f1"}',
+        '{"pass@1": {"__rayflow__": "numpy", "value": ["float64", 0.4]}, "tokens": ["internationalization"]}',
+        "tokens: 123 loss: 0.3",
+        "ssh://git@github.com:org/repo@main https://hub:8080/users/ann@example.com ['s3://a:b','c@d']",
+        "db:\n  password:\n  host: a",
+        "    password = read(path)",
+        "usage: login <password> <b>now</b>",
+        "step 3 tokens: 1.2M, token: [101, 2023]",
+        "Done. PASS=12 WARN=0",
     ],
 )
 def test_ordinary_text_is_left_as_it_is(text):
     assert redact_text(text) == text
 
 
-@pytest.mark.parametrize("piece", ["key", "key ", "://a:", '"token":{', "password='", "a" * 99 + "key="])
+@pytest.mark.parametrize("name", ["HF_KEY", "LAB_KEY", "api-key", "pwd", "token", "pin", "db_pass"])
+@pytest.mark.parametrize("value", ["training", "123456"])
+def test_a_setting_with_a_secrets_name_is_one_whatever_it_looks_like(name, value):
+    assert redact(value, name) == "***" and secrets_in(value, name) == {value}
+
+
+def test_a_number_is_a_secret_under_a_strong_name():
+    assert redact({"pin": 1234, "password": 5, "api_token": 6}) == dict.fromkeys(
+        ["pin", "password", "api_token"], "***"
+    )
+    assert redact_text("DB_PASS=1234 pin=12") == "DB_PASS=*** pin=***"
+
+
+def test_words_and_columns_under_weak_names_are_not_masked_elsewhere():
+    key = "hf_a8Kq02LmZx7Rt5Yw"
+    assert secrets_in([{"token": "training"}, "token=accuracy", {"token": "hunter22"}]) == {"hunter22"}
+    assert secrets_in([{"token": word} for word in (key, *(f"word{n:03}" for n in range(30)))]) == {key}
+
+
+def test_of_a_runs_variables_only_secrets_are_masked():
+    plain = {"DEVICE": "cuda", "TOKENIZERS_PARALLELISM": "true", "EPOCHS": "1000", "M": "meta-llama/Llama-3.1-8B"}
+    secret = {"HF_TOKEN": "word", "DB": "pg://u:hunter22@db", "ANY": "a8Kq02LmZx7Rt5Yw"}
+    assert secrets_of_run(plain | secret) == {"word", "hunter22", "a8Kq02LmZx7Rt5Yw"}
+
+
+def test_people_are_shown_a_pickles_type_and_not_its_bytes(tmp_path):
+    shown = as_json(MaskedStorage(str(tmp_path)), "k", encode([SimpleNamespace(word="unseen")]))
+    assert json.loads(shown) == [{"__rayflow__": "pickle", "type": "SimpleNamespace"}]
+
+
+@pytest.mark.parametrize(
+    "piece",
+    ["key", "key ", "://a:", '"token":{', "password='", "a" * 99 + "key=", "tokens=1,", "token: [1", "PRIVATE KEY "],
+)
 def test_masking_a_hostile_log_takes_linear_time(piece):
     def seconds(count):
         began = time.process_time()
-        Masker().mask(piece * count)
+        Masker().mask("-----BEGIN " + piece * count)
         return time.process_time() - began
 
-    assert seconds(16_000) < 24 * seconds(2_000) + 0.05
+    assert seconds(12_000) < 24 * seconds(1_000) + 0.05
 
 
 A, B = {"host": "a", "password": "of-a"}, {"host": "b", "password": "of-b"}
@@ -109,7 +170,11 @@ SEEN_A, SEEN_B, C = redact(A), redact(B), {"host": "c", "password": "of-c"}
         ({"url": "pg://u:of-a@old"}, {"url": "pg://u:***@new"}, {"url": "pg://u:of-a@new"}),
         ('{"password": "of-a",}', '{"password": "***"}', '{"password": "of-a"}'),
         (json.dumps(A), '{"host": "a", "password": "***",}', '{"host": "a", "password": "of-a",}'),
-        (A, {"password": "a***b"}, {"password": "a***b"}),
+        ({"host": "a"}, {"password": "a***b"}, {"password": "a***b"}),
+        (A, {"password": "a*b"}, {"password": "a*b"}),
+        (A, SEEN_A | {"glob": "a/**"}, A | {"glob": "a/**"}),
+        ("host: a\npassword: of-a\n", "host: b\npassword: ***\nport: 1", "host: b\npassword: of-a\nport: 1"),
+        ("a:\n pwd: of-a\nb:\n pwd: of-b", "a:\n pwd: new\nb:\n pwd: ***", "a:\n pwd: new\nb:\n pwd: of-b"),
         ("a rule", "***", "***"),
     ],
 )
@@ -128,6 +193,12 @@ def test_a_secret_is_restored_where_that_is_certain(stored, edited, restored):
         ({"x": A, "y": B}, {"x": SEEN_B | {"host": "c"}}),
         (A, {"host": "a", "pasword": "***"}),
         (A, {"password": "***new"}),
+        (A, {"password": "new***x"}),
+        ("prod:\n  password: of-a", "staging:\n  password: ***\nprod:\n  password: new1"),
+        ("prod:\n  password: of-a", "staging:\n  password: ***\nprod:\n  host: b"),
+        ("- name: a\n  password: of-a\n- name: b\n  token: of-b", "- name: b\n  password: ***"),
+        ("- name: a\n  pwd: of-a\n- name: b\n  token: of-b", "- name: b\n  pwd: ***\n- name: a\n  token: ***"),
+        ("pg://u:of-a@prod", "pg://u:***@staging\npg://u:new@prod"),
         ({"host": "a"}, {"password": "***"}),
         ("plain", "pg://u:***@db"),
         ("pg://u:of-a@db", "pg://other:***@db"),
@@ -139,3 +210,17 @@ def test_a_secret_is_restored_where_that_is_certain(stored, edited, restored):
 def test_any_other_mask_is_refused(stored, edited):
     with pytest.raises(UncertainMaskError):
         restore("It", edited, stored)
+
+
+@pytest.mark.parametrize("left", ["*", "**", "*new**", "**new"])
+@pytest.mark.parametrize("form", ['{"password": "%s"}', "a: 1\npassword: %s\nb: 2", "pg://u:%s@db"])
+def test_what_is_left_of_a_mask_does_not_replace_the_secret(form, left):
+    with pytest.raises(DamagedMaskError):
+        restore("It", form % left, form % "of-a")
+
+
+def test_an_edit_of_json_changes_nothing_else_in_its_text():
+    stored = '{\n  "v": 1.10,\n  "db": [{"pin": 1.50}, 0.12345678901234567890123],\n  "pwd": "a\\"é",  "n": 1\n}\n'
+    shown = redact_text(stored)
+    assert shown == stored.replace("1.50", '"***"').replace('a\\"é', "***")
+    assert restore("It", shown.replace('"n": 1', '"n": 2'), stored) == stored.replace('"n": 1', '"n": 2')

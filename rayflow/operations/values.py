@@ -7,8 +7,8 @@ from typing import Any
 from rayflow.model import envelopes
 from rayflow.model.dag import SKIPPED_KEY
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError
-from rayflow.model.masking import Masker, Redactor
-from rayflow.model.masking.restoring import UncertainMaskError, has_mask, refuse_masks
+from rayflow.model.masking import Redactor, redact_throughout
+from rayflow.model.masking.restoring import UncertainMaskError, has_mask, refuse_damaged_masks, refuse_masks
 from rayflow.model.rows import ValueRow
 from rayflow.model.tags import STORED_NAME, TAG, escaped, unescaped
 from rayflow.operations import data_keys
@@ -29,13 +29,21 @@ Names = tuple[str, str, str, int]
 
 def shown(key: str | None, stored: str) -> str:
     """What anyone may see. Whatever an earlier Rayflow stored is masked only now."""
-    return Redactor().json(envelopes.shown(stored), key)
+    text = envelopes.shown(stored)
+    return text if envelopes.is_sealed(stored) else Redactor().json(text, key)
 
 
 def as_json(storage: MaskedStorage, key: str, stored: str) -> str:
     """As it is shown, with JSON that was too long for the database fetched. What only Python can read stays tagged."""
-    text = shown(key, whole_text(storage, envelopes.shown(stored)))
-    return json.dumps(json.loads(text, object_hook=unescaped)) if f'"{TAG}":"dict"' in text else text
+    text = whole_text(storage, envelopes.shown(stored))
+    text = text if envelopes.is_sealed(stored) else Redactor().json(text, key)
+    has_parts_to_change = f'"{TAG}":"dict"' in text or f'"{TAG}":"pickle"' in text
+    return json.dumps(json.loads(text, object_hook=_readable)) if has_parts_to_change else text
+
+
+def _readable(flat: dict[str, Any]) -> dict[str, Any]:
+    """A pickle's bytes tell people nothing, and may hold a secret that no name gave away."""
+    return {key: item for key, item in flat.items() if key != "value"} if flat.get(TAG) == "pickle" else unescaped(flat)
 
 
 def whole_text(storage: Storage, text: str) -> str:
@@ -50,13 +58,15 @@ def whole_text(storage: Storage, text: str) -> str:
 def put(conn: Connection, cipher: Cipher, names: Names, key: str, value: Any, *, is_new: bool) -> None:
     """A mask stands for the secret that is stored, while all else stays as it was shown."""
     run, text = _open(conn, names, key, is_new=is_new), json.dumps(escaped(value), separators=(",", ":"))
-    if has_mask(value):
+    if "*" in text:
         old = xcoms.get_entry(conn, run, names[2], key, names[3])
         if old and (envelopes.is_sealed(old.data) or shown(key, old.data) != envelopes.shown(old.data)):
+            if (seen := json.loads(shown(key, old.data))) == json.loads(text):
+                return
+            refuse_damaged_masks("The value", value, seen)
             # With anything else beside it, a secret could be sent to whoever edited the value.
-            if json.loads(shown(key, old.data)) != json.loads(text):
+            if has_mask(value):
                 raise UncertainMaskError("The value")
-            return
         refuse_masks("The value", value, key)
     stored = posted(conn, cipher, text, key, f"the XCom {key!a:.100} that was posted through the API")
     length = len(value) if isinstance(value, list | dict) else None
@@ -65,11 +75,8 @@ def put(conn: Connection, cipher: Cipher, names: Names, key: str, value: Any, *,
 
 def posted(conn: Connection, cipher: Cipher, text: str, name: str | None, origin: str) -> str:
     """The text to store for JSON from a person, which tasks must trust no more than a conf."""
-    redactor = Redactor()
-    masked = redactor.json(text, name)
-    if redactor.found:  # What one name gives away may be under another too.
-        masked = Redactor(Masker(redactor.found)).json(text, name)
-    return data_keys.keyring(conn, cipher).enclose(text, masked, redactor.found, origin)
+    masked, secrets = redact_throughout(lambda redactor: redactor.json(text, name))
+    return data_keys.keyring(conn, cipher).enclose(text, masked, secrets, origin)
 
 
 def delete(conn: Connection, names: Names, key: str) -> None:

@@ -18,7 +18,7 @@ from rayflow.model.bundles import BundleOptions
 from rayflow.model.envelopes import DataKey
 from rayflow.model.errors import InvalidError
 from rayflow.model.masking import Masker
-from rayflow.model.work import Assignment, CurveEnd, Input, Metric, Order, Outcome, Pushed, RunInfo
+from rayflow.model.work import Assignment, CurveEnd, Input, Metric, Order, Outcome, Pushed
 from rayflow.sdk.runtime import WorkingFolder
 from rayflow.sdk.secrets import hide_all
 from rayflow.sdk.xcom_arg import split_ahead
@@ -29,7 +29,7 @@ from rayflow.worker.folders import HostFolder, NodeFolder
 from rayflow.worker.inputs import KEPT_INPUTS, InputKey, input_key
 from rayflow.worker.journal import Entry, Journal
 from rayflow.worker.metrics import MetricBuffer
-from rayflow.worker.output import record_secret, recorded_secrets, secrets_of_environment, storable
+from rayflow.worker.output import record_secret, recorded_secrets, secrets_of_environment, secrets_of_run, storable
 from rayflow.worker.process.messages import RunnerSpec
 from rayflow.worker.rendered import describe_fields
 
@@ -54,6 +54,7 @@ class WorkerRuntime(ExecutionApi):
         self._of_environment = secrets_of_environment()
         self._recorded_bytes = 0
         self.run_environment: Mapping[str, str] = spec.run_environment
+        self._of_run = secrets_of_run(spec.run_environment)
         self._alias, self._options = Path(spec.root), options
         self.note_working_folder()
         self._metrics: MetricBuffer | None = None
@@ -69,11 +70,13 @@ class WorkerRuntime(ExecutionApi):
         os.write(file, f"{self._base_url}\n{token}\n".encode())
         os.close(file)
 
-    def keep_fetched(self, run: RunInfo, inputs: list[Input]) -> None:
+    def keep_fetched(self, assignment: Assignment, inputs: list[Input]) -> None:
         """Hold large inputs ready, for this process and its forks."""
         for sent in inputs:
-            self._keep(input_key(run, sent), values := sent.values or {})
-            split_ahead(values)
+            self._keep(input_key(assignment.run, sent), values := sent.values or {})
+            self.token = assignment.orders[0].token  # For the key to a sealed value.
+            with suppress(Exception):  # The attempt will try for itself, and report what goes wrong.
+                split_ahead(values, self.storage)
 
     def begin(self, assignment: Assignment, order: Order) -> None:
         self.token = order.token
@@ -88,7 +91,7 @@ class WorkerRuntime(ExecutionApi):
         # A replica's, or those read as the file loaded. The file of an earlier attempt's is gone.
         for secret in self.masker.secrets:
             record_secret(self._folder, secret)
-        for secret in self.run_environment.values():
+        for secret in self._of_run:
             self.hide(secret)
         for secret in self._of_environment if self._of_environment and os.getpid() != self._proving_pid else ():
             self.hide(secret)

@@ -1,7 +1,9 @@
 import pytest
 
-from rayflow.model.envelopes import shown
+from rayflow.model.dag import UNMAPPED
+from rayflow.model.envelopes import is_sealed, shown
 from rayflow.model.tags import STORED_NAME
+from rayflow.sdk.xcom_arg import _items_of, split_ahead
 
 
 def stored_files(bundle):
@@ -46,3 +48,42 @@ def test_the_files_that_a_sealed_file_refers_to_are_named_where_db_clean_looks(b
     names = set(STORED_NAME.findall(run.outcomes["a"].values[0].data))
     assert len(names) == 2
     assert names == {STORED_NAME.search(str(file))[0] for file in stored_files(bundle)}
+
+
+def test_words_under_a_weak_name_are_no_secrets_to_the_next_task(bundle):
+    body = """
+        rows = task(lambda: [{"token": "training"}, {"token": "accuracy"}], task_id="a")()
+        task(lambda rows: "training accuracy", task_id="b")(rows)
+    """
+    assert bundle.run(body).outcomes["b"].values[0].data == '"training accuracy"'
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        "OrderedDict(password=word)",
+        "defaultdict(str, password=word)",
+        "namedtuple('Login', 'user password')('u', word)",
+        "SimpleNamespace(db={'url': f'pg://u:{word}@db'}, rest=bytes(2**17))",
+        "(path := task_runtime().scratch_folder() / 'c.json').write_text(json.dumps({'password': word})) and path",
+    ],
+)
+def test_a_pickle_or_a_small_file_is_sealed_for_a_secret_that_only_its_name_gives_away(bundle, made):
+    body = f"""
+        import json
+        from collections import OrderedDict, defaultdict, namedtuple
+        from rayflow.sdk.runtime import task_runtime
+        from types import SimpleNamespace
+        task(lambda word="hunter" + "22": {made}, task_id="a")()
+    """
+    assert is_sealed(bundle.run(body).outcomes["a"].values[0].data)
+    assert not any(b"hunter22" in file.read_bytes() for file in stored_files(bundle))
+
+
+def test_a_sealed_list_is_split_once_for_all_the_forks_that_map_over_it(bundle):
+    run = bundle.run("task(lambda: [{'pwd': 'hunter22'}, 'x' * 2**20], task_id='a')()")
+    stored, storage = run.outcomes["a"].values[0].data, bundle.runtime.storage
+    split_ahead({UNMAPPED: stored}, storage)
+    for file in stored_files(bundle):
+        file.unlink()
+    assert _items_of(storage.disclose(stored).text)[0] == {"pwd": "hunter22"}

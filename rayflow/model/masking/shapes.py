@@ -5,7 +5,7 @@ import string
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rayflow.model.masking.names import is_secret, is_sensitive
+from rayflow.model.masking.names import is_plain, is_secret, is_sensitive, is_strong
 
 MASK = "***"
 
@@ -17,17 +17,24 @@ _NAME_HINTS = (
 # These count only at the end of a word, since so many others contain them.
 _SHORT_HINTS = {hint: re.compile(hint + rb"(?![a-z])") for hint in (b"pw", b"sas", b"pat", b"otp", b"pin")}
 # No shape is without one of these, and most short strings are.
-_PUNCTUATION = re.compile(r"[:=]|--|earer ")
+_PUNCTUATION = re.compile(r"[:=]|--|</|earer ")
+# A password may hold an @, a slash or an apostrophe that nobody escaped.
+_IN_PASSWORD = r"""(?:(?!://|'[,:)\]}])[^\s"])"""
+_TO_HOST = r"@(?=[\w\[/%.-])(?!sha256:)"
 _SHAPES = {
+    b":\\": (rf""":(?:\\{{1,7}}/){{2}}[^\s:/"'?#]*:(?!\d+[\\?,])({_IN_PASSWORD}{{1,512}}){_TO_HOST}""",),
     b"://": (
-        # A port is no password, and a password may hold an @ or a slash that nobody escaped.
-        r"""://[^\s:/@"'?#]*:(?!\d+[/?,])((?:(?!://)[^\s"']){1,512})@(?=[\w\[/%.-])""",
+        # A port is no password. Digits and a slash are a port on the web, and where a query follows.
+        rf"""://[^\s:/@"'?#]*:(?!\d+[/?,])({_IN_PASSWORD}{{1,512}}){_TO_HOST}""",
+        rf"""(?<!http)(?<!https)://[^\s:/@"'?#]+:(\d{{1,64}}/[^\s"'?:]{{0,512}}){_TO_HOST}""",
+        # After user@host, a colon and a slash belong to a path, as in git's addresses.
+        rf"""://[^\s:/@"'?#]+@[^\s:/@"'?#]+:(?!\d+[?,])((?:(?!/){_IN_PASSWORD}){{1,512}}){_TO_HOST}""",
         r"(?:(?<=http)|(?<=https))://([\w%.~-]{16,512})@",
         r"://(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/([\w/*-]+)",
     ),
     b"@tcp(": (r"""(?<![\w.-])[\w.-]{1,64}:([^\s"']{1,512})@tcp\(""",),
     b"jdbc:oracle": (r"""jdbc:oracle:\w+:\w+/([^\s"']{1,512})@""",),
-    b"private key": (r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----((?:(?!-----END)[\w\s+/=\\:,*-])+)",),
+    b"private key": (r"-----BEGIN [A-Z ]{0,32}PRIVATE KEY[A-Z ]{0,32}-----((?:(?!-----END)[\w\s+/=\\:,*-])+)",),
     b"bearer ": (r"\b[Bb]earer +((?=[\w.~+/=-]*\d)[\w.~+/=-]{8,})",),
 }
 _PATTERNS = {hint: list(map(re.compile, patterns)) for hint, patterns in _SHAPES.items()}
@@ -40,7 +47,11 @@ _IN_QUERIES = frozenset({"sig", "signature", "key", "x-amz-signature", "x-goog-s
 _LONGEST_NAME = 100
 _IN_NAMES = f"{string.ascii_letters}{string.digits}_.-"
 _NAME_END = re.compile(rf"[\w.-]{{0,{_LONGEST_NAME}}}", re.ASCII)
-_SEPARATOR = re.compile(r"""(\\*["'])?([ \t]*(?:=>|[:=])(?![=:]|//)(?:\s*(?=\\*["'{\[])|[ \t]*)| +)""")
+_SEPARATOR = re.compile(r"""(\\*["'])?([ \t]*(?:=>|[:=])(?![=:]|//)(?:\s*(?=\\*["'{\[])|(?(1)\s*|[ \t]*))| +|>)""")
+_IN_ELEMENT = re.compile(r"[^<]*(?=</)|")
+_BLOCK_OPENING = re.compile(r"(?:[|>][+\d-]{0,2})?[ \t\r]*\n\s*")
+_YAML_MEMBER = re.compile(r"(?:- )?[\w.-]+:(?:\s|\Z)")
+_CALL_OR_ITEM = re.compile(r"[\w.]{1,100}[(\[]")
 # With its backslashes, since JSON within a string has its quotes escaped.
 _OPENING_QUOTE = re.compile(r"""b?(\\*["'])""")
 _IN_QUERY = re.compile(r"""[^\s&#"'\\<>]*""")
@@ -49,7 +60,10 @@ _ONE_WORD = re.compile(r"""[^\s"']*[^\s"',;)\]}\\]|""")
 _TO_LINE_END = re.compile(r"[^\n]*\S|")
 _TO_QUOTE = re.compile(r"""[^\n"']*[^\s"'\\]|""")
 _TO_MEMBER_END = re.compile(r"[^\n,}\]]*[^\s,}\]]|")
-_NESTING = re.compile(r""""(?:\\.|[^"\\\n])*"|'[^'\n]*'|[\[\]{}]""")
+_NESTING = re.compile(r""""(?:\\.|[^"\\\n])*"?|'[^'\n]*'|[\[\]{}]""")
+_NUMBER = re.compile(r"[-+]?\d[\d.,]{0,24}(?:e[-+]?\d+|[kKMBT%])?(?![^\s,;)\]}\"'\\&])")
+_FLAT_LIST = re.compile(r"\[[^:={]{0,16384}\]")
+_LISTED = re.compile(r"""[^\s,'"\[\]]+""")
 _NOT_SECRETS = frozenset({"true", "false", "null", "none", "[]", "{}"})
 # What a template or a shell puts a secret in place of.
 _PLACEHOLDER = re.compile(r"\{\{|\$\{?[A-Z_]+\}?\Z|\$\(")
@@ -62,6 +76,8 @@ class Span(NamedTuple):
     end: int
     # Where the text that shows it to be a secret begins, such as its name.
     label_start: int
+    # An ordinary word under a weak name is masked where it stands, and nowhere else.
+    is_ordinary: bool = False
 
 
 def may_hold_secrets(text: str) -> bool:
@@ -141,7 +157,16 @@ def _value_after(text: str, name_start: int, separator: re.Match[str]) -> Span |
         return None
     if not sign and (separator[1] or not name.startswith("--") or text.startswith("-", start)):
         return None
-    if quote := _OPENING_QUOTE.match(text, start):
+    is_weak = is_sensitive(name) and not is_strong(name)
+    if is_weak and _is_data(name, text, start):
+        return None
+    if sign == ">":
+        end = _end_of(_IN_ELEMENT, text, start) if before == "<" else start
+    elif sign == ":" and not separator[1] and (block := _yaml_block(text, name_start, start)):
+        start, end = block
+        if is_weak and _YAML_MEMBER.match(text, start):
+            return None  # Its members have names of their own.
+    elif quote := _OPENING_QUOTE.match(text, start):
         start, end = quote.end(), _closing_quote(text, quote.end(), quote[1])
     elif text.startswith(("{", "["), start) and not text.startswith("{{", start):
         end = _closing_bracket(text, start)
@@ -152,7 +177,25 @@ def _value_after(text: str, name_start: int, separator: re.Match[str]) -> Span |
     value = text[start:end]
     if not value or value.lower() in _NOT_SECRETS or (is_sensitive(name) and not is_secret(name, value)):
         return None
-    return Span(start, end, name_start)
+    return Span(start, end, name_start, is_ordinary=is_weak and is_plain(value))
+
+
+def _is_data(name: str, text: str, start: int) -> bool:
+    """Whether a weak name is followed by a number, or by a list that it would not hide in JSON."""
+    if listed := _FLAT_LIST.match(text, start):
+        return not is_secret(name, [item for item in _LISTED.findall(listed[0]) if not _NUMBER.fullmatch(item)])
+    return bool(_NUMBER.match(text, start))
+
+
+def _yaml_block(text: str, name_start: int, start: int) -> tuple[int, int] | None:
+    """The lines below a name that are indented further, if its own line has no value."""
+    lead = text[max(name_start - _LONGEST_NAME, 0) : name_start].rpartition("\n")[2]
+    if lead.strip(" \t-") or not (opening := _BLOCK_OPENING.match(text, start)):
+        return None
+    if len(opening[0].rpartition("\n")[2]) <= len(lead):
+        return None
+    lines = re.compile(rf"[^\n]*(?:\n[\r\n]*[ \t]{{{len(lead) + 1}}}[^\n]*)*")
+    return opening.end(), opening.end() + len(text[opening.end() : _end_of(lines, text, opening.end())].rstrip())
 
 
 def _bare_value(text: str, name_start: int, separator: re.Match[str]) -> re.Pattern[str] | None:
@@ -163,7 +206,12 @@ def _bare_value(text: str, name_start: int, separator: re.Match[str]) -> re.Patt
     if separator[0] == "=":
         return _IN_QUERY if lead.endswith(("?", "&")) else _IN_DSN if lead.endswith(";") else _ONE_WORD
     if "=" in separator[0]:
-        return None if lead else _TO_LINE_END
+        if not lead:
+            return _TO_LINE_END
+        # Elsewhere it may be a line of code, as in a traceback.
+        if _CALL_OR_ITEM.match(text, separator.end()) or not is_strong(text[name_start : separator.start()]):
+            return None
+        return _TO_LINE_END if lead.isspace() else _ONE_WORD
     if ":" not in separator[0]:
         return _ONE_WORD
     if not lead.strip(" \t-"):
