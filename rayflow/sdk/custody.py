@@ -3,13 +3,13 @@
 import json
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from rayflow.model.envelopes import is_envelope
-from rayflow.model.masking import Masker, is_sensitive, secrets_in
+from rayflow.model.masking import Masker, secrets_in
 from rayflow.model.params import is_password
 from rayflow.model.waiting import Deferral
 from rayflow.model.work import Order, Outcome, Pushed
@@ -68,8 +68,7 @@ class Custody:
             return name
         found = set[str]()
         seen.mask_seen(name, found)
-        settings = {text for key, text in self._runtime.run_environment.items() if not is_sensitive(key)}
-        telling = [one for one in found if len(one) >= SHORTEST_WORD_IN_NAMES or not (one.isalpha() or one in settings)]
+        telling = [one for one in found if len(one) >= SHORTEST_WORD_IN_NAMES or not one.isalpha()]
         if not telling:
             return name
         return f"{Masker(telling).mask_seen(name)}~{zlib.crc32(name.encode(errors='replace')) & 0xFFFFFF:06x}"
@@ -87,7 +86,11 @@ class Custody:
             fired = replace(fired, event=self.receive(fired.event))
         order.resumption = replace(resumption, kwargs=self.receive(resumption.kwargs), fired=fired)
 
-    def end(self, outcome: Outcome) -> Outcome:
+    def end(self, outcome: Outcome, pushed: Collection[Pushed]) -> Outcome:
+        # The task may have come to know a secret only after it had pushed a value that holds it.
+        for value in pushed if pushed and self._runtime.storage.masker().has_secrets else ():
+            if (sealed := self.hand_on_value(value)) is not value:
+                self._runtime.push(sealed)
         if outcome.values:
             outcome.values = tuple(map(self.hand_on_value, outcome.values))
         if outcome.asset_updates:

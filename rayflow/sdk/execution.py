@@ -67,7 +67,7 @@ def run_attempt(dag: DAG, task_id: str, run: RunInfo, order: Order, runtime: Tas
             publish_links(context)
         running.pop()
     outcome.cache_reason = context.task_cache.reason if context.task_cache else None
-    return dag_run.custody.end(outcome)
+    return dag_run.custody.end(outcome, ti.pushed.values())
 
 
 def _run_task(context: Context, order: Order) -> Outcome:

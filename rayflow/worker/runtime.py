@@ -72,9 +72,9 @@ class WorkerRuntime(ExecutionApi):
 
     def keep_fetched(self, assignment: Assignment, inputs: list[Input]) -> None:
         """Hold large inputs ready, for this process and its forks."""
+        self.token, self._given_key = assignment.orders[0].token, assignment.data_key
         for sent in inputs:
             self._keep(input_key(assignment.run, sent), values := sent.values or {})
-            self.token = assignment.orders[0].token  # For the key to a sealed value.
             with suppress(Exception):  # The attempt will try for itself, and report what goes wrong.
                 split_ahead(values, self.storage)
 

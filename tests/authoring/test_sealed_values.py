@@ -37,6 +37,11 @@ def test_a_secret_is_stored_sealed_and_the_next_task_gets_it_whole_and_masks_it(
     assert not any(b"hunter22" in file.read_bytes() for file in stored_files(bundle))
 
 
+def test_a_value_is_sealed_though_its_secret_was_named_only_after_the_push(bundle):
+    run = bundle.run("task(lambda ti: ti.xcom_push('early', 'hunter22') or mask_secret('hunter22'), task_id='a')()")
+    assert shown(run.runtime.values["a", "early"][UNMAPPED]) == '"***"'
+
+
 def test_a_value_with_no_secret_is_stored_as_it_is(bundle):
     bundle.runtime.variables["api-key"] = "hunter22"
     run = bundle.run("task(lambda: Variable.get('api-key') and {'max_tokens': 5, 'sort_key': 'id'}, task_id='a')()")
