@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from inspect import Parameter
 from typing import TYPE_CHECKING, Any
 
@@ -39,11 +40,11 @@ def _length(source: Source) -> Length:
 def _items(source: Source, context: "Context") -> Items:
     if isinstance(source, XComArg):
         return source.items_in(context)
+    return LazyItems(len(source), source.__getitem__, partial(_written_identity, source, context))
 
-    def identity(index: int) -> str:
-        return repr([identity_of_written(source, index), *(one.identity(context) for one in outputs_in(source[index]))])
 
-    return LazyItems(len(source), source.__getitem__, identity)
+def _written_identity(items: list[Any], context: "Context", index: int) -> str:
+    return repr([identity_of_written(items, index), *(one.identity(context) for one in outputs_in(items[index]))])
 
 
 def _refuse_repeats(names: Collection[str], fixed: Collection[str]) -> None:
