@@ -13,6 +13,7 @@ from rayflow.sdk.runtime import task_runtime
 from rayflow.storage import packs
 
 DEEPEST = 12
+# In a default `repr`. It differs in each process.
 ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 # Beyond this, files count by their names and sizes, as data at a URL counts by that.
 SAMPLED_BYTES = 4 << 20

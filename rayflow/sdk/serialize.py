@@ -17,6 +17,7 @@ from rayflow.sdk import blocks
 from rayflow.sdk.assets import specs_of
 from rayflow.sdk.dag import DAG
 from rayflow.sdk.deadlines import DeadlineAlert
+from rayflow.sdk.item_identity import ADDRESS
 from rayflow.sdk.node import Task
 from rayflow.sdk.notifying import on_failure
 from rayflow.sdk.options import CONVERTERS, WeightRule, converted, whole_number
@@ -29,7 +30,6 @@ from rayflow.timetables import to_spec, zone_name
 from rayflow.timetables.moments import plain_utc
 
 FAIL_FAST_RULES = (TriggerRule.ALL_SUCCESS, TriggerRule.ALL_DONE_SETUP_SUCCESS)
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 def serialize_dag(dag: DAG, file: str) -> DagSpec:
@@ -240,7 +240,7 @@ def _as_json(value: Any) -> Any:
     """Tasks get a param's default from the code. This form is only shown, so it may be a description."""
 
     def shown(item: Any) -> Any:
-        return _in_order(item) if isinstance(item, set | frozenset) else _ADDRESS.sub("", str(item))
+        return _in_order(item) if isinstance(item, set | frozenset) else ADDRESS.sub("", str(item))
 
     return json.loads(json.dumps(value, default=shown, skipkeys=True), parse_constant=str)
 

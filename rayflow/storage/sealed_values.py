@@ -24,7 +24,26 @@ class Held(NamedTuple):
     stored: frozenset[str] = frozenset()
 
 
-class SealingStorage(Storage):
+class _ValueStorage(Storage):
+    """A file that is not under its own name may be there in another form."""
+
+    def open(self, name: str) -> IO[bytes]:
+        try:
+            return super().open(name)
+        except FileNotFoundError:
+            return io.BytesIO(self._read_other_form(name))
+
+    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
+        try:
+            return super().read(name, start, end)
+        except FileNotFoundError:
+            return self._read_other_form(name)[start:end]
+
+    def _read_other_form(self, name: str) -> bytes:
+        raise NotImplementedError
+
+
+class SealingStorage(_ValueStorage):
     def __init__(self, url: str, keyring: Keyring, masker: Callable[[], Masker] = Masker, patience: float = 0) -> None:
         """`masker` gives the secrets that the writer has seen by then."""
         super().__init__(url, patience)
@@ -91,45 +110,21 @@ class SealingStorage(Storage):
             return None if self.masker().has_secrets or super().exists(name + SEALED) else path
         return path
 
-    def open(self, name: str) -> IO[bytes]:
-        try:
-            return super().open(name)
-        except FileNotFoundError:
-            return io.BytesIO(self._read_sealed(name))
-
-    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
-        try:
-            return super().read(name, start, end)
-        except FileNotFoundError:
-            return self._read_sealed(name)[start:end]
-
     def exists(self, name: str) -> bool:
         return super().exists(name) or (bool(STORED_FILE.fullmatch(name)) and super().exists(name + SEALED))
 
-    def _read_sealed(self, name: str) -> bytes:
+    def _read_other_form(self, name: str) -> bytes:
         if not STORED_FILE.fullmatch(name):
             raise FileNotFoundError(name)
-        return self.keyring.unseal(super().read(name + SEALED))[1]
+        return self.keyring.unseal(Storage.read(self, name + SEALED))[1]
 
 
-class MaskedStorage(Storage):
+class MaskedStorage(_ValueStorage):
     """For reading values without their secrets."""
 
-    def open(self, name: str) -> IO[bytes]:
-        try:
-            return super().open(name)
-        except FileNotFoundError:
-            return io.BytesIO(self._read_masked(name))
-
-    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
-        try:
-            return super().read(name, start, end)
-        except FileNotFoundError:
-            return self._read_masked(name)[start:end]
-
-    def _read_masked(self, name: str) -> bytes:
+    def _read_other_form(self, name: str) -> bytes:
         with suppress(FileNotFoundError):
-            return super().read(name + MASKED)
+            return Storage.read(self, name + MASKED)
         if self.exists(name + SEALED):
             raise ForbiddenError("This holds a secret that cannot be masked, so only those who may read secrets get it")
         raise FileNotFoundError(name)

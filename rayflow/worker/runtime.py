@@ -80,7 +80,7 @@ class WorkerRuntime(ExecutionApi):
 
     def begin(self, assignment: Assignment, order: Order) -> None:
         self.token = order.token
-        self._assignment, self._given_key = assignment, assignment.data_key
+        self._assignment = assignment
         self._attempt_id = order.attempt_id
         self._may_have_waited = order.try_started_at is not None
         self.pushed: dict[str, Pushed] = {}

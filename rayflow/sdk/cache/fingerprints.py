@@ -21,6 +21,7 @@ from rayflow.sdk.cache.loaded import LoadedModules, members_used
 from rayflow.sdk.cache.project import Project
 from rayflow.sdk.data import Data
 from rayflow.sdk.edges import Linkable
+from rayflow.sdk.item_identity import ADDRESS
 
 SCALARS = frozenset({type(None), bool, int, float, complex, type(...)})
 KNOWN_BY_REPR = frozenset({range, Decimal, date, time, timedelta})
@@ -34,7 +35,6 @@ LONGEST_WALKED = 200
 LONGEST_TEXT, MOST_TEXTS = 100_000, 2000
 # Each function that another refers to takes several frames.
 RECURSION_LIMIT = 6000
-ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 class Unknowable(Exception):
