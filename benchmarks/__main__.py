@@ -4,10 +4,23 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import chart, everyday, files, flat, large_cluster, pages, peers, projects, shapes, soak, waits
+from benchmarks import (
+    chart,
+    everyday,
+    files,
+    flat,
+    large_cluster,
+    neighbours,
+    pages,
+    peers,
+    projects,
+    shapes,
+    soak,
+    waits,
+)
 from tests.postgres import throwaway_postgres
 
-PARTS = ("shapes", "flat", "everyday", "projects", "waits", "pages", "cluster", "files", "soak")
+PARTS = ("shapes", "flat", "everyday", "projects", "waits", "pages", "cluster", "files", "soak", "neighbours")
 
 
 def main():
@@ -17,7 +30,8 @@ def main():
     parser.add_argument("--environments", type=Path, help="where to keep the peers' environments between runs")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--minutes", type=float, default=1, help="how long the soak lasts")
-    parser.add_argument("--executor", default="RayExecutor", help="of the soak")
+    parser.add_argument("--executor", default="RayExecutor", help="of the soak and the neighbours")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="the neighbours to run, by their titles")
     parser.add_argument("--megabytes", type=int, default=1000, help="of the folder that the part files passes")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the chain and the map in")
     options = parser.parse_args()
@@ -46,8 +60,13 @@ def main():
             files.run(folder / "files", postgres, options.repeats, options.megabytes)
         if "soak" in parts:
             soak.run(folder / "soak", postgres, options.minutes, options.executor)
+        is_within_bounds = "neighbours" not in parts or neighbours.run(
+            folder / "neighbours", postgres, options.executor, options.only
+        )
     if options.chart:
         options.chart.write_text(chart.draw(rates))
+    if not is_within_bounds:
+        parser.exit(1, "A neighbour went past a bound.\n")
 
 
 main()

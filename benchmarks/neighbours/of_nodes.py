@@ -1,0 +1,3 @@
+"""Neighbours that share a node's memory, disk and workers."""
+
+NEIGHBOURS = []

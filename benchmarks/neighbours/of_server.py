@@ -1,0 +1,3 @@
+"""Neighbours that keep the API server busy."""
+
+NEIGHBOURS = []
