@@ -35,6 +35,8 @@ class Cluster:
 
     def lead_until(self, is_done):
         while not is_done():
+            while self.scheduler.large_steps.waiting:
+                self.scheduler.large_steps.run_one()
             self.scheduler.leader._wait()
             self.scheduler.leader._pass()
 

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 import msgspec
 
 from rayflow.core import mapping
-from rayflow.core.changes import Changes
+from rayflow.core.changes import Changes, OverBudgetError
 from rayflow.core.run import Node, Run
 from rayflow.core.trigger_rules import ANY_FAILURE, PENDING, RUN, SKIP, SKIPPED, WAIT, verdict
 from rayflow.model.dag import UNMAPPED
@@ -23,7 +23,9 @@ def start(run: Run, changes: Changes) -> None:
 
 def is_stalled(run: Run) -> bool:
     """Whether nothing in it is under way, or will be without news from another run."""
-    return not run.attempts and all(node.own.count(PENDING) == node.waiting for node in run.nodes.values())
+    return not (run.attempts or run.to_review) and all(
+        node.own.count(PENDING) == node.waiting for node in run.nodes.values()
+    )
 
 
 def requeue(run: Run, changes: Changes) -> None:
@@ -52,7 +54,7 @@ def is_wanted(run: Run, attempt: AttemptRow) -> bool:
 
 
 def _resume_instances(run: Run, changes: Changes) -> None:
-    for instance in run.instances():
+    for instance in run.unfinished_instances():
         if instance.state is TaskState.SCHEDULED:
             changes.ready.append(instance)
             if instance.reason:  # It is given again if it still holds.
@@ -80,7 +82,7 @@ def on_timer(run: Run, instance: InstanceRow | None, changes: Changes) -> None:
     if instance is None:
         if (limit := _time_limit(run)) and limit <= changes.now:
             reason = f"The run exceeded its dagrun_timeout of {run.graph.header.dagrun_timeout:g} s."
-            for unfinished in [i for i in run.instances() if i.state not in FINISHED]:
+            for unfinished in list(run.unfinished_instances()):
                 stop(run, unfinished, reason, changes)
             finish(run, RunState.FAILED, "timed_out", changes)
     elif (current := run.instance(instance.task_id, instance.map_index)) and _is_due(current, changes.now):
@@ -148,19 +150,22 @@ def _is_due(instance: InstanceRow, now: datetime) -> bool:
     return instance.due_at is not None and instance.due_at <= now
 
 
-def settle(run: Run, changes: Changes) -> None:
-    """Draw every consequence of the state changes since the last call."""
+def settle(run: Run, changes: Changes) -> bool:
+    """Draw every consequence of the state changes since the last call. False if the budget did not allow them all."""
     if run.row.state is not RunState.RUNNING:
-        return
+        return True
     while run.to_review:
-        node, map_index = run.to_review.popleft()
-        if not node.waiting:
-            continue
-        if node.is_counted:
-            _review(run, node, map_index, changes)
-        else:
-            _review_uncounted(run, node, changes)
+        node, map_index = run.to_review[0]
+        try:
+            if node.waiting and node.is_counted:
+                _review(run, node, map_index, changes)
+            elif node.waiting:
+                _review_uncounted(run, node, changes)
+        except OverBudgetError:
+            return False
+        run.to_review.popleft()
     judge(run, changes)
+    return True
 
 
 def judge(run: Run, changes: Changes) -> None:
@@ -252,6 +257,7 @@ def _review(run: Run, node: Node, map_index: int | None, changes: Changes) -> No
     state = WAIT if is_aligned else verdict(rule, *run.upstream_states(node, UNMAPPED))
     if state is WAIT and not is_aligned:
         return
+    changes.afford(node.waiting if map_index is None else 1)
     for index in node.instances if map_index is None else (map_index,):
         instance = node.instances.get(index)
         if instance is None or instance.state is not None:
@@ -288,9 +294,12 @@ def _review_uncounted(run: Run, node: Node, changes: Changes) -> None:
                 state, reason = error.state, str(error)
     elif state is RUN or in_group:
         return
-    if state is not WAIT and reason:
+    if state is WAIT:
+        return
+    changes.afford(node.waiting)
+    if reason:
         mapping.give_up(run, node, state, reason, changes)
-    elif state is not WAIT:
+    else:
         for instance in [i for i in node.instances.values() if i.state is None]:
             run.set_state(instance, state, changes)
 

@@ -1,6 +1,7 @@
 """What the core's steps produce: rows to write in one transaction, and effects to carry out after it."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -14,10 +15,16 @@ def key_of(row: InstanceRow | AttemptRow | ValueRow) -> InstanceKey:
     return row.run, row.task_id, row.map_index
 
 
+class OverBudgetError(Exception):
+    """Raised before the step changes anything."""
+
+
 @dataclass(slots=True)
 class Changes:
     now: datetime
     attempt_ids: Iterator[int]
+    # `advance.settle` stops short of a step that would change more instances than this in all.
+    most_instances: float = math.inf
 
     # Deletions are carried out first.
     deleted_instances: list[InstanceKey] = field(default_factory=list)
@@ -41,6 +48,10 @@ class Changes:
     # The tasks, by run, that need to know how they fared in the run before.
     past_questions: list[tuple[int, str]] = field(default_factory=list)
 
+    def afford(self, instances: int) -> None:
+        if len(self.instances) + instances > self.most_instances:
+            raise OverBudgetError
+
     def save(self, instance: InstanceRow) -> None:
         self.instances[instance.run, instance.task_id, instance.map_index] = instance
 
@@ -61,19 +72,27 @@ class Changes:
         self.triggers.pop(instance.attempt_id, None)
         self.deleted_triggers[instance.attempt_id] = instance.run
 
-    def of_run(self, row: RunRow) -> "Changes":
-        """What is to be inserted or updated for one run."""
-        own = Changes(self.now, self.attempt_ids, runs={row.id: row})
-        own.instances = {key: instance for key, instance in self.instances.items() if key[0] == row.id}
-        own.values = {key: values for key, values in self.values.items() if key[0] == row.id}
-        own.attempts = {id: attempt for id, attempt in self.attempts.items() if attempt.run == row.id}
-        own.triggers = {id: trigger for id, trigger in self.triggers.items() if trigger.run == row.id}
-        own.questions = [question for question in self.questions if question.run == row.id]
-        own.metrics = [metric for metric in self.metrics if metric.attempt in own.attempts]
-        sources = ((update, source, (source.dag_id, source.run_id)) for update, source in self.asset_updates)
-        own.asset_updates = [(update, source) for update, source, run in sources if run == (row.dag_id, row.run_id)]
-        return own
-
     @property
     def has_writes(self) -> bool:
         return bool(self.instances or self.attempts or self.runs or self.values or self.deleted_attempts)
+
+
+def rows_of_all(parts: Sequence[Changes]) -> Changes:
+    """What is to be written for several runs, without the effects."""
+    if len(parts) == 1:
+        return parts[0]
+    whole = Changes(parts[0].now, iter(()))
+    for part in parts:
+        whole.deleted_instances += part.deleted_instances
+        whole.deleted_attempts += part.deleted_attempts
+        whole.deleted_values += part.deleted_values
+        whole.deleted_triggers |= part.deleted_triggers
+        whole.runs |= part.runs
+        whole.instances |= part.instances
+        whole.attempts |= part.attempts
+        whole.values |= part.values
+        whole.triggers |= part.triggers
+        whole.questions += part.questions
+        whole.metrics += part.metrics
+        whole.asset_updates += part.asset_updates
+    return whole

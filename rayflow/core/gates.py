@@ -3,14 +3,12 @@
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from rayflow.core.fair_queue import FairQueue
 from rayflow.core.run import Run
 from rayflow.model.dag import TaskSpec
-
-if TYPE_CHECKING:
-    from rayflow.core.admission import Entry
 
 
 class PoolSize(NamedTuple):
@@ -18,6 +16,9 @@ class PoolSize(NamedTuple):
     slots: int
     include_deferred: bool = False
     counts_gpus: bool = False
+
+
+NO_POOL = PoolSize(0)
 
 
 @dataclass(eq=False)
@@ -30,9 +31,9 @@ class Gate:
     counts_gpus: bool = False
     # Why it lets nothing through, if it is not a limit that can fill up.
     why_shut: str | None = None
-    parked: list["Entry"] = field(default_factory=list)
+    parked: FairQueue = field(default_factory=FairQueue)
     # Lanes that need more than its whole capacity, kept apart so that they hold up no others.
-    oversized: list["Entry"] = field(default_factory=list)
+    oversized: FairQueue = field(default_factory=FairQueue)
 
     @property
     def room(self) -> float:
@@ -50,26 +51,37 @@ def missing_pool(name: str) -> str:
 class Gates:
     def __init__(self, parallelism: int) -> None:
         self._everything = Gate("[core] parallelism", parallelism or math.inf)
-        self._pools: dict[str, Gate] = {}
-        self._paused: dict[str, Gate] = {}
+        self._pool_sizes: Mapping[str, PoolSize] = {}
+        self._paused_dags: set[str] = set()
+        # A gate lasts for as long as a lane or an attempt is under it.
+        self._pools: WeakValueDictionary[str, Gate] = WeakValueDictionary()
+        self._paused: WeakValueDictionary[str, Gate] = WeakValueDictionary()
         self._limits: WeakValueDictionary[Hashable, Gate] = WeakValueDictionary()
-        # What waited at a gate whose capacity has changed since.
-        self.set_free: list[Entry] = []
+        self._resized: set[Gate] = set()
 
     def set_pools(self, sizes: Mapping[str, PoolSize]) -> set[str]:
         """A pool that does not exist has no slots. Return the pools that now count their tasks differently."""
-        recounted = set()
-        for name in sizes.keys() | self._pools.keys():
-            gate, size = self._pool(name), sizes.get(name, PoolSize(0))
-            if (gate.counts_deferred, gate.counts_gpus) != size[1:]:
-                recounted.add(name)
-            _, gate.counts_deferred, gate.counts_gpus = size
-            gate.why_shut = None if name in sizes else missing_pool(name)
-            self._resize(gate, math.inf if size.slots == -1 else size.slots)
-        return recounted
+        before, self._pool_sizes = self._pool_sizes, sizes
+        for name, gate in list(self._pools.items()):
+            self._fit_to_pool(gate, name)
+        names = sizes.keys() | before.keys()
+        return {name for name in names if before.get(name, NO_POOL)[1:] != sizes.get(name, NO_POOL)[1:]}
 
     def set_paused(self, dag_id: str, is_paused: bool) -> None:
-        self._resize(self._pause_gate(dag_id), 0 if is_paused else math.inf)
+        if is_paused:
+            self._paused_dags.add(dag_id)
+        else:
+            self._paused_dags.discard(dag_id)
+        if gate := self._paused.get(dag_id):
+            self._resize(gate, 0 if is_paused else math.inf)
+
+    def counts_deferred(self, pool: str) -> bool:
+        return self._pool_sizes.get(pool, NO_POOL).include_deferred
+
+    def take_reopened(self) -> list[FairQueue]:
+        """What waits at the gates whose capacity has changed."""
+        resized, self._resized = self._resized, set()
+        return [queue for gate in resized for queue in (gate.parked, gate.oversized)]
 
     def tolls(self, run: Run, task: TaskSpec) -> Tolls:
         header, run_id = run.graph.header, run.row.id
@@ -87,23 +99,29 @@ class Gates:
         }
         for key, capacity in limits.items():
             if capacity is not None:
-                gate = self._limits.setdefault(key, Gate(key[0], capacity))
+                gate = self._limits.get(key) or self._limits.setdefault(key, Gate(key[0], capacity))
                 self._resize(gate, capacity)
                 tolls[gate] = 1
         return tolls
 
     def _pool(self, name: str) -> Gate:
-        if name not in self._pools:
-            self._pools[name] = Gate(f"the pool {name!r}", 0, why_shut=missing_pool(name))
-        return self._pools[name]
+        if (gate := self._pools.get(name)) is None:
+            gate = self._pools[name] = Gate(f"the pool {name!r}", 0)
+            self._fit_to_pool(gate, name)
+        return gate
+
+    def _fit_to_pool(self, gate: Gate, name: str) -> None:
+        slots, gate.counts_deferred, gate.counts_gpus = self._pool_sizes.get(name, NO_POOL)
+        gate.why_shut = None if name in self._pool_sizes else missing_pool(name)
+        self._resize(gate, math.inf if slots == -1 else slots)
 
     def _pause_gate(self, dag_id: str) -> Gate:
-        if dag_id not in self._paused:
-            self._paused[dag_id] = Gate("the DAG", math.inf, why_shut=f"The DAG {dag_id!r} is paused.")
-        return self._paused[dag_id]
+        if (gate := self._paused.get(dag_id)) is None:
+            capacity = 0 if dag_id in self._paused_dags else math.inf
+            gate = self._paused[dag_id] = Gate("the DAG", capacity, why_shut=f"The DAG {dag_id!r} is paused.")
+        return gate
 
     def _resize(self, gate: Gate, capacity: float) -> None:
         if capacity != gate.capacity:
             gate.capacity = capacity
-            self.set_free += (*gate.parked, *gate.oversized)
-            gate.parked, gate.oversized = [], []
+            self._resized.add(gate)

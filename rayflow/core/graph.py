@@ -10,11 +10,15 @@ from operator import or_
 from rayflow.model.dag import CombinedLength, DagSpec, Length, TaskSpec, ValueLength, ValueRef
 from rayflow.model.states import TriggerRule
 
+DEFAULT_WEIGHT = 1
+
 
 @dataclass(slots=True, eq=False)
 class Task:
     spec: TaskSpec
     priority: int = 0
+    # What counts against other DAGs. A sum would put every long DAG before every short one, though nobody said so.
+    stated_priority: int = DEFAULT_WEIGHT
     # The tasks whose values give the number of its instances.
     sources: tuple[str, ...] = ()
     downstream: list[str] = field(default_factory=list)
@@ -51,6 +55,7 @@ class Graph:
             for task in self.tasks.values():
                 task.counts_for_run = not task.downstream
         self._set_priorities()
+        self.highest_priority = max((task.stated_priority for task in self.tasks.values()), default=DEFAULT_WEIGHT)
 
     def _link(self, task: Task) -> None:
         spec = task.spec
@@ -73,7 +78,7 @@ class Graph:
     def _set_priorities(self) -> None:
         tasks = list(self.tasks.values())
         for task in tasks:
-            task.priority = task.spec.priority_weight
+            task.priority = task.stated_priority = task.spec.priority_weight
         _add_weights_of_relatives("downstream", tasks[::-1], lambda task: task.downstream)
         _add_weights_of_relatives("upstream", tasks, lambda task: task.spec.upstream)
 
@@ -121,6 +126,9 @@ def _add_weights_of_relatives(rule: str, tasks: list[Task], neighbours: Callable
         for name in neighbours(task):
             relatives |= closure[name]
         if task.spec.weight_rule == rule:
-            task.priority += sum(weight * (relatives & mask).bit_count() for weight, mask in with_weight.items())
+            counts = {weight: (relatives & mask).bit_count() for weight, mask in with_weight.items()}
+            task.priority += sum(weight * count for weight, count in counts.items())
+            weights = {task.spec.priority_weight, *(weight for weight, count in counts.items() if count)}
+            task.stated_priority = max(weights - {DEFAULT_WEIGHT}, default=DEFAULT_WEIGHT)
         closure[task.spec.task_id] = relatives | 1 << position
         with_weight[task.spec.priority_weight] |= 1 << position

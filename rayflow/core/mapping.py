@@ -27,7 +27,9 @@ def sources_finished(run: Run, node: Node) -> bool:
 def expand(run: Run, node: Node, changes: Changes) -> None:
     """Give a task whose sources have finished its instances, and the rest of its mapped group too."""
     count, group = _count(run, node), node.spec.mapped_group
-    for member in run.present(run.graph.mapped_groups[group]) if group else [node]:
+    members = run.present(run.graph.mapped_groups[group]) if group else [node]
+    changes.afford(sum(max(count, len(member.instances)) for member in members))
+    for member in members:
         if stand_in := member.instances.get(UNMAPPED):
             if stand_in.state and stand_in.state not in FINISHED:
                 # It began under a version of the DAG that did not map it.

@@ -15,6 +15,7 @@ BATCH_SECONDS = 0.025
 LARGEST_BATCH = 250
 LARGEST_POOL = 32
 WARM_HOSTS = 2
+MOST_SPARES = 16
 IDLE_SECONDS = 60
 RESERVING_IDLE_SECONDS = 3
 
@@ -72,6 +73,12 @@ class Placement:
     def is_idle(self, host: Host) -> bool:
         return host in self._idle.get(host.shape, ())
 
+    def set_busy(self, host: Host) -> None:
+        del self._idle[host.shape][host]
+
+    def has_idle(self, shape: Shape) -> bool:
+        return bool(self._idle.get(shape))
+
     def set_idle(self, host: Host, now: float, *, is_new: bool = False) -> bool:
         """False if the host has to end instead: its node is going, or something more urgent needs the room."""
         site = self.site_of(host)
@@ -87,7 +94,7 @@ class Placement:
         return True
 
     def has_room(self, shape: Shape, seconds: float) -> bool:
-        return bool(self._idle.get(shape)) or any(host.budget >= seconds for host in self._filling[shape])
+        return self.has_idle(shape) or any(host.budget >= seconds for host in self._filling[shape])
 
     def take(self, shape: Shape, seconds: float, wanted: int) -> tuple[Host, int]:
         """A host, and how many attempts of about `seconds` each to add to its next batch. Needs `has_room`."""
@@ -125,6 +132,8 @@ class Placement:
             if count > 0 and units_of(shape.request):
                 plan.unmet[shape] = count
                 self._promise(shape, usable, frozenset(seen))
+            elif count > 0 and shape.is_plain:
+                self._keep_spare(shape.spare, usable, now, plan)
         self._end_idle(now, plan)
         return plan
 
@@ -138,6 +147,16 @@ class Placement:
     def sites_for(self, shape: Shape) -> list[Site]:
         """The nodes that could hold it if they were empty."""
         return self._match(shape)[0]
+
+    def _keep_spare(self, spare: Shape, sites: list[Site], now: float, plan: Plan) -> None:
+        """One is to be idle, or about to be, whenever the usual workers are all taken."""
+        hosts = self.hosts_of(spare)
+        if self.has_idle(spare):
+            next(reversed(self._idle[spare])).since = now
+        elif len(hosts) < MOST_SPARES and all(host.is_parked for host in hosts):
+            with_memory = [site for site in sites if not site.is_short_of_memory]
+            if place := next(self._places(spare, with_memory, plan), None):
+                self._start(spare, place, now, plan)
 
     def _count_starting(self, shape: Shape) -> int:
         if shape in self._starting:
@@ -246,4 +265,6 @@ class Placement:
     def _may_stay_warm(self, host: Host) -> bool:
         """Not on a node with GPUs that an autoscaler could otherwise give back."""
         site = self.site_of(host)
-        return site is not None and (site.machine.serves_every_queue or not site.machine.gpus)
+        return (
+            site is not None and not host.shape.is_spare and (site.machine.serves_every_queue or not site.machine.gpus)
+        )

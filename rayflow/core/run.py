@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from rayflow.core.changes import Changes
 from rayflow.core.graph import Graph, Task
 from rayflow.core.trigger_rules import BIT, PENDING, SKIPPED, Tally
-from rayflow.core.values import KeptValues
+from rayflow.core.values import Allowance, KeptValues
 from rayflow.model.rows import AttemptRow, InstanceRow, RunRow
 from rayflow.model.states import FINISHED, SUSPENDED, Callback, TaskState
 
@@ -29,7 +29,7 @@ class Node:
         "waiting",
     )
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, allowance: Allowance) -> None:
         self.task = task
         self.spec = task.spec
         self.instances: dict[int, InstanceRow] = {}
@@ -39,7 +39,7 @@ class Node:
         # These two leave out the tasks of the same mapped group, which count index by index.
         self.upstream = Tally()
         self.setups = Tally() if task.spec.setups else None
-        self.values = {key: KeptValues() for key in task.needed_keys}
+        self.values = {key: KeptValues(allowance) for key in task.needed_keys}
         # Whether the number of its instances is known to be right. After a clear, its input may have another length.
         self.is_counted = task.spec.expansion is None
         # Why no worker can be had for it, as last seen.
@@ -69,7 +69,8 @@ class Run:
         # Whose dependencies to look at again: a node's instance or, for None, all of them.
         self.to_review: deque[tuple[Node, int | None]] = deque()
         rows = [instance for instance in instances if instance.task_id in graph.tasks]
-        self.nodes = {name: Node(graph.tasks[name]) for name in dict.fromkeys(row.task_id for row in rows)}
+        allowance = Allowance()
+        self.nodes = {name: Node(graph.tasks[name], allowance) for name in dict.fromkeys(row.task_id for row in rows)}
         for instance in rows:
             self.add(instance)
 
@@ -80,6 +81,10 @@ class Run:
     def instances(self) -> Iterator[InstanceRow]:
         for node in self.nodes.values():
             yield from node.instances.values()
+
+    def unfinished_instances(self) -> Iterator[InstanceRow]:
+        nodes = (node for node in self.nodes.values() if not node.is_finished)
+        return (instance for node in nodes for instance in node.instances.values() if instance.state not in FINISHED)
 
     def attempts_of(self, instance: InstanceRow) -> list[AttemptRow]:
         """Its unfinished attempt or, for a gang, those of its ranks."""

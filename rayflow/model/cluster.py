@@ -37,6 +37,12 @@ class Shape(Struct, frozen=True, cache_hash=True):
     queue: str = DEFAULT_QUEUE
     # Set for an actor's replicas, which keep their code and variables. Only runs that have the same share them.
     replica_key: str | None = None
+    # Its workers are kept for DAGs that have none, while others keep all the usual ones busy.
+    is_spare: bool = False
+
+    @property
+    def spare(self) -> "Shape":
+        return Shape(self.executor, self.request, self.queue, is_spare=True)
 
     @property
     def is_plain(self) -> bool:

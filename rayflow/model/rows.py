@@ -7,6 +7,9 @@ from msgspec import Struct
 from rayflow.model.dag import UNMAPPED
 from rayflow.model.states import Callback, Cause, RunState, RunType, TaskState
 
+# Reading or writing this much text takes about as long as a row does.
+CHARACTERS_IN_A_ROW = 2000
+
 
 class RunRow(Struct, kw_only=True):
     id: int = 0
@@ -38,6 +41,31 @@ class RunRow(Struct, kw_only=True):
     deadline_at: datetime | None = None
     # Its own environment variables, as an encrypted JSON object.
     env: str | None = None
+
+
+class RunHead(Struct, gc=False):
+    """As much of a run as it takes to keep its place in the queue."""
+
+    id: int
+    dag_id: str
+    backfill_id: int | None
+    state: RunState
+    revision: int
+    version_id: int
+    logical_date: datetime | None
+    run_after: datetime
+    deadline_at: datetime | None
+    # What reading it whole costs, in rows. Counting stops once that is past a pass's budget.
+    size: int
+    has_attempts: bool = False
+    # The scheduler has to read the run again, whatever its revision.
+    is_outdated: bool = False
+
+    @classmethod
+    def of(cls, row: RunRow, instances: int) -> "RunHead":
+        size = instances + len(row.conf) // CHARACTERS_IN_A_ROW
+        times = row.logical_date, row.run_after, row.deadline_at
+        return cls(row.id, row.dag_id, row.backfill_id, row.state, row.revision, row.version_id, *times, size)
 
 
 class InstanceRow(Struct, gc=False):

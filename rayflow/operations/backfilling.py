@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
+
 from rayflow.model.dag import DagHeader, DagSpec
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.masking.restoring import refuse_masks
@@ -25,6 +27,7 @@ from rayflow.store.runs import insert_planned
 
 MOST_RUNS = 100_000
 MOST_INSTANCES = 2_000_000
+MOST_CONF_BYTES = 256 * 2**20
 PROBES = 100
 # Probes at multiples of this, wrapped around, fall evenly and in step with no schedule.
 GOLDEN_RATIO = 0.6180339887
@@ -125,11 +128,12 @@ def _plan(database: Database, request: BackfillRequest) -> list[PlannedRun]:
     check_conf(header.params, request.conf or {})
     refuse_masks("conf", request.conf)
     most = min(MOST_RUNS, MOST_INSTANCES // max(len(spec.tasks), 1))
+    most = min(most, MOST_CONF_BYTES // len(msgspec.json.encode(request.conf)))
     is_far_too_long = _rough_count(database, header, start, min(end, datetime.now(UTC))) > 1.5 * most
     if is_far_too_long or len(planned := plan(database, header, Between(start, end, most + 1))) > most:
         raise InvalidError(
-            f"The DAG {dag_id!r} has more than {most:,} runs {dates}. A backfill can have {MOST_RUNS:,} runs and "
-            f"{MOST_INSTANCES:,} tasks in all, so split the range."
+            f"The DAG {dag_id!r} has more than {most:,} runs {dates}. A backfill can have {MOST_RUNS:,} runs, "
+            f"{MOST_INSTANCES:,} tasks and {MOST_CONF_BYTES // 2**20} MiB of conf in all, so split the range."
         )
     if not planned:
         raise InvalidError(f"The DAG {dag_id!r}, on its schedule {header.schedule.summary}, has no run due {dates}")
@@ -179,14 +183,15 @@ def _rerun(conn: Connection, request: BackfillRequest, rows: Mapping[datetime, R
     if not rows:
         return
     backfills.keep_endings(conn, ids := [row.id for row in rows.values()])
+    if request.conf is not None:
+        backfills.set_conf(conn, ids, pattern.conf)
     scope = Scope(request.dag_id, None, min(rows), max(rows), only_runs=set(ids))
     edit = Edit(conn, Chooser(conn, for_clear=True, latest=request.latest), scope, dry_run=False)
     for run, _ in edit.open(None):
         edit.clear(run, [instance for instance in run.instances() if instance.state is not TaskState.REMOVED])
         row = run.row
         row.backfill_id, row.run_type, row.triggered_by = pattern.backfill_id, pattern.run_type, pattern.triggered_by
-        row.conf = row.conf if request.conf is None else pattern.conf
-    edit.save()
+        edit.changed.clear()  # Nobody reads it, and there may be millions.
 
 
 def _depending_on_past(spec: DagSpec) -> str | None:

@@ -2,23 +2,31 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from functools import partial
 
 import msgspec
 
-from rayflow.core import attempts, deadlines, reruns
+from rayflow.core import attempts, budget, deadlines, reruns
 from rayflow.core.changes import Changes, InstanceKey, key_of
 from rayflow.core.run import Run
 from rayflow.core.trigger_rules import SUCCEEDED
 from rayflow.model.dag import SKIPPED_KEY
 from rayflow.model.rest import Change
-from rayflow.model.rows import InstanceRow
+from rayflow.model.rows import InstanceRow, RunRow
 from rayflow.model.states import TaskState
 from rayflow.operations.scopes import Choice, Chooser, Scope
-from rayflow.store import live, past, signals, xcoms
+from rayflow.store import dialects, live, past, signals, xcoms
 from rayflow.store.database import Connection
+
+# The slowest that an edit may work in memory before its transaction is taken for an idle one.
+INSTANCES_A_SECOND = 5000
+
+
+def provisional_ids() -> Iterator[int]:
+    """A callback gets its real id when it is dispatched. Until then, one of these is no attempt's."""
+    return itertools.count(-time.time_ns(), -1)
 
 
 class Edit:
@@ -29,24 +37,45 @@ class Edit:
         self._chooser = chooser
         self._choices: Mapping[int, Choice] = chooser.choose(scope)
         self._dry_run = dry_run
-        # The scheduler gives a callback its real id when it dispatches it. Until then, this one is no attempt's.
-        self.changes = Changes(datetime.now(UTC), itertools.count(-time.time_ns(), -1))
+        self.changes = Changes(datetime.now(UTC), provisional_ids())
         # Every task instance that it changes, whether or not that was asked for by name.
         self.changed: dict[InstanceKey, Change] = {}
         self._added: set[InstanceKey] = set()
 
     def open(
         self, wanted: Callable[[InstanceRow], bool] | None, *, for_new: bool = False
-    ) -> list[tuple[Run, list[InstanceRow]]]:
+    ) -> Iterator[tuple[Run, list[InstanceRow]]]:
         """The runs in which something is chosen and wanted, oldest first. For None, every run.
 
-        With `for_new`, it is enough that the run's new version has a task that it lacked.
+        With `for_new`, it is enough that the run's new version has a task that it lacked. Only a few runs are in
+        memory at a time: what the caller has changed in them is written before the next are read.
         """
         rows = live.run_rows(self._conn, self._choices, lock=not self._dry_run)
+        rows.sort(key=lambda row: row.logical_date or row.run_after)
+        for some in self._in_groups(rows):
+            yield from self._open(some, wanted, for_new)
+            self._save()
+
+    def _in_groups(self, rows: list[RunRow]) -> Iterator[list[RunRow]]:
+        for some in dialects.chunks(rows):
+            heads = live.run_heads(self._conn, [row.id for row in some]) if len(some) > 1 else {}
+            group, size = [], 0
+            for row in some:
+                group.append(row)
+                size += heads[row.id].size if row.id in heads else 0
+                if size > budget.ROWS or row is some[-1]:
+                    yield group
+                    group, size = [], 0
+
+    def _open(
+        self, rows: list[RunRow], wanted: Callable[[InstanceRow], bool] | None, for_new: bool
+    ) -> Iterator[tuple[Run, list[InstanceRow]]]:
         ids = [row.id for row in rows]
         instances, out = live.instance_rows(self._conn, ids), live.unfinished_attempts(self._conn, ids)
-        opened = []
-        for row in sorted(rows, key=lambda row: row.logical_date or row.run_after):
+        if not self._dry_run and (count := sum(map(len, instances.values()))) > budget.ROWS:
+            seconds = dialects.IDLE_SECONDS + count / INSTANCES_A_SECOND
+            dialects.limit_idle_transactions(self._conn, seconds, only_this_one=True)
+        for row in rows:
             choice, own = self._choices[row.id], instances[row.id]
             # On trial, since a run in which nothing is cleared keeps its version.
             trial = Changes(self.changes.now, iter(()))
@@ -69,8 +98,7 @@ class Edit:
                 self.changes.deleted_triggers |= trial.deleted_triggers
                 row.revision += 1
                 self.changes.runs[row.id] = row
-                opened.append((run, chosen))
-        return opened
+                yield run, chosen
 
     def clear(self, run: Run, instances: Iterable[InstanceRow], *, resume: bool = False) -> None:
         """The run goes on, and so does all that a stop has left undone in it."""
@@ -93,7 +121,8 @@ class Edit:
             if (branch := run.instance(task_id, map_index)) and branch.state is TaskState.SUCCESS:
                 attempts.skip(run, branch, msgspec.json.decode(data).get("skipped", ()), self.changes)
 
-    def save(self) -> None:
+    def _save(self) -> None:
         if not self._dry_run:
             live.save(self._conn, self.changes)
             signals.send(self._conn, signals.Subject.RUN, self.changes.runs)
+        self.changes = Changes(self.changes.now, self.changes.attempt_ids)

@@ -17,6 +17,8 @@ def delete_run(conn: Connection, dag_id: str, run_id: str) -> None:
 
 
 def delete_dag(conn: Connection, dag_id: str) -> None:
+    # Its history goes first, since every parse and submission waits for the next lock.
+    _delete_runs(conn, dag_id, None)
     heartbeats.lock(conn, "dag_processor")
     file = find_dag(conn, dag_id).file
     # This locks its row, so that the scheduler makes no run meanwhile.

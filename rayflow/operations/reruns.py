@@ -12,8 +12,10 @@ from rayflow.model.rows import InstanceRow
 from rayflow.model.states import FAILURES, FINISHED, IN_FLIGHT, RunState, TaskState
 from rayflow.operations.assigned_users import check_may_pass
 from rayflow.operations.edits import Edit
+from rayflow.operations.lookups import find_run
 from rayflow.operations.names import check_text
 from rayflow.operations.scopes import Choice, Chooser, Scope
+from rayflow.store import live
 from rayflow.store.database import Connection
 
 
@@ -44,7 +46,6 @@ def clear(
         for instance in chosen:
             instance.note = instance.note if note is None else note or None
         edit.clear(run, chosen, resume=resume)
-    edit.save()
     return edit.changed
 
 
@@ -69,7 +70,6 @@ def mark(
         if state and (changing := list(filter(differs, chosen))):
             check_may_pass(conn, run, changing, state, by)
             _mark_instances(edit, run, changing, state, f"{by} marked it {state}.")
-    edit.save()
     return edit.changed
 
 
@@ -78,17 +78,19 @@ def mark_run(
 ) -> None:
     """Marking a finished run as queued lets whatever has not run in it go ahead."""
     check_text("A note", note)
+    if note is not None:
+        live.change_runs(conn, [find_run(conn, dag_id, run_id).id], note=note or None)
+    if state is None:
+        return
     edit = Edit(conn, Chooser(conn, for_clear=False), Scope(dag_id, run_id), dry_run=False)
     for run, _ in edit.open(None):
-        run.row.note = run.row.note if note is None else note or None
         if state is RunState.SUCCESS:
             undone = [one for one in run.instances() if one.state not in FINISHED - FAILURES or one.was_stopped]
             check_may_pass(conn, run, undone, TaskState.SUCCESS, by)
         if state in (RunState.SUCCESS, RunState.FAILED):
             reruns.mark_run(run, state, f"{by} marked the run {state}.", edit.changes)
-        elif state and run.row.end_date:
+        elif run.row.end_date:
             edit.clear(run, ())
-    edit.save()
 
 
 def _mark_instances(edit: Edit, run: Run, instances: list[InstanceRow], state: TaskState, reason: str) -> None:

@@ -14,13 +14,11 @@ from rayflow.model.tags import STORED_NAME, TAG, escaped, unescaped
 from rayflow.operations import data_keys
 from rayflow.operations.approvals import refuse_editing_values
 from rayflow.operations.cipher import Cipher
-from rayflow.operations.edits import Edit
 from rayflow.operations.lookups import find_instance, missing
 from rayflow.operations.names import check_name
-from rayflow.operations.scopes import Chooser, Scope
 from rayflow.storage.files import Storage
 from rayflow.storage.sealed_values import MaskedStorage
-from rayflow.store import xcoms
+from rayflow.store import live, xcoms
 from rayflow.store.database import Connection
 
 # DAG id, run id, task id and map index.
@@ -91,9 +89,7 @@ def _open(conn: Connection, names: Names, key: str, *, is_new: bool) -> int:
     instance = find_instance(conn, *names)
     refuse_editing_values(conn, instance)
     run: int = instance.run
-    edit = Edit(conn, Chooser(conn, for_clear=False), Scope(*names[:2]), dry_run=False)
-    edit.open(None)
-    edit.save()
+    live.change_runs(conn, [run])
     exists = xcoms.get_entry(conn, run, names[2], key, names[3]) is not None
     if exists and is_new:
         raise ConflictError(f"The task {names[2]!r} already has an XCom {key!r}")

@@ -3,25 +3,30 @@
 import heapq
 import logging
 import secrets
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 
 import msgspec
 
+from rayflow.core import budget
 from rayflow.core.turns import Turns
 from rayflow.model.planning import Coming, Inquiry, PlannedRun
-from rayflow.model.rows import RunRow
+from rayflow.model.rows import RunHead, RunRow
 from rayflow.model.run_ids import default_run_id
 from rayflow.model.states import RunType
 from rayflow.settings import Scheduler
-from rayflow.store import asset_events, calendar, inquiries, runs, signals, versions
-from rayflow.store.database import Connection
+from rayflow.store import asset_events, calendar, dialects, inquiries, runs, signals, versions
+from rayflow.store.database import Connection, LockedError
 from rayflow.timetables.planner import Planner
 
 log = logging.getLogger(__name__)
 
 # Without catch-up, a custom timetable is asked again about a run that is later than this.
 TRUSTED_FOR = timedelta(minutes=1)
+# How long to wait for a lock that someone else has on a DAG's rows, and when to try that DAG again.
+LOCK_SECONDS = 0.005
+LOCKED_FOR = timedelta(seconds=0.5)
 
 
 class Calendar:
@@ -32,10 +37,13 @@ class Calendar:
         self._timers: list[tuple[datetime, str]] = []
         self._wakes_at: dict[str, datetime] = {}
         # An ordered set of the DAGs to look at, so that a long catch-up takes turns with the others.
-        self._may_create: dict[str, None] = {}
+        self._may_create: OrderedDict[str, None] = OrderedDict()
+        self._due: list[str] = []
         self._has_events: set[str] = set()
         self._unsaved: set[str] = set()
         self._out_of_forecast: set[str] = set()
+        # The DAGs whose next run has too many events for a pass, and so is made in a large step.
+        self.with_many_events: dict[str, calendar.Entry] = {}
 
     def knows(self, dag_id: str) -> bool:
         return dag_id in self._entries
@@ -49,43 +57,81 @@ class Calendar:
             self._check_forecast(entry)
         self.note_events(entries)
 
+    def remove(self, dag_id: str) -> None:
+        for by_dag in (self._entries, self._wakes_at, self._may_create):
+            by_dag.pop(dag_id, None)
+        for dag_ids in (self._has_events, self._unsaved, self._out_of_forecast):
+            dag_ids.discard(dag_id)
+
     def note_events(self, dag_ids: Iterable[str]) -> None:
         for dag_id in filter(self.knows, dag_ids):
             if self._entries[dag_id].header.schedule.assets:
                 self._has_events.add(dag_id)
             self.look_at(dag_id)
 
+    def on_events_taken(self, dag_id: str, now: datetime) -> None:
+        """Its large step is over. That may have met a lock, and more events may have come."""
+        del self.with_many_events[dag_id]
+        if self.knows(dag_id):
+            self._has_events.add(dag_id)
+            heapq.heappush(self._timers, (now + LOCKED_FOR, dag_id))
+
     def look_at(self, dag_id: str) -> None:
-        self._may_create[dag_id] = None
+        if self.knows(dag_id):
+            self._may_create[dag_id] = None
 
     def next_wake(self, now: datetime) -> datetime | None:
-        return now if self._may_create else self._timers[0][0] if self._timers else None
+        return now if self._may_create or self._out_of_forecast else self._timers[0][0] if self._timers else None
 
     def has_writes(self, now: datetime) -> bool:
         while self._timers and self._timers[0][0] <= now:
             dag_id = heapq.heappop(self._timers)[1]
             self._wakes_at.pop(dag_id, None)
             self.look_at(dag_id)
-        for dag_id in [dag_id for dag_id in self._may_create if not self._wants_run(self._entries[dag_id], now)]:
-            del self._may_create[dag_id]
-        return bool(self._may_create or self._unsaved or self._out_of_forecast)
+        for _ in range(min(len(self._may_create), budget.ROWS)):
+            if len(self._due) == self._settings.max_dagruns_to_create_per_loop:
+                break
+            dag_id, _ = self._may_create.popitem(last=False)
+            if self._wants_run(self._entries[dag_id], now) or dag_id in self._unsaved:
+                self._due.append(dag_id)
+        return bool(self._due or self._out_of_forecast)
 
-    def create_due_runs(self, conn: Connection, now: datetime) -> list[RunRow]:
+    def create_due_runs(self, conn: Connection, now: datetime) -> list[RunHead]:
         """One run each for the DAGs that `has_writes` found due. If the commit fails, this calendar is spoilt."""
-        created = []
-        for dag_id in list(self._may_create)[: self._settings.max_dagruns_to_create_per_loop]:
-            del self._may_create[dag_id]
-            entry = self._entries[dag_id]
-            if snapshot_id := calendar.snapshot_for_new_runs(conn, entry):
-                create = self._create_for_events if dag_id in self._has_events else self._create_for_time
-                if row := create(conn, entry, snapshot_id, now):
-                    created.append(row)
-                self.look_at(dag_id)
-        while self._unsaved:
-            calendar.save(conn, self._entries[self._unsaved.pop()])
         while self._out_of_forecast:
             inquiries.post(conn, "processor", msgspec.json.encode(Inquiry(self._out_of_forecast.pop())).decode())
+        due, self._due, created = self._due, [], list[RunHead]()
+        with dialects.brief_lock_waits(conn, LOCK_SECONDS):
+            for dag_id in due:
+                if sum(head.size for head in created) > budget.ROWS:
+                    self.look_at(dag_id)
+                    self._may_create.move_to_end(dag_id, last=False)
+                elif row := self._write_unless_locked(conn, self._entries[dag_id], now):
+                    created.append(RunHead.of(row, len(versions.get_spec(conn, row.version_id).tasks)))
         return created
+
+    def _write_unless_locked(self, conn: Connection, entry: calendar.Entry, now: datetime) -> RunRow | None:
+        dag_id, last, planned = entry.header.dag_id, entry.last, entry.next
+        has_events, row = dag_id in self._has_events, None
+        try:
+            with conn.begin_nested():
+                if self._wants_run(entry, now) and (snapshot_id := calendar.snapshot_for_new_runs(conn, entry)):
+                    row = (
+                        self._create_for_events(conn, entry, now)
+                        if has_events
+                        else self._create_for_time(conn, entry, snapshot_id, now)
+                    )
+                    self.look_at(dag_id)
+                if dag_id in self._unsaved:
+                    calendar.save(conn, entry)
+        except LockedError:
+            entry.last, entry.next = last, planned
+            self._has_events.update([dag_id] if has_events else ())
+            self._may_create.pop(dag_id, None)
+            heapq.heappush(self._timers, (now + LOCKED_FOR, dag_id))
+            return None
+        self._unsaved.discard(dag_id)
+        return row
 
     def _check_forecast(self, entry: calendar.Entry) -> None:
         is_needed = entry.header.schedule.timetable.is_custom and self._settings.use_job_schedule and not entry.is_stale
@@ -95,6 +141,8 @@ class Calendar:
     def _wants_run(self, entry: calendar.Entry, now: datetime) -> bool:
         dag_id = entry.header.dag_id
         if entry.is_paused or entry.is_stale or self._turns.active(dag_id) >= entry.header.max_active_runs:
+            return False
+        if dag_id in self.with_many_events:
             return False
         if dag_id in self._has_events or (entry.next and entry.next.run_after <= now):
             return True
@@ -124,26 +172,33 @@ class Calendar:
         signals.send(conn, signals.Subject.RUN, [row.id for row in made])
         return made[0] if made else None
 
-    def _create_for_events(
-        self, conn: Connection, entry: calendar.Entry, snapshot_id: str, now: datetime
-    ) -> RunRow | None:
-        dag_id, schedule = entry.header.dag_id, entry.header.schedule
-        self._has_events.remove(dag_id)
-        if not (schedule.assets and (events := asset_events.queued_if_enough(conn, dag_id, schedule.assets))):
+    def _create_for_events(self, conn: Connection, entry: calendar.Entry, now: datetime) -> RunRow | None:
+        self._has_events.remove(dag_id := entry.header.dag_id)
+        if asset_events.has_more_queued_than(conn, dag_id, budget.ROWS):
+            self.with_many_events[dag_id] = entry
             return None
-        row = RunRow(
-            dag_id=dag_id,
-            run_id=f"{default_run_id(RunType.ASSET_TRIGGERED, now)}_{secrets.token_hex(4)}",
-            run_type=RunType.ASSET_TRIGGERED,
-            version_id=entry.version_id,
-            snapshot_id=snapshot_id,
-            run_after=now,
-            queued_at=now,
-            triggered_by="asset",
-        )
-        runs.create_run(conn, row, versions.get_spec(conn, entry.version_id))
-        asset_events.consume(conn, dag_id, row.id, events)
-        return row
+        return create_for_events(conn, entry, now)
+
+
+def create_for_events(conn: Connection, entry: calendar.Entry, now: datetime) -> RunRow | None:
+    dag_id, schedule = entry.header.dag_id, entry.header.schedule
+    if not (schedule.assets and (events := asset_events.queued_if_enough(conn, dag_id, schedule.assets))):
+        return None
+    if (snapshot_id := calendar.snapshot_for_new_runs(conn, entry)) is None:
+        return None
+    row = RunRow(
+        dag_id=dag_id,
+        run_id=f"{default_run_id(RunType.ASSET_TRIGGERED, now)}_{secrets.token_hex(4)}",
+        run_type=RunType.ASSET_TRIGGERED,
+        version_id=entry.version_id,
+        snapshot_id=snapshot_id,
+        run_after=now,
+        queued_at=now,
+        triggered_by="asset",
+    )
+    runs.create_run(conn, row, versions.get_spec(conn, entry.version_id))
+    asset_events.consume(conn, dag_id, row.id, events)
+    return row
 
 
 def _take_due(entry: calendar.Entry, now: datetime) -> PlannedRun | None:

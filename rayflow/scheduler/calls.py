@@ -42,6 +42,7 @@ class Report(NamedTuple):
     attempt_id: int
     # None if the attempt never started and never will.
     news: Outcome | Progress | None
+    host: Host
 
 
 @dataclass(eq=False)
@@ -93,7 +94,7 @@ class Call:
 
     def report(self, attempt_id: int, news: Outcome | Progress | None) -> None:
         if pending := self.pending.get(attempt_id):
-            self.reports.append(Report(pending.run_id, attempt_id, news))
+            self.reports.append(Report(pending.run_id, attempt_id, news, self.host))
             if not isinstance(news, Progress):
                 del self.pending[attempt_id]
 

@@ -1,14 +1,10 @@
 """A run that the scheduler cannot handle is failed with the error, so that it does not stop every other."""
 
-from collections.abc import Iterable
 from types import TracebackType
 
 from sqlalchemy.exc import DBAPIError
 
-from rayflow.core.changes import Changes
-from rayflow.core.run import Run
-from rayflow.store import live
-from rayflow.store.database import OUTAGES, Connection
+from rayflow.store.database import OUTAGES
 
 
 class RunFaultError(Exception):
@@ -34,11 +30,3 @@ class Blaming:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         if isinstance(error, Exception) and not isinstance(error, (*OUTAGES, RunFaultError, MemoryError)):
             raise RunFaultError(self._run_id, error) from error
-
-
-def blame_unsaved(conn: Connection, changes: Changes, runs: Iterable[Run]) -> None:
-    """Find whose rows the database has refused, by trying each run's alone."""
-    for run in runs:
-        with Blaming(run.row.id), conn.begin() as trial:
-            live.save(conn, changes.of_run(run.row))
-            trial.rollback()

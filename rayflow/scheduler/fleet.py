@@ -8,7 +8,7 @@ import logging
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from concurrent.futures import Future
 from datetime import UTC, datetime
 from functools import partial
@@ -60,9 +60,11 @@ class Fleet:
         self._term = term
         self._post = post
         self.placement = Placement(f"host-{term:x}-{number}" for number in itertools.count())
-        # Both are kept until the next commit, since an ended host's journal is the only other copy of its reports.
+        # Both are kept until they are committed, since an ended host's journal is the only other copy of its reports.
         self.reports: list[Report] = []
         self._to_release: dict[NodeKey, list[str]] = defaultdict(list)
+        # Idle, but with reports that the pass will not commit.
+        self._withheld: set[Host] = set()
         self._to_start: list[Host] = []
         # How many releases each node has yet to confirm.
         self._releasing = Counter[NodeKey]()
@@ -76,7 +78,7 @@ class Fleet:
 
     @property
     def is_idle(self) -> bool:
-        return not self._calls
+        return not (self._calls or self.reports)
 
     def adopt(self, host: Host, pending: dict[int, Pending], lead_id: int, seen_at: datetime) -> None:
         """Take over attempts that an earlier leader dispatched."""
@@ -109,6 +111,27 @@ class Fleet:
             call.request_stop(attempt_id, time.monotonic())
             self._expect(call)
 
+    def stop_runs(self, run_ids: Container[int]) -> None:
+        for host_id, call in self._calls.items():
+            for attempt_id, pending in call.pending.items():
+                if pending.run_id in run_ids:
+                    self.stop(host_id, attempt_id)
+
+    def withhold(self, run_ids: Container[int]) -> None:
+        """Give no batch to the workers that have reports of these runs, and free those that no longer have any."""
+        hosts = {report.host for report in self.reports if report.run_id in run_ids} if run_ids else set()
+        for host in self._withheld - hosts:
+            self._withheld.remove(host)
+            if (site := self.placement.site_of(host)) and host in site.hosts:
+                self.set_idle(host)
+        for host in filter(self.placement.is_idle, hosts):
+            self.placement.set_busy(host)
+            host.is_parked = True
+            self._withheld.add(host)
+
+    def drop_saved_reports(self, with_unsaved: Container[int]) -> None:
+        self.reports[:] = [report for report in self.reports if report.run_id in with_unsaved]
+
     def plan(self, waiting: list[tuple[Shape, int]]) -> dict[Shape, Obstacle]:
         """Decide which hosts to start and end. Return what stands in the way of some of the demand."""
         plan, obstacles = self._demand.plan(waiting, time.monotonic())
@@ -128,9 +151,14 @@ class Fleet:
             self._when_done(answer, lambda _: setattr(site, "is_asked_for_packages", False))
 
     def after_commit(self) -> None:
-        self.reports.clear()
-        while self._to_release:
-            node, host_ids = self._to_release.popitem()
+        ended, self._to_release = self._to_release, defaultdict(list)
+        with_reports = {report.host.id for report in self.reports}
+        for node, host_ids in ended.items():
+            if kept := with_reports.intersection(host_ids):
+                self._to_release[node] += kept
+                host_ids = [host_id for host_id in host_ids if host_id not in kept]
+            if not host_ids:
+                continue
             *_, last = map(self._executors[node[0]].end_host, host_ids)
             self._releasing[node] += 1
             # In this order, or Ray would report each host as having crashed.
@@ -138,7 +166,8 @@ class Fleet:
         starting, self._to_start = self._to_start, []
         for host in starting:
             # Whatever had its GPUs before must be gone first.
-            if host.devices and self._releasing[host.shape.executor, host.node]:
+            node = host.shape.executor, host.node
+            if host.devices and (self._releasing[node] or node in self._to_release):
                 self._to_start.append(host)
             elif (site := self.placement.site_of(host)) and host in site.hosts:
                 site.watched_at = time.monotonic() if host.devices else site.watched_at

@@ -1,47 +1,44 @@
 """The scheduler that holds the lease. One pass: take what is waiting, step the core, commit, and then act."""
 
 import itertools
-import logging
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import closing, suppress
 from datetime import UTC, datetime
 from functools import partial
 from queue import Empty, SimpleQueue
 
-import msgspec
-
-from rayflow.core import advance, attempts
-from rayflow.core.admission import Admission, Dispatch, Lane
-from rayflow.core.changes import Changes
-from rayflow.core.run import Run
+from rayflow.core import attempts
+from rayflow.core.admission import Admission, Dispatch
 from rayflow.executors import Executor
-from rayflow.model.cluster import PackageNeed, Shape
-from rayflow.model.rows import InstanceRow
-from rayflow.model.states import RunState, TaskState
+from rayflow.model.cluster import Shape
+from rayflow.model.rows import RunRow
 from rayflow.model.tokens import attempt_token
 from rayflow.model.work import Progress
 from rayflow.operations import data_keys
-from rayflow.operations.cluster import CLUSTER_QUESTION
-from rayflow.operations.packages import PACKAGES_QUESTION
-from rayflow.operations.runs import set_paused
 from rayflow.operations.vault import Vault
-from rayflow.scheduler import dispatching, packages, viewing
+from rayflow.scheduler import dispatching, saving
+from rayflow.scheduler.answers import Answers
 from rayflow.scheduler.calls import Report
-from rayflow.scheduler.demand import Obstacle
-from rayflow.scheduler.faults import Blaming, blame_unsaved
+from rayflow.scheduler.faults import Blaming
 from rayflow.scheduler.fleet import Fleet
+from rayflow.scheduler.large_steps import LargeSteps
 from rayflow.scheduler.live_runs import LiveRuns
-from rayflow.scheduler.pending_reasons import PendingReasons
+from rayflow.scheduler.obstacles import Obstacles
+from rayflow.scheduler.steps import Step, with_writes
 from rayflow.settings import Settings
-from rayflow.store import heartbeats, inquiries, lease, live, past, signals
-from rayflow.store.database import OUTAGES, Connection, Database
+from rayflow.store import dialects, heartbeats, lease, live, signals
+from rayflow.store.database import OUTAGES, Connection, Database, LockedError
 from rayflow.store.installation import get_installation
-
-log = logging.getLogger(__name__)
 
 # How soon a rotation's new key comes into use.
 DATA_KEY_SECONDS = 60
+# A commit skips the runs that are locked. This is for any other row that it meets a lock on.
+LOCK_SECONDS = 0.1
+# How long a run that needs such a row is left out. Each try costs every other run `LOCK_SECONDS`.
+BLOCKED_SECONDS = 1
+MOST_TRIES = 100
 
 
 class Leader:
@@ -67,110 +64,139 @@ class Leader:
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self.fleet = Fleet(executors, settings, self._next_attempt_id, self._inbox.put)
         own_urls = (executor.dashboard_url for executor in executors.values())
-        self._dashboard_url = settings.ray.dashboard_url or next(filter(None, own_urls), None)
+        dashboard_url = settings.ray.dashboard_url or next(filter(None, own_urls), None)
         self._default_executor = next(iter(executors))
         self._admission = Admission(self.fleet.placement, list(executors), settings.core.slots)
-        self._runs = LiveRuns(settings, database, self._admission)
-        self._obstructed: dict[Lane, Obstacle] = {}
+        self._large_steps = LargeSteps(database, self._vault, generation, self.wake)
+        self._runs = LiveRuns(settings, database, self._admission, self._large_steps)
+        self._obstacles = Obstacles(self._admission, self._runs)
+        self._answers = Answers(
+            database, self._runs, self._admission, self.fleet, self._default_executor, dashboard_url
+        )
+        # By DAG: the runs that large steps are making from their assets' events.
+        self._creating: dict[str, Future[RunRow | None]] = {}
         self._has_signals = True
         self._next_renewal = 0.0
-        # Admission has failed tasks in this pass, which their runs have yet to take in.
-        self._has_refused = False
+        with conn.begin():
+            dialects.limit_lock_waits(conn, LOCK_SECONDS)
 
     def wake(self) -> None:
         """Safe to call from any thread, and from a signal handler."""
         self._inbox.put(partial(setattr, self, "_has_signals", True))
 
     def lead(self, should_stop: Callable[[], bool]) -> None:
-        self._take_over()
-        while not should_stop():
+        with closing(self._large_steps):
+            self._take_over()
+            while not should_stop():
+                self._pass()
+                self._wait()
             self._pass()
-            self._wait()
-        self._pass()
 
     def _take_over(self) -> None:
-        changes = self._new_changes()
+        now, attempt_ids = self._begin_pass()
         with self._database.read() as reader:
-            self._runs.load_all(reader, changes)
-            last_heard = heartbeats.latest(reader).get("scheduler", changes.now)
+            self._runs.load_all(reader)
+            last_heard = heartbeats.latest(reader).get("scheduler", now)
         dispatching.adopt_all(self.fleet, self._runs.loaded.values(), last_heard)
         self.fleet.follow(self.fleet.placement.warm_up(Shape(self._default_executor), time.monotonic()))
-        # Not in the same pass as any signal, which could reload a run that these changes refer to.
-        self._step(changes, signals.Pending())
+        self._step(now, attempt_ids, signals.Pending())
 
     def _wait(self) -> None:
-        now = datetime.now(UTC)
-        seconds = min(self.fleet.seconds_to_next_tick(), self._next_renewal - time.monotonic())
-        if moment := self._runs.next_wake(now):
-            seconds = min(seconds, (moment - now).total_seconds())
         with suppress(Empty):
-            self._inbox.get(timeout=0 if self._has_signals or self.fleet.reports else max(seconds, 0))()
+            self._inbox.get(timeout=0 if self._has_signals else max(self._seconds_to_next_pass(), 0))()
             while True:
                 self._inbox.get_nowait()()
 
-    def _new_changes(self) -> Changes:
+    def _seconds_to_next_pass(self) -> float:
+        if self._has_work_left():
+            return 0
+        now, renewal = datetime.now(UTC), self._next_renewal - time.monotonic()
+        seconds = min(self.fleet.seconds_to_next_tick(), self._answers.seconds_to_next_round(), renewal)
+        moment = self._runs.next_wake(now)
+        return min(seconds, (moment - now).total_seconds()) if moment else seconds
+
+    def _has_work_left(self) -> bool:
+        return bool(self._obstacles.to_show) or any(one.run_id not in self._runs.away for one in self.fleet.reports)
+
+    def _begin_pass(self) -> tuple[datetime, Iterator[int]]:
         # Ids follow the clock, so they keep rising even after the database is restored from a backup.
-        return Changes(datetime.now(UTC), itertools.count(max(self._next_attempt_id, time.time_ns() // 1000)))
+        now, attempt_ids = datetime.now(UTC), itertools.count(max(self._next_attempt_id, time.time_ns() // 1000))
+        self._runs.begin_pass(now, attempt_ids)
+        return now, attempt_ids
 
     def _pass(self) -> None:
-        changes, heard = self._new_changes(), signals.Pending()
-        if self._has_signals or self._runs.to_reload:
+        (now, attempt_ids), heard = self._begin_pass(), signals.Pending()
+        if self._has_signals:
             with self._database.read() as reader:
                 heard = signals.pending(reader)
-                self._has_signals = len(heard.ids) == signals.MOST_AT_ONCE
-                self._runs.hear(reader, heard, changes)
-        self._step(changes, heard)
+            self._has_signals = heard.has_more
+            self._answers.is_asked |= bool(heard.keys[signals.Subject.INQUIRY])
+        self._take_created_runs()
+        self._runs.hear(heard)
+        self._step(now, attempt_ids, heard)
 
-    def _step(self, changes: Changes, heard: signals.Pending) -> None:
-        self._keep_calendar(changes)
+    def _step(self, now: datetime, attempt_ids: Iterator[int], heard: signals.Pending) -> None:
+        runs, fleet = self._runs, self.fleet
+        self._keep_calendar(now)
         if time.monotonic() > self._data_key_read_at + DATA_KEY_SECONDS:
             self._read_data_key()
-        self.fleet.tick()
-        for report in self.fleet.reports:
-            with Blaming(report.run_id):
-                self._apply(report, changes)
-        self._runs.advance(changes)
-        dispatches = self._admit(changes)
-        while self._has_refused:
-            self._has_refused = False
-            self._runs.advance(changes)
-            dispatches += self._admit(changes)
-        self._next_attempt_id = next(changes.attempt_ids)
-        try:
-            self._commit(changes, heard)
-        except live.StaleRunsError:
-            # Reports are kept and applied again to the reloaded runs.
-            for host in {dispatch.host for dispatch in dispatches}:
-                self.fleet.set_idle(host)
-            self._runs.on_stale()
-        except (*OUTAGES, lease.LeaseLostError):
-            raise
-        except Exception:
-            blame_unsaved(self._conn, changes, self._runs.touched.values())
-            raise
-        else:
-            self._act(changes, dispatches)
-            self._runs.on_committed(changes)
+        fleet.tick()
+        # A report that is applied twice changes nothing, so it is kept until a pass has committed its run.
+        unapplied = {report.run_id for report in fleet.reports if report.run_id in runs.away}
+        for report in fleet.reports:
+            if step := runs.touch(report.run_id):
+                with Blaming(report.run_id):
+                    self._apply(report, step)
+        self._obstacles.show()
+        runs.advance()
+        fleet.withhold(self._with_unsaved_reports(unapplied))
+        dispatches = self._admission.admit(runs.changes_of, now.timestamp())
+        self._obstacles.note(fleet.plan(self._admission.demand(now.timestamp())))
+        self._next_attempt_id = next(attempt_ids)
+        self._commit(heard)
+        self._act(dispatches, self._with_unsaved_reports(unapplied))
+        self._answers.answer_some()
+
+    def _with_unsaved_reports(self, unapplied: set[int]) -> set[int]:
+        away = self._runs.away
+        return (
+            unapplied.union(report.run_id for report in self.fleet.reports if report.run_id in away)
+            if away
+            else unapplied
+        )
 
     def _read_data_key(self) -> None:
         self._data_key, self._data_key_read_at = data_keys.fetch(self._database, self._vault, None), time.monotonic()
 
-    def _keep_calendar(self, changes: Changes) -> None:
+    def _keep_calendar(self, now: datetime) -> None:
         """This transaction also renews the lease."""
-        if self._runs.calendar.has_writes(changes.now) or time.monotonic() >= self._next_renewal:
-            with self._conn.begin():
-                lease.renew(self._conn, self._generation)
-                heartbeats.beat(self._conn, "scheduler", changes.now)
-                created = self._runs.calendar.create_due_runs(self._conn, changes.now)
-            self._next_renewal = time.monotonic() + self._settings.scheduler.scheduler_heartbeat_sec
-            for row in created:
-                self._runs.track(row, changes.now)
-
-    def _apply(self, report: Report, changes: Changes) -> None:
-        run_id, attempt_id, news = report
-        run = self._runs.touch(run_id)
-        if run is None or (attempt := run.attempts.get(attempt_id)) is None:
+        calendar = self._runs.calendar
+        if not (calendar.has_writes(now) or time.monotonic() >= self._next_renewal):
             return
+        with self._conn.begin():
+            # It cannot be tried again, and nobody holds the lease's row for long.
+            dialects.limit_lock_waits(self._conn, dialects.LOCK_SECONDS, only_this_one=True)
+            lease.renew(self._conn, self._generation)
+            heartbeats.beat(self._conn, "scheduler", now)
+            created = calendar.create_due_runs(self._conn, now)
+        self._next_renewal = time.monotonic() + self._settings.scheduler.scheduler_heartbeat_sec
+        for head in created:
+            self._runs.track(head)
+        for dag_id in calendar.with_many_events.keys() - self._creating.keys():
+            self._creating[dag_id] = self._large_steps.create_for_events(calendar.with_many_events[dag_id])
+
+    def _take_created_runs(self) -> None:
+        for dag_id in [dag_id for dag_id, creation in self._creating.items() if creation.done()]:
+            row = self._creating.pop(dag_id).result()
+            self._runs.calendar.on_events_taken(dag_id, datetime.now(UTC))
+            # At once, so that it counts against max_active_runs.
+            self._runs.to_hear.update([row.id] if row else ())
+
+    def _apply(self, report: Report, step: Step) -> None:
+        run, changes, attempt_id, news = step.run, step.changes, report.attempt_id, report.news
+        if (attempt := run.attempts.get(attempt_id)) is None:
+            return
+        step.reports += 1
         if isinstance(news, Progress):
             attempts.on_progress(run, news, changes)
             return
@@ -183,93 +209,62 @@ class Leader:
                     run.row.dag_id, attempt.task_id, (attempt.end_date - news.started_at).total_seconds()
                 )
         if attempt.rank is None or not any(other.lead_id == attempt.lead_id for other in run.attempts.values()):
-            self._admission.release(run_id, attempt.lead_id)
+            self._admission.release(run.row.id, attempt.lead_id)
         if attempt.lead_id in changes.triggers:
             self._admission.hold_deferred(run, run.nodes[attempt.task_id].instances[attempt.map_index])
 
-    def _admit(self, changes: Changes) -> list[Dispatch]:
-        for wait, run_id in changes.deleted_triggers.items():
-            self._admission.release(run_id, wait)
-        for item in changes.ready:
-            self._admission.add(self._runs.loaded[item.run], item)
-        changes.ready.clear()
-        dispatches = self._admission.admit(changes)
-        for dispatch in dispatches:
-            self._runs.touch(dispatch.run.row.id)
-        obstacles = self.fleet.plan(self._admission.demand())
-        before = self._obstructed
-        self._obstructed = {
-            lane: one for shape, one in obstacles.items() for lane in self._admission.waiting_for(shape)
-        }
-        for lane in before.keys() - self._obstructed.keys():
-            self._show_obstacle(lane, None, changes)
-        for lane, obstacle in self._obstructed.items():
-            self._show_obstacle(lane, obstacle, changes)
-        return dispatches
+    def _commit(self, heard: signals.Pending) -> None:
+        """Runs that someone else has changed or locked are left out, and the others go ahead."""
+        steps = self._runs.steps
+        for step in steps.values():
+            saving.seal_triggers(self._vault, step)
+        for tries in itertools.count(1):
+            try:
+                self._try_to_commit(heard)
+                return
+            except LockedError:
+                if tries == MOST_TRIES:
+                    raise
+                self._runs.void(saving.find_blocked(self._conn, with_writes(steps.values())), BLOCKED_SECONDS)
+            except (*OUTAGES, lease.LeaseLostError):
+                raise
+            except Exception:
+                saving.find_blocked(self._conn, with_writes(steps.values()))
+                raise
 
-    def _show_obstacle(self, lane: Lane, obstacle: Obstacle | None, changes: Changes) -> None:
-        """None is for one that has gone."""
-        run, reason = lane.run, obstacle.reason if obstacle else None
-        is_final = bool(obstacle and obstacle.is_final)
-        if not (lane.items and isinstance(last := lane.items[-1], InstanceRow)) or (
-            last.reason == reason and not is_final
-        ):
+    def _try_to_commit(self, heard: signals.Pending) -> None:
+        steps = self._runs.steps
+        revisions = {step.run.row.id: step.run.row.revision for step in with_writes(steps.values())}
+        if not (revisions or heard.ids):
             return
-        if reason and reason != run.nodes[last.task_id].obstacle:
-            log.warning("%s of %s cannot start. %s", last.task_id, run.row.dag_id, reason)
-        run.nodes[last.task_id].obstacle = reason
-        self._runs.touch(run.row.id)
-        # The last has to be one that gets the reason, or every pass would come this far.
-        while lane.items[-1].state is not TaskState.SCHEDULED and len(lane.items) > 1:
-            lane.items.pop()
-        for instance in lane.items:
-            if isinstance(instance, InstanceRow) and instance.state is TaskState.SCHEDULED:
-                if reason and is_final:
-                    advance.refuse(run, instance, reason, changes)
-                    self._has_refused = True
-                elif instance.reason != reason:
-                    run.set_state(instance, TaskState.SCHEDULED, changes, reason)
-
-    def _commit(self, changes: Changes, heard: signals.Pending) -> None:
-        if not (changes.has_writes or heard.ids):
-            return
-        for trigger in changes.triggers.values():
-            trigger.kwargs = trigger.kwargs and self._vault.encrypt(trigger.kwargs)
         with self._conn.begin():
-            if revisions := {run_id: run.row.revision for run_id, run in self._runs.touched.items()}:
-                live.guard(self._conn, self._generation, revisions)
-            else:
-                lease.renew(self._conn, self._generation)
-            live.save(self._conn, changes)
-            for run_id in changes.runs:
-                self._pause_if_failing(self._runs.loaded[run_id])
-            if heard.keys[signals.Subject.INQUIRY]:
-                self._answer_inquiries()
+            if refused := live.guard(self._conn, self._generation, revisions):
+                self._runs.void(refused, 0)
+            saving.save(self._conn, with_writes(steps.values()))
             signals.acknowledge(self._conn, heard)
 
-    def _pause_if_failing(self, run: Run) -> None:
-        dag_id, most = run.row.dag_id, run.graph.header.max_consecutive_failed_dag_runs
-        if most and run.row.state is RunState.FAILED and past.have_all_failed(self._conn, dag_id, most):
-            log.warning("Pausing %s, since its last %d runs have failed", dag_id, most)
-            set_paused(self._conn, dag_id, True)
-
-    def _answer_inquiries(self) -> None:
-        asked = inquiries.unanswered(self._conn, "scheduler")
-        inquiries.answer(self._conn, {id: self._answer(question) for id, question in asked.items()})
-
-    def _answer(self, question: str) -> str:
-        runs = self._runs.loaded
-        if question.startswith(PACKAGES_QUESTION):
-            needs = msgspec.json.decode(question.removeprefix(PACKAGES_QUESTION), type=list[PackageNeed])
-            return msgspec.json.encode(packages.answer(self.fleet, self._default_executor, needs)).decode()
-        if question != CLUSTER_QUESTION:
-            return PendingReasons(runs, self._admission, self.fleet.placement).explain(*msgspec.json.decode(question))
-        return msgspec.json.encode(
-            viewing.view(runs, self._admission, self.fleet.placement, self._dashboard_url)
-        ).decode()
-
-    def _act(self, changes: Changes, dispatches: list[Dispatch]) -> None:
-        dispatching.send_all(self.fleet, dispatches, self._token_for, self._data_key)
-        self.fleet.after_commit()
-        for attempt in changes.stops:
-            self.fleet.stop(attempt.host, attempt.id)
+    def _act(self, dispatches: list[Dispatch], with_unsaved_reports: Collection[int]) -> None:
+        runs, fleet = self._runs, self.fleet
+        fleet.drop_saved_reports(with_unsaved_reports)
+        # A new batch would wipe the journal, which has the only other copy of a report.
+        blocked, sent = {report.host for report in fleet.reports}, []
+        for dispatch in dispatches:
+            run_id = dispatch.run.row.id
+            if run_id in runs.away:
+                for attempt in dispatch.attempts:
+                    self._admission.release(run_id, attempt.lead_id)
+            elif dispatch.host in blocked:
+                fleet.reports += (Report(run_id, attempt.id, None, dispatch.host) for attempt in dispatch.attempts)
+            else:
+                sent.append(dispatch)
+        dispatching.send_all(fleet, sent, self._token_for, self._data_key)
+        for unused in {dispatch.host for dispatch in dispatches} - {dispatch.host for dispatch in sent}:
+            fleet.set_idle(unused)
+        fleet.after_commit()
+        runs.on_committed()
+        while runs.to_stop:
+            attempt = runs.to_stop.pop()
+            fleet.stop(attempt.host, attempt.id)
+        if runs.deleted:
+            fleet.stop_runs(runs.deleted)
+            runs.deleted.clear()

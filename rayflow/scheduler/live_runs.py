@@ -1,244 +1,376 @@
-"""The runs that the leader holds in memory, and what it knows of their DAGs, pools and backfills."""
+"""The runs that the leader holds in memory, and what a pass does to them.
 
-import heapq
-import itertools
-from collections.abc import Collection
-from datetime import datetime
-from functools import lru_cache
+A run is away while it waits to be read, while someone else has a lock on it, and during a large step. Its attempts
+keep their slots then, and its reports wait.
+"""
 
-from rayflow.core import advance, deadlines
-from rayflow.core.admission import Admission
+import time
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+
+from rayflow.core import advance, budget
+from rayflow.core.admission import Admission, Ready, by_lane
 from rayflow.core.changes import Changes
-from rayflow.core.graph import Graph
+from rayflow.core.fair_queue import Lane
 from rayflow.core.run import Run
-from rayflow.core.turns import Turns
-from rayflow.model.rows import InstanceRow, RunRow
-from rayflow.model.states import LIVE, SUSPENDED, RunState
-from rayflow.scheduler.calendar import Calendar
+from rayflow.core.turns import Turns, line_of
+from rayflow.model.rows import AttemptRow, RunHead
+from rayflow.model.states import LIVE, RunState
+from rayflow.scheduler.definitions import Definitions
 from rayflow.scheduler.faults import Blaming
-from rayflow.scheduler.past import PastWatch
+from rayflow.scheduler.large_steps import Done, LargeSteps
+from rayflow.scheduler.load_queue import LoadQueue
+from rayflow.scheduler.past import PastWatch, Waiter
+from rayflow.scheduler.steps import Step
+from rayflow.scheduler.timers import Timer, Timers
 from rayflow.settings import Settings
-from rayflow.store import calendar, live, signals, versions, waits
+from rayflow.store import live, signals, waits
 from rayflow.store.database import Connection, Database
 from rayflow.store.signals import Subject
 
-CACHED_GRAPHS = 256
-FEW_TIMERS = 1000
+# How often to look whether a run's row is still locked.
+LOCKED_SECONDS = 0.1
+
+
+@dataclass
+class LargeStep:
+    # None for a run that has yet to be read.
+    step: Step | None
+    lanes: Iterable[Lane] = ()
+    # Unset until the pass in which it was begun has been committed.
+    result: Future[Done | None] | None = None
+    # What has come up for the run meanwhile.
+    was_signalled: bool = False
+    timers: list[Timer] = field(default_factory=list)
+    waits: list[int] = field(default_factory=list)
+    waiters: list[Waiter] = field(default_factory=list)
 
 
 class LiveRuns:
-    def __init__(self, settings: Settings, database: Database, admission: Admission) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, database: Database, admission: Admission, large_steps: LargeSteps) -> None:
         self._database = database
         self._admission = admission
+        self._large_steps = large_steps
         self._turns = Turns()
         self._past = PastWatch()
-        self.calendar = Calendar(settings.scheduler, self._turns)
-        self._graph = lru_cache(CACHED_GRAPHS)(self._read_graph)
-        self._rows: dict[int, RunRow] = {}
-        # Runs that are running or have attempts out. Any other is only a row.
+        self._timers = Timers()
+        self.definitions = Definitions(settings, database, admission.gates, self._turns)
+        self.calendar = self.definitions.calendar
+        # Of every live run, as it was last committed.
+        self._heads: dict[int, RunHead] = {}
+        # Runs that are running or have attempts out, unless they are away.
         self.loaded: dict[int, Run] = {}
-        # The runs that this pass has changed in memory, and those to read again in the next.
-        self.touched: dict[int, Run] = {}
-        self.to_reload: set[int] = set()
-        self._timers: list[tuple[datetime, int, int, InstanceRow | None]] = []
-        self._timer_order = itertools.count()
-        self._most_timers = FEW_TIMERS
+        self.away: set[int] = set()
+        self._to_load = LoadQueue()
+        # Each with the time at which to try it again.
+        self._locked: dict[int, float] = {}
+        self.in_large_steps: dict[int, LargeStep] = {}
+        self.to_hear: set[int] = set()
+        self._waits_to_hear: set[int] = set()
+        self._unsettled: dict[int, None] = {}
+        # For the leader to act on after the commit.
+        self.to_stop: list[AttemptRow] = []
+        self.deleted: set[int] = set()
+        self.steps: dict[int, Step] = {}
+        self.begin_pass(datetime.now(UTC), iter(()))
 
-    def load_all(self, reader: Connection, changes: Changes) -> None:
-        self._admission.gates.set_pools(calendar.pool_sizes(reader))
-        self._update_dags(reader, None)
-        self.to_reload.update(live.live_run_ids(reader))
-        self._reload(reader, changes)
+    def begin_pass(self, now: datetime, attempt_ids: Iterator[int]) -> None:
+        self._now, self._attempt_ids, self._rows_left = now, attempt_ids, budget.ROWS
+        self._to_load.renew_budget()
 
-    def hear(self, reader: Connection, heard: signals.Pending, changes: Changes) -> None:
-        keys = heard.keys
-        if keys[Subject.POOL]:
-            self._update_pools(reader)
-        if keys[Subject.DAG]:
-            self._update_dags(reader, keys[Subject.DAG])
-        if keys[Subject.BACKFILL]:
-            self._update_backfills(reader, set(map(int, keys[Subject.BACKFILL])))
-        self.calendar.note_events(keys[Subject.ASSET])
-        self.to_reload.update(map(int, keys[Subject.RUN]))
-        self._reload(reader, changes)
-        for wait, fired in waits.fired(reader, set(map(int, keys[Subject.TRIGGER]))):
-            instance = (run := self.touch(wait.run)) and run.instance(wait.task_id, wait.map_index)
-            if run and instance and instance.state in SUSPENDED and instance.attempt_id == wait.id:
-                advance.on_fired(run, instance, fired, changes)
+    def load_all(self, reader: Connection) -> None:
+        """Whatever their size, since a new leader has to know every attempt before it can tell which are orphans."""
+        self.definitions.read_all(reader)
+        self._hear_of_runs(reader, set(live.live_run_ids(reader)))
+        self._load(reader, self._to_load.take_all())
 
-    def touch(self, run_id: int) -> Run | None:
-        if run := self.loaded.get(run_id):
-            self.touched[run_id] = run
-        return run
+    def hear(self, heard: signals.Pending) -> None:
+        """Take in what others have changed, and the runs that come back."""
+        self._take_back_large_steps()
+        run_ids, self.to_hear = self.to_hear.union(map(int, heard.keys[Subject.RUN])), set()
+        wait_ids, self._waits_to_hear = self._waits_to_hear.union(map(int, heard.keys[Subject.TRIGGER])), set()
+        now = time.monotonic()
+        to_retry = [run_id for run_id, moment in self._locked.items() if moment <= now]
+        if not (heard.ids or run_ids or wait_ids or to_retry or self._to_load):
+            return
+        with self._database.read() as reader:
+            if recounted := self.definitions.hear(reader, heard):
+                run_ids.update(self._unload_users_of(recounted))
+            still_locked = live.locked_runs(reader, to_retry)
+            self._locked |= dict.fromkeys(still_locked, now + LOCKED_SECONDS)
+            self._hear_of_runs(reader, run_ids | (set(to_retry) - still_locked))
+            self._load_next(reader)
+            for wait, fired in waits.fired(reader, wait_ids):
+                if step := self.touch(wait.run):
+                    step.on_fired(wait, fired)
+                elif large := self.in_large_steps.get(wait.run):
+                    large.waits.append(wait.id)
 
-    def track(self, row: RunRow, now: datetime) -> None:
-        self._rows[row.id] = row
-        self._turns.track(row, now)
-        self._set_deadline_timer(row)
+    def touch(self, run_id: int) -> Step | None:
+        if run_id not in self.steps and (run := self.loaded.get(run_id)):
+            self.steps[run_id] = Step(run, Changes(self._now, self._attempt_ids))
+        return self.steps.get(run_id)
+
+    def changes_of(self, run: Run) -> Changes:
+        step = self.touch(run.row.id)
+        assert step is not None
+        return step.changes
+
+    def track(self, head: RunHead) -> None:
+        self._heads[head.id] = head
+        self._turns.track(head, self._now)
+        if head.deadline_at:
+            self._timers.add([(head.deadline_at, head.id, None)])
+
+    def why_away(self, run_id: int) -> str | None:
+        if run_id in self._locked:
+            return "Another client of the database holds a lock on its run."
+        return "The scheduler is reading its run, or making a large change to it." if run_id in self.away else None
 
     def next_wake(self, now: datetime) -> datetime | None:
-        if self.to_reload or self._past.to_check:
+        if self.to_hear or self._waits_to_hear or self._to_load or self._unsettled or self._past.to_check:
             return now
         moments = (
-            self._timers[0][0] if self._timers else None,
+            self._timers.next_moment,
             self._turns.next_wake(now),
             self.calendar.next_wake(now),
+            now + timedelta(seconds=LOCKED_SECONDS) if self._locked else None,
         )
         return min(filter(None, moments), default=None)
 
-    def advance(self, changes: Changes) -> None:
-        """Take every run as far as it can go."""
-        while self._timers and self._timers[0][0] <= changes.now:
-            _, _, run_id, instance = heapq.heappop(self._timers)
+    def advance(self) -> None:
+        """Take every run as far as the budget allows, and hand what is ready to admission."""
+        for timer in self._timers.take_due(self._now):
+            self._on_timer(timer)
+        looked_at = self._check_past()
+        self._settle([*self._unsettled, *self.steps])
+        self._settle(self._start_runs())
+        self._make_way(looked_at.union(step.run.row.dag_id for step in self.steps.values()))
+        for step in self.steps.values():
+            self._enqueue(step, by_lane(step.run, step.changes.ready))
+
+    def void(self, run_ids: Collection[int], seconds: float) -> None:
+        """The commit leaves these runs out, so what this pass did to them in memory is void."""
+        rows = [self.steps[run_id].run.row for run_id in run_ids]
+        # Nor may a run start in the place of one that has not ended after all.
+        lines = {line_of(row) for row in rows if row.end_date}
+        begun = (large.step for large in self.in_large_steps.values() if large.step and not large.result)
+        started = [s.run.row for s in (*self.steps.values(), *begun) if s.has_started_run]
+        for row in (*rows, *(row for row in started if line_of(row) in lines)):
+            self.in_large_steps.pop(row.id, None)
+            self._read_again(row.id, seconds)
+
+    def on_committed(self) -> None:
+        steps, self.steps = self.steps, {}
+        for step in steps.values():
+            self._on_saved(step)
+        self._timers.keep_only(self._heads)
+        for run_id, large in self.in_large_steps.items():
+            if large.step and not large.result:
+                large.result = self._large_steps.finish(large.step)
+            elif not large.result:
+                head = self._heads[run_id]
+                large.result = self._large_steps.load(head, self.definitions.graph_of(head), self._has_turn(head))
+
+    def _on_saved(self, step: Step) -> None:
+        run, row, changes = step.run, step.run.row, step.changes
+        self.to_stop += changes.stops
+        self._timers.add(changes.timers)
+        self._past.to_check.update(dict.fromkeys(changes.past_questions))
+        self._past.on_committed(run)
+        self._heads[row.id].state, self._heads[row.id].deadline_at = row.state, row.deadline_at
+        if row.state is not RunState.RUNNING and not run.attempts:
+            self._unload(row.id)
+            self._admission.forget(row.id)
+            if row.end_date and not row.deadline_at:
+                del self._heads[row.id]
+            else:
+                size = RunHead.of(row, sum(len(node.instances) for node in run.nodes.values())).size
+                self._heads[row.id].size, self._heads[row.id].has_attempts = size, False
+
+    def _enqueue(self, step: Step, ready: Ready) -> None:
+        for wait in step.changes.deleted_triggers:
+            self._admission.release(step.run.row.id, wait)
+        self._admission.add(step.run, ready)
+
+    def _on_timer(self, timer: Timer) -> None:
+        _, run_id, instance = timer
+        if step := self.touch(run_id):
             with Blaming(run_id):
-                self._on_timer(run_id, instance, changes)
-        looked_at = {self._rows[run_id].dag_id for run_id, _ in self._past.to_check if run_id in self._rows}
-        if self._past.to_check:
-            self.touched.update((run.row.id, run) for run in self._past.check(self._database, self.loaded))
-        self._settle(changes)
-        self._start_runs(changes)
-        if self._make_way(looked_at.union(run.row.dag_id for run in self.touched.values()), changes):
-            self._start_runs(changes)
+                step.keep_deadlines()
+                advance.on_timer(step.run, instance, step.changes)
+        elif large := self.in_large_steps.get(run_id):
+            large.timers.append(timer)
+        elif (head := self._heads.get(run_id)) and head.deadline_at and head.deadline_at <= self._now:
+            self._want(head)
 
-    def on_committed(self, changes: Changes) -> None:
-        for moment, run_id, instance in changes.timers:
-            heapq.heappush(self._timers, (moment, next(self._timer_order), run_id, instance))
-        self._past.to_check.update(changes.past_questions)
-        for run_id, run in self.touched.items():
-            self._past.on_committed(run)
-            if run.row.state is not RunState.RUNNING and not run.attempts:
-                self._unload(run_id)
-                if run.row.end_date and not run.row.deadline_at:
-                    del self._rows[run_id]
-        self.touched.clear()
-        if len(self._timers) > self._most_timers:
-            self._drop_timers_of_ended_runs()
+    def _check_past(self) -> set[str]:
+        """Return the DAGs that were looked at."""
+        waiters = self._past.take_some()
+        for waiter in waiters:
+            if large := self.in_large_steps.get(waiter[0]):
+                large.waiters.append(waiter)
+        for run in self._past.check(self._database, self.loaded, waiters) if waiters else ():
+            self.touch(run.row.id)
+        return {self._heads[run_id].dag_id for run_id, _ in waiters if run_id in self._heads}
 
-    def on_stale(self) -> None:
-        """The commit was refused, so what this pass did in memory is void."""
-        for run_id in self.touched:
-            self._drop(run_id)
-        self.to_reload.update(self.touched)
-        self.touched.clear()
+    def _settle(self, run_ids: Iterable[int]) -> None:
+        for run_id in dict.fromkeys(run_ids):
+            if (step := self.touch(run_id)) is None:
+                continue
+            changes, before, had_room = step.changes, len(step.changes.instances), self._rows_left > budget.ROWS / 2
+            changes.most_instances = before + max(self._rows_left, budget.FEW_ROWS) + step.rows_for_reports
+            with Blaming(run_id):
+                is_settled = advance.settle(step.run, changes)
+            self._rows_left -= len(changes.instances) - before
+            if step.is_large or (had_room and not is_settled):
+                self.in_large_steps[run_id] = LargeStep(step, self._unload(run_id))
+                self.away.add(run_id)
+            elif is_settled:
+                self._unsettled.pop(run_id, None)
+                self._free_turn_if_ended(step.run)
+            else:
+                self._unsettled[run_id] = None
 
-    def _on_timer(self, run_id: int, instance: InstanceRow | None, changes: Changes) -> None:
-        row = self._rows.get(run_id)
-        if row and row.deadline_at and row.deadline_at <= changes.now:
-            self._load([row])
-            deadlines.on_timer(self.loaded[run_id], changes)
-            self._set_deadline_timer(row)
-        if run := self.touch(run_id):
-            advance.on_timer(run, instance, changes)
+    def _start_runs(self) -> list[int]:
+        started = []
+        for run_id in self._turns.take_startable(self._now):
+            if step := self.touch(run_id):
+                with Blaming(run_id):
+                    step.start()
+                started.append(run_id)
+            else:
+                self._want(self._heads[run_id])
+        if self._to_load:
+            with self._database.read() as reader:
+                started += self._load_next(reader)
+        return started
 
-    def _drop_timers_of_ended_runs(self) -> None:
-        """A time limit of a week would otherwise keep a week's task instances in memory."""
-        self._timers = [timer for timer in self._timers if timer[2] in self._rows]
-        heapq.heapify(self._timers)
-        self._most_timers = 2 * len(self._timers) + FEW_TIMERS
+    def _has_turn(self, head: RunHead) -> bool:
+        """A queued run that may not use the turn that it was given goes back into the line."""
+        if not (has_turn := self._turns.has_turn(head)) and head.state is RunState.QUEUED:
+            self._turns.track(head, self._now)
+        return has_turn
 
-    def _set_deadline_timer(self, row: RunRow) -> None:
-        if row.deadline_at:
-            heapq.heappush(self._timers, (row.deadline_at, next(self._timer_order), row.id, None))
-
-    def _settle(self, changes: Changes) -> None:
-        for run in self.touched.values():
-            with Blaming(run.row.id):
-                advance.settle(run, changes)
-            if run.row.end_date:
-                self._free_turn(run.row)
-
-    def _start_runs(self, changes: Changes) -> None:
-        while rows := list(self._turns.take_startable(changes.now)):
-            self._load(rows)
-            for row in rows:
-                with Blaming(row.id):
-                    advance.start(self.loaded[row.id], changes)
-            self._settle(changes)
-
-    def _make_way(self, dag_ids: Collection[str], changes: Changes) -> bool:
+    def _make_way(self, dag_ids: Collection[str]) -> None:
         """A run that can only wait for an earlier one must not hold the turn that the earlier one needs."""
-        has_made_way = False
         for run_id, previous in self._past.waiting_in(dag_ids):
             run = self.loaded.get(run_id)
             is_in_the_way = run and run.row.state is RunState.RUNNING and self._turns.is_waiting_with(previous, run.row)
             if run and is_in_the_way and advance.is_stalled(run):
-                self.touch(run_id)
-                advance.requeue(run, changes)
-                self._turns.track(run.row, changes.now)
-                has_made_way = True
-        return has_made_way
+                advance.requeue(run, self.changes_of(run))
+                self._turns.track(RunHead.of(run.row, 0), self._now)
 
-    def _load(self, rows: Collection[RunRow]) -> None:
-        if wanted := [(row, self._graph_of(row), ()) for row in rows if row.id not in self.loaded]:
-            with self._database.read() as reader:
-                self.loaded.update((run.row.id, run) for run in live.load_runs(reader, wanted))
-        for row in rows:
-            self.touch(row.id)
-
-    def _reload(self, reader: Connection, changes: Changes) -> None:
-        found = {row.id: row for row in live.run_rows(reader, self.to_reload)}
-        for run_id in self.to_reload - found.keys():
-            changes.stops += self.loaded[run_id].attempts.values() if run_id in self.loaded else ()
+    def _hear_of_runs(self, reader: Connection, run_ids: set[int]) -> None:
+        for run_id in run_ids & self.in_large_steps.keys():
+            self.in_large_steps[run_id].was_signalled = True
+            run_ids.remove(run_id)
+        found = live.run_heads(reader, run_ids)
+        for run_id in run_ids - found.keys():
+            self.deleted.add(run_id)
             self._drop(run_id)
+            self._admission.forget(run_id)
             self._past.on_deleted(run_id)
-        self.to_reload.clear()
-        rows = [r for r in found.values() if r.id not in self._rows or r.revision != self._rows[r.id].revision]
-        if unknown := {row.dag_id for row in rows if not self.calendar.knows(row.dag_id)}:
-            self._update_dags(reader, unknown)
-        if backfills := {row.backfill_id for row in rows if row.backfill_id and not self._turns.knows(row.backfill_id)}:
-            self._update_backfills(reader, backfills)
-        out = live.unfinished_attempts(reader, [row.id for row in rows])
-        wanted = []
-        for row in rows:
-            self._drop(row.id)
-            self._past.on_changed_by_hand(row.dag_id)
-            if row.state in LIVE or row.deadline_at or out[row.id]:
-                self.track(row, changes.now)
-            if row.state is RunState.RUNNING or out[row.id]:
-                wanted.append((row, self._graph_of(row), out[row.id]))
-        for run in live.load_runs(reader, wanted):
-            self.loaded[run.row.id] = self.touched[run.row.id] = run
-            with Blaming(run.row.id):
+        heads = [head for head in found.values() if not self._is_current(head)]
+        self.definitions.read_missing(reader, heads)
+        for head in heads:
+            self._drop(head.id)
+            self._past.on_changed_by_hand(head.dag_id)
+            if head.state in LIVE or head.deadline_at or head.has_attempts:
+                self.track(head)
+            if head.state is RunState.RUNNING or head.has_attempts:
+                self._want(head)
+            else:
+                self._admission.forget(head.id)
+
+    def _is_current(self, head: RunHead) -> bool:
+        known = self._heads.get(head.id)
+        return known is not None and known.revision == head.revision and not known.is_outdated
+
+    def _want(self, head: RunHead) -> None:
+        if head.id not in self.away:
+            self.away.add(head.id)
+            self._to_load.add(head)
+
+    def _load_next(self, reader: Connection) -> list[int]:
+        small, large = self._to_load.take()
+        self.in_large_steps |= {head.id: LargeStep(None) for head in large}
+        return self._load(reader, small)
+
+    def _load(self, reader: Connection, heads: list[RunHead]) -> list[int]:
+        rows = live.run_rows(reader, [head.id for head in heads])
+        # The signal of a run that has been deleted or changed since its head was read is on its way.
+        changed = {row.id for row in rows if row.revision != self._heads[row.id].revision}
+        out = live.unfinished_attempts(reader, [head.id for head in heads if head.has_attempts or head.id in changed])
+        for run in live.load_runs(reader, [(row, self.definitions.graph_of(row), out[row.id]) for row in rows]):
+            self.away.remove(run_id := run.row.id)
+            self.loaded[run_id] = run
+            step = self.steps[run_id] = Step(run, Changes(self._now, self._attempt_ids))
+            with Blaming(run_id):
                 self._admission.hold(run)
-                advance.resume(run, changes)
+                step.take_up(reader, run_id not in changed and self._has_turn(self._heads[run_id]))
+        return [row.id for row in rows]
 
-    def _update_pools(self, reader: Connection) -> None:
+    def _take_back_large_steps(self) -> None:
+        for run_id, large in list(self.in_large_steps.items()):
+            if not (large.result and large.result.done()):
+                continue
+            del self.in_large_steps[run_id]
+            if (done := large.result.result()) is None:
+                self._read_again(run_id, LOCKED_SECONDS)
+                continue
+            run = self.loaded[run_id] = done.step.run
+            self.away.remove(run_id)
+            if large.step is None:
+                self._admission.hold(run)
+            self._admission.restore(large.lanes)
+            self._enqueue(done.step, done.ready)
+            self._free_turn_if_ended(run)
+            self._on_saved(done.step)
+            if run.row.state is RunState.QUEUED:  # Its turn may have come meanwhile.
+                self._turns.track(self._heads[run_id], self._now)
+            self._timers.add(large.timers)
+            self._waits_to_hear.update(large.waits)
+            self._past.to_check.update(dict.fromkeys(large.waiters))
+            if large.was_signalled:
+                self.to_hear.add(run_id)
+
+    def _unload_users_of(self, pools: Collection[str]) -> list[int]:
         """A task's slots are worked out when it joins the queue, so a change in how they count reloads its run."""
-        if recounted := self._admission.gates.set_pools(calendar.pool_sizes(reader)):
-            for run_id, run in list(self.loaded.items()):
-                if any(node.spec.pool in recounted for node in run.nodes.values()):
-                    self._drop(run_id)
-                    self.to_reload.add(run_id)
+        users = [id for id, run in self.loaded.items() if any(node.spec.pool in pools for node in run.nodes.values())]
+        for run_id in users:
+            self._read_again(run_id, 0)
+        for run_id in self.in_large_steps:
+            self._heads[run_id].is_outdated = True
+        return [*users, *self.in_large_steps]
 
-    def _update_dags(self, reader: Connection, dag_ids: Collection[str] | None) -> None:
-        entries = calendar.entries(reader, dag_ids)
-        self.calendar.update(entries)
-        for dag_id, entry in entries.items():
-            self._admission.gates.set_paused(dag_id, entry.is_paused)
-            self._turns.set_limit(dag_id, 0 if entry.is_paused else entry.header.max_active_runs)
+    def _read_again(self, run_id: int, seconds: float) -> None:
+        """Once its row is free, and no sooner than this."""
+        head = self._heads[run_id]
+        head.is_outdated = True
+        if head.state is RunState.RUNNING:
+            self._turns.track(head, self._now)
+        self._unload(run_id)
+        self.away.add(run_id)
+        self._locked[run_id] = time.monotonic() + seconds
 
-    def _update_backfills(self, reader: Connection, ids: Collection[int]) -> None:
-        for row in calendar.backfill_limits(reader, ids):
-            self._turns.set_limit(row.id, 0 if row.is_paused else row.max_active_runs, is_backwards=row.run_backwards)
-
-    def _free_turn(self, row: RunRow) -> None:
-        self._turns.forget(row)
-        self.calendar.look_at(row.dag_id)
+    def _free_turn_if_ended(self, run: Run) -> None:
+        if run.row.end_date:
+            self._turns.forget(run.row)
+            self.calendar.look_at(run.row.dag_id)
 
     def _drop(self, run_id: int) -> None:
-        if row := self._rows.pop(run_id, None):
-            self._free_turn(row)
+        if head := self._heads.pop(run_id, None):
+            self._turns.forget(head)
+            self.calendar.look_at(head.dag_id)
+            self._to_load.discard(head)
         self._unload(run_id)
+        self.away.discard(run_id)
+        self._locked.pop(run_id, None)
 
-    def _unload(self, run_id: int) -> None:
-        if run := self.loaded.pop(run_id, None):
-            self._admission.forget(run)
-
-    def _graph_of(self, row: RunRow) -> Graph:
-        with Blaming(row.id):
-            return self._graph(row.version_id)
-
-    def _read_graph(self, version_id: int) -> Graph:
-        with self._database.read() as reader:
-            return Graph(versions.get_spec(reader, version_id), self._settings.core.max_map_length)
+    def _unload(self, run_id: int) -> Iterable[Lane]:
+        for by_run in (self.loaded, self.steps, self._unsettled):
+            by_run.pop(run_id, None)
+        return self._admission.withdraw(run_id)

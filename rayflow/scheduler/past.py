@@ -1,9 +1,9 @@
 """The tasks that wait for the previous run. Each is looked at again only when what blocks it may have changed."""
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from rayflow.core import advance
+from rayflow.core import advance, budget
 from rayflow.core.run import Run
 from rayflow.core.trigger_rules import ANY_FAILURE, PENDING
 from rayflow.store import past
@@ -14,7 +14,7 @@ Waiter = tuple[int, str]
 
 class PastWatch:
     def __init__(self) -> None:
-        self.to_check: set[Waiter] = set()
+        self.to_check: OrderedDict[Waiter, object] = OrderedDict()
         # By DAG, then by the run that is waited for: each waiter, and the task that blocks it.
         self._blocked: dict[str, dict[int, dict[Waiter, str]]] = defaultdict(dict)
 
@@ -25,7 +25,7 @@ class PastWatch:
 
     def on_deleted(self, run_id: int) -> None:
         for blocked in self._blocked.values():
-            self.to_check.update(blocked.pop(run_id, ()))
+            self.to_check.update(blocked.pop(run_id, {}))
 
     def on_committed(self, run: Run) -> None:
         blocked = self._blocked.get(run.row.dag_id, {})
@@ -33,13 +33,15 @@ class PastWatch:
         for waiter, task_id in list(waiters.items()):
             if (node := run.nodes.get(task_id)) and not node.own.states & (PENDING | ANY_FAILURE):
                 del waiters[waiter]
-                self.to_check.add(waiter)
+                self.to_check[waiter] = None
         if not waiters:
             blocked.pop(run.row.id, None)
 
-    def check(self, database: Database, runs: Mapping[int, Run]) -> Iterator[Run]:
+    def take_some(self) -> list[Waiter]:
+        return [self.to_check.popitem(last=False)[0] for _ in range(min(len(self.to_check), budget.RUNS))]
+
+    def check(self, database: Database, runs: Mapping[int, Run], waiters: Iterable[Waiter]) -> Iterator[Run]:
         """Yield the runs in which a task may go ahead."""
-        waiters, self.to_check = self.to_check, set()
         with database.read() as conn:
             for run_id, task_id in waiters:
                 if (run := runs.get(run_id)) and task_id in run.nodes:

@@ -1,12 +1,13 @@
 """Saying what scheduled task instances wait for, which only the leader knows."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cache, cached_property
 
-from rayflow.core.admission import Admission, Lane
+from rayflow.core.admission import Admission
 from rayflow.core.capacity import units_of
+from rayflow.core.fair_queue import Lane, Share
 from rayflow.core.gates import Gate
 from rayflow.core.hosts import Host, Site
 from rayflow.core.placement import Placement
@@ -27,16 +28,30 @@ class PendingReasons:
         self._runs = runs
         self._admission = admission
         self._placement = placement
-        self.lanes = sorted(admission.lanes(), key=lambda lane: lane.rank)
         self._short_of = cache(self._find_shortages)
+        self._deferred = cache(lambda run: {one.attempt_id: one for one in run.unfinished_instances()})
         self._size = cache(lambda lane: sum(item.state is TaskState.SCHEDULED for item in lane.items))
+
+    @cached_property
+    def lanes(self) -> list[Lane]:
+        """In the order in which they would get their first turns."""
+        by_share, places = defaultdict(list), {}
+        for lane in sorted(self._admission.lanes(), key=lambda lane: lane.rank):
+            by_share[lane.usage.share].append(lane)
+        for lanes in by_share.values():
+            # No lane goes before one that its own DAG puts first.
+            priorities = itertools.accumulate((lane.priority for lane in lanes), min)
+            for turn, (lane, priority) in enumerate(zip(lanes, priorities, strict=True)):
+                places[lane] = (-priority, turn, lane.place)
+        return sorted(places, key=places.__getitem__)
 
     def explain(self, run_id: int, task_id: str, map_index: int) -> str:
         instance = self._runs[run_id].instance(task_id, map_index) if run_id in self._runs else None
         for lane in self.lanes if instance and instance.state is TaskState.SCHEDULED else ():
-            if lane.run.row.id == run_id and lane.items[0].task_id == task_id and instance in lane.items:
-                before = itertools.takewhile(lambda item: item is not instance, lane.items)
-                return self.of_lane(lane, sum(item.state is TaskState.SCHEDULED for item in before))
+            if lane.run.row.id == run_id and lane.items[0].task_id == task_id:
+                before = list(itertools.takewhile(lambda item: item is not instance, lane.items))
+                if len(before) < len(lane.items):
+                    return self.of_lane(lane, sum(item.state is TaskState.SCHEDULED for item in before))
         return "It is about to start."
 
     def of_lane(self, lane: Lane, position: int = 0) -> str:
@@ -48,23 +63,40 @@ class PendingReasons:
             return f"It needs {lane.tolls[gate]:g} of the {unit} of {gate.name}, which has only {gate.capacity:g}."
         earlier = list(itertools.takewhile(lambda other: other is not lane, self.lanes))
         if gate:
-            ahead = sum(self._size(other) for other in earlier if _decisive_gate(other) is gate and _can_fit(other))
-            return f"{self._at_gate(gate)} {_place(ahead + position)}"
+            rivals = (other for other in earlier if _decisive_gate(other) is gate and _can_fit(other))
+            return f"{self._at_gate(gate)} {_place(self._ahead(lane, position, rivals))}"
         if obstacle := getattr(lane.items[0], "reason", None):
             return str(obstacle)
-        movable = [other for other in earlier if not (other.closed_gate or getattr(other.items[0], "reason", None))]
-        alike = position + sum(self._size(other) for other in movable if other.shape == lane.shape)
+        alike = self._ahead(lane, position, (one for one in earlier if one.shape == lane.shape and _is_movable(one)))
         if alike < len(starting := self._starting(lane.shape)):
             return f"Its worker is starting on {self._node_names(starting)}."
-        rivals = (other for other in movable if other.shape != lane.shape and self._compete(lane.shape, other.shape))
-        return f"{self._for_worker(lane.shape)} {_place(alike + sum(map(self._size, rivals)))}"
+        shapes = self._admission.shapes_before(lane.shape)
+        others = (
+            one for shape in shapes if self._compete(lane.shape, shape) for one in self._admission.waiting_for(shape)
+        )
+        return f"{self._for_worker(lane.shape)} {_place(alike + self._ahead(lane, 0, filter(_is_movable, others)))}"
+
+    def _ahead(self, lane: Lane, position: int, earlier: Iterable[Lane]) -> int:
+        """Another DAG of the same priority gets only one turn for each of this DAG's."""
+        own, higher, equal = position, 0, Counter[Share]()
+        for other in earlier:
+            if other.usage.share is lane.usage.share:
+                own += self._size(other)
+            elif other.priority > lane.priority:
+                higher += self._size(other)
+            else:
+                equal[other.usage.share] += self._size(other)
+        return own + higher + sum(min(size, own + 1) for size in equal.values())
 
     def _at_gate(self, gate: Gate) -> str:
-        wanted = set(self._admission.holders(gate))
-        runs = (self._runs[id] for id in {id for id, _ in wanted})
-        holders = (_name(run, one) for run in runs for one in run.instances() if (one.run, one.attempt_id) in wanted)
+        holders = [self._holder(*held) for held in self._admission.holders(gate)]
         taken = f"{round(gate.used, 4):g} of {gate.capacity:g} {'GPUs' if gate.counts_gpus else 'slots'}"
         return f"It waits for {gate.name}, where {taken} are taken{_held_by(holders)}."
+
+    def _holder(self, run_id: int, attempt_id: int) -> str:
+        if (run := self._runs.get(run_id)) is None:
+            return "a run that is being changed"
+        return _name(run, run.attempts.get(attempt_id) or self._deferred(run)[attempt_id])
 
     def _for_worker(self, shape: Shape) -> str:
         request = shape.request
@@ -137,6 +169,10 @@ class PendingReasons:
 def _decisive_gate(lane: Lane) -> Gate | None:
     """One that it could never pass comes before one that is only full."""
     return next((gate for gate, slots in lane.tolls.items() if slots > gate.capacity), None) or lane.closed_gate
+
+
+def _is_movable(lane: Lane) -> bool:
+    return bool(lane.items) and not (lane.closed_gate or getattr(lane.items[0], "reason", None))
 
 
 def _can_fit(lane: Lane) -> bool:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from rayflow.core.admission import Admission, Lane
+from rayflow.core.fair_queue import Lane
 from rayflow.core.hosts import Host, Site
 from rayflow.core.placement import Placement
 from rayflow.core.run import Run
@@ -14,13 +14,14 @@ from rayflow.scheduler.pending_reasons import PendingReasons
 MOST_WAITING = 100
 
 
-def view(runs: Mapping[int, Run], admission: Admission, placement: Placement, dashboard_url: str | None) -> ClusterView:
+def view(
+    runs: Mapping[int, Run], reasons: PendingReasons, placement: Placement, dashboard_url: str | None
+) -> ClusterView:
     running: dict[str | None, InstanceName] = {}
     for run in runs.values():
         for attempt in run.attempts.values():
             running.setdefault(attempt.host, _name(run, attempt))
     nodes = [_node(executor, site, running) for (executor, _), site in placement.sites.items()]
-    reasons = PendingReasons(runs, admission, placement)
     lanes = [lane for lane in reasons.lanes if isinstance(lane.items[0], InstanceRow)]
     queue = [_waiting(lane, reasons.of_lane(lane)) for lane in lanes[:MOST_WAITING]]
     return ClusterView(nodes, queue, sum(len(lane.items) for lane in lanes), dashboard_url)

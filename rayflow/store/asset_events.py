@@ -67,6 +67,11 @@ def queued_if_enough(conn: Connection, dag_id: str, condition: AssetCondition) -
     return list(conn.scalars(select(asset_queue.c.event_id).where(of_dag).distinct()))
 
 
+def has_more_queued_than(conn: Connection, dag_id: str, count: int) -> bool:
+    query = select(asset_queue.c.event_id).where(asset_queue.c.dag_id == dag_id)
+    return conn.scalar(query.offset(count).limit(1)) is not None
+
+
 def consume(conn: Connection, dag_id: str, run: int, event_ids: Sequence[int]) -> None:
     conn.execute(insert(run_event), [{"run": run, "event_id": event_id} for event_id in event_ids])
     for some in chunks(event_ids):

@@ -18,7 +18,7 @@ _FIELDS: Fields = {name: backfill.c[name] for name in ("id", "dag_id", "from_dat
 
 
 def lock_dag(conn: Connection, dag_id: str) -> None:
-    """Against other backfills. The DAG's own row would do, but the scheduler would wait for that one too."""
+    """Against other backfills. The DAG's own row would do, but its scheduled runs would wait for that one."""
     first_version = select(dag_version.c.id).where(dag_version.c.dag_id == dag_id).order_by(dag_version.c.id).limit(1)
     conn.execute(first_version.with_for_update(key_share=True))
 
@@ -29,11 +29,11 @@ def add(conn: Connection, values: Mapping[str, Any]) -> int:
 
 
 def add_dates(conn: Connection, backfill_id: int, runs: Mapping[datetime, int], left: Mapping[datetime, str]) -> None:
-    rows = [
-        {"backfill_id": backfill_id, "logical_date": moment, "run": runs.get(moment), "left_because": left.get(moment)}
-        for moment in (*runs, *left)
-    ]
-    conn.execute(insert(backfill_run), rows)
+    statement = insert(backfill_run).values(backfill_id=backfill_id)
+    for some in dialects.chunks([*runs, *left]):
+        conn.execute(
+            statement, [{"logical_date": at, "run": runs.get(at), "left_because": left.get(at)} for at in some]
+        )
 
 
 def keep_endings(conn: Connection, run_ids: Sequence[int]) -> None:
@@ -41,6 +41,11 @@ def keep_endings(conn: Connection, run_ids: Sequence[int]) -> None:
     statement = update(backfill_run).where(date.run == run.id, date.ended_as.is_(None))
     for some in dialects.chunks(run_ids):
         conn.execute(statement.where(run.id.in_(some)).values(ended_as=run.state, ended_at=run.end_date))
+
+
+def set_conf(conn: Connection, run_ids: Sequence[int], conf: str) -> None:
+    for some in dialects.chunks(run_ids):
+        conn.execute(update(dag_run).where(run.id.in_(some)).values(conf=conf))
 
 
 def get(conn: Connection, backfill_id: int) -> Record | None:
@@ -80,7 +85,7 @@ def earliest_unfinished(conn: Connection, row: Record) -> int | None:
 def fail_queued_runs(conn: Connection, row: Record, note: str, now: datetime) -> None:
     """Their tasks keep their states, so that nothing takes the dates for done."""
     queued = (run.dag_id == row.dag_id, run.end_date.is_(None), run.backfill_id == row.id, run.state == RunState.QUEUED)
-    # In the order in which the scheduler locks them.
+    # In the order in which an edit locks them.
     locked = select(run.id).where(*queued).order_by(run.id).with_for_update(key_share=True)
     ending = {"state": RunState.FAILED, "end_date": now, "deadlines": None, "deadline_at": None}
     statement = update(dag_run).where(run.id.in_(locked))

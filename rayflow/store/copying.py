@@ -17,6 +17,9 @@ def copy_all(source: Database, target: Database) -> dict[str, int]:
     """All or nothing. Return how many rows each table has."""
     counts = {}
     with dialects.snapshot_isolation(source.engine).begin() as reader, target.write() as conn:
+        # Each waits for the other, for as long as a table takes.
+        for either in (reader, conn):
+            dialects.limit_idle_transactions(either, 0, only_this_one=True)
         for table in schema.metadata.sorted_tables:
             if table not in SEEDED and conn.scalar(select(func.count()).select_from(table)):
                 raise ConflictError(f"{target.engine.url} is not empty: its table {table.name} has rows")

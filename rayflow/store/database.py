@@ -16,12 +16,14 @@ from sqlalchemy.exc import ArgumentError, DatabaseError, InterfaceError, Interna
 from rayflow.model.errors import InvalidError, RayflowError
 from rayflow.settings import Settings
 from rayflow.store import dialects
+from rayflow.store.dialects import LockedError
 from rayflow.store.schema import metadata
 
 __all__ = [
     "OUTAGES",
     "Connection",
     "Database",
+    "LockedError",
     "Rider",
     "existing_database",
     "open_database",

@@ -3,22 +3,25 @@
 import select
 import time
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
+from psycopg2.errors import LockNotAvailable
 from sqlalchemy import (
     JSON,
     URL,
     BigInteger,
+    Column,
     ColumnElement,
     Connection,
     DateTime,
     Dialect,
     Engine,
     Integer,
+    LargeBinary,
     Table,
     Text,
     TypeDecorator,
@@ -43,9 +46,20 @@ SQLITE_POLL_SECONDS = 0.02
 # A server that vanishes without closing its connections would otherwise be waited for for two hours.
 NOTICE_SILENCE = {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3, "tcp_user_timeout": 30_000}
 MIGRATION_LOCK = 0x7261_7966
+# Postgres ends a transaction that its client has left idle for this long, which frees the locks of a frozen process.
+IDLE_SECONDS = 15
+LOCK_SECONDS = 20
+# The most rows that one statement writes.
+LARGEST_WRITE = 5000
+# In a column's `info`, for one that `upsert` writes only in a new row.
+NOT_REPLACED = "not_replaced"
 
 # SQLite numbers rows by itself only in a column declared as INTEGER.
 Id = BigInteger().with_variant(Integer, "sqlite")
+
+
+class LockedError(OperationalError):
+    """Another transaction has held a lock for longer than this one waits."""
 
 
 class Moment(TypeDecorator[datetime]):
@@ -61,8 +75,8 @@ class Moment(TypeDecorator[datetime]):
         return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
 
 
-def chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    return (items[start : start + CHUNK] for start in range(0, len(items), CHUNK))
+def chunks(items: Sequence[T], size: int = CHUNK) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def among(conn: Connection, column: ColumnElement[Any], values: Collection[Any]) -> ColumnElement[bool]:
@@ -77,6 +91,11 @@ def json_field(column: ColumnElement[str], name: str) -> ColumnElement[str]:
     document = cast(func.replace(column, "\\u0000", "\\u0020"), JSON().with_variant(Text(), "sqlite"))
     field: ColumnElement[str] = type_coerce(document, JSON)[name].as_string()
     return field
+
+
+def size_of(on_postgres: bool, column: ColumnElement[str]) -> ColumnElement[int]:
+    """In bytes. Postgres knows that without reading the text."""
+    return func.octet_length(column) if on_postgres else func.length(cast(column, LargeBinary))
 
 
 def is_postgres(conn: Connection | Engine) -> bool:
@@ -107,6 +126,7 @@ def make_engine(address: str | URL, **options: Any) -> Engine:
             **options,
         )
         event.listen(engine, "handle_error", _as_outage)
+        event.listen(engine, "connect", _set_limits)
         return engine
     if url.get_backend_name() != "sqlite":
         raise InvalidError(f"Rayflow keeps its state in Postgres or SQLite, not in {url.get_backend_name()}")
@@ -125,8 +145,17 @@ def make_engine(address: str | URL, **options: Any) -> Engine:
     return engine
 
 
+def _set_limits(driver: Any, _: object) -> None:
+    with driver.cursor() as cursor:
+        cursor.execute(f"SET idle_in_transaction_session_timeout = '{IDLE_SECONDS}s'")
+        cursor.execute(f"SET lock_timeout = '{LOCK_SECONDS}s'")
+    driver.commit()
+
+
 def _as_outage(context: ExceptionContext) -> OperationalError | None:
     """psycopg2 reports some lost connections as a bare DatabaseError, which would pass for a fault of ours."""
+    if isinstance(context.original_exception, LockNotAvailable):
+        return LockedError(context.statement, None, context.original_exception)
     if not (context.is_disconnect and context.sqlalchemy_exception):
         return None
     return OperationalError(context.statement, None, context.original_exception, connection_invalidated=True)
@@ -134,14 +163,31 @@ def _as_outage(context: ExceptionContext) -> OperationalError | None:
 
 def lock_for_migration(conn: Connection) -> None:
     if is_postgres(conn):
+        limit_lock_waits(conn, 0, only_this_one=True)
         conn.execute(func.pg_advisory_xact_lock(MIGRATION_LOCK).select())
 
 
 def limit_idle_transactions(conn: Connection, seconds: float, *, only_this_one: bool = False) -> None:
-    """Have Postgres close this connection if its process freezes while it holds locks."""
+    """In place of `IDLE_SECONDS`. 0 is no limit."""
+    _set_time(conn, "idle_in_transaction_session_timeout", seconds, only_this_one)
+
+
+def limit_lock_waits(conn: Connection, seconds: float, *, only_this_one: bool = False) -> None:
+    """In place of `LOCK_SECONDS`. 0 is no limit."""
+    _set_time(conn, "lock_timeout", seconds, only_this_one)
+
+
+@contextmanager
+def brief_lock_waits(conn: Connection, seconds: float) -> Iterator[None]:
+    """For a part of a transaction, whose commit may have to wait for others that notify."""
+    limit_lock_waits(conn, seconds, only_this_one=True)
+    yield
+    limit_lock_waits(conn, LOCK_SECONDS, only_this_one=True)
+
+
+def _set_time(conn: Connection, setting: str, seconds: float, only_this_one: bool) -> None:
     if is_postgres(conn):
-        milliseconds = f"{seconds * 1000:.0f}"
-        conn.execute(func.set_config("idle_in_transaction_session_timeout", milliseconds, only_this_one).select())
+        conn.exec_driver_sql(f"SET {'LOCAL' if only_this_one else 'SESSION'} {setting} = {seconds * 1000:.0f}")
 
 
 def insert(conn: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
@@ -152,7 +198,11 @@ def insert(conn: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
 def upsert(conn: Connection, *batches: tuple[Table, Sequence[msgspec.Struct]]) -> None:
     """Write whole rows, each at most once, replacing those with the same primary key."""
     filled = [(table, rows) for table, rows in batches if rows]
-    if not is_postgres(conn):
+    if sum(len(rows) for _, rows in filled) > LARGEST_WRITE:
+        for table, rows in filled:
+            for some in chunks(rows, LARGEST_WRITE):
+                upsert(conn, (table, some))
+    elif not is_postgres(conn):
         for table, rows in filled:
             conn.execute(_sqlite_upsert(table), [msgspec.structs.asdict(row) for row in rows])
     elif filled:
@@ -165,11 +215,26 @@ def upsert(conn: Connection, *batches: tuple[Table, Sequence[msgspec.Struct]]) -
         )
 
 
+def delete_of_instances(conn: Connection, table: Table, keys: Sequence[tuple[int, str, int]]) -> None:
+    """By run, task id and map index. A long `IN` list of such keys is not planned as one index lookup for each."""
+    match = "run = {} AND task_id = {} AND map_index = {}"
+    for some in map(list, chunks(keys, LARGEST_WRITE)):
+        if is_postgres(conn):
+            lookup = f"SELECT ctid FROM {table.name} WHERE {match.format('(k->>0)::bigint', 'k->>1', '(k->>2)::int')}"
+            # The OFFSET keeps the planner from making a join of it.
+            found = f"SELECT one.ctid FROM jsonb_array_elements(%s) AS k, LATERAL ({lookup} OFFSET 0) AS one"
+            statement = f"DELETE FROM {table.name} WHERE ctid = ANY(ARRAY({found}))"
+            conn.exec_driver_sql(statement, (msgspec.json.encode(some).decode(),))
+        else:
+            conn.exec_driver_sql(f"DELETE FROM {table.name} WHERE {match.format(*'???')}", some)
+
+
 def lock_runs(conn: Connection, generation: int, ids: list[int]) -> dict[int, int]:
-    """Lock the lease and the runs, and return their revisions. There are none if the lease has changed hands."""
+    """Lock the lease and the runs that are free, and return their revisions: none, if the lease has changed hands."""
     query = "SELECT dag_run.id, revision FROM dag_run, installation WHERE generation = {} AND dag_run.id {}"
     if is_postgres(conn):
-        _prepare(conn, "lock_runs (bigint, bigint[])", query.format("$1", "= ANY($2) ORDER BY 1 FOR NO KEY UPDATE"))
+        locks = "FOR NO KEY UPDATE OF installation FOR NO KEY UPDATE OF dag_run SKIP LOCKED"
+        _prepare(conn, "lock_runs (bigint, bigint[])", query.format("$1", f"= ANY($2) {locks}"))
         found = conn.exec_driver_sql("EXECUTE lock_runs (%s, %s)", (generation, ids))
     else:
         query = query.format("?", "IN (SELECT value FROM json_each(?))")
@@ -184,17 +249,21 @@ def _prepare(conn: Connection, signature: str, statement: str) -> None:
         prepared.add(signature)
 
 
+def _replaced(table: Table) -> list[Column[Any]]:
+    return [column for column in table.c if not (column.primary_key or NOT_REPLACED in column.info)]
+
+
 @cache
 def _sqlite_upsert(table: Table) -> sqlite.Insert:
     statement = sqlite.insert(table)
-    changes = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}
+    changes = {column.name: statement.excluded[column.name] for column in _replaced(table)}
     return statement.on_conflict_do_update(index_elements=table.primary_key, set_=changes)
 
 
 @cache
 def _postgres_upsert(table: Table) -> str:
     keys = ", ".join(f'"{column.name}"' for column in table.primary_key)
-    changes = ", ".join(f'"{c.name}" = excluded."{c.name}"' for c in table.c if not c.primary_key)
+    changes = ", ".join(f'"{c.name}" = excluded."{c.name}"' for c in _replaced(table))
     return (
         f'INSERT INTO "{table.name}" SELECT * FROM json_populate_recordset(NULL::"{table.name}", $1) '
         f"ON CONFLICT ({keys}) DO UPDATE SET {changes}"

@@ -45,12 +45,14 @@ def ask(database: Database, component: Component, question: str, patience: float
 
 def unanswered(conn: Connection, component: Component) -> dict[int, str]:
     query = select(inquiry.c.id, inquiry.c.question).where(inquiry.c.component == component, inquiry.c.answer.is_(None))
-    return {row.id: row.question for row in conn.execute(query)}
+    return {row.id: row.question for row in conn.execute(query.order_by(inquiry.c.id))}
 
 
 def answer(conn: Connection, answers: Mapping[int, str]) -> None:
+    """An asker that has its row locked is deleting it."""
     for inquiry_id, text in answers.items():
-        conn.execute(update(inquiry).where(inquiry.c.id == inquiry_id).values(answer=text))
+        free = select(inquiry.c.id).where(inquiry.c.id == inquiry_id).with_for_update(skip_locked=True)
+        conn.execute(update(inquiry).where(inquiry.c.id.in_(free)).values(answer=text))
 
 
 def remove(conn: Connection, ids: Collection[int]) -> None:

@@ -1,28 +1,27 @@
 """Loading runs for the core, and saving what it changed."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
+from functools import cache
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
-from sqlalchemy import Connection, Table, case, delete, func, select, tuple_, update
+from sqlalchemy import Connection, Executable, bindparam, case, delete, func, literal, select, tuple_, update
 
+from rayflow.core import budget
 from rayflow.core.changes import Changes
 from rayflow.core.graph import Graph
 from rayflow.core.run import Run
-from rayflow.core.values import LARGEST_KEPT
-from rayflow.model.rows import AttemptRow, InstanceRow, RunRow
+from rayflow.core.values import LARGEST_KEPT, MOST_KEPT
+from rayflow.model.rows import CHARACTERS_IN_A_ROW, AttemptRow, InstanceRow, RunHead, RunRow
 from rayflow.model.states import FINISHED, RunState, TaskState
 from rayflow.store import asset_events, dialects, lease, signals, xcoms
 from rayflow.store.dialects import chunks
 from rayflow.store.schema import attempt, dag_run, metric, question, task_instance, trigger, xcom
 
-T = TypeVar("T")
-
-
-class StaleRunsError(Exception):
-    """Someone else has changed or deleted a run since it was loaded."""
+ROWS_IN_A_PAGE = 10_000
 
 
 def highest_attempt_id(conn: Connection) -> int:
@@ -45,35 +44,75 @@ def run_rows(conn: Connection, ids: Collection[int], *, lock: bool = False) -> l
     return [RunRow(**row._asdict()) for row in chain.from_iterable(found)]
 
 
+def run_heads(conn: Connection, ids: Collection[int]) -> dict[int, RunHead]:
+    query = _heads_query(dialects.is_postgres(conn))
+    found = (conn.execute(query, {"ids": some, "most": budget.ROWS + 1}) for some in chunks(sorted(ids)))
+    return {row.id: RunHead(*row) for row in chain.from_iterable(found)}
+
+
+@cache
+def _heads_query(is_postgres: bool) -> Executable:
+    run = dag_run.c
+    some = select(literal(1)).where(task_instance.c.run == run.id).correlate(dag_run).limit(bindparam("most"))
+    instances = select(func.count()).select_from(some.subquery()).scalar_subquery()
+    size = instances + dialects.size_of(is_postgres, run.conf) // CHARACTERS_IN_A_ROW
+    has_attempts = select(attempt.c.id).where(attempt.c.run == run.id, attempt.c.end_date.is_(None)).exists()
+    plain = (run[name] for name in RunHead.__struct_fields__ if name in run)
+    return select(*plain, size, has_attempts).where(run.id.in_(bindparam("ids", expanding=True)))
+
+
+def revisions(conn: Connection, ids: Sequence[int], *, lock: bool = False) -> dict[int, int]:
+    """With `lock`, only of the runs that nobody else has locked."""
+    query = select(dag_run.c.id, dag_run.c.revision)
+    query = query.with_for_update(key_share=True, skip_locked=True) if lock else query
+    return {id: revision for some in chunks(ids) for id, revision in conn.execute(query.where(dag_run.c.id.in_(some)))}
+
+
+def locked_runs(conn: Connection, ids: Sequence[int]) -> set[int]:
+    return set(revisions(conn, list(set(ids) - revisions(conn, ids, lock=True).keys())))
+
+
 def unfinished_attempts(conn: Connection, run_ids: Sequence[int]) -> dict[int, list[AttemptRow]]:
-    return _by_run(conn, attempt, AttemptRow, run_ids, attempt.c.end_date.is_(None))
+    rows = defaultdict(list)
+    for some in chunks(run_ids):
+        query = select(attempt).where(attempt.c.run.in_(some), attempt.c.end_date.is_(None)).order_by(attempt.c.id)
+        for row in conn.execute(query):
+            rows[row.run].append(AttemptRow(*row))
+    return rows
 
 
 def instance_rows(conn: Connection, run_ids: Sequence[int]) -> dict[int, list[InstanceRow]]:
-    return _by_run(conn, task_instance, InstanceRow, run_ids)
+    rows, key = defaultdict(list), tuple_(*task_instance.primary_key)
+    query = select(task_instance).order_by(*task_instance.primary_key).limit(ROWS_IN_A_PAGE)
+    for some in chunks(sorted(run_ids)):
+        page = conn.execute(query.where(task_instance.c.run.in_(some))).all()
+        while page:
+            for run_id, task_id, *fields in page:
+                rows[run_id].append(InstanceRow(run_id, sys.intern(task_id), *fields))
+            if len(page) < ROWS_IN_A_PAGE:
+                break
+            # As a filter: beside an index condition on the run, the comparison of keys would not be one.
+            later = key > tuple_(*page[-1][:3]), (task_instance.c.run + 0).in_(some), task_instance.c.run <= some[-1]
+            page = conn.execute(query.where(*later)).all()
+    return rows
 
 
 def load_runs(conn: Connection, wanted: Sequence[tuple[RunRow, Graph, Sequence[AttemptRow]]]) -> list[Run]:
     instances = instance_rows(conn, [row.id for row, _, _ in wanted])
     runs = [Run(row, graph, instances[row.id], attempts) for row, graph, attempts in wanted]
     for run in runs:
-        if any(instance.attempt_id for instance in instances[run.row.id]):
-            _load_values(conn, run)
+        load_values(conn, run)
     return runs
 
 
-def _by_run(conn: Connection, table: Table, row_type: type[T], ids: Sequence[int], *where: Any) -> dict[int, list[T]]:
-    rows = defaultdict(list)
-    for some in chunks(ids):
-        query = select(table).where(table.c.run.in_(some), *where).order_by(*table.primary_key)
-        for row in conn.execute(query):
-            rows[row.run].append(row_type(*row))
-    return rows
-
-
-def _load_values(conn: Connection, run: Run) -> None:
+def load_values(conn: Connection, run: Run) -> None:
+    """The data of no more of them than a run keeps."""
+    if not any(instance.attempt_id for instance in run.instances()):
+        return
     needed = [(task_id, key) for task_id, node in run.nodes.items() for key in node.values]
-    small_data = case((func.length(xcom.c.data) <= LARGEST_KEPT, xcom.c.data))
+    size = dialects.size_of(dialects.is_postgres(conn), xcom.c.data)
+    so_far = func.sum(case((size <= LARGEST_KEPT, size), else_=0)).over(rows=(None, 0))
+    small_data = case(((size <= LARGEST_KEPT) & (so_far <= MOST_KEPT), xcom.c.data))
     query = select(xcom.c.task_id, xcom.c.key, xcom.c.map_index, small_data, xcom.c.length).where(xcoms.IS_CURRENT)
     for some in chunks(needed):
         wanted = (xcom.c.task_id.in_({task_id for task_id, _ in some}), xcom.c.key.in_({key for _, key in some}))
@@ -82,21 +121,17 @@ def _load_values(conn: Connection, run: Run) -> None:
                 kept.keep(index, data, length)
 
 
-def guard(conn: Connection, generation: int, revisions: Mapping[int, int]) -> None:
-    """Lock the lease and the runs, and make sure that they are as the leader knows them."""
-    if dialects.lock_runs(conn, generation, list(revisions)) != revisions:
+def guard(conn: Connection, generation: int, revisions: Mapping[int, int]) -> list[int]:
+    """Lock the lease and the runs. Return those that are not as the leader knows them, or that others have locked."""
+    found = dialects.lock_runs(conn, generation, list(revisions)) if revisions else {}
+    if not found:
         lease.renew(conn, generation)
-        raise StaleRunsError
+    return [run_id for run_id, revision in revisions.items() if found.get(run_id) != revision]
 
 
 def save(conn: Connection, changes: Changes) -> None:
-    for table, keys in ((task_instance, changes.deleted_instances), (xcom, changes.deleted_values)):
-        for some in chunks(keys):
-            # The first condition lets SQLite use the index.
-            of_runs = table.c.run.in_({key[0] for key in some})
-            conn.execute(
-                delete(table).where(of_runs, tuple_(table.c.run, table.c.task_id, table.c.map_index).in_(some))
-            )
+    dialects.delete_of_instances(conn, task_instance, changes.deleted_instances)
+    dialects.delete_of_instances(conn, xcom, changes.deleted_values)
     for table, all_ids in ((attempt, changes.deleted_attempts), (trigger, list(changes.deleted_triggers))):
         for ids in chunks(all_ids):
             conn.execute(delete(table).where(table.c.id.in_(ids)))
@@ -116,6 +151,13 @@ def save(conn: Connection, changes: Changes) -> None:
         dialects.notify(conn, signals.TRIGGERS_CHANNEL)
     if any(run.end_date for run in changes.runs.values()):
         dialects.notify(conn, signals.RUNS_CHANNEL)
+
+
+def change_runs(conn: Connection, ids: Sequence[int], **values: Any) -> None:
+    """For what the core has no part in. It locks the runs, and has the scheduler read them again."""
+    for some in chunks(ids):
+        conn.execute(update(dag_run).where(dag_run.c.id.in_(some)).values(**values, revision=dag_run.c.revision + 1))
+    signals.send(conn, signals.Subject.RUN, ids)
 
 
 def abandon(conn: Connection, run_id: int, reason: str, now: datetime) -> None:

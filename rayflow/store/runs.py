@@ -10,11 +10,11 @@ from sqlalchemy import Connection
 from rayflow.core import deadlines
 from rayflow.model.dag import DagSpec
 from rayflow.model.planning import PlannedRun
-from rayflow.model.rows import InstanceRow, RunRow
+from rayflow.model.rows import CHARACTERS_IN_A_ROW, InstanceRow, RunRow
 from rayflow.model.run_ids import dated_run_id, default_run_id
 from rayflow.model.states import RunType
 from rayflow.store import dialects, past, signals
-from rayflow.store.dialects import chunks
+from rayflow.store.dialects import CHUNK, LARGEST_WRITE, chunks
 from rayflow.store.schema import dag_run, task_instance
 
 
@@ -56,7 +56,8 @@ def _insert(conn: Connection, runs: Sequence[RunRow], spec: DagSpec) -> None:
     average_runtime = cache(partial(past.average_runtime, conn, spec.header.dag_id))
     statement = dialects.insert(conn, dag_run).on_conflict_do_nothing()
     statement = statement.returning(*dag_run.c["id", "run_id", "logical_date"])  # type: ignore[assignment]
-    for some in chunks(runs):
+    size_of_each = len(spec.tasks) + max((len(run.conf) for run in runs), default=0) // CHARACTERS_IN_A_ROW
+    for some in chunks(runs, min(CHUNK, LARGEST_WRITE // (size_of_each + 1) + 1)):
         values = []
         for run in some:
             deadlines.arm(run, spec.header.deadlines, average_runtime)

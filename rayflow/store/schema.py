@@ -13,6 +13,7 @@ from sqlalchemy import (
     Index,
     Integer,
     MetaData,
+    PrimaryKeyConstraint,
     Table,
     Text,
     UniqueConstraint,
@@ -22,7 +23,7 @@ from sqlalchemy import (
 
 from rayflow.model.access import Role
 from rayflow.model.states import Callback, Cause, RunState, RunType, TaskState
-from rayflow.store.dialects import Id, Moment
+from rayflow.store.dialects import NOT_REPLACED, Id, Moment
 
 metadata = MetaData(
     naming_convention={
@@ -155,7 +156,8 @@ dag_run = Table(
     required("revision", Integer),
     required("version_id", Id, ForeignKey("dag_version.id")),
     required("snapshot_id", Text),
-    required("conf", Text),
+    # It may be large, so it is not written again with each change of state.
+    required("conf", Text, info={NOT_REPLACED: True}),
     Column("logical_date", Moment),
     Column("data_interval_start", Moment),
     Column("data_interval_end", Moment),
@@ -280,6 +282,7 @@ xcom = Table(
     required("data", Text),
     Column("length", Integer),
     required("pushed_at", Moment),
+    PrimaryKeyConstraint("run", "task_id", "map_index", "key"),
 )
 
 # Postgres has a type named trigger, which would hide this table's.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, delete, insert, select, union_all
 
 from rayflow.store import dialects
 from rayflow.store.schema import signal
@@ -15,7 +15,11 @@ SCHEDULER_CHANNEL = "scheduler"
 RUNS_CHANNEL = "runs"
 # Notified whenever a wait begins or ends, and when a DAG changes, since it may have asset watchers.
 TRIGGERS_CHANNEL = "triggers"
-MOST_AT_ONCE = 1000
+MOST_AT_ONCE = 500
+# More keys than this are sent in bulk: many to a row, each followed by a line break. A pass takes one such row, so
+# that they hold up nobody else's signals.
+FEW_KEYS = 20
+KEYS_IN_A_ROW = 200
 
 
 class Subject(StrEnum):
@@ -29,8 +33,11 @@ class Subject(StrEnum):
 
 
 def send(conn: Connection, subject: Subject, keys: Iterable[object]) -> None:
-    if rows := [{"subject": subject.value, "key": str(key)} for key in keys]:
-        conn.execute(insert(signal), rows)
+    texts = list(map(str, keys))
+    if len(texts) > FEW_KEYS:
+        texts = ["\n".join(some) + "\n" for some in dialects.chunks(texts, KEYS_IN_A_ROW)]
+    if texts:
+        conn.execute(insert(signal), [{"subject": subject.value, "key": text} for text in texts])
         dialects.notify(conn, SCHEDULER_CHANNEL)
         if subject is Subject.DAG:
             dialects.notify(conn, TRIGGERS_CHANNEL)
@@ -40,14 +47,22 @@ def send(conn: Connection, subject: Subject, keys: Iterable[object]) -> None:
 class Pending:
     ids: list[int] = field(default_factory=list)
     keys: dict[Subject, set[str]] = field(default_factory=lambda: defaultdict(set))
+    has_more: bool = False
+
+
+_OLDEST, _IS_BULK = select(signal).order_by(signal.c.id), signal.c.key.contains("\n")
+_PENDING = union_all(
+    _OLDEST.where(~_IS_BULK).limit(MOST_AT_ONCE).subquery().select(),
+    _OLDEST.where(_IS_BULK).limit(1).subquery().select(),
+)
 
 
 def pending(conn: Connection) -> Pending:
-    """The oldest signals, up to `MOST_AT_ONCE`."""
     found = Pending()
-    for row in conn.execute(select(signal).order_by(signal.c.id).limit(MOST_AT_ONCE)):
+    for row in conn.execute(_PENDING):
         found.ids.append(row.id)
-        found.keys[Subject(row.subject)].add(row.key)
+        found.keys[Subject(row.subject)].update(row.key.removesuffix("\n").split("\n"))
+        found.has_more |= "\n" in row.key or len(found.ids) >= MOST_AT_ONCE
     return found
 
 

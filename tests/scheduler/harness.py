@@ -1,6 +1,7 @@
 """The real leader on a real database, stepped by hand, with a fake executor and a clock that tests move."""
 
 import json
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
@@ -142,6 +143,24 @@ class FakeExecutor:
         pass
 
 
+class Backlog:
+    """In place of the thread for large steps, which then run only when a test says so."""
+
+    def __init__(self):
+        self.waiting = deque()
+
+    def submit(self, work):
+        self.waiting.append((future := Future(), work))
+        return future
+
+    def run_one(self):
+        future, work = self.waiting.popleft()
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+
 class Scheduler:
     def __init__(self, database, home, clock, executor=None, **settings):
         self.database, self.clock = database, clock
@@ -151,12 +170,14 @@ class Scheduler:
         self.behaviour = self.executor.behaviour
         self._conn = database.engine.connect()
         self._snapshots = 0
+        self.large_steps = Backlog()
         self.restart()
 
     def restart(self):
         with self.database.write() as conn:
             generation = lease.take(conn, lease.read(conn), "test")
         self.leader = Leader(self.settings, self.database, self._conn, {"RayExecutor": self.executor}, generation)
+        self.leader._large_steps._thread = self.large_steps
         self.leader._take_over()
 
     def close(self):
@@ -166,13 +187,16 @@ class Scheduler:
         self.leader.wake()
         while not self.leader._inbox.empty():
             self.leader._inbox.get()()
-        self.leader.fleet._next_round = 0
+        self.leader.fleet._next_round = self.leader._answers._rests_until = 0
+        self.leader._runs._locked = dict.fromkeys(self.leader._runs._locked, 0)
         self.leader._pass()
 
-    def settle(self):
+    def settle(self, with_large_steps=True):
         """Run until nothing more happens without the clock or a held attempt."""
         quiet = 0
         while quiet < 2:
+            while with_large_steps and self.large_steps.waiting:
+                self.large_steps.run_one()
             for call in self.leader.fleet._calls.values():
                 call.next_look = (
                     0 if call.running is None or call.to_stop or call.failure or not quiet else call.next_look
@@ -182,6 +206,7 @@ class Scheduler:
             self.step()
             now = datetime.now(UTC)
             is_due = (self.leader._runs.next_wake(now) or now + timedelta(1)) <= now
+            is_due |= self.leader._has_work_left() or bool(with_large_steps and self.large_steps.waiting)
             has_moved = before != (len(self.executor.started), len(self.executor.hosts))
             quiet = 0 if has_moved or is_due or had_news else quiet + 1
         self.step()
@@ -247,6 +272,9 @@ class Scheduler:
     def states(self, run):
         rows = self.rows("task_instance", run=run.id)
         return {row.task_id + f"[{row.map_index}]" * (row.map_index >= 0): row.state for row in rows}
+
+    def answer(self, question):
+        return self.leader._answers.of_this_moment()(question)
 
     def why(self, run, task_id, map_index=-1):
         with ThreadPoolExecutor(1) as asker:

@@ -46,7 +46,7 @@ def check_reasons(scheduler, dag_id):
     for run in scheduler.rows("dag_run", end_date=None):
         rows = scheduler.rows("task_instance", run=run.id)
         for row in (row for row in rows if row.state not in FINISHED | IN_FLIGHT):
-            with mock.patch.object(inquiries, "ask", lambda _, __, question, ___: scheduler.leader._answer(question)):
+            with mock.patch.object(inquiries, "ask", lambda _, __, question, ___: scheduler.answer(question)):
                 reasons = why(scheduler.database, dag_id, run.run_id, row.task_id, row.map_index)
             assert reasons
             for _, sentence in reasons:

@@ -3,7 +3,7 @@ import pytest
 from rayflow.model.dag import FixedLength
 from rayflow.model.requests import Request
 from rayflow.operations import runs
-from rayflow.scheduler import live_runs
+from rayflow.scheduler import timers
 from tests.scheduler.harness import HOLD, day, every, task
 
 
@@ -115,13 +115,13 @@ def test_a_long_catch_up_takes_turns_with_other_dags(scheduler):
 
 
 def test_time_limits_of_ended_runs_are_not_kept_until_they_fall_due(scheduler, monkeypatch):
-    monkeypatch.setattr(live_runs, "FEW_TIMERS", 0)
+    monkeypatch.setattr(timers, "FEW_TIMERS", 0)
     scheduler.restart()
     scheduler.behaviour["slow"] = HOLD
     scheduler.deploy("slow", task("slow"), dagrun_timeout=3600)
     scheduler.deploy("quick", task("quick"), dagrun_timeout=3600)
     slow = scheduler.trigger("slow")
     assert {scheduler.state(scheduler.trigger("quick")) for _ in range(10)} == {"success"}
-    assert len(scheduler.leader._runs._timers) <= 4
+    assert len(scheduler.leader._runs._timers._heap) <= 4
     scheduler.advance(hours=2)
     assert scheduler.state(slow) == "failed"

@@ -20,7 +20,7 @@ GPU = Request(num_gpus=1)
 
 
 def queue(scheduler):
-    view = msgspec.json.decode(scheduler.leader._answer(CLUSTER_QUESTION), type=ClusterView)
+    view = msgspec.json.decode(scheduler.answer(CLUSTER_QUESTION), type=ClusterView)
     return {one.first.task_id: one.reason for one in view.queue}
 
 

@@ -12,6 +12,8 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from sqlalchemy import delete
 
+from rayflow.core import budget
+from rayflow.core.hosts import Host
 from rayflow.model.dag import FixedLength, ValueLength, ValueRef
 from rayflow.model.errors import NotFoundError
 from rayflow.model.requests import Replicas, Request
@@ -120,7 +122,8 @@ class World:
         if attempt := self.pick([one for one in self.scheduler.executor.started if one.outcome]):
             before = self.scheduler.rows("task_instance") + self.scheduler.rows("xcom")
             news = self.pick([attempt.outcome, None])
-            self.scheduler.leader.fleet.reports.append(Report(attempt.run.id, attempt.order.attempt_id, news))
+            worker = Host(attempt.host.spec.id, attempt.host.spec.shape, attempt.host.node)
+            self.scheduler.leader.fleet.reports.append(Report(attempt.run.id, attempt.order.attempt_id, news, worker))
             self.scheduler.settle()
             assert self.scheduler.rows("task_instance") + self.scheduler.rows("xcom") == before
 
@@ -178,6 +181,13 @@ class World:
 
     def settle(self):
         self.scheduler.settle()
+
+    def settle_during_large_steps(self):
+        self.scheduler.settle(with_large_steps=False)
+
+    def end_a_large_step(self):
+        if self.scheduler.large_steps.waiting:
+            self.scheduler.large_steps.run_one()
 
     def wait_a_minute(self):
         self.scheduler.advance(seconds=61)
@@ -246,6 +256,9 @@ STEPS = [World.end_an_attempt] * 5 + [World.settle] * 3
 STEPS += [World.crash, World.step_unwarned, World.clear, World.mark, World.mark_a_run, World.kill_a_worker]
 STEPS += [World.trigger, World.redeploy, World.repeat_a_report, World.fire_a_trigger, World.wait_a_minute]
 STEPS += [World.clear_what_failed, World.pause_or_unpause, World.change_the_pool, *[World.ask_why] * 3]
+STEPS += [World.settle_during_large_steps, World.end_a_large_step] * 2
+# The second makes large steps of small runs' changes.
+BUDGETS = [{"ROWS": budget.ROWS}, {"ROWS": 2, "FEW_ROWS": 1, "RUNS": 1}]
 
 
 @settings(
@@ -263,7 +276,10 @@ def test_the_promises_hold(database, tmp_path, data):
         for table in reversed(schema.metadata.sorted_tables):
             if table not in (schema.installation, schema.pool):
                 conn.execute(delete(table))
-    with time_machine.travel(datetime(2024, 1, 10, tzinfo=UTC)) as clock:
+    with (
+        time_machine.travel(datetime(2024, 1, 10, tzinfo=UTC)) as clock,
+        mock.patch.multiple(budget, **data.draw(st.sampled_from(BUDGETS))),
+    ):
         scheduler = Scheduler(database, tmp_path, clock)
         try:
             world = World(scheduler, data)

@@ -1,0 +1,73 @@
+"""What the leader knows of DAGs, pools and backfills."""
+
+from collections.abc import Collection
+
+from cachetools import LRUCache
+
+from rayflow.core.gates import Gates
+from rayflow.core.graph import Graph
+from rayflow.core.turns import Turns
+from rayflow.model.rows import RunHead, RunRow
+from rayflow.scheduler.calendar import Calendar
+from rayflow.scheduler.faults import Blaming
+from rayflow.settings import Settings
+from rayflow.store import calendar, signals, versions
+from rayflow.store.database import Connection, Database
+from rayflow.store.signals import Subject
+
+CACHED_TASKS = 50_000
+
+
+class Definitions:
+    def __init__(self, settings: Settings, database: Database, gates: Gates, turns: Turns) -> None:
+        self._settings = settings
+        self._database = database
+        self._gates = gates
+        self._turns = turns
+        self.calendar = Calendar(settings.scheduler, turns)
+        self._graphs = LRUCache[int, Graph](CACHED_TASKS, lambda graph: min(len(graph.tasks) + 1, CACHED_TASKS))
+
+    def read_all(self, reader: Connection) -> None:
+        self._gates.set_pools(calendar.pool_sizes(reader))
+        self._read_dags(reader, None)
+
+    def hear(self, reader: Connection, heard: signals.Pending) -> set[str]:
+        """Return the pools that now count their tasks differently."""
+        keys = heard.keys
+        if keys[Subject.DAG]:
+            self._read_dags(reader, keys[Subject.DAG])
+        if keys[Subject.BACKFILL]:
+            self._read_backfills(reader, set(map(int, keys[Subject.BACKFILL])))
+        self.calendar.note_events(keys[Subject.ASSET])
+        return self._gates.set_pools(calendar.pool_sizes(reader)) if keys[Subject.POOL] else set()
+
+    def read_missing(self, reader: Connection, heads: Collection[RunHead]) -> None:
+        """A run's signal may come before that of its DAG or backfill."""
+        if unknown := {head.dag_id for head in heads if not self.calendar.knows(head.dag_id)}:
+            self._read_dags(reader, unknown)
+        if backfills := {
+            one.backfill_id for one in heads if one.backfill_id and not self._turns.knows(one.backfill_id)
+        }:
+            self._read_backfills(reader, backfills)
+
+    def graph_of(self, run: RunRow | RunHead) -> Graph:
+        if (graph := self._graphs.get(run.version_id)) is None:
+            with Blaming(run.id), self._database.read() as reader:
+                graph = Graph(versions.get_spec(reader, run.version_id), self._settings.core.max_map_length)
+            self._graphs[run.version_id] = graph
+        return graph
+
+    def _read_dags(self, reader: Connection, dag_ids: Collection[str] | None) -> None:
+        entries = calendar.entries(reader, dag_ids)
+        self.calendar.update(entries)
+        for dag_id, entry in entries.items():
+            self._gates.set_paused(dag_id, entry.is_paused)
+            self._turns.set_limit(dag_id, 0 if entry.is_paused else entry.header.max_active_runs)
+        for deleted in set(dag_ids or ()) - entries.keys():
+            self.calendar.remove(deleted)
+            self._gates.set_paused(deleted, False)
+            self._turns.set_limit(deleted, 0)
+
+    def _read_backfills(self, reader: Connection, ids: Collection[int]) -> None:
+        for row in calendar.backfill_limits(reader, ids):
+            self._turns.set_limit(row.id, 0 if row.is_paused else row.max_active_runs, is_backwards=row.run_backwards)
