@@ -72,7 +72,8 @@ def catch_up(site, days):
     start = repr(datetime.now() - timedelta(days)).removeprefix("datetime.")
     deploy(site, "minutes", dags.chain(3)[0], f"schedule='* * * * *', start_date={start}, catchup=True")
     time.sleep(BESIDE_SECONDS)
-    assert (done := count_runs(site, "minutes", "success"))
+    done = count_runs(site, "minutes", "success")
+    assert done
     return f"{done:,} of its runs ended meanwhile."
 
 

@@ -206,7 +206,8 @@ class Placement:
         parked = [] if site.is_short_of_memory else [host for host in pool if host.is_parked]
         cores = max(int(site.machine.cpus), request.processes)
         size = min(len(parked) + max(cores, len(parked)), max(LARGEST_POOL, cores) + sum(h.pokes for h in parked))
-        return max(min(room, size - len(pool)), 0)
+        # More starts at once than there are cores would be no sooner, and would slow all that runs there.
+        return max(min(room, size - len(pool), cores - sum(host.greeting is None for host in pool)), 0)
 
     def _evict_for(self, shape: Shape, sites: list[Site], plan: Plan) -> list[int] | None:
         request = shape.request

@@ -188,7 +188,6 @@ class Scheduler:
         while not self.leader._inbox.empty():
             self.leader._inbox.get()()
         self.leader.fleet._next_round = self.leader._answers._rests_until = 0
-        self.leader._runs._locked = dict.fromkeys(self.leader._runs._locked, 0)
         self.leader._pass()
 
     def settle(self, with_large_steps=True):
@@ -201,6 +200,7 @@ class Scheduler:
                 call.next_look = (
                     0 if call.running is None or call.to_stop or call.failure or not quiet else call.next_look
                 )
+            self.leader._runs._locked = dict.fromkeys(self.leader._runs._locked, 0)
             before = len(self.executor.started), len(self.executor.hosts)
             had_news = self.rows("signal")
             self.step()

@@ -1,0 +1,95 @@
+"""DAGs of equal priority share what is free."""
+
+from collections import Counter
+
+import pytest
+
+from rayflow.core.admission import TURN_SECONDS
+from rayflow.core.placement import LARGEST_POOL
+from rayflow.model.dag import FixedLength
+from rayflow.model.requests import Request
+from tests.scheduler.harness import HOLD, day, every, succeed, task
+
+
+def many(task_id, count, *upstream, **fields):
+    return task(task_id, *upstream, expansion=FixedLength(count), **fields)
+
+
+def end_oldest(scheduler, times=1):
+    for _ in range(times):
+        scheduler.held()[0].end(succeed())
+        scheduler.settle()
+
+
+def running(scheduler):
+    return Counter(attempt.run.dag_id for attempt in scheduler.held())
+
+
+@pytest.fixture(autouse=True)
+def hold_everything(scheduler):
+    scheduler.behaviour |= dict.fromkeys("abcxyz", HOLD)
+
+
+@pytest.mark.parametrize("limit", [{"pool": "one"}, {"request": Request(num_cpus=4)}])
+def test_a_catch_up_takes_turns_with_a_newer_run(scheduler, limit):
+    scheduler.set_pool("one", 1)
+    chain = task("a", **limit), task("b", "a", **limit), task("c", "b", **limit)
+    scheduler.deploy("old", *chain, schedule=every("@hourly", start=day(1)))
+    scheduler.deploy("new", task("x", **limit), task("y", "x", **limit), task("z", "y", **limit))
+    run = scheduler.trigger("new")
+    end_oldest(scheduler, 7)
+    assert scheduler.state(run) == "success"
+
+
+def test_a_dag_of_long_tasks_gets_no_more_than_its_part_of_a_pool(scheduler):
+    scheduler.set_pool("four", 4)
+    scheduler.deploy("long", many("a", 20, pool="four"))
+    scheduler.deploy("short", many("x", 20, pool="four"))
+    scheduler.trigger("long"), scheduler.trigger("short")
+    end_oldest(scheduler, 2)
+    for _ in range(6):
+        assert running(scheduler) == {"long": 2, "short": 2}
+        next(one for one in scheduler.held() if one.run.dag_id == "short").end(succeed())
+        scheduler.settle()
+
+
+def test_what_a_dag_runs_elsewhere_does_not_cost_it_its_turn(scheduler):
+    scheduler.set_pool("one", 1)
+    scheduler.deploy("backlog", many("a", 20, pool="one"))
+    scheduler.deploy("training", task("x", request=Request(num_gpus=1)), task("y", pool="one"))
+    scheduler.trigger("backlog"), scheduler.trigger("training")
+    end_oldest(scheduler), scheduler.end("a[1]")
+    assert "y" in scheduler.started()
+
+
+@pytest.mark.parametrize("weights, expected", [((1, 5), "xxx"), ((2, 2), "axa"), ((0, 1), "xxx"), ((9, 5), "aaa")])
+def test_between_dags_only_the_weights_that_were_set_count(scheduler, weights, expected):
+    scheduler.set_pool("one", 0)
+    after = task("b", "a", priority_weight=max(weights[0], 1)), task("c", "b")
+    scheduler.deploy("long", many("a", 5, pool="one", priority_weight=min(weights[0], 2)), *after)
+    scheduler.deploy("short", many("x", 5, pool="one", priority_weight=weights[1]))
+    scheduler.trigger("long"), scheduler.trigger("short")
+    scheduler.set_pool("one", 1)
+    end_oldest(scheduler, 2)
+    assert "".join(name[0] for name in scheduler.started()) == expected
+
+
+def test_requests_of_two_sizes_take_turns_at_the_gpus(scheduler):
+    scheduler.deploy("small", many("a", 30, request=Request(num_gpus=1)))
+    scheduler.deploy("large", many("x", 30, request=Request(num_gpus=2)))
+    scheduler.trigger("small"), scheduler.trigger("large")
+    for _ in range(12):
+        scheduler.advance(seconds=TURN_SECONDS + 1)
+        end_oldest(scheduler)
+    started = Counter(name[0] for name in scheduler.started())
+    assert min(started["a"], started["x"]) >= 3
+
+
+def test_a_dag_that_fills_every_worker_leaves_one_for_the_others(scheduler):
+    scheduler.deploy("naps", many("a", 100, priority_weight=100))
+    scheduler.deploy("other", task("x"), task("y", "x"))
+    scheduler.trigger("naps")
+    assert running(scheduler) == {"naps": LARGEST_POOL}
+    run = scheduler.trigger("other")
+    scheduler.end("x"), scheduler.end("y")
+    assert (scheduler.state(run), running(scheduler)) == ("success", {"naps": LARGEST_POOL})
