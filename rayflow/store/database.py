@@ -84,6 +84,10 @@ class Database:
         """A connection that takes no locks. Each statement sees what is committed at that moment."""
         return self._reader.connect()
 
+    def limit_reads(self, seconds: float) -> None:
+        """From now on, a statement of `read` that takes longer raises an error for which `is_timeout` holds."""
+        dialects.limit_statements(self._reader, seconds)
+
     def watch(self, channel: str, wake: Callable[[], None]) -> None:
         """Call `wake` from another thread whenever the channel may have news, and after every outage."""
 

@@ -31,7 +31,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.engine import ExceptionContext
-from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import DBAPIError, OperationalError
 
 from rayflow.model.errors import InvalidError
 
@@ -142,6 +142,23 @@ def limit_idle_transactions(conn: Connection, seconds: float, *, only_this_one: 
     if is_postgres(conn):
         milliseconds = f"{seconds * 1000:.0f}"
         conn.execute(func.set_config("idle_in_transaction_session_timeout", milliseconds, only_this_one).select())
+
+
+def limit_statements(engine: Engine, seconds: float) -> None:
+    """For an engine whose connections are in no transaction."""
+    if is_postgres(engine):
+        statement = f"SET statement_timeout = {seconds * 1000:.0f}"
+        event.listen(engine, "connect", lambda driver, _: driver.cursor().execute(statement))
+        engine.dispose()
+
+
+def is_timeout(error: DBAPIError) -> bool:
+    return getattr(error.orig, "pgcode", None) == "57014"
+
+
+def size_of(conn: Connection, column: ColumnElement[str]) -> ColumnElement[int]:
+    """Postgres knows this of a long text without reading it."""
+    return func.octet_length(column) if is_postgres(conn) else func.length(column)
 
 
 def insert(conn: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
