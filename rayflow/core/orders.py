@@ -47,7 +47,7 @@ def assignment(
     orders = [_order(run, attempt, token_for(attempt.id)) for attempt in attempts]
     node = run.nodes.get(task_id)
     inputs = [sent for ref in node.spec.inputs if (sent := _input(run, node, ref, orders))] if node else []
-    return Assignment(run_info(run), task_id, inputs, orders, data_key)
+    return Assignment(run_info(run), task_id, inputs, orders, data_key, tuple(node.task.needed_keys) if node else ())
 
 
 def rank_of(host: Host) -> Rank:

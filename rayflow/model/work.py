@@ -10,6 +10,8 @@ from rayflow.model.envelopes import DataKey
 from rayflow.model.states import Callback, Cause, RunType, TaskState
 from rayflow.model.waiting import Deferral, Resumption
 
+# A worker starts no more of a batch once its outcomes come to this.
+REPLY_BYTES = 1 << 20
 KILLED_FOR_MEMORY = "The worker was killed, since its node ran out of memory."
 
 
@@ -117,6 +119,8 @@ class Assignment(Struct, array_like=True):
     orders: list[Order]
     # To seal values with, so that an attempt can end while the API server is down.
     data_key: DataKey | None = None
+    # Those of the task's values that the scheduler must hear of, since other tasks take them.
+    needed_keys: tuple[str, ...] = ()
 
 
 class Pushed(Struct, array_like=True, gc=False):
@@ -161,7 +165,7 @@ class Outcome(Struct, array_like=True, gc=False):
     # False when the attempt died before it could run its failure or retry callbacks.
     notified: bool = True
     usage: Usage | None = None
-    # Those that it had not sent yet.
+    # The last few, which it had not sent yet.
     metrics: tuple[Metric, ...] = ()
     was_cached: bool = False
     # Why a cached task's result was or was not reused.

@@ -27,7 +27,7 @@ OWNERS = "installations"
 FILES_PER_NOTICE = 500
 _LOG = re.compile(r"logs/(?:running|\d+)/(\d{1,18})\b")
 _CHECKPOINT = re.compile(r"checkpoints/(\d{1,18})/")
-_STORED_JSON = re.compile(rf"stored_json\W+value\W+({STORED_NAME.pattern})")
+_STORED_JSON = re.compile(rf"(?:stored_json|spilled)\W+value\W+({STORED_NAME.pattern})")
 
 
 @dataclass
