@@ -14,7 +14,7 @@ from rayflow.model.assets import AssetRef, AssetSpec
 from rayflow.model.envelopes import DataKey
 from rayflow.model.errors import InvalidError, RayflowError
 from rayflow.model.sightings import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
-from rayflow.model.work import ConnectionRecord, InstanceSummary, Metric, RunRequest, RunSummary
+from rayflow.model.work import ConnectionRecord, InstanceSummary, Metric, Pushed, RunRequest, RunSummary
 
 if TYPE_CHECKING:
     import httpx
@@ -26,6 +26,7 @@ T = TypeVar("T")
 # Marks a request whose earlier copy may have been carried out.
 REPEAT_HEADER = "rayflow-repeat"
 OUTAGE_STATUSES = (502, 503, 504)
+BUSY = 429
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 2
 TIMEOUTS = {"connect": 10, "read": 120, "write": 120, "pool": 120}
 
@@ -46,6 +47,9 @@ class ExecutionApi:
 
     def log_metrics(self, batch: list[Metric]) -> None:
         self._call(Any, "log_metrics", batch=batch)
+
+    def push_values(self, values: list[Pushed]) -> None:
+        self._call(Any, "push_values", values=values)
 
     def next_metric_steps(self, earlier_id: int | None) -> dict[str, int]:
         return self._call(dict[str, int], "next_metric_steps", earlier_id=earlier_id)
@@ -174,7 +178,7 @@ class ExecutionApi:
                 if response.is_success:
                     return msgspec.json.decode(content, type=reply_type)
                 problem = error_of(response.status_code, content)
-                if response.status_code not in OUTAGE_STATUSES:
+                if response.status_code not in (*OUTAGE_STATUSES, BUSY):
                     raise problem
             if time.monotonic() > deadline:
                 raise RayflowError(f"The API server at {self._base_url} was away for {self._patience:g} s: {problem}")

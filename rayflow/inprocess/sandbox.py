@@ -20,8 +20,10 @@ from rayflow.operations.task_requests import TaskRequests
 from rayflow.operations.vault import Vault
 from rayflow.sdk.runtime import WorkingFolder
 from rayflow.settings import settings
+from rayflow.storage.files import Storage
 from rayflow.storage.sealed_values import SealingStorage
 from rayflow.storage.sealing import NAME_BYTES, Keyring
+from rayflow.storage.spills import unspilled
 from rayflow.store import dags
 from rayflow.store.database import existing_database, scratch_database
 
@@ -136,7 +138,10 @@ class Sandbox(TaskRequests):
 
     def pull(self, dag_id: str, run_id: str, task_id: str | None, key: str, map_index: int | None) -> Mapping[int, str]:
         values: Mapping[int, str] = self._home_of(dag_id).pull(dag_id, run_id, task_id, key, map_index)
-        return values
+        if self._home_of(dag_id) is not self._installation:
+            return values
+        storage = Storage(settings().storage_url)
+        return {index: unspilled(storage, text) for index, text in values.items()}
 
     def find_runs(self, wanted: RunFilter) -> list[RunSummary]:
         return list(self._home_of(wanted.dag_id).find_runs(wanted))

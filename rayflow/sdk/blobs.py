@@ -5,8 +5,6 @@ import mmap
 import pickle
 import struct
 import sys
-import time
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -89,11 +87,6 @@ def unpickle(file: IO[bytes], file_at: Callable[[int], Any]) -> Any:
         return pickle.loads(stream, buffers=buffers)
     finally:
         _files.reset(token)
-
-
-def new_name() -> str:
-    """A folder for about every three hours."""
-    return f"values/{time.time_ns() // 10**13}/{uuid.uuid4().hex}"
 
 
 def outline(value: Any) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from rayflow.model.waiting import Deferral
 from rayflow.model.work import Order, Outcome, Pushed
 from rayflow.sdk.runtime import TaskRuntime, current_runtime
 from rayflow.sdk.secrets import hide_all
+from rayflow.storage.spills import unspilled
 
 if TYPE_CHECKING:
     from rayflow.sdk.trigger_input import TriggerInput
@@ -29,7 +30,7 @@ class Custody:
 
     def receive(self, text: str) -> str:
         """The whole of a stored text. Its secrets are masked from now on."""
-        if not is_envelope(text):
+        if not is_envelope(text := unspilled(self._runtime.storage, text)):
             return text
         whole, envelope, secrets = self._runtime.storage.disclose(text)
         hide_all(secrets, self._runtime)
@@ -39,7 +40,7 @@ class Custody:
 
     def peek(self, text: str) -> str:
         """As `receive`, for Rayflow's own use, which does not count as the task's."""
-        return self._runtime.storage.keyring.open(text).text
+        return self._runtime.storage.keyring.open(unspilled(self._runtime.storage, text)).text
 
     def hand_on(self, text: str, name: str | None = None) -> str:
         """The text to store for JSON that this attempt has made."""

@@ -20,6 +20,7 @@ from rayflow.sdk.runtime import current_runtime, task_runtime
 from rayflow.sdk.secrets import hide_in_objects
 from rayflow.settings import settings
 from rayflow.storage.files import Storage
+from rayflow.storage.spills import new_name
 
 if TYPE_CHECKING:
     from rayflow.sdk.blobs import Pickled
@@ -61,7 +62,7 @@ def encode(value: Any, *, by_item: bool = False) -> str:
         return text
     from rayflow.sdk import blobs
 
-    storage.write(name := blobs.new_name(), [text.encode()])
+    storage.write(name := new_name(), [text.encode()])
     facts = {"bytes": len(text)} | ({"has_files": True} if STORED_PATH_MARK in text else {})
     return _dumps(_tagged("stored_json", name) | blobs.outline(value) | facts)
 
@@ -262,7 +263,7 @@ class _Flattener:
             hide_in_objects(objects)
         facts = blobs.outline(value) | ({"files": pickled.files} if pickled.files else {})
         if pickled.size > LARGEST_PICKLE and _target.get():
-            self.large_pickles[name := blobs.new_name()] = pickled
+            self.large_pickles[name := new_name()] = pickled
             return _tagged("stored", name) | facts | {"bytes": pickled.size}
         return _tagged("pickle", base64.b64encode(b"".join(pickled.chunks())).decode()) | facts
 

@@ -9,6 +9,7 @@ from rayflow.model.envelopes import is_envelope, is_sealed, read_envelope, shown
 from rayflow.model.work import Assignment, Input, RunInfo
 from rayflow.sdk.values import inlined, is_stored_json
 from rayflow.storage.files import Storage
+from rayflow.storage.spills import spilled_name, unspilled
 
 KEPT_INPUTS = 4
 
@@ -17,6 +18,10 @@ InputKey = tuple[int, str, str, int]
 
 def input_key(run: RunInfo, sent: Input) -> InputKey:
     return run.id, sent.task_id, sent.key, sent.stamp
+
+
+def _is_in_storage(text: str) -> bool:
+    return bool(spilled_name(text)) or is_stored_json(shown(text))
 
 
 class LargeInputs:
@@ -28,7 +33,7 @@ class LargeInputs:
     def of(self, assignment: Assignment) -> dict[InputKey, Input]:
         found = {}
         for sent in assignment.inputs if assignment.orders[0].map_index != UNMAPPED else ():
-            if sent.values is None or is_stored_json(shown(sent.values.get(UNMAPPED, ""))):
+            if sent.values is None or _is_in_storage(sent.values.get(UNMAPPED, "")):
                 key = input_key(assignment.run, sent)
                 with suppress(Exception):  # The attempt will ask for it itself, and report what goes wrong.
                     found[key] = self._kept.get(key) or self._fetch(key, assignment, sent)
@@ -37,6 +42,8 @@ class LargeInputs:
     def _fetch(self, key: InputKey, assignment: Assignment, sent: Input) -> Input:
         run, self._api.token = assignment.run, assignment.orders[0].token
         values = dict(sent.values or self._api.pull(run.dag_id, run.run_id, sent.task_id, sent.key, None))
+        if UNMAPPED in values:
+            values[UNMAPPED] = unspilled(self._storage, values[UNMAPPED])
         if UNMAPPED in values and not is_envelope(text := values[UNMAPPED]):
             values[UNMAPPED] = inlined(text, self._storage)
         elif UNMAPPED in values and not is_sealed(text):

@@ -1,17 +1,17 @@
-"""Sending a running attempt's metrics every second. What is left when it ends travels with its outcome."""
+"""Sending a running attempt's metrics every second. The few that are left when it ends travel with its outcome."""
 
-import itertools
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
 
 from rayflow.model.errors import RayflowError
 from rayflow.model.work import CONTINUES, CurveEnd, Metric
+from rayflow.sdk.logs import attempt_log as log
+from rayflow.worker.send_buffer import SendBuffer
 
-SEND_SECONDS = 1
-LARGEST_BATCH = 20_000
+BATCH_SIZE = 5000
+MOST_CARRIED = 500
 
 
 class MetricBuffer:
@@ -24,15 +24,14 @@ class MetricBuffer:
         may_have_waited: bool,
     ) -> None:
         """`steps_of` gives the next steps of an earlier attempt's curves or, for None, of those from before a wait."""
-        self._send, self._steps_of, self._may_have_waited = send, cache(steps_of), may_have_waited
+        self._steps_of, self._may_have_waited = cache(steps_of), may_have_waited
         # The attempt whose checkpoint it has loaded, and the next steps as of that.
         self._resumed: tuple[int, dict[str, int]] | None = None
         self._leading: frozenset[str] | None = None
-        self._unsent: dict[tuple[str, int], Metric] = {}
+        self._points = SendBuffer(send, BATCH_SIZE)
         self._next_steps: dict[str, int] = {}
         self._lock = threading.Lock()
-        self._closed = threading.Event()
-        threading.Thread(target=self._keep_sending, name="metrics", daemon=True).start()
+        self._has_lost_some = False
 
     def add(self, metric: Metric) -> None:
         first_step = self._first_step(metric.name) if metric.step < 0 and metric.name not in self._next_steps else 0
@@ -40,7 +39,16 @@ class MetricBuffer:
             if metric.step < 0:
                 metric.step = self._next_steps.get(metric.name, first_step)
             self._next_steps[metric.name] = metric.step + 1
-            self._unsent[metric.name, metric.step] = metric
+        try:
+            self._points.put((metric.name, metric.step), metric)
+        except RayflowError as error:
+            self._note_loss(error)
+
+    def _note_loss(self, error: RayflowError) -> None:
+        """The task's work is worth more than its curves, so it goes on."""
+        if not self._has_lost_some:
+            self._has_lost_some = True
+            log.warning("Some metrics are lost. %s", error)
 
     def _first_step(self, name: str) -> int:
         if self._resumed is None:
@@ -56,7 +64,7 @@ class MetricBuffer:
             if self._leading is None:
                 self._leading = frozenset(self._next_steps)
             steps = (self._resumed[1] if self._resumed else {}) | self._next_steps
-            return CurveEnd(steps, self._leading, list(self._unsent.values()))
+            return CurveEnd(steps, self._leading, self._points.unsent())
 
     def continue_from(self, attempt_id: int, end: CurveEnd) -> None:
         # Logging a point again would cut off all that the earlier attempt logged after it.
@@ -65,25 +73,16 @@ class MetricBuffer:
             self._resumed, self._leading = (attempt_id, end.next_steps), end.leading
             for name in end.next_steps:
                 self._next_steps.pop(name, None)
-            for metric in (*lost, Metric(CONTINUES, attempt_id, None, datetime.now(UTC))):
-                self._unsent.setdefault((metric.name, metric.step), metric)
+        newer = {(one.name, one.step) for one in self._points.unsent()}
+        for metric in (*lost, Metric(CONTINUES, attempt_id, None, datetime.now(UTC))):
+            if (key := (metric.name, metric.step)) not in newer:
+                self._points.put(key, metric)
 
     def close(self) -> tuple[Metric, ...]:
-        with self._lock:
-            self._closed.set()
-            return tuple(self._unsent.values())
-
-    def _keep_sending(self) -> None:
-        with suppress(RayflowError):  # The attempt is over, or the server has been away for long.
-            while True:
-                self._closed.wait(0 if len(self._unsent) > LARGEST_BATCH else SEND_SECONDS)
-                with self._lock:
-                    if self._closed.is_set():
-                        return
-                    batch = list(itertools.islice(self._unsent.items(), LARGEST_BATCH))
-                if batch:
-                    self._send([metric for _, metric in batch])
-                with self._lock:
-                    for key, metric in batch:
-                        if self._unsent[key] is metric:
-                            del self._unsent[key]
+        """Return the points for the outcome to carry, once the rest are stored."""
+        try:
+            self._points.drain_to(MOST_CARRIED)
+        except RayflowError as error:
+            self._note_loss(error)
+        self._points.close()
+        return tuple(self._points.unsent()[:MOST_CARRIED])

@@ -15,6 +15,7 @@ from rayflow.worker.output import storable
 
 # In characters, for each field.
 LONGEST_FIELD = 4096
+MOST_FIELDS = 100
 DEEPEST = 20
 LONGEST_SECRET = 16_384
 MOST_UNDER_A_NAME = 20
@@ -24,7 +25,7 @@ CUT = "…"
 def describe_fields(fields: Mapping[str, Any], masker: Masker, found: set[str]) -> str:
     """The secrets that it masks are added to `found`."""
     shown = {name: _Shortener(masker, found).shorten(value, 0, name) for name, value in fields.items()}
-    return msgspec.json.encode(shown).decode()
+    return msgspec.json.encode(dict(islice(shown.items(), MOST_FIELDS))).decode()
 
 
 class _Shortener:

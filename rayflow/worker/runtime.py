@@ -22,7 +22,7 @@ from rayflow.model.work import Assignment, CurveEnd, Input, Metric, Order, Outco
 from rayflow.sdk.runtime import WorkingFolder
 from rayflow.sdk.secrets import hide_all
 from rayflow.sdk.xcom_arg import split_ahead
-from rayflow.storage.files import ATTEMPT_PATIENCE_SECONDS
+from rayflow.storage.files import ATTEMPT_PATIENCE_SECONDS, Storage
 from rayflow.storage.sealed_values import SealingStorage
 from rayflow.storage.sealing import Keyring
 from rayflow.worker.folders import HostFolder, NodeFolder
@@ -31,10 +31,12 @@ from rayflow.worker.journal import Entry, Journal
 from rayflow.worker.metrics import MetricBuffer
 from rayflow.worker.output import record_secret, recorded_secrets, secrets_of_environment, secrets_of_run, storable
 from rayflow.worker.process.messages import RunnerSpec
+from rayflow.worker.pushed import PushedValues
 from rayflow.worker.rendered import describe_fields
 
-LONGEST_KEY = 512
 LONGEST_LABEL = 250
+MOST_ASSET_EVENTS = 10_000
+ASSET_EVENT_BYTES = 4 << 20
 # In JSON, unless its backslash is itself escaped.
 NUL = re.compile(rb"(?<!\\)(\\\\)*\\u0000")
 
@@ -49,6 +51,8 @@ class WorkerRuntime(ExecutionApi):
         self._given_key: DataKey | None = None
         keyring = Keyring(self._data_key)
         self.storage = SealingStorage(spec.config.storage_url, keyring, self._all_secrets, ATTEMPT_PATIENCE_SECONDS)
+        # For what is sealed already, if it has to be.
+        self._plain_storage = Storage.patient(spec.config.storage_url)
         # The attempts that it runs itself are proved to start no process and to read no variable.
         self._proving_pid = None if spec.mode == "replica" else os.getpid()
         self._of_environment = secrets_of_environment()
@@ -83,7 +87,7 @@ class WorkerRuntime(ExecutionApi):
         self._assignment = assignment
         self._attempt_id = order.attempt_id
         self._may_have_waited = order.try_started_at is not None
-        self.pushed: dict[str, Pushed] = {}
+        self._pushed = PushedValues(self._plain_storage, assignment.needed_keys, lambda: self._own_client().push_values)
         self.rendered: str | None = None
         self.map_label: str | None = None
         self.storage.held.clear()
@@ -96,10 +100,24 @@ class WorkerRuntime(ExecutionApi):
         for secret in self._of_environment if self._of_environment and os.getpid() != self._proving_pid else ():
             self.hide(secret)
 
-    def end(self) -> tuple[Metric, ...]:
-        """Return the metrics that were not sent."""
+    def store_result(self, outcome: Outcome) -> None:
+        """Make durable whatever is too large for the outcome to carry. Raises if that cannot be done."""
+        _check_outcome(outcome)
+        for value in outcome.values:
+            self._pushed.add(value)
+        self._pushed.flush()
+
+    def end(self, outcome: Outcome) -> None:
+        """Fill in the values and metrics that the outcome carries."""
         metrics, self._metrics = self._metrics, None
-        return metrics.close() if metrics else ()
+        self._pushed.close()
+        outcome.values, outcome.metrics = tuple(self._pushed.carried.values()), metrics.close() if metrics else ()
+
+    def _own_client(self) -> ExecutionApi:
+        """For a thread that may still be sending when the next attempt begins."""
+        api = ExecutionApi(self._base_url)
+        api.token = self.token
+        return api
 
     def _data_key(self, name: str | None) -> DataKey:
         given = self._given_key
@@ -148,9 +166,7 @@ class WorkerRuntime(ExecutionApi):
 
     def _metric_buffer(self) -> MetricBuffer:
         if self._metrics is None:
-            # A client of its own, since it may still be sending when the next attempt begins.
-            api = ExecutionApi(self._base_url)
-            api.token = self.token
+            api = self._own_client()
             self._metrics = MetricBuffer(api.log_metrics, api.next_metric_steps, self._may_have_waited)
         return self._metrics
 
@@ -195,9 +211,8 @@ class WorkerRuntime(ExecutionApi):
             self._fetched.popitem(last=False)
 
     def push(self, value: Pushed) -> None:
-        check_value(value)
-        self.pushed[value.key] = value
-        self._journal.append(Entry.PUSHED, self._attempt_id, msgspec.msgpack.encode(value))
+        if carried := self._pushed.add(value):
+            self._journal.append(Entry.PUSHED, self._attempt_id, msgspec.msgpack.encode(carried))
 
     def report_rendered(self, fields: Mapping[str, Any], map_label: str | None) -> None:
         self.rendered = describe_fields(fields, self.masker, found := set[str]())
@@ -209,16 +224,8 @@ class WorkerRuntime(ExecutionApi):
         self._journal.append(Entry.RENDERED, self._attempt_id, record)
 
 
-def check_value(value: Pushed) -> None:
-    """Refuse here what the database would, since there it would hold up every other run."""
-    key = value.key
-    if not (isinstance(key, str) and storable(key) == key and 0 < len(key.encode()) <= LONGEST_KEY):
-        raise InvalidError(f"An XCom key must be plain text of 1 to {LONGEST_KEY} bytes, not {key!r:.80}")
-
-
-def check_outcome(outcome: Outcome) -> None:
-    for value in outcome.values:
-        check_value(value)
+def _check_outcome(outcome: Outcome) -> None:
+    """Refuse here what the database would, or what is too large, since there it would hold up every other run."""
     if outcome.deferral or outcome.asset_updates or outcome.skip:
         try:
             text = msgspec.json.encode((outcome.deferral, outcome.asset_updates, outcome.skip))
@@ -226,3 +233,9 @@ def check_outcome(outcome: Outcome) -> None:
             raise InvalidError(f"The task's result cannot be stored: {error}") from None
         if NUL.search(text):
             raise InvalidError("The names of assets, triggers and tasks cannot contain a NUL character")
+        events = outcome.asset_updates
+        if len(events) > MOST_ASSET_EVENTS or len(msgspec.json.encode(events)) > ASSET_EVENT_BYTES:
+            raise InvalidError(
+                f"One attempt can record at most {MOST_ASSET_EVENTS:,} asset events, of {ASSET_EVENT_BYTES >> 20} MiB "
+                "in all. Spread them over the instances of a mapped task, or make their extras smaller."
+            )

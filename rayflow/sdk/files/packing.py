@@ -9,7 +9,6 @@ from itertools import islice
 from pathlib import Path
 
 from rayflow.model.errors import InvalidError, NotFoundError
-from rayflow.sdk.blobs import new_name
 from rayflow.sdk.context import running
 from rayflow.sdk.files.inboxes import origin_of
 from rayflow.sdk.files.scanning import aligned, real, scan
@@ -21,6 +20,7 @@ from rayflow.storage import packs
 from rayflow.storage.files import Storage
 from rayflow.storage.packs import Entry, Span, StoredPath
 from rayflow.storage.pins import pin_values
+from rayflow.storage.spills import new_name
 
 # A listing, or the path of a file.
 Source = bytes | str
