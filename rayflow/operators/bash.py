@@ -20,6 +20,7 @@ from rayflow.sdk.operator import BaseOperator
 from rayflow.sdk.templating import Renderer, as_template, has_markers, strings_in
 from rayflow.sdk.trigger_input import TriggerText
 from rayflow.sdk.xcom_arg import literal
+from rayflow.storage.spills import unspilled
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -163,7 +164,7 @@ class DecoratedBash(DecoratedOperator, BashOperator):
     def _shield(command: str, written: list[str], arguments: list[Any], context: Context) -> str:
         """When data that looks like a template may be in the command, only the author's own tags are rendered."""
         run = context.dag_run
-        pulled = [text for texts in context.ti.pulled for text in texts.values()]
+        pulled = [unspilled(run.runtime.storage, text) for texts in context.ti.pulled for text in texts.values()]
         given = [*strings_in([arguments, json.loads(run.conf_text)]), run.run_id]
         given += filter(None, (one.text for one in run.trigger_input.texts()))
         if not (any("{" in text for text in given) or any(map(has_markers, pulled))):

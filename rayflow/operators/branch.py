@@ -27,7 +27,7 @@ class SkipMixin:
         if task_ids := [task.task_id for task in tasks]:
             log.info("Skipping %s", ", ".join(task_ids[:20]) + ", ..." * (len(task_ids) > 20))
             ti = get_current_context().ti
-            ti.skipped = [*ti.skipped, *task_ids]
+            ti.skipped = list(dict.fromkeys([*ti.skipped, *task_ids]))
 
     def skip_all_except(self, ti: TaskInstance, branch_task_ids: Choice) -> None:
         """Skip each child that is neither chosen nor downstream of one that is. A group stands for its first tasks."""

@@ -21,7 +21,7 @@ from rayflow.model.cluster import EncodedReply, Greeting, HostSpec, NodeConfig
 from rayflow.model.errors import RayflowError
 from rayflow.model.ports import reserve_port
 from rayflow.model.states import Cause, TaskState
-from rayflow.model.work import KILLED_FOR_MEMORY, Assignment, Outcome, Rank
+from rayflow.model.work import KILLED_FOR_MEMORY, REPLY_BYTES, Assignment, Outcome, Rank
 from rayflow.settings import settings
 from rayflow.storage.files import Storage
 from rayflow.worker import children
@@ -133,7 +133,7 @@ class Host:
         return Runners(self._node, self.folder, self._working_folders, pool, spec)
 
     def _see_through(self, assignment: Assignment, outcomes: list[Raw]) -> bool:
-        """Add the outcomes of its attempts. Return False if some were revoked, as then are all that follow."""
+        """Add the outcomes of its attempts. Return False if none may follow: by a revocation, or a full reply."""
         is_restart, fruitless = False, 0
         while assignment.orders and self._is_reusable:
             self._surroundings.show_work(assignment)
@@ -150,7 +150,7 @@ class Host:
             else:
                 finished, is_restart, may_go_on = self._call(link, profile, assignment, is_restart=is_restart)
             outcomes += finished
-            if not may_go_on:
+            if not may_go_on or sum(map(len, outcomes)) >= REPLY_BYTES:
                 return False
             fruitless = 0 if finished else fruitless + 1
             assignment = replace(assignment, orders=assignment.orders[len(finished) :])

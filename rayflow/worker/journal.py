@@ -127,6 +127,7 @@ class Reading:
 def read_journal(folder: HostFolder) -> Reading:
     data = folder.journal.read_bytes()
     reading, position = Reading(len(data), folder.journal.stat().st_mtime), 0
+    pushed: dict[str, Pushed] = {}
     while position + HEADER.size <= len(data):
         entry, attempt_id, length = HEADER.unpack_from(data, position)
         position += HEADER.size + length
@@ -137,6 +138,7 @@ def read_journal(folder: HostFolder) -> Reading:
             started, pid = START.unpack(body.ljust(START.size, b"\0"))  # One left by 0.1.0 has no pid.
             reading.running = Progress(attempt_id, datetime.fromtimestamp(started, UTC))
             reading.rendered_at, reading.pids, reading.result = None, [pid], None
+            pushed.clear()
         elif entry == Entry.FORKED:
             reading.pids, reading.result = list(FORK.unpack(body)), None
         elif entry == Entry.RESULT:
@@ -146,8 +148,11 @@ def read_journal(folder: HostFolder) -> Reading:
         elif entry == Entry.FINISHED:
             reading.running, reading.finished[attempt_id] = None, body
         elif (running := reading.running) and entry == Entry.PUSHED:
-            running.values += (msgspec.msgpack.decode(body, type=Pushed),)
+            value = msgspec.msgpack.decode(body, type=Pushed)
+            pushed[value.key] = value
         elif running:
             running.rendered, running.map_label, moment = msgspec.msgpack.decode(body)
             reading.rendered_at = reading.rendered_at or moment
+    if reading.running:
+        reading.running.values = tuple(pushed.values())
     return reading

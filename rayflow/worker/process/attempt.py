@@ -19,7 +19,7 @@ from rayflow.sdk.execution import run_attempt
 from rayflow.sdk.logs import attempt_log as log
 from rayflow.worker.output import Capture, flush_streams, storable
 from rayflow.worker.process import missing_files
-from rayflow.worker.runtime import WorkerRuntime, check_outcome
+from rayflow.worker.runtime import WorkerRuntime
 from rayflow.worker.usage import Meter
 
 LONGEST_ERROR = 2000
@@ -71,15 +71,14 @@ class Attempts:
         outcome = self._execute(assignment, order, after_loading)
         if os.getpid() != pid:
             os._exit(outcome.state is TaskState.FAILED)  # The task forked, and its child has come this far.
-        outcome.usage, outcome.metrics = self._meter.read(), runtime.end()
-        if runtime.pushed:
-            outcome.values = (*runtime.pushed.values(), *outcome.values)
+        outcome.usage = self._meter.read()
+        runtime.end(outcome)
         outcome.rendered, outcome.map_label = runtime.rendered, runtime.map_label
         outcome.error = outcome.error and storable(runtime.masker.mask(outcome.error)[:LONGEST_ERROR])
         if outcome.error and missing_files.is_about_a_working_folder(outcome.error):
             log.error(missing_files.ADVICE)
             outcome.error += f"\n{missing_files.ADVICE}"
-        outcome.cache_reason = outcome.cache_reason and runtime.masker.mask(outcome.cache_reason)
+        outcome.cache_reason = outcome.cache_reason and runtime.masker.mask(outcome.cache_reason)[:LONGEST_ERROR]
         outcome.started_at = datetime.fromtimestamp(started, UTC)
         return outcome
 
@@ -95,7 +94,7 @@ class Attempts:
                 outcome = run_attempt(dag, assignment.task_id, assignment.run, order, self._runtime)
             finally:
                 self._is_interruptible = False
-            check_outcome(outcome)
+            self._runtime.store_result(outcome)
             return outcome
         except NotBegun:
             raise

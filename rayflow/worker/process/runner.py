@@ -24,7 +24,7 @@ import msgspec
 from rayflow.bundles.loading import CodeScope
 from rayflow.model.masking import Masker
 from rayflow.model.states import Cause, TaskState
-from rayflow.model.work import Assignment, Order, Outcome
+from rayflow.model.work import REPLY_BYTES, Assignment, Order, Outcome
 from rayflow.sdk import secrets, values
 from rayflow.sdk.logs import attempt_log_to
 from rayflow.sdk.node import Task
@@ -145,7 +145,7 @@ class Runner:
         return profile
 
     def _work(self, work: Work) -> Done:
-        assignment, done = work.assignment, Done([])
+        assignment, done, size = work.assignment, Done([]), 0
         self._runtime.keep_fetched(assignment, work.fetched)
         is_replica = self._spec.mode == "replica"
         if not is_replica:
@@ -177,6 +177,8 @@ class Runner:
                 self._capture.clear()
             if masker.has_secrets:
                 self._folder.secrets.unlink(missing_ok=True)
+            if (size := size + len(done.outcomes[-1])) >= REPLY_BYTES:
+                break
         return done
 
     def _is_proved(self, assignment: Assignment) -> bool:
