@@ -5,9 +5,10 @@ import stat
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import IO
 
 from rayflow.bundles.folders import list_folders
 from rayflow.bundles.limits import check_sizes, limits_of
@@ -41,12 +42,16 @@ def whole_listing(settings: Settings, folders: Mapping[str, Path]) -> dict[str, 
     return {name: Path(path) for name, (path, _) in listing.files.items()}
 
 
-def export(storage: Storage, snapshot_id: str) -> bytes:
-    files = read_manifest(storage, snapshot_id)
-    return zipped({name: read_content(storage, entry.digest) for name, entry in files.items()})
+def export(storage: Storage, snapshot_id: str) -> Iterator[bytes]:
+    with tempfile.TemporaryFile() as file:
+        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            for name, entry in read_manifest(storage, snapshot_id).items():
+                archive.writestr(name, read_content(storage, entry.digest))
+        file.seek(0)
+        yield from iter(lambda: file.read(1 << 20), b"")
 
 
-def store(settings: Settings, storage: Storage, content: bytes, options: BundleOptions) -> Snapshot:
+def store(settings: Settings, storage: Storage, content: IO[bytes], options: BundleOptions) -> Snapshot:
     """With a dags folder at its top, the zip is a project. Otherwise it is itself the DAG folder."""
     with tempfile.TemporaryDirectory(prefix="rayflow-upload-") as scratch:
         top = Path(scratch, "upload")
@@ -59,9 +64,9 @@ def store(settings: Settings, storage: Storage, content: bytes, options: BundleO
         return SnapshotWriter(storage, options).write(listing)
 
 
-def extract(content: bytes, top: Path, limits: SnapshotLimits) -> None:
+def extract(content: IO[bytes], top: Path, limits: SnapshotLimits) -> None:
     try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        with zipfile.ZipFile(content) as archive:
             members = {_path_of(one): one for one in archive.infolist() if not one.filename.endswith(("/", "\\"))}
             check_sizes("The zip", {str(path): member.file_size for path, member in members.items()}, limits)
             for path, member in members.items():

@@ -1,10 +1,10 @@
 """Sending a snapshot by its manifest, with only those of its files that the server lacks."""
 
-import io
 import re
 import zipfile
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from typing import IO
 
 import msgspec
 
@@ -43,10 +43,10 @@ def offer(files: Mapping[str, LocalFile], digests: Collection[str]) -> bytes:
     return zipped(contents, uncompressed={MANIFEST_FILE: msgspec.json.encode(listed)})
 
 
-def accept(storage: Storage, content: bytes, base: str | None, limits: SnapshotLimits) -> SnapshotReply:
+def accept(storage: Storage, content: IO[bytes], base: str | None, limits: SnapshotLimits) -> SnapshotReply:
     """Store what `offer` made. `base` is a snapshot that may have most of the same files."""
     try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        with zipfile.ZipFile(content) as archive:
             members = {member.filename: member.file_size for member in archive.infolist()}
             if members.pop(MANIFEST_FILE, 0) > MANIFEST_ROOM * limits.files:
                 raise TooLargeError(f"The manifest lists more than [dag_processor] max_snapshot_files, {limits.files}")

@@ -8,7 +8,6 @@ from typing import Any
 from rayflow.model.dag import DagHeader, DagSpec
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.masking.restoring import refuse_masks
-from rayflow.model.params import check_conf
 from rayflow.model.planning import Between, PlannedRun
 from rayflow.model.rest_time import BackfillDate, LeftAlone, Reprocess
 from rayflow.model.rows import RunRow
@@ -16,6 +15,7 @@ from rayflow.model.states import LIVE, RunState, RunType, TaskState
 from rayflow.operations import audit, confs
 from rayflow.operations.cipher import Cipher
 from rayflow.operations.edits import Edit
+from rayflow.operations.params import check_conf
 from rayflow.operations.planning import plan
 from rayflow.operations.runs import code_for, in_utc
 from rayflow.operations.scopes import Chooser, Scope

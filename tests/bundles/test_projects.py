@@ -170,9 +170,9 @@ def test_only_files_that_the_server_lacks_travel(project, tmp_path):
 
     def send(base):
         files = listed(project)
-        lacking = uploads.accept(storage, uploads.offer(files, ()), base, LIMITS).lacking
+        lacking = uploads.accept(storage, io.BytesIO(uploads.offer(files, ())), base, LIMITS).lacking
         sent = uploads.offer(files, lacking)
-        return uploads.accept(storage, sent, base, LIMITS).snapshot_id, len(
+        return uploads.accept(storage, io.BytesIO(sent), base, LIMITS).snapshot_id, len(
             zipfile.ZipFile(io.BytesIO(sent)).filelist
         ) - 1
 
@@ -200,5 +200,5 @@ EMPTY = [digest_of(b""), False, 0]
 def test_an_upload_that_is_wrong_stores_nothing(tmp_path, manifest, contents):
     with pytest.raises(InvalidError):
         content = zipped(contents | {"manifest.json": json.dumps(manifest).encode()})
-        uploads.accept(Storage(str(tmp_path)), content, None, LIMITS)
+        uploads.accept(Storage(str(tmp_path)), io.BytesIO(content), None, LIMITS)
     assert not any(tmp_path.iterdir())

@@ -92,5 +92,7 @@ def test_stops_versions_and_curves_of_the_first_release_are_understood(database_
     with database.read() as conn:
         assert conn.scalars(select(schema.task_instance.c.task_id).filter_by(was_stopped=True)).all() == ["next"]
         assert set(conn.scalars(select(schema.attempt.c.version_id))) == {1}
-        assert [one.values for one in curves.series(conn, "d", "r", "fit", None)] == [[2, 2, 3]]
+        assert [one.values for one in curves.series(database, curves.find(conn, "d", "r", "fit", None), 100)] == [
+            [2, 2, 3]
+        ]
     database.close()
