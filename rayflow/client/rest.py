@@ -1,6 +1,7 @@
 """The routes of the REST API, as methods."""
 
 import json
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
@@ -26,6 +27,7 @@ T = TypeVar("T")
 
 PAGE_SIZE = 1000
 TIMEOUT = httpx.Timeout(120, connect=10)
+BUSY_SECONDS = 300
 
 
 class _Instances(msgspec.Struct):
@@ -316,12 +318,23 @@ class Client:
         headers = {} if content is body else {"content-type": "application/json"}
         request = self._http.build_request(method, path, params=query, content=content, headers=headers)
         try:
-            with closing(self._http.send(request, stream=True)) as response:
+            with closing(self._send(request)) as response:
                 if not response.is_success:
                     raise error_of(response.status_code, response.read())
                 yield response
         except httpx.TransportError as error:
             raise UnreachableError(f"Cannot reach the API server at {self._http.base_url}: {error}") from None
+
+    def _send(self, request: httpx.Request) -> httpx.Response:
+        """A request that a busy server has turned away has changed nothing, and is sent again."""
+        deadline = time.monotonic() + BUSY_SECONDS
+        while True:
+            response = self._http.send(request, stream=True)
+            pause = response.headers.get("retry-after", "")
+            if response.status_code != 429 or not pause.isdecimal() or time.monotonic() + int(pause) > deadline:
+                return response
+            response.close()
+            time.sleep(int(pause))
 
 
 def to_json(body: object) -> bytes:

@@ -1,5 +1,6 @@
 """A run, as the Python client holds it."""
 
+import io
 import sys
 import tempfile
 import threading
@@ -177,7 +178,7 @@ class Run:
     def _code(self, snapshot_id: str) -> Iterator[None]:
         with tempfile.TemporaryDirectory(prefix="rayflow-code-") as root:
             limits = self._client.snapshot_limits()
-            extract(b"".join(self._client.chunks(path_of("snapshots", snapshot_id))), Path(root), limits)
+            extract(io.BytesIO(b"".join(self._client.chunks(path_of("snapshots", snapshot_id)))), Path(root), limits)
             with CodeScope(Path(root)) as scope, scope.importing(Path(root)):
                 yield
 

@@ -1,12 +1,17 @@
 """Checking a run's conf against a DAG's params, for the SDK and for whoever triggers a run."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rayflow.model.dag import ParamSpec
 from rayflow.model.errors import InvalidError
 from rayflow.model.masking import redact
 from rayflow.model.masking.restoring import has_mask
+
+# A param's name, its schema and a value.
+Check = tuple[str, Mapping[str, Any], Any]
+LONGEST_PROBLEM = 1000
 
 
 def is_password(schema: Mapping[str, Any]) -> bool:
@@ -33,14 +38,23 @@ def check_param(name: str, schema: Mapping[str, Any], value: Any) -> None:
         # The message quotes the value.
         is_secret = redact(value, "password" if is_password(schema) else name) != value
         problem = f"it breaks its schema's {error.validator!r}" if is_secret else error.message
+        if len(problem) > LONGEST_PROBLEM:
+            problem = f"{problem[: LONGEST_PROBLEM // 2]} … {problem[-LONGEST_PROBLEM // 2 :]}"
         raise InvalidError(f"Invalid value for param {name!r}: {problem}") from None
-    except (jsonschema.SchemaError, Unresolvable) as error:
+    except RecursionError:
+        raise InvalidError(f"Param {name!r} has a schema that refers to itself without end") from None
+    except (jsonschema.SchemaError, Unresolvable, re.error) as error:
         raise InvalidError(f"Param {name!r} has an invalid schema: {str(error).splitlines()[0]}") from None
 
 
-def check_conf(params: Mapping[str, ParamSpec], conf: Mapping[str, Any]) -> None:
+def check_all(checks: Iterable[Check]) -> None:
+    for check in checks:
+        check_param(*check)
+
+
+def values_to_check(params: Mapping[str, ParamSpec], conf: Mapping[str, Any]) -> Iterator[Check]:
     for name, param in params.items():
         if name not in conf and not param.has_default:
             raise InvalidError(f"Param {name!r} has no default, so the run's conf must give it")
-        if name in conf or not has_mask(param.default):
-            check_param(name, param.schema, conf.get(name, param.default))
+        if param.schema and (name in conf or not has_mask(param.default)):
+            yield name, param.schema, conf.get(name, param.default)

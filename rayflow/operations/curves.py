@@ -5,23 +5,42 @@ resumes by its own means shows that by starting at a later step. Any other attem
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
+from rayflow.model.errors import InvalidError
 from rayflow.model.states import SUSPENDED, TaskState
 from rayflow.model.usage import Series
-from rayflow.model.work import CONTINUES
 from rayflow.operations.lookups import find_run
 from rayflow.store import instance_history, metrics
-from rayflow.store.database import Connection
+from rayflow.store.database import Connection, Database
+from rayflow.store.metrics import Point, Stretch
 from rayflow.store.paging import Record
 
 WAITING = SUSPENDED | {TaskState.UP_FOR_RESCHEDULE}
+# Of one request, which has them all in memory, though not their points.
+MOST_CURVES = 200_000
+# Short curves are read together, up to this many and this many points.
+CURVES_AT_ONCE, POINTS_AT_ONCE = 300, 5000
 
-Curve = dict[int, float | None]
+
+class Curve(NamedTuple):
+    """A `Series`, with where its points are in place of them."""
+
+    name: str
+    map_index: int
+    rank: int | None
+    rendered_map_index: str | None
+    try_number: int
+    stretches: list[Stretch]
+
+    @property
+    def size(self) -> int:
+        return sum(one.size for one in self.stretches)
 
 
-def series(
+def find(
     conn: Connection,
     dag_id: str,
     run_id: str,
@@ -29,7 +48,7 @@ def series(
     map_index: int | None,
     name: str | None = None,
     try_number: int | None = None,
-) -> list[Series]:
+) -> list[Curve]:
     """Those of each instance's last attempt in that try or, with none given, since it was last cleared."""
     attempts = metrics.attempts_of(conn, find_run(conn, dag_id, run_id).id, task_id, map_index)
     shown = {
@@ -38,11 +57,55 @@ def series(
         if (one.try_number == try_number if try_number else _is_since_clear(one))
     }
     found = [
-        Series(metric, *where, one.map_label, one.try_number, steps := sorted(curve), [curve[step] for step in steps])
-        for (where, one), curves in zip(shown.items(), _curves(conn, attempts, shown.values(), name), strict=True)
-        for metric, curve in curves.items()
+        Curve(metric, one.map_index, one.rank, one.map_label, one.try_number, stretches)
+        for one, by_name in _stretches(conn, attempts, shown.values(), name)
+        for metric, stretches in by_name.items()
     ]
     return sorted(found, key=lambda one: (one.name, one.map_index, one.rank or 0))
+
+
+def with_points(
+    database: Database, curves: Iterable[Curve], most: int | None = None
+) -> Iterator[tuple[Curve, Iterable[list[Point]]]]:
+    """Each with the pages of its points, in order. With `most`, a longer stretch is given in outline."""
+    for batch in _batches(curves):
+        if batch[0].size > POINTS_AT_ONCE:
+            yield batch[0], _long_pages(database, batch[0], most)
+            continue
+        with database.read() as conn:
+            points = metrics.short_stretches(conn, [stretch for curve in batch for stretch in curve.stretches])
+        for curve in batch:
+            yield curve, [points[stretch] for stretch in curve.stretches]
+
+
+def series(database: Database, curves: Iterable[Curve], most: int) -> Iterator[Series]:
+    """For plots."""
+    for curve, pages in with_points(database, curves, most):
+        points = [point for page in pages for point in page]
+        yield Series(*curve[:-1], [step for step, _ in points], [value for _, value in points])
+
+
+def _batches(curves: Iterable[Curve]) -> Iterator[list[Curve]]:
+    """A long curve is by itself."""
+    batch, size = list[Curve](), 0
+    for curve in curves:
+        if batch and (len(batch) == CURVES_AT_ONCE or size + curve.size > POINTS_AT_ONCE):
+            yield batch
+            batch, size = [], 0
+        batch.append(curve)
+        size += curve.size
+    if batch:
+        yield batch
+
+
+def _long_pages(database: Database, curve: Curve, most: int | None) -> Iterator[list[Point]]:
+    for stretch in curve.stretches:
+        if most is None or stretch.size <= most:
+            yield from metrics.pages(database, stretch)
+            continue
+        with database.read() as conn:
+            points = metrics.outline(conn, stretch, most)
+        yield points
 
 
 def next_steps(conn: Connection, attempt_id: int, earlier_id: int | None) -> dict[str, int]:
@@ -51,29 +114,34 @@ def next_steps(conn: Connection, attempt_id: int, earlier_id: int | None) -> dic
     attempts = metrics.attempts_of(conn, *own) if own else []
     rank = next((one.rank or 0 for one in attempts if one.id == attempt_id), 0)
     wanted = attempt_id if earlier_id is None else earlier_id + rank
-    found = _curves(conn, attempts, [one for one in attempts if one.id == wanted], None)
-    return {name: max(curve) + 1 for curves in found for name, curve in curves.items()}
+    found = _stretches(conn, attempts, [one for one in attempts if one.id == wanted], None)
+    return {name: stretches[-1].last + 1 for _, by_name in found for name, stretches in by_name.items()}
 
 
-def _curves(
-    conn: Connection, attempts: Sequence[Record], wanted: Iterable[Record], name: str | None
-) -> list[dict[str, Curve]]:
-    """For each wanted attempt, by name. An attempt replaces what it continues, from its own first step on."""
+def _stretches(
+    conn: Connection, attempts: Sequence[Record], wanted: Collection[Record], name: str | None
+) -> Iterator[tuple[Record, dict[str, list[Stretch]]]]:
+    """For each wanted attempt, by name, in order. An attempt replaces what it continues, from its first step on."""
     continued = _continued(conn, attempts)
-    lineages = [_lineage(one.id, continued) for one in wanted]
-    logged: dict[int, dict[str, Curve]] = defaultdict(lambda: defaultdict(dict))
-    for attempt_id, metric, step, value in metrics.points(conn, list(set().union(*lineages)), name):
-        logged[attempt_id][metric][step] = value
-    found: list[dict[str, Curve]] = []
-    for lineage in lineages:
-        curves, cuts = dict[str, Curve](), dict[str, int]()
-        found.append(curves)
-        for attempt_id in sorted(lineage, reverse=True):
-            for metric, own in logged[attempt_id].items():
-                cut = cuts.get(metric)
-                curves.setdefault(metric, {}).update(own if cut is None else {s: v for s, v in own.items() if s < cut})
-                cuts[metric] = min(own) if cut is None else min(cut, *own)
-    return found
+    logged = _extents(conn, list({earlier for one in wanted for earlier in _lineage(one.id, continued)}), name)
+    for one in wanted:
+        by_name: dict[str, list[Stretch]] = defaultdict(list)
+        for attempt_id in sorted(_lineage(one.id, continued), reverse=True):
+            for own in logged.get(attempt_id, ()):
+                if not (later := by_name[own.name]):
+                    later.append(own)
+                elif own.first < later[0].first:
+                    later.insert(0, own._replace(last=min(own.last, later[0].first - 1)))
+        yield one, by_name
+
+
+def _extents(conn: Connection, attempt_ids: Sequence[int], name: str | None) -> dict[int, list[Stretch]]:
+    by_attempt: dict[int, list[Stretch]] = defaultdict(list)
+    for count, stretch in enumerate(metrics.extents(conn, attempt_ids, name, MOST_CURVES + 1)):
+        if count == MOST_CURVES:
+            raise InvalidError(f"The task has more than {MOST_CURVES:,} curves. Ask for one name or one map index.")
+        by_attempt[stretch.attempt].append(stretch)
+    return by_attempt
 
 
 def _continued(conn: Connection, attempts: Sequence[Record]) -> dict[int, list[int]]:
@@ -88,8 +156,8 @@ def _continued(conn: Connection, attempts: Sequence[Record]) -> dict[int, list[i
     ranks = {one.id: one.rank or 0 for one in attempts}
     unread = list(ranks)
     while unread:
-        marks, unread = list(metrics.points(conn, unread, CONTINUES)), []
-        for attempt_id, _, lead_id, _ in marks:
+        marks, unread = list(metrics.continuations(conn, unread)), []
+        for attempt_id, lead_id in marks:
             continued[attempt_id].append(earlier := lead_id + ranks[attempt_id])
             if earlier not in ranks:
                 ranks[earlier] = ranks[attempt_id]
@@ -107,8 +175,8 @@ def _resumed_by_own_means(conn: Connection, attempts: Sequence[Record]) -> Itera
         in_turn[one.map_index, one.rank, _is_since_clear(one)].append(one.id)
     extents: dict[int, dict[str, tuple[int, int]]] = defaultdict(dict)
     repeated = [attempt_id for ids in in_turn.values() if len(ids) > 1 for attempt_id in ids]
-    for attempt_id, name, count, first_step in metrics.extents(conn, repeated):
-        extents[attempt_id][name] = count, first_step
+    for stretch in metrics.extents(conn, repeated, None, MOST_CURVES):
+        extents[stretch.attempt][stretch.name] = stretch.size, stretch.first
     for ids in in_turn.values():
         so_far: dict[str, tuple[int, int]] = {}
         for earlier, later in pairwise(filter(extents.__contains__, ids)):
@@ -127,6 +195,6 @@ def _is_since_clear(attempt: Record) -> bool:
 def _lineage(attempt_id: int, continued: dict[int, list[int]]) -> set[int]:
     found, pending = {attempt_id}, [attempt_id]
     while pending:
-        pending += (new := set(continued[pending.pop()]) - found)
+        pending += (new := set(continued.get(pending.pop(), ())) - found)
         found |= new
     return found

@@ -17,16 +17,18 @@ from rayflow.operations.values import shown as shown_value
 from rayflow.storage import packs
 from rayflow.storage.files import Storage
 from rayflow.storage.packs import Entry, StoredPath
+from rayflow.storage.spills import unspilled
 from rayflow.store import xcoms
 from rayflow.store.database import Connection
 
 _TAR_TYPES = {"file": tarfile.REGTYPE, "folder": tarfile.DIRTYPE, "link": tarfile.SYMTYPE}
 
 
-def find_value(conn: Connection, names: Names, key: str) -> str:
+def find_value(conn: Connection, storage: Storage, names: Names, key: str) -> str:
     dag_id, run_id, task_id, map_index = names
     row = xcoms.get_entry(conn, find_run(conn, dag_id, run_id).id, task_id, key, map_index)
-    return shown_value(key, (row or missing("XCom", key, f"task {task_id!r} at map index {map_index}")).data)
+    row = row or missing("XCom", key, f"task {task_id!r} at map index {map_index}")
+    return shown_value(key, unspilled(storage, row.data))
 
 
 def paths_in(storage: Storage, text: str) -> list[StoredPath]:

@@ -6,7 +6,8 @@ import msgspec
 
 from rayflow.model.dag import DagHeader
 from rayflow.model.errors import InvalidError, RayflowError
-from rayflow.model.planning import Inquiry, Plan, PlannedRun, Query
+from rayflow.model.planning import ByHand, Inquiry, Plan, PlannedRun, Query
+from rayflow.operations import limited
 from rayflow.store import heartbeats, inquiries
 from rayflow.store.database import Database
 from rayflow.timetables.planner import Planner
@@ -14,6 +15,8 @@ from rayflow.timetables.planner import Planner
 # Above the default time limit of a parse, so that a timetable that hangs is reported with its stack.
 PROCESSOR_PATIENCE = 45
 LONGEST_SILENCE = timedelta(seconds=30)
+# A schedule that seldom fires takes long over each run.
+FEW_RUNS, BUILT_IN_SECONDS, SECONDS_PER_RUN = 10, 2, 0.0005
 
 
 class NoProcessorError(RayflowError):
@@ -24,13 +27,20 @@ def plan(database: Database, header: DagHeader, query: Query) -> list[PlannedRun
     """It may take a while, so call it outside any transaction."""
     timetable = header.schedule.timetable
     if not timetable.is_custom:
-        return Planner(header).answer(query)
+        if not isinstance(query, ByHand) and query.most > FEW_RUNS:
+            what = f"Working out {query.most:,} runs of the DAG {header.dag_id!r}"
+            return limited.call(what, BUILT_IN_SECONDS + SECONDS_PER_RUN * query.most, _answer, header, query)
+        return _answer(header, query)
     why = f"The DAG {header.dag_id!r} has the custom timetable {timetable.kind}"
     answer = ask_processor(database, Inquiry(header.dag_id, query), why)
     found = msgspec.json.decode(answer, type=Plan)
     if found.error:
         raise InvalidError(f"The timetable of the DAG {header.dag_id!r} failed.\n{found.error}")
     return found.runs
+
+
+def _answer(header: DagHeader, query: Query) -> list[PlannedRun]:
+    return Planner(header).answer(query)
 
 
 def ask_processor(database: Database, inquiry: Inquiry, why: str) -> str:

@@ -10,7 +10,6 @@ import msgspec
 from rayflow.model.bundles import SUBMITTED, split_key
 from rayflow.model.dag import DagHeader, DagSpec
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError, RayflowError
-from rayflow.model.params import check_conf
 from rayflow.model.planning import ByHand, PlannedRun, Query, Span
 from rayflow.model.rows import RunRow
 from rayflow.model.run_ids import checked_run_id, default_run_id
@@ -20,6 +19,7 @@ from rayflow.operations import audit, confs
 from rayflow.operations.cipher import Cipher
 from rayflow.operations.lookups import missing_dag
 from rayflow.operations.names import check_text
+from rayflow.operations.params import check_conf
 from rayflow.operations.planning import plan
 from rayflow.store import backfills, dags, run_history, versions
 from rayflow.store.database import Connection, Database
@@ -80,42 +80,45 @@ def launch(
     date_by_default: bool = False,
     run_type: RunType | None = RunType.MANUAL,
     ask: AskTimetable | None = None,
+    code: Code | None = None,
     cipher: Cipher | None = None,
 ) -> RunRow:
     """`trigger`, in its own transaction and for any timetable. The processor runs a custom one, unless `ask` does."""
+    if code is None:
+        with database.read() as conn:
+            code = code_for(conn, request.dag_id, run_type)
+    # It may take a while, and on SQLite a transaction holds up every other.
+    check_conf(code.spec.header.params, request.conf)
+    queue = partial(trigger, triggered_by=triggered_by, code=code, run_type=run_type, cipher=cipher)
     try:
         with database.write() as conn:
-            return trigger(
-                conn, request, triggered_by, date_by_default=date_by_default, run_type=run_type, cipher=cipher
-            )
+            return queue(conn, request, date_by_default=date_by_default)
     except UnplannedError as error:
         header, query = error.header, error.query
     (planned,) = (ask or partial(plan, database))(header, query)
     request = msgspec.structs.replace(request, run_after=query.run_after, logical_date=query.logical_date)
     with database.write() as conn:
-        return trigger(conn, request, triggered_by, run_type=run_type, planned=planned, cipher=cipher)
+        return queue(conn, request, planned=planned)
 
 
 def trigger(
     conn: Connection,
     request: RunRequest,
     triggered_by: str,
+    code: Code,
     *,
     date_by_default: bool = False,
     run_type: RunType | None = RunType.MANUAL,
     planned: PlannedRun | None = None,
-    code: Code | None = None,
     env: str | None = None,
     cipher: Cipher | None = None,
 ) -> RunRow:
-    """Queue a run by hand. With no `run_type`, it is a manual run that tests the DAG.
+    """Queue a run by hand, whose conf has been checked. With no `run_type`, it is a manual run that tests the DAG.
 
     With `date_by_default`, a request with no logical date gets the present, except in an Airflow 3 DAG.
     Other DAGs are written to expect one.
     """
-    way, _, who = triggered_by.partition(":")
-    spec, version_id, snapshot_id = code or code_for(conn, request.dag_id, run_type, who if way == "rest_api" else None)
-    check_conf(spec.header.params, request.conf)
+    spec, version_id, snapshot_id = code
     check_text("A note", request.note)
     if request.run_id and checked_run_id(request.run_id).startswith(RESERVED_PREFIXES):
         raise InvalidError(f"The run id {request.run_id!r} has a prefix that is reserved for runs that Rayflow creates")

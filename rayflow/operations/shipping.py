@@ -16,6 +16,7 @@ from rayflow.model.work import RunRequest
 from rayflow.operations import runs
 from rayflow.operations.cipher import Cipher
 from rayflow.operations.lookups import missing
+from rayflow.operations.params import check_conf
 from rayflow.operations.planning import ask_processor
 from rayflow.settings import Settings
 from rayflow.store import asset_links, calendar, dags, dialects, heartbeats
@@ -75,6 +76,7 @@ def submit(
         )
     else:
         version_id = _register(conn, spec, SUBMITTED, snapshot_id, provenance, current, is_paused=False)
+    check_conf(spec.header.params, request.conf)
     code = runs.Code(spec, version_id, snapshot_id)
     by = f"rest_api:{provenance.author}"
     return runs.trigger(conn, request, by, date_by_default=date_by_default, code=code, env=env, cipher=cipher)

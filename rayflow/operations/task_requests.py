@@ -1,9 +1,10 @@
 """What a task may ask of the store. The Task Execution API serves each public method, and `dag.test()` calls them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Annotated
+from functools import wraps
+from typing import Annotated, ParamSpec, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -11,23 +12,46 @@ from msgspec import Meta
 from rayflow.model.assets import AssetRef, AssetSpec
 from rayflow.model.envelopes import DataKey
 from rayflow.model.errors import ConflictError, InvalidError
+from rayflow.model.rows import ValueRow
 from rayflow.model.sightings import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
 from rayflow.model.states import RunState, RunType
-from rayflow.model.work import ConnectionRecord, InstanceSummary, Metric, RunRequest, RunSummary
+from rayflow.model.work import ConnectionRecord, InstanceSummary, Metric, Pushed, RunRequest, RunSummary
 from rayflow.operations import approvals, curves, data_keys, reruns, run_environments, runs
 from rayflow.operations.lookups import find_run, missing
 from rayflow.operations.names import check_name
 from rayflow.operations.scopes import Scope
 from rayflow.operations.vault import Vault
-from rayflow.store import catalog, instance_history, kept_state, metrics, run_history, sightings, versions, xcoms
+from rayflow.store import catalog, instance_history, kept_state, live, metrics, run_history, sightings, versions, xcoms
 from rayflow.store.database import Database
 from rayflow.store.paging import Record
 
+P = ParamSpec("P")
+T = TypeVar("T")
 MapIndex = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 
 
 def _summary(run: Record) -> RunSummary:
     return msgspec.convert(run, RunSummary, from_attributes=True)
+
+
+def _paged_list(pages: Callable[P, Iterator[list[T]]]) -> Callable[P, list[T]]:
+    """A caller in this process gets the whole. The API server unwraps the method, and streams its pages."""
+
+    @wraps(pages)
+    def whole(*args: P.args, **kwargs: P.kwargs) -> list[T]:
+        return [item for page in pages(*args, **kwargs) for item in page]
+
+    return whole
+
+
+def _paged_dict(pages: Callable[P, Iterator[dict[int, str]]]) -> Callable[P, Mapping[int, str]]:
+    """As `_paged_list`."""
+
+    @wraps(pages)
+    def whole(*args: P.args, **kwargs: P.kwargs) -> Mapping[int, str]:
+        return {index: text for page in pages(*args, **kwargs) for index, text in page.items()}
+
+    return whole
 
 
 @dataclass
@@ -73,18 +97,34 @@ class TaskRequests:
         with self.database.read() as conn:
             return run_environments.unseal(self.vault, run_history.env_of(conn, run))
 
+    def push_values(self, values: list[Pushed]) -> None:
+        """For those of an attempt's values that its reports do not carry. Nothing is stored if it has been replaced."""
+        with self.database.write() as conn:
+            if (own := instance_history.unfinished_attempt(conn, self.attempt_id)) is None:
+                return
+            # Whoever clears or retries a task holds this lock, and deletes its values under it.
+            live.run_rows(conn, [own.run], lock=True)
+            if instance_history.is_awaited(conn, own, self.attempt_id):
+                now = datetime.now(UTC)
+                rows = {
+                    v.key: ValueRow(own.run, own.task_id, v.key, own.map_index, v.data, v.length, now) for v in values
+                }
+                xcoms.put(conn, *rows.values())
+
+    @_paged_dict
     def pull(
         self, dag_id: str, run_id: str, task_id: str | None, key: str, map_index: MapIndex | None
-    ) -> Mapping[int, str]:
+    ) -> Iterator[dict[int, str]]:
         with self.database.read() as conn:
             run = run_history.get_run(conn, dag_id, run_id)
-            return xcoms.values_of(conn, run.id, task_id, key, map_index) if run else {}
+        yield from xcoms.value_pages(self.database, run.id, task_id, key, map_index) if run else ()
 
-    def pull_prior(self, dag_id: str, run_id: str, task_id: str, key: str) -> Mapping[int, str]:
+    @_paged_dict
+    def pull_prior(self, dag_id: str, run_id: str, task_id: str, key: str) -> Iterator[dict[int, str]]:
         with self.database.read() as conn:
             run = run_history.get_run(conn, dag_id, run_id)
             source = run and xcoms.latest_run_with(conn, run, task_id, key)
-            return xcoms.values_of(conn, source, task_id, key, None) if source else {}
+        yield from xcoms.value_pages(self.database, source, task_id, key, None) if source else ()
 
     def trigger_run(self, request: RunRequest) -> RunSummary:
         triggered_by = f"operator:{self.attempt_id}"
@@ -122,22 +162,27 @@ class TaskRequests:
             run = run_history.previous_run(conn, find_run(conn, dag_id, run_id), RunState(state) if state else None)
         return _summary(run) if run else None
 
-    def task_instances(self, dag_id: str, run_id: str) -> list[InstanceSummary]:
+    @_paged_list
+    def task_instances(self, dag_id: str, run_id: str) -> Iterator[list[InstanceSummary]]:
         with self.database.read() as conn:
-            rows = instance_history.instances_of(conn, find_run(conn, dag_id, run_id).id)
-        return [InstanceSummary(*row) for row in rows]
+            run = find_run(conn, dag_id, run_id)
+        for rows in instance_history.instances_of(self.database, run.id):
+            yield [InstanceSummary(*row) for row in rows]
 
-    def find_runs(self, wanted: RunFilter) -> list[RunSummary]:
-        with self.database.read() as conn:
-            return sightings.runs(conn, wanted)
+    @_paged_list
+    def find_runs(self, wanted: RunFilter) -> Iterator[list[RunSummary]]:
+        return sightings.runs(self.database, wanted)
 
-    def find_instances(self, wanted: RunFilter, task_ids: list[str] | None, group_id: str | None) -> list[SeenInstance]:
+    @_paged_list
+    def find_instances(
+        self, wanted: RunFilter, task_ids: list[str] | None, group_id: str | None
+    ) -> Iterator[list[SeenInstance]]:
+        if group_id is None:
+            return sightings.instances(self.database, wanted, task_ids)
         with self.database.read() as conn:
-            if group_id is None:
-                return sightings.instances(conn, wanted, task_ids)
             specs = (versions.get_spec(conn, version) for version in sightings.version_ids(conn, wanted))
             members = {task_id for spec in specs for task_id in spec.members_of(group_id)}
-            return sightings.instances(conn, wanted, members.union(task_ids or ()))
+        return sightings.instances(self.database, wanted, members.union(task_ids or ()))
 
     def outline_dag(self, dag_id: str) -> DagOutline | None:
         with self.database.read() as conn:
@@ -159,13 +204,13 @@ class TaskRequests:
         with self.database.read() as conn:
             return sightings.find_asset(conn, ref)
 
-    def asset_events(self, wanted: EventFilter) -> list[SeenEvent]:
-        with self.database.read() as conn:
-            return sightings.events(conn, wanted)
+    @_paged_list
+    def asset_events(self, wanted: EventFilter) -> Iterator[list[SeenEvent]]:
+        return sightings.events(self.database, wanted)
 
-    def triggering_events(self, run: int) -> list[SeenEvent]:
-        with self.database.read() as conn:
-            return sightings.triggering_events(conn, run)
+    @_paged_list
+    def triggering_events(self, run: int) -> Iterator[list[SeenEvent]]:
+        return sightings.triggering_events(self.database, run)
 
     def get_state(self, owner: StateOwner, key: str) -> str | None:
         with self.database.read() as conn:

@@ -1,6 +1,8 @@
 """The Task Execution API. Each route is one method of `TaskRequests`, with its arguments as a JSON object."""
 
-from inspect import signature
+from collections.abc import Iterator
+from inspect import signature, unwrap
+from itertools import chain
 from typing import Annotated, Any, get_type_hints
 
 import msgspec
@@ -14,6 +16,7 @@ from rayflow.operations.names import check_text
 from rayflow.operations.task_requests import TaskRequests
 from rayflow.server.gate import unauthorized
 from rayflow.server.services import Context
+from rayflow.server.streaming import JSON, members, streamed
 from rayflow.store import instance_history, triggerers
 from rayflow.store.paging import Record
 
@@ -28,6 +31,7 @@ def _arguments_of(name: str) -> type[msgspec.Struct]:
 
 
 ARGUMENTS = {name: _arguments_of(name) for name, one in vars(TaskRequests).items() if name[0] != "_" and callable(one)}
+PAGED_DICTS = ("pull", "pull_prior")
 
 
 @router.post("/{method}")
@@ -47,8 +51,11 @@ def serve(services: Context, http: Request, method: str, body: Annotated[dict[st
     elif method == "get_run_environment":
         raise ForbiddenError("Only a run's own attempts may read its variables")
     requests = TaskRequests(services.database, services.vault, http.user, REPEAT_HEADER in http.headers)
-    reply = getattr(requests, method)(**msgspec.structs.asdict(arguments))
-    return Response(msgspec.json.encode(reply), media_type="application/json")
+    reply = unwrap(getattr(TaskRequests, method))(requests, **msgspec.structs.asdict(arguments))
+    if not isinstance(reply, Iterator):
+        return Response(msgspec.json.encode(reply), media_type=JSON)
+    opening, closing = (b"{", b"}") if method in PAGED_DICTS else (b"[", b"]")
+    return streamed(chain([opening], members(reply), [closing]))
 
 
 def _check_reach(attempt: Record, arguments: msgspec.Struct) -> None:

@@ -1,14 +1,13 @@
-"""What every request passes before a route sees it: who sent it, then whether its body is sane."""
+"""What every request passes before a route sees it: who sent it, whether it is its turn, and whether it is sane."""
 
 import logging
 import re
 from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import TypeVar
 from urllib.parse import urlencode
 
-import msgspec
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
@@ -19,17 +18,27 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rayflow.model.tokens import attempt_of
 from rayflow.operations import audit
 from rayflow.operations.accounts import user_of
-from rayflow.server.rights import SAFE_METHODS
+from rayflow.server.admission import FlowKey, busy
+from rayflow.server.bodies import check_json
+from rayflow.server.exchange import SMALL_BYTES, Capacity, CutOff, Exchange, current
+from rayflow.server.rights import SAFE_METHODS, address_of
 from rayflow.server.services import Services
-from rayflow.store.database import OUTAGES
+from rayflow.server.shared_lookups import SharedLookups
+from rayflow.store import instance_history
+from rayflow.store.database import OUTAGES, Database
+from rayflow.store.dialects import is_timeout
 
 log = logging.getLogger(__name__)
 
-LOGIN_PAGE, STATIC = "/login", "/static/"
+T = TypeVar("T")
+
+LOGIN_PAGE, STATIC, EXECUTION, HEALTH = "/login", "/static/", "/execution/", "/api/v2/monitor/health"
 # Airflow's client sends no token for the health and the version.
-OPEN_PATHS = ("/auth/token", "/api/v2/monitor/health", "/api/v2/version", LOGIN_PAGE)
+OPEN_PATHS = ("/auth/token", HEALTH, "/api/v2/version", LOGIN_PAGE)
 OPEN_BODY_BYTES = 16 << 10
-DEEPEST_JSON = 64
+LONGEST_FLOW = 1000
+# For each statement that only reads.
+READ_SECONDS = 30
 SESSION_COOKIE = "rayflow_session"
 # These read a zip themselves, once the sender is known to have the right.
 _UPLOAD = re.compile(r"PUT /api/v2/bundles/[^/]+|POST /api/v2/snapshots")
@@ -45,75 +54,119 @@ class Gate:
     def __init__(self, app: ASGIApp, services: Services) -> None:
         self._app = app
         self._services = services
+        self._capacity = Capacity()
+        self._lookups = SharedLookups(threads=2)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = None
         try:
-            is_open = scope["path"] in OPEN_PATHS or scope["path"].startswith(STATIC)
-            # Only the program that the application is mounted in can have named the user already.
-            if scope.setdefault("auth", None) is None and not is_open:
-                await self._through_outage(partial(self._identify, Request(scope)))
+            client = await self._through_outage(partial(self._identify, Request(scope)))
             if "\0" in scope["path"] or b"%00" in scope["query_string"]:
                 raise HTTPException(422, "A URL cannot contain a NUL character")
-            if _UPLOAD.fullmatch(f"{scope['method']} {scope['path']}"):
-                await self._through_outage(partial(self._serve, scope, None, receive, send), may_repeat=False)
+            if (scope["method"], scope["path"]) == ("GET", HEALTH):
+                await self._app(scope, receive, send)
                 return
-            usual = self._services.settings.api.max_body_mib << 20, "[api] max_body_mib"
-            limit = (OPEN_BODY_BYTES, "this route") if is_open else usual
-            body = (await read_body(Request(scope, receive), *limit)).removeprefix(BOM_UTF8)
-            if body:
-                check_json(body)
-                # `curl -d` labels its body as a form.
-                MutableHeaders(scope=scope)["content-type"] = "application/json"
-            await self._through_outage(partial(self._serve, scope, body, receive, send))
-        except HTTPException as refusal:
-            await _reply_to(Request(scope), refusal)(scope, receive, send)
-        except ClientDisconnect:
-            return
+            is_repeatable = scope["method"] in SAFE_METHODS or scope["path"].startswith(EXECUTION)
+            exchange = Exchange(self._capacity, _flow_of(client, scope), send, is_repeatable=is_repeatable)
+            current.set(exchange)
+            await self._admit(exchange, Request(scope, receive))
+        except* (HTTPException, CutOff) as errors:
+            # A reply that has begun can only break off.
+            if not (exchange and exchange.has_replied):
+                error = errors.exceptions[0]
+                refusal = error if isinstance(error, HTTPException) else busy("Too many large replies are unread")
+                await _reply_to(Request(scope), refusal)(scope, receive, send)
+        except* ClientDisconnect:
+            pass
+        finally:
+            if exchange:
+                exchange.close()
 
-    async def _identify(self, http: Request) -> None:
-        scope, token = http.scope, token_of(http)
-        if scope["path"].startswith("/execution/"):
+    async def _identify(self, http: Request) -> str:
+        """Name the user in the scope. Return whose share of the server the request counts against."""
+        scope, database = http.scope, self._services.database
+        # Only the program that the application is mounted in can have named the user already.
+        if scope.setdefault("auth", None) is not None or _is_open(scope):
+            return f"address {address_of(http)}"
+        token = token_of(http)
+        if scope["path"].startswith(EXECUTION):
             scope["user"] = attempt_of(self._services.signing_key, token)
-        else:
-            scope["auth"] = user = await run_in_threadpool(user_of, self._services.database, token)
-            scope["user"] = user and user.username
-        if scope["user"] is None:
-            raise unauthorized("The token is not valid here, has expired or was revoked")
+            if scope["user"] is not None:
+                return f"DAG {await self._lookups.call(_dag_of_attempt, database, scope['user'])}"
+        elif user := await self._lookups.call(user_of, database, token):
+            scope["auth"], scope["user"] = user, user.username
+            return f"user {user.username}"
+        raise unauthorized("The token is not valid here, has expired or was revoked")
 
-    async def _serve(self, scope: Scope, body: bytes | None, receive: Receive, send: Send) -> None:
+    async def _admit(self, exchange: Exchange, http: Request) -> None:
+        serve = partial(self._serve, exchange, http)
+        if _UPLOAD.fullmatch(f"{http.method} {http.scope['path']}"):
+            await exchange.wait_for_turn()
+            await self._through_outage(partial(serve, None), may_repeat=False)
+            return
+        usual = self._services.settings.api.max_body_mib << 20, "[api] max_body_mib"
+        async with exchange.body(http, *(OPEN_BODY_BYTES, "this route") if _is_open(http.scope) else usual) as file:
+            body = file.read().removeprefix(BOM_UTF8)
+        if body:
+            await run_in_threadpool(check_json, body) if len(body) > SMALL_BYTES else check_json(body)
+            # `curl -d` labels its body as a form.
+            MutableHeaders(scope=http.scope)["content-type"] = "application/json"
+        await self._through_outage(partial(serve, body))
+
+    async def _serve(self, exchange: Exchange, http: Request, body: bytes | None) -> None:
         """With no body, the route reads it."""
+        if exchange.has_replied:  # A stream has lost the database, and cannot begin again.
+            raise CutOff
         unread: list[Message] = [] if body is None else [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
-            return unread.pop() if unread else await receive()
+            return unread.pop() if unread else await http.receive()
 
         async def audit_and_send(message: Message) -> None:
             if entry.is_due and message["type"] == "http.response.start" and message["status"] < 400:
                 await run_in_threadpool(self._record_alone)
-            await send(message)
+            await exchange.send(message)
 
         with audit.auditing() as entry:
-            await self._app({**scope, "body": body or b""}, replay, audit_and_send)
+            await self._app({**http.scope, "body": body or b""}, replay, audit_and_send)
 
     def _record_alone(self) -> None:
         """For a request that succeeded and found nothing to write. The empty transaction carries its entry."""
         with self._services.database.write():
             pass
 
-    async def _through_outage(self, step: Callable[[], Awaitable[None]], *, may_repeat: bool = True) -> None:
+    async def _through_outage(self, step: Callable[[], Awaitable[T]], *, may_repeat: bool = True) -> T:
         try:
-            await step()
+            return await step()
         except OUTAGES as error:
+            if is_timeout(error):
+                raise HTTPException(400, f"A query took more than {READ_SECONDS} s. Narrow it with filters.") from None
             # After a restart of the database, the first statement on a pooled connection finds it dead.
             if may_repeat and error.connection_invalidated and error.statement:
-                await self._through_outage(step, may_repeat=False)
-                return
+                return await self._through_outage(step, may_repeat=False)
             log.warning("The database is unavailable: %s", str(error.orig).strip().partition("\n")[0])
             raise HTTPException(503, "The database is unavailable. Try again shortly.", {"Retry-After": "1"}) from None
 
 
+def _is_open(scope: Scope) -> bool:
+    return scope["path"] in OPEN_PATHS or bool(scope["path"].startswith(STATIC))
+
+
+@lru_cache(maxsize=4096)
+def _dag_of_attempt(database: Database, attempt_id: int) -> str | None:
+    """However many attempts a DAG has, they are one client."""
+    with database.read() as conn:
+        return instance_history.dag_of_attempt(conn, attempt_id)
+
+
+def _flow_of(client: str, scope: Scope) -> FlowKey:
+    """The parts of a path are by turns a kind of thing and the name of one. The first name is the subject."""
+    parts = scope["path"][:LONGEST_FLOW].removeprefix("/api/v2").removeprefix("/execution").split("/")[1:]
+    return FlowKey(client, " ".join([scope["method"], *parts[::2]]), "".join(parts[1:2]))
+
+
 def wants_page(http: Request) -> bool:
-    is_for_programs = http.scope["path"].startswith(("/api/", "/execution/"))
+    is_for_programs = http.scope["path"].startswith(("/api/", EXECUTION))
     return http.method == "GET" and not is_for_programs and "text/html" in http.headers.get("accept", "")
 
 
@@ -143,30 +196,3 @@ def require_own_origin(http: Request) -> None:
         is_own = http.headers.get("origin", "").partition("://")[2] == http.headers.get("host")
     if not is_own:
         raise HTTPException(403, "A browser's session can change things only from Rayflow's own pages")
-
-
-async def read_body(request: Request, limit: int, setting: str) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise HTTPException(413, f"The request's body is larger than the {limit:,} bytes that {setting} allows")
-    return bytes(body)
-
-
-def check_json(body: bytes) -> None:
-    """Stricter than the parser behind it, which lets NaN, infinities and lone surrogates through."""
-    too_deep = HTTPException(422, f"The body is nested more than {DEEPEST_JSON} levels deep")
-    try:
-        level: list[Any] = [msgspec.json.decode(body)]
-    except RecursionError:
-        raise too_deep from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise HTTPException(422, f"The body is not valid JSON: {error}") from None
-    for _ in range(DEEPEST_JSON + 1):
-        containers = (
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-        )
-        if not (level := [child for children in containers for child in children]):
-            return
-    raise too_deep

@@ -14,8 +14,8 @@ from rayflow.server.rights import address_of
 from rayflow.server.services import Context
 
 router = APIRouter(tags=["Login"])
-# Hashing takes much memory and time on purpose, so a flood of logins must not get the threads of other routes.
-_hashing = ThreadPoolExecutor(2, "login")
+# Hashing takes much memory and time on purpose, so a flood of logins gets one thread and no more.
+_hashing = ThreadPoolExecutor(1, "login")
 
 
 class Credentials(Body):

@@ -3,8 +3,10 @@
 import fcntl
 import gc
 import logging
+import resource
 import signal
 import sys
+from contextlib import suppress
 
 import uvicorn
 from fastapi import Depends, FastAPI
@@ -15,6 +17,7 @@ from rayflow.model.ports import listen_for_api
 from rayflow.operations.accounts import ensure_admin
 from rayflow.server import execution, login
 from rayflow.server.app import create_app
+from rayflow.server.gate import READ_SECONDS
 from rayflow.server.rights import authorize
 from rayflow.server.routes import SUBJECTS, metrics
 from rayflow.server.services import Services
@@ -27,12 +30,15 @@ log = logging.getLogger(__name__)
 KEEP_ALIVE_SECONDS = 75
 # Requests that wait for a run would otherwise hold up a stop for as long as the run takes.
 SHUTDOWN_SECONDS = 1
+# A light request waits this long for each busy thread, after each of its many waits for the database.
+SWITCH_SECONDS = 0.0005
 
 
 def main(settings: Settings) -> None:
     # Uvicorn raises the signal again once it has shut down.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     database = open_database(settings)
+    database.limit_reads(READ_SECONDS)
     listener = listen_for_api(settings.api.host, settings.api.port)
     ensure_admin(database, settings)
     config = uvicorn.Config(
@@ -49,6 +55,10 @@ def main(settings: Settings) -> None:
     source = "[api] admin_password" if settings.api.admin_password else settings.admin_password_file
     log.info("Serving %s. The password of %s is in %s", settings.api_url, ADMIN, source)
     gc.freeze()
+    sys.setswitchinterval(SWITCH_SECONDS)
+    # Each open request is a file, and the usual limit is below the number that the server admits.
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     settings.run_folder.mkdir(exist_ok=True)
     with (settings.run_folder / API_SERVERS).open("a") as mark:
         fcntl.flock(mark, fcntl.LOCK_SH)

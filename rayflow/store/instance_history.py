@@ -1,6 +1,6 @@
 """Reading task instances and their attempts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -9,8 +9,9 @@ from sqlalchemy import Connection, Text, func, literal, null, select
 from rayflow.core.changes import InstanceKey
 from rayflow.model.states import TaskState
 from rayflow.store.catalog import VERSION_COLUMNS
+from rayflow.store.database import Database
 from rayflow.store.dialects import CHUNK, chunks
-from rayflow.store.paging import Fields, Page, Record, Selection, fetch_page, seconds_between
+from rayflow.store.paging import Fields, Page, Record, Selection, fetch_page, pages_by_key, seconds_between
 from rayflow.store.schema import attempt, dag, dag_run, dag_version, task_instance, trigger
 
 instance, run = task_instance.c, dag_run.c
@@ -55,9 +56,9 @@ def get_instance(conn: Connection, run_row: int, task_id: str, map_index: int) -
     return conn.execute(query).first()
 
 
-def instances_of(conn: Connection, run_row: int) -> Sequence[Record]:
-    query = select(instance.task_id, instance.map_index, *(instance[name] for name in _PROGRESS))
-    return conn.execute(query.where(instance.run == run_row).order_by(instance.task_id, instance.map_index)).all()
+def instances_of(database: Database, run_row: int) -> Iterator[Sequence[Record]]:
+    key = instance.task_id, instance.map_index
+    return pages_by_key(database, select(*key, *instance[_PROGRESS]).where(instance.run == run_row), key)
 
 
 def attempts_of(conn: Connection, run_row: int, task_id: str, map_index: int, rank: int = 0) -> Sequence[Record]:
@@ -84,6 +85,17 @@ def short_log(conn: Connection, attempt_id: int) -> str | None:
 def unfinished_attempt(conn: Connection, attempt_id: int) -> Record | None:
     query = select(*attempt.c["run", "task_id", "map_index"])
     return conn.execute(query.where(attempt.c.id == attempt_id, attempt.c.end_date.is_(None))).first()
+
+
+def is_awaited(conn: Connection, own: Record, attempt_id: int) -> bool:
+    """Whether an attempt, as `unfinished_attempt` gave it, is still the one that its task instance waits for."""
+    query = select(instance.state).filter_by(**own._asdict(), attempt_id=attempt_id)
+    return conn.scalar(query) in (TaskState.QUEUED, TaskState.RUNNING)
+
+
+def dag_of_attempt(conn: Connection, attempt_id: int) -> str | None:
+    dag_id: str | None = conn.scalar(select(run.dag_id).where(run.id == attempt.c.run, attempt.c.id == attempt_id))
+    return dag_id
 
 
 def count_live(conn: Connection, states: Sequence[TaskState]) -> Sequence[Record]:

@@ -1,17 +1,21 @@
 """Filtering, ordering and paging, the same for every list."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, Table, extract, func, or_, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, Table, extract, func, or_, select, tuple_
 
 from rayflow.model.errors import InvalidError
+from rayflow.store.database import Database
 from rayflow.store.dialects import among
 
 Record = Row[*tuple[Any, ...]]
 Fields = Mapping[str, ColumnElement[Any]]
 Test = Literal["is", "in", "pattern", "prefix", "gte", "gt", "lte", "lt"]
+
+PAGE_ROWS, PAGE_BYTES = 5000, 1 << 20
 
 
 class Condition(NamedTuple):
@@ -53,6 +57,25 @@ def fetch_page(
     if whole is not None and not selection.conditions:
         counting = select(func.count()).select_from(whole)
     return Page(rows, conn.execute(counting).scalar_one())
+
+
+def pages_by_key(
+    database: Database, query: Select[*tuple[Any, ...]], key: Sequence[ColumnElement[Any]], *, size: int = PAGE_ROWS
+) -> Iterator[Sequence[Record]]:
+    """All the rows, in the order of a unique key that they include. No connection is held between two pages."""
+    page = query = query.order_by(*key).limit(size)
+    while True:
+        with database.read() as conn:
+            rows = conn.execute(page).all()
+        yield rows
+        if len(rows) < size:
+            return
+        page = query.where(tuple_(*key) > tuple(rows[-1]._mapping[column] for column in key))
+
+
+def count_fitting(sizes: Iterable[int]) -> int:
+    """How many rows of these sizes make a page. It has at least one."""
+    return max(sum(total <= PAGE_BYTES for total in accumulate(sizes)), 1)
 
 
 def _ordering(name: str, fields: Fields) -> ColumnElement[Any]:

@@ -1,7 +1,8 @@
 """What tasks read of other DAGs' runs, and of the events of assets."""
 
+import sys
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -11,11 +12,14 @@ from rayflow.model.assets import AssetRef, AssetSpec, EventSource
 from rayflow.model.sightings import EventFilter, RunFilter, SeenEvent, SeenInstance
 from rayflow.model.states import TaskState
 from rayflow.model.work import RunSummary
-from rayflow.store.dialects import chunks
-from rayflow.store.paging import Record
+from rayflow.store.database import Database
+from rayflow.store.dialects import chunks, size_of
+from rayflow.store.paging import Record, count_fitting, pages_by_key
 from rayflow.store.schema import asset, asset_event, asset_event_alias, attempt, dag_run, run_event, task_instance
 
 run, instance, event = dag_run.c, task_instance.c, asset_event.c
+
+EVENTS_ON_A_PAGE = 1000
 
 _RUN_COLUMNS = [run[name] for name in RunSummary.__struct_fields__]
 _EVENTS = (
@@ -30,19 +34,23 @@ def _matching(wanted: RunFilter) -> list[ColumnElement[bool]]:
     return [run.dag_id == wanted.dag_id, *(column.in_(values) for column, values in lists if values is not None)]
 
 
-def runs(conn: Connection, wanted: RunFilter) -> list[RunSummary]:
-    return [RunSummary(*row) for row in conn.execute(select(*_RUN_COLUMNS).where(*_matching(wanted)))]
+def runs(database: Database, wanted: RunFilter) -> Iterator[list[RunSummary]]:
+    for rows in pages_by_key(database, select(run.id, *_RUN_COLUMNS).where(*_matching(wanted)), [run.id]):
+        yield [RunSummary(*row[1:]) for row in rows]
 
 
 def version_ids(conn: Connection, wanted: RunFilter) -> Sequence[int]:
     return conn.scalars(select(run.version_id).where(*_matching(wanted)).distinct()).all()
 
 
-def instances(conn: Connection, wanted: RunFilter, task_ids: Collection[str] | None) -> list[SeenInstance]:
-    query = select(run.run_id, instance.task_id, instance.map_index, instance.state)
+def instances(database: Database, wanted: RunFilter, task_ids: Collection[str] | None) -> Iterator[list[SeenInstance]]:
+    key = instance.run, instance.task_id, instance.map_index
+    query = select(run.run_id, *key, instance.state)
     query = query.join_from(dag_run, task_instance, instance.run == run.id).where(*_matching(wanted))
     queries = [query] if task_ids is None else [query.where(instance.task_id.in_(some)) for some in chunks([*task_ids])]
-    return [SeenInstance(*row) for query in queries for row in conn.execute(query)]
+    for query in queries:
+        for rows in pages_by_key(database, query, key):
+            yield [SeenInstance(run_id, *rest) for run_id, _, *rest in rows]
 
 
 def count_reschedules(conn: Connection, attempt_id: int) -> int:
@@ -59,23 +67,40 @@ def find_asset(conn: Connection, ref: AssetRef) -> AssetSpec | None:
     return AssetSpec(row.name, row.uri, row.group, msgspec.json.decode(row.extra)) if row else None
 
 
-def events(conn: Connection, wanted: EventFilter) -> list[SeenEvent]:
+def events(database: Database, wanted: EventFilter) -> Iterator[list[SeenEvent]]:
     if wanted.of.by == "alias":
         query = _EVENTS.join(asset_event_alias).where(asset_event_alias.c.alias == wanted.of.value)
     else:
         query = _EVENTS.where(_is_asset(wanted.of))
     query = query.where(event.at >= wanted.after) if wanted.after else query
     query = query.where(event.at <= wanted.before) if wanted.before else query
-    return _seen(conn, query.order_by(event.id if wanted.ascending else event.id.desc()).limit(wanted.limit))
+    return _pages(database, query, wanted.limit, ascending=wanted.ascending)
 
 
-def triggering_events(conn: Connection, run_row: int) -> list[SeenEvent]:
+def triggering_events(database: Database, run_row: int) -> Iterator[list[SeenEvent]]:
     started = _EVENTS.join(run_event, run_event.c.event_id == event.id).where(run_event.c.run == run_row)
-    return _seen(conn, started.order_by(event.id))
+    return _pages(database, started, None, ascending=True)
 
 
 def _is_asset(ref: AssetRef) -> ColumnElement[bool]:
     return (asset.c.uri if ref.by == "uri" else asset.c.name) == ref.value
+
+
+def _pages(database: Database, query: Select[Any], limit: int | None, *, ascending: bool) -> Iterator[list[SeenEvent]]:
+    left = sys.maxsize if limit is None else limit
+    page = ordered = query.order_by(event.id if ascending else event.id.desc())
+    while left > 0:
+        with database.read() as conn:
+            sizes = page.with_only_columns(
+                event.id, size_of(conn, event.extra) + size_of(conn, asset.c.extra), maintain_column_froms=True
+            )
+            found = conn.execute(sizes.limit(min(left, EVENTS_ON_A_PAGE))).all()
+            events = _seen(conn, page.limit(count_fitting(size for _, size in found))) if found else []
+        if not events:
+            return
+        yield events
+        left -= len(events)
+        page = ordered.where(event.id > events[-1].id if ascending else event.id < events[-1].id)
 
 
 def _seen(conn: Connection, query: Select[Any]) -> list[SeenEvent]:

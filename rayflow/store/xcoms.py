@@ -1,14 +1,16 @@
 """The values that tasks pushed. They stay JSON text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import ColumnElement, Connection, delete, select, tuple_
 
 from rayflow.model.dag import RETURN_KEY, UNMAPPED
 from rayflow.model.rows import ValueRow
 from rayflow.model.states import TaskState
 from rayflow.store import dialects
-from rayflow.store.paging import Fields, Page, Record, Selection, fetch_page
+from rayflow.store.database import Database
+from rayflow.store.paging import Fields, Page, Record, Selection, count_fitting, fetch_page
 from rayflow.store.run_history import RUN_DATE
 from rayflow.store.schema import dag_run, task_instance, xcom
 
@@ -25,6 +27,8 @@ IS_CURRENT = ~(
     .where(instance.state == TaskState.REMOVED, instance.map_index != UNMAPPED)
     .exists()
 )
+_LATEST_FIRST = entry.pushed_at.desc(), entry.key != RETURN_KEY
+VALUES_ON_A_PAGE = 2000
 _FIELDS: Fields = {
     "dag_id": run.dag_id,
     "run_id": run.run_id,
@@ -38,9 +42,8 @@ _FIELDS: Fields = {
 }
 
 
-def list_entries(conn: Connection, selection: Selection, *, with_data: bool = False) -> Page:
-    query = _ENTRIES.add_columns(entry.data) if with_data else _ENTRIES
-    return fetch_page(conn, query, selection, _FIELDS, list(xcom.primary_key))
+def list_entries(conn: Connection, selection: Selection) -> Page:
+    return fetch_page(conn, _ENTRIES, selection, _FIELDS, list(xcom.primary_key))
 
 
 def get_entry(conn: Connection, run_row: int, task_id: str, key: str, map_index: int) -> Record | None:
@@ -48,17 +51,50 @@ def get_entry(conn: Connection, run_row: int, task_id: str, key: str, map_index:
     return conn.execute(_ENTRIES.add_columns(entry.data).where(*matches)).first()
 
 
-def values_of(conn: Connection, run_row: int, task_id: str | None, key: str, map_index: int | None) -> dict[int, str]:
+def value_pages(
+    database: Database, run_row: int, task_id: str | None, key: str, map_index: int | None
+) -> Iterator[dict[int, str]]:
     """By map index, in order. With no task id, the one value that was pushed last. An empty key stands for any."""
-    query = select(entry.map_index, entry.data).where(entry.run == run_row)
-    query = query.where(entry.key == key) if key else query
+    matches = [entry.run == run_row, IS_CURRENT if map_index is None else entry.map_index == map_index]
+    if key:
+        matches.append(entry.key == key)
+    if task_id is not None:
+        matches.append(entry.task_id == task_id)
+    if task_id is None or map_index is not None:
+        with database.read() as conn:
+            latest = select(entry.map_index, entry.data).where(*matches).order_by(*_LATEST_FIRST).limit(1)
+            page = {row.map_index: row.data for row in conn.execute(latest)}
+        yield page
+        return
+    after: int | None = UNMAPPED - 1
+    while after is not None:
+        with database.read() as conn:
+            page, after = _next_page(conn, [*matches, entry.map_index > after], has_one_key=bool(key))
+        yield page
+
+
+def _next_page(
+    conn: Connection, matches: list[ColumnElement[bool]], *, has_one_key: bool
+) -> tuple[dict[int, str], int | None]:
+    """With its last index, if more may follow."""
+    sizes = select(entry.map_index, entry.key, dialects.size_of(conn, entry.data).label("size")).where(*matches)
+    rows = conn.execute(
+        sizes.order_by(entry.map_index, *() if has_one_key else _LATEST_FIRST).limit(VALUES_ON_A_PAGE)
+    ).all()
+    latest = [next(same) for _, same in groupby(rows, lambda row: row.map_index)]
+    if not (chosen := latest[: count_fitting(row.size for row in latest)]):
+        return {}, None
+    query = select(entry.map_index, entry.data).where(*matches, entry.map_index <= (last := chosen[-1].map_index))
+    if not has_one_key:
+        query = query.where(tuple_(entry.map_index, entry.key).in_([row[:2] for row in chosen]))
+    page = {row.map_index: row.data for row in conn.execute(query.order_by(entry.map_index))}
+    return page, last if len(chosen) < len(latest) or len(rows) == VALUES_ON_A_PAGE else None
+
+
+def values_of(conn: Connection, run_row: int, task_id: str, key: str, map_index: int | None) -> dict[int, str]:
+    """By map index, all at once, and so for values that are known to be small."""
+    query = select(entry.map_index, entry.data).filter_by(run=run_row, task_id=task_id, key=key)
     query = query.where(IS_CURRENT if map_index is None else entry.map_index == map_index)
-    if task_id is None:
-        query = query.order_by(entry.pushed_at.desc()).limit(1)
-    else:
-        query = query.where(entry.task_id == task_id).order_by(
-            entry.map_index, entry.pushed_at, entry.key == RETURN_KEY
-        )
     return {row.map_index: row.data for row in conn.execute(query)}
 
 
@@ -76,8 +112,8 @@ def under_key(conn: Connection, run_row: int, key: str) -> Sequence[Record]:
     ).all()
 
 
-def put(conn: Connection, row: ValueRow) -> None:
-    dialects.upsert(conn, (xcom, [row]))
+def put(conn: Connection, *rows: ValueRow) -> None:
+    dialects.upsert(conn, (xcom, rows))
 
 
 def remove(conn: Connection, run_row: int, task_id: str, key: str, map_index: int) -> None:

@@ -1,7 +1,8 @@
 """Code that people send: uploaded bundles, and what the Python client ships."""
 
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import IO, Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from msgspec.structs import replace
@@ -18,12 +19,12 @@ from rayflow.operations import audit, run_code, run_environments, shipping, vers
 from rayflow.operations.lookups import find_dag, find_run
 from rayflow.operations.packages import check_workers
 from rayflow.operations.specs import SpecReader
-from rayflow.server import replies
-from rayflow.server.gate import read_body
+from rayflow.server import exchange, replies
 from rayflow.server.inputs import Body, Text
 from rayflow.server.rights import needs, only_reads
 from rayflow.server.routes.runs import TriggerBody
 from rayflow.server.services import Context, Services
+from rayflow.server.streaming import streamed
 from rayflow.storage.pins import pin
 from rayflow.store.dags import Provenance
 
@@ -39,13 +40,14 @@ ZIP_BODY: dict[str, Any] = {
 }
 
 
-async def _zip(services: Context, http: Request) -> bytes:
+async def _zip(services: Context, http: Request) -> AsyncIterator[IO[bytes]]:
     limits = services.settings.dag_processor
     most = (limits.max_snapshot_mib << 20) + limits.max_snapshot_files * uploads.MANIFEST_ROOM
-    return await read_body(http, most, "[dag_processor] max_snapshot_mib")
+    async with exchange.current.get().body(http, most, "[dag_processor] max_snapshot_mib") as file:
+        yield file
 
 
-Zip = Annotated[bytes, Depends(_zip)]
+Zip = Annotated[IO[bytes], Depends(_zip)]
 
 
 @dataclass
@@ -128,7 +130,7 @@ def offer_snapshot(
 @needs(Right.SUBMIT)
 def get_snapshot(services: Context, snapshot_id: SnapshotId) -> Response:
     """A zip of every file, data included."""
-    return Response(archives.export(services.storage, snapshot_id), media_type="application/zip")
+    return streamed(archives.export(services.storage, snapshot_id), "application/zip")
 
 
 @router.get("/dags/{dag_id}/snapshots/{snapshot_id}")

@@ -7,13 +7,13 @@ from contextlib import suppress
 
 import msgspec
 from fastapi import APIRouter, Request
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
 from rayflow.model.errors import InvalidError
 from rayflow.operations.accounts import user_of
 from rayflow.operations.lookups import find_dag, find_run
 from rayflow.operations.observing import Observer, task_counts
+from rayflow.server import exchange
 from rayflow.server.gate import token_of
 from rayflow.server.services import Context
 from rayflow.store.database import OUTAGES
@@ -43,7 +43,7 @@ def stream_changes(
     with services.database.read() as conn:
         run = find_run(conn, dag_id, dag_run_id).id if dag_id and dag_run_id else None
         observer = Observer(services.database, dag_id and find_dag(conn, dag_id).dag_id, run)
-    token = token_of(http)
+    token, in_turn = token_of(http), exchange.current.get().in_turn
 
     async def events() -> AsyncIterator[bytes]:
         checked = time.monotonic()
@@ -51,11 +51,11 @@ def stream_changes(
             began = time.monotonic()
             with suppress(*OUTAGES):
                 if began - checked > CHECK_SECONDS:
-                    if not await run_in_threadpool(user_of, services.database, token):
+                    if not await in_turn(user_of, services.database, token):
                         return
                     checked = began
                     yield b": still here\n\n"
-                if news := await run_in_threadpool(observer.news):
+                if news := await in_turn(observer.news):
                     yield b"".join(b"event: %s\ndata: %s\n\n" % (k.encode(), msgspec.json.encode(v)) for k, v in news)
             await asyncio.sleep(max(POLL_SECONDS, (time.monotonic() - began) * REST_FACTOR))
 

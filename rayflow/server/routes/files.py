@@ -1,17 +1,17 @@
 """The files and folders in a task's value. Each has a number, which is its position in the value."""
 
 from dataclasses import dataclass
-from itertools import chain
 from typing import Annotated
 from urllib.parse import quote
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
 
 from rayflow.model.dag import RETURN_KEY, UNMAPPED
 from rayflow.operations import files
 from rayflow.server.inputs import MapIndex, Number
 from rayflow.server.services import Context
+from rayflow.server.streaming import streamed
 from rayflow.storage.files import Storage
 from rayflow.storage.packs import StoredPath
 
@@ -56,7 +56,7 @@ def _paths(
     services: Context, dag_id: str, dag_run_id: str, task_id: str, key: str = RETURN_KEY, map_index: MapIndex = UNMAPPED
 ) -> list[StoredPath]:
     with services.database.read() as conn:
-        text = files.find_value(conn, (dag_id, dag_run_id, task_id, map_index), key)
+        text = files.find_value(conn, services.storage, (dag_id, dag_run_id, task_id, map_index), key)
     return files.paths_in(services.masked_storage, text)
 
 
@@ -86,7 +86,7 @@ def get_folder_entries(
 
 
 @router.get("/{number}/download", response_class=StreamingResponse)
-def download_file(storage: UsersStorage, paths: Paths, number: Number, path: str = "") -> StreamingResponse:
+def download_file(storage: UsersStorage, paths: Paths, number: Number, path: str = "") -> Response:
     """A file, a folder as a tar file or, with `path`, one file of a folder."""
     stored, headers = files.numbered(paths, number), {"X-Content-Type-Options": "nosniff"}
     if stored.is_folder and not path:
@@ -96,9 +96,7 @@ def download_file(storage: UsersStorage, paths: Paths, number: Number, path: str
         name, pieces = entry.path.rpartition("/")[2] or stored.name, files.contents(storage, stored, entry)
         headers["Content-Length"] = str(entry.size)
     headers["Content-Disposition"] = _attachment(files.shown(name))
-    # Read now, so that contents which are gone give an error and not a download that breaks off.
-    first = next(pieces, b"")
-    return StreamingResponse(chain([first], pieces), media_type="application/octet-stream", headers=headers)
+    return streamed(pieces, "application/octet-stream", headers)
 
 
 def _attachment(name: str) -> str:

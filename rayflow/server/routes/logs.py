@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query
+from fastapi import APIRouter, Depends, Query, Response
 from fastapi.responses import StreamingResponse
 
 from rayflow.model.dag import UNMAPPED
@@ -11,6 +11,7 @@ from rayflow.operations.logs import parts_of
 from rayflow.operations.lookups import find_instance
 from rayflow.server.inputs import LONGEST_PATTERN, Id, MapIndex, Number
 from rayflow.server.services import Context
+from rayflow.server.streaming import streamed
 
 router = APIRouter(
     prefix="/dags/{dag_id}/dagRuns/{dag_run_id}/taskInstances/{task_id}/logs/{try_number}", tags=["Task Instance"]
@@ -47,6 +48,6 @@ def search_log(log: Log, text: Annotated[str, Query(min_length=1, max_length=LON
 
 
 @router.get("/file", response_class=StreamingResponse)
-def get_log_file(log: Log) -> StreamingResponse:
+def get_log_file(log: Log) -> Response:
     headers = {"Content-Disposition": "attachment", "X-Content-Type-Options": "nosniff"}
-    return StreamingResponse(log.pieces(), media_type="text/plain", headers=headers)
+    return streamed(log.pieces(), "text/plain", headers)

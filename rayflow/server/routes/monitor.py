@@ -1,10 +1,12 @@
 """Version and health."""
 
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 from fastapi import APIRouter
 
 from rayflow.server.services import Context
+from rayflow.server.shared_lookups import SharedLookups
 from rayflow.store import heartbeats
 from rayflow.store.database import OUTAGES, Database
 from rayflow.version import __version__
@@ -12,6 +14,7 @@ from rayflow.version import __version__
 router = APIRouter(tags=["Monitor"])
 
 LONGEST_SILENCE = timedelta(seconds=30)
+_lookups = SharedLookups(threads=1)
 
 
 @router.get("/version")
@@ -20,11 +23,9 @@ async def get_version() -> dict[str, str | None]:
 
 
 @router.get("/monitor/health")
-def get_health(services: Context) -> dict[str, dict[str, str | None]]:
+async def get_health(services: Context) -> dict[str, dict[str, str | None]]:
     """Always answers 200, as Airflow's does. The statuses are in the body."""
-    # The first try may only find that a pooled connection has died.
-    beats = _heartbeats(services.database)
-    beats = _heartbeats(services.database) if beats is None else beats
+    beats = await _lookups.call(_heartbeats, services.database)
     health: dict[str, dict[str, str | None]] = {"metadatabase": {"status": _status(beats is not None)}}
     for component in ("scheduler", "dag_processor", "triggerer"):
         latest = (beats or {}).get(component)
@@ -37,11 +38,11 @@ def get_health(services: Context) -> dict[str, dict[str, str | None]]:
 
 
 def _heartbeats(database: Database) -> dict[str, datetime] | None:
-    try:
-        with database.read() as conn:
+    # The first try may only find that a pooled connection has died.
+    for _ in range(2):
+        with suppress(*OUTAGES), database.read() as conn:
             return heartbeats.latest(conn)
-    except OUTAGES:
-        return None
+    return None
 
 
 def _status(is_healthy: bool) -> str:

@@ -1,14 +1,15 @@
 """DAG runs."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Query, Request
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import Field
 
@@ -22,10 +23,11 @@ from rayflow.operations.lookups import find_dag, find_run
 from rayflow.operations.removal import delete_run
 from rayflow.operations.runs import code_for, launch
 from rayflow.operations.specs import SpecReader
-from rayflow.operations.values import as_json
-from rayflow.server import replies
+from rayflow.operations.values import json_pieces
+from rayflow.server import exchange, replies
 from rayflow.server.inputs import ANY, Body, DatedListing, Moment, Number, Pattern, Text
 from rayflow.server.services import Context, Services
+from rayflow.server.streaming import gathered, joined
 from rayflow.store import run_history, xcoms
 from rayflow.store.database import OUTAGES, Connection
 
@@ -80,9 +82,12 @@ def trigger_dag_run(services: Context, http: Request, dag_id: str, body: Trigger
 
 def start_run(services: Services, user: User, dag_id: str, body: TriggerBody, run_type: RunType) -> rest.DagRun:
     with services.database.read() as conn:
-        request = body.request(conn, services, user, code_for(conn, dag_id, run_type, user.username).spec.header)
+        code = code_for(conn, dag_id, run_type, user.username)
+        request = body.request(conn, services, user, code.spec.header)
     by, is_undated = f"rest_api:{user.username}", body.is_undated
-    run = launch(services.database, request, by, date_by_default=is_undated, run_type=run_type, cipher=services.vault)
+    run = launch(
+        services.database, request, by, date_by_default=is_undated, run_type=run_type, code=code, cipher=services.vault
+    )
     with services.database.read() as conn:
         return replies.run(find_run(conn, dag_id, run.run_id), SpecReader(conn))
 
@@ -121,17 +126,23 @@ def wait_dag_run_until_finished(
     with services.database.read() as conn:
         run = find_run(conn, dag_id, dag_run_id)
 
+    own = exchange.current.get()
+
     async def lines() -> AsyncIterator[bytes]:
         with services.endings.watch(run.id) as ended:
             while True:
                 ended.clear()
                 try:
-                    progress = await run_in_threadpool(_progress, services, dag_id, dag_run_id, result or [])
+                    state = await own.in_turn(_state_of, services, dag_id, dag_run_id)
                 except OUTAGES:
                     await asyncio.sleep(OUTAGE_PAUSE_SECONDS)
                     continue
-                yield msgspec.json.encode(progress) + b"\n"
-                if progress["state"] not in LIVE:
+                if state not in LIVE and result:
+                    async for piece in own.each_in_turn(gathered(_with_results(services, run.id, state, result))):
+                        yield piece
+                    return
+                yield msgspec.json.encode({"state": state}) + b"\n"
+                if state not in LIVE:
                     return
                 with suppress(TimeoutError):
                     await asyncio.wait_for(ended.wait(), interval)
@@ -139,12 +150,24 @@ def wait_dag_run_until_finished(
     return StreamingResponse(lines(), media_type="application/x-ndjson")
 
 
-def _progress(services: Services, dag_id: str, run_id: str, wanted: list[str]) -> dict[str, Any]:
-    results: dict[str, Any] = {}
+def _state_of(services: Services, dag_id: str, run_id: str) -> RunState:
     with services.database.read() as conn:
-        run = find_run(conn, dag_id, run_id)
-        for task_id in () if run.state in LIVE else wanted:
-            if values := xcoms.values_of(conn, run.id, task_id, RETURN_KEY, None):
-                raw = [msgspec.Raw(as_json(services.masked_storage, RETURN_KEY, text)) for text in values.values()]
-                results[task_id] = raw[0] if UNMAPPED in values else raw
-    return {"state": run.state} | ({"results": results} if results else {})
+        return RunState(find_run(conn, dag_id, run_id).state)
+
+
+def _with_results(services: Services, run_row: int, state: RunState, wanted: list[str]) -> Iterator[bytes]:
+    """The last line. It leaves out the tasks that returned nothing, and `results` if all did."""
+    yield msgspec.json.encode({"state": state})[:-1]
+    has_any = False
+    for task_id in dict.fromkeys(wanted):
+        pages = xcoms.value_pages(services.database, run_row, task_id, RETURN_KEY, None)
+        if not (first := next(pages)):
+            continue
+        yield (b"," if has_any else b',"results":{') + msgspec.json.encode(task_id) + b":"
+        has_any, as_json = True, partial(json_pieces, services.masked_storage, RETURN_KEY)
+        if UNMAPPED in first:
+            yield from as_json(first[UNMAPPED])
+        else:
+            texts = (text for page in chain([first], pages) for text in page.values())
+            yield from chain([b"["], joined(map(as_json, texts)), [b"]"])
+    yield b"}}\n" if has_any else b"}\n"

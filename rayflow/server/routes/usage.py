@@ -1,8 +1,12 @@
 """Rayflow's own routes for attempts, metrics and GPU use."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, starmap
+from tempfile import SpooledTemporaryFile
 
-from fastapi import APIRouter
+import msgspec
+from fastapi import APIRouter, Response
 
 from rayflow.model.cluster_view import ClusterView
 from rayflow.model.dag import UNMAPPED
@@ -12,6 +16,8 @@ from rayflow.operations import curves, usage
 from rayflow.operations.cluster import cluster_view
 from rayflow.server.inputs import MapIndex, Moment, Number, Text
 from rayflow.server.services import Context
+from rayflow.server.streaming import PIECE_BYTES, joined, open_object, streamed
+from rayflow.store.metrics import Point
 
 router = APIRouter(tags=["Usage"])
 
@@ -42,7 +48,7 @@ def get_attempts(
         return Attempts(usage.attempts(conn, dag_id, dag_run_id, task_id, map_index))
 
 
-@router.get(INSTANCE + "/metrics")
+@router.get(INSTANCE + "/metrics", response_model=Metrics)
 def get_metrics(
     services: Context,
     dag_id: str,
@@ -51,10 +57,28 @@ def get_metrics(
     map_index: MapIndex | None = None,
     name: Text | None = None,
     try_number: Number | None = None,
-) -> Metrics:
+) -> Response:
     """Without a map index, those of all the task's instances. Without a try, those of the latest."""
     with services.database.read() as conn:
-        return Metrics(curves.series(conn, dag_id, dag_run_id, task_id, map_index, name or None, try_number))
+        found = curves.find(conn, dag_id, dag_run_id, task_id, map_index, name or None, try_number)
+    each = starmap(_series_json, curves.with_points(services.database, found))
+    return streamed(chain([b'{"metrics":['], joined(each), [b"]}"]))
+
+
+def _series_json(curve: curves.Curve, pages: Iterable[list[Point]]) -> Iterator[bytes]:
+    """The values come after all the steps, and wait for that on disk if they are many."""
+    facts = curve._asdict()
+    del facts["stretches"]
+    yield open_object(facts, "steps") + b"["
+    with SpooledTemporaryFile(PIECE_BYTES) as held:
+        for number, page in enumerate(filter(None, pages)):
+            steps, values = (b"," * bool(number) + msgspec.json.encode(one)[1:-1] for one in zip(*page, strict=True))
+            held.write(values)
+            yield steps
+        yield b'],"values":['
+        held.seek(0)
+        yield from iter(lambda: held.read(PIECE_BYTES), b"")
+    yield b"]}"
 
 
 @router.get("/cluster")

@@ -1,6 +1,9 @@
 """The values that tasks pushed. They are passed on as JSON, with secrets masked, and never decoded."""
 
+from codecs import iterdecode
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Annotated, Any
 
 import msgspec
@@ -15,6 +18,7 @@ from rayflow.server import replies
 from rayflow.server.inputs import Body, Listing, MapIndex, Moment, Pattern, Text
 from rayflow.server.routes.instances import check_path
 from rayflow.server.services import Context
+from rayflow.server.streaming import open_object, streamed
 from rayflow.store import xcoms
 
 router = APIRouter(prefix="/dags/{dag_id}/dagRuns/{dag_run_id}/taskInstances/{task_id}/xcomEntries", tags=["XCom"])
@@ -74,17 +78,23 @@ def get_xcom_entry(
         row = xcoms.get_entry(conn, find_run(conn, dag_id, dag_run_id).id, task_id, xcom_key, map_index)
         row = row or missing("XCom", xcom_key, f"task {task_id!r} at map index {map_index}")
         entry = replies.xcom(row, SpecReader(conn))
-    text = values.as_json(services.masked_storage, xcom_key, row.data)
-    value = text if stringify and not text.startswith('"') else msgspec.Raw(text)
-    return Response(msgspec.json.encode(rest.XComValue(**vars(entry), value=value)), media_type="application/json")
+    value = values.json_pieces(services.masked_storage, xcom_key, row.data)
+    return streamed(chain([open_object(vars(entry), "value")], _as_string(value) if stringify else value, [b"}"]))
+
+
+def _as_string(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """The JSON of a string that holds this JSON, unless that is a string already."""
+    pieces = chain([first := next(pieces)], pieces)
+    if first.startswith(b'"'):
+        return pieces
+    return chain([b'"'], (msgspec.json.encode(text)[1:-1] for text in iterdecode(pieces, "utf-8")), [b'"'])
 
 
 @router.post("", status_code=201, response_model=rest.XComValue)
 def create_xcom_entry(services: Context, dag_id: str, dag_run_id: str, task_id: str, body: XComBody) -> Response:
+    names = dag_id, dag_run_id, task_id, body.map_index
     with services.database.write() as conn:
-        values.put(
-            conn, services.vault, (dag_id, dag_run_id, task_id, body.map_index), body.key, body.value, is_new=True
-        )
+        values.put(conn, services.vault, services.storage, names, body.key, body.value, is_new=True)
     reply = get_xcom_entry(services, dag_id, dag_run_id, task_id, body.key, body.map_index)
     reply.status_code = 201
     return reply
@@ -94,10 +104,9 @@ def create_xcom_entry(services: Context, dag_id: str, dag_run_id: str, task_id: 
 def update_xcom_entry(
     services: Context, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, body: XComPatch
 ) -> Response:
+    names = dag_id, dag_run_id, task_id, body.map_index
     with services.database.write() as conn:
-        values.put(
-            conn, services.vault, (dag_id, dag_run_id, task_id, body.map_index), xcom_key, body.value, is_new=False
-        )
+        values.put(conn, services.vault, services.storage, names, xcom_key, body.value, is_new=False)
     return get_xcom_entry(services, dag_id, dag_run_id, task_id, xcom_key, body.map_index)
 
 

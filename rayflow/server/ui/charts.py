@@ -1,14 +1,15 @@
 """The geometry of charts. Places are percentages, so that a chart fills whatever room it has."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from rayflow.model.dag import UNMAPPED
 from rayflow.model.usage import Series
+from rayflow.operations import curves
 from rayflow.server.ui import formats
+from rayflow.store.database import Database
 
 MOST_CURVES = 200
 # A plot's curves share these.
@@ -69,12 +70,12 @@ class Curve:
 class Plot:
     """One metric. Where each index has logged it once, as a sweep does its score, the indexes are the x axis."""
 
-    def __init__(self, series: Sequence[Series]) -> None:
-        self.name, self.total = series[0].name, len(series)
-        self.is_by_index = all(len(one.steps) == 1 and one.map_index != UNMAPPED for one in series)
-        shown = series if self.is_by_index else series[:MOST_CURVES]
-        self.shown = len(shown)
-        lines = [self._points(one, MOST_POINTS // min(max(len(shown), 10), MOST_CURVES)) for one in shown]
+    def __init__(self, shown: Sequence[Series], total: int | None = None) -> None:
+        """`total` counts those that are left out too."""
+        self.name, self.shown, self.total = shown[0].name, len(shown), total or len(shown)
+        is_sweep = all(len(one.steps) == 1 and one.map_index != UNMAPPED for one in shown)
+        self.is_by_index = is_sweep and self.shown == self.total
+        lines = [self._points(one, _most_points(len(shown))) for one in shown]
         self.x = Axis((x for line in lines for x, _ in line), "steps")
         self.y = Axis(y for line in lines for _, y in line if y is not None)
         self.curves = [self._curve(one, line) for one, line in zip(shown, lines, strict=True)]
@@ -116,8 +117,12 @@ def _merged(dots: Sequence[Curve]) -> list[Curve]:
     return [Curve(f"all {len(dots):,}", UNMAPPED, path, dots[-1].last, least, greatest), *ends]
 
 
-def plots(series: Iterable[Series]) -> list[Plot]:
-    by_name = defaultdict(list)
-    for one in series:
-        by_name[one.name].append(one)
-    return list(map(Plot, by_name.values()))
+def _most_points(curve_count: int) -> int:
+    return MOST_POINTS // min(max(curve_count, 10), MOST_CURVES)
+
+
+def plot_of(database: Database, found: Sequence[curves.Curve]) -> Plot:
+    """It reads no more points than it can show."""
+    is_sweep = all(one.stretches[0].first == one.stretches[-1].last for one in found)
+    shown = found if is_sweep else found[:MOST_CURVES]
+    return Plot(list(curves.series(database, shown, _most_points(len(shown)))), len(found))

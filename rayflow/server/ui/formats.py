@@ -1,35 +1,19 @@
 """Times, amounts, Markdown, code and values, as people read them."""
 
-import inspect
 import json
-import re
-import textwrap
 from collections.abc import Callable
 from datetime import UTC, datetime
-from functools import lru_cache
 from importlib.util import decode_source
 from typing import Any
-
-from markdown_it import MarkdownIt
-from markupsafe import Markup
-from pygments import highlight
-from pygments.formatters import HtmlFormatter
-from pygments.lexers.python import PythonLexer
 
 from rayflow.model.tags import STORED_PATH, TAG
 from rayflow.operations import values
 from rayflow.operations.files import as_stored_path, shown
 from rayflow.server.ui import visit
+from rayflow.server.ui.markup import code_lines, docs, markdown
 
 LONGEST_SHOWN = 20_000
-LONGEST_COLOURED = 100_000
 OPAQUE = ("stored", "stored_json", "pickle")
-
-# An image would be a request to another host.
-_markdown = MarkdownIt("js-default").disable("image")
-for _cell in ("th", "td"):
-    # The usual cell has a style attribute, which the content security policy refuses.
-    _markdown.add_render_rule(f"{_cell}_open", lambda _, tokens, index, *rest: f"<{tokens[index].tag}>")
 
 
 def clock(moment: datetime, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
@@ -87,29 +71,12 @@ def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
 
 
-def markdown(text: str | None) -> Markup:
-    return Markup(_markdown.render(textwrap.dedent(text or "")))
-
-
-def docs(text: str) -> Markup:
-    """In a docstring, every line but the first is indented. Under an opening list item, an indent is nesting."""
-    return markdown(text if re.match(r"([-*+]|\d+[.)]) ", text) else inspect.cleandoc(text))
-
-
-@lru_cache(maxsize=16)
 def source_text(content: bytes) -> str | None:
     """None for a file that is not text."""
     try:
         return decode_source(content)
     except (SyntaxError, ValueError):
         return None
-
-
-def code_lines(source: str) -> list[Markup]:
-    if len(source) > LONGEST_COLOURED:
-        return list(map(Markup.escape, source.splitlines()))
-    coloured = highlight(source, PythonLexer(stripnl=False), HtmlFormatter(nowrap=True))
-    return list(map(Markup, coloured.removesuffix("\n").split("\n")))
 
 
 def pretty(value: Any) -> str:
@@ -147,6 +114,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
     one.__name__: one
     for one in (
         *(clock, duration, elapsed, relative, size, number, counted),
-        *(shortened, markdown, docs, code_lines, pretty, shown, stored_value),
+        *(shortened, markdown, docs, code_lines, pretty, shown),
     )
 }

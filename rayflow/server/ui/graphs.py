@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
+from rayflow.model.dag import DagSpec
 from rayflow.model.rest_assets import Asset
+from rayflow.operations import limited
 from rayflow.server.ui import links
 from rayflow.server.ui.layout import Edge, Layout, Point, arrange, curve
 from rayflow.server.ui.outline import Item, Outline
@@ -19,6 +21,9 @@ HEIGHT, PADDING, TITLE = 46, 14, 22
 LONGEST_NAME = 32
 # The groups of a DAG with more tasks start folded.
 MOST_UNFOLDED = 60
+# Boxes and arrows. Up to the first number any layout is quick, and past the second no browser is.
+FEW_PARTS, MOST_PARTS = 150, 25_000
+SECONDS = 3
 
 
 class Box(NamedTuple, Generic[T]):
@@ -44,11 +49,20 @@ class Thing(NamedTuple):
     url: str
 
 
-@lru_cache(maxsize=32)
-def task_graph(database: Database, version_id: int, flipped: frozenset[str]) -> Drawing[Item]:
-    """`flipped` are the groups that a person has folded or unfolded."""
+@lru_cache(maxsize=8)
+def task_graph(database: Database, version_id: int, flipped: frozenset[str]) -> Drawing[Item] | None:
+    """`flipped` are the groups that a person has folded or unfolded. None if there is too much to draw."""
     with database.read() as conn:
         spec = versions.get_spec(conn, version_id)
+    if len(spec.tasks) + sum(len(task.upstream) for task in spec.tasks) <= FEW_PARTS:
+        return _draw_tasks(spec, flipped)
+    try:
+        return limited.call("Drawing the graph", SECONDS, _draw_tasks, spec, flipped)
+    except limited.PastLimitError:
+        return None
+
+
+def _draw_tasks(spec: DagSpec, flipped: frozenset[str]) -> Drawing[Item] | None:
     usual = {group.group_id for group in spec.groups if len(spec.tasks) > MOST_UNFOLDED}
     outline = Outline(spec, usual ^ flipped)
     # Each edge is placed in the innermost group that holds both its ends, between the items there that hold them.
@@ -60,6 +74,8 @@ def task_graph(database: Database, version_id: int, flipped: frozenset[str]) -> 
                 level = next(n for n, (a, b) in enumerate(zip(start, end, strict=False)) if a is not b)
                 within = start[level - 1].key if level else None
                 edges[within][start[-1].key, end[-1].key] = (start[level].key, end[level].key)
+    if sum(1 for _ in outline.items()) + sum(map(len, edges.values())) > MOST_PARTS:
+        return None
     layouts: dict[str | None, Layout] = {}
     sizes: dict[str, Point] = {}
     boxes: dict[str, Box[Item]] = {}
@@ -111,7 +127,9 @@ def asset_graph(assets: Collection[Asset]) -> Drawing[Thing]:
             things[links.dag(link.dag_id)] = Thing("DAG", link.dag_id, links.dag(link.dag_id))
         edges |= {(links.dag(link.dag_id), url) for link in asset.producing_tasks}
         edges |= {(url, links.dag(link.dag_id)) for link in (*asset.scheduled_dags, *asset.consuming_tasks)}
-    return _flat_graph(things, sorted(edges))
+    if len(things) + len(edges) <= FEW_PARTS:
+        return _flat_graph(things, sorted(edges))
+    return limited.call("Drawing the graph of these assets", SECONDS, _flat_graph, things, sorted(edges))
 
 
 def _flat_graph(things: Mapping[str, Thing], edges: Iterable[Edge]) -> Drawing[Thing]:

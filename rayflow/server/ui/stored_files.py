@@ -6,11 +6,9 @@ from dataclasses import dataclass, field
 
 from rayflow.model.errors import ForbiddenError, NotFoundError
 from rayflow.operations import files
-from rayflow.operations.values import shown as shown_value
 from rayflow.server.ui.paging import Pager
 from rayflow.storage.files import Storage
 from rayflow.storage.packs import Entry, StoredPath
-from rayflow.store.paging import Record
 
 # Beside the values themselves. The rest are a link away.
 PATHS_OF_A_VALUE = 20
@@ -32,16 +30,16 @@ class Listing:
     total: int
 
 
-def previews(storage: Storage, values: Iterable[Record]) -> dict[str, Listing]:
-    """By key, for the values that have files."""
+def previews(storage: Storage, values: Iterable[tuple[str, str]]) -> dict[str, Listing]:
+    """By key, for the values that have files. Each is given as its key and as it is shown."""
     found, folders_left = {}, OPENED_FOLDERS
-    for value in values:
+    for key, text in values:
         with suppress(
             NotFoundError, ForbiddenError
         ):  # The value is still worth showing, and a download says what is wrong.
-            if paths := files.paths_in(storage, shown_value(value.key, value.data)):
+            if paths := files.paths_in(storage, text):
                 shown = [Listed(number, stored) for number, stored in enumerate(paths[:PATHS_OF_A_VALUE])]
-                found[value.key] = Listing(shown, len(paths))
+                found[key] = Listing(shown, len(paths))
                 for folder in [one for one in shown if one.stored.is_folder][:folders_left]:
                     folders_left -= 1
                     folder.entries = files.files_of(storage, folder.stored, 0, FILES_OF_A_FOLDER)

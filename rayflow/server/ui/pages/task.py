@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 
 from rayflow.model.dag import UNMAPPED, TaskSpec
+from rayflow.model.errors import NotFoundError
 from rayflow.model.states import FINISHED, TaskState
 from rayflow.operations import curves, files, usage, values
 from rayflow.operations.lookups import find_instance, find_run
@@ -15,18 +17,22 @@ from rayflow.operations.why import why
 from rayflow.server import replies
 from rayflow.server.inputs import MapIndex, Number
 from rayflow.server.routes.approvals import latest_question
-from rayflow.server.services import Context
-from rayflow.server.ui import states, stored_files
-from rayflow.server.ui.charts import plots
+from rayflow.server.services import Context, Services
+from rayflow.server.ui import formats, states, stored_files
+from rayflow.server.ui.charts import plot_of
 from rayflow.server.ui.pages.approvals import with_fields
 from rayflow.server.ui.pages.run import StateFilter, instance_list
 from rayflow.server.ui.paging import Paging
 from rayflow.server.ui.rendering import page
+from rayflow.storage.files import Storage
+from rayflow.storage.spills import unspilled
 from rayflow.store import instance_history, xcoms
 from rayflow.store.database import Connection
 from rayflow.store.paging import Condition, Record
 
 router = APIRouter(prefix="/dags/{dag_id}/runs/{run_id}/tasks/{task_id}")
+
+WEB = ('"http://', '"https://')
 
 
 @router.get("")
@@ -53,7 +59,7 @@ def task_page(
         context: dict[str, Any] = {"run": run, "task": task, "dag_name": specs.dag_name(run.version_id), "pager": pager}
         is_whole_map = map_index == UNMAPPED and bool(instance_history.get_instance(conn, run.id, task_id, 0))
         if tab == "metrics":
-            context["plots"] = plots(curves.series(conn, *names, None if is_whole_map else map_index, None, try_number))
+            found = curves.find(conn, *names, None if is_whole_map else map_index, None, try_number)
         if is_whole_map:
             tab = "metrics" if tab == "metrics" else "instances"
             context |= {"instance": None, "counts": states.by_task(conn, run.id, [task_id]).get(task_id, {})}
@@ -62,14 +68,17 @@ def task_page(
             tab = "log" if tab == "instances" else tab
             instance, attempts = find_instance(conn, *names, map_index), usage.attempts(conn, *names, map_index)
             context |= {"instance": instance, "attempts": attempts, "rank": rank}
-            context |= {"shown_try": try_number or instance.try_number, "outside": list(_links(conn, instance, task))}
+            context |= {
+                "shown_try": try_number or instance.try_number,
+                "outside": list(_links(conn, services.storage, instance, task)),
+            }
             context["rendered"] = replies.rendered_fields(instance)
             if tab == "values" and key is not None:
-                value = files.find_value(conn, (*names, map_index), key)
+                value = files.find_value(conn, services.storage, (*names, map_index), key)
             elif tab == "values":
                 own = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "map_index": map_index}
                 selection = pager.selection(*(Condition(name, "is", value) for name, value in own.items()))
-                context["values"] = xcoms.list_entries(conn, selection, with_data=True)
+                context["entries"], context["total"] = xcoms.list_entries(conn, selection)
     if not is_whole_map:
         is_held_back = instance.state not in {*FINISHED, TaskState.RUNNING} - {TaskState.UPSTREAM_FAILED}
         context["reasons"] = why(services.database, *names, map_index) if is_held_back else []
@@ -80,13 +89,34 @@ def task_page(
         listing = stored_files.page_of(services.storage_for(http.auth), value, number, pager)
         return page(services, http, "task/files.html", tab=tab, key=key, listing=listing, **context)
     if tab == "values":
-        context["listings"] = stored_files.previews(services.masked_storage, context["values"].rows)
+        context |= _previews(services, (*names, map_index), [entry.key for entry in context["entries"]])
+    if tab == "metrics":
+        by_name = [list(same) for _, same in groupby(found, lambda curve: curve.name)]
+        context |= {"plots": (plot_of(services.database, same) for same in pager.cut(by_name)), "total": len(by_name)}
     return page(services, http, f"task/{tab}.html", tab=tab, **context)
 
 
-def _links(conn: Connection, instance: Record, task: TaskSpec) -> Iterator[tuple[str, str]]:
+def _previews(services: Services, names: values.Names, keys: list[str]) -> dict[str, Any]:
+    """One value at a time, since each may be large."""
+    texts: dict[str, str] = {}
+
+    def each_shown() -> Iterator[tuple[str, str]]:
+        for key in keys:
+            try:
+                with services.database.read() as conn:
+                    text = files.find_value(conn, services.storage, names, key)
+            except NotFoundError as error:
+                texts[key] = str(error)
+                continue
+            texts[key] = formats.stored_value(text, key)
+            yield key, text
+
+    return {"listings": stored_files.previews(services.masked_storage, each_shown()), "texts": texts}
+
+
+def _links(conn: Connection, storage: Storage, instance: Record, task: TaskSpec) -> Iterator[tuple[str, str]]:
     """A task chooses their addresses, so only those of the web are offered."""
     for name, key in task.links:
         entry = xcoms.get_entry(conn, instance.run, instance.task_id, key, instance.map_index)
-        if entry and (address := values.shown(None, entry.data)).lower().startswith(('"http://', '"https://')):
+        if entry and (address := values.shown(None, unspilled(storage, entry.data))).lower().startswith(WEB):
             yield name, json.loads(address)

@@ -1,0 +1,70 @@
+"""Markdown and code as HTML. What would take too long to format is shown as plain text."""
+
+import inspect
+import re
+import textwrap
+from collections.abc import Callable
+from functools import lru_cache
+
+from markdown_it import MarkdownIt
+from markupsafe import Markup
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers.python import PythonLexer
+
+from rayflow.operations import limited
+
+# Even the worst text of the first length is quick. One past the second is never formatted.
+SHORT, LONGEST_FORMATTED = 2000, 100_000
+SECONDS = 1
+
+# An image would be a request to another host.
+_markdown = MarkdownIt("js-default").disable("image")
+for _cell in ("th", "td"):
+    # The usual cell has a style attribute, which the content security policy refuses.
+    _markdown.add_render_rule(f"{_cell}_open", lambda _, tokens, index, *rest: f"<{tokens[index].tag}>")
+
+
+def markdown(text: str | None) -> Markup:
+    html = _formatted(_from_markdown, text or "")
+    return Markup("<pre>{}</pre>").format(text) if html is None else Markup(html)
+
+
+def docs(text: str) -> Markup:
+    """In a docstring, every line but the first is indented. Under an opening list item, an indent is nesting."""
+    return markdown(text if re.match(r"([-*+]|\d+[.)]) ", text) else inspect.cleandoc(text))
+
+
+def code_lines(source: str) -> list[Markup]:
+    if (coloured := _formatted(_coloured, source)) is None:
+        return list(map(Markup.escape, source.splitlines()))
+    return list(map(Markup, coloured.removesuffix("\n").split("\n")))
+
+
+def _formatted(to_html: Callable[[str], str], text: str) -> str | None:
+    if len(text) > LONGEST_FORMATTED:
+        return None
+    return to_html(text) if len(text) <= SHORT else _within_limits(to_html, text)
+
+
+@lru_cache(maxsize=16)
+def _within_limits(to_html: Callable[[str], str], text: str) -> str | None:
+    try:
+        return limited.call("Formatting", SECONDS, _unless_huge, to_html, text)
+    except limited.PastLimitError:
+        return None
+
+
+def _unless_huge(to_html: Callable[[str], str], text: str) -> str | None:
+    """A long link that is referred to often, or a table's empty cells, can make far more than was written."""
+    html = to_html(text)
+    return html if len(html) <= 20 * LONGEST_FORMATTED else None
+
+
+def _from_markdown(text: str) -> str:
+    html: str = _markdown.render(textwrap.dedent(text))
+    return html
+
+
+def _coloured(source: str) -> str:
+    return highlight(source, PythonLexer(stripnl=False), HtmlFormatter(nowrap=True))
