@@ -10,8 +10,10 @@ from rayflow.model.dag import DagSpec
 from rayflow.store.schema import dag_version
 
 CACHED_VERSIONS = 512
+# Of their JSON, which takes a few times as much once it is decoded.
+CACHED_BYTES = 32 << 20
 
-_cache: OrderedDict[tuple[object, int], DagSpec] = OrderedDict()
+_cache: OrderedDict[tuple[object, int], tuple[DagSpec, int]] = OrderedDict()
 _lock = threading.Lock()
 
 
@@ -21,13 +23,14 @@ def get_spec(conn: Connection, version_id: int) -> DagSpec:
     with _lock:
         if key in _cache:
             _cache.move_to_end(key)
-            return _cache[key]
+            return _cache[key][0]
     stored = conn.execute(select(dag_version.c.spec).where(dag_version.c.id == version_id)).scalar_one()
     spec = msgspec.json.decode(stored, type=DagSpec)
     with _lock:
-        _cache[key] = spec
-        if len(_cache) > CACHED_VERSIONS:
-            _cache.popitem(last=False)
+        _cache[key] = spec, len(stored)
+        total = sum(size for _, size in _cache.values())
+        while len(_cache) > CACHED_VERSIONS or (total > CACHED_BYTES and len(_cache) > 1):
+            total -= _cache.popitem(last=False)[1][1]
     return spec
 
 
