@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from rayflow.store import run_history, signals
 from rayflow.store.database import OUTAGES, Database
 
+MOST_REPORTS_A_SECOND = 200
+
 
 class RunEndings:
     """One query for each wake-up serves every waiting request."""
@@ -32,6 +34,10 @@ class RunEndings:
         finally:
             with self._lock:
                 del self._waiting[event]
+
+    def shortest_interval(self) -> float:
+        """So that the requests that wait make a bounded number of reports between them, however many they are."""
+        return len(self._waiting) / MOST_REPORTS_A_SECOND
 
     def _wake(self) -> None:
         with self._lock:

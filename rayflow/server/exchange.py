@@ -53,8 +53,10 @@ class Exchange:
         self._capacity.replies.give_back(self._client, self._reply_bytes)
 
     @asynccontextmanager
-    async def body(self, request: Request, limit: int, setting: str) -> AsyncIterator[IO[bytes]]:
-        """Take in the whole body, and then wait for the request's turn."""
+    async def body(
+        self, request: Request, limit: int, setting: str, *, is_zip: bool = False
+    ) -> AsyncIterator[IO[bytes]]:
+        """Take in the whole body, and then wait for the request's turn. Even a small zip may hold much."""
         admission, budget = self._capacity.admission, self._capacity.bodies
         size = on_disk = 0
         admission.release(self._turn)
@@ -70,7 +72,7 @@ class Exchange:
                         on_disk = size
                     file.write(chunk)
                 file.seek(0)
-                self._turn.is_bulky = size > BULKY_BYTES
+                self._turn.is_bulky = is_zip or size > BULKY_BYTES
                 await admission.acquire(self._turn)
                 yield file
             finally:

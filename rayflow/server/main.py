@@ -16,6 +16,7 @@ from rayflow.model.access import ADMIN
 from rayflow.model.ports import listen_for_api
 from rayflow.operations.accounts import ensure_admin
 from rayflow.server import execution, login
+from rayflow.server.admission import MOST_OPEN
 from rayflow.server.app import create_app
 from rayflow.server.gate import READ_SECONDS
 from rayflow.server.rights import authorize
@@ -48,6 +49,7 @@ def main(settings: Settings) -> None:
         access_log=False,
         lifespan="off",
         ws="none",
+        backlog=MOST_OPEN,
         server_header=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,

@@ -128,9 +128,15 @@ class Storage:
                     file.write(chunk[start : start + PIECE_BYTES])
 
     def put(self, name: str, data: bytes) -> None:
-        """Write to a remote store in one request. Not every store hides it meanwhile, so the name must be new."""
+        """Write durably, and sooner than `write` does. Not every store hides it meanwhile, so the name must be new."""
         filesystem, path = self._resolve(name)
-        self._through_outages(lambda: filesystem.pipe_file(path, data))
+        if "file" not in filesystem.protocol:
+            self._through_outages(lambda: filesystem.pipe_file(path, data))
+            return
+        (file := Path(path)).parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(data)
+        _sync(file)
+        _sync(file.parent)
 
     def local_path(self, name: str) -> Path | None:
         """Where the file is or would be, if the root is a folder."""

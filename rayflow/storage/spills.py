@@ -21,7 +21,7 @@ def new_name() -> str:
 
 def spill(storage: Storage, text: str) -> str:
     """Return the reference."""
-    storage.write(name := new_name(), [text.encode()])
+    storage.put(name := new_name(), text.encode())
     return f'{_PREFIX}{name}"}}'
 
 

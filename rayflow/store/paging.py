@@ -5,17 +5,20 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, Table, extract, func, or_, select, tuple_
+from sqlalchemy import ColumnElement, Connection, Row, Select, Table, extract, func, literal, or_, select, tuple_
 
 from rayflow.model.errors import InvalidError
 from rayflow.store.database import Database
-from rayflow.store.dialects import among
+from rayflow.store.dialects import among, size_of
 
 Record = Row[*tuple[Any, ...]]
 Fields = Mapping[str, ColumnElement[Any]]
 Test = Literal["is", "in", "pattern", "prefix", "gte", "gt", "lte", "lt"]
 
 PAGE_ROWS, PAGE_BYTES = 5000, 1 << 20
+# The columns in which users can put much, and what a page of a list may have of them.
+LONG_TEXTS = ("conf", "note", "value", "extra", "description", "rendered", "header")
+LIST_BYTES, LONGEST_CHARACTER = 16 << 20, 4
 
 
 class Condition(NamedTuple):
@@ -49,14 +52,28 @@ def fetch_page(
     """`unique` settles ties, so that no row is on two pages. With no filter, counting `whole` spares the joins."""
     query = query.where(*(_clause(conn, fields[field], test, value) for field, test, value in selection.conditions))
     order = [_ordering(name, fields) for name in selection.order_by]
-    rows = conn.execute(query.order_by(*order, *unique).limit(selection.limit).offset(selection.offset)).all()
+    page = query.order_by(*order, *unique).limit(selection.limit).offset(selection.offset)
+    rows, may_be_cut = _within_bytes(conn, page) if selection.limit else (conn.execute(page).all(), False)
     is_last_page = (selection.limit is None or len(rows) < selection.limit) and (rows or not selection.offset)
-    if is_last_page:
+    if is_last_page and not may_be_cut:
         return Page(rows, selection.offset + len(rows))
     counting = query.with_only_columns(func.count(), maintain_column_froms=True)
     if whole is not None and not selection.conditions:
         counting = select(func.count()).select_from(whole)
     return Page(rows, conn.execute(counting).scalar_one())
+
+
+def _within_bytes(conn: Connection, page: Select[*tuple[Any, ...]]) -> tuple[Sequence[Record], bool]:
+    """Its rows up to the one with which their long texts reach `LIST_BYTES`, and whether they may have."""
+    if not (names := [name for name in LONG_TEXTS if name in page.selected_columns]):
+        return conn.execute(page).all(), False
+    whole = page.subquery()
+    size = sum((func.coalesce(size_of(conn, whole.c[name]), 0) for name in names), literal(0))
+    # With no order of its own, a window takes the rows as they come.
+    summed = select(whole, (func.sum(size).over(rows=(None, 0)) - size).label("bytes_before")).subquery()
+    rows = conn.execute(select(*list(summed.c)[:-1]).where(summed.c.bytes_before < LIST_BYTES)).all()
+    characters = sum(len(getattr(row, name) or "") for row in rows for name in names)
+    return rows, characters * LONGEST_CHARACTER >= LIST_BYTES
 
 
 def pages_by_key(

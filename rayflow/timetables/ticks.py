@@ -22,6 +22,8 @@ CRON_PRESETS = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
 }
+# The scheduler reads each of a DAG's expressions again for each of its runs.
+LONGEST_EXPRESSION, MOST_EXPRESSIONS = 1000, 100
 INSTANT = timedelta(microseconds=1)
 # Zones have jumped by a whole day, to cross the date line.
 LONGEST_CLOCK_CHANGE = timedelta(hours=25)
@@ -155,6 +157,8 @@ def _hours_of(expression: str) -> Sequence[object]:
     def invalid(reason: object) -> InvalidError:
         return InvalidError(f"Invalid cron expression {expression!r}: {reason}")
 
+    if len(expression) > LONGEST_EXPRESSION:
+        raise InvalidError(f"A cron expression can have at most {LONGEST_EXPRESSION:,} characters")
     if len(expression.split()) not in (5, 6):
         presets = ", ".join([*CRON_PRESETS, "@once", "@continuous"])
         raise invalid(f"give five fields (minute, hour, day, month, weekday), six with seconds, or one of {presets}")

@@ -7,7 +7,7 @@ from rayflow.model.errors import InvalidError
 from rayflow.timetables.base import BuiltInTimetable, DataInterval, TimeRestriction
 from rayflow.timetables.cron_mixin import CronMixin
 from rayflow.timetables.moments import Delta, checked_delta, decode_delta, encode_delta
-from rayflow.timetables.ticks import CronTicks, DeltaTicks, MergedTicks, Ticks
+from rayflow.timetables.ticks import MOST_EXPRESSIONS, CronTicks, DeltaTicks, MergedTicks, Ticks
 
 SHORTEST_GRACE = timedelta(minutes=5)
 
@@ -103,6 +103,8 @@ class MultipleCronTriggerTimetable(_TriggerTimetable):
     ) -> None:
         if not crons:
             raise InvalidError("MultipleCronTriggerTimetable needs at least one cron expression")
+        if len(crons) > MOST_EXPRESSIONS:
+            raise InvalidError(f"MultipleCronTriggerTimetable takes at most {MOST_EXPRESSIONS} cron expressions")
         self._crons = [CronTicks(cron, timezone) for cron in crons]
         super().__init__(MergedTicks(self._crons), interval, run_immediately)
 

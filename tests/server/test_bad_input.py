@@ -111,3 +111,21 @@ def test_json_is_read_as_curl_and_windows_send_it(site, encoding, headers):
     body = json.dumps({"key": "sent", "value": "café"}, ensure_ascii=False).encode(encoding)
     assert site.http.post("/variables", content=body, headers=headers).json().get("value") == "café"
     site.call("DELETE", "/variables/sent")
+
+
+def test_a_pattern_that_backtracks_is_refused_and_others_work_on(site):
+    site.add_dag("named", "params={'name': Param('a', type='string', pattern='^(a+)+$')}")
+    replies = [
+        site.http.post("/dags/named/dagRuns", json={"conf": {"name": name}}, timeout=20)
+        for name in ("a" * 48 + "!", "b", "aaa")
+    ]
+    assert [reply.status_code for reply in replies] == [400, 400, 200]
+    assert "param 'name'" in replies[0].text
+    assert "limit" in replies[0].text
+    assert "does not match" in replies[1].text
+
+
+def test_a_graph_with_too_many_arrows_is_not_drawn(site):
+    layer = "[EmptyOperator(task_id=f'{}{{n}}') for n in range(160)]"
+    site.add_dag("dense", body=f"cross_downstream({layer.format('a')}, {layer.format('b')})")
+    assert "Too large to draw" in site.http.get(f"{site.url}/dags/dense?tab=graph").text

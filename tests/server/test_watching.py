@@ -1,5 +1,11 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+from sqlalchemy import text
+
+from rayflow.store.dialects import is_postgres
+from tests.deployment import eventually
 from tests.server.history import add_try, end_run
 
 
@@ -37,3 +43,24 @@ def test_slow_regex_and_unknown_filter_are_refused(site):
         reply = site.http.post("/dags/long_ids/clearTaskInstances", json={"task_regex": pattern})
         assert (reply.status_code, cause in reply.text) == (400, True), reply.text
     assert "Cannot filter by 'is_favorite'" in site.http.get("/dags", params={"is_favorite": True}).text
+
+
+def test_requests_that_wait_for_a_lock_leave_the_rest_served(site):
+    if not is_postgres(site.database.engine):
+        pytest.skip("SQLite has no row locks")
+    site.add_dag("locked")
+    run = site.trigger("locked")
+
+    def waiting():
+        with site.database.read() as conn:
+            mine = "datname = current_database() AND wait_event_type = 'Lock'"
+            return conn.scalar(text(f"SELECT count(*) FROM pg_stat_activity WHERE {mine}"))
+
+    with ThreadPoolExecutor(60) as pool, site.database.write() as conn:
+        conn.execute(text("SELECT FROM dag_run WHERE dag_id = 'locked' FOR UPDATE"))
+        for _ in range(60):
+            pool.submit(site.http.patch, run.path, json={"note": "mine"})
+        eventually(lambda: waiting() >= 3)
+        assert site.http.get("/monitor/health", timeout=10).is_success
+        assert site.http.post("/dags/locked/dagRuns", json={"logical_date": None}, timeout=10).is_success
+        assert waiting() <= 3

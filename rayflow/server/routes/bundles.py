@@ -43,7 +43,7 @@ ZIP_BODY: dict[str, Any] = {
 async def _zip(services: Context, http: Request) -> AsyncIterator[IO[bytes]]:
     limits = services.settings.dag_processor
     most = (limits.max_snapshot_mib << 20) + limits.max_snapshot_files * uploads.MANIFEST_ROOM
-    async with exchange.current.get().body(http, most, "[dag_processor] max_snapshot_mib") as file:
+    async with exchange.current.get().body(http, most, "[dag_processor] max_snapshot_mib", is_zip=True) as file:
         yield file
 
 

@@ -145,7 +145,7 @@ def wait_dag_run_until_finished(
                 if state not in LIVE:
                     return
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(ended.wait(), interval)
+                    await asyncio.wait_for(ended.wait(), max(interval, services.endings.shortest_interval()))
 
     return StreamingResponse(lines(), media_type="application/x-ndjson")
 
