@@ -21,7 +21,6 @@ from sqlalchemy import (
     Dialect,
     Engine,
     Integer,
-    LargeBinary,
     Table,
     Text,
     TypeDecorator,
@@ -34,7 +33,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.engine import ExceptionContext
-from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import DBAPIError, OperationalError
 
 from rayflow.model.errors import InvalidError
 
@@ -91,11 +90,6 @@ def json_field(column: ColumnElement[str], name: str) -> ColumnElement[str]:
     document = cast(func.replace(column, "\\u0000", "\\u0020"), JSON().with_variant(Text(), "sqlite"))
     field: ColumnElement[str] = type_coerce(document, JSON)[name].as_string()
     return field
-
-
-def size_of(on_postgres: bool, column: ColumnElement[str]) -> ColumnElement[int]:
-    """In bytes. Postgres knows that without reading the text."""
-    return func.octet_length(column) if on_postgres else func.length(cast(column, LargeBinary))
 
 
 def is_postgres(conn: Connection | Engine) -> bool:
@@ -188,6 +182,23 @@ def brief_lock_waits(conn: Connection, seconds: float) -> Iterator[None]:
 def _set_time(conn: Connection, setting: str, seconds: float, only_this_one: bool) -> None:
     if is_postgres(conn):
         conn.exec_driver_sql(f"SET {'LOCAL' if only_this_one else 'SESSION'} {setting} = {seconds * 1000:.0f}")
+
+
+def limit_statements(engine: Engine, seconds: float) -> None:
+    """For an engine whose connections are in no transaction."""
+    if is_postgres(engine):
+        statement = f"SET statement_timeout = {seconds * 1000:.0f}"
+        event.listen(engine, "connect", lambda driver, _: driver.cursor().execute(statement))
+        engine.dispose()
+
+
+def is_timeout(error: DBAPIError) -> bool:
+    return getattr(error.orig, "pgcode", None) == "57014"
+
+
+def size_of(conn: Connection | Engine, column: ColumnElement[str]) -> ColumnElement[int]:
+    """Postgres knows this of a long text without reading it."""
+    return func.octet_length(column) if is_postgres(conn) else func.length(column)
 
 
 def insert(conn: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:

@@ -4,11 +4,11 @@ import sys
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
-from functools import cache
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from sqlalchemy import Connection, Executable, bindparam, case, delete, func, literal, select, tuple_, update
+from sqlalchemy import Connection, Engine, Executable, bindparam, case, delete, func, literal, select, tuple_, update
 
 from rayflow.core import budget
 from rayflow.core.changes import Changes
@@ -45,17 +45,17 @@ def run_rows(conn: Connection, ids: Collection[int], *, lock: bool = False) -> l
 
 
 def run_heads(conn: Connection, ids: Collection[int]) -> dict[int, RunHead]:
-    query = _heads_query(dialects.is_postgres(conn))
+    query = _heads_query(conn.engine)
     found = (conn.execute(query, {"ids": some, "most": budget.ROWS + 1}) for some in chunks(sorted(ids)))
     return {row.id: RunHead(*row) for row in chain.from_iterable(found)}
 
 
-@cache
-def _heads_query(is_postgres: bool) -> Executable:
+@lru_cache(4)
+def _heads_query(engine: Engine) -> Executable:
     run = dag_run.c
     some = select(literal(1)).where(task_instance.c.run == run.id).correlate(dag_run).limit(bindparam("most"))
     instances = select(func.count()).select_from(some.subquery()).scalar_subquery()
-    size = instances + dialects.size_of(is_postgres, run.conf) // CHARACTERS_IN_A_ROW
+    size = instances + dialects.size_of(engine, run.conf) // CHARACTERS_IN_A_ROW
     has_attempts = select(attempt.c.id).where(attempt.c.run == run.id, attempt.c.end_date.is_(None)).exists()
     plain = (run[name] for name in RunHead.__struct_fields__ if name in run)
     return select(*plain, size, has_attempts).where(run.id.in_(bindparam("ids", expanding=True)))
@@ -110,7 +110,7 @@ def load_values(conn: Connection, run: Run) -> None:
     if not any(instance.attempt_id for instance in run.instances()):
         return
     needed = [(task_id, key) for task_id, node in run.nodes.items() for key in node.values]
-    size = dialects.size_of(dialects.is_postgres(conn), xcom.c.data)
+    size = dialects.size_of(conn, xcom.c.data)
     so_far = func.sum(case((size <= LARGEST_KEPT, size), else_=0)).over(rows=(None, 0))
     small_data = case(((size <= LARGEST_KEPT) & (so_far <= MOST_KEPT), xcom.c.data))
     query = select(xcom.c.task_id, xcom.c.key, xcom.c.map_index, small_data, xcom.c.length).where(xcoms.IS_CURRENT)

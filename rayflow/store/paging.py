@@ -1,17 +1,24 @@
 """Filtering, ordering and paging, the same for every list."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, Table, extract, func, or_, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, Table, extract, func, literal, or_, select, tuple_
 
 from rayflow.model.errors import InvalidError
-from rayflow.store.dialects import among
+from rayflow.store.database import Database
+from rayflow.store.dialects import among, size_of
 
 Record = Row[*tuple[Any, ...]]
 Fields = Mapping[str, ColumnElement[Any]]
 Test = Literal["is", "in", "pattern", "prefix", "gte", "gt", "lte", "lt"]
+
+PAGE_ROWS, PAGE_BYTES = 5000, 1 << 20
+# The columns in which users can put much, and what a page of a list may have of them.
+LONG_TEXTS = ("conf", "note", "value", "extra", "description", "rendered", "header")
+LIST_BYTES, LONGEST_CHARACTER = 16 << 20, 4
 
 
 class Condition(NamedTuple):
@@ -45,14 +52,47 @@ def fetch_page(
     """`unique` settles ties, so that no row is on two pages. With no filter, counting `whole` spares the joins."""
     query = query.where(*(_clause(conn, fields[field], test, value) for field, test, value in selection.conditions))
     order = [_ordering(name, fields) for name in selection.order_by]
-    rows = conn.execute(query.order_by(*order, *unique).limit(selection.limit).offset(selection.offset)).all()
+    page = query.order_by(*order, *unique).limit(selection.limit).offset(selection.offset)
+    rows, may_be_cut = _within_bytes(conn, page) if selection.limit else (conn.execute(page).all(), False)
     is_last_page = (selection.limit is None or len(rows) < selection.limit) and (rows or not selection.offset)
-    if is_last_page:
+    if is_last_page and not may_be_cut:
         return Page(rows, selection.offset + len(rows))
     counting = query.with_only_columns(func.count(), maintain_column_froms=True)
     if whole is not None and not selection.conditions:
         counting = select(func.count()).select_from(whole)
     return Page(rows, conn.execute(counting).scalar_one())
+
+
+def _within_bytes(conn: Connection, page: Select[*tuple[Any, ...]]) -> tuple[Sequence[Record], bool]:
+    """Its rows up to the one with which their long texts reach `LIST_BYTES`, and whether they may have."""
+    if not (names := [name for name in LONG_TEXTS if name in page.selected_columns]):
+        return conn.execute(page).all(), False
+    whole = page.subquery()
+    size = sum((func.coalesce(size_of(conn, whole.c[name]), 0) for name in names), literal(0))
+    # With no order of its own, a window takes the rows as they come.
+    summed = select(whole, (func.sum(size).over(rows=(None, 0)) - size).label("bytes_before")).subquery()
+    rows = conn.execute(select(*list(summed.c)[:-1]).where(summed.c.bytes_before < LIST_BYTES)).all()
+    characters = sum(len(getattr(row, name) or "") for row in rows for name in names)
+    return rows, characters * LONGEST_CHARACTER >= LIST_BYTES
+
+
+def pages_by_key(
+    database: Database, query: Select[*tuple[Any, ...]], key: Sequence[ColumnElement[Any]], *, size: int = PAGE_ROWS
+) -> Iterator[Sequence[Record]]:
+    """All the rows, in the order of a unique key that they include. No connection is held between two pages."""
+    page = query = query.order_by(*key).limit(size)
+    while True:
+        with database.read() as conn:
+            rows = conn.execute(page).all()
+        yield rows
+        if len(rows) < size:
+            return
+        page = query.where(tuple_(*key) > tuple(rows[-1]._mapping[column] for column in key))
+
+
+def count_fitting(sizes: Iterable[int]) -> int:
+    """How many rows of these sizes make a page. It has at least one."""
+    return max(sum(total <= PAGE_BYTES for total in accumulate(sizes)), 1)
 
 
 def _ordering(name: str, fields: Fields) -> ColumnElement[Any]:

@@ -56,8 +56,8 @@ def _insert(conn: Connection, runs: Sequence[RunRow], spec: DagSpec) -> None:
     average_runtime = cache(partial(past.average_runtime, conn, spec.header.dag_id))
     statement = dialects.insert(conn, dag_run).on_conflict_do_nothing()
     statement = statement.returning(*dag_run.c["id", "run_id", "logical_date"])  # type: ignore[assignment]
-    size_of_each = len(spec.tasks) + max((len(run.conf) for run in runs), default=0) // CHARACTERS_IN_A_ROW
-    for some in chunks(runs, min(CHUNK, LARGEST_WRITE // (size_of_each + 1) + 1)):
+    rows_of_each = len(spec.tasks) + max((len(run.conf) for run in runs), default=0) // CHARACTERS_IN_A_ROW
+    for some in chunks(runs, min(CHUNK, LARGEST_WRITE // (rows_of_each + 1) + 1)):
         values = []
         for run in some:
             deadlines.arm(run, spec.header.deadlines, average_runtime)
