@@ -25,8 +25,8 @@ from rayflow.server.rights import SAFE_METHODS, address_of
 from rayflow.server.services import Services
 from rayflow.server.shared_lookups import SharedLookups
 from rayflow.store import instance_history
-from rayflow.store.database import OUTAGES, Database
-from rayflow.store.dialects import is_timeout
+from rayflow.store.database import OUTAGES, Database, LockedError
+from rayflow.store.dialects import LOCK_SECONDS, is_timeout
 
 log = logging.getLogger(__name__)
 
@@ -138,6 +138,9 @@ class Gate:
     async def _through_outage(self, step: Callable[[], Awaitable[T]], *, may_repeat: bool = True) -> T:
         try:
             return await step()
+        except LockedError:
+            detail = f"Someone else has had a lock on it for {LOCK_SECONDS} s, so nothing was changed. Try again."
+            raise HTTPException(503, detail, {"Retry-After": "1"}) from None
         except OUTAGES as error:
             if is_timeout(error):
                 raise HTTPException(400, f"A query took more than {READ_SECONDS} s. Narrow it with filters.") from None

@@ -1,6 +1,8 @@
 """Replies of any size, made a piece at a time as the client reads them."""
 
+import tempfile
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -28,6 +30,20 @@ def streamed(parts: Iterable[bytes], media_type: str = JSON, headers: Mapping[st
             yield piece
 
     return StreamingResponse(every_piece([first]), media_type=media_type, headers=headers)
+
+
+def spooled(parts: Iterable[bytes]) -> Response:
+    """For a reply that has to be made whole now, such as within a transaction. It waits for its client on disk."""
+    file = tempfile.SpooledTemporaryFile(PIECE_BYTES)  # noqa: SIM115
+    for part in parts:
+        file.write(part)
+    file.seek(0)
+
+    def pieces() -> Iterator[bytes]:
+        with file:
+            yield from iter(partial(file.read, PIECE_BYTES), b"")
+
+    return streamed(pieces())
 
 
 def gathered(parts: Iterable[bytes]) -> Iterator[bytes]:

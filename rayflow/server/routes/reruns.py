@@ -1,11 +1,12 @@
 """Clearing and marking tasks and runs, and asking why a task waits."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 from typing import Annotated, Any, Literal, Self
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Query, Request, Response
 from pydantic import BeforeValidator, Field, model_validator
 
 from rayflow.core.changes import InstanceKey
@@ -19,13 +20,14 @@ from rayflow.operations.scopes import Scope
 from rayflow.operations.specs import SpecReader
 from rayflow.operations.stale_edits import require_note
 from rayflow.operations.why import why
-from rayflow.server import replies
+from rayflow.server import replies, streaming
 from rayflow.server.inputs import ANY, Body, MapIndex, Moment, Number, Text
 from rayflow.server.rights import previews_by_default
 from rayflow.server.routes.runs import DagRuns
 from rayflow.server.services import Context
 from rayflow.store import instance_history
 from rayflow.store.database import Connection
+from rayflow.store.dialects import chunks
 
 router = APIRouter(prefix="/dags/{dag_id}", tags=["Task Instance"])
 
@@ -35,6 +37,7 @@ GROUP = RUN + "/taskGroupInstances/{task_id}"
 UpdateMask = Annotated[list[str] | None, Query()]
 Listed = Annotated[Number | None, Query(description="The most task instances to list. All are changed and counted.")]
 MOST_RUNS = 1000
+LISTED_AT_ONCE = 500
 
 
 def _lower(value: object) -> object:
@@ -126,11 +129,9 @@ class Dependencies:
     dependencies: list[rest.Dependency]
 
 
-@router.post("/clearTaskInstances")
+@router.post("/clearTaskInstances", response_model=ChangedInstances)
 @previews_by_default
-def post_clear_task_instances(
-    services: Context, dag_id: str, body: ClearBody, limit: Listed = None
-) -> ChangedInstances:
+def post_clear_task_instances(services: Context, dag_id: str, body: ClearBody, limit: Listed = None) -> Response:
     tasks = None if body.task_ids is None else [(t, None) if isinstance(t, str) else t for t in body.task_ids]
     recursive = body.include_downstream if body.recursive is None else body.recursive
     dates = (body.start_date, body.end_date)
@@ -152,20 +153,20 @@ def post_clear_task_instances(
         return _listed(conn, cleared, limit)
 
 
-@router.post(RUN + "/clear", tags=["DagRun"])
+@router.post(RUN + "/clear", tags=["DagRun"], response_model=ChangedInstances | rest.DagRun)
 @previews_by_default
 def clear_dag_run(
     services: Context, http: Request, dag_id: str, dag_run_id: str, body: ClearRunBody
-) -> ChangedInstances | rest.DagRun:
+) -> Response | rest.DagRun:
     cleared = clear_dag_runs(
         services, http, dag_id, ClearRunsBody(**dict(body), dag_runs=[NamedRun(dag_run_id=dag_run_id)])
     )
     return cleared.dag_runs[0] if isinstance(cleared, DagRuns) else cleared
 
 
-@router.post("/clearDagRuns", tags=["DagRun"])
+@router.post("/clearDagRuns", tags=["DagRun"], response_model=ChangedInstances | DagRuns)
 @previews_by_default
-def clear_dag_runs(services: Context, http: Request, dag_id: str, body: ClearRunsBody) -> ChangedInstances | DagRuns:
+def clear_dag_runs(services: Context, http: Request, dag_id: str, body: ClearRunsBody) -> Response | DagRuns:
     """All of them or none."""
     if dag_id != ANY and any(run.dag_id not in (None, dag_id) for run in body.dag_runs):
         raise InvalidError(f"A run's dag_id differs from the one in the URL. For several DAGs, put {ANY} there.")
@@ -201,10 +202,10 @@ def patch_dag_run(
         return replies.run(find_run(conn, dag_id, dag_run_id), SpecReader(conn))
 
 
-@router.patch(INSTANCE + "/dry_run")
-@router.patch(INSTANCE)
-@router.patch(GROUP + "/dry_run")
-@router.patch(GROUP)
+@router.patch(INSTANCE + "/dry_run", response_model=ChangedInstances)
+@router.patch(INSTANCE, response_model=ChangedInstances)
+@router.patch(GROUP + "/dry_run", response_model=ChangedInstances)
+@router.patch(GROUP, response_model=ChangedInstances)
 def patch_task_instance(
     services: Context,
     http: Request,
@@ -215,7 +216,7 @@ def patch_task_instance(
     map_index: MapIndex | None = None,
     update_mask: UpdateMask = None,
     limit: Listed = None,
-) -> ChangedInstances:
+) -> Response:
     changes, dry_run = body.changes(update_mask, ("new_state", "note")), http.scope["route"].path.endswith("/dry_run")
     state = TaskState(changes["new_state"]) if changes.get("new_state") else None
     scope = Scope(dag_id, dag_run_id, tasks=[(task_id, None if map_index == UNMAPPED else map_index)], **body.flags())
@@ -229,8 +230,8 @@ def patch_task_instance(
         return _listed(conn, marked, limit)
 
 
-@router.patch(INSTANCE + "/{map_index}/dry_run")
-@router.patch(INSTANCE + "/{map_index}")
+@router.patch(INSTANCE + "/{map_index}/dry_run", response_model=ChangedInstances)
+@router.patch(INSTANCE + "/{map_index}", response_model=ChangedInstances)
 def patch_task_instance_by_map_index(
     services: Context,
     http: Request,
@@ -240,7 +241,7 @@ def patch_task_instance_by_map_index(
     map_index: MapIndex,
     body: MarkBody,
     update_mask: UpdateMask = None,
-) -> ChangedInstances:
+) -> Response:
     return patch_task_instance(services, http, dag_id, dag_run_id, task_id, body, map_index, update_mask)
 
 
@@ -259,8 +260,16 @@ def get_task_instance_dependencies_by_map_index(
     return get_task_instance_dependencies(services, dag_id, dag_run_id, task_id, map_index)
 
 
-def _listed(conn: Connection, changed: Mapping[InstanceKey, rest.Change], limit: int | None = None) -> ChangedInstances:
-    specs, keys = SpecReader(conn), list(changed)[:limit]
-    instances = (replies.instance(row, specs) for row in instance_history.instances_at(conn, keys))
-    listed = [rest.ChangedInstance(**vars(one), change=changed[key]) for key, one in zip(keys, instances, strict=True)]
-    return ChangedInstances(listed, len(changed))
+def _listed(conn: Connection, changed: Mapping[InstanceKey, rest.Change], limit: int | None = None) -> Response:
+    """`ChangedInstances`, as this transaction leaves them."""
+    specs = SpecReader(conn)
+
+    def page(keys: Sequence[InstanceKey]) -> list[rest.ChangedInstance]:
+        instances = (replies.instance(row, specs) for row in instance_history.instances_at(conn, keys))
+        return [
+            rest.ChangedInstance(**vars(one), change=changed[key]) for key, one in zip(keys, instances, strict=True)
+        ]
+
+    pages = map(page, chunks(list(islice(changed, limit)), LISTED_AT_ONCE))
+    start = streaming.open_object({"total_entries": len(changed)}, "task_instances")
+    return streaming.spooled(chain([start, b"["], streaming.members(pages), [b"]}"]))
