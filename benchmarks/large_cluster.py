@@ -1,7 +1,6 @@
 """What the real leader and Postgres spend on a cluster of many nodes. The nodes are simulated, and answer at once."""
 
 import time
-from datetime import UTC, datetime
 
 import psutil
 from sqlalchemy import text
@@ -10,8 +9,6 @@ from benchmarks import report
 from rayflow.model.cluster import Machine
 from rayflow.model.dag import FixedLength
 from rayflow.model.requests import Request
-from rayflow.model.work import RunRequest
-from rayflow.operations import runs
 from rayflow.store.database import Database
 from tests.scheduler.harness import HOLD, Scheduler, succeed, task
 
@@ -29,8 +26,7 @@ class Cluster:
         self.scheduler.restart()
         sweep = task("train", request=Request(num_gpus=1), expansion=FixedLength(NODES * GPUS + WAITING))
         self.scheduler.deploy("sweep", sweep)
-        with database.write() as conn:
-            runs.trigger(conn, RunRequest("sweep", run_after=datetime.now(UTC)), "benchmark")
+        self.scheduler.launch("sweep")
         self.scheduler.leader.wake()
 
     def lead_until(self, is_done):

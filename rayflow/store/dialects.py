@@ -143,6 +143,8 @@ def _set_limits(driver: Any, _: object) -> None:
     with driver.cursor() as cursor:
         cursor.execute(f"SET idle_in_transaction_session_timeout = '{IDLE_SECONDS}s'")
         cursor.execute(f"SET lock_timeout = '{LOCK_SECONDS}s'")
+        # Beside one very large run, it overestimates small queries and spends 100 ms on compiling each.
+        cursor.execute("SET jit = off")
     driver.commit()
 
 

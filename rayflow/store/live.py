@@ -53,7 +53,9 @@ def run_heads(conn: Connection, ids: Collection[int]) -> dict[int, RunHead]:
 @lru_cache(4)
 def _heads_query(engine: Engine) -> Executable:
     run = dag_run.c
-    some = select(literal(1)).where(task_instance.c.run == run.id).correlate(dag_run).limit(bindparam("most"))
+    own = select(literal(1)).where(task_instance.c.run == run.id).correlate(dag_run)
+    # In the index's order. Once one run has most of the rows, Postgres may otherwise scan the table for each.
+    some = own.order_by(*task_instance.primary_key).limit(bindparam("most"))
     instances = select(func.count()).select_from(some.subquery()).scalar_subquery()
     size = instances + dialects.size_of(engine, run.conf) // CHARACTERS_IN_A_ROW
     has_attempts = select(attempt.c.id).where(attempt.c.run == run.id, attempt.c.end_date.is_(None)).exists()

@@ -229,7 +229,13 @@ class Scheduler:
         return result
 
     def trigger(self, dag_id, **fields):
-        return self.do(runs.trigger, RunRequest(dag_id, **fields), "test")
+        run = self.launch(dag_id, **fields)
+        self.settle()
+        return run
+
+    def launch(self, dag_id, **fields):
+        """Without a pass."""
+        return runs.launch(self.database, RunRequest(dag_id, **fields), "test")
 
     def clear(self, run, *task_ids, states=None, latest=None, **scope):
         targets = [(name, None) if isinstance(name, str) else name for name in task_ids] or None

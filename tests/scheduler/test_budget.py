@@ -12,7 +12,6 @@ from rayflow.core.values import LARGEST_KEPT, MOST_KEPT
 from rayflow.model.assets import AssetSpec, AssetUpdate, EventSource
 from rayflow.model.dag import FixedLength, ValueRef
 from rayflow.model.states import RunState
-from rayflow.model.work import RunRequest
 from rayflow.operations import backfilling, removal, reruns, runs
 from rayflow.operations.backfilling import BackfillRequest
 from rayflow.operations.scopes import Scope
@@ -47,12 +46,10 @@ def passes(scheduler, monkeypatch):
     return counts
 
 
-def quietly(scheduler, operation, *arguments, **options):
-    """Without letting large steps run."""
-    with scheduler.database.write() as conn:
-        result = operation(conn, *arguments, **options)
+def trigger_quietly(scheduler, dag_id):
+    run = scheduler.launch(dag_id)
     scheduler.settle(with_large_steps=False)
-    return result
+    return run
 
 
 def waiting_map(size, *upstream, **fields):
@@ -61,8 +58,8 @@ def waiting_map(size, *upstream, **fields):
 
 def test_a_large_expansion_appears_at_once_and_holds_up_no_other_run(scheduler, passes):
     scheduler.deploy("d", waiting_map(SIZE))
-    run = quietly(scheduler, runs.trigger, RunRequest("d"), "test")
-    assert scheduler.state(quietly(scheduler, runs.trigger, RunRequest("small"), "test")) == "success"
+    run = trigger_quietly(scheduler, "d")
+    assert scheduler.state(trigger_quietly(scheduler, "small")) == "success"
     assert scheduler.states(run) == {"wide": None}
     scheduler.settle()
     assert list(scheduler.states(run).values()) == ["scheduled"] * SIZE
@@ -87,7 +84,7 @@ def test_a_change_to_a_whole_large_map_is_made_beside_the_passes(scheduler, pass
 
 def test_a_large_step_is_void_if_its_run_is_changed_meanwhile(scheduler, passes):
     scheduler.deploy("d", waiting_map(SIZE))
-    run = quietly(scheduler, runs.trigger, RunRequest("d"), "test")
+    run = trigger_quietly(scheduler, "d")
     scheduler.do(reruns.mark_run, "d", run.run_id, RunState.FAILED, "ann")
     assert (scheduler.state(run), scheduler.states(run)) == ("failed", {"wide": "skipped"})
 
@@ -95,7 +92,7 @@ def test_a_large_step_is_void_if_its_run_is_changed_meanwhile(scheduler, passes)
 def test_many_runs_that_start_together_are_spread_over_passes(scheduler, passes):
     scheduler.deploy("d", waiting_map(8), *(task(f"t{n}", "wide") for n in range(5)), max_active_runs=50, paused=True)
     for number in range(30):
-        quietly(scheduler, runs.trigger, RunRequest("d", run_id=f"r{number}"), "test")
+        scheduler.launch("d", run_id=f"r{number}")
     scheduler.do(runs.set_paused, "d", False)
     assert len(scheduler.rows("task_instance", state="scheduled")) == 30 * 8
     assert max(passes) <= 3 * ROWS
@@ -107,8 +104,7 @@ def test_a_long_backfill_is_heard_of_after_other_changes(scheduler, monkeypatch)
     scheduler.deploy("d", task("a"), schedule=every("@hourly", start=day(100)))
     scheduler.deploy("small", task("x", is_empty=True))
     backfilling.create(scheduler.database, BackfillRequest("d", day(1), day(9)), "ann")
-    with scheduler.database.write() as conn:
-        run = runs.trigger(conn, RunRequest("small"), "test")
+    run = scheduler.launch("small")
     scheduler.step(), scheduler.step()
     assert scheduler.state(run) == "success"
     assert len(scheduler.leader._runs._heads) <= 20
@@ -118,7 +114,9 @@ def test_a_run_with_many_events_is_made_beside_the_passes(scheduler, passes):
     asset = AssetSpec("table", "table")
     scheduler.deploy("d", task("a"), schedule=every(None, assets=asset))
     updates = [(AssetUpdate(asset), EventSource())] * SIZE
-    quietly(scheduler, asset_events.record, updates, DAY_1)
+    with scheduler.database.write() as conn:
+        asset_events.record(conn, updates, DAY_1)
+    scheduler.settle(with_large_steps=False)
     assert not scheduler.runs("d")
     scheduler.advance(seconds=1), scheduler.advance(seconds=1)
     assert ([run.state for run in scheduler.runs("d")], len(scheduler.rows("run_event"))) == (["success"], SIZE)
