@@ -46,7 +46,9 @@ class _Share:
     active: int = 0
     working: int = 0
     working_from_backlog: int = 0
+    # Of its last request.
     is_quick: bool = False
+    had_small_reply: bool = False
     seconds: float = 0
     as_of: float = 0
     queue: deque["Turn"] = field(default_factory=deque)
@@ -62,6 +64,7 @@ class Turn:
     client: _Share
     route: _Share
     flow: _Share
+    is_read: bool
     # Only one request with a large body works at a time, since that takes many times its size in memory.
     is_bulky: bool = False
     # Whether its client had no other request for the route when it came.
@@ -84,14 +87,14 @@ class Admission:
         self._waiting_flows: dict[_Share, None] = {}
         self._has_bulky = False
 
-    def open(self, key: FlowKey) -> Turn:
+    def open(self, key: FlowKey, *, is_read: bool = False) -> Turn:
         client, route, flow = (self._shares.setdefault(key[:level], _Share()) for level in (1, 2, 3))
         most = 0 if self._all.open >= MOST_OPEN else FEW_OPEN if self._all.open >= CROWDED else MOST_OPEN_IN_A_FLOW
         if flow.open >= most:
             raise busy("Too many requests like this one are open")
         self._all.open += 1
         flow.open += 1
-        return Turn(client, route, flow)
+        return Turn(client, route, flow, is_read)
 
     def close(self, turn: Turn) -> None:
         self.release(turn)
@@ -144,6 +147,9 @@ class Admission:
         if self._all.working >= MOST_WORKING or turn.client.working >= MOST_WORKING_OF_A_CLIENT:
             return False
         if turn.is_bulky and self._has_bulky:
+            return False
+        # A large reply takes many times its size to make, and nothing in a request tells that it will have one.
+        if turn.is_read and turn.flow.working and not turn.flow.had_small_reply:
             return False
         return not _is_backlog(turn) or (
             self._all.working_from_backlog < MOST_OF_BACKLOGS

@@ -39,10 +39,10 @@ class Capacity:
 
 
 class Exchange:
-    def __init__(self, capacity: Capacity, key: FlowKey, send: Send, *, is_repeatable: bool) -> None:
+    def __init__(self, capacity: Capacity, key: FlowKey, send: Send, *, is_read: bool, is_repeatable: bool) -> None:
         """Only a request that `is_repeatable` is refused for the size of its reply, since by then it has run."""
         self._capacity, self._client, self._send, self._is_repeatable = capacity, key.client, send, is_repeatable
-        self._turn = capacity.admission.open(key)
+        self._turn = capacity.admission.open(key, is_read=is_read)
         self._reply_bytes = 0
         # It is held back until there is room for what follows.
         self._head: Message | None = None
@@ -102,6 +102,7 @@ class Exchange:
             self._head = message
             return
         body, has_more = message.get("body", b""), message.get("more_body", False)
+        self._turn.flow.had_small_reply = len(body) <= BULKY_BYTES
         if len(body) > SMALL_BYTES:
             # Whatever makes a stream's pieces holds about as much again.
             await self._make_room(len(body) * (2 if has_more else 1))

@@ -66,8 +66,9 @@ class Gate:
             if (scope["method"], scope["path"]) == ("GET", HEALTH):
                 await self._app(scope, receive, send)
                 return
-            is_repeatable = scope["method"] in SAFE_METHODS or scope["path"].startswith(EXECUTION)
-            exchange = Exchange(self._capacity, _flow_of(client, scope), send, is_repeatable=is_repeatable)
+            is_read, flow = scope["method"] in SAFE_METHODS, _flow_of(client, scope)
+            is_repeatable = is_read or scope["path"].startswith(EXECUTION)
+            exchange = Exchange(self._capacity, flow, send, is_read=is_read, is_repeatable=is_repeatable)
             current.set(exchange)
             await self._admit(exchange, Request(scope, receive))
         except* (HTTPException, CutOff) as errors:

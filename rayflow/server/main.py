@@ -1,5 +1,6 @@
 """The API server's process."""
 
+import ctypes
 import fcntl
 import gc
 import logging
@@ -33,6 +34,7 @@ KEEP_ALIVE_SECONDS = 75
 SHUTDOWN_SECONDS = 1
 # A light request waits this long for each busy thread, after each of its many waits for the database.
 SWITCH_SECONDS = 0.0005
+M_MMAP_THRESHOLD = -3
 
 
 def main(settings: Settings) -> None:
@@ -57,6 +59,7 @@ def main(settings: Settings) -> None:
     source = "[api] admin_password" if settings.api.admin_password else settings.admin_password_file
     log.info("Serving %s. The password of %s is in %s", settings.api_url, ADMIN, source)
     gc.freeze()
+    _return_large_blocks()
     sys.setswitchinterval(SWITCH_SECONDS)
     # Each open request is a file, and the usual limit is below the number that the server admits.
     with suppress(ValueError):
@@ -65,6 +68,12 @@ def main(settings: Settings) -> None:
     with (settings.run_folder / API_SERVERS).open("a") as mark:
         fcntl.flock(mark, fcntl.LOCK_SH)
         uvicorn.Server(config).run([listener])
+
+
+def _return_large_blocks() -> None:
+    """By itself, glibc comes to keep freed blocks of up to 32 MiB, and does so for each thread."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_THRESHOLD, 1 << 20)
 
 
 def whole_app(services: Services) -> FastAPI:

@@ -1,6 +1,6 @@
 """Filtering, ordering and paging, the same for every list."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
@@ -34,6 +34,8 @@ class Selection:
     order_by: Sequence[str] = ()
     limit: int | None = None
     offset: int = 0
+    # Long columns that the reader has no use for.
+    omitted: Collection[str] = ()
 
 
 class Page(NamedTuple):
@@ -53,6 +55,9 @@ def fetch_page(
     query = query.where(*(_clause(conn, fields[field], test, value) for field, test, value in selection.conditions))
     order = [_ordering(name, fields) for name in selection.order_by]
     page = query.order_by(*order, *unique).limit(selection.limit).offset(selection.offset)
+    if any(name in page.selected_columns for name in selection.omitted):
+        kept = (column for name, column in page.selected_columns.items() if name not in selection.omitted)
+        page = page.with_only_columns(*kept, maintain_column_froms=True)
     rows, may_be_cut = _within_bytes(conn, page) if selection.limit else (conn.execute(page).all(), False)
     is_last_page = (selection.limit is None or len(rows) < selection.limit) and (rows or not selection.offset)
     if is_last_page and not may_be_cut:

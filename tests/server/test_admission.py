@@ -18,8 +18,8 @@ from rayflow.store.dialects import is_timeout
 from tests.server.history import add_try
 
 
-async def ask(queue, client, route, subject="", count=1, *, is_bulky=False):
-    turns = [queue.open(FlowKey(client, route, subject)) for _ in range(count)]
+async def ask(queue, client, route, subject="", count=1, *, is_bulky=False, is_read=False):
+    turns = [queue.open(FlowKey(client, route, subject), is_read=is_read) for _ in range(count)]
     for turn in turns:
         turn.is_bulky, turn.task = is_bulky, asyncio.create_task(queue.acquire(turn))
     await asyncio.sleep(0)
@@ -60,6 +60,18 @@ def test_one_large_body_works_at_a_time():
         assert working([first, second]) == [first]
         queue.close(first)
         assert working([second])
+
+    asyncio.run(check())
+
+
+def test_reads_go_one_at_a_time_until_their_replies_are_known_to_be_small():
+    async def check():
+        queue = Admission()
+        first, *rest = await ask(queue, "ann", "list", count=9, is_read=True)
+        assert not working(rest)
+        first.flow.had_small_reply = True
+        queue.close(first)
+        assert len(working(rest)) == 3
 
     asyncio.run(check())
 

@@ -25,7 +25,11 @@ async def get_version() -> dict[str, str | None]:
 @router.get("/monitor/health")
 async def get_health(services: Context) -> dict[str, dict[str, str | None]]:
     """Always answers 200, as Airflow's does. The statuses are in the body."""
-    beats = await _lookups.call(_heartbeats, services.database)
+    return await _lookups.call(health_of, services.database)
+
+
+def health_of(database: Database) -> dict[str, dict[str, str | None]]:
+    beats = _heartbeats(database)
     health: dict[str, dict[str, str | None]] = {"metadatabase": {"status": _status(beats is not None)}}
     for component in ("scheduler", "dag_processor", "triggerer"):
         latest = (beats or {}).get(component)

@@ -27,7 +27,7 @@ class Pager:
         """`searched` is the field that the search box looks in."""
         literal = re.sub(r"[\\%_]", r"\\\g<0>", self.search)
         found = [Condition(searched, "pattern", literal)] if searched and literal else []
-        return Selection([*conditions, *found], order_by, self.size, self.offset)
+        return Selection([*conditions, *found], order_by, self.size, self.offset, omitted=("conf",))
 
     def finds(self, name: str) -> bool:
         return self.search.casefold() in name.casefold()

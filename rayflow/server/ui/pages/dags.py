@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from rayflow.model.states import RunState
 from rayflow.server import replies
 from rayflow.server.inputs import MOST_VALUES
-from rayflow.server.routes.monitor import get_health
+from rayflow.server.routes.monitor import health_of
 from rayflow.server.services import Context
 from rayflow.server.ui.paging import Paging
 from rayflow.server.ui.rendering import page
@@ -64,6 +64,6 @@ def dags_page(
         tags=tags,
         chosen=chosen,
         errors=[(replies.relative_path(row.file), row) for row in broken],
-        health=get_health(services),
+        health=health_of(services.database),
         folder=services.settings.bundle_folders["dags"],
     )
