@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
-from tempfile import SpooledTemporaryFile
+from io import BytesIO
+from tempfile import SpooledTemporaryFile, TemporaryFile
 from typing import IO, ParamSpec, TypeVar
 
 from starlette.concurrency import run_in_threadpool
@@ -46,6 +47,7 @@ class Exchange:
         self._reply_bytes = 0
         # It is held back until there is room for what follows.
         self._head: Message | None = None
+        self._last_piece = b""
         self.has_replied = False
 
     def close(self) -> None:
@@ -103,33 +105,54 @@ class Exchange:
             return
         body, has_more = message.get("body", b""), message.get("more_body", False)
         self._turn.flow.had_small_reply = len(body) <= BULKY_BYTES
-        if len(body) > SMALL_BYTES:
-            # Whatever makes a stream's pieces holds about as much again.
-            await self._make_room(len(body) * (2 if has_more else 1))
+        if len(body) > SMALL_BYTES and not has_more:
+            self._last_piece = body
+            return
+        # Whatever makes a stream's pieces holds about as much again.
+        if len(body) > SMALL_BYTES and not await self._make_room(2 * len(body)) and self._is_repeatable:
+            raise CutOff
+        await self._write(BytesIO(body), has_more=has_more)
+
+    async def finish(self) -> None:
+        """A large reply is sent only once its route has returned, and has let go of all that it was made from."""
+        body, self._last_piece = self._last_piece, b""
+        if not body:
+            return
+        if await self._make_room(len(body)):
+            await self._write(BytesIO(body), has_more=False)
+            return
+        if self._is_repeatable:
+            raise CutOff
+        with TemporaryFile() as file:
+            file.write(body)
+            file.seek(0)
+            del body
+            await self._write(file, has_more=False)
+
+    async def _make_room(self, size: int) -> bool:
+        """The request keeps its turn meanwhile, so that no more replies are made than can be sent."""
+        for _ in range(ROOM_TRIES):
+            more = size - self._reply_bytes
+            if more <= 0 or self._capacity.replies.take(self._client, more, self._reply_bytes):
+                self._reply_bytes = max(size, self._reply_bytes)
+                return True
+            await asyncio.sleep(ROOM_PAUSE_SECONDS)
+        return False
+
+    async def _write(self, source: IO[bytes], *, has_more: bool) -> None:
         self._capacity.admission.release(self._turn)
         if head := self._head:
             self._head, self.has_replied = None, True
             await self._send(head)
         # The web server takes whatever it is given into its buffer, and waits for the client only before the next.
-        for start in range(0, len(body) or 1, WRITTEN_AT_ONCE):
-            end = start + WRITTEN_AT_ONCE
+        is_full = True
+        while is_full:
+            is_full = len(piece := source.read(WRITTEN_AT_ONCE)) == WRITTEN_AT_ONCE
             try:
                 async with asyncio.timeout(LONGEST_SILENCE_SECONDS):
-                    await self._send({**message, "body": body[start:end], "more_body": has_more or end < len(body)})
+                    await self._send({"type": "http.response.body", "body": piece, "more_body": has_more or is_full})
             except TimeoutError:
                 raise CutOff from None
-
-    async def _make_room(self, size: int) -> None:
-        """The request keeps its turn meanwhile, so that no more replies are made than can be sent."""
-        if (more := size - self._reply_bytes) <= 0:
-            return
-        for _ in range(ROOM_TRIES):
-            if self._capacity.replies.take(self._client, more, self._reply_bytes):
-                self._reply_bytes = size
-                return
-            await asyncio.sleep(ROOM_PAUSE_SECONDS)
-        if self._is_repeatable:
-            raise CutOff
 
 
 class CutOff(Exception):

@@ -71,6 +71,7 @@ class Gate:
             exchange = Exchange(self._capacity, flow, send, is_read=is_read, is_repeatable=is_repeatable)
             current.set(exchange)
             await self._admit(exchange, Request(scope, receive))
+            await exchange.finish()
         except* (HTTPException, CutOff) as errors:
             # A reply that has begun can only break off.
             if not (exchange and exchange.has_replied):
