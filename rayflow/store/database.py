@@ -4,13 +4,13 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, event, inspect, text
+from sqlalchemy import Connection, QueuePool, event, inspect, text
 from sqlalchemy.exc import ArgumentError, DatabaseError, InterfaceError, InternalError, OperationalError
 
 from rayflow.model.errors import InvalidError, RayflowError
@@ -87,6 +87,15 @@ class Database:
     def limit_reads(self, seconds: float) -> None:
         """From now on, a statement of `read` that takes longer raises an error for which `is_timeout` holds."""
         dialects.limit_statements(self._reader, seconds)
+
+    def close_idle_connections(self) -> None:
+        """One to Postgres keeps buffers for the longest row that it has ever carried."""
+        for pool in (self.engine.pool, self._reader.pool):
+            if dialects.is_postgres(self.engine) and isinstance(pool, QueuePool):
+                # Not `dispose`, which would leave those that are in use to the garbage collector.
+                for _ in range(pool.checkedin()):
+                    with suppress(self.engine.dialect.loaded_dbapi.Error):
+                        pool.connect().invalidate()
 
     def watch(self, channel: str, wake: Callable[[], None]) -> None:
         """Call `wake` from another thread whenever the channel may have news, and after every outage."""
