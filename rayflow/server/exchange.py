@@ -49,6 +49,8 @@ class Exchange:
         self._head: Message | None = None
         self._last_piece = b""
         self.has_replied = False
+        # Of its body and of the pieces of its reply.
+        self.longest_text = 0
 
     def close(self) -> None:
         self._capacity.admission.close(self._turn)
@@ -74,6 +76,7 @@ class Exchange:
                         on_disk = size
                     file.write(chunk)
                 file.seek(0)
+                self.longest_text = size
                 self._turn.is_bulky = is_zip or size > BULKY_BYTES
                 await admission.acquire(self._turn)
                 yield file
@@ -104,6 +107,7 @@ class Exchange:
             self._head = message
             return
         body, has_more = message.get("body", b""), message.get("more_body", False)
+        self.longest_text = max(self.longest_text, len(body))
         self._turn.flow.had_small_reply = len(body) <= BULKY_BYTES
         if len(body) > SMALL_BYTES and not has_more:
             self._last_piece = body

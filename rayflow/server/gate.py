@@ -37,6 +37,7 @@ LOGIN_PAGE, STATIC, EXECUTION, HEALTH = "/login", "/static/", "/execution/", "/a
 OPEN_PATHS = ("/auth/token", HEALTH, "/api/v2/version", LOGIN_PAGE)
 OPEN_BODY_BYTES = 16 << 10
 LONGEST_FLOW = 1000
+LONG_ROW_BYTES = 6 << 20
 # For each statement that only reads.
 READ_SECONDS = 30
 SESSION_COOKIE = "rayflow_session"
@@ -71,6 +72,8 @@ class Gate:
             exchange = Exchange(self._capacity, flow, send, is_read=is_read, is_repeatable=is_repeatable)
             current.set(exchange)
             await self._admit(exchange, Request(scope, receive))
+            if exchange.longest_text > LONG_ROW_BYTES:
+                await run_in_threadpool(self._services.database.close_idle_connections)
             await exchange.finish()
         except* (HTTPException, CutOff) as errors:
             # A reply that has begun can only break off.
