@@ -10,8 +10,6 @@ from rayflow.model.envelopes import DataKey
 from rayflow.model.states import Callback, Cause, RunType, TaskState
 from rayflow.model.waiting import Deferral, Resumption
 
-KILLED_FOR_MEMORY = "The worker was killed, since its node ran out of memory."
-
 
 class RunInfo(Struct, frozen=True):
     """A run, as its tasks see it."""

@@ -87,6 +87,8 @@ def _of_instance(conn: Connection, run: Run, instance: InstanceRow) -> Iterator[
                 yield Reason("Code", "The DAG has changed since this run began. Clear the task to use the new code.")
         case TaskState.UP_FOR_RETRY:
             yield Reason("Retry", f"Try {instance.try_number} failed, and the next is due at {due}.")
+        case TaskState.UP_FOR_RESCHEDULE if instance.reason:
+            yield Reason("Reschedule", f"{instance.reason} It runs again at {due}.")
         case TaskState.UP_FOR_RESCHEDULE:
             yield Reason("Reschedule", f"The sensor pokes again at {due}.")
         case TaskState.RESTARTING:
