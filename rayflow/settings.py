@@ -63,6 +63,8 @@ class Core(Struct, frozen=True):
     # On each node.
     max_templates: Positive = 24
     template_memory_fraction: Annotated[float, Meta(ge=0, le=1)] = 0.2
+    # Of each attempt. The middle of a longer one is left out.
+    max_log_mib: Positive = 100
     airflow_version: Literal[2, 3] | None = None
     fernet_key: str | None = None
     # An fsspec URL. Unset: the folder named storage in the home.
@@ -264,6 +266,13 @@ def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
 def settings() -> Settings:
     """This process's settings, read once."""
     return load_settings()
+
+
+def adopt_environment(shared: Mapping[str, str]) -> None:
+    """Take the scheduler's `shared_environment`, but for what this machine sets itself."""
+    if shared:
+        os.environ.update({**shared, **os.environ})
+        settings.cache_clear()
 
 
 def leave_for(folder: Path) -> None:

@@ -12,6 +12,7 @@ from rayflow.model.states import INFRASTRUCTURE, Callback, Cause, TaskState
 from rayflow.model.work import Outcome
 
 LONGEST_BACKOFF = 24 * 3600
+LONGEST_EVICTION_PAUSE = 300
 # What is doubled for a task that asked for no memory, and died before it was measured.
 ASSUMED_MEMORY = 2**29
 
@@ -20,7 +21,10 @@ def on_failure(run: Run, instance: InstanceRow, outcome: Outcome, changes: Chang
     task = run.nodes[instance.task_id].spec
     if outcome.cause in INFRASTRUCTURE and instance.reruns < task.care.max_reruns:
         instance.reruns += 1
-        _rerun(run, instance, changes)
+        if outcome.cause is Cause.EVICTED and instance.reruns > 1 and instance.resumption is None:
+            _rerun_later(run, instance, changes)
+        else:
+            _rerun(run, instance, changes)
     elif (
         outcome.cause is Cause.OUT_OF_MEMORY
         and (memory := instance.memory or task.request.memory) < task.care.max_memory
@@ -43,6 +47,15 @@ def _rerun(run: Run, instance: InstanceRow, changes: Changes) -> None:
     if instance.resumption is None:
         run.drop_values(instance, changes)
     advance.make_ready(run, instance, changes)
+
+
+def _rerun_later(run: Run, instance: InstanceRow, changes: Changes) -> None:
+    """A node may stay full for minutes, and reruns that came at once would all be spent within seconds."""
+    pause = timedelta(seconds=min(2 ** (instance.reruns - 1), LONGEST_EVICTION_PAUSE))
+    instance.end_date, instance.due_at = None, changes.now + pause
+    reason = "Its node ran out of memory through no fault of its own."
+    run.set_state(instance, TaskState.UP_FOR_RESCHEDULE, changes, reason)
+    changes.timers.append((instance.due_at, run.row.id, instance))
 
 
 def retry_delay(task: TaskSpec, instance: InstanceRow) -> timedelta:

@@ -3,9 +3,15 @@
 from msgspec import Raw, Struct
 
 from rayflow.model.requests import Request
+from rayflow.model.states import Cause
 from rayflow.model.work import Outcome, Progress, Usage
 
 DEFAULT_QUEUE = "default"
+
+# Why an attempt died, and what to tell its user.
+Verdict = tuple[Cause, str]
+# On an attempt that nothing shows to have exceeded its share.
+EVICTED: Verdict = Cause.EVICTED, "The attempt's worker was killed, since its node ran out of memory."
 
 
 class Machine(Struct, frozen=True):
@@ -131,6 +137,8 @@ class HostStatus(Struct):
     casualty: Outcome | None = None
     exit: str | None = None
     was_out_of_memory: bool = False
+    # What follows if it died for lack of memory.
+    memory_verdict: Verdict = EVICTED
     # Its watcher is newer than it is, so they may have been killed together.
     predates_watcher: bool = False
     # Of the running attempt: how long ago it last showed progress, and what its process has used in all.

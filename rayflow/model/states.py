@@ -73,12 +73,14 @@ class Cause(StrEnum):
     HEARTBEAT_MISSED = "heartbeat_missed"
     STALLED = "stalled"
     OUT_OF_MEMORY = "out_of_memory"
+    # Its node ran out of memory while it was within its share.
+    EVICTED = "evicted"
     NODE_LOST = "node_lost"
     PREEMPTED = "preempted"
 
 
 # No fault of the task's, so they cost it no retry.
-INFRASTRUCTURE = frozenset({Cause.NODE_LOST, Cause.PREEMPTED})
+INFRASTRUCTURE = frozenset({Cause.NODE_LOST, Cause.PREEMPTED, Cause.EVICTED})
 
 
 class Callback(StrEnum):

@@ -9,10 +9,10 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from rayflow.core.hosts import Host, Site
-from rayflow.model.cluster import HostStatus, Inquiry
+from rayflow.model.cluster import EVICTED, HostStatus, Inquiry, Verdict
 from rayflow.model.errors import HostError
 from rayflow.model.states import Cause, TaskState
-from rayflow.model.work import KILLED_FOR_MEMORY, Outcome, Progress, Usage
+from rayflow.model.work import Outcome, Progress, Usage
 from rayflow.settings import Settings
 
 # Most batches are back before this, and so cost their watcher nothing.
@@ -26,7 +26,6 @@ DEAD_ACCOUNT_SECONDS = 3.0
 # A node that goes down ends its hosts first. So a host is blamed only if its watcher outlives it by this long.
 CAUSE_SECONDS = 0.5
 
-OUT_OF_MEMORY = Cause.OUT_OF_MEMORY, KILLED_FOR_MEMORY
 PREEMPTED = Cause.PREEMPTED, "The worker's node was preempted."
 
 
@@ -75,7 +74,7 @@ class Call:
     was_told_to_stop: bool = False
     # When to kill the host unless it has answered by then, and what to tell the user.
     kill_at: float = math.inf
-    verdict: tuple[Cause, str] | None = None
+    verdict: Verdict | None = None
     # Why the call failed, and when the host was first known to be dead or beyond hope.
     failure: HostError | None = None
     doomed_at: float = math.inf
@@ -204,7 +203,7 @@ class Call:
         self.doomed_at = min(self.doomed_at, now)
         if self.kill_at <= now and self.verdict:
             cause, error = self.verdict
-        elif known := OUT_OF_MEMORY if status.was_out_of_memory else self._known_cause():
+        elif known := status.memory_verdict if status.was_out_of_memory else self._known_cause(status.memory_verdict):
             cause, error = known
         elif status.predates_watcher and self.is_adopted and self.running is None:
             cause, error = Cause.NODE_LOST, "The worker ended together with the rest of Rayflow on its machine."
@@ -222,10 +221,10 @@ class Call:
             self.report(casualty.attempt_id, casualty)
         self.on_node_lost("The worker's machine was restarted, or its scratch files were deleted.")
 
-    def _known_cause(self) -> tuple[Cause, str] | None:
+    def _known_cause(self, memory_verdict: Verdict = EVICTED) -> Verdict | None:
         told = self.failure and self.failure.cause
         if told is Cause.OUT_OF_MEMORY:
-            return OUT_OF_MEMORY
+            return memory_verdict
         return PREEMPTED if told is Cause.PREEMPTED or self.site.machine.is_draining else None
 
     def _known_of(self, attempt_id: int) -> Outcome:

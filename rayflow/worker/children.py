@@ -5,12 +5,13 @@ import os
 import signal
 from collections.abc import Container, Iterator
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 # Names the worker's folder in every attempt, so that its descendants can be found even without their ancestors.
 WORKER_VARIABLE = "RAYFLOW_WORKER_FOLDER"
-PR_SET_CHILD_SUBREAPER = 36
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
 _libc = ctypes.CDLL(None)
 
@@ -18,6 +19,16 @@ _libc = ctypes.CDLL(None)
 def adopt_orphans() -> None:
     """Make a descendant that daemonizes itself our child, and not init's."""
     _libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def end_with_parent() -> None:
+    _libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def be_first_to_die() -> None:
+    """Have the kernel, when memory runs out, kill this process or its descendants before any that all DAGs share."""
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def reap() -> Iterator[tuple[int, int]]:
@@ -52,9 +63,16 @@ def kill_all(processes: list[psutil.Process]) -> list[psutil.Process]:
     return processes
 
 
-def kill_tree(process: psutil.Process) -> None:
+def kill_tree(process: psutil.Process) -> list[psutil.Process]:
     with suppress(psutil.Error):
-        kill_all([process, *process.children(recursive=True)])
+        return kill_all([process, *process.children(recursive=True)])
+    return []
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def kill_group(pid: int) -> None:

@@ -36,10 +36,12 @@ class Identity(Struct):
     # Counted from the boot, so that setting the clock does not change it. With the pid, it names one process.
     started: float
     booted: float
+    # The `memory` that the worker holds for its attempts.
+    memory_request: int = 0
 
     @classmethod
-    def of_this_process(cls) -> "Identity":
-        return cls(os.getpid(), _started(psutil.Process()), psutil.boot_time())
+    def of_this_process(cls, memory_request: int = 0) -> "Identity":
+        return cls(os.getpid(), _started(psutil.Process()), psutil.boot_time(), memory_request)
 
     def live_process(self) -> psutil.Process | None:
         with suppress(psutil.Error):
@@ -79,7 +81,8 @@ class NodeFolder:
         self.templates = self.hosts.with_suffix(".templates")
         self.profiles = self.hosts.with_suffix(".profiles")
         self.gangs = self.hosts.with_suffix(".gangs")
-        for folder in (self.templates, self.profiles, self.gangs):
+        self.trash = self.hosts.with_suffix(".trash")
+        for folder in (self.templates, self.profiles, self.gangs, self.trash):
             folder.mkdir(exist_ok=True)
 
     def host(self, host_id: str) -> "HostFolder":
@@ -151,8 +154,8 @@ class HostFolder:
         self.trash = path / "trash"
         # Names the folder that it shares with the other ranks of its gang.
         self.gang = path / "gang"
-        # The id of the last attempt that was killed to spare the node's memory.
-        self.killed_for_memory = path / "killed-for-memory"
+        # What an attempt held when the node was last short of memory.
+        self.holding = path / "holding"
         self.lifeline = path / "lifeline"
         # How the running attempt's child processes reach the Task Execution API.
         self.access = path / "access"

@@ -21,17 +21,19 @@ from rayflow.model.cluster import EncodedReply, Greeting, HostSpec, NodeConfig
 from rayflow.model.errors import RayflowError
 from rayflow.model.ports import reserve_port
 from rayflow.model.states import Cause, TaskState
-from rayflow.model.work import KILLED_FOR_MEMORY, Assignment, Outcome, Rank
-from rayflow.settings import settings
+from rayflow.model.work import Assignment, Outcome, Rank
+from rayflow.settings import adopt_environment
 from rayflow.storage.files import Storage
 from rayflow.worker import children
 from rayflow.worker.folders import Identity, NodeFolder
 from rayflow.worker.inputs import LargeInputs
 from rayflow.worker.journal import Journal, Reading, read_journal
-from rayflow.worker.oom import OomKills
+from rayflow.worker.memory import shares
+from rayflow.worker.memory.limits import NodeMemory
+from rayflow.worker.memory.oom import OomKills
 from rayflow.worker.output import Capture, recorded_secrets, storable
 from rayflow.worker.process import rendezvous
-from rayflow.worker.process.messages import FileProfile, Result, RunnerSpec, Work, task_key
+from rayflow.worker.process.messages import Done, FileProfile, Result, RunnerSpec, Work, task_key
 from rayflow.worker.reachability import what_is_unreachable
 from rayflow.worker.run_environments import RunEnvironments
 from rayflow.worker.runners import RunnerLink, Runners
@@ -50,9 +52,7 @@ decode_batch = msgspec.msgpack.Decoder(list[Assignment]).decode
 
 class Host:
     def __init__(self, spec: HostSpec, config: NodeConfig, surroundings: Surroundings) -> None:
-        if config.environment:
-            os.environ.update(config.environment | dict(os.environ))
-            settings.cache_clear()
+        adopt_environment(config.environment)
         self._node = NodeFolder(config, surroundings.node_id)
         self.folder = self._node.host(spec.id)
         self.folder.path.mkdir(exist_ok=True)
@@ -72,7 +72,7 @@ class Host:
         extra_files = Path.cwd() if "working_dir" in runtime_env else None
         self._working_folders = WorkingFolders(self._node, self.folder, self._storage, extra_files)
         self._gpus = GpuMeter(self._environment[DEVICES].split(",")) if spec.devices else None
-        self._oom_kills = OomKills()
+        self._oom_kills = OomKills(NodeMemory())
         # Proved tasks that have turned out to run more than their proof covers.
         self._forked_tasks: set[str] = set()
         self._busy_runner: RunnerLink | None = None
@@ -80,7 +80,7 @@ class Host:
         if not (self._request.num_workers or self._problem):
             self._runners.warm_up()
         signal.signal(signal.SIGTERM, self._on_sigterm)
-        self.folder.write_identity(Identity.of_this_process())
+        self.folder.write_identity(Identity.of_this_process(self._request.memory))
 
     def greet(self) -> bytes:
         address, port = self._surroundings.address, 0
@@ -181,16 +181,18 @@ class Host:
         written = self._working_folders.reset() if has_process_ended else []
         if reading.running is None:
             return finished, False, True
-        if (outcome := self._outcome_left(assignment, reading, exit_code)) is None:
+        if (outcome := self._outcome_left(assignment, reading, exit_code, done)) is None:
             return finished, True, True
         if written:
             self._capture.write(storable(describe_removal(written)))
         return [*finished, self._finish(outcome)], False, True
 
-    def _outcome_left(self, assignment: Assignment, reading: Reading, exit_code: int | None) -> Outcome | None:
+    def _outcome_left(
+        self, assignment: Assignment, reading: Reading, exit_code: int | None, done: Done | None
+    ) -> Outcome | None:
         """None if the task was not begun."""
         if reading.result is None:
-            return self._casualty(reading, exit_code)
+            return self._casualty(reading, exit_code, done.peak_growth if done else 0)
         result = msgspec.msgpack.decode(reading.result, type=Result)
         if result.outcome is None:
             self._runners.unlearn(assignment)
@@ -207,17 +209,23 @@ class Host:
             self._forked_tasks.add(task_key(assignment.run.dag_id, assignment.task_id))
         return result.outcome
 
-    def _casualty(self, reading: Reading, exit_code: int | None) -> Outcome:
+    def _casualty(self, reading: Reading, exit_code: int | None, peak_growth: int) -> Outcome:
         outcome = reading.casualty()
         how = "it was killed or crashed" if exit_code is None else children.describe_exit(exit_code)
         outcome.error = f"The worker died: {how}."
-        if exit_code in (None, -signal.SIGKILL, -signal.SIGTERM):
-            note = self.folder.killed_for_memory
-            was_blamed = note.exists() and note.read_text() == str(outcome.attempt_id)
-            if was_blamed or (exit_code != -signal.SIGTERM and self._oom_kills.has_risen()):
-                outcome.cause = Cause.OUT_OF_MEMORY
-                outcome.error = KILLED_FOR_MEMORY
-            time.sleep(OUTLIVING_SECONDS)
+        if exit_code not in (None, -signal.SIGKILL, -signal.SIGTERM):
+            return outcome
+        holding = shares.recorded_holding(self.folder, outcome.attempt_id)
+        if holding and holding.is_victim:
+            outcome.cause, outcome.error = holding.verdict()
+            return outcome
+        if exit_code != -signal.SIGTERM and self._oom_kills.has_risen():
+            request = self._request.memory
+            holding = holding or shares.Holding(outcome.attempt_id, 0, request, request or shares.SMALLEST_SHARE)
+            # The kernel came first, so the attempt has grown since the node agent last looked, if that ever did.
+            holding.held = max(holding.held, peak_growth)
+            outcome.cause, outcome.error = holding.verdict()
+        time.sleep(OUTLIVING_SECONDS)
         return outcome
 
     def _fail_unstarted(self, assignment: Assignment, error: Exception, *, is_restart: bool) -> list[Raw]:

@@ -41,6 +41,8 @@ START = struct.Struct("<dI")
 FORK = struct.Struct("<II")
 FLOOR_BYTES = 8
 SMALL_BYTES = 8192
+# The node agent reads all of it at each look. Past this, what an attempt pushes waits for its outcome.
+LARGEST_PROGRESS = 2**20
 
 
 class Journal:
@@ -55,6 +57,8 @@ class Journal:
             os.ftruncate(self._file, 0)
 
     def append(self, entry: Entry, attempt_id: int, body: bytes = b"") -> None:
+        if entry is Entry.PUSHED and os.lseek(self._file, 0, os.SEEK_END) > LARGEST_PROGRESS:
+            return
         record = HEADER.pack(entry, attempt_id, len(body)) + body
         while record:
             record = record[os.write(self._file, record) :]
@@ -127,6 +131,7 @@ class Reading:
 def read_journal(folder: HostFolder) -> Reading:
     data = folder.journal.read_bytes()
     reading, position = Reading(len(data), folder.journal.stat().st_mtime), 0
+    pushed: dict[str, Pushed] = {}
     while position + HEADER.size <= len(data):
         entry, attempt_id, length = HEADER.unpack_from(data, position)
         position += HEADER.size + length
@@ -137,6 +142,7 @@ def read_journal(folder: HostFolder) -> Reading:
             started, pid = START.unpack(body.ljust(START.size, b"\0"))  # One left by 0.1.0 has no pid.
             reading.running = Progress(attempt_id, datetime.fromtimestamp(started, UTC))
             reading.rendered_at, reading.pids, reading.result = None, [pid], None
+            pushed.clear()
         elif entry == Entry.FORKED:
             reading.pids, reading.result = list(FORK.unpack(body)), None
         elif entry == Entry.RESULT:
@@ -145,9 +151,12 @@ def read_journal(folder: HostFolder) -> Reading:
             reading.running = None
         elif entry == Entry.FINISHED:
             reading.running, reading.finished[attempt_id] = None, body
-        elif (running := reading.running) and entry == Entry.PUSHED:
-            running.values += (msgspec.msgpack.decode(body, type=Pushed),)
-        elif running:
+        elif reading.running and entry == Entry.PUSHED:
+            value = msgspec.msgpack.decode(body, type=Pushed)
+            pushed[value.key] = value
+        elif running := reading.running:
             running.rendered, running.map_label, moment = msgspec.msgpack.decode(body)
             reading.rendered_at = reading.rendered_at or moment
+    if reading.running:
+        reading.running.values = tuple(pushed.values())
     return reading

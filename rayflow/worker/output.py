@@ -12,9 +12,10 @@ from contextlib import suppress
 from typing import IO
 
 from rayflow.model.masking import Masker, looks_random, secrets_in
+from rayflow.settings import settings
 from rayflow.storage import logs
 from rayflow.storage.files import Storage
-from rayflow.worker.folders import HostFolder
+from rayflow.worker.folders import HostFolder, NodeFolder
 
 # A log up to this size goes into its attempt's row, which costs far less than a file.
 LARGEST_INLINE = 8 * 1024
@@ -22,7 +23,11 @@ CHUNK_BYTES = 1024 * 1024
 SHORTEST_IN_ENVIRONMENT = 8
 STDOUT, STDERR = 1, 2
 
-_flush_c_streams = ctypes.CDLL(None).fflush
+# FALLOC_FL_PUNCH_HOLE, which needs FALLOC_FL_KEEP_SIZE.
+PUNCH_HOLE = 3
+
+_libc = ctypes.CDLL(None)
+_flush_c_streams = _libc.fflush
 
 
 def storable(text: str) -> str:
@@ -122,7 +127,7 @@ def publish_log(folder: HostFolder, attempt_id: int, masker: Masker, storage: St
         size = os.fstat(file.fileno()).st_size
         if size > LARGEST_INLINE:
             try:
-                logs.write_whole(storage, attempt_id, (mask_bytes(chunk, masker) for chunk in _whole_lines(file)))
+                logs.write_whole(storage, attempt_id, (mask_bytes(chunk, masker) for chunk in _kept_parts(file, size)))
                 return None
             except Exception as error:
                 # A full or unreachable storage must not change the attempt's outcome.
@@ -133,7 +138,54 @@ def publish_log(folder: HostFolder, attempt_id: int, masker: Masker, storage: St
         return storable(mask_bytes(file.read(), masker).decode())
 
 
-def _whole_lines(file: IO[bytes]) -> Iterator[bytes]:
-    """Chunks that end where lines do, so that no secret is split between two."""
-    while chunk := file.read(CHUNK_BYTES):
-        yield chunk + file.readline(CHUNK_BYTES)
+def kept_sizes() -> tuple[int, int]:
+    """How many bytes are kept of the beginning of a log that is too long, and how many of its end."""
+    limit = settings().core.max_log_mib << 20
+    return limit - limit // 10, limit // 10
+
+
+def describe_limit() -> str:
+    return f"The log has reached [core] max_log_mib, {settings().core.max_log_mib} MiB"
+
+
+def whole_lines(data: bytes) -> bytes:
+    """So that no secret is split. A progress bar ends its lines with a carriage return."""
+    return data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
+
+
+def _kept_parts(file: IO[bytes], size: int) -> Iterator[bytes]:
+    head, tail = kept_sizes()
+    if size <= head + tail:
+        yield from _chunks(file, size)
+        return
+    for chunk in _chunks(file, head):
+        yield chunk if file.tell() < head else whole_lines(chunk)
+    file.seek(size - tail)
+    # The rest of a line could be the rest of a secret.
+    file.readline(LARGEST_INLINE)
+    yield f"{describe_limit()}, so about {file.tell() - head:,} bytes are left out here.\n".encode()
+    yield from _chunks(file, size)
+
+
+def _chunks(file: IO[bytes], end: int) -> Iterator[bytes]:
+    """They end where lines do, so that no secret is split between two."""
+    while chunk := file.read(min(CHUNK_BYTES, end - file.tell())):
+        yield chunk + file.readline(min(CHUNK_BYTES, end - file.tell()))
+
+
+def trim_outputs(node: NodeFolder) -> None:
+    """Free the disk of what will be left out of the running attempts' logs."""
+    head, tail = kept_sizes()
+    for folder in node.all_hosts():
+        with suppress(FileNotFoundError):
+            if (excess := folder.output.stat().st_size - head - tail) > 0:
+                _free(folder, head, excess)
+
+
+def _free(folder: HostFolder, start: int, length: int) -> None:
+    """A hole keeps every other byte in its place, so neither the attempt nor the log's readers have to know."""
+    with folder.output.open("ab", buffering=0) as file:
+        if _libc.fallocate(file.fileno(), PUNCH_HOLE, ctypes.c_int64(start), ctypes.c_int64(length)):
+            # The file system has no holes.
+            file.truncate(start)
+            file.write(f"\n{describe_limit()}, so a part is left out here.\n".encode())

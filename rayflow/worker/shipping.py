@@ -7,12 +7,13 @@ from rayflow.storage import logs
 from rayflow.storage.files import Storage
 from rayflow.worker.folders import HostFolder, NodeFolder
 from rayflow.worker.journal import read_journal
-from rayflow.worker.output import CHUNK_BYTES, mask_bytes, recorded_secrets
+from rayflow.worker.output import CHUNK_BYTES, describe_limit, kept_sizes, mask_bytes, recorded_secrets, whole_lines
 
 log = logging.getLogger(__name__)
 
 SHIPPING_SECONDS = 0.5
-LARGEST_PART = 8 * CHUNK_BYTES
+# Each attempt gets this much in a round, so that one which floods its log holds up no other's.
+LARGEST_PART = CHUNK_BYTES
 
 
 @dataclass
@@ -20,6 +21,8 @@ class Cursor:
     attempt_id: int
     read: int = 0
     written: int = 0
+    # It has shipped all that is kept of a long log's beginning.
+    is_at_limit: bool = False
 
 
 class LogShipper:
@@ -47,12 +50,17 @@ class LogShipper:
         if folder is None or attempt_id is None:
             return
         cursor = self._cursors.setdefault(host_id, Cursor(attempt_id))
+        if cursor.is_at_limit:
+            return
+        left = kept_sizes()[0] - cursor.read
         with folder.output.open("rb") as file:
             file.seek(cursor.read)
-            data = file.read(LARGEST_PART)
-        # Whole lines only, so that no secret is split. A progress bar ends its lines with a carriage return.
-        if len(data) < LARGEST_PART:
-            data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
+            data = file.read(min(LARGEST_PART, left))
+        is_at_limit = len(data) == left
+        if is_at_limit:
+            data = whole_lines(data) + f"{describe_limit()}. Its end follows when the attempt has ended.\n".encode()
+        else:
+            data = whole_lines(data) or (data if len(data) == LARGEST_PART else b"")
         masker = recorded_secrets(folder)
         # By now the files could hold the next attempt's output and secrets.
         if data and _printing_attempt(folder) == attempt_id:
@@ -60,6 +68,7 @@ class LogShipper:
             logs.write_part(self._storage, attempt_id, cursor.written, masked)
             cursor.read += len(data)
             cursor.written += len(masked)
+            cursor.is_at_limit = is_at_limit
 
 
 def _printing_attempt(folder: HostFolder) -> int | None:

@@ -1,11 +1,13 @@
 """Removing what an attempt has left without holding up its outcome, since gigabytes can take seconds."""
 
 import itertools
+import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from rayflow.bundles.checkouts import remove_path
+from rayflow.worker.folders import NodeFolder
 
 
 class Trash:
@@ -31,7 +33,17 @@ class Trash:
             self._emptying, self._added = self._thread.submit(_remove_all, self._added), []
 
 
+def throw_away(node: NodeFolder, path: Path) -> None:
+    """For the node agent, whose answers must not wait for the removal."""
+    with suppress(OSError):
+        path.rename(node.trash / uuid.uuid4().hex)
+
+
+def empty_trash_of(node: NodeFolder) -> None:
+    _remove_all(list(node.trash.iterdir()))
+
+
 def _remove_all(paths: list[Path]) -> None:
     for path in paths:
-        with suppress(OSError):  # Then it goes with the worker's folder.
+        with suppress(OSError):  # Then it goes with the worker's folder, or the next time.
             remove_path(path)

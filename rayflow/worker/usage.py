@@ -46,7 +46,7 @@ class GpuMeter:
     def __init__(self, devices: list[str]) -> None:
         import pynvml
 
-        self._samples: list[tuple[float, int]] = []
+        self.reset()
         # With no driver, the GPUs were only declared.
         with suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
@@ -55,12 +55,12 @@ class GpuMeter:
             threading.Thread(target=self._keep_sampling, name="gpu-meter", daemon=True).start()
 
     def reset(self) -> None:
-        self._samples = []
+        # The number of samples, the sum of their loads, and their highest memory.
+        self._totals = 0, 0.0, 0
 
     def read(self) -> tuple[float | None, int | None]:
-        if not (samples := self._samples):
-            return None, None
-        return sum(load for load, _ in samples) / len(samples), max(memory for _, memory in samples)
+        count, load, memory = self._totals
+        return (load / count, memory) if count else (None, None)
 
     def _keep_sampling(self) -> None:
         import pynvml
@@ -71,5 +71,6 @@ class GpuMeter:
                 loads = [pynvml.nvmlDeviceGetUtilizationRates(handle).gpu for handle in self._handles]
                 # The first version of this call counts the driver's own reserve as used.
                 used = [pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).used for handle in self._handles]
-                self._samples.append((sum(loads) / len(loads) / 100, sum(used)))
+                count, load, memory = self._totals
+                self._totals = count + 1, load + sum(loads) / len(loads) / 100, max(memory, sum(used))
                 time.sleep(GPU_SAMPLE_SECONDS)

@@ -13,37 +13,41 @@ from datetime import UTC, datetime
 import msgspec
 import psutil
 
-from rayflow.bundles.checkouts import remove_path
 from rayflow.bundles.layout import is_installed
 from rayflow.model.cluster import HostStatus, Inquiry, NodeConfig, WatcherReply, WatcherRequest
 from rayflow.model.work import Outcome, Usage
+from rayflow.settings import adopt_environment
 from rayflow.storage.files import Storage
 from rayflow.worker import children
 from rayflow.worker.folders import HostFolder, Identity, NodeFolder
 from rayflow.worker.journal import Reading, raise_floor, read_journal
-from rayflow.worker.oom import OomKills
+from rayflow.worker.memory import shares
+from rayflow.worker.memory.limits import NodeMemory
+from rayflow.worker.memory.oom import OomKills
 from rayflow.worker.output import publish_log, recorded_secrets
-from rayflow.worker.shipping import LogShipper
+from rayflow.worker.trash import empty_trash_of, throw_away
 from rayflow.worker.working_folders import remove_ended_gangs
 
-LOW_MEMORY_PERCENT = 85
+# With less than this part of its memory to spare, a node gets no workers beyond its cores.
+SHORT_OF_MEMORY = 0.08
+TENDING_SECONDS = 0.5
 LAST_MOMENT_SECONDS = 5
 
 
 class Watcher:
     def __init__(self, config: NodeConfig, node_id: str, exit_of: Callable[[int], str | None]) -> None:
         """`exit_of` says how the process with a pid ended, which only its parent can know."""
+        adopt_environment(config.environment)
         self.node = NodeFolder(config, node_id)
         self._storage = Storage(config.storage_url)
         self._exit_of = exit_of
         self._started = Identity.of_this_process().started
-        self._shipper = LogShipper(self.node, self._storage)
-        self._oom_kills = OomKills()
+        self._memory = NodeMemory()
+        self._oom_kills = OomKills(self._memory)
 
     def tend(self) -> None:
-        """To be called every `SHIPPING_SECONDS`."""
+        """To be called every `TENDING_SECONDS`."""
         self._oom_kills.is_recent()
-        self._shipper.ship()
         for folder in self.node.all_hosts():
             with suppress(FileNotFoundError):
                 if folder.has_processes():
@@ -54,7 +58,8 @@ class Watcher:
         self._release([self.node.host(host_id) for host_id in request.release])
         statuses = [self._inspect(inquiry) for inquiry in request.inquiries]
         hosts = [folder.id for folder in self.node.all_hosts()] if request.list_hosts else []
-        is_short_of_memory = psutil.virtual_memory().percent > LOW_MEMORY_PERCENT
+        level = self._memory.level()
+        is_short_of_memory = level.room < SHORT_OF_MEMORY * level.total
         packages = {name: is_installed(name) for name in request.packages}
         return msgspec.msgpack.encode(WatcherReply(statuses, hosts, is_short_of_memory, packages))
 
@@ -73,6 +78,7 @@ class Watcher:
         while time.monotonic() < deadline and any(read_journal(folder).running for folder in busy):
             time.sleep(0.02)
         self._release(self.node.all_hosts())
+        empty_trash_of(self.node)
 
     def _release(self, folders: list[HostFolder]) -> None:
         """Return only when their attempts' processes are gone, since their GPUs may then be given to others."""
@@ -85,8 +91,7 @@ class Watcher:
         for folder in folders:
             while folder.has_processes() and time.monotonic() < deadline:
                 time.sleep(0.002)
-            with suppress(OSError):
-                remove_path(folder.path)
+            throw_away(self.node, folder.path)
         if folders:
             remove_ended_gangs(self.node)
 
@@ -123,6 +128,8 @@ class Watcher:
             status.exit = self._exit_of(identity.pid)
             status.predates_watcher = identity.is_from_an_earlier_boot or identity.started < self._started
             status.was_out_of_memory = self._oom_kills.is_recent() and "SIGKILL" in (status.exit or "SIGKILL")
+            if running and (holding := shares.recorded_holding(folder, running.attempt_id)):
+                status.memory_verdict = holding.verdict()
             status.casualty = self._casualty(folder, reading) if running else None
         elif running:
             status.progress = running

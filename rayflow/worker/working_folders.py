@@ -18,7 +18,7 @@ from rayflow.bundles.layout import read_options
 from rayflow.model.work import Assignment
 from rayflow.storage.files import Storage
 from rayflow.worker.folders import HostFolder, NodeFolder
-from rayflow.worker.trash import Trash
+from rayflow.worker.trash import Trash, throw_away
 
 MOST_NAMED = 10
 
@@ -103,8 +103,7 @@ def remove_ended_gangs(node: NodeFolder) -> None:
                 with suppress(FileNotFoundError):
                     ended.discard(worker.gang.read_text())
         for name in ended:
-            with suppress(OSError):
-                remove_path(node.gangs / name)
+            throw_away(node, node.gangs / name)
 
 
 @contextmanager

@@ -2,7 +2,7 @@ import pytest
 
 from rayflow.model.cluster import Machine
 from rayflow.model.dag import FixedLength
-from rayflow.model.errors import NotFoundError
+from rayflow.model.errors import HostError, NotFoundError
 from rayflow.model.requests import Care, Request
 from rayflow.model.states import Cause
 from tests.scheduler.harness import HOLD, fail, succeed, task
@@ -15,6 +15,29 @@ def test_lost_nodes_have_a_budget_of_their_own_and_then_spend_retries(scheduler)
     scheduler.deploy("d", task("a", retries=1, retry_delay=0, care=Care(max_reruns=2)))
     assert scheduler.state(scheduler.trigger("d")) == "failed"
     assert [row.try_number for row in scheduler.rows("attempt")] == [1, 1, 1, 2]
+
+
+def test_a_bystander_runs_again_at_no_cost_and_ever_later_until_its_budget_is_spent(scheduler):
+    scheduler.behaviour["a"] = fail(cause=Cause.EVICTED)
+    scheduler.deploy("d", task("a", request=Request(memory=GIB), care=Care(max_memory=4 * GIB, max_reruns=3)))
+    run = scheduler.trigger("d")
+    assert len(scheduler.started()) == 2 and "ran out of memory" in scheduler.why(run, "a")
+    scheduler.advance(seconds=3)
+    assert len(scheduler.started()) == 3
+    scheduler.advance(seconds=5)
+    assert scheduler.state(run) == "failed"
+    assert [(row.try_number, row.memory) for row in scheduler.rows("attempt")] == [(1, GIB)] * 4
+
+
+def test_a_worker_that_rays_monitor_kills_costs_its_attempt_no_retry(scheduler):
+    scheduler.behaviour["a"] = HOLD
+    scheduler.deploy("d", task("a"))
+    scheduler.trigger("d")
+    (attempt,) = scheduler.held()
+    attempt.host.is_alive = False
+    attempt.host.reply.set_exception(HostError("Ray killed it", Cause.OUT_OF_MEMORY))
+    scheduler.settle()
+    assert [(row.try_number, row.cause) for row in scheduler.rows("attempt")] == [(1, "evicted"), (1, None)]
 
 
 def test_memory_is_doubled_up_to_its_ceiling_for_the_instance_that_ran_out(scheduler):

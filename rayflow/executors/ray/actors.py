@@ -1,22 +1,19 @@
 """The two kinds of actor. Ray shows these classes' names in its dashboard."""
 
-import logging
 import os
 import threading
-import time
-from collections.abc import Callable
+from pathlib import Path
 
 import msgspec
 import ray
-from ray._private import state
+from ray._private import state, worker
 
 from rayflow.executors.links import HostEnd, listen
 from rayflow.model.cluster import HostSpec, NodeConfig
 
-log = logging.getLogger(__name__)
-
 LEASE_SECONDS, BUSY_LEASE_SECONDS = 0.25, 0.02
-DRAIN_POLL_SECONDS = RETRY_SECONDS = 1
+DRAIN_POLL_SECONDS = 1
+TIDYING_SECONDS = 60
 
 
 class RayflowHost:
@@ -44,21 +41,23 @@ class RayflowHost:
 class RayflowWatcher:
     def __init__(self, config: NodeConfig) -> None:
         from rayflow.executors.ray.gpu_leases import GpuLeases
-        from rayflow.executors.ray.memory_guard import MemoryGuard
-        from rayflow.worker.watcher import Watcher
+        from rayflow.executors.ray.log_files import remove_old_logs
+        from rayflow.worker.chores import repeat, start_chores
+        from rayflow.worker.watcher import TENDING_SECONDS, Watcher
 
         self._node_id = ray.get_runtime_context().get_node_id()
         # The raylet is the hosts' parent, and reports their end to the caller.
         self._watcher = Watcher(config, self._node_id, exit_of=lambda pid: None)
         self._leases = GpuLeases(self._watcher.node, self._node_id)
-        memory_guard = MemoryGuard(self._watcher.node)
         self._has_new_claims = threading.Event()
         self._raylet = os.getppid()
-        _repeat("ship logs", self._ship_logs)
-        _repeat("lease GPUs", self._keep_leases)
-        _repeat("guard the node's memory", lambda: time.sleep(memory_guard.tend()))
+        start_chores(config, self._watcher.node)
+        repeat("note signs of life", self._watcher.tend, TENDING_SECONDS)
+        repeat("lease GPUs", self._keep_leases)
+        logs = Path(worker.global_worker.node.get_logs_dir_path())  # type: ignore[union-attr]
+        repeat("remove Ray's logs of ended workers", lambda: remove_old_logs(logs), TIDYING_SECONDS)
         if config.is_remote:
-            _repeat("ask whether the node is draining", self._watch_for_draining)
+            repeat("ask whether the node is draining", self._watch_for_draining, DRAIN_POLL_SECONDS)
 
     def answer(self, request: bytes) -> bytes:
         if os.getppid() != self._raylet:
@@ -74,12 +73,6 @@ class RayflowWatcher:
         self._has_new_claims.set()
         return b""
 
-    def _ship_logs(self) -> None:
-        from rayflow.worker.shipping import SHIPPING_SECONDS
-
-        time.sleep(SHIPPING_SECONDS)
-        self._watcher.tend()
-
     def _keep_leases(self) -> None:
         self._has_new_claims.clear()
         self._has_new_claims.wait(BUSY_LEASE_SECONDS if self._leases.tend() else LEASE_SECONDS)
@@ -87,18 +80,3 @@ class RayflowWatcher:
     def _watch_for_draining(self) -> None:
         if self._node_id in state.state.get_draining_nodes():
             self._watcher.node.draining.touch()
-        time.sleep(DRAIN_POLL_SECONDS)
-
-
-def _repeat(job: str, step: Callable[[], object]) -> None:
-    """On a thread of its own, which has to outlast failures such as Ray's head being down for a while."""
-
-    def keep_going() -> None:
-        while True:
-            try:
-                step()
-            except Exception:
-                log.exception("Cannot %s", job)
-                time.sleep(RETRY_SECONDS)
-
-    threading.Thread(target=keep_going, daemon=True).start()

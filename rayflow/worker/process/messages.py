@@ -104,6 +104,8 @@ class Done(Struct, array_like=True):
     has_left_one: bool = False
     # Of the fork that ran that one, once all its descendants have ended too.
     exit_code: int | None = None
+    # How much more memory than its runner that fork came to hold.
+    peak_growth: int = 0
 
 
 class Result(Struct):

@@ -7,6 +7,7 @@ would be. Any other attempt gets a fork of it, which ends with the attempt, as d
 import gc
 import os
 import pkgutil
+import resource
 import select
 import signal
 import sys
@@ -55,6 +56,7 @@ from rayflow.worker.process.vetting import has_one_thread
 from rayflow.worker.proof.loading import LoadProof
 from rayflow.worker.proof.tasks import has_failure_hooks, why_unproved
 from rayflow.worker.runtime import WorkerRuntime
+from rayflow.worker.usage import KIB
 from rayflow.worker.working_folders import move_to_attempt
 
 IDLE_SECONDS = 60
@@ -78,6 +80,7 @@ class Runner:
         self._folder = node.host(spec.worker_id)
         self._journal, self._capture = Journal(self._folder), Capture(self._folder)
         self._capture.redirect()
+        children.be_first_to_die()
         os.environ.update(spec.variables)
         root = Path(spec.root)
         sys.argv[:] = [str(root / spec.file)]
@@ -159,7 +162,8 @@ class Runner:
             if not (work.is_restart or self._journal.try_start(order.attempt_id, started)):
                 break
             if not runs_here:
-                return Done(done.outcomes, has_left_one=True, exit_code=self._fork(work, order, started))
+                exit_code, peak_growth = self._fork(work, order, started)
+                return Done(done.outcomes, has_left_one=True, exit_code=exit_code, peak_growth=peak_growth)
             outcome = self._run(assignment, order, started)
             needs_fork = not is_replica and self._has_run_unproved_code(assignment, outcome)
             if needs_fork or outcome.cause in INTERRUPTIONS:
@@ -225,8 +229,8 @@ class Runner:
             self._has_worked = not has_one_thread(patience=0.1)
         return not self._has_worked
 
-    def _fork(self, work: Work, order: Order, started: float) -> int:
-        """Return the fork's exit code, once none of its descendants is left."""
+    def _fork(self, work: Work, order: Order, started: float) -> tuple[int, int]:
+        """Return the fork's exit code and how far its memory grew, once none of its descendants is left."""
         if (pid := os.fork()) == 0:
             try:
                 self._become_attempt(work, order, started)
@@ -237,11 +241,12 @@ class Runner:
         self._fork_pid = pid
         if self._attempts.was_told_to_stop:
             os.kill(pid, signal.SIGTERM)
-        while (ended := os.wait())[0] != pid:
+        while (ended := os.wait3(0))[0] != pid:
             pass
         self._fork_pid, self._attempts.was_told_to_stop = None, False
         children.end_own_children()
-        return os.waitstatus_to_exitcode(ended[1])
+        growth = (ended[2].ru_maxrss - resource.getrusage(resource.RUSAGE_SELF).ru_maxrss) * KIB
+        return os.waitstatus_to_exitcode(ended[1]), growth
 
     def _become_attempt(self, work: Work, order: Order, started: float) -> NoReturn:
         gc.freeze()

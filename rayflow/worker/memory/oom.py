@@ -1,18 +1,16 @@
 """Telling the kernel's out-of-memory kill from any other SIGKILL."""
 
 import math
-import re
 import time
-from pathlib import Path
+
+from rayflow.worker.memory.limits import NodeMemory
 
 RECENT_SECONDS = 3
-# A container's own count if it has one, since the machine's takes in its neighbours' kills.
-COUNTERS = (Path("/sys/fs/cgroup/memory.events"), Path("/proc/vmstat"))
 
 
 class OomKills:
-    def __init__(self) -> None:
-        self._file = next((file for file in COUNTERS if file.exists()), None)
+    def __init__(self, memory: NodeMemory) -> None:
+        self._read = memory.count_kills
         self._count, self._risen_at = self._read(), -math.inf
         self._read_at = time.monotonic()
 
@@ -32,7 +30,3 @@ class OomKills:
         """Cheap enough to call before every attempt."""
         if time.monotonic() - self._read_at > RECENT_SECONDS:
             self.has_risen()
-
-    def _read(self) -> str | None:
-        found = re.search(r"^oom_kill (\d+)", self._file.read_text(), re.MULTILINE) if self._file else None
-        return found[1] if found else None
