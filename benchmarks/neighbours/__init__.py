@@ -62,6 +62,8 @@ def run(folder, postgres, executor, only):
     results = []
     for number, (neighbour, size) in enumerate(cases):
         settings = {"database__sql_alchemy_conn": postgres.new_database(), "core__executor": executor}
-        with Deployment(folder / str(number), **settings | neighbour.settings) as site:
+        site = Deployment(folder / str(number), **settings | neighbour.settings)
+        site.environ |= neighbour.environ()
+        with site:
             results.append(measure(site, neighbour, size))
     return all(results)

@@ -14,3 +14,5 @@ class Neighbour:
     sizes: tuple
     # As `Deployment` takes them.
     settings: dict = field(default_factory=dict)
+    # Gives further variables for the installation, just before it starts.
+    environ: Callable = dict

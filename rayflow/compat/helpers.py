@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rayflow.sdk import blocks
 from rayflow.sdk.dag import DAG
 from rayflow.sdk.plugins import import_paths
 from rayflow.sdk.timeouts import alarm
@@ -23,8 +24,9 @@ class ParsingContext(NamedTuple):
 
 
 def get_parsing_context() -> ParsingContext:
-    """One loaded copy of a file serves many tasks, so a file is always asked for all that it defines."""
-    return ParsingContext()
+    """A load that serves many tasks is asked for all that the file defines."""
+    wanted = blocks.loading and blocks.loading.wanted
+    return ParsingContext(wanted[0], wanted[1] or None) if wanted else ParsingContext()
 
 
 def apply_defaults(init: Callable[..., Any]) -> Callable[..., Any]:

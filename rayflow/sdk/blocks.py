@@ -29,6 +29,8 @@ class Loading:
     code: AbstractContextManager[object]
     # The bundle's own setting.
     airflow_version: Literal[2, 3] | None = None
+    # The DAG and the task that it is loaded for, if the load serves one attempt alone.
+    wanted: tuple[str, str] | None = None
     made: list["DAG"] = field(default_factory=list)
     made_by_imports: list["DAG"] = field(default_factory=list)
 
