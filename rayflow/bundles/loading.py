@@ -110,12 +110,16 @@ class CodeScope:
         with blocks.afresh(loading := blocks.Loading(file, self._paths, self, self.options.airflow_version)):
             yield loading
 
-    def load(self, file: str) -> dict[str, DAG]:
-        """Execute a file afresh, given by its path from the root, and return its DAGs by id."""
+    def load(self, file: str, wanted: tuple[str, str] | None = None) -> dict[str, DAG]:
+        """Execute a file afresh, given by its path from the root, and return its DAGs by id.
+
+        `wanted` tells the file that only one DAG and task are needed.
+        """
         path = self.root / file
         spec = self._finder.spec_of_file(module_name_of(file), str(path))
         module = sys.modules[spec.name] = module_from_spec(spec)
         with self.importing(path) as loading:
+            loading.wanted = wanted
             try:
                 spec.loader.exec_module(module)  # type: ignore[union-attr]
             except BaseException:

@@ -18,6 +18,7 @@ from rayflow.settings import Settings
 # Most batches are back before this, and so cost their watcher nothing.
 FIRST_LOOK_SECONDS = 0.1
 LOOK_SECONDS = 1.0
+HELD_UP_SECONDS = 0.25
 # An attempt that has run for this long no longer keeps others from a core.
 LONG_ATTEMPT_SECONDS = 2.0
 # How long a watcher gets to account for a host that may be dead, and for one that is known to be.
@@ -145,7 +146,10 @@ class Call:
         to_next_beat = LOOK_SECONDS - (now + hash(self.host.node) % 1000 / 1000) % LOOK_SECONDS
         self.next_look = now + (FIRST_LOOK_SECONDS if is_doomed or self.running is None else to_next_beat)
         stop = list(self.to_stop & self.pending.keys())
-        return Inquiry(self.host.id, list(self.pending), self.known_size, self.is_adopted, stop, is_doomed)
+        # Its worker may be loading one run's file, which the other runs need not wait for.
+        is_held_up = self.running is None and now - self.began > HELD_UP_SECONDS
+        revoke = self.is_adopted or (is_held_up and len({one.run_id for one in self.pending.values()}) > 1)
+        return Inquiry(self.host.id, list(self.pending), self.known_size, revoke, stop, is_doomed)
 
     def on_status(self, status: HostStatus, now: float) -> None:
         self.known_size = status.journal_size
@@ -167,8 +171,8 @@ class Call:
             self._kill_by(now + self.settings.core.killed_task_cleanup_time, cause, error)
         if not status.is_stopped and now - self.last_beat >= self.settings.scheduler.task_instance_heartbeat_sec:
             self.last_beat = now
-        self.host.is_parked = self.running is not None and (
-            status.is_sleeping or now - self.began > LONG_ATTEMPT_SECONDS
+        self.host.is_parked = now - self.began > LONG_ATTEMPT_SECONDS or (
+            self.running is not None and status.is_sleeping
         )
 
     def _on_progress(self, progress: Progress, timed_since: float, now: float) -> None:

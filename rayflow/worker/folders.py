@@ -82,7 +82,8 @@ class NodeFolder:
         self.profiles = self.hosts.with_suffix(".profiles")
         self.gangs = self.hosts.with_suffix(".gangs")
         self.trash = self.hosts.with_suffix(".trash")
-        for folder in (self.templates, self.profiles, self.gangs, self.trash):
+        self.load_turns = self.hosts.with_suffix(".loads")
+        for folder in (self.templates, self.profiles, self.gangs, self.trash, self.load_turns):
             folder.mkdir(exist_ok=True)
 
     def host(self, host_id: str) -> "HostFolder":

@@ -28,6 +28,7 @@ from rayflow.worker import children
 from rayflow.worker.folders import Identity, NodeFolder
 from rayflow.worker.inputs import LargeInputs
 from rayflow.worker.journal import Journal, Reading, read_journal
+from rayflow.worker.load_turns import NoTurn
 from rayflow.worker.memory import shares
 from rayflow.worker.memory.limits import NodeMemory
 from rayflow.worker.memory.oom import OomKills
@@ -143,7 +144,12 @@ class Host:
                 env = self._run_environments.of(assignment)
                 # A template is of no use if one of its libraries has read a file that keeps changing, or one that the
                 # snapshot has its own version of.
-                link, profile = self._runners.find(assignment, env, preload=fruitless < MOST_FRUITLESS_RUNNERS - 1)
+                preload = fruitless < MOST_FRUITLESS_RUNNERS - 1
+                # A worker with a request of its own keeps no other DAG waiting by being slow to load.
+                may_hand_back = self._spec.shape.is_plain and not is_restart
+                link, profile = self._runners.find(assignment, env, preload=preload, may_hand_back=may_hand_back)
+            except NoTurn:
+                break
             except Exception as error:
                 finished, is_restart = self._fail_unstarted(assignment, error, is_restart=is_restart), False
                 may_go_on = bool(finished)
@@ -169,6 +175,9 @@ class Host:
         self._busy_runner = link
         done = link.call(Work(assignment, list(fetched.values()), must_fork, is_restart, profile.variables))
         self._busy_runner = None
+        if done and done.is_outdated:
+            self._runners.outdate(assignment, link, profile)
+            return done.outcomes, is_restart and not done.outcomes, True
         if done and not done.has_left_one:
             return done.outcomes, False, len(done.outcomes) == len(assignment.orders)
         exit_code = done.exit_code if done else self._runners.end(link)

@@ -74,6 +74,11 @@ class Capture:
     def has_output(self) -> bool:
         return os.lseek(self._file, 0, os.SEEK_END) > 0
 
+    def take(self) -> bytes:
+        data = self._folder.output.read_bytes()
+        self.clear()
+        return data
+
     def short_log(self, masker: Masker) -> str | None:
         """Read without opening the file again: on ext4, closing a file that was truncated writes it to disk."""
         data = os.pread(self._file, LARGEST_INLINE + 1, 0)

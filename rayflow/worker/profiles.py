@@ -1,6 +1,7 @@
 """What a node has learned about its DAG files, kept in its folder for all its workers."""
 
 import os
+import time
 from contextlib import suppress
 from functools import lru_cache
 from itertools import takewhile
@@ -18,12 +19,13 @@ MOST_PROFILES = 4000
 
 def read_profile(path: Path) -> FileProfile | None:
     try:
-        return _read(path, path.stat().st_mtime_ns)
+        profile = _read(path, path.stat().st_mtime_ns)
     except FileNotFoundError:
         return None
+    return profile if time.time() < profile.expires_at else None
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=16)
 def _read(path: Path, version: int) -> FileProfile:
     return msgspec.msgpack.decode(path.read_bytes(), type=FileProfile)
 

@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from collections import OrderedDict, deque
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from rayflow.settings import settings
 from rayflow.worker import profiles
 from rayflow.worker.folders import HostFolder, NodeFolder, TemplateFolder
 from rayflow.worker.inputs import KEPT_INPUTS, InputKey
+from rayflow.worker.load_turns import turn_to_load
 from rayflow.worker.process.messages import Done, FileProfile, Imports, Loaded, RunnerSpec, Work, task_key
 from rayflow.worker.template_pool import TemplatePool, digest
 from rayflow.worker.working_folders import WorkingFolders
@@ -26,6 +27,13 @@ KEPT_RUNNERS = 8
 # A template gives up each slow import by itself, but several may add up.
 TEMPLATE_SECONDS = 120
 ENDING_SECONDS = 30
+# How many times as long a load may take while it is studied.
+STUDY_SLOWNESS = 4
+# A file whose Variables keep changing is studied no more often than this.
+RESTUDY_SECONDS = 60
+
+# A file's profile, the libraries of the template, and whether attempts were meant to share a load.
+LinkKey = tuple[Path, Imports, bool]
 
 decode_done = msgspec.msgpack.Decoder(Done).decode
 
@@ -33,7 +41,7 @@ decode_done = msgspec.msgpack.Decoder(Done).decode
 class RunnerLink:
     def __init__(self, template: TemplateFolder, requests: socket.socket, lifeline: int, spec: RunnerSpec) -> None:
         """Raises `EOFError` or `OSError` if the template has ended or does not answer."""
-        self.template = template
+        self.template, self.watched = template, spec.watched
         # The large inputs that it has been sent.
         self.inputs: deque[InputKey] = deque(maxlen=KEPT_INPUTS)
         self._used_at = 0.0
@@ -44,9 +52,9 @@ class RunnerLink:
         self._line.send_bytes(msgspec.msgpack.encode(spec))
         self.pid = int(_receive(self._leash, TEMPLATE_SECONDS))
 
-    def await_load(self) -> Loaded:
+    def await_load(self, slowness: float = 1) -> Loaded:
         try:
-            answer = _receive(self._line, settings().core.dagbag_import_timeout)
+            answer = _receive(self._line, slowness * settings().core.dagbag_import_timeout)
         except (EOFError, OSError):
             return Loaded(is_shared=False)
         return msgspec.msgpack.decode(answer, type=Loaded)
@@ -90,7 +98,7 @@ class Runners:
         self._node, self._folder, self._code, self._spec = node, folder, code, spec
         # The second is that of the latest assignment, whose run may have variables of its own.
         self._plain_pool = self._pool = pool
-        self._links: OrderedDict[tuple[Path, Imports], RunnerLink] = OrderedDict()
+        self._links: OrderedDict[LinkKey, RunnerLink] = OrderedDict()
         self._never_preloaded: set[Imports] = set()
         # Templates keep this open, and so locked, for as long as any process of this worker's attempts lives.
         self._lifeline = folder.lifeline.open("a")
@@ -101,34 +109,48 @@ class Runners:
         if requests := self._pool.connect(self._pool.key(), imports):
             requests.close()
 
-    def find(self, assignment: Assignment, env: dict[str, str], *, preload: bool) -> tuple[RunnerLink, FileProfile]:
-        """Without `preload`, its attempts and all later ones with the same libraries do their own importing."""
+    def find(
+        self, assignment: Assignment, env: dict[str, str], *, preload: bool, may_hand_back: bool
+    ) -> tuple[RunnerLink, FileProfile]:
+        """Without `preload`, its attempts and all later ones with the same libraries do their own importing.
+
+        With `may_hand_back`, it raises `NoTurn` in place of loading a slow file that enough other workers are loading.
+        """
         if env != self._spec.run_environment:
             self._pool, self._spec = self._plain_pool.with_variables(env), replace(self._spec, run_environment=env)
         # Even for a runner that has loaded it, since its copy may have gone to another snapshot meanwhile.
         self._code.prepare(assignment)
         key = self._pool.key()
         if self._spec.mode == "replica":
-            link = next(iter(self._links.values()), None) or self._add(key, Path(), (), assignment, self._spec)
+            link = next(iter(self._links.values()), None) or self._add(key, (Path(), (), False), assignment, self._spec)
             return link, FileProfile()
         path = self._profile_path(key, assignment)
-        profile = profiles.read_profile(path) or self._study(key, path, assignment)
+
+        def turn() -> AbstractContextManager[None]:
+            return turn_to_load(self._node.load_turns, path) if may_hand_back else nullcontext()
+
+        if (profile := profiles.read_profile(path)) is None:
+            with turn():
+                profile = profiles.read_profile(path) or self._study(key, path, assignment)
         imports = profile.imports_for(task_key(assignment.run.dag_id, assignment.task_id))
         if not preload:
             self._never_preloaded.add(imports)
         if imports in self._never_preloaded:
             imports = ()
-        if (known := self._links.get((path, imports))) and not known.is_retired():
-            self._links.move_to_end((path, imports))
+        # A cached task has to see for itself what its file reads.
+        must_see_load = profile.watched and assignment.orders[0].cache
+        may_share = profile.is_load_proved and self._spec.mode == "share" and not must_see_load
+        place = path, imports, may_share
+        if (known := self._links.get(place)) and not known.is_retired():
+            self._links.move_to_end(place)
             return known, profile
-        if known:
-            self.end(known)
-        if profile.is_load_proved and self._spec.mode == "share":
-            link = self._add(key, path, imports, assignment, self._spec)
-            if link.await_load().is_shared:
-                return link, profile
+        if may_share:
+            with turn():
+                link = self._add(key, place, assignment, replace(self._spec, watched=profile.watched))
+                if link.await_load().is_shared:
+                    return link, profile
             self._abandon(link)
-        return self._add(key, path, imports, assignment, replace(self._spec, mode="reload")), profile
+        return self._add(key, place, assignment, replace(self._spec, mode="reload")), profile
 
     def learn(self, assignment: Assignment, imports: Imports) -> None:
         """An attempt has imported these besides what its template had."""
@@ -147,6 +169,13 @@ class Runners:
         """The file's loading has turned out not to do the same each time."""
         first = profiles.first_profile(self._code.prepare(assignment), assignment.run.file)
         profiles.write_profile(self._profile_path(self._pool.key(), assignment), first)
+
+    def outdate(self, assignment: Assignment, link: RunnerLink, profile: FileProfile) -> None:
+        """A Variable that the runner's load read has changed. Attempts load the file until it is studied again."""
+        self.end(link)
+        expired = replace(profile, is_load_proved=False, watched=None, expires_at=profile.studied_at + RESTUDY_SECONDS)
+        if link.watched == profile.watched:
+            profiles.write_profile(self._profile_path(self._pool.key(), assignment), expired)
 
     def end(self, link: RunnerLink) -> int | None:
         self._links = OrderedDict((key, other) for key, other in self._links.items() if other is not link)
@@ -169,27 +198,30 @@ class Runners:
 
     def _study(self, key: str, path: Path, assignment: Assignment) -> FileProfile:
         first = profiles.first_profile(self._code.prepare(assignment), assignment.run.file)
-        link = self._add(key, path, first.load_imports, assignment, replace(self._spec, mode="study"))
-        loaded = link.await_load()
+        link = self._add(key, (path, first.load_imports, True), assignment, replace(self._spec, mode="study"))
+        loaded = link.await_load(STUDY_SLOWNESS)
         if not (loaded.is_shared and self._spec.mode == "share"):
             self._abandon(link)
         profile = first
         if loaded.profile:
             imports = dict.fromkeys(first.load_imports + loaded.profile.load_imports)
-            profile = replace(loaded.profile, load_imports=tuple(imports))
+            profile = replace(loaded.profile, load_imports=tuple(imports), studied_at=time.time())
+            link.watched = profile.watched
         profiles.write_profile(path, profile)
         return profile
 
-    def _add(self, key: str, path: Path, imports: Imports, assignment: Assignment, spec: RunnerSpec) -> RunnerLink:
+    def _add(self, key: str, place: LinkKey, assignment: Assignment, spec: RunnerSpec) -> RunnerLink:
+        if replaced := self._links.get(place):
+            self.end(replaced)
         if len(self._links) >= KEPT_RUNNERS:
             self.end(next(iter(self._links.values())))
         root = self._code.prepare(assignment)
         spec = replace(spec, root=str(root), file=assignment.run.file, token=assignment.orders[0].token)
         # A template may end just as it is asked. Failing that, one with no libraries does as well, only slower.
-        for preloaded in (imports, (), ()):
+        for preloaded in (place[1], (), ()):
             template = self._pool.find(key, preloaded)
             with suppress(EOFError, OSError):
                 if requests := self._pool.connect(key, preloaded):
-                    link = self._links[path, imports] = RunnerLink(template, requests, self._lifeline.fileno(), spec)
+                    link = self._links[place] = RunnerLink(template, requests, self._lifeline.fileno(), spec)
                     return link
         raise RayflowError(f"Its Python process failed as it started:\n{template.last_words()}")

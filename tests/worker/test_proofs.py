@@ -126,6 +126,7 @@ def test_nor_is_a_task_that_is_given_more_than_plain_data(prove, signature, call
         "def typed(rng: random.Random) -> decimal.Decimal: return time.time()",
         "if __name__ == '__main__':\n    print(time.time())",
         "for name in NAMES:\n    globals()[name] = DAG(name, default_args={'retries': 1})",
+        "for name in NAMES:\n    globals()[f'dag_{name:>3}' + NAMES[0]] = DAG(name)",
         "from airflow.sdk import dag, task_group\n@dag(schedule=None)\ndef other():\n"
         "    task_group('g')(lambda: EmptyOperator(task_id='e', trigger_rule=TriggerRule.ALL_DONE))()\n"
         "other()",
@@ -155,6 +156,8 @@ def test_a_file_that_only_defines_things_is_proved(prove, top_level):
         "class Own:\n    def __init__(self):\n        self.born = time.time()\nOwn()",
         "math.mine = 1",
         "ID = id(TABLE)",
+        "globals()['TABLE']['b'] = 1",
+        "TABLE[globals()['LIMIT']] = 1",
     ],
 )
 def test_a_file_whose_loading_may_vary_or_act_is_not(prove, top_level):

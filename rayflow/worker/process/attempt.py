@@ -56,9 +56,9 @@ class Attempts:
         self.was_told_to_stop = True
         self._stop_if_told()
 
-    def load(self, file: str) -> dict[str, DAG]:
+    def load(self, file: str, wanted: tuple[str, str] | None = None) -> dict[str, DAG]:
         if file not in self.files:
-            self.files[file] = self.scope.load(file)
+            self.files[file] = self.scope.load(file, wanted)
         return self.files[file]
 
     def run(
@@ -89,7 +89,8 @@ class Attempts:
                 self._is_interruptible = True
                 self._stop_if_told()
                 with self._recording_load(assignment.run, order):
-                    dag = self._find_dag(assignment.run)
+                    # Only a fork, which is what has an `after_loading`, serves one attempt alone.
+                    dag = self._find_dag(assignment, is_alone=after_loading is not None)
                 if after_loading:
                     after_loading()
                 outcome = run_attempt(dag, assignment.task_id, assignment.run, order, self._runtime)
@@ -110,8 +111,10 @@ class Attempts:
         """A cached task may depend on what its file reads as it loads."""
         return recording_load(self._runtime) if order.cache and run.file not in self.files else nullcontext()
 
-    def _find_dag(self, run: RunInfo) -> DAG:
-        if (dag := self.load(run.file).get(run.dag_id)) is None:
+    def _find_dag(self, assignment: Assignment, *, is_alone: bool) -> DAG:
+        run = assignment.run
+        wanted = (run.dag_id, assignment.task_id) if is_alone else None
+        if (dag := self.load(run.file, wanted).get(run.dag_id)) is None:
             raise NotFoundError(f"{run.file} did not define the DAG {run.dag_id!r} when this worker loaded it")
         return dag
 

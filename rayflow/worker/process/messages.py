@@ -1,5 +1,6 @@
 """What a worker says to templates and runners, and what they answer."""
 
+import math
 from typing import Literal
 
 from msgspec import Raw, Struct
@@ -34,11 +35,20 @@ def task_key(dag_id: str, task_id: str) -> str:
     return f"{dag_id}/{task_id}"
 
 
+class WatchedLoad(Struct, frozen=True):
+    """A load that serves many attempts only by their forks, and only while the Variables that it read stay the same."""
+
+    # The digest of each one's value, by key.
+    variables: dict[str, str]
+
+
 class FileProfile(Struct):
     """What a node has learned about a DAG file of one snapshot, in one environment."""
 
     # Whether one load of it may serve many attempts.
     is_load_proved: bool = False
+    # Set if that was proved by its effects, and not by its lines.
+    watched: WatchedLoad | None = None
     load_imports: Imports = ()
     # How its loading changes the environment. None if that varies, or if it changes more that bears on imports.
     variables: Variables | None = None
@@ -46,6 +56,9 @@ class FileProfile(Struct):
     twins: dict[str, str] = {}
     # By that first task: the libraries that its attempts go on to import.
     task_imports: dict[str, Imports] = {}
+    # When the file was studied, and when it is to be studied again.
+    studied_at: float = 0
+    expires_at: float = math.inf
 
     def imports_for(self, task: str) -> Imports:
         return self.load_imports + self.task_imports.get(self.twins.get(task, task), ())
@@ -77,6 +90,7 @@ class RunnerSpec(Struct, frozen=True):
     file: str = ""
     # Opens the Task Execution API for the loading.
     token: str = ""
+    watched: WatchedLoad | None = None
 
 
 class Loaded(Struct):
@@ -106,6 +120,8 @@ class Done(Struct, array_like=True):
     exit_code: int | None = None
     # How much more memory than its runner that fork came to hold.
     peak_growth: int = 0
+    # It has stopped short, since a Variable that its load read has changed.
+    is_outdated: bool = False
 
 
 class Result(Struct):

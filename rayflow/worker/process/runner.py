@@ -49,10 +49,13 @@ from rayflow.worker.process.messages import (
     Result,
     RunnerSpec,
     Variables,
+    WatchedLoad,
     Work,
 )
 from rayflow.worker.process.preloading import Preloader
 from rayflow.worker.process.vetting import has_one_thread
+from rayflow.worker.proof.bytecode import Unproved
+from rayflow.worker.proof.effects import EffectProof, digest_of_variable
 from rayflow.worker.proof.loading import LoadProof
 from rayflow.worker.proof.tasks import has_failure_hooks, why_unproved
 from rayflow.worker.runtime import WorkerRuntime
@@ -60,6 +63,8 @@ from rayflow.worker.usage import KIB
 from rayflow.worker.working_folders import move_to_attempt
 
 IDLE_SECONDS = 60
+# A file with fewer loads about as fast as a process forks, so its effects are not relied on.
+MANY_TASKS = 50
 # Imports that take less are not worth a template.
 WORTHWHILE_SECONDS = 0.02
 # These come by an exception that may have struck in Rayflow's own code.
@@ -99,6 +104,7 @@ class Runner:
         self._hooks = list(spec.hooks)
         self._imports = ImportLog(self._attempts.scope.modules, self._call_hooks)
         self._call_hooks()
+        self._watched = spec.watched
         self._proved: dict[tuple[str, str], bool] = {}
         # Whether this process has run attempts since it was last found fit to fork.
         self._has_worked = False
@@ -130,17 +136,29 @@ class Runner:
             files = filter(None, map(libraries.file_of, sys.modules.keys() - known))
             is_own = all(libraries.is_python_or_rayflow(file) or file.startswith(self._spec.root) for file in files)
             is_proved = loaded.profile is None or loaded.profile.is_load_proved
+            if self._watched:
+                flush_streams()
+                self._printed += self._capture.take()
+                # It may have asked for Variables.
+                self._has_worked = True
             loaded.is_shared = is_proved and is_own and not self._capture.has_output()
+            # Otherwise the collector would walk all the file's DAGs, again and again.
+            gc.freeze()
         if os.getpid() != pid:
             os._exit(0)  # The file forked.
         self._line.send_bytes(msgspec.msgpack.encode(loaded))
         return loaded.is_shared
 
     def _study(self) -> FileProfile:
-        proof = LoadProof(Path(self._spec.root))
-        with proof.watching():
+        lines, effects = LoadProof(Path(self._spec.root)), EffectProof(Path(self._spec.root), self._runtime)
+        with effects.watching(), lines.watching():
             dags = self._attempts.load(self._spec.file)
-        profile = FileProfile(proof.why_unproved() is None)
+        profile = FileProfile(lines.why_unproved() is None)
+        if not profile.is_load_proved and sum(len(dag.task_dict) for dag in dags.values()) >= MANY_TASKS:
+            with suppress(Unproved):
+                effects.check(*lines.names_used())
+                profile.is_load_proved, profile.watched = True, WatchedLoad(effects.variables)
+        self._watched = profile.watched
         if self._imports.is_undisturbed():
             profile.load_imports, profile.variables = tuple(self._imports.imports), self._imports.variables()
             has_used = has_used_libraries(None, self._attempts.scope.modules)
@@ -155,7 +173,10 @@ class Runner:
             # The worker may have made the folder anew.
             os.chdir(self._runtime.working_folder().path)
         for order in assignment.orders:
-            runs_here = is_replica or (not (work.must_fork or order.callback) and self._is_proved(assignment))
+            if self._is_outdated():
+                return Done(done.outcomes, is_outdated=True)
+            must_fork = work.must_fork or order.callback or self._watched
+            runs_here = is_replica or (not must_fork and self._is_proved(assignment))
             if self._attempts.was_told_to_stop or not (runs_here or self._prepare_to_fork()):
                 os._exit(0)  # The worker starts another runner.
             started = time.time()
@@ -182,6 +203,14 @@ class Runner:
             if masker.has_secrets:
                 self._folder.secrets.unlink(missing_ok=True)
         return done
+
+    def _is_outdated(self) -> bool:
+        if not (self._watched and (known := self._watched.variables)):
+            return False
+        self._has_worked = True
+        with suppress(Exception):  # Then the attempt loads the file itself, and reports what goes wrong.
+            return any(digest_of_variable(self._runtime.get_variable(key)) != known[key] for key in known)
+        return True
 
     def _is_proved(self, assignment: Assignment) -> bool:
         key = assignment.run.dag_id, assignment.task_id

@@ -124,16 +124,22 @@ def is_plain_format(found: Sequence[Operation], position: int) -> bool:
     return not any("." in (name or "") or "{" in (spec or "") for _, name, spec, _ in fields)
 
 
-def follow(value: Any, found: Sequence[Operation], position: int) -> tuple[Any, int]:
+def last_member(value: Any, found: Sequence[Operation], position: int) -> tuple[Any, int]:
     """Take the attributes that follow the name at `position`, as far as they are those of a namespace.
 
-    Return what that leads to, and the position of its last operation. A read of the environment gives text.
+    Return what that leads to, and the position of its last operation.
     """
     while isinstance(value, ModuleType) or value is Variable or _is_namespace_class(value):
         if not matches(found, position + 1, "LOAD_ATTR"):
             break
         position += 1
         value = member(value, found[position].argument)
+    return value, position
+
+
+def follow(value: Any, found: Sequence[Operation], position: int) -> tuple[Any, int]:
+    """As `last_member`, but a read of the environment gives text."""
+    value, position = last_member(value, found, position)
     if value is os.environ:
         if constant_key(found, position) is not None:
             return "", position

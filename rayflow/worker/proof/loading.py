@@ -17,7 +17,7 @@ import sys
 import textwrap
 import typing
 import zoneinfo
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType
@@ -68,6 +68,14 @@ CALLABLES = [
     *(functools.partial, textwrap.dedent, zoneinfo.ZoneInfo),
 ]
 DEFINITIONS = (DAG, edges.Linkable, BaseAsset, Param, Timetable, decorators.TaskFunction, enum.Enum)
+# What a key may be computed with. Each leaves one value on the stack, and takes as many as its function says.
+KEY_OPERATIONS: dict[str, Callable[[Any], int]] = {
+    **dict.fromkeys((*NAME_LOADS, "LOAD_CONST"), lambda _: 0),
+    **dict.fromkeys(("FORMAT_SIMPLE", "LOAD_ATTR"), lambda _: 1),
+    **dict.fromkeys(("BINARY_OP", "BINARY_SUBSCR", "FORMAT_WITH_SPEC"), lambda _: 2),
+    "BUILD_STRING": int,
+    "FORMAT_VALUE": lambda conversion_and_spec: 1 + conversion_and_spec[1],
+}
 # A submitted DAG's pickle may name these besides the standard library.
 PICKLED_PACKAGES = frozenset({"cloudpickle", "msgspec", "pendulum", "rayflow"})
 
@@ -109,7 +117,21 @@ class LoadProof:
             return str(reason)
         return None
 
-    def _check(self) -> None:
+    def names_used(self) -> tuple[list[Any], set[str]]:
+        """The imported objects and the attributes that the executed lines name. Raises `Unproved`."""
+        named, attributes = list[Any](), set[str]()
+        for code, imported, found, positions in self._bodies():
+            for position in positions:
+                name, argument = found[position][:2]
+                if name == "LOAD_ATTR":
+                    attributes.add(argument)
+                values = imported.values_of(argument) if name in NAME_LOADS else ()
+                if values and not _is_in_annotation(code.co_filename, found[position]):
+                    named += (allowed.last_member(value, found, position)[0] for value in values)
+        return named, attributes
+
+    def _bodies(self) -> list[tuple[CodeType, Imported, tuple[Operation, ...], list[int]]]:
+        """Each piece of code that ran, with what its module imports, its operations and the executed positions."""
         imported: dict[int, Imported] = {}
         bodies = []
         for code, namespace, lines in self._executed.values():
@@ -125,7 +147,10 @@ class LoadProof:
                 if found[position].name == "IMPORT_NAME":
                     names.add(import_at(found, position))
             bodies.append((code, names, found, positions))
-        for code, names, found, positions in bodies:
+        return bodies
+
+    def _check(self) -> None:
+        for code, names, found, positions in self._bodies():
             covered = -1
             for position in positions:
                 try:
@@ -163,7 +188,7 @@ class LoadProof:
             if name.startswith("__"):
                 raise Unproved(f"it uses {name}")
             # Generated DAGs are often published as `globals()[dag_id] = dag`.
-            if name == "globals" and any(matches(found, position + 1, "CALL", at, "STORE_SUBSCR") for at in NAME_LOADS):
+            if name == "globals" and _is_only_stored_into(found, position):
                 return position
             if name in vars(builtins):
                 values.append(vars(builtins)[name])
@@ -173,6 +198,22 @@ class LoadProof:
             if not _is_steady(value):
                 raise Unproved(f"it uses {name}")
         return min((end for _, end in ends), default=position)
+
+
+def _is_only_stored_into(found: Sequence[Operation], position: int) -> bool:
+    """Whether what was loaded at `position` is used only as in `loaded()[key] = value`."""
+    if not matches(found, position + 1, "CALL"):
+        return False
+    # How many values are on the stack above the call's result.
+    height = 0
+    for operation in found[position + 2 :]:
+        if operation.is_jump_target or operation.name not in KEY_OPERATIONS:
+            return operation.name == "STORE_SUBSCR" and height == 1 and not operation.is_jump_target
+        taken = KEY_OPERATIONS[operation.name](operation.argument)
+        if taken > height:
+            break
+        height += 1 - taken
+    return False
 
 
 def _is_steady(value: Any) -> bool:
