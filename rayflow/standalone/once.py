@@ -110,7 +110,7 @@ def _parse(settings: Settings, database: Database, code: ShippedFile, inquiry: I
     snapshot_id, root, file = code
     with closing(Launcher()) as launcher:
         ended: SimpleQueue[Parse] = SimpleQueue()
-        parse = Parse(root, file, settings.core.dagbag_import_timeout, Vault(database, settings), database, inquiry)
+        parse = Parse(root, file, settings, Vault(database, settings), database, inquiry)
         parse.start(launcher, ended.put)
         ended.get().release()
     if parse.result is None or parse.result.error:

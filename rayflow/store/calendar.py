@@ -10,6 +10,7 @@ from rayflow.core.gates import PoolSize
 from rayflow.model.dag import DagHeader
 from rayflow.model.planning import Forecast, PlannedRun, Span
 from rayflow.store import signals
+from rayflow.store.dags import CURRENT_SNAPSHOT
 from rayflow.store.paging import Record
 from rayflow.store.schema import backfill, dag, dag_file, dag_version, pool
 
@@ -43,7 +44,8 @@ def entries(conn: Connection, dag_ids: Collection[str] | None) -> dict[str, Entr
 def snapshot_for_new_runs(conn: Connection, entry: Entry) -> str | None:
     """None if the DAG has changed or may not start runs, in which case a signal is on its way."""
     is_unchanged = (dag.c.version_id == entry.version_id, ~dag.c.is_paused, ~dag.c.is_stale)
-    query = select(dag_file.c.snapshot_id).join(dag, dag.c.file == dag_file.c.file)
+    query = select(CURRENT_SNAPSHOT).join_from(dag, dag_file, dag.c.file == dag_file.c.file)
+    query = query.join(dag_version, dag_version.c.id == dag.c.version_id)
     query = query.where(dag.c.dag_id == entry.header.dag_id, *is_unchanged).with_for_update(of=dag, key_share=True)
     snapshot_id: str | None = conn.scalar(query)
     return snapshot_id
