@@ -144,6 +144,8 @@ class DagProcessor(Struct, frozen=True):
     parsing_workers: Positive | None = None
     # Further bundles, as JSON or as tables.
     dag_bundle_config_list: str | list[dict[str, Any]] = "[]"
+    # Of memory, for the process that parses one file.
+    max_parse_mib: Positive = 4096
     max_file_mib: Positive = 32
     max_snapshot_mib: Positive = 256
     max_snapshot_files: Positive = 20_000

@@ -7,9 +7,10 @@ it becomes another snapshot's by getting the files that differ.
 import os
 import shutil
 import stat
+import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Container
 from contextlib import suppress
 from pathlib import Path
 
@@ -118,32 +119,36 @@ class Checkout:
 
 
 class Checkouts:
-    """A few copies, each in a folder that is named for its snapshot."""
+    """A few copies, each in a folder that is named for its snapshot. Threads may work on different snapshots."""
 
     def __init__(self, folder: Path, contents: ContentCache, discard: Discard = remove_path) -> None:
         self._folder, self._contents, self._discard = folder, contents, discard
         self._kept: OrderedDict[str, Checkout] = OrderedDict()
+        self._lock = threading.Lock()
 
-    def get(self, snapshot_id: str, in_use: Collection[Path] = ()) -> Checkout:
-        """Any other copy that is not `in_use` may be given up for it."""
-        if snapshot_id in self._kept:
-            self._kept.move_to_end(snapshot_id)
-            return self._kept[snapshot_id]
+    def get(self, snapshot_id: str, in_use: Container[str] = ()) -> Checkout:
+        """The copy of any other snapshot that is not `in_use` may be given up for it."""
+        with self._lock:
+            if snapshot_id in self._kept:
+                self._kept.move_to_end(snapshot_id)
+                return self._kept[snapshot_id]
         files, path = self._contents.manifest(snapshot_id), self._folder / snapshot_id
         self._folder.mkdir(parents=True, exist_ok=True)
-        spare = [name for name, checkout in reversed(self._kept.items()) if checkout.path not in in_use]
-        similar = next((name for name in spare if _is_similar(self._kept[name].files, files)), None)
-        checkout = self._kept.pop(similar) if similar else Checkout(path, self._contents, self._discard)
-        for name in () if similar else spare[KEPT_CHECKOUTS - 1 :]:
-            self._discard(self._kept.pop(name).path)
-        try:
+        with self._lock:
+            spare = [name for name in reversed(self._kept) if name not in in_use]
+            similar = next((name for name in spare if _is_similar(self._kept[name].files, files)), None)
+            checkout = self._kept.pop(similar) if similar else Checkout(path, self._contents, self._discard)
+            for name in () if similar else spare[KEPT_CHECKOUTS - 1 :]:
+                self._discard(self._kept.pop(name).path)
             if similar:
                 checkout.move(path)
+        try:
             checkout.switch(files)
         except BaseException:
             remove_path(checkout.path)
             raise
-        self._kept[snapshot_id] = checkout
+        with self._lock:
+            self._kept[snapshot_id] = checkout
         return checkout
 
     def reset(self, snapshot_id: str) -> list[str]:
@@ -151,7 +156,7 @@ class Checkouts:
         try:
             return self._kept[snapshot_id].reset() if snapshot_id in self._kept else []
         except Exception:  # Each kind of storage has errors of its own.
-            with suppress(OSError):
+            with self._lock, suppress(OSError):
                 remove_path(self._kept.pop(snapshot_id).path)
             return []
 

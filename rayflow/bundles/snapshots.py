@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 CONTENTS = "code/files"
 # Within the resolution of its timestamps, a file can change again without their showing it.
 SETTLED_AFTER_NS = 2 * 10**9
+# Of the files that have been read and not stored yet.
+MOST_HELD_BYTES = 32 * 2**20
 
 
 class Entry(Struct, frozen=True, array_like=True, gc=False):
@@ -76,7 +78,7 @@ class SnapshotWriter:
         settled = time.time_ns() - SETTLED_AFTER_NS
         if self._last and not self._storage.exists(manifest_name(self._last.id)):
             return self._write_afresh(listing)
-        files, known, contents = {}, {}, {}
+        files, known, contents, held = {}, {}, {}, 0
         if self._options:
             files[OPTIONS_FILE] = Entry(digest_of(self._options), executable=False)
             contents[digest_of(self._options)] = self._options
@@ -90,6 +92,10 @@ class SnapshotWriter:
                     continue
                 entry = Entry(digest_of(content), executable=bool(status.st_mode & stat.S_IXUSR))
                 contents[entry.digest] = content
+                if (held := held + len(content)) > MOST_HELD_BYTES:
+                    pin(self._storage, list(map(content_name, contents)))
+                    self._store(contents)
+                    contents, held = {}, 0
             files[name] = entry
             if status.st_ctime_ns < settled:
                 known[identity] = entry
@@ -97,10 +103,13 @@ class SnapshotWriter:
             pin_snapshot(self._storage, files)
             if self._last and not self._storage.exists(manifest_name(self._last.id)):
                 return self._write_afresh(listing)
-            self._storage.write_all(CONTENTS, {one: contents[one] for one in lacking(self._storage, contents)})
+            self._store(contents)
             self._last = Snapshot(write_manifest(self._storage, files), files)
         self._known = known
         return self._last
+
+    def _store(self, contents: dict[str, bytes]) -> None:
+        self._storage.write_all(CONTENTS, {one: contents[one] for one in lacking(self._storage, contents)})
 
     def _write_afresh(self, listing: "Listing") -> Snapshot:
         """`db clean` has removed the last snapshot, and so perhaps the files that are known from it."""

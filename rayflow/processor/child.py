@@ -28,7 +28,10 @@ from rayflow.sdk.dag import DAG
 from rayflow.sdk.runtime import use_runtime
 from rayflow.settings import leave_for
 from rayflow.timetables.planner import Planner
+from rayflow.worker.children import be_first_to_die
 
+# The processor holds all of a file's DAGs at once, in several times this much.
+LARGEST_MESSAGE_MIB = 64
 READING_EVENTS = ("open", "os.listdir", "os.scandir")
 REACHING_EVENTS = ("socket.connect", "socket.getaddrinfo", "sqlite3.connect", "subprocess.Popen", "os.system")
 
@@ -42,7 +45,9 @@ class ParentRuntime:
 
     def tell(self, message: Message) -> None:
         with self._lock:
-            self._parent.send_bytes(msgspec.json.encode(message))
+            if len(encoded := msgspec.json.encode(message)) > LARGEST_MESSAGE_MIB << 20:
+                raise ValueError(f"the file's DAGs take more than {LARGEST_MESSAGE_MIB} MiB. Divide them among files")
+            self._parent.send_bytes(encoded)
 
     def _ask(self, question: Question) -> object:
         with self._lock:
@@ -78,6 +83,7 @@ def parse(parent: Connection, trace: int) -> None:
     job = msgspec.json.decode(parent.recv_bytes(), type=Job)
     runtime = ParentRuntime(parent)
     use_runtime(runtime)
+    be_first_to_die()
     _leave_stack_at_death(trace)
     leave_for(Path(job.root, read_options(Path(job.root)).working_folder))
     os.environ.update(job.env)

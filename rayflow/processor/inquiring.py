@@ -1,5 +1,6 @@
 """Questions that only DAG code can answer: about custom timetables, and whether shipped code loads."""
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,21 +9,29 @@ import msgspec
 from rayflow.bundles.checkouts import Checkouts
 from rayflow.model.bundles import DEPLOYED, Trial, split_key
 from rayflow.model.planning import Inquiry, Plan
+from rayflow.processor.backlog import MOST_PARSES, ROUTINE_PATIENCE_SECONDS
+from rayflow.processor.copies import Copies
 from rayflow.processor.parses import Parse
 from rayflow.store import calendar, dags, inquiries
 from rayflow.store.database import Database
 
+# Of parses that have just begun. A slower parse gives up its turn, since it may hang.
 MOST_AT_ONCE = 8
 
 
 class Desk:
     def __init__(
-        self, database: Database, checkouts: Checkouts, start: Callable[[Path, str, Inquiry | None], Parse]
+        self,
+        database: Database,
+        checkouts: Checkouts,
+        start: Callable[[Path, str, Inquiry | None], Parse],
+        wake: Callable[[], None],
     ) -> None:
+        """`wake` is called from another thread when there is more to serve."""
         self._database = database
-        self._checkouts = checkouts
-        # The snapshots whose copies code has run in since they were last reset.
-        self._used: set[str] = set()
+        self._copies = Copies(checkouts, wake, MOST_AT_ONCE)
+        # Some question waits for a turn, which time alone may free.
+        self.is_full = False
         self._start = start
         self.running: dict[Parse, tuple[int, Inquiry]] = {}
         self._answers: dict[int, Plan | Trial] = {}
@@ -48,6 +57,8 @@ class Desk:
             new = {id: msgspec.json.decode(text, type=Inquiry) for id, text in asked.items() if id not in taken}
             known = {id: dags.launchable(conn, inquiry.dag_id) for id, inquiry in new.items() if not inquiry.trial}
         reminders: dict[int, str] = {}
+        self._copies.release_all_but({parse.root.name for parse in self.running})
+        self.is_full = False
         for inquiry_id, inquiry in sorted(new.items()):
             found = known.get(inquiry_id)
             bundle, file = split_key(found.file if found else "")
@@ -56,27 +67,31 @@ class Desk:
                 reminders[inquiry_id] = found.file if found else ""
             elif code is None:
                 self._answers[inquiry_id] = Plan(error="Its file is gone")
-            elif len(self.running) < MOST_AT_ONCE:
+            elif self._has_room():
                 self._put(inquiry_id, inquiry, *code)
+            else:
+                self.is_full = True
         if self._answers or self._forecasts or reminders:
             self._save(list(reminders))
-        self._reset_unused()
+        self._copies.drop_unwanted()
         return set(reminders.values())
 
-    def _reset_unused(self) -> None:
-        for snapshot_id in self._used - {parse.root.name for parse in self.running}:
-            self._checkouts.reset(snapshot_id)
-            self._used.remove(snapshot_id)
+    def close(self) -> None:
+        self._copies.close()
+
+    def _has_room(self) -> bool:
+        young = sum(time.monotonic() - parse.started < ROUTINE_PATIENCE_SECONDS for parse in self.running)
+        return young < MOST_AT_ONCE and len(self.running) < MOST_PARSES
 
     def _put(self, inquiry_id: int, inquiry: Inquiry, snapshot_id: str, file: str) -> None:
-        self._reset_unused()
         try:
-            root = self._checkouts.get(snapshot_id, [parse.root for parse in self.running]).path
+            root = self._copies.take(snapshot_id)
         except Exception as error:  # Each kind of storage has errors of its own.
             self._answers[inquiry_id] = Plan(error=f"The DAG processor cannot read the code: {error}")
             return
-        self.running[self._start(root, file, inquiry if inquiry.query or inquiry.trial else None)] = inquiry_id, inquiry
-        self._used.add(snapshot_id)
+        if root:
+            parse = self._start(root, file, inquiry if inquiry.query or inquiry.trial else None)
+            self.running[parse] = inquiry_id, inquiry
 
     def _save(self, reminders: list[int]) -> None:
         with self._database.write() as conn:

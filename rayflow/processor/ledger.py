@@ -1,13 +1,14 @@
 """What the processor knows of each file, and the part of it that the database has yet to hear."""
 
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from itertools import takewhile
 from textwrap import shorten
 
 from rayflow.model.bundles import file_key
+from rayflow.model.dag import DagSpec
 from rayflow.processor.parses import Change, Reads, Result
 from rayflow.processor.recording import Recorder
 from rayflow.processor.source import Revision
@@ -17,12 +18,31 @@ from rayflow.store.database import Database
 log = logging.getLogger(__name__)
 
 WHOLE_BUNDLE = "."
+# So that a transaction holds its locks briefly, and other files are saved between the parts of a large one.
+DAGS_AT_ONCE = 50
 
 
 @dataclass(frozen=True)
 class _Parsed:
     reads: Reads
     answers: bytes
+
+
+@dataclass(frozen=True)
+class _Saving:
+    """A result on its way into the database."""
+
+    result: Result
+    # Whether it came from the same code and variables as the result before.
+    same_inputs: bool
+    left: Sequence[DagSpec]
+    # The DAG ids so far that another file holds, each with that file.
+    clashes: Mapping[str, str] = field(default_factory=dict)
+    is_retry: bool = False
+
+    def again(self) -> "_Saving":
+        left = [spec for spec in self.result.dags if spec.header.dag_id in self.clashes]
+        return _Saving(self.result, True, left, is_retry=True)
 
 
 class Ledger:
@@ -38,15 +58,22 @@ class Ledger:
         # Files whose last result holds for the current revision.
         self._settled: dict[str, _Parsed] = {}
         self._errors: dict[str, str] = {}
-        # Each with whether it came from the same code and variables as the result before.
-        self._unsaved: dict[str, tuple[Result, bool]] = {}
-        # Results with a DAG id that another file holds. They are tried again whenever anything is saved.
-        self._clashing: dict[str, tuple[Result, bool]] = {}
+        self._unsaved: dict[str, _Saving] = {}
+        # Results with a DAG id that another file holds. They are tried again whenever another has been saved.
+        self._clashing: dict[str, _Saving] = {}
 
     @property
     def has_news(self) -> bool:
         is_new = self.revision is not self._saved_revision or self.trouble != self._saved_trouble
         return bool(self._unsaved) or is_new
+
+    def is_saving_in_parts(self, file: str) -> bool:
+        return file in self._unsaved and len(self._unsaved[file].result.dags) > DAGS_AT_ONCE
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether more is waiting than one save takes."""
+        return sum(len(saving.left) for saving in self._unsaved.values()) > DAGS_AT_ONCE
 
     def _keys(self, files: Iterable[str]) -> list[str]:
         return [file_key(self._bundle, file) for file in files]
@@ -68,14 +95,14 @@ class Ledger:
         previous = self._settled.get(file)
         same_inputs = previous is not None and previous.answers == result.answers
         if file in self._unsaved:
-            same_inputs = same_inputs and self._unsaved[file][1]
+            same_inputs = same_inputs and self._unsaved[file].same_inputs
         self._settled[file] = _Parsed(reads, result.answers)
-        self._unsaved[file] = (result, same_inputs)
+        self._unsaved[file] = _Saving(result, same_inputs, result.dags)
         self._clashing.pop(file, None)
         self._note_error(file, result.error)
 
     def save(self) -> None:
-        """Write all that is new in one transaction. If that fails, nothing is forgotten."""
+        """Write what is new, as far as fits one short transaction. If that fails, nothing is forgotten."""
         revision, now, trouble = self.revision, datetime.now(UTC), self.trouble
         whole = file_key(self._bundle, WHOLE_BUNDLE)
         with self._database.write() as conn:
@@ -88,21 +115,21 @@ class Ledger:
                 self._saved_trouble = trouble
                 return
             recorder = Recorder(conn, revision.snapshot.id, now, self._paused_at_creation, self._errors, self._bundle)
-            if revision is not self._saved_revision:
+            unsaved, clashing = dict(self._unsaved), dict(self._clashing)
+            if is_new := revision is not self._saved_revision:
                 files = [*revision.dag_files, *revision.problems, *[WHOLE_BUNDLE] * bool(trouble)]
                 dags.keep_only_files(conn, self._bundle, self._keys(files))
-                unsettled = self._keys(revision.dag_files - self._settled.keys())
+                unsettled = self._keys((revision.dag_files - self._settled.keys()) | unsaved.keys())
                 dags.move_to_snapshot(conn, self._bundle, revision.snapshot.id, but=unsettled)
                 for file, problem in revision.problems.items():
                     recorder.record(file, Result([], problem), same_inputs=False)
-            clashing = {
-                file: (result, same_inputs)
-                for file, (result, same_inputs) in (self._unsaved | self._clashing).items()
-                if recorder.record(file, result, same_inputs=same_inputs)
-            }
-            # A file later in the batch may have given up an id that an earlier one wanted.
-            clashing = {f: entry for f, entry in clashing.items() if recorder.record(f, entry[0], same_inputs=True)}
-        self._saved_revision, self._unsaved, self._clashing = revision, {}, clashing
+            ended = _save_some(recorder, unsaved, clashing)
+            # Any of those may have given up an id that another wanted.
+            if is_new or not all(saving.is_retry for saving in ended):
+                retries = {file: clashing.pop(file).again() for file in list(clashing)}
+                _save_some(recorder, retries, clashing)
+                unsaved |= retries
+        self._saved_revision, self._unsaved, self._clashing = revision, unsaved, clashing
         self._saved_trouble = trouble
 
     def _note_error(self, file: str, error: str | None) -> None:
@@ -111,6 +138,27 @@ class Ledger:
             self._errors[file] = error
             if error != previous:
                 log.warning("Import error in %s: %s", file, _without_frames(error))
+
+
+def _save_some(recorder: Recorder, unsaved: dict[str, _Saving], clashing: dict[str, _Saving]) -> list[_Saving]:
+    """Small files go first. Return those that are now saved whole, which leave `unsaved`."""
+    room, ended = DAGS_AT_ONCE, []
+    for file in sorted(unsaved, key=lambda file: len(unsaved[file].left) > DAGS_AT_ONCE):
+        saving = unsaved[file]
+        if room <= 0:
+            break
+        specs, left = saving.left[:DAGS_AT_ONCE], saving.left[DAGS_AT_ONCE:]
+        room -= max(len(specs), 1)
+        if left and len(saving.left) == len(saving.result.dags):
+            dags.begin_file(recorder.conn, file_key(recorder.bundle, file), recorder.snapshot_id, recorder.now)
+        clashes = recorder.register(file, saving.result, specs, same_inputs=saving.same_inputs)
+        saving = unsaved[file] = replace(saving, left=left, clashes={**saving.clashes, **clashes})
+        if not left:
+            recorder.conclude(file, saving.result, saving.clashes)
+            ended.append(unsaved.pop(file))
+            if saving.clashes:
+                clashing[file] = saving
+    return ended
 
 
 def _without_frames(traceback: str) -> str:

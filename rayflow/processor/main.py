@@ -40,6 +40,7 @@ SAVE_SECONDS = 0.1
 
 class Nudge(Enum):
     SERVE = auto()
+    LOOKED = auto()
     STOP = auto()
 
 
@@ -55,13 +56,12 @@ class Processor:
         self._events: SimpleQueue[Event] = SimpleQueue()
         self._vault = Vault(database, settings)
         self._keepers = {
-            name: Keeper(settings, database, name, self._open(name, origin))
-            for name, origin in configured_bundles(settings).items()
+            name: self._keep(name, self._open(name, origin)) for name, origin in configured_bundles(settings).items()
         }
         copies = scratch_folder(settings) / SUBMITTED
         shutil.rmtree(copies, ignore_errors=True)  # In a container, an earlier processor had the same pid.
         contents = ContentCache(Storage(settings.storage_url), copies / "contents")
-        self._desk = Desk(database, Checkouts(copies, contents), self._start)
+        self._desk = Desk(database, Checkouts(copies, contents), self._start, partial(self._events.put, Nudge.SERVE))
         self._serve_at = self._beat_at = self._save_not_before = 0.0
         self._is_cut_off = self._has_tidied = False
 
@@ -75,8 +75,7 @@ class Processor:
                 if time.monotonic() >= self._serve_at:
                     self._serve()
                 for keeper in self._keepers.values():
-                    if time.monotonic() >= keeper.look_at:
-                        keeper.look()
+                    keeper.tend()
                     others = (other for other in self._keepers.values() if other is not keeper)
                     keeper.start_parses(self._start, [parse for other in others for parse in other.running.values()])
                 if time.monotonic() >= self._save_at():
@@ -88,7 +87,11 @@ class Processor:
         finally:
             for keeper in self._keepers.values():
                 keeper.close()
+            self._desk.close()
             shutil.rmtree(scratch_folder(self._settings), ignore_errors=True)
+
+    def _keep(self, name: str, source: Bundle) -> Keeper:
+        return Keeper(self._settings, self._database, name, source, partial(self._events.put, Nudge.LOOKED))
 
     def _open(self, name: str, origin: Origin) -> Bundle:
         on_change = partial(self._events.put, name)
@@ -100,8 +103,10 @@ class Processor:
     def _handle(self, event: Event) -> None:
         if isinstance(event, str):
             self._keepers[event].look_at = 0
-        elif isinstance(event, Nudge):
+        elif event is Nudge.SERVE:
             self._serve_at = 0
+        elif isinstance(event, Nudge):
+            pass  # The loop tends every bundle.
         elif event in self._desk.running:
             self._desk.finish(event)
             self._serve_at = 0
@@ -113,7 +118,7 @@ class Processor:
         now, keepers = time.monotonic(), self._keepers.values()
         # A file that is due and has not started is waiting for a turn, which time alone may free.
         parse_at = max(min(keeper.backlog.next_due() for keeper in keepers), now + PATIENCE_SECONDS / 4)
-        wake_at = min(*(keeper.look_at for keeper in keepers), self._serve_at, self._save_at(), parse_at)
+        wake_at = min(*(keeper.next_look for keeper in keepers), self._serve_at, self._save_at(), parse_at)
         try:
             first = self._events.get(timeout=max(wake_at - now, 0))
         except Empty:
@@ -121,7 +126,7 @@ class Processor:
         return [first, *(self._events.get() for _ in range(self._events.qsize()))]
 
     def _start(self, root: Path, file: str, inquiry: Inquiry | None = None) -> Parse:
-        parse = Parse(root, file, self._settings.core.dagbag_import_timeout, self._vault, self._database, inquiry)
+        parse = Parse(root, file, self._settings, self._vault, self._database, inquiry)
         parse.start(self._launcher, self._events.put)
         return parse
 
@@ -138,13 +143,14 @@ class Processor:
                 ):
                     keeper.backlog.add_changed([file])
             self._follow_uploads()
-            self._serve_at = math.inf
+            if not self._desk.is_full:
+                self._serve_at = math.inf
 
     def _follow_uploads(self) -> None:
         with self._database.read() as conn:
             uploaded = {row.name: row.snapshot_id for row in named.uploads.page(conn, Selection()).rows}
         for name in uploaded.keys() - self._keepers.keys():
-            self._keepers[name] = Keeper(self._settings, self._database, name, Upload(self._settings, name))
+            self._keepers[name] = self._keep(name, Upload(self._settings, name))
         for name, keeper in list(self._keepers.items()):
             if isinstance(keeper.source, Upload) and name not in uploaded:
                 self._keepers.pop(name).close()
@@ -173,7 +179,8 @@ class Processor:
         else:
             is_busy = any(keeper.running for keeper in self._keepers.values())
             self._is_cut_off, self._beat_at = False, time.monotonic() + HEARTBEAT_SECONDS
-            self._save_not_before = time.monotonic() + (SAVE_SECONDS if is_busy else 0)
+            is_behind = any(keeper.ledger.is_behind for keeper in self._keepers.values())
+            self._save_not_before = time.monotonic() + (SAVE_SECONDS if is_busy and not is_behind else 0)
 
 
 def main(settings: Settings) -> None:

@@ -29,9 +29,12 @@ from rayflow.operations.run_environments import unseal
 from rayflow.operations.vault import Vault
 from rayflow.processor.launching import Launcher
 from rayflow.processor.messages import Answer, AskLast, Hide, Job, Loaded, LookedOutside, Message, Question, Touched
+from rayflow.settings import Settings
 from rayflow.store import asset_links, calendar
 from rayflow.store.database import OUTAGES, Database
 from rayflow.worker.children import kill_group
+from rayflow.worker.memory.limits import NodeMemory
+from rayflow.worker.memory.shares import SMALLEST_SHARE
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +42,7 @@ LONGEST_ERROR = 20_000
 LONGEST_ASSET_NAME = 1500
 # How long a child gets to write its stack.
 LAST_WORDS_SECONDS = 0.5
+WEIGHING_SECONDS = 0.1
 _decode = msgspec.json.Decoder(Message).decode
 
 
@@ -89,7 +93,13 @@ class Result:
 
 class Parse:
     def __init__(
-        self, root: Path, file: str, timeout: float, vault: Vault, database: Database, inquiry: Inquiry | None = None
+        self,
+        root: Path,
+        file: str,
+        settings: Settings,
+        vault: Vault,
+        database: Database,
+        inquiry: Inquiry | None = None,
     ) -> None:
         self.root = root
         self.file = file
@@ -99,7 +109,8 @@ class Parse:
         self.result: Result | None = None
         # Snapshots that came while it ran.
         self.missed: list[Change] = []
-        self._timeout = timeout
+        self._timeout, self._most_memory = settings.core.dagbag_import_timeout, settings.dag_processor.max_parse_mib
+        self._next_weighing = 0.0
         self._vault = vault
         self._database = database
         self._inquiry = inquiry
@@ -163,8 +174,14 @@ class Parse:
         self._line.send_bytes(msgspec.json.encode(Job(str(self.root), self.file, self._inquiry, env)))
         self._pid = int(self._leash.recv_bytes())
         self.started = time.monotonic()
+        self._next_weighing = self.started + WEIGHING_SECONDS
         sources: list[Connection] = [self._line, self._leash]
-        while (left := self.started + self._timeout - time.monotonic()) > 0 and (ready := wait(sources, left)):
+        while (left := self.started + self._timeout - time.monotonic()) > 0:
+            ready = wait(sources, min(left, WEIGHING_SECONDS))
+            if excess := self._excess_of_memory(self._pid):
+                return self._give_up(self._pid, excess)
+            if not ready:
+                continue
             if self._line not in ready:
                 return self._died(_describe_exit(int(self._leash.recv_bytes())))
             try:
@@ -174,11 +191,26 @@ class Parse:
                 sources = [self._leash]
             except (msgspec.DecodeError, InvalidError) as error:
                 return Loaded([], f"A DAG in {self.file} cannot be stored: {error}")
-        os.kill(self._pid, signal.SIGUSR1)
+        advice = "Move slow work into a task, or raise [core] dagbag_import_timeout"
+        return self._give_up(self._pid, f"timed out after {self._timeout:g} s. {advice}")
+
+    def _excess_of_memory(self, pid: int) -> str | None:
+        if time.monotonic() < self._next_weighing:
+            return None
+        self._next_weighing = time.monotonic() + WEIGHING_SECONDS
+        with contextlib.suppress(psutil.Error):
+            memory = psutil.Process(pid).memory_info()
+            if (held := memory.rss - memory.shared) > self._most_memory << 20:
+                advice = "Move large work into a task, or raise [dag_processor] max_parse_mib"
+                return f"took more than {self._most_memory:,} MiB of memory. {advice}"
+            if held > SMALLEST_SHARE and NodeMemory().level().room <= 0:
+                return f"took {held >> 20:,} MiB of memory, and the machine has no more"
+        return None
+
+    def _give_up(self, pid: int, why: str) -> Loaded:
+        os.kill(pid, signal.SIGUSR1)
         self._leash.poll(LAST_WORDS_SECONDS)
-        return self._died(
-            f"timed out after {self._timeout:g} s. Move slow work into a task, or raise [core] dagbag_import_timeout"
-        )
+        return self._died(why)
 
     def _hear(self, message: Message) -> Loaded | None:
         match message:

@@ -1,8 +1,9 @@
 """Turning the result of a parse into DAGs, versions and import errors."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -19,6 +20,7 @@ from rayflow.store.database import Connection
 
 # How often the clock alone may give a DAG a new version.
 DRIFT_INTERVAL = timedelta(hours=1)
+MOST_NAMED_CLASHES = 20
 # Takes out of a DAG what its author may have computed from `datetime.now()`.
 Blur = Callable[[DagSpec], DagSpec]
 
@@ -34,29 +36,39 @@ class Recorder:
     bundle: str = DAG_FOLDER
     cipher: Cipher = field(default_factory=lambda: Cipher(settings()))
 
-    def record(self, file: str, result: Result, *, same_inputs: bool) -> bool:
-        """Return whether one of the file's DAG ids belongs to another file."""
+    def record(self, file: str, result: Result, *, same_inputs: bool) -> None:
+        self.conclude(file, result, self.register(file, result, result.dags, same_inputs=same_inputs))
+
+    def register(self, file: str, result: Result, specs: Sequence[DagSpec], *, same_inputs: bool) -> dict[str, str]:
+        """Store some of the result's DAGs. Return the ids that belong to other files, each with that file."""
         file = file_key(self.bundle, file)
-        known = dags.registrations(self.conn, [spec.header.dag_id for spec in result.dags])
-        accepted, clashes = [], []
-        for spec in result.dags:
+        known = dags.registrations(self.conn, [spec.header.dag_id for spec in specs])
+        blur = _without_dates if result.looked_outside else _without_dates_or_texts
+        clashes = {}
+        for spec in specs:
             dag_id = spec.header.dag_id
             current = known.get(dag_id)
             if current and current.file != file and self._is_held(current):
-                clashes.append(
-                    f"The DAG id {dag_id!r} in {file} is already used by {current.file}. Rename one of them."
-                )
-            else:
-                blur = _without_dates if result.looked_outside else _without_dates_or_texts
-                self._register(
-                    file, version_secrets.sealed(self.conn, self.cipher, spec), current, blur if same_inputs else None
-                )
-                if forecast := result.forecasts.get(dag_id):
-                    calendar.save_forecast(self.conn, dag_id, forecast)
-                accepted.append(dag_id)
-        error = "\n".join(filter(None, [result.error, *clashes])) or None
+                clashes[dag_id] = current.file
+                continue
+            sealed = version_secrets.sealed(self.conn, self.cipher, spec)
+            self._register(file, sealed, current, blur if same_inputs else None)
+            if forecast := result.forecasts.get(dag_id):
+                calendar.save_forecast(self.conn, dag_id, forecast)
+        return clashes
+
+    def conclude(self, file: str, result: Result, clashes: Mapping[str, str]) -> None:
+        """To be called once all of the result's DAGs have been through `register`."""
+        file = file_key(self.bundle, file)
+        messages = [
+            f"The DAG id {dag_id!r} in {file} is already used by {other}. Rename one of them."
+            for dag_id, other in islice(clashes.items(), MOST_NAMED_CLASHES)
+        ]
+        if len(clashes) > MOST_NAMED_CLASHES:
+            messages.append(f"So are {len(clashes) - MOST_NAMED_CLASHES:,} more.")
+        error = "\n".join(filter(None, [result.error, *messages])) or None
+        accepted = {spec.header.dag_id for spec in result.dags} - clashes.keys()
         dags.record_file(self.conn, file, self.snapshot_id, error, accepted, self.now)
-        return bool(clashes)
 
     def _is_held(self, current: Registration) -> bool:
         """An id that was only ever tried out with the Python client goes to the first file that wants it."""

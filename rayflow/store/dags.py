@@ -5,7 +5,7 @@ from datetime import datetime
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, case, delete, func, insert, select, update
 
 from rayflow.model.bundles import DAG_FOLDER, GitState, file_key, split_key
 from rayflow.model.dag import DagSpec
@@ -45,8 +45,16 @@ class Provenance(Struct, frozen=True):
     git: GitState | None = None
 
 
-_LAUNCHABLE = select(dag.c.file, dag.c.is_stale, dag.c.version_id, dag_file.c.snapshot_id, dag_file.c.error).outerjoin(
-    dag_file, dag_file.c.file == dag.c.file
+# What a DAG's new runs execute, from `dag_file` and its latest `dag_version`. A large file's DAGs are saved in parts
+# and the file last, and meanwhile each new version goes with the code that it came from.
+CURRENT_SNAPSHOT = case(
+    (dag_version.c.created_at > dag_file.c.parsed_at, dag_version.c.snapshot_id), else_=dag_file.c.snapshot_id
+).label("snapshot_id")
+
+_LAUNCHABLE = (
+    select(dag.c.file, dag.c.is_stale, dag.c.version_id, CURRENT_SNAPSHOT, dag_file.c.error)
+    .outerjoin_from(dag, dag_file, dag_file.c.file == dag.c.file)
+    .outerjoin(dag_version, dag_version.c.id == dag.c.version_id)
 )
 
 
@@ -141,6 +149,12 @@ def set_paused(conn: Connection, dag_id: str, is_paused: bool) -> bool:
     return bool(dag_ids)
 
 
+def begin_file(conn: Connection, file: str, snapshot_id: str, now: datetime) -> None:
+    """Before the first part of its DAGs. A file that is new or was broken has no code yet for them to run."""
+    if not conn.scalar(select(dag.c.dag_id).where(dag.c.file == file, ~dag.c.is_stale).limit(1)):
+        record_file(conn, file, snapshot_id, None, (), now)
+
+
 def record_file(
     conn: Connection, file: str, snapshot_id: str, error: str | None, dag_ids: Collection[str], now: datetime
 ) -> None:
@@ -148,7 +162,8 @@ def record_file(
     values = {"snapshot_id": snapshot_id, "parsed_at": now, "error": error}
     statement = dialects.insert(conn, dag_file).on_conflict_do_update(index_elements=[dag_file.c.file], set_=values)
     conn.execute(statement, {"file": file, **values})
-    _make_stale(conn, dag.c.file == file, dag.c.dag_id.not_in(dag_ids))
+    if gone := set(conn.scalars(select(dag.c.dag_id).where(dag.c.file == file, ~dag.c.is_stale))).difference(dag_ids):
+        _make_stale(conn, dag.c.file == file, dag.c.dag_id.in_(gone))
 
 
 def bundles_with_files(conn: Connection) -> set[str]:

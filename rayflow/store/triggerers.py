@@ -6,6 +6,7 @@ from datetime import datetime
 from sqlalchemy import ColumnElement, Connection, and_, delete, func, insert, select, update
 
 from rayflow.store import dialects, signals
+from rayflow.store.dags import CURRENT_SNAPSHOT
 from rayflow.store.dialects import chunks
 from rayflow.store.paging import Record
 from rayflow.store.schema import (
@@ -100,7 +101,7 @@ def watching_dags(conn: Connection) -> Sequence[Record]:
     """The header and snapshot of each active DAG whose schedule may have an asset with watchers."""
     on_assets = select(asset_link.c.dag_id).where(asset_link.c.role == "schedule")
     query = (
-        select(dag_version.c.header, dag_file.c.snapshot_id)
+        select(dag_version.c.header, CURRENT_SNAPSHOT)
         .join_from(dag, dag_version, dag_version.c.id == dag.c.version_id)
         .join(dag_file, dag_file.c.file == dag.c.file)
         .where(dag.c.dag_id.in_(on_assets), ~dag.c.is_paused, ~dag.c.is_stale)
