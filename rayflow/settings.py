@@ -28,6 +28,8 @@ NEVER_INHERITED = {
     ("api", "port"),
     ("api", "base_url"),
 }
+# Those of earlier releases, each with why it is gone.
+REMOVED = {"ray.restart_after_hosts": "the scheduler no longer grows with the workers that have ended"}
 SHARED_SECTIONS = ("core", "api", "scheduler", "operators", "sensors", "smtp")
 # Kept out of the environment of every process that runs DAG code.
 CREDENTIALS = (
@@ -119,7 +121,6 @@ class Ray(Struct, frozen=True):
     resources: dict[str, float] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
     dashboard: bool = True
-    restart_after_hosts: Positive = 3000
     # Where people's browsers reach it, if that is not the address that Ray gives.
     dashboard_url: str | None = None
 
@@ -316,7 +317,8 @@ def likely_typos() -> list[str]:
     environ = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW__")}
     given = {f"{section}.{key}" for section, keys in raw_settings(environ).items() for key in keys}
     guesses = ((key, get_close_matches(key, _known_keys(), 1, 0.9)) for key in sorted(given - _known_keys()))
-    return [f"There is no setting {key}. Did you mean {guess[0]}?" for key, guess in guesses if guess]
+    typos = [f"There is no setting {key}. Did you mean {guess[0]}?" for key, guess in guesses if guess]
+    return typos + [f"The setting {key} is gone, since {REMOVED[key]}. Remove it." for key in given & REMOVED.keys()]
 
 
 @cache

@@ -34,3 +34,9 @@ def test_a_misspelt_key_is_pointed_out_and_a_foreign_one_is_not(monkeypatch):
 def test_a_home_that_is_a_file_is_named():
     with pytest.raises(InvalidError, match="must be a folder"):
         load_settings({"RAYFLOW_HOME": __file__})
+
+
+def test_a_setting_that_is_gone_is_named_and_stops_nothing(tmp_path):
+    (tmp_path / "rayflow.toml").write_text("[ray]\nrestart_after_hosts = 500")
+    (message,) = likely_typos()
+    assert "ray.restart_after_hosts is gone" in message and load_settings()

@@ -16,9 +16,6 @@ class Executor(Protocol):
 
     dashboard_url: str | None
 
-    def is_worn(self) -> bool:
-        """Whether it holds so much for ended hosts that the process should start over, which alone frees that."""
-
     def machines(self) -> Future[list[Machine]]:
         """The nodes that are alive."""
 
@@ -56,15 +53,13 @@ def open_executors(settings: Settings, config: NodeConfig) -> dict[str, Executor
 def _open(name: str, settings: Settings, config: NodeConfig) -> Executor:
     if name == "RayExecutor":
         from rayflow.executors.ray.cluster import PrivateCluster, prepare_environment
+        from rayflow.executors.ray.executor import RayExecutor
 
         prepare_environment(settings)
         cluster = None if settings.ray.address else PrivateCluster(settings)
         if cluster:
             cluster.daemon.use()
             cluster.start()
-        # Only now, since Ray reads its environment on import.
-        from rayflow.executors.ray.executor import RayExecutor
-
         return RayExecutor(settings, config, cluster)
     from rayflow.executors.local.executor import LocalExecutor
 

@@ -2,9 +2,7 @@
 
 import gc
 import logging
-import os
 import signal
-import sys
 import threading
 from datetime import UTC, datetime
 
@@ -16,32 +14,29 @@ from rayflow.scheduler.leader import Leader
 from rayflow.settings import Settings
 from rayflow.storage.files import Storage
 from rayflow.store import dialects, lease, live, signals
-from rayflow.store.database import OUTAGES, Database, open_database
+from rayflow.store.database import OUTAGES, open_database
 from rayflow.store.installation import get_installation
 
 log = logging.getLogger(__name__)
 
 RECONNECT_SECONDS = 0.5
-STARTED_OVER = "RAYFLOW_STARTED_OVER"
 
 
 class Scheduler:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        # Checking it needs it to be up, which a process that starts itself over cannot count on.
-        has_checked = os.environ.pop(STARTED_OVER, None)
-        self._database = Database(settings.database_url) if has_checked else open_database(settings)
+        self._database = open_database(settings)
         self._stopping = threading.Event()
         self._leader: Leader | None = None
         self._executors: dict[str, Executor] = {}
         # Known only of a scheduler that stops while it leads.
-        self._is_idle = self._starts_over = False
+        self._is_idle = False
 
     def run(self) -> None:
         self._handle_signals()
         self._database.watch(signals.SCHEDULER_CHANNEL, self._wake)
         is_connected = True
-        while not (self._stopping.is_set() or self._starts_over):
+        while not self._stopping.is_set():
             try:
                 # A standby too, so that taking over costs it no time.
                 if not self._executors:
@@ -59,9 +54,6 @@ class Scheduler:
             self._leader = None
         for executor in self._executors.values():
             executor.close(is_idle=self._is_idle)
-        if not self._stopping.is_set():
-            log.info("Starting over, to free what Ray keeps of ended workers. Running tasks go on.")
-            os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {STARTED_OVER: "1"})
 
     def _lead(self, generation: int) -> None:
         with self._database.engine.connect() as conn:
@@ -70,7 +62,7 @@ class Scheduler:
             leader = self._leader = Leader(self._settings, self._database, conn, self._executors, generation)
             log.info("Leading, with %s", " and ".join(self._executors))
             try:
-                leader.lead(lambda: self._stopping.is_set() or self._is_worn())
+                leader.lead(self._stopping.is_set)
             except RunFaultError as fault:
                 log.exception("Failing run number %d, and starting over without it", fault.run_id)
                 with self._database.write() as own:
@@ -78,16 +70,12 @@ class Scheduler:
                     live.abandon(own, fault.run_id, str(fault), datetime.now(UTC))
                 return
             leader.fleet.end_idle_hosts()
-            self._starts_over = not self._stopping.is_set()
-            self._is_idle = leader.fleet.is_idle and not self._starts_over
+            self._is_idle = leader.fleet.is_idle
             # Before a standby can take over and start hosts of its own.
             for executor in self._executors.values() if self._is_idle else ():
                 executor.end_all()
             with conn.begin():
                 lease.give_up(conn, generation)
-
-    def _is_worn(self) -> bool:
-        return any(executor.is_worn() for executor in self._executors.values())
 
     def _open_executors(self) -> None:
         with self._database.read() as conn:
@@ -96,8 +84,6 @@ class Scheduler:
         if self._settings.ray.address:
             Storage(config.storage_url).write(config.storage_marker, [b""])
         self._executors = open_executors(self._settings, config)
-        # Ray installs its own handler when it connects.
-        self._handle_signals()
         # Full collections would otherwise walk every imported module, in the middle of a pass.
         gc.freeze()
 

@@ -86,9 +86,26 @@ def test_the_standalone_is_killed_and_started_again(install, tmp_path, executor,
     assert not [process for process in family if process.is_running() and is_alive(process.pid)]
 
 
-def test_running_tasks_go_on_while_the_scheduler_starts_itself_over(install, tmp_path):
-    with install(ray__restart_after_hosts=4) as rayflow:
+FEW_WORKERS_FOR_A_GATEWAY = """
+import sys
+if sys.orig_argv[-1] == "scheduler":
+    from rayflow.executors.ray import executor
+    executor.MOST_ENDED_WORKERS = 3
+    if {is_far}:
+        executor.host_socket = lambda *_: "/nowhere"
+"""
+
+
+@pytest.mark.parametrize("is_far", [False, True], ids=["over_a_socket", "by_rays_calls"])
+def test_what_ray_keeps_of_ended_workers_goes_with_a_process_that_is_not_the_scheduler(install, tmp_path, is_far):
+    (tmp_path / "hook").mkdir()
+    (tmp_path / "hook/sitecustomize.py").write_text(FEW_WORKERS_FOR_A_GATEWAY.format(is_far=is_far))
+    rayflow = install()
+    rayflow.environ["PYTHONPATH"] = str(tmp_path / "hook")
+    with rayflow:
         run = start_run(rayflow)
+        scheduler = psutil.Process(rayflow.pid("scheduler"))
+        (first_gateway,) = scheduler.children()
         rayflow.write(
             "fresh.py", dag_source("fresh", body="task(lambda n: n, task_id='t', num_workers=1).expand(n=[0] * 8)")
         )
@@ -96,7 +113,9 @@ def test_running_tasks_go_on_while_the_scheduler_starts_itself_over(install, tmp
         fresh = rayflow.trigger("fresh")
         assert fresh.wait() == "success"
         assert [len(fresh.attempts("t", index)) for index in range(8)] == [1] * 8
-        assert rayflow.output().count("Leading") > 1 and "has stopped" not in rayflow.output()
+        eventually(lambda: not is_alive(first_gateway.pid))
+        assert not [one for one in scheduler.memory_maps() if "_raylet" in one.path]
+        assert rayflow.output().count("Leading") == 1 and "has stopped" not in rayflow.output()
         assert finish(run, tmp_path) == UNDISTURBED
     assert not rayflow.processes()
 

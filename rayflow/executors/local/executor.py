@@ -67,9 +67,6 @@ class LocalExecutor:
         )
         self._daemon.wait_until(socket.exists)
 
-    def is_worn(self) -> bool:
-        return False
-
     def machines(self) -> Future[list[Machine]]:
         declared, visible = self._settings.ray, os.environ.get("CUDA_VISIBLE_DEVICES")
         found_gpus = len(

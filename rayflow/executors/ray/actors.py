@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -15,6 +16,9 @@ LEASE_SECONDS, BUSY_LEASE_SECONDS = 0.25, 0.02
 DRAIN_POLL_SECONDS = 1
 TIDYING_SECONDS = 60
 
+# The scheduler that makes it, a number that rises with each of its calls, and the payload.
+NumberedCall = tuple[str, int, bytes]
+
 
 class RayflowHost:
     """It has no concurrency, so it works on the main thread and can pass signals on."""
@@ -25,17 +29,24 @@ class RayflowHost:
 
         self._host = Host(spec, config, RaySurroundings(spec))
         self._end = HostEnd(self._host, listen(self._host.folder.socket))
+        self._last_caller, self._last_number, self._last_reply = "", 0, b""
 
     def greet(self, _: bytes) -> bytes:
         return self._host.greet()
 
-    def serve(self, _: bytes) -> bytes:
+    def serve(self, call: NumberedCall) -> bytes:
         """Take batches over a socket, for as long as a scheduler on this machine keeps it open."""
-        self._end.serve_one_scheduler()
-        return b""
+        return self._once(call, lambda _: self._end.serve_one_scheduler())
 
-    def run(self, batch: bytes) -> bytes:
-        return self._host.run(batch)
+    def run(self, call: NumberedCall) -> bytes:
+        return self._once(call, self._host.run)
+
+    def _once(self, call: NumberedCall, work: Callable[[bytes], bytes | None]) -> bytes:
+        """A scheduler repeats a call whose gateway it has replaced, and cannot know whether the first has arrived."""
+        caller, number, payload = call
+        if caller != self._last_caller or number > self._last_number:
+            self._last_caller, self._last_number, self._last_reply = caller, number, work(payload) or b""
+        return self._last_reply
 
 
 class RayflowWatcher:

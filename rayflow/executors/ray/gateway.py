@@ -1,0 +1,194 @@
+"""The process that makes the scheduler's calls into Ray. It ends when its scheduler does.
+
+Hosts and watchers are detached actors that Ray never restarts: they outlive the scheduler, and run nothing twice.
+"""
+
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgspec
+import ray
+from ray._private import worker
+from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RuntimeEnvSetupError
+
+from rayflow.executors.ray import gpu_leases, nodes
+from rayflow.executors.ray.actors import NumberedCall, RayflowHost, RayflowWatcher
+from rayflow.executors.ray.gateway_process import Joined
+from rayflow.executors.ray.start_probes import StartProbes
+from rayflow.model.cluster import HostSpec, Machine, NodeConfig, Shape
+from rayflow.model.errors import HostError, RayflowError
+from rayflow.model.states import Cause
+
+LONGEST_ACCOUNT = 1500
+
+
+class Gateway:
+    """No method blocks."""
+
+    def __init__(self, config: NodeConfig, address: str) -> None:
+        self._config = config
+        self._namespace = f"rayflow-{config.name}"
+        self._machines: dict[str, Machine] = {}
+        # It would print a page about each worker or node that dies, which attempts' records say in a line.
+        worker.listen_error_messages = lambda *_: None
+        try:
+            context = ray.init(address, namespace=self._namespace, log_to_driver=False, logging_level=logging.WARNING)
+        except (ConnectionError, RayError) as error:
+            raise RayflowError(f"Cannot join the Ray cluster at {address}: {error}") from None
+        dashboard_url = f"http://{context.dashboard_url}" if context.dashboard_url else None
+        self.joined = Joined(dashboard_url, f"node:{ray.util.get_node_ip_address()}")
+        self._host_class, self._watcher_class = ray.remote(RayflowHost), ray.remote(RayflowWatcher)
+        self._probes = StartProbes()
+        # The workers that were asked for and not ended. One may be ended while a probe still holds it back.
+        self._wanted: set[str] = set()
+        self._actors: dict[str, Any] = {}
+        # For the calls into Ray that wait for its head.
+        self._background = ThreadPoolExecutor(1)
+        self._survey()
+
+    def machines(self) -> Future[list[Machine]]:
+        return self._background.submit(self._survey)
+
+    def start_worker(self, node: str, spec: HostSpec) -> Future[bytes]:
+        options = nodes.actor_options(spec.shape, self._machines.get(node))
+
+        def create() -> Any:
+            if spec.id not in self._wanted:
+                raise HostError("it was ended before it was started")
+            try:
+                return self._host_class.options(**nodes.pinned(spec.id, node), **options).remote(spec, self._config)
+            except (TypeError, ValueError) as error:
+                raise RuntimeEnvSetupError(str(error)) from None
+
+        if spec.devices:
+            self._call_watcher(node, "claim_gpus", msgspec.msgpack.encode(spec))
+        self._wanted.add(spec.id)
+        start = partial(self._call, spec.id, create, "greet", b"")
+        return self._probes.start(start, node, options["runtime_env"]) if options["runtime_env"] else start()
+
+    def call_worker(self, worker_id: str, method: str, call: NumberedCall) -> Future[bytes]:
+        return self._call(worker_id, lambda: ray.get_actor(worker_id), method, call)
+
+    def end_worker(self, worker_id: str) -> Future[None]:
+        self._wanted.discard(worker_id)
+        return self._background.submit(self._kill, worker_id)
+
+    def end_agent(self, node: str) -> Future[None]:
+        return self._background.submit(self._kill, f"watcher-{node}")
+
+    def ask_agent(self, node: str, request: bytes) -> Future[bytes]:
+        return self._call_watcher(node, "answer", request)
+
+    def _call_watcher(self, node: str, method: str, payload: bytes) -> Future[bytes]:
+        name = f"watcher-{node}"
+
+        def create() -> Any:
+            options = self._watcher_class.options(**nodes.pinned(name, node), num_cpus=0, get_if_exists=True)
+            return options.remote(self._config)
+
+        return self._call(name, create, method, payload)
+
+    def show_demand(self, shapes: list[Shape]) -> Future[None]:
+        return self._background.submit(nodes.request_nodes, shapes)
+
+    def _survey(self) -> list[Machine]:
+        found = nodes.live_machines(is_private=not self._config.is_remote)
+        self._machines = {machine.id: machine for machine in found}
+        return found
+
+    def end_all(self) -> Future[None]:
+        return self._background.submit(self._kill_all)
+
+    def close(self) -> None:
+        self._background.shutdown()
+
+    def _kill_all(self) -> None:
+        # Watchers first, or they would replace their leases.
+        for name in sorted(ray.util.list_named_actors(), reverse=True):
+            if name.startswith(("watcher-", "host-", gpu_leases.PREFIX)):
+                self._kill(name)
+
+    def _call(self, name: str, find_actor: Callable[[], Any], method: str, payload: object) -> Future[bytes]:
+        result: Future[bytes] = Future()
+
+        def fail(error: BaseException) -> None:
+            self._actors.pop(name, None)
+            result.set_exception(_host_error(error))
+
+        def pass_on(reply: Future[bytes]) -> None:
+            if error := reply.exception():
+                fail(error)
+            else:
+                result.set_result(reply.result())
+
+        def send() -> None:
+            try:
+                actor = self._actors.get(name) or self._actors.setdefault(name, find_actor())
+                getattr(actor, method).remote(payload).future().add_done_callback(pass_on)
+            except Exception as error:
+                fail(error)
+
+        if name in self._actors:
+            send()
+        else:
+            self._background.submit(send)
+        return result
+
+    def _kill(self, name: str) -> None:
+        with suppress(ValueError):  # It is dead already.
+            ray.kill(self._actors.pop(name, None) or ray.get_actor(name))
+
+
+def _host_error(error: BaseException) -> HostError:
+    """Ray's account of a death is long, and has the cause at its end."""
+    text = str(error).strip()
+    if isinstance(error, RuntimeEnvSetupError) or "Failed to set up runtime environment" in text:
+        return HostError(f"its runtime_env could not be set up.\n{text[-LONGEST_ACCOUNT:]}", Cause.EXCEPTION)
+    if isinstance(error, OutOfMemoryError) or "low on memory" in text:
+        return HostError("Ray killed it because its node ran out of memory", Cause.OUT_OF_MEMORY)
+    reason = text.splitlines()[-1] if text else type(error).__name__
+    if not isinstance(error, ActorDiedError):
+        return HostError(reason)
+    if error.actor_init_failed:
+        return HostError(reason, Cause.EXCEPTION)
+    if "SYSTEM_ERROR" in text:
+        reason = "it was killed, crashed or called os._exit"
+    return HostError(reason, Cause.PREEMPTED if error.preempted else Cause.WORKER_DIED)
+
+
+def main(scheduler: Connection) -> None:
+    try:
+        gateway = Gateway(*scheduler.recv())
+    except RayflowError as error:
+        scheduler.send(error)
+        return
+    scheduler.send(gateway.joined)
+    sending = threading.Lock()
+
+    def answer(number: int, done: Future[Any]) -> None:
+        error = done.exception()
+        # Any other kind would have the scheduler import Ray.
+        plain = error and (error if isinstance(error, HostError) else HostError(str(error)))
+        with sending, suppress(OSError):
+            scheduler.send((number, None if error else done.result(), plain))
+
+    while request := scheduler.recv():
+        number, method, arguments = request
+        getattr(gateway, method)(*arguments).add_done_callback(partial(answer, number))
+    gateway.close()
+
+
+if __name__ == "__main__":
+    os.set_inheritable(descriptor := int(sys.argv[1]), False)
+    with suppress(EOFError, ConnectionError):
+        main(Connection(descriptor))
+    # Not `ray.shutdown`, which would fail the calls that are under way although their workers are well.
+    os._exit(0)
