@@ -1,13 +1,11 @@
 """A bundle as a series of snapshots, each on local disk to be parsed from."""
 
-import os
 import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-import psutil
 from msgspec.structs import replace
 
 from rayflow.bundles.configured import Origin, folders_of
@@ -20,6 +18,7 @@ from rayflow.processor.parses import Change
 from rayflow.processor.watching import FolderWatcher
 from rayflow.settings import Settings
 from rayflow.storage.files import Storage
+from rayflow.worker.folders import own_folder
 
 
 @dataclass(frozen=True)
@@ -37,11 +36,7 @@ class Revision:
 
 def scratch_folder(settings: Settings) -> Path:
     """Each processor has copies of its own, so it can remove them without asking anyone."""
-    own = settings.home.resolve() / "parsing" / str(os.getpid())
-    for other in own.parent.glob("[0-9]*"):
-        if not psutil.pid_exists(int(other.name)):
-            shutil.rmtree(other, ignore_errors=True)
-    return own
+    return own_folder(settings.home.resolve() / "parsing")
 
 
 class Bundle:

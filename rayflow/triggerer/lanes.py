@@ -22,6 +22,10 @@ log = logging.getLogger(__name__)
 IDLE_SECONDS = 60
 STOP_SECONDS = 3
 LANES_AT_ONCE = 4
+# For how long a trigger may keep those of other DAGs waiting.
+SHARED_PATIENCE_SECONDS = 1
+# Each costs a process.
+MOST_DAG_LANES = 8
 # The first name of a dotted path, or the kind of a value whose class may be one of the bundle's.
 _MODULE_NAMES = re.compile(r'(?<![\w.])(\w+)[.:]|"__rayflow__":"(pickle|dataclass)"')
 _NOT_INSTALLED = {"dagfile", "pickle", "dataclass"}
@@ -33,6 +37,8 @@ class Lane(NamedTuple):
     snapshot_id: str
     # The class whose triggers block, and so are kept to themselves.
     blocking: str = ""
+    # Among those, the DAG whose triggers block, and so are kept to themselves.
+    dag_id: str = ""
     # Numbers a set of triggers among which one may have crashed a runner.
     suspects: int = 0
 
@@ -44,7 +50,8 @@ class Lanes:
         self._config, self._token, self._post = config, token, post
         self._runners: dict[Lane, RunnerProcess] = {}
         self._lane_of: dict[int, Lane] = {}
-        self._blocking: set[tuple[str, str]] = set()
+        # The lanes that have been made for triggers that block.
+        self._blocking: set[Lane] = set()
         # Started a few lanes at a time, so that many crashes do not make as many processes at once.
         self._postponed: dict[int, tuple[Lane, Job]] = {}
         self._numbers = itertools.count(1)
@@ -63,8 +70,10 @@ class Lanes:
         return job.snapshot_id
 
     def start(self, job: Job) -> None:
-        code, classpath = self.code_of(job), job.trigger.classpath
-        self._place([job], Lane(code, classpath * ((code, classpath) in self._blocking)))
+        shared = Lane(self.code_of(job))
+        of_class = shared._replace(blocking=job.trigger.classpath)
+        apart = (of_class._replace(dag_id=job.dag_id), of_class)
+        self._place([job], next((lane for lane in apart if lane in self._blocking), shared))
 
     def cancel(self, key: int, *, is_killed: bool = False) -> None:
         self._postponed.pop(key, None)
@@ -80,20 +89,31 @@ class Lanes:
         for runner in self._runners.values():
             runner.flush()
 
-    def tend(self, patience: float) -> None:
-        """End the runners that nothing needs, and free those that one trigger has held for too long."""
+    @property
+    def has_jobs(self) -> bool:
+        return bool(self._lane_of)
+
+    def unblock(self, patience: float) -> None:
+        """Free the runners that one trigger has held for too long. `patience` is for those that serve one DAG."""
+        for lane, runner in list(self._runners.items()):
+            key, seconds = runner.turn.read()
+            if key and seconds > min(patience, SHARED_PATIENCE_SECONDS):
+                is_shared = len({job.dag_id for job in runner.jobs.values()}) > 1
+                if is_shared or seconds > patience:
+                    self._unblock(lane, key, seconds, is_shared=is_shared)
+
+    def tend(self) -> None:
+        """Start postponed triggers, and end the runners that nothing needs."""
         due = list(dict.fromkeys(lane for lane, _ in self._postponed.values()))[:LANES_AT_ONCE]
         for lane, job in list(self._postponed.values()):
             if lane in due:
                 self._place([self._postponed.pop(job.key)[1]], lane)
         for lane, runner in list(self._runners.items()):
-            key, seconds = runner.turn.read()
-            if key and seconds > patience:
-                self._unblock(lane, key, seconds)
-            elif runner.jobs:
+            if runner.jobs:
                 runner.last_needed = time.monotonic()
             elif time.monotonic() - runner.last_needed > IDLE_SECONDS:
                 self._runners.pop(lane).dismiss()
+                self._blocking.discard(lane)
 
     def close(self) -> None:
         """The runners' last reports still become news."""
@@ -133,19 +153,22 @@ class Lanes:
             del self._lane_of[key]
         return runner.jobs
 
-    def _unblock(self, lane: Lane, key: int, seconds: float) -> None:
+    def _unblock(self, lane: Lane, key: int, seconds: float, *, is_shared: bool) -> None:
         culprit = self._runners[lane].jobs.get(key)
-        if culprit and lane.blocking:
+        may_divide = is_shared and sum(bool(other.dag_id) for other in self._runners) < MOST_DAG_LANES
+        if culprit and lane.blocking and not may_divide:
             return
         jobs = self._take_apart(lane)
         if culprit:
             message = (
                 f"The trigger {culprit} has blocked the event loop for {seconds:.0f} s. "
-                "It starts again in a process that only triggers of its class share."
+                f"It starts again in a process that only triggers of its {'DAG' if lane.blocking else 'class'} share."
             )
             log.warning("%s", message)
             self.news += [Logged(key, f"{message}\n")] * bool(culprit.waiter)
-            self._blocking.add((lane.snapshot_id, culprit.trigger.classpath))
+            self._blocking.add(
+                Lane(lane.snapshot_id, culprit.trigger.classpath, culprit.dag_id if lane.blocking else "")
+            )
         for job in jobs.values():
             self.start(job)
 

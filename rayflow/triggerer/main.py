@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 RECONNECT_SECONDS = 0.5
 # How long lines may wait for company, and the least time between two looks at the DAGs' watchers.
 LOG_SECONDS = WATCHER_SECONDS = 0.5
+# Between two looks for a trigger that blocks its runner.
+BLOCK_SECONDS = 0.25
 # After a chore, it rests so many times as long, so that a stream of notifications cannot keep it busy.
 REST = 3
 
@@ -47,6 +49,7 @@ class Triggerer:
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._member: Member | None = None
         self._waits, self._watchers, self._logs = Chore(), Chore(WATCHER_SECONDS), Chore(due_at=math.inf)
+        self._blocks = Chore(BLOCK_SECONDS)
         self._next_beat = 0.0
         self._is_stopping = False
 
@@ -59,7 +62,8 @@ class Triggerer:
             try:
                 self._pass()
                 is_connected = True
-                self._wait(min(self._next_beat, *(chore.due_at for chore in (self._waits, self._watchers, self._logs))))
+                chores = (self._waits, self._watchers, self._logs, self._blocks)
+                self._wait(min(self._next_beat, *(chore.due_at for chore in chores)))
             except OUTAGES as error:
                 if is_connected:
                     log.warning("Lost the database, and will keep trying. Triggers go on. %s", error.orig)
@@ -92,6 +96,9 @@ class Triggerer:
             self._logs.do_if_due(member.record)
         self._waits.do_if_due(member.follow_waits)
         self._watchers.do_if_due(member.follow_watchers)
+        self._blocks.do_if_due(lambda: member.lanes.unblock(self._settings.triggerer.triggerer_health_check_threshold))
+        if member.lanes.has_jobs:
+            self._blocks.ask()
         member.lanes.flush()
         if news:
             self._logs.ask(LOG_SECONDS)

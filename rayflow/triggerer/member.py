@@ -66,7 +66,7 @@ class Member:
                 if other.id != self._id and (is_replaced or now - self._beats[other.id][1] > patience):
                     log.warning("The triggerer %s is gone, so its waits move to others", other.process)
                     triggerers.remove(conn, other.id)
-        self.lanes.tend(patience)
+        self.lanes.tend()
         return True
 
     def leave(self) -> None:

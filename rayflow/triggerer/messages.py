@@ -28,6 +28,11 @@ class Job(Struct, frozen=True, array_like=True, tag="job"):
     # Whose it is, for the log.
     owner: str
 
+    @property
+    def dag_id(self) -> str:
+        """A watcher may serve several DAGs, and counts as one of its own."""
+        return self.waiter.dag_id if self.waiter else self.owner
+
     def __str__(self) -> str:
         return f"{self.trigger.classpath.rpartition('.')[2]} of {self.owner}"
 
@@ -83,8 +88,9 @@ class Turn:
     def __init__(self, file: int) -> None:
         self._memory = mmap.mmap(file, self.LAYOUT.size)
 
-    def give(self, key: int) -> None:
-        self._memory[:] = self.LAYOUT.pack(key, time.monotonic())
+    def give(self, key: int, already: float = 0) -> None:
+        """It counts as having had the loop for `already` seconds, which may be negative."""
+        self._memory[:] = self.LAYOUT.pack(key, time.monotonic() - already)
 
     def read(self) -> tuple[int, float]:
         """The job's key, and for how many seconds it has had the loop."""

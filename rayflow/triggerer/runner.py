@@ -29,14 +29,17 @@ from rayflow.sdk.triggers import BaseTrigger, checked_event, events_of, first_ev
 from rayflow.storage.files import Storage
 from rayflow.storage.sealed_values import SealingStorage
 from rayflow.storage.sealing import Keyring
+from rayflow.triggerer.debts import Debts
 from rayflow.triggerer.messages import Cancel, Command, Ended, Job, Ready, Report, Saw, Setup, Turn
 from rayflow.triggerer.output import Output, Voice, speaking
-from rayflow.worker.folders import make_private, scratch_folder
+from rayflow.worker.folders import make_private, own_folder, scratch_folder
 from rayflow.worker.output import storable
 
 log = logging.getLogger("rayflow.trigger")
 
 BLOCKING_SECONDS = 0.5
+SLOW_STEP_SECONDS = 0.02
+IMPORT_SECONDS = 10
 HOOK_SECONDS = 30
 EXIT_SECONDS = 2
 THREADS = 32
@@ -94,6 +97,7 @@ class Runner:
         self._output = Output(self._runtime.masker, self._send)
         self._code: ExitStack | None = None
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._debts, self._step_began = Debts(), 0.0
         self._killed: set[int] = set()
         self._unrecorded: dict[int, asyncio.Event] = {}
         self._loop = asyncio.new_event_loop()
@@ -144,12 +148,15 @@ class Runner:
 
     def _step(self, advance: Callable[..., Any], *arguments: Any) -> Any:
         job = speaking.get().job
-        self._turn.give(job.key if job else Turn.NOBODY)
+        self._step_began = time.monotonic()
+        self._turn.give(*(job.key, self._debts.of(job)) if job else (Turn.NOBODY, 0))
         try:
             return advance(*arguments)
         finally:
-            seconds, voice = self._turn.read()[1], speaking.get()
+            seconds, voice = time.monotonic() - self._step_began, speaking.get()
             self._turn.give(Turn.NOBODY)
+            if voice.job and seconds > SLOW_STEP_SECONDS:
+                self._debts.add(voice.job, seconds)
             if voice.job and seconds > max(BLOCKING_SECONDS, 2 * voice.longest_block):
                 voice.longest_block = seconds
                 message = f"The trigger {voice.job} blocked the event loop, and all other triggers, for {seconds:.1f} s"
@@ -215,17 +222,18 @@ class Runner:
             await _call_hook(trigger.cleanup)
 
     def _make(self, job: Job) -> BaseTrigger:
-        self._turn.give(job.key)
+        self._turn.give(job.key, -IMPORT_SECONDS)
         self._code = self._code or self._load_code()
         trigger = unpack_trigger(job.trigger, self._runtime.values)
         trigger.task_instance, trigger.trigger_id = job.waiter, job.key
         # Importing its class happens once, and is not the trigger's fault.
-        self._turn.give(job.key)
+        self._step_began = time.monotonic()
+        self._turn.give(job.key, self._debts.of(job))
         return trigger
 
     def _load_code(self) -> ExitStack:
         config, snapshot_id = self._setup.config, self._setup.snapshot_id
-        cache = make_private(scratch_folder(config.name)) / "code"
+        cache = own_folder(make_private(scratch_folder(config.name)) / "triggers")
         root = materialize(Storage(config.storage_url), snapshot_id, cache) if snapshot_id else cache / "none"
         code = ExitStack()
         code.enter_context(code.enter_context(CodeScope(root)).importing(root))

@@ -31,6 +31,14 @@ def make_private(folder: Path) -> Path:
     return folder
 
 
+def own_folder(parent: Path) -> Path:
+    """Where this process alone keeps files. Those of processes that have ended are removed."""
+    for other in parent.glob("[0-9]*"):
+        if not psutil.pid_exists(int(other.name)):
+            shutil.rmtree(other, ignore_errors=True)
+    return parent / str(os.getpid())
+
+
 class Identity(Struct):
     pid: int
     # Counted from the boot, so that setting the clock does not change it. With the pid, it names one process.
