@@ -28,7 +28,7 @@ KEPT_RUNNERS = 8
 TEMPLATE_SECONDS = 120
 ENDING_SECONDS = 30
 # How many times as long a load may take while it is studied.
-STUDY_SLOWNESS = 4
+STUDY_SLOWNESS = 6
 # A file whose Variables keep changing is studied no more often than this.
 RESTUDY_SECONDS = 60
 

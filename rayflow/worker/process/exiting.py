@@ -6,15 +6,41 @@ import gc
 import io
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Mapping
 from contextlib import suppress
+from itertools import islice
 from types import ModuleType
 from typing import NoReturn
 
+from rayflow.sdk.dag import DAG
 from rayflow.worker.output import STDERR, flush_streams
 
+SPARE_NAMES = 20
 
-def exit_like_a_script(own_modules: Iterable[ModuleType], seconds: float) -> NoReturn:
+
+class OwnGlobals:
+    """The globals of the author's modules, which are dropped at the end so that their objects are finalized."""
+
+    def __init__(self, modules: Mapping[str, ModuleType]) -> None:
+        self._modules = modules
+        # For each module that a shared load has made: how many names it had, and those to drop among them.
+        self._loaded: dict[ModuleType, tuple[int, list[str]]] = {}
+
+    def note_shared_load(self) -> None:
+        """DAGs need no finalizing, and a fork that so much as looked at thousands of them would copy their pages."""
+        for module in self._modules.values():
+            names = vars(module)
+            self._loaded[module] = len(names), [name for name, value in names.items() if type(value) is not DAG]
+
+    def drop(self) -> None:
+        for module in self._modules.values():
+            names, (count, earlier) = vars(module), self._loaded.get(module, (0, []))
+            # A name that the attempt has deleted may hide a new one, so a few more are taken.
+            later = list(islice(reversed(names), max(len(names) - count, 0) + SPARE_NAMES))[::-1]
+            names.update(dict.fromkeys(name for name in (*earlier, *later) if not name.startswith("__")))
+
+
+def exit_like_a_script(own_globals: OwnGlobals, seconds: float) -> NoReturn:
     """Past `seconds`, the stack of each thread is printed and the process ends where it is."""
     faulthandler.dump_traceback_later(seconds, exit=True, file=STDERR)
     try:
@@ -24,8 +50,8 @@ def exit_like_a_script(own_modules: Iterable[ModuleType], seconds: float) -> NoR
         atexit._run_exitfuncs()
         _flush_files()
         # A daemon thread would trip over the missing globals.
-        for module in own_modules if threading.active_count() == 1 else ():
-            vars(module).update(dict.fromkeys(name for name in vars(module) if not name.startswith("__")))
+        if threading.active_count() == 1:
+            own_globals.drop()
         gc.collect()
         flush_streams()
     finally:

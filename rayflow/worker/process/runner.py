@@ -37,7 +37,7 @@ from rayflow.worker.journal import Entry, Journal
 from rayflow.worker.output import Capture, flush_streams
 from rayflow.worker.process import libraries, subprocesses, task_code
 from rayflow.worker.process.attempt import Attempts, CaptureHandler, NotBegun
-from rayflow.worker.process.exiting import exit_like_a_script
+from rayflow.worker.process.exiting import OwnGlobals, exit_like_a_script
 from rayflow.worker.process.import_log import ImportLog
 from rayflow.worker.process.library_use import has_used_libraries
 from rayflow.worker.process.messages import (
@@ -104,7 +104,7 @@ class Runner:
         self._hooks = list(spec.hooks)
         self._imports = ImportLog(self._attempts.scope.modules, self._call_hooks)
         self._call_hooks()
-        self._watched = spec.watched
+        self._watched, self._own_globals = spec.watched, OwnGlobals(scope.modules)
         self._proved: dict[tuple[str, str], bool] = {}
         # Whether this process has run attempts since it was last found fit to fork.
         self._has_worked = False
@@ -142,6 +142,7 @@ class Runner:
                 # It may have asked for Variables.
                 self._has_worked = True
             loaded.is_shared = is_proved and is_own and not self._capture.has_output()
+            self._own_globals.note_shared_load()
             # Otherwise the collector would walk all the file's DAGs, again and again.
             gc.freeze()
         if os.getpid() != pid:
@@ -323,7 +324,7 @@ class Runner:
         self._leave(order, result)
         was_interrupted = result.outcome is not None and result.outcome.cause in INTERRUPTIONS
         seconds = INTERRUPTED_OVERTIME_SECONDS if was_interrupted else settings().core.task_success_overtime
-        exit_like_a_script(self._attempts.scope.modules.values(), seconds)
+        exit_like_a_script(self._own_globals, seconds)
 
     def _call_hooks(self) -> None:
         for hook in [hook for hook in self._hooks if hook.library in sys.modules]:
