@@ -28,8 +28,8 @@ from rayflow.worker.output import publish_log, recorded_secrets
 from rayflow.worker.trash import empty_trash_of, throw_away
 from rayflow.worker.working_folders import remove_ended_gangs
 
-# With less than this part of its memory to spare, a node gets no workers beyond its cores.
-SHORT_OF_MEMORY = 0.08
+# With more than this part of its memory in use, or no room, a node gets no workers beyond its cores.
+SHORT_OF_MEMORY = 0.85
 TENDING_SECONDS = 0.5
 LAST_MOMENT_SECONDS = 5
 
@@ -59,7 +59,7 @@ class Watcher:
         statuses = [self._inspect(inquiry) for inquiry in request.inquiries]
         hosts = [folder.id for folder in self.node.all_hosts()] if request.list_hosts else []
         level = self._memory.level()
-        is_short_of_memory = level.room < SHORT_OF_MEMORY * level.total
+        is_short_of_memory = level.room <= 0 or level.used > SHORT_OF_MEMORY * level.total
         packages = {name: is_installed(name) for name in request.packages}
         return msgspec.msgpack.encode(WatcherReply(statuses, hosts, is_short_of_memory, packages))
 
