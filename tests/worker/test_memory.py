@@ -59,12 +59,13 @@ def test_the_limit_is_the_tightest_one_and_the_page_cache_is_not_use(tmp_path, f
         # Something else has filled the node.
         ([(3000, 4096), (2000, 0), (88, 0)], 20_000, 1, Cause.EVICTED),
         ([(88, 0), (90, 0)], 20_000, None, None),
+        ([(88, 0), (90, 0)], -500, None, None),
         ([(9000, 10_240), (88, 0)], 9100, 0, Cause.EVICTED),
     ],
 )
 def test_the_victim_is_the_attempt_furthest_over_its_share(held_and_requested, capacity, victim, cause):
     holdings = [Holding(at, held * MIB, request * MIB) for at, (held, request) in enumerate(held_and_requested)]
-    shares.set_shares(holdings, capacity * MIB)
+    shares.set_shares(holdings, capacity * MIB, total=24 * GIB)
     chosen = shares.choose_victim(holdings, worthwhile=400 * MIB)
     assert (chosen and chosen.attempt_id, chosen and chosen.verdict()[0]) == (victim, cause)
 

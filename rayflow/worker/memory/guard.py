@@ -26,6 +26,8 @@ REACTION_SECONDS, LARGEST_LEAD = 0.1, 0.05
 # With less than this part of the memory left, others may kill first, so each attempt's holding is kept on record.
 TIGHT, RECORDING_SECONDS = 0.1, 1
 FREEING_SECONDS = 5
+# Long enough for an evicted attempt's reruns, which find the node full from their start.
+RECENT_SECONDS = 600
 LOW_POINT_STEP = 2**24
 
 
@@ -73,10 +75,10 @@ class MemoryGuard:
         began = time.monotonic()
         running = list(filter(None, map(_running_in, self._node.all_hosts())))
         others_use = max(level.used - sum(one.holding.held for one in running), 0)
-        # What others have taken since the attempts began does not shrink their shares.
-        since = min((one.started for one in running), default=math.inf) - LONGEST_PAUSE
+        # What others have taken lately does not shrink their shares.
+        since = min((one.started for one in running), default=math.inf) - RECENT_SECONDS
         lowest = next((used for at, used in self._low_points if at >= since), level.used)
-        shares.set_shares([one.holding for one in running], level.limit - min(others_use, lowest))
+        shares.set_shares([one.holding for one in running], level.limit - min(others_use, lowest), level.total)
         for one in running:
             with suppress(FileNotFoundError):
                 shares.record_holding(one.folder, one.holding)

@@ -9,7 +9,7 @@ import msgspec
 import psutil
 from msgspec import Struct
 
-from rayflow.model.cluster import Verdict
+from rayflow.model.cluster import EVICTED, Verdict
 from rayflow.model.states import Cause
 from rayflow.worker.folders import HostFolder
 from rayflow.worker.memory.limits import read_numbers
@@ -35,6 +35,8 @@ class Holding(Struct):
 
     def verdict(self) -> Verdict:
         """On an attempt that died while its node was out of memory."""
+        if self.held <= 0:  # It was never measured.
+            return EVICTED
         basis = "its memory request" if self.request else "a fair part of what no task has requested"
         share = f"its share of {describe_memory(self.share)} ({basis})"
         held = f"The attempt was killed, since its node ran out of memory. It held {describe_memory(self.held)}"
@@ -47,12 +49,12 @@ def describe_memory(amount: int) -> str:
     return f"{amount / 2**20:,.0f} MiB"
 
 
-def set_shares(holdings: Sequence[Holding], capacity: int) -> None:
-    """`capacity` is what the node has for attempts. The rest of the node counts as one more without a request."""
+def set_shares(holdings: Sequence[Holding], capacity: int, total: int) -> None:
+    """`capacity` is the part of `total` that is for attempts. The rest counts as one more without a request."""
     unreserved = capacity - sum(min(one.held, one.request) for one in holdings)
     fair_part = unreserved // (sum(not one.request for one in holdings) + 1)
     for one in holdings:
-        one.share = one.request or max(fair_part, min(SMALLEST_SHARE, capacity // 4))
+        one.share = one.request or max(fair_part, min(SMALLEST_SHARE, total // 4))
 
 
 def choose_victim(holdings: Sequence[Holding], worthwhile: int) -> Holding | None:
