@@ -53,7 +53,7 @@ for file in root.glob("dags/case_*.py"):
             why = effects.check(*lines.names_used())
         except Unproved as reason:
             why = str(reason)
-    file.with_suffix(".why").write_text(json.dumps([lines.why_unproved(), why]))
+    file.with_suffix(".why").write_text(json.dumps([lines.why_unproved(), why, lines.why_unproved(may_read=True)]))
     os._exit(0)
 """
 HERE = "import json, os\nfrom pathlib import Path\nHERE, NAMES = Path(__file__).resolve().parent, ['a', 'b']\n"
@@ -67,6 +67,7 @@ STEADY = {
     "jinja": "import jinja2\nNAMES = [jinja2.Template('{{ name | upper }}').render(name='a')]",
     "helper": "from helper import SPECS\nNAMES = [getattr(spec, 'label') for spec in SPECS]",
     "unused_library": "import numpy as np\ndef later(data: np.ndarray): return np.random.rand()",
+    "patching": "json.mark = 1",
     "pendulum": "import pendulum, logging\nlog = logging.getLogger(__name__)\npendulum.datetime(2024, 1, 1, tz='CET')",
 }
 UNSTEADY = {
@@ -109,7 +110,11 @@ def test_a_load_that_only_computes_and_reads_its_snapshot_is_proved_by_its_effec
 
 @pytest.mark.parametrize("name", UNSTEADY)
 def test_any_other_is_not(verdicts, name):
-    assert all(verdicts(name))
+    assert all(verdicts(name)[:2])
+
+
+def test_glue_needs_no_fork_after_a_load_that_does_no_more_than_read_its_config(verdicts):
+    assert [name for name in STEADY if verdicts(name)[2]] == ["c_yaml", "jinja", "helper", "patching"]
 
 
 MANY = """

@@ -36,10 +36,12 @@ def task_key(dag_id: str, task_id: str) -> str:
 
 
 class WatchedLoad(Struct, frozen=True):
-    """A load that serves many attempts only by their forks, and only while the Variables that it read stay the same."""
+    """A load that serves many attempts only while the Variables that it read stay the same."""
 
     # The digest of each one's value, by key.
     variables: dict[str, str]
+    # It may have changed Python or a library in ways that the proof of a task does not allow for.
+    needs_forks: bool
 
 
 class FileProfile(Struct):

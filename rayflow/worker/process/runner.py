@@ -158,7 +158,8 @@ class Runner:
         if not profile.is_load_proved and sum(len(dag.task_dict) for dag in dags.values()) >= MANY_TASKS:
             with suppress(Unproved):
                 effects.check(*lines.names_used())
-                profile.is_load_proved, profile.watched = True, WatchedLoad(effects.variables)
+                needs_forks = lines.why_unproved(may_read=True) is not None
+                profile.is_load_proved, profile.watched = True, WatchedLoad(effects.variables, needs_forks)
         self._watched = profile.watched
         if self._imports.is_undisturbed():
             profile.load_imports, profile.variables = tuple(self._imports.imports), self._imports.variables()
@@ -176,7 +177,7 @@ class Runner:
         for order in assignment.orders:
             if self._is_outdated():
                 return Done(done.outcomes, is_outdated=True)
-            must_fork = work.must_fork or order.callback or self._watched
+            must_fork = work.must_fork or order.callback or (self._watched and self._watched.needs_forks)
             runs_here = is_replica or (not must_fork and self._is_proved(assignment))
             if self._attempts.was_told_to_stop or not (runs_here or self._prepare_to_fork()):
                 os._exit(0)  # The worker starts another runner.

@@ -6,15 +6,20 @@ It checks the lines that one load executed. If those use nothing that varies, ev
 import ast
 import builtins
 import collections
+import copy
+import csv
 import dataclasses
 import enum
 import functools
+import glob
 import inspect
 import itertools
+import json
 import logging
 import os
 import sys
 import textwrap
+import tomllib
 import typing
 import zoneinfo
 from collections.abc import Callable, Iterator, Sequence
@@ -32,6 +37,7 @@ from rayflow.sdk.assets import BaseAsset
 from rayflow.sdk.dag import DAG
 from rayflow.sdk.params import Param
 from rayflow.sdk.reach import is_own, is_own_file
+from rayflow.sdk.variables import Variable
 from rayflow.timetables import Timetable
 from rayflow.worker.proof import allowed
 from rayflow.worker.proof.bytecode import NAME_LOADS, Imported, Operation, Unproved, import_at, matches, operations
@@ -67,6 +73,14 @@ CALLABLES = [
     *(dataclasses.dataclass, dataclasses.field, collections.namedtuple, enum.Enum, enum.StrEnum, enum.IntEnum),
     *(functools.partial, textwrap.dedent, zoneinfo.ZoneInfo),
 ]
+# How a load reads its config.
+FILE_READING = allowed.words("""
+    exists glob is_dir is_file iterdir joinpath open read read_bytes read_text readlines rglob with_name with_suffix
+""")
+READERS = [
+    *(open, print, json.load, tomllib.load, tomllib.loads, csv.reader, csv.DictReader, copy.deepcopy, Variable.get),
+    *(glob.glob, os.listdir, os.path.exists, os.path.isdir, os.path.isfile, os.path.realpath),
+]
 DEFINITIONS = (DAG, edges.Linkable, BaseAsset, Param, Timetable, decorators.TaskFunction, enum.Enum)
 # What a key may be computed with. Each leaves one value on the stack, and takes as many as its function says.
 KEY_OPERATIONS: dict[str, Callable[[Any], int]] = {
@@ -85,7 +99,7 @@ class LoadProof:
         self._root = f"{root}/"
         # By the identity of the code, since equal code may be in two modules.
         self._executed: dict[int, tuple[CodeType, dict[str, Any], set[int]]] = {}
-        self._used_paths = self._used_file_operations = False
+        self._used_paths = self._used_file_operations = self._may_read = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -110,7 +124,9 @@ class LoadProof:
         finally:
             sys.settrace(None)
 
-    def why_unproved(self) -> str | None:
+    def why_unproved(self, *, may_read: bool = False) -> str | None:
+        """`may_read` is for a load whose effects are proved, so that only its marks on the process are in question."""
+        self._may_read = may_read
         try:
             self._check()
         except (Unproved, RecursionError) as reason:
@@ -159,7 +175,7 @@ class LoadProof:
                 except Unproved:
                     if not _is_in_annotation(code.co_filename, found[position]):
                         raise
-        if self._used_paths and self._used_file_operations:
+        if self._used_paths and self._used_file_operations and not self._may_read:
             raise Unproved("it may change files")
 
     def _check_operation(self, imported: Imported, found: Sequence[Operation], position: int) -> int:
@@ -171,6 +187,7 @@ class LoadProof:
         if name in ("LOAD_ATTR", "LOAD_SUPER_ATTR"):
             self._used_file_operations |= argument in FILE_OPERATIONS
             is_known = argument in ATTRIBUTES or allowed.is_plain_format(found, position)
+            is_known |= self._may_read and argument in FILE_READING
             if not (is_known or (is_own_attribute and not argument.startswith("__"))):
                 raise Unproved(f"it uses the attribute {argument}")
         elif name == "STORE_ATTR":
@@ -195,7 +212,7 @@ class LoadProof:
         ends = [allowed.follow(value, found, position) for value in values]
         for value, _ in ends:
             self._used_paths |= value is Path
-            if not _is_steady(value):
+            if not (_is_steady(value) or (self._may_read and _only_reads(value))):
                 raise Unproved(f"it uses {name}")
         return min((end for _, end in ends), default=position)
 
@@ -214,6 +231,11 @@ def _is_only_stored_into(found: Sequence[Operation], position: int) -> bool:
             break
         height += 1 - taken
     return False
+
+
+def _only_reads(value: Any) -> bool:
+    yaml = sys.modules.get("yaml")
+    return allowed.is_among(value, [*READERS, *(allowed.members(yaml, "safe_load safe_load_all") if yaml else ())])
 
 
 def _is_steady(value: Any) -> bool:
