@@ -53,7 +53,8 @@ for file in root.glob("dags/case_*.py"):
             why = effects.check(*lines.names_used())
         except Unproved as reason:
             why = str(reason)
-    file.with_suffix(".why").write_text(json.dumps([lines.why_unproved(), why, lines.why_unproved(may_read=True)]))
+        found = [lines.why_unproved(), why, lines.why_unproved(may_read=True)]
+    file.with_suffix(".why").write_text(json.dumps(found))
     os._exit(0)
 """
 HERE = "import json, os\nfrom pathlib import Path\nHERE, NAMES = Path(__file__).resolve().parent, ['a', 'b']\n"
