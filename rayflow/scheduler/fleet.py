@@ -7,7 +7,7 @@ import itertools
 import logging
 import math
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from datetime import UTC, datetime
@@ -40,6 +40,8 @@ SILENT_SECONDS = 10
 UNWATCHED_SECONDS = 10
 # For how long a GPU that another user of Ray was found to hold is not tried again.
 WITHHELD_SECONDS = 15
+# Sent again at once, attempts whose file is being loaded would take every turn at the workers from other DAGs.
+HANDED_BACK_SECONDS = 1
 # The pause after a round, for each call. It keeps the rounds of a large cluster to a small share of the leader's time.
 REST_SECONDS = 20e-6
 
@@ -67,6 +69,8 @@ class Fleet:
         # How many releases each node has yet to confirm.
         self._releasing = Counter[NodeKey]()
         self._calls: dict[str, Call] = {}
+        # Calls that are over but for the attempts that their workers handed back, each with when to revoke those.
+        self._handed_back: deque[tuple[float, Call]] = deque()
         self._demand = Demand(executors, self.placement)
         self._pulses: WeakValueDictionary[int, Pulse] = WeakValueDictionary()
         self._next_survey = self._next_sweep = self._next_round = self._rests_until = 0.0
@@ -148,6 +152,10 @@ class Fleet:
     def tick(self) -> None:
         """Do what is due by now."""
         now = time.monotonic()
+        while self._handed_back and now >= self._handed_back[0][0]:
+            call = self._handed_back.popleft()[1]
+            for attempt_id in list(call.pending):
+                call.report(attempt_id, None)
         if now >= self._next_round:
             self._make_round(now)
         if now >= self._next_survey:
@@ -161,7 +169,8 @@ class Fleet:
                     self._ask(node, WatcherRequest(list_hosts=True), [])
 
     def seconds_to_next_tick(self) -> float:
-        return min(self._next_round, self._next_survey) - time.monotonic()
+        next_revocation = self._handed_back[0][0] if self._handed_back else math.inf
+        return min(self._next_round, self._next_survey, next_revocation) - time.monotonic()
 
     def end_idle_hosts(self) -> None:
         for site in self.placement.sites.values():
@@ -273,12 +282,14 @@ class Fleet:
             for outcome in reply.outcomes:
                 call.on_outcome(outcome, now)
             if not call.last_words:
-                self._close(call, reply.is_reusable)
+                self._close(call, reply.is_reusable, set(reply.handed_back))
         self._expect(call)
 
-    def _close(self, call: Call, is_reusable: bool) -> None:
-        for attempt_id in list(call.pending):
+    def _close(self, call: Call, is_reusable: bool, handed_back: set[int]) -> None:
+        for attempt_id in [one for one in call.pending if one not in handed_back]:
             call.report(attempt_id, None)
+        if call.pending:
+            self._handed_back.append((time.monotonic() + HANDED_BACK_SECONDS, call))
         del self._calls[call.host.id]
         if is_reusable and not (call.spoils_host or call.host.shape.is_single_use):
             self.set_idle(call.host)
