@@ -98,6 +98,8 @@ class Reply(Struct, array_like=True):
 
     outcomes: list[Outcome]
     is_reusable: bool
+    # Among those without one: the attempts whose file other workers are busy loading.
+    handed_back: list[int] = []
 
 
 class EncodedReply(Struct, array_like=True):
@@ -105,6 +107,7 @@ class EncodedReply(Struct, array_like=True):
 
     outcomes: list[Raw]
     is_reusable: bool
+    handed_back: list[int]
 
 
 class Inquiry(Struct):

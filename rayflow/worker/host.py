@@ -95,6 +95,7 @@ class Host:
     def run(self, batch: bytes) -> bytes:
         """An empty batch only tells a new scheduler that the one before it is over, and keeps the journal."""
         outcomes: list[Raw] = []
+        self._handed_back: list[int] = []
         if assignments := decode_batch(batch):
             self._journal.make_room()
         for assignment in assignments:
@@ -104,7 +105,7 @@ class Host:
             if not self._see_through(assignment, outcomes):
                 break
         self._surroundings.show_work(None)
-        return msgspec.msgpack.encode(EncodedReply(outcomes, self._is_reusable))
+        return msgspec.msgpack.encode(EncodedReply(outcomes, self._is_reusable, self._handed_back))
 
     def _attempts_environment(self) -> dict[str, str]:
         request, environment = self._request, self._surroundings.environment()
@@ -149,6 +150,7 @@ class Host:
                 may_hand_back = self._spec.shape.is_plain and not is_restart
                 link, profile = self._runners.find(assignment, env, preload=preload, may_hand_back=may_hand_back)
             except NoTurn:
+                self._handed_back += (order.attempt_id for order in assignment.orders)
                 break
             except Exception as error:
                 finished, is_restart = self._fail_unstarted(assignment, error, is_restart=is_restart), False

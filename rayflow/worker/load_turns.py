@@ -25,9 +25,9 @@ def turn_to_load(folder: Path, profile: Path) -> Iterator[None]:
     locks = [folder / f"{profile.name[:LOCK_NAME_LENGTH]}-{number}" for number in range(turns)]
     with ExitStack() as held:
         while not any(_try_lock(lock, held) for lock in locks):
-            time.sleep(PAUSE_SECONDS)
             if time.time() - max(lock.stat().st_mtime for lock in locks) > PATIENCE_SECONDS:
                 raise NoTurn
+            time.sleep(PAUSE_SECONDS)
         yield
 
 

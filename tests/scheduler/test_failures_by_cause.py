@@ -1,6 +1,7 @@
+import msgspec
 import pytest
 
-from rayflow.model.cluster import Machine
+from rayflow.model.cluster import Machine, Reply
 from rayflow.model.dag import FixedLength
 from rayflow.model.errors import HostError, NotFoundError
 from rayflow.model.requests import Care, Request
@@ -140,3 +141,18 @@ def test_a_mistyped_dag_id_gets_a_suggestion(scheduler):
         scheduler.trigger("traning")
     with pytest.raises(NotFoundError, match=r"no DAG 'trams'$"):
         scheduler.trigger("trams")
+
+
+def test_an_attempt_that_its_worker_hands_back_rests_and_then_runs_at_no_cost(scheduler, monkeypatch):
+    monkeypatch.setattr("rayflow.scheduler.fleet.HANDED_BACK_SECONDS", 3600)
+    scheduler.behaviour["a"] = HOLD
+    scheduler.deploy("d", task("a"))
+    run = scheduler.trigger("d")
+    (first,), scheduler.behaviour["a"] = scheduler.held(), succeed()
+    first.host.reply.set_result(msgspec.msgpack.encode(Reply([], True, [first.order.attempt_id])))
+    scheduler.settle()
+    assert len(scheduler.started()) == 1
+    resting = scheduler.leader.fleet._handed_back
+    resting.append((0, resting.pop()[1]))
+    scheduler.settle()
+    assert scheduler.state(run) == "success" and len(scheduler.rows("attempt")) == 1
