@@ -28,6 +28,8 @@ NEVER_INHERITED = {
     ("api", "port"),
     ("api", "base_url"),
 }
+# Those of earlier releases, each with why it is gone.
+REMOVED = {"ray.restart_after_hosts": "the scheduler no longer grows with the workers that have ended"}
 SHARED_SECTIONS = ("core", "api", "scheduler", "operators", "sensors", "smtp")
 # Kept out of the environment of every process that runs DAG code.
 CREDENTIALS = (
@@ -63,6 +65,8 @@ class Core(Struct, frozen=True):
     # On each node.
     max_templates: Positive = 24
     template_memory_fraction: Annotated[float, Meta(ge=0, le=1)] = 0.2
+    # Of each attempt. The middle of a longer one is left out.
+    max_log_mib: Positive = 100
     airflow_version: Literal[2, 3] | None = None
     fernet_key: str | None = None
     # An fsspec URL. Unset: the folder named storage in the home.
@@ -117,7 +121,6 @@ class Ray(Struct, frozen=True):
     resources: dict[str, float] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
     dashboard: bool = True
-    restart_after_hosts: Positive = 3000
     # Where people's browsers reach it, if that is not the address that Ray gives.
     dashboard_url: str | None = None
 
@@ -142,6 +145,8 @@ class DagProcessor(Struct, frozen=True):
     parsing_workers: Positive | None = None
     # Further bundles, as JSON or as tables.
     dag_bundle_config_list: str | list[dict[str, Any]] = "[]"
+    # Of memory, for the process that parses one file.
+    max_parse_mib: Positive = 4096
     max_file_mib: Positive = 32
     max_snapshot_mib: Positive = 256
     max_snapshot_files: Positive = 20_000
@@ -266,6 +271,13 @@ def settings() -> Settings:
     return load_settings()
 
 
+def adopt_environment(shared: Mapping[str, str]) -> None:
+    """Take the scheduler's `shared_environment`, but for what this machine sets itself."""
+    if shared:
+        os.environ.update({**shared, **os.environ})
+        settings.cache_clear()
+
+
 def leave_for(folder: Path) -> None:
     """Change the working folder, with settings that name relative paths still meaning what they did."""
     found = settings()
@@ -305,7 +317,8 @@ def likely_typos() -> list[str]:
     environ = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW__")}
     given = {f"{section}.{key}" for section, keys in raw_settings(environ).items() for key in keys}
     guesses = ((key, get_close_matches(key, _known_keys(), 1, 0.9)) for key in sorted(given - _known_keys()))
-    return [f"There is no setting {key}. Did you mean {guess[0]}?" for key, guess in guesses if guess]
+    typos = [f"There is no setting {key}. Did you mean {guess[0]}?" for key, guess in guesses if guess]
+    return typos + [f"The setting {key} is gone, since {REMOVED[key]}. Remove it." for key in given & REMOVED.keys()]
 
 
 @cache

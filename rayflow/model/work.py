@@ -12,7 +12,6 @@ from rayflow.model.waiting import Deferral, Resumption
 
 # A worker starts no more of a batch once its outcomes come to this.
 REPLY_BYTES = 1 << 20
-KILLED_FOR_MEMORY = "The worker was killed, since its node ran out of memory."
 
 
 class RunInfo(Struct, frozen=True):

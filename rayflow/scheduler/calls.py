@@ -9,15 +9,16 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from rayflow.core.hosts import Host, Site
-from rayflow.model.cluster import HostStatus, Inquiry
+from rayflow.model.cluster import EVICTED, HostStatus, Inquiry, Verdict
 from rayflow.model.errors import HostError
 from rayflow.model.states import Cause, TaskState
-from rayflow.model.work import KILLED_FOR_MEMORY, Outcome, Progress, Usage
+from rayflow.model.work import Outcome, Progress, Usage
 from rayflow.settings import Settings
 
 # Most batches are back before this, and so cost their watcher nothing.
 FIRST_LOOK_SECONDS = 0.1
 LOOK_SECONDS = 1.0
+HELD_UP_SECONDS = 0.25
 # An attempt that has run for this long no longer keeps others from a core.
 LONG_ATTEMPT_SECONDS = 2.0
 # How long a watcher gets to account for a host that may be dead, and for one that is known to be.
@@ -26,7 +27,6 @@ DEAD_ACCOUNT_SECONDS = 3.0
 # A node that goes down ends its hosts first. So a host is blamed only if its watcher outlives it by this long.
 CAUSE_SECONDS = 0.5
 
-OUT_OF_MEMORY = Cause.OUT_OF_MEMORY, KILLED_FOR_MEMORY
 PREEMPTED = Cause.PREEMPTED, "The worker's node was preempted."
 
 
@@ -76,7 +76,7 @@ class Call:
     was_told_to_stop: bool = False
     # When to kill the host unless it has answered by then, and what to tell the user.
     kill_at: float = math.inf
-    verdict: tuple[Cause, str] | None = None
+    verdict: Verdict | None = None
     # Why the call failed, and when the host was first known to be dead or beyond hope.
     failure: HostError | None = None
     doomed_at: float = math.inf
@@ -147,7 +147,10 @@ class Call:
         to_next_beat = LOOK_SECONDS - (now + hash(self.host.node) % 1000 / 1000) % LOOK_SECONDS
         self.next_look = now + (FIRST_LOOK_SECONDS if is_doomed or self.running is None else to_next_beat)
         stop = list(self.to_stop & self.pending.keys())
-        return Inquiry(self.host.id, list(self.pending), self.known_size, self.is_adopted, stop, is_doomed)
+        # Its worker may be loading one run's file, which the other runs need not wait for.
+        is_held_up = self.running is None and now - self.began > HELD_UP_SECONDS
+        revoke = self.is_adopted or (is_held_up and len({one.run_id for one in self.pending.values()}) > 1)
+        return Inquiry(self.host.id, list(self.pending), self.known_size, revoke, stop, is_doomed)
 
     def on_status(self, status: HostStatus, now: float) -> None:
         self.known_size = status.journal_size
@@ -169,8 +172,8 @@ class Call:
             self._kill_by(now + self.settings.core.killed_task_cleanup_time, cause, error)
         if not status.is_stopped and now - self.last_beat >= self.settings.scheduler.task_instance_heartbeat_sec:
             self.last_beat = now
-        self.host.is_parked = self.running is not None and (
-            status.is_sleeping or now - self.began > LONG_ATTEMPT_SECONDS
+        self.host.is_parked = now - self.began > LONG_ATTEMPT_SECONDS or (
+            self.running is not None and status.is_sleeping
         )
 
     def _on_progress(self, progress: Progress, timed_since: float, now: float) -> None:
@@ -205,7 +208,7 @@ class Call:
         self.doomed_at = min(self.doomed_at, now)
         if self.kill_at <= now and self.verdict:
             cause, error = self.verdict
-        elif known := OUT_OF_MEMORY if status.was_out_of_memory else self._known_cause():
+        elif known := status.memory_verdict if status.was_out_of_memory else self._known_cause(status.memory_verdict):
             cause, error = known
         elif status.predates_watcher and self.is_adopted and self.running is None:
             cause, error = Cause.NODE_LOST, "The worker ended together with the rest of Rayflow on its machine."
@@ -223,10 +226,10 @@ class Call:
             self.report(casualty.attempt_id, casualty)
         self.on_node_lost("The worker's machine was restarted, or its scratch files were deleted.")
 
-    def _known_cause(self) -> tuple[Cause, str] | None:
+    def _known_cause(self, memory_verdict: Verdict = EVICTED) -> Verdict | None:
         told = self.failure and self.failure.cause
         if told is Cause.OUT_OF_MEMORY:
-            return OUT_OF_MEMORY
+            return memory_verdict
         return PREEMPTED if told is Cause.PREEMPTED or self.site.machine.is_draining else None
 
     def _known_of(self, attempt_id: int) -> Outcome:

@@ -31,15 +31,25 @@ def make_private(folder: Path) -> Path:
     return folder
 
 
+def own_folder(parent: Path) -> Path:
+    """Where this process alone keeps files. Those of processes that have ended are removed."""
+    for other in parent.glob("[0-9]*"):
+        if not psutil.pid_exists(int(other.name)):
+            shutil.rmtree(other, ignore_errors=True)
+    return parent / str(os.getpid())
+
+
 class Identity(Struct):
     pid: int
     # Counted from the boot, so that setting the clock does not change it. With the pid, it names one process.
     started: float
     booted: float
+    # The `memory` that the worker holds for its attempts.
+    memory_request: int = 0
 
     @classmethod
-    def of_this_process(cls) -> "Identity":
-        return cls(os.getpid(), _started(psutil.Process()), psutil.boot_time())
+    def of_this_process(cls, memory_request: int = 0) -> "Identity":
+        return cls(os.getpid(), _started(psutil.Process()), psutil.boot_time(), memory_request)
 
     def live_process(self) -> psutil.Process | None:
         with suppress(psutil.Error):
@@ -79,7 +89,9 @@ class NodeFolder:
         self.templates = self.hosts.with_suffix(".templates")
         self.profiles = self.hosts.with_suffix(".profiles")
         self.gangs = self.hosts.with_suffix(".gangs")
-        for folder in (self.templates, self.profiles, self.gangs):
+        self.trash = self.hosts.with_suffix(".trash")
+        self.load_turns = self.hosts.with_suffix(".loads")
+        for folder in (self.templates, self.profiles, self.gangs, self.trash, self.load_turns):
             folder.mkdir(exist_ok=True)
 
     def host(self, host_id: str) -> "HostFolder":
@@ -151,8 +163,8 @@ class HostFolder:
         self.trash = path / "trash"
         # Names the folder that it shares with the other ranks of its gang.
         self.gang = path / "gang"
-        # The id of the last attempt that was killed to spare the node's memory.
-        self.killed_for_memory = path / "killed-for-memory"
+        # What an attempt held when the node was last short of memory.
+        self.holding = path / "holding"
         self.lifeline = path / "lifeline"
         # How the running attempt's child processes reach the Task Execution API.
         self.access = path / "access"

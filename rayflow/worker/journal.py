@@ -41,6 +41,8 @@ START = struct.Struct("<dI")
 FORK = struct.Struct("<II")
 FLOOR_BYTES = 8
 SMALL_BYTES = 8192
+# The node agent reads all of it at each look. Past this, what an attempt pushes waits for its outcome.
+LARGEST_PROGRESS = 2**20
 
 
 class Journal:
@@ -55,6 +57,8 @@ class Journal:
             os.ftruncate(self._file, 0)
 
     def append(self, entry: Entry, attempt_id: int, body: bytes = b"") -> None:
+        if entry is Entry.PUSHED and os.lseek(self._file, 0, os.SEEK_END) > LARGEST_PROGRESS:
+            return
         record = HEADER.pack(entry, attempt_id, len(body)) + body
         while record:
             record = record[os.write(self._file, record) :]
@@ -147,10 +151,10 @@ def read_journal(folder: HostFolder) -> Reading:
             reading.running = None
         elif entry == Entry.FINISHED:
             reading.running, reading.finished[attempt_id] = None, body
-        elif (running := reading.running) and entry == Entry.PUSHED:
+        elif reading.running and entry == Entry.PUSHED:
             value = msgspec.msgpack.decode(body, type=Pushed)
             pushed[value.key] = value
-        elif running:
+        elif running := reading.running:
             running.rendered, running.map_label, moment = msgspec.msgpack.decode(body)
             reading.rendered_at = reading.rendered_at or moment
     if reading.running:

@@ -7,6 +7,7 @@ would be. Any other attempt gets a fork of it, which ends with the attempt, as d
 import gc
 import os
 import pkgutil
+import resource
 import select
 import signal
 import sys
@@ -36,7 +37,7 @@ from rayflow.worker.journal import Entry, Journal
 from rayflow.worker.output import Capture, flush_streams
 from rayflow.worker.process import libraries, subprocesses, task_code
 from rayflow.worker.process.attempt import Attempts, CaptureHandler, NotBegun
-from rayflow.worker.process.exiting import exit_like_a_script
+from rayflow.worker.process.exiting import OwnGlobals, exit_like_a_script
 from rayflow.worker.process.import_log import ImportLog
 from rayflow.worker.process.library_use import has_used_libraries
 from rayflow.worker.process.messages import (
@@ -48,16 +49,22 @@ from rayflow.worker.process.messages import (
     Result,
     RunnerSpec,
     Variables,
+    WatchedLoad,
     Work,
 )
 from rayflow.worker.process.preloading import Preloader
 from rayflow.worker.process.vetting import has_one_thread
+from rayflow.worker.proof.bytecode import Unproved
+from rayflow.worker.proof.effects import EffectProof, digest_of_variable
 from rayflow.worker.proof.loading import LoadProof
 from rayflow.worker.proof.tasks import has_failure_hooks, why_unproved
 from rayflow.worker.runtime import WorkerRuntime
+from rayflow.worker.usage import KIB
 from rayflow.worker.working_folders import move_to_attempt
 
 IDLE_SECONDS = 60
+# A file with fewer loads about as fast as a process forks, so its effects are not relied on.
+MANY_TASKS = 50
 # Imports that take less are not worth a template.
 WORTHWHILE_SECONDS = 0.02
 # These come by an exception that may have struck in Rayflow's own code.
@@ -78,6 +85,7 @@ class Runner:
         self._folder = node.host(spec.worker_id)
         self._journal, self._capture = Journal(self._folder), Capture(self._folder)
         self._capture.redirect()
+        children.be_first_to_die()
         os.environ.update(spec.variables)
         root = Path(spec.root)
         sys.argv[:] = [str(root / spec.file)]
@@ -96,6 +104,7 @@ class Runner:
         self._hooks = list(spec.hooks)
         self._imports = ImportLog(self._attempts.scope.modules, self._call_hooks)
         self._call_hooks()
+        self._watched, self._own_globals = spec.watched, OwnGlobals(scope.modules)
         self._proved: dict[tuple[str, str], bool] = {}
         # Whether this process has run attempts since it was last found fit to fork.
         self._has_worked = False
@@ -127,17 +136,31 @@ class Runner:
             files = filter(None, map(libraries.file_of, sys.modules.keys() - known))
             is_own = all(libraries.is_python_or_rayflow(file) or file.startswith(self._spec.root) for file in files)
             is_proved = loaded.profile is None or loaded.profile.is_load_proved
+            if self._watched:
+                flush_streams()
+                self._printed += self._capture.take()
+                # It may have asked for Variables.
+                self._has_worked = True
             loaded.is_shared = is_proved and is_own and not self._capture.has_output()
+            self._own_globals.note_shared_load()
+            # Otherwise the collector would walk all the file's DAGs, again and again.
+            gc.freeze()
         if os.getpid() != pid:
             os._exit(0)  # The file forked.
         self._line.send_bytes(msgspec.msgpack.encode(loaded))
         return loaded.is_shared
 
     def _study(self) -> FileProfile:
-        proof = LoadProof(Path(self._spec.root))
-        with proof.watching():
+        lines, effects = LoadProof(Path(self._spec.root)), EffectProof(Path(self._spec.root), self._runtime)
+        with effects.watching(), lines.watching():
             dags = self._attempts.load(self._spec.file)
-        profile = FileProfile(proof.why_unproved() is None)
+        profile = FileProfile(lines.why_unproved() is None)
+        if not profile.is_load_proved and sum(len(dag.task_dict) for dag in dags.values()) >= MANY_TASKS:
+            with suppress(Unproved):
+                effects.check(*lines.names_used())
+                needs_forks = lines.why_unproved(may_read=True) is not None
+                profile.is_load_proved, profile.watched = True, WatchedLoad(effects.variables, needs_forks)
+        self._watched = profile.watched
         if self._imports.is_undisturbed():
             profile.load_imports, profile.variables = tuple(self._imports.imports), self._imports.variables()
             has_used = has_used_libraries(None, self._attempts.scope.modules)
@@ -152,14 +175,18 @@ class Runner:
             # The worker may have made the folder anew.
             os.chdir(self._runtime.working_folder().path)
         for order in assignment.orders:
-            runs_here = is_replica or (not (work.must_fork or order.callback) and self._is_proved(assignment))
+            if self._is_outdated():
+                return Done(done.outcomes, is_outdated=True)
+            must_fork = work.must_fork or order.callback or (self._watched and self._watched.needs_forks)
+            runs_here = is_replica or (not must_fork and self._is_proved(assignment))
             if self._attempts.was_told_to_stop or not (runs_here or self._prepare_to_fork()):
                 os._exit(0)  # The worker starts another runner.
             started = time.time()
             if not (work.is_restart or self._journal.try_start(order.attempt_id, started)):
                 break
             if not runs_here:
-                return Done(done.outcomes, has_left_one=True, exit_code=self._fork(work, order, started))
+                exit_code, peak_growth = self._fork(work, order, started)
+                return Done(done.outcomes, has_left_one=True, exit_code=exit_code, peak_growth=peak_growth)
             outcome = self._run(assignment, order, started)
             needs_fork = not is_replica and self._has_run_unproved_code(assignment, outcome)
             if needs_fork or outcome.cause in INTERRUPTIONS:
@@ -180,6 +207,14 @@ class Runner:
             if (size := size + len(done.outcomes[-1])) >= REPLY_BYTES:
                 break
         return done
+
+    def _is_outdated(self) -> bool:
+        if not (self._watched and (known := self._watched.variables)):
+            return False
+        self._has_worked = True
+        with suppress(Exception):  # Then the attempt loads the file itself, and reports what goes wrong.
+            return any(digest_of_variable(self._runtime.get_variable(key)) != known[key] for key in known)
+        return True
 
     def _is_proved(self, assignment: Assignment) -> bool:
         key = assignment.run.dag_id, assignment.task_id
@@ -227,8 +262,8 @@ class Runner:
             self._has_worked = not has_one_thread(patience=0.1)
         return not self._has_worked
 
-    def _fork(self, work: Work, order: Order, started: float) -> int:
-        """Return the fork's exit code, once none of its descendants is left."""
+    def _fork(self, work: Work, order: Order, started: float) -> tuple[int, int]:
+        """Return the fork's exit code and how far its memory grew, once none of its descendants is left."""
         if (pid := os.fork()) == 0:
             try:
                 self._become_attempt(work, order, started)
@@ -239,11 +274,12 @@ class Runner:
         self._fork_pid = pid
         if self._attempts.was_told_to_stop:
             os.kill(pid, signal.SIGTERM)
-        while (ended := os.wait())[0] != pid:
+        while (ended := os.wait3(0))[0] != pid:
             pass
         self._fork_pid, self._attempts.was_told_to_stop = None, False
         children.end_own_children()
-        return os.waitstatus_to_exitcode(ended[1])
+        growth = (ended[2].ru_maxrss - resource.getrusage(resource.RUSAGE_SELF).ru_maxrss) * KIB
+        return os.waitstatus_to_exitcode(ended[1]), growth
 
     def _become_attempt(self, work: Work, order: Order, started: float) -> NoReturn:
         gc.freeze()
@@ -291,7 +327,7 @@ class Runner:
         self._leave(order, result)
         was_interrupted = result.outcome is not None and result.outcome.cause in INTERRUPTIONS
         seconds = INTERRUPTED_OVERTIME_SECONDS if was_interrupted else settings().core.task_success_overtime
-        exit_like_a_script(self._attempts.scope.modules.values(), seconds)
+        exit_like_a_script(self._own_globals, seconds)
 
     def _call_hooks(self) -> None:
         for hook in [hook for hook in self._hooks if hook.library in sys.modules]:

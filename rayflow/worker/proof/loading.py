@@ -6,18 +6,23 @@ It checks the lines that one load executed. If those use nothing that varies, ev
 import ast
 import builtins
 import collections
+import copy
+import csv
 import dataclasses
 import enum
 import functools
+import glob
 import inspect
 import itertools
+import json
 import logging
 import os
 import sys
 import textwrap
+import tomllib
 import typing
 import zoneinfo
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType
@@ -32,6 +37,7 @@ from rayflow.sdk.assets import BaseAsset
 from rayflow.sdk.dag import DAG
 from rayflow.sdk.params import Param
 from rayflow.sdk.reach import is_own, is_own_file
+from rayflow.sdk.variables import Variable
 from rayflow.timetables import Timetable
 from rayflow.worker.proof import allowed
 from rayflow.worker.proof.bytecode import NAME_LOADS, Imported, Operation, Unproved, import_at, matches, operations
@@ -67,7 +73,23 @@ CALLABLES = [
     *(dataclasses.dataclass, dataclasses.field, collections.namedtuple, enum.Enum, enum.StrEnum, enum.IntEnum),
     *(functools.partial, textwrap.dedent, zoneinfo.ZoneInfo),
 ]
+# How a load reads its config.
+FILE_READING = allowed.words("""
+    exists glob is_dir is_file iterdir joinpath open read read_bytes read_text readlines rglob with_name with_suffix
+""")
+READERS = [
+    *(open, print, json.load, tomllib.load, tomllib.loads, csv.reader, csv.DictReader, copy.deepcopy, Variable.get),
+    *(glob.glob, os.listdir, os.path.exists, os.path.isdir, os.path.isfile, os.path.realpath),
+]
 DEFINITIONS = (DAG, edges.Linkable, BaseAsset, Param, Timetable, decorators.TaskFunction, enum.Enum)
+# What a key may be computed with. Each leaves one value on the stack, and takes as many as its function says.
+KEY_OPERATIONS: dict[str, Callable[[Any], int]] = {
+    **dict.fromkeys((*NAME_LOADS, "LOAD_CONST"), lambda _: 0),
+    **dict.fromkeys(("FORMAT_SIMPLE", "LOAD_ATTR"), lambda _: 1),
+    **dict.fromkeys(("BINARY_OP", "BINARY_SUBSCR", "FORMAT_WITH_SPEC"), lambda _: 2),
+    "BUILD_STRING": int,
+    "FORMAT_VALUE": lambda conversion_and_spec: 1 + conversion_and_spec[1],
+}
 # A submitted DAG's pickle may name these besides the standard library.
 PICKLED_PACKAGES = frozenset({"cloudpickle", "msgspec", "pendulum", "rayflow"})
 
@@ -77,7 +99,7 @@ class LoadProof:
         self._root = f"{root}/"
         # By the identity of the code, since equal code may be in two modules.
         self._executed: dict[int, tuple[CodeType, dict[str, Any], set[int]]] = {}
-        self._used_paths = self._used_file_operations = False
+        self._used_paths = self._used_file_operations = self._may_read = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -102,14 +124,30 @@ class LoadProof:
         finally:
             sys.settrace(None)
 
-    def why_unproved(self) -> str | None:
+    def why_unproved(self, *, may_read: bool = False) -> str | None:
+        """`may_read` is for a load whose effects are proved, so that only its marks on the process are in question."""
+        self._may_read = may_read
         try:
             self._check()
         except (Unproved, RecursionError) as reason:
             return str(reason)
         return None
 
-    def _check(self) -> None:
+    def names_used(self) -> tuple[list[Any], set[str]]:
+        """The imported objects and the attributes that the executed lines name. Raises `Unproved`."""
+        named, attributes = list[Any](), set[str]()
+        for code, imported, found, positions in self._bodies():
+            for position in positions:
+                name, argument = found[position][:2]
+                if name == "LOAD_ATTR":
+                    attributes.add(argument)
+                values = imported.values_of(argument) if name in NAME_LOADS else ()
+                if values and not _is_in_annotation(code.co_filename, found[position]):
+                    named += (allowed.last_member(value, found, position)[0] for value in values)
+        return named, attributes
+
+    def _bodies(self) -> list[tuple[CodeType, Imported, tuple[Operation, ...], list[int]]]:
+        """Each piece of code that ran, with what its module imports, its operations and the executed positions."""
         imported: dict[int, Imported] = {}
         bodies = []
         for code, namespace, lines in self._executed.values():
@@ -125,7 +163,10 @@ class LoadProof:
                 if found[position].name == "IMPORT_NAME":
                     names.add(import_at(found, position))
             bodies.append((code, names, found, positions))
-        for code, names, found, positions in bodies:
+        return bodies
+
+    def _check(self) -> None:
+        for code, names, found, positions in self._bodies():
             covered = -1
             for position in positions:
                 try:
@@ -134,7 +175,7 @@ class LoadProof:
                 except Unproved:
                     if not _is_in_annotation(code.co_filename, found[position]):
                         raise
-        if self._used_paths and self._used_file_operations:
+        if self._used_paths and self._used_file_operations and not self._may_read:
             raise Unproved("it may change files")
 
     def _check_operation(self, imported: Imported, found: Sequence[Operation], position: int) -> int:
@@ -146,6 +187,7 @@ class LoadProof:
         if name in ("LOAD_ATTR", "LOAD_SUPER_ATTR"):
             self._used_file_operations |= argument in FILE_OPERATIONS
             is_known = argument in ATTRIBUTES or allowed.is_plain_format(found, position)
+            is_known |= self._may_read and argument in FILE_READING
             if not (is_known or (is_own_attribute and not argument.startswith("__"))):
                 raise Unproved(f"it uses the attribute {argument}")
         elif name == "STORE_ATTR":
@@ -163,16 +205,37 @@ class LoadProof:
             if name.startswith("__"):
                 raise Unproved(f"it uses {name}")
             # Generated DAGs are often published as `globals()[dag_id] = dag`.
-            if name == "globals" and any(matches(found, position + 1, "CALL", at, "STORE_SUBSCR") for at in NAME_LOADS):
+            if name == "globals" and _is_only_stored_into(found, position):
                 return position
             if name in vars(builtins):
                 values.append(vars(builtins)[name])
         ends = [allowed.follow(value, found, position) for value in values]
         for value, _ in ends:
             self._used_paths |= value is Path
-            if not _is_steady(value):
+            if not (_is_steady(value) or (self._may_read and _only_reads(value))):
                 raise Unproved(f"it uses {name}")
         return min((end for _, end in ends), default=position)
+
+
+def _is_only_stored_into(found: Sequence[Operation], position: int) -> bool:
+    """Whether what was loaded at `position` is used only as in `loaded()[key] = value`."""
+    if not matches(found, position + 1, "CALL"):
+        return False
+    # How many values are on the stack above the call's result.
+    height = 0
+    for operation in found[position + 2 :]:
+        if operation.is_jump_target or operation.name not in KEY_OPERATIONS:
+            return operation.name == "STORE_SUBSCR" and height == 1 and not operation.is_jump_target
+        taken = KEY_OPERATIONS[operation.name](operation.argument)
+        if taken > height:
+            break
+        height += 1 - taken
+    return False
+
+
+def _only_reads(value: Any) -> bool:
+    yaml = sys.modules.get("yaml")
+    return allowed.is_among(value, [*READERS, *(allowed.members(yaml, "safe_load safe_load_all") if yaml else ())])
 
 
 def _is_steady(value: Any) -> bool:
