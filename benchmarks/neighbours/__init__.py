@@ -3,11 +3,16 @@
 import json
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
 import time
+import traceback
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from benchmarks import dags, report
 from benchmarks.neighbours import canary, of_nodes, of_scheduler, of_server
@@ -16,6 +21,8 @@ from tests.deployment import Deployment
 
 NEIGHBOURS = [*of_scheduler.NEIGHBOURS, *of_server.NEIGHBOURS, *of_nodes.NEIGHBOURS]
 CANARY_SECONDS, HEALTH_SECONDS, MEMORY_MIB = 2, 1, 500
+# By their command lines.
+OTHER_SHARED = {"node agent": "[Ww]atcher", "gateway": "ray.gateway", "evaluator": "operations.limited"}
 
 
 def peak_mib(pid):
@@ -26,8 +33,10 @@ def largest_shared_process(site, pids):
     """A component that has been replaced meanwhile is an error, since its peak would be lost."""
     peaks = {name: peak_mib(pid) for name, pid in pids.items()}
     for process in site.processes():
-        if re.search(r"[Ww]atcher", " ".join(process.cmdline())):
-            peaks["node agent"] = peak_mib(process.pid)
+        for name, pattern in OTHER_SHARED.items():
+            with suppress(psutil.NoSuchProcess, FileNotFoundError):
+                if re.search(pattern, " ".join(process.cmdline())):
+                    peaks[name] = max(peak_mib(process.pid), peaks.get(name, 0))
     return max(peaks.items(), key=lambda peak: peak[1])
 
 
@@ -65,5 +74,12 @@ def run(folder, postgres, executor, only):
         site = Deployment(folder / str(number), **settings | neighbour.settings)
         site.environ |= neighbour.environ()
         with site:
-            results.append(measure(site, neighbour, size))
+            try:
+                results.append(measure(site, neighbour, size))
+            except Exception:
+                traceback.print_exc()
+                report.row(neighbour.title.format(size), "**Failed.**")
+                results.append(False)
+        # Some leave gigabytes.
+        shutil.rmtree(site.folder)
     return all(results)

@@ -1,8 +1,9 @@
-"""The scheduler process: stand by, lead, and start over after an outage."""
+"""The scheduler process: stand by, lead, and lead again after an outage."""
 
 import gc
 import logging
 import signal
+import sys
 import threading
 from datetime import UTC, datetime
 
@@ -20,6 +21,8 @@ from rayflow.store.installation import get_installation
 log = logging.getLogger(__name__)
 
 RECONNECT_SECONDS = 0.5
+# A pass waits this long for the thread of large steps, after each of its waits for the database.
+SWITCH_SECONDS = 0.001
 
 
 class Scheduler:
@@ -101,4 +104,5 @@ class Scheduler:
 
 
 def main(settings: Settings) -> None:
+    sys.setswitchinterval(SWITCH_SECONDS)
     Scheduler(settings).run()
