@@ -126,6 +126,9 @@ class Checkouts:
         self._kept: OrderedDict[str, Checkout] = OrderedDict()
         self._lock = threading.Lock()
 
+    def has(self, snapshot_id: str) -> bool:
+        return snapshot_id in self._kept
+
     def get(self, snapshot_id: str, in_use: Container[str] = ()) -> Checkout:
         """The copy of any other snapshot that is not `in_use` may be given up for it."""
         with self._lock:

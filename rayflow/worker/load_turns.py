@@ -19,10 +19,10 @@ class NoTurn(Exception):
 
 
 @contextmanager
-def turn_to_load(folder: Path, profile: Path) -> Iterator[None]:
-    """A file may be loading on half of the node's cores."""
+def turn_to_load(folder: Path, name: str) -> Iterator[None]:
+    """A file may be loading, or a snapshot being copied, on half of the node's cores. `name` is its digest."""
     turns = max(len(os.sched_getaffinity(0)) // 2, 1)
-    locks = [folder / f"{profile.name[:LOCK_NAME_LENGTH]}-{number}" for number in range(turns)]
+    locks = [folder / f"{name[:LOCK_NAME_LENGTH]}-{number}" for number in range(turns)]
     with ExitStack() as held:
         while not any(_try_lock(lock, held) for lock in locks):
             if time.time() - max(lock.stat().st_mtime for lock in locks) > PATIENCE_SECONDS:

@@ -118,19 +118,21 @@ class Runners:
         """
         if env != self._spec.run_environment:
             self._pool, self._spec = self._plain_pool.with_variables(env), replace(self._spec, run_environment=env)
+
+        def turn(name: str, *, is_needed: bool = True) -> AbstractContextManager[None]:
+            return turn_to_load(self._node.load_turns, name) if may_hand_back and is_needed else nullcontext()
+
         # Even for a runner that has loaded it, since its copy may have gone to another snapshot meanwhile.
-        self._code.prepare(assignment)
+        with turn(assignment.run.snapshot_id, is_needed=not self._code.has(assignment.run.snapshot_id)):
+            self._code.prepare(assignment)
         key = self._pool.key()
         if self._spec.mode == "replica":
             link = next(iter(self._links.values()), None) or self._add(key, (Path(), (), False), assignment, self._spec)
             return link, FileProfile()
         path = self._profile_path(key, assignment)
 
-        def turn() -> AbstractContextManager[None]:
-            return turn_to_load(self._node.load_turns, path) if may_hand_back else nullcontext()
-
         if (profile := profiles.read_profile(path)) is None:
-            with turn():
+            with turn(path.name):
                 profile = profiles.read_profile(path) or self._study(key, path, assignment)
         imports = profile.imports_for(task_key(assignment.run.dag_id, assignment.task_id))
         if not preload:
@@ -145,7 +147,7 @@ class Runners:
             self._links.move_to_end(place)
             return known, profile
         if may_share:
-            with turn():
+            with turn(path.name):
                 link = self._add(key, place, assignment, replace(self._spec, watched=profile.watched))
                 if link.await_load().is_shared:
                     return link, profile

@@ -42,6 +42,9 @@ class WorkingFolders:
         self._root: Path | None = None
         folder.attempts.mkdir(exist_ok=True)
 
+    def has(self, snapshot_id: str) -> bool:
+        return self._checkouts.has(snapshot_id)
+
     def prepare(self, assignment: Assignment) -> Path:
         """Return the root of its copy of the snapshot."""
         snapshot_id, order = assignment.run.snapshot_id, assignment.orders[0]
