@@ -39,10 +39,12 @@ class _Saving:
     # The DAG ids so far that another file holds, each with that file.
     clashes: Mapping[str, str] = field(default_factory=dict)
     is_retry: bool = False
+    # An old version runs with its file's snapshot, so it must not come back before that has been saved. None by then.
+    to_revive: Sequence[DagSpec] | None = ()
 
     def again(self) -> "_Saving":
         left = [spec for spec in self.result.dags if spec.header.dag_id in self.clashes]
-        return _Saving(self.result, True, left, is_retry=True)
+        return _Saving(self.result, True, left, is_retry=True, to_revive=None)
 
 
 class Ledger:
@@ -151,13 +153,20 @@ def _save_some(recorder: Recorder, unsaved: dict[str, _Saving], clashing: dict[s
         room -= max(len(specs), 1)
         if left and len(saving.left) == len(saving.result.dags):
             dags.begin_file(recorder.conn, file_key(recorder.bundle, file), recorder.snapshot_id, recorder.now)
-        clashes = recorder.register(file, saving.result, specs, same_inputs=saving.same_inputs)
-        saving = unsaved[file] = replace(saving, left=left, clashes={**saving.clashes, **clashes})
-        if not left:
-            recorder.conclude(file, saving.result, saving.clashes)
-            ended.append(unsaved.pop(file))
-            if saving.clashes:
-                clashing[file] = saving
+        to_revive = list(saving.to_revive) if left and saving.to_revive is not None else None
+        clashes = recorder.register(file, saving.result, specs, same_inputs=saving.same_inputs, to_revive=to_revive)
+        saving = unsaved[file] = replace(
+            saving, left=left, clashes={**saving.clashes, **clashes}, to_revive=to_revive or saving.to_revive
+        )
+        if left:
+            continue
+        recorder.conclude(file, saving.result, saving.clashes)
+        if saving.to_revive:
+            unsaved[file] = replace(saving, left=saving.to_revive, to_revive=None)
+            continue
+        ended.append(unsaved.pop(file))
+        if saving.clashes:
+            clashing[file] = saving
     return ended
 
 

@@ -39,8 +39,19 @@ class Recorder:
     def record(self, file: str, result: Result, *, same_inputs: bool) -> None:
         self.conclude(file, result, self.register(file, result, result.dags, same_inputs=same_inputs))
 
-    def register(self, file: str, result: Result, specs: Sequence[DagSpec], *, same_inputs: bool) -> dict[str, str]:
-        """Store some of the result's DAGs. Return the ids that belong to other files, each with that file."""
+    def register(
+        self,
+        file: str,
+        result: Result,
+        specs: Sequence[DagSpec],
+        *,
+        same_inputs: bool,
+        to_revive: list[DagSpec] | None = None,
+    ) -> dict[str, str]:
+        """Store some of the result's DAGs. Return the ids that belong to other files, each with that file.
+
+        Those that come back with a version that they had are only added to `to_revive`, if that is given.
+        """
         file = file_key(self.bundle, file)
         known = dags.registrations(self.conn, [spec.header.dag_id for spec in specs])
         blur = _without_dates if result.looked_outside else _without_dates_or_texts
@@ -52,7 +63,13 @@ class Recorder:
                 clashes[dag_id] = current.file
                 continue
             sealed = version_secrets.sealed(self.conn, self.cipher, spec)
-            self._register(file, sealed, current, blur if same_inputs else None)
+            if not (current and self._is_unchanged(sealed, current, blur if same_inputs else None)):
+                self._add_version(file, sealed, current)
+            elif current.is_stale or current.file != file:
+                if to_revive is None:
+                    dags.activate(self.conn, dag_id, file, current.version_id)
+                else:
+                    to_revive.append(spec)
             if forecast := result.forecasts.get(dag_id):
                 calendar.save_forecast(self.conn, dag_id, forecast)
         return clashes
@@ -78,12 +95,11 @@ class Recorder:
         found = None if bundle == self.bundle else dags.launchable(self.conn, current.dag_id)
         return bool(found.error) if found else file in self.broken
 
-    def _register(self, file: str, spec: DagSpec, current: Registration | None, blur: Blur | None) -> None:
+    def _is_unchanged(self, spec: DagSpec, current: Registration, blur: Blur | None) -> bool:
+        return digest_of(spec) == current.digest or bool(blur and self._only_drifted(spec, current, blur))
+
+    def _add_version(self, file: str, spec: DagSpec, current: Registration | None) -> None:
         header = spec.header
-        if current and (digest_of(spec) == current.digest or (blur and self._only_drifted(spec, current, blur))):
-            if current.is_stale or current.file != file:
-                dags.activate(self.conn, header.dag_id, file, current.version_id)
-            return
         wish = header.is_paused_upon_creation
         is_paused = self.paused_at_creation if wish is None else wish
         if not current:

@@ -65,10 +65,13 @@ class Journal:
 
     def try_start(self, attempt_id: int, now: float) -> bool:
         self.append(Entry.STARTED, attempt_id, START.pack(now, os.getpid()))
-        if attempt_id > int.from_bytes(os.pread(self._floor, FLOOR_BYTES, 0)):
+        if not self.is_revoked(attempt_id):
             return True
         self.append(Entry.REFUSED, attempt_id)
         return False
+
+    def is_revoked(self, attempt_id: int) -> bool:
+        return attempt_id <= int.from_bytes(os.pread(self._floor, FLOOR_BYTES, 0))
 
     def note_fork(self, attempt_id: int) -> None:
         self.append(Entry.FORKED, attempt_id, FORK.pack(os.getppid(), os.getpid()))

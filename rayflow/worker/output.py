@@ -5,6 +5,7 @@ import faulthandler
 import json
 import logging
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -167,7 +168,10 @@ def _kept_parts(file: IO[bytes], size: int) -> Iterator[bytes]:
         yield chunk if file.tell() < head else whole_lines(chunk)
     file.seek(size - tail)
     # The rest of a line could be the rest of a secret.
-    file.readline(LARGEST_INLINE)
+    while chunk := file.read(LARGEST_INLINE):
+        if line_end := re.search(rb"[\r\n]", chunk):
+            file.seek(line_end.end() - len(chunk), os.SEEK_CUR)
+            break
     yield f"{describe_limit()}, so about {file.tell() - head:,} bytes are left out here.\n".encode()
     yield from _chunks(file, size)
 

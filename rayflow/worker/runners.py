@@ -204,7 +204,8 @@ class Runners:
         loaded = link.await_load(STUDY_SLOWNESS)
         if not (loaded.is_shared and self._spec.mode == "share"):
             self._abandon(link)
-        profile = first
+        # The cause may pass, such as an attempt that was revoked while its file read a Variable.
+        profile = replace(first, expires_at=time.time() + RESTUDY_SECONDS)
         if loaded.profile:
             imports = dict.fromkeys(first.load_imports + loaded.profile.load_imports)
             profile = replace(loaded.profile, load_imports=tuple(imports), studied_at=time.time())

@@ -4,8 +4,8 @@ import os
 import re
 import time
 from collections import OrderedDict
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,7 @@ class WorkerRuntime(ExecutionApi):
         # The attempts that it runs itself are proved to start no process and to read no variable.
         self._proving_pid = None if spec.mode == "replica" else os.getpid()
         self._of_environment = secrets_of_environment()
+        self._has_load_read_secret = False
         self._recorded_bytes = 0
         self.run_environment: Mapping[str, str] = spec.run_environment
         self._of_run = secrets_of_run(spec.run_environment)
@@ -97,8 +98,26 @@ class WorkerRuntime(ExecutionApi):
             record_secret(self._folder, secret)
         for secret in self._of_run:
             self.hide(secret)
-        for secret in self._of_environment if self._of_environment and os.getpid() != self._proving_pid else ():
-            self.hide(secret)
+        if self._of_environment and (self._has_load_read_secret or os.getpid() != self._proving_pid):
+            for secret in self._of_environment:
+                self.hide(secret)
+
+    @contextmanager
+    def loading_for_all(self) -> Iterator[None]:
+        """A proved attempt reads no variable itself, but it has whatever its file has read."""
+        kind: Any = type(os.environ)
+        read = kind.__getitem__
+
+        def noting(environ: object, name: object) -> object:
+            value = read(environ, name)
+            self._has_load_read_secret |= any(secret in os.fsdecode(value) for secret in self._of_environment)
+            return value
+
+        kind.__getitem__ = noting
+        try:
+            yield
+        finally:
+            kind.__getitem__ = read
 
     def store_result(self, outcome: Outcome) -> None:
         """Make durable whatever is too large for the outcome to carry. Raises if that cannot be done."""

@@ -107,3 +107,15 @@ def test_a_file_that_leaks_as_it_is_parsed_is_an_import_error(tmp_path):
     with Site(tmp_path, dag_processor__max_parse_mib=200, core__dagbag_import_timeout=10) as site:
         site.write("leaky.py", "import rayflow, time  # dag\nballast = b'x' * 300 * 2**20\ntime.sleep(600)")
         assert "took more than 200 MiB of memory" in site.error_in("leaky.py")
+
+
+def test_a_dag_that_comes_back_to_a_large_file_never_runs_with_code_that_lacks_it(database, ledger):
+    for snapshot_id, count in (("first", 20), ("lacking", 2)):
+        parsed(ledger, snapshot_id, large=count)
+        save_all(ledger)
+    parsed(ledger, "restored", large=20)
+    while ledger.has_news:
+        ledger.save()
+        found = [launchable(database, f"large_{number}") for number in range(2, 20)]
+        assert {one.snapshot_id for one in found if not one.is_stale} <= {"restored"}
+    assert not any(one.is_stale for one in found)

@@ -10,6 +10,7 @@ import time
 import pytest
 
 from rayflow.worker import load_turns
+from tests.deployment import Deployment
 
 GENERATOR = """
 from datetime import datetime, timedelta
@@ -63,7 +64,7 @@ STEADY = {
     "json": "NAMES = json.load(open(os.path.join(os.path.dirname(__file__), 'names.json')))",
     "yaml": "import yaml\nwith (HERE / 'names.json').open() as file:\n    NAMES = yaml.safe_load(file)",
     "c_yaml": "import yaml\nNAMES = yaml.load((HERE / 'names.json').read_text(), yaml.CSafeLoader)",
-    "folder": "import glob\nNAMES = [one.stem for one in HERE.glob('*.json') if one.exists()]\nglob.glob('*.json')",
+    "folder": "import glob\nNAMES = [one.stem for one in HERE.glob('*.json') if one.exists()]\nglob.glob(f'{HERE}/*')",
     "csv": "import csv, copy\nNAMES = copy.deepcopy(next(csv.reader(['a,b'])))\nprint(NAMES)",
     "jinja": "import jinja2\nNAMES = [jinja2.Template('{{ name | upper }}').render(name='a')]",
     "helper": "from helper import SPECS\nNAMES = [getattr(spec, 'label') for spec in SPECS]",
@@ -87,6 +88,11 @@ UNSTEADY = {
     "keeps_a_file_open": "FILE = open(HERE / 'names.json')",
     "socket": "import socket\nsocket.socket().close()",
     "thread": "import threading\nthreading.Thread(target=int).start()",
+    "working_folder": "ROOT = os.getcwd()",
+    "parsing_context": "from airflow.sdk import get_parsing_context\nWANTED = get_parsing_context().dag_id",
+    "cython_by_name": "import importlib\nNUMBER = importlib.import_module('numpy').random.rand()",
+    "cython_by_the_builtin": "NUMBER = __import__('numpy').random.rand()",
+    "finalizer": "class Tracker:\n    def __del__(self): pass",
     "exit_handler": "import atexit\natexit.register(int)",
 }
 
@@ -183,3 +189,21 @@ def test_a_worker_does_not_join_those_that_have_long_been_loading_a_file(tmp_pat
             load_turns.turn_to_load(tmp_path, "large").__enter__()
     with load_turns.turn_to_load(tmp_path, "large"):
         pass
+
+
+@pytest.mark.slow
+def test_a_secret_that_a_shared_load_took_from_the_environment_is_masked(tmp_path):
+    site = Deployment(tmp_path, core__executor="LocalExecutor")
+    site.environ["DB_PASSWORD"] = "hunter2-Zq81xk"
+    with site:
+        source = """
+            import os
+            from rayflow import DAG, task
+            URL = "db:" + os.environ["DB_PASSWORD"]
+            with DAG("reading"):
+                task(lambda: print(URL) or URL, task_id="show")()
+        """
+        site.write("reading.py", source)
+        site.unpause("reading")
+        run = site.trigger("reading")
+        assert (run.wait(), run.value("show"), run.log("show")) == ("success", "db:***", "db:***")

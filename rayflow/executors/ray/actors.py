@@ -11,6 +11,7 @@ from ray._private import state, worker
 
 from rayflow.executors.links import HostEnd, listen
 from rayflow.model.cluster import HostSpec, NodeConfig
+from rayflow.model.errors import HostError
 
 LEASE_SECONDS, BUSY_LEASE_SECONDS = 0.25, 0.02
 DRAIN_POLL_SECONDS = 1
@@ -29,7 +30,9 @@ class RayflowHost:
 
         self._host = Host(spec, config, RaySurroundings(spec))
         self._end = HostEnd(self._host, listen(self._host.folder.socket))
-        self._last_caller, self._last_number, self._last_reply = "", 0, b""
+        self._last_caller, self._last_number = "", 0
+        # None if the call has raised.
+        self._last_reply: bytes | None = None
 
     def greet(self, _: bytes) -> bytes:
         return self._host.greet()
@@ -45,7 +48,10 @@ class RayflowHost:
         """A scheduler repeats a call whose gateway it has replaced, and cannot know whether the first has arrived."""
         caller, number, payload = call
         if caller != self._last_caller or number > self._last_number:
-            self._last_caller, self._last_number, self._last_reply = caller, number, work(payload) or b""
+            self._last_caller, self._last_number, self._last_reply = caller, number, None
+            self._last_reply = work(payload) or b""
+        if self._last_reply is None:
+            raise HostError("its batch has already failed")
         return self._last_reply
 
 

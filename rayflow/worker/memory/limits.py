@@ -12,6 +12,8 @@ from rayflow.worker.usage import KIB
 RAYS_THRESHOLD = 0.95
 # Of the memory: how far below that threshold the node counts as full.
 MARGIN = 0.02
+# Only cgroup v2 tells the last, which are the caches of folders and inodes.
+RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
 
 
 class Level(NamedTuple):
@@ -62,7 +64,7 @@ class NodeMemory:
             with suppress(OSError, ValueError):
                 if (total := int((cgroup / self._files.limit).read_text())) < machine["MemTotal"]:
                     usage, parts = int((cgroup / self._files.usage).read_text()), read_numbers(cgroup / "memory.stat")
-                    cache = sum(parts.get(self._files.prefix + kind, 0) for kind in ("active_file", "inactive_file"))
+                    cache = sum(parts.get(self._files.prefix + kind, 0) for kind in RECLAIMABLE)
                     levels.append(Level(total, usage - cache))
         return min(levels, key=lambda level: level.room)
 

@@ -126,7 +126,8 @@ class Runner:
         """Load the file before any attempt, tell the worker, and return whether attempts may share that."""
         known, pid = set(sys.modules), os.getpid()
         loaded = Loaded(is_shared=False)
-        with suppress(BaseException):  # Each attempt will meet the error, and report it.
+        # Each attempt will meet an error, and report it.
+        with suppress(BaseException), self._runtime.loading_for_all():
             self._runtime.share_access(self._spec.token)
             if self._spec.mode == "study":
                 loaded.profile = self._study()
@@ -176,7 +177,8 @@ class Runner:
             os.chdir(self._runtime.working_folder().path)
         for order in assignment.orders:
             if self._is_outdated():
-                return Done(done.outcomes, is_outdated=True)
+                # A revoked attempt's token cannot read Variables, which says nothing about them.
+                return Done(done.outcomes, is_outdated=not self._journal.is_revoked(order.attempt_id))
             must_fork = work.must_fork or order.callback or (self._watched and self._watched.needs_forks)
             runs_here = is_replica or (not must_fork and self._is_proved(assignment))
             if self._attempts.was_told_to_stop or not (runs_here or self._prepare_to_fork()):

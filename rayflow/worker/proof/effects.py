@@ -22,6 +22,7 @@ from zoneinfo import TZPATH
 
 from rayflow.bundles.importing import BundleLoader
 from rayflow.client.execution import ExecutionApi
+from rayflow.compat.helpers import get_parsing_context
 from rayflow.worker.process import libraries
 from rayflow.worker.proof.allowed import words
 from rayflow.worker.proof.bytecode import Unproved
@@ -39,11 +40,13 @@ STEADY_FUNCTIONS = words("""
     fromkeys maketrans from_bytes fromhex from_iterable __init_subclass__ __subclasshook__ __class_getitem__ __prepare__
     fromisoformat fromordinal fromtimestamp strptime combine
     sys._getframe sys.exc_info sys.intern sys.getfilesystemencoding sys.getrecursionlimit sys.audit sys.settrace
-    posix.fspath posix._path_normpath posix._path_splitroot_ex posix.getcwd posix.listdir posix.scandir posix.putenv
+    posix.fspath posix._path_normpath posix._path_splitroot_ex posix.listdir posix.scandir posix.putenv
     posix.unsetenv posix.DirEntry.is_dir posix.DirEntry.is_file posix.DirEntry.is_symlink posix.ScandirIterator.close
     _stat.S_ISDIR _stat.S_ISREG _stat.S_ISLNK _locale.getencoding
 """)
 UNSTEADY = words("breakpoint input now today utcnow")
+# The first two reach a library unseen. A fork would not finalize the objects of a class that has the last.
+UNFOLLOWED = words("__import__ modules __del__")
 # Their compiled code has no clock and no state.
 STEADY_COMPILED = words("markupsafe msgspec pendulum yaml")
 READING_EVENTS = words("open os.listdir os.scandir")
@@ -77,6 +80,7 @@ class EffectProof:
         self._profiler = cProfile.Profile()
         self._is_watching = False
         self._findings: list[str] = []
+        self._imported_by_name: list[object] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -86,7 +90,11 @@ class EffectProof:
         with ExitStack() as stack:
             for holder, name, note in (
                 (builtins, "__import__", None),
-                (import_module("importlib._bootstrap"), "_gcd_import", None),
+                (
+                    import_module("importlib._bootstrap"),
+                    "_gcd_import",
+                    lambda _, module: self._imported_by_name.append(module),
+                ),
                 # These have no audit event.
                 *((os, name, self._on_status) for name in ("access", "lstat", "stat")),
             ):
@@ -110,10 +118,12 @@ class EffectProof:
             else:
                 function = _FUNCTION.match(label)
                 _check_compiled(*function.groups("") if function else ("", label))
-        if clocks := UNSTEADY.intersection(attributes):
-            raise Unproved(f"it uses {min(clocks)}")
+        if refused := (UNSTEADY | UNFOLLOWED).intersection(attributes):
+            raise Unproved(f"it uses {min(refused)}")
         compiled = _compiled_packages() - STEADY_COMPILED
-        for value in named:
+        for value in (*named, *self._imported_by_name):
+            if value is get_parsing_context:
+                raise Unproved("it asks which DAG it is loaded for")
             module = value.__name__ if isinstance(value, ModuleType) else str(getattr(value, "__module__", ""))
             if not compiled.isdisjoint(map(libraries.package_of, (module, type(value).__module__))):
                 raise Unproved(f"it uses {module}, which has compiled code")

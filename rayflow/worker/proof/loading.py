@@ -134,12 +134,12 @@ class LoadProof:
         return None
 
     def names_used(self) -> tuple[list[Any], set[str]]:
-        """The imported objects and the attributes that the executed lines name. Raises `Unproved`."""
+        """The imported objects and the attributes and special names that the executed lines name. Raises `Unproved`."""
         named, attributes = list[Any](), set[str]()
         for code, imported, found, positions in self._bodies():
             for position in positions:
                 name, argument = found[position][:2]
-                if name == "LOAD_ATTR":
+                if name == "LOAD_ATTR" or (name in (*NAME_LOADS, "STORE_NAME") and argument.startswith("__")):
                     attributes.add(argument)
                 values = imported.values_of(argument) if name in NAME_LOADS else ()
                 if values and not _is_in_annotation(code.co_filename, found[position]):
@@ -193,6 +193,8 @@ class LoadProof:
         elif name == "STORE_ATTR":
             if argument not in ASSIGNABLE and not is_own_attribute:
                 raise Unproved(f"it assigns to the attribute {argument}")
+        elif (name, argument) == ("STORE_NAME", "__del__"):
+            raise Unproved("it defines __del__")
         elif name not in OPERATIONS:
             raise Unproved(f"it has the operation {name}")
         return position
