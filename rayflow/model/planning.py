@@ -1,8 +1,8 @@
 """What timetables are asked and what they answer, as data, since a custom one can answer only from another process."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from rayflow.model.states import RunType
 
@@ -31,6 +31,8 @@ class Between(Struct, frozen=True, tag=True):
     earliest: datetime
     latest: datetime
     most: int
+    # By the asker's clock, since another process may answer.
+    due_by: datetime = field(default_factory=lambda: datetime.now(UTC))
 
 
 class ByHand(Struct, frozen=True, tag=True):

@@ -34,9 +34,8 @@ class Planner:
             case Coming():
                 return list(islice(self._coming(query.last, query.until), query.most))
             case Between():
-                now = datetime.now(UTC)
                 runs = self._series(None, TimeRestriction(query.earliest, query.latest, True), RunType.BACKFILL_JOB)
-                due = takewhile(lambda run: run.run_after <= now and run.interval[0] <= query.latest, runs)
+                due = takewhile(lambda run: run.run_after <= query.due_by and run.interval[0] <= query.latest, runs)
                 # A custom timetable may pay no heed to the restriction.
                 return list(islice((run for run in due if run.interval[1] >= query.earliest), query.most))
             case ByHand():

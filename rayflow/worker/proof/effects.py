@@ -23,6 +23,7 @@ from zoneinfo import TZPATH
 from rayflow.bundles.importing import BundleLoader
 from rayflow.client.execution import ExecutionApi
 from rayflow.compat.helpers import get_parsing_context
+from rayflow.settings import settings
 from rayflow.worker.process import libraries
 from rayflow.worker.proof.allowed import words
 from rayflow.worker.proof.bytecode import Unproved
@@ -85,6 +86,7 @@ class EffectProof:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Imports of installed code are left out, since a template vets those."""
+        settings()  # Read now, so that the load is not blamed for it.
         descriptors = _count_descriptors()
         sys.addaudithook(self._on_event)
         with ExitStack() as stack:
