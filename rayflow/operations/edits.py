@@ -52,9 +52,14 @@ class Edit:
         """
         rows = live.run_rows(self._conn, self._choices, lock=not self._dry_run)
         rows.sort(key=lambda row: row.logical_date or row.run_after)
+        changed_runs: list[int] = []
         for some in self._in_groups(rows):
             yield from self._open(some, wanted, for_new)
-            self._save()
+            if not self._dry_run:
+                live.save(self._conn, self.changes)
+                changed_runs += self.changes.runs
+            self.changes = Changes(self.changes.now, self.changes.attempt_ids)
+        signals.send(self._conn, signals.Subject.RUN, changed_runs)
 
     def _in_groups(self, rows: list[RunRow]) -> Iterator[list[RunRow]]:
         for some in dialects.chunks(rows):
@@ -120,9 +125,3 @@ class Edit:
         for task_id, map_index, data in xcoms.under_key(self._conn, run.row.id, SKIPPED_KEY):
             if (branch := run.instance(task_id, map_index)) and branch.state is TaskState.SUCCESS:
                 attempts.skip(run, branch, msgspec.json.decode(data).get("skipped", ()), self.changes)
-
-    def _save(self) -> None:
-        if not self._dry_run:
-            live.save(self._conn, self.changes)
-            signals.send(self._conn, signals.Subject.RUN, self.changes.runs)
-        self.changes = Changes(self.changes.now, self.changes.attempt_ids)

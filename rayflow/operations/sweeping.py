@@ -91,9 +91,14 @@ class Sweeper:
         with self._database.read() as conn:
             texts = [*pruning.texts_with_references(conn), *map(self._vault.decrypt, pruning.trigger_arguments(conn))]
         texts += self._texts(cache_entries)
-        in_use = {name for text in texts for name in STORED_NAME.findall(text)}
-        long_ones = self._texts({name for text in texts for name in _STORED_JSON.findall(text)})
-        return in_use.union(name for text in long_ones for name in STORED_NAME.findall(text))
+        in_use, followed = set[str](), set[str]()
+        # A text in storage may refer to further ones.
+        while texts:
+            in_use.update(name for text in texts for name in STORED_NAME.findall(text))
+            new = {name for text in texts for name in _STORED_JSON.findall(text)} - followed
+            followed |= new
+            texts = list(self._texts(new))
+        return in_use
 
     def _by_owner(self, folder: str, pattern: re.Pattern[str], table: str) -> Swept:
         files = self._storage.files_under(folder)

@@ -21,7 +21,7 @@ from rayflow.operations.lookups import find_run, missing
 from rayflow.operations.names import check_name
 from rayflow.operations.scopes import Scope
 from rayflow.operations.vault import Vault
-from rayflow.store import catalog, instance_history, kept_state, live, metrics, run_history, sightings, versions, xcoms
+from rayflow.store import catalog, instance_history, kept_state, metrics, run_history, sightings, versions, xcoms
 from rayflow.store.database import Database
 from rayflow.store.paging import Record
 
@@ -102,8 +102,6 @@ class TaskRequests:
         with self.database.write() as conn:
             if (own := instance_history.unfinished_attempt(conn, self.attempt_id)) is None:
                 return
-            # Whoever clears or retries a task holds this lock, and deletes its values under it.
-            live.run_rows(conn, [own.run], lock=True)
             if instance_history.is_awaited(conn, own, self.attempt_id):
                 now = datetime.now(UTC)
                 rows = {

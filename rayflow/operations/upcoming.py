@@ -42,7 +42,7 @@ def on_unpause(database: Database, settings: Settings, dag_id: str) -> UnpausePr
             Condition("backfill", "is", None),
         ]
         waiting = run_history.list_runs(conn, Selection(unfinished, limit=1)).total
-        has_events = schedule.assets and asset_events.queued_if_enough(conn, dag_id, schedule.assets)
+        has_events = schedule.assets and asset_events.has_enough_queued(conn, dag_id, schedule.assets)
         backfill_id = backfills.unfinished_of(conn, dag_id)
     new = [run for run in due[:most] if run.interval[0] not in taken]
     return UnpausePreview(

@@ -1,5 +1,6 @@
 """Answering what people ask the leader. An answer may look at the whole queue, so they get a share of its time."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -17,6 +18,8 @@ from rayflow.scheduler.live_runs import LiveRuns
 from rayflow.scheduler.pending_reasons import PendingReasons
 from rayflow.store import inquiries
 from rayflow.store.database import Database
+
+log = logging.getLogger(__name__)
 
 ROUND_SECONDS = 0.05
 # After a round, the passes have this many times as long to themselves.
@@ -48,14 +51,18 @@ class Answers:
     def answer_some(self) -> None:
         if self.seconds_to_next_round() > 0:
             return
-        began, answer, answers = time.monotonic(), self.of_this_moment(), {}
+        began, answer, answers = time.monotonic(), self.of_this_moment(), dict[int, str]()
         with self._database.read() as reader:
             asked = inquiries.unanswered(reader, "scheduler")
+        self.is_asked = False
         for inquiry_id, question in asked.items():
-            answers[inquiry_id] = answer(question)
-            if time.monotonic() - began > ROUND_SECONDS:
+            if answers and time.monotonic() - began > ROUND_SECONDS:
+                self.is_asked = True
                 break
-        self.is_asked = len(answers) < len(asked)
+            try:
+                answers[inquiry_id] = answer(question)
+            except Exception:  # It has changed nothing, so a person's question is no reason to stop scheduling.
+                log.exception("Cannot answer the question %.200s", question)
         if answers:
             with self._database.write() as conn:
                 inquiries.answer(conn, answers)

@@ -174,15 +174,22 @@ class Calendar:
 
     def _create_for_events(self, conn: Connection, entry: calendar.Entry, now: datetime) -> RunRow | None:
         self._has_events.remove(dag_id := entry.header.dag_id)
-        if asset_events.has_more_queued_than(conn, dag_id, budget.ROWS):
+        if not _has_enough_events(conn, entry):
+            return None
+        if len(asset_events.queued(conn, dag_id, most=budget.ROWS + 1)) > budget.ROWS:
             self.with_many_events[dag_id] = entry
             return None
         return create_for_events(conn, entry, now)
 
 
+def _has_enough_events(conn: Connection, entry: calendar.Entry) -> bool:
+    condition = entry.header.schedule.assets
+    return condition is not None and asset_events.has_enough_queued(conn, entry.header.dag_id, condition)
+
+
 def create_for_events(conn: Connection, entry: calendar.Entry, now: datetime) -> RunRow | None:
-    dag_id, schedule = entry.header.dag_id, entry.header.schedule
-    if not (schedule.assets and (events := asset_events.queued_if_enough(conn, dag_id, schedule.assets))):
+    dag_id = entry.header.dag_id
+    if not (_has_enough_events(conn, entry) and (events := asset_events.queued(conn, dag_id))):
         return None
     if (snapshot_id := calendar.snapshot_for_new_runs(conn, entry)) is None:
         return None

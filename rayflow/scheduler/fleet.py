@@ -181,10 +181,7 @@ class Fleet:
     def tick(self) -> None:
         """Do what is due by now."""
         now = time.monotonic()
-        while self._handed_back and now >= self._handed_back[0][0]:
-            call = self._handed_back.popleft()[1]
-            for attempt_id in list(call.pending):
-                call.report(attempt_id, None)
+        self.revoke_handed_back(now)
         if now >= self._next_round:
             self._make_round(now)
         if now >= self._next_survey:
@@ -196,6 +193,12 @@ class Fleet:
                 if site.hosts or (site.sweeps_owed > 0 and (site.machine.cpus or site.machine.gpus)):
                     site.sweeps_owed -= 1
                     self._ask(node, WatcherRequest(list_hosts=True), [])
+
+    def revoke_handed_back(self, due_by: float) -> None:
+        while self._handed_back and self._handed_back[0][0] <= due_by:
+            call = self._handed_back.popleft()[1]
+            for attempt_id in list(call.pending):
+                call.report(attempt_id, None)
 
     def seconds_to_next_tick(self) -> float:
         next_revocation = self._handed_back[0][0] if self._handed_back else math.inf

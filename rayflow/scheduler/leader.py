@@ -1,6 +1,7 @@
 """The scheduler that holds the lease. One pass: take what is waiting, step the core, commit, and then act."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
@@ -90,6 +91,7 @@ class Leader:
             while not should_stop():
                 self._pass()
                 self._wait()
+            self.fleet.revoke_handed_back(due_by=math.inf)
             self._pass()
 
     def _take_over(self) -> None:

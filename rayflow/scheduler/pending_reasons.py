@@ -29,7 +29,7 @@ class PendingReasons:
         self._admission = admission
         self._placement = placement
         self._short_of = cache(self._find_shortages)
-        self._deferred = cache(lambda run: {one.attempt_id: one for one in run.unfinished_instances()})
+        self._holding = cache(_by_attempt)
         self._size = cache(lambda lane: sum(item.state is TaskState.SCHEDULED for item in lane.items))
 
     @cached_property
@@ -96,7 +96,7 @@ class PendingReasons:
     def _holder(self, run_id: int, attempt_id: int) -> str:
         if (run := self._runs.get(run_id)) is None:
             return "a run that is being changed"
-        return _name(run, run.attempts.get(attempt_id) or self._deferred(run)[attempt_id])
+        return _name(run, self._holding(run)[attempt_id])
 
     def _for_worker(self, shape: Shape) -> str:
         request = shape.request
@@ -169,6 +169,14 @@ class PendingReasons:
 def _decisive_gate(lane: Lane) -> Gate | None:
     """One that it could never pass comes before one that is only full."""
     return next((gate for gate, slots in lane.tolls.items() if slots > gate.capacity), None) or lane.closed_gate
+
+
+def _by_attempt(run: Run) -> dict[int | None, InstanceRow | AttemptRow]:
+    """What may hold slots, by the id that they are held under: a deferred instance, or any rank of an attempt."""
+    return {
+        **{instance.attempt_id: instance for instance in run.unfinished_instances()},
+        **{attempt.lead_id: attempt for attempt in run.attempts.values()},
+    }
 
 
 def _is_movable(lane: Lane) -> bool:

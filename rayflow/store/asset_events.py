@@ -59,17 +59,15 @@ def record(conn: Connection, updates: Sequence[tuple[AssetUpdate, EventSource]],
     return ids
 
 
-def queued_if_enough(conn: Connection, dag_id: str, condition: AssetCondition) -> list[int]:
-    """All the events that are queued for a DAG, if they meet its condition."""
-    of_dag = asset_queue.c.dag_id == dag_id
-    if not is_met(condition, set(conn.scalars(select(asset_queue.c.key).where(of_dag).distinct()))):
-        return []
-    return list(conn.scalars(select(asset_queue.c.event_id).where(of_dag).distinct()))
+def has_enough_queued(conn: Connection, dag_id: str, condition: AssetCondition) -> bool:
+    keys = select(asset_queue.c.key).where(asset_queue.c.dag_id == dag_id)
+    return is_met(condition, set(conn.scalars(keys.distinct())))
 
 
-def has_more_queued_than(conn: Connection, dag_id: str, count: int) -> bool:
-    query = select(asset_queue.c.event_id).where(asset_queue.c.dag_id == dag_id)
-    return conn.scalar(query.offset(count).limit(1)) is not None
+def queued(conn: Connection, dag_id: str, most: int | None = None) -> Sequence[int]:
+    return conn.scalars(
+        select(asset_queue.c.event_id).where(asset_queue.c.dag_id == dag_id).distinct().limit(most)
+    ).all()
 
 
 def consume(conn: Connection, dag_id: str, run: int, event_ids: Sequence[int]) -> None:

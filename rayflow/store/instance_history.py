@@ -88,8 +88,11 @@ def unfinished_attempt(conn: Connection, attempt_id: int) -> Record | None:
 
 
 def is_awaited(conn: Connection, own: Record, attempt_id: int) -> bool:
-    """Whether an attempt, as `unfinished_attempt` gave it, is still the one that its task instance waits for."""
-    query = select(instance.state).filter_by(**own._asdict(), attempt_id=attempt_id)
+    """Whether an attempt, as `unfinished_attempt` gave it, is still the one that its task instance waits for.
+
+    It stays so until the transaction ends. Locking the run for that would have the scheduler read it all again.
+    """
+    query = select(instance.state).filter_by(**own._asdict(), attempt_id=attempt_id).with_for_update(read=True)
     return conn.scalar(query) in (TaskState.QUEUED, TaskState.RUNNING)
 
 

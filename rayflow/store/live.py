@@ -133,14 +133,19 @@ def guard(conn: Connection, generation: int, revisions: Mapping[int, int]) -> li
 
 def save(conn: Connection, changes: Changes) -> None:
     dialects.delete_of_instances(conn, task_instance, changes.deleted_instances)
-    dialects.delete_of_instances(conn, xcom, changes.deleted_values)
+    instances = list(changes.instances.values())
+    if changes.deleted_values:
+        # Their instances go first, to wait for any attempt that is storing values through the API server.
+        dialects.upsert(conn, (task_instance, instances))
+        dialects.delete_of_instances(conn, xcom, changes.deleted_values)
+        instances = []
     for table, all_ids in ((attempt, changes.deleted_attempts), (trigger, list(changes.deleted_triggers))):
         for ids in chunks(all_ids):
             conn.execute(delete(table).where(table.c.id.in_(ids)))
     dialects.upsert(
         conn,
         (dag_run, list(changes.runs.values())),
-        (task_instance, list(changes.instances.values())),
+        (task_instance, instances),
         (attempt, list(changes.attempts.values())),
         (xcom, [row for rows in changes.values.values() for row in rows.values()]),
         (trigger, list(changes.triggers.values())),

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from sqlalchemy import Connection, delete, insert, select, union_all
+from sqlalchemy import Connection, delete, func, insert, select, union_all
 
 from rayflow.store import dialects
 from rayflow.store.schema import signal
@@ -16,9 +16,8 @@ RUNS_CHANNEL = "runs"
 # Notified whenever a wait begins or ends, and when a DAG changes, since it may have asset watchers.
 TRIGGERS_CHANNEL = "triggers"
 MOST_AT_ONCE = 500
-# More keys than this are sent in bulk: many to a row, each followed by a line break. A pass takes one such row, so
-# that they hold up nobody else's signals.
-FEW_KEYS = 20
+# More keys than this are sent in bulk: so many to a row, each followed by a line break. A pass takes one such row of
+# each subject, so that they hold up nobody else's signals.
 KEYS_IN_A_ROW = 200
 
 
@@ -34,7 +33,7 @@ class Subject(StrEnum):
 
 def send(conn: Connection, subject: Subject, keys: Iterable[object]) -> None:
     texts = list(map(str, keys))
-    if len(texts) > FEW_KEYS:
+    if len(texts) > KEYS_IN_A_ROW:
         texts = ["\n".join(some) + "\n" for some in dialects.chunks(texts, KEYS_IN_A_ROW)]
     if texts:
         conn.execute(insert(signal), [{"subject": subject.value, "key": text} for text in texts])
@@ -50,10 +49,10 @@ class Pending:
     has_more: bool = False
 
 
-_OLDEST, _IS_BULK = select(signal).order_by(signal.c.id), signal.c.key.contains("\n")
+_IS_BULK = signal.c.key.contains("\n")
 _PENDING = union_all(
-    _OLDEST.where(~_IS_BULK).limit(MOST_AT_ONCE).subquery().select(),
-    _OLDEST.where(_IS_BULK).limit(1).subquery().select(),
+    select(signal).where(~_IS_BULK).order_by(signal.c.id).limit(MOST_AT_ONCE).subquery().select(),
+    select(signal).where(signal.c.id.in_(select(func.min(signal.c.id)).where(_IS_BULK).group_by(signal.c.subject))),
 )
 
 

@@ -36,7 +36,6 @@ def fail_on(*numbers):
 def test_a_backfill_runs_each_date_that_is_due_in_order_even_on_a_paused_dag(
     scheduler, backwards, expected, monkeypatch
 ):
-    monkeypatch.setattr(signals, "FEW_KEYS", 1)
     monkeypatch.setattr(signals, "KEYS_IN_A_ROW", 2)
     scheduler.deploy("d", task("a"), schedule=LATER, paused=True)
     number = backfill(scheduler, 5, 15, max_active_runs=1, backwards=backwards, conf={"why": "late"})

@@ -9,7 +9,7 @@ from sqlalchemy import text
 from rayflow.core import budget
 from rayflow.core.changes import Changes
 from rayflow.core.values import LARGEST_KEPT, MOST_KEPT
-from rayflow.model.assets import AssetSpec, AssetUpdate, EventSource
+from rayflow.model.assets import AssetGroup, AssetSpec, AssetUpdate, EventSource
 from rayflow.model.dag import FixedLength, ValueRef
 from rayflow.model.states import RunState
 from rayflow.operations import backfilling, removal, reruns, runs
@@ -120,6 +120,14 @@ def test_a_run_with_many_events_is_made_beside_the_passes(scheduler, passes):
     assert not scheduler.runs("d")
     scheduler.advance(seconds=1), scheduler.advance(seconds=1)
     assert ([run.state for run in scheduler.runs("d")], len(scheduler.rows("run_event"))) == (["success"], SIZE)
+
+
+def test_many_events_that_are_not_enough_hold_up_no_timed_run(scheduler, passes):
+    one, other = AssetSpec("one", "one"), AssetSpec("other", "other")
+    scheduler.deploy("d", task("a"), schedule=every("@daily", start=day(10), assets=AssetGroup("all", (one, other))))
+    scheduler.do(asset_events.record, [(AssetUpdate(one), EventSource())] * SIZE, DAY_1)
+    scheduler.advance(days=2)
+    assert [run.run_type for run in scheduler.runs("d")] == ["scheduled"] * 2
 
 
 def test_an_edit_of_many_runs_holds_only_a_few_in_memory(scheduler, passes, monkeypatch):

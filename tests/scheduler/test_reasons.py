@@ -9,12 +9,13 @@ from rayflow.model.cluster_view import ClusterView
 from rayflow.model.dag import FixedLength
 from rayflow.model.errors import HostError
 from rayflow.model.requests import Replicas, Request
-from rayflow.model.states import Cause
-from rayflow.operations import runs
+from rayflow.model.states import Cause, TaskState
+from rayflow.operations import reruns, runs
 from rayflow.operations.cluster import CLUSTER_QUESTION
+from rayflow.operations.scopes import Scope
 from rayflow.scheduler import demand
 from tests.deployment import eventually
-from tests.scheduler.harness import HOLD, task
+from tests.scheduler.harness import HOLD, fail, task
 
 GPU = Request(num_gpus=1)
 
@@ -97,3 +98,17 @@ def test_a_task_fails_when_the_workers_of_its_runtime_env_keep_dying(scheduler, 
     run = scheduler.trigger("d")
     eventually(lambda: scheduler.settle() or scheduler.state(run) == "failed")
     assert scheduler.rows("task_instance")[0].reason.endswith("it crashed")
+
+
+def test_a_gang_that_is_still_stopping_is_named_as_holding_its_slot(scheduler):
+    scheduler.set_pool("one", 1)
+    scheduler.behaviour["gang"], scheduler.executor.obeys_stops = HOLD, False
+    scheduler.deploy("d", task("gang", pool="one", request=Request(num_workers=2)))
+    scheduler.deploy("other", task("next", pool="one"))
+    run, other = scheduler.trigger("d"), scheduler.trigger("other")
+    with scheduler.database.write() as conn:
+        reruns.mark(conn, Scope("d", run.run_id, tasks=[("gang", None)]), TaskState.FAILED, "ann")
+    scheduler.step()
+    scheduler.held()[0].end(fail(cause=Cause.STOPPED))
+    scheduler.step()
+    assert "held by d.gang" in scheduler.why(other, "next")
