@@ -9,6 +9,7 @@ from benchmarks import report
 from benchmarks.neighbours.neighbour import Neighbour
 from tests.deployment import eventually
 from tests.memory import threshold_leaving
+from tests.projects import Project
 
 MIB = 2**20
 RUNS = 100
@@ -112,16 +113,16 @@ def print_much(site, mib):
     return f"Its output took {run.value('chatty') / MIB:.0f} MiB of the node's disk."
 
 
-def copy_a_project(site, count):
-    """The small DAG is saved after the project has appeared."""
-    project = site.folder / "project"
-    project.mkdir()
-    for number in range(count):
-        (project / f"{number}.txt").write_bytes(number.to_bytes(8) * 1500)
-    project.rename(site.dags / "project")
-    started = time.perf_counter()
-    assert start(site, "after", "with DAG('after'):\n    task(lambda: 1, task_id='one')()").wait() == "success"
-    return f"A DAG that came with it had run after {report.duration(time.perf_counter() - started)}."
+SUBMITTING = """
+    with DAG("large") as made:
+        task(lambda: len(os.listdir("data")), task_id="count")()
+    show(count=Client().submit(made).result("count"))
+"""
+
+
+def submit_a_project(site, count):
+    project = Project(site.folder / "project", {f"data/{n}.txt": f"{n:8}" * 1500 for n in range(count)})
+    assert project.script(site, "    import os" + SUBMITTING) == {"count": count}
 
 
 def leak_while_parsed(site, count):
@@ -142,7 +143,7 @@ NEIGHBOURS = [
     Neighbour("Generates {:,} DAGs in a loop", generate_in_a_loop, (1000, 10_000)),
     Neighbour("Generates {:,} DAGs from a config file", generate_from_a_config, (1000, 10_000)),
     Neighbour("Prints {:,} MiB in one task", print_much, (300, 3000)),
-    Neighbour("Adds {:,} files to the DAG folder", copy_a_project, (1900, 19_000)),
+    Neighbour("Submits a project of {:,} files of 12 kB", submit_a_project, (1900, 19_000)),
     Neighbour(
         "Saves {} files that leak as they are parsed", leak_while_parsed, (2,), {"dag_processor__max_parse_mib": 500}
     ),

@@ -33,6 +33,8 @@ from rayflow.model.states import TaskState
 LARGEST_DEMAND = 256
 # How long a shape keeps its place once it is served. A shorter turn would go on starting workers.
 TURN_SECONDS = 3
+# What a turn costs at most. Quicker tasks get as many turns as add up to this, for each of a longer one's.
+WHOLE_TURN_SECONDS = 2 * BATCH_SECONDS
 MOST_TIMED_TASKS = 50_000
 
 Ready = Mapping[LaneKey, list[InstanceRow | AttemptRow]]
@@ -74,6 +76,7 @@ class Admission:
         self._held: dict[int, dict[int, Hold]] = defaultdict(dict)
         self._seconds = LRUCache[tuple[str, str | None], float](MOST_TIMED_TASKS)
         self._order = itertools.count()
+        self._clock = 0.0
         self._shares: WeakValueDictionary[LineKey, Share] = WeakValueDictionary()
         self._usages: WeakValueDictionary[tuple[Share, str | None, Shape], Usage] = WeakValueDictionary()
         # A lane with items is in exactly one place: here, at a gate, or in the wait for a host.
@@ -163,7 +166,7 @@ class Admission:
         dispatches = []
         while self._movable:
             if not self._set_aside(lane := self._movable.pop()):
-                if self._placement.has_room(lane.shape, self._expected_seconds(lane)):
+                if self._placement.has_room(lane.shape, self._expected_seconds(lane.run, lane.key)):
                     dispatches.append(self._serve(lane, lane.shape, changes_of, self._movable))
                     if waiting := self._hostless.get(lane.shape):
                         waiting.served_at = min(waiting.served_at, now)
@@ -233,7 +236,7 @@ class Admission:
         if isinstance(source, Gate):
             may_move = lane.tolls[source] <= source.room
         else:
-            may_move = self._placement.has_room(source, self._expected_seconds(lane))
+            may_move = self._placement.has_room(source, self._expected_seconds(lane.run, lane.key))
         if may_move or not _has_work(lane):
             parked.remove(lane)
             self._movable.push(lane)
@@ -258,14 +261,15 @@ class Admission:
     def _serve(self, lane: Lane, shape: Shape, changes_of: ChangesOf, back_to: FairQueue) -> Dispatch:
         items, changes, hold = lane.items, changes_of(lane.run), Hold(lane.tolls, lane.usage)
         wanted = min(len(items), LARGEST_BATCH, *(gate.room / slots for gate, slots in lane.tolls.items()))
-        host, count = self._placement.take(shape, self._expected_seconds(lane), int(wanted))
+        host, count = self._placement.take(shape, self._expected_seconds(lane.run, lane.key), int(wanted))
         host.pokes = isinstance(lane.key, tuple) and lane.run.nodes[lane.key[0]].spec.pokes
         queued: list[AttemptRow] = []
         while items and len(queued) < count:
             if (item := items.popleft()).state is TaskState.SCHEDULED:
                 queued += attempts.queue(lane.run, item, host, changes)
                 self._charge(lane.run, queued[-1].lead_id, hold)
-        lane.usage.share.last_turn = next(self._order)
+        share, seconds = lane.usage.share, min(len(queued) * lane.seconds, WHOLE_TURN_SECONDS)
+        self._clock = share.last_turn = max(self._clock, share.last_turn + seconds)
         if items:
             back_to.push(lane)
         else:
@@ -287,11 +291,10 @@ class Admission:
         del self._lanes[lane.run.row.id][lane.key]
         self.moved.discard(lane)
 
-    def _expected_seconds(self, lane: Lane) -> float:
-        """Work of unknown length fills a batch by itself."""
-        task_id = lane.key[0] if isinstance(lane.key, tuple) else None
-        seconds = self._seconds.get((lane.run.row.dag_id, task_id), 2 * BATCH_SECONDS)
-        return max(seconds, BATCH_SECONDS / LARGEST_BATCH)
+    def _expected_seconds(self, run: Run, key: LaneKey) -> float:
+        """Work of unknown length fills a batch by itself, and takes a whole turn."""
+        seconds = self._seconds.get((run.row.dag_id, key[0] if isinstance(key, tuple) else None), WHOLE_TURN_SECONDS)
+        return min(max(seconds, BATCH_SECONDS / LARGEST_BATCH), WHOLE_TURN_SECONDS)
 
     def _charge(self, run: Run, attempt_id: int, hold: Hold) -> None:
         """A gang is charged once, under the id of rank 0."""
@@ -304,9 +307,10 @@ class Admission:
             hold.usage.in_flight += 1
 
     def _new_lane(self, run: Run, key: LaneKey, item: InstanceRow | AttemptRow) -> Lane:
+        seconds = self._expected_seconds(run, key)
         if isinstance(item, AttemptRow):
             shape, first = Shape(self._executors[0]), (-math.inf, next(self._order))
-            return Lane(run, key, shape, self._usage(run, None, shape), run.graph.highest_priority, first, {})
+            return Lane(run, key, shape, self._usage(run, None, shape), run.graph.highest_priority, first, {}, seconds)
         task, row = run.graph.tasks[item.task_id], run.row
         rank = (-task.priority, (row.logical_date or row.run_after).timestamp(), next(self._order))
         spec, memory = task.spec, item.memory
@@ -314,10 +318,10 @@ class Admission:
             spec, memory = msgspec.structs.replace(spec, request=Request(), pool=DEFAULT_POOL), None
         shape = self._shape(run, spec, memory)
         usage = self._usage(run, spec.pool, shape)
-        return Lane(run, key, shape, usage, task.stated_priority, rank, self.gates.tolls(run, spec))
+        return Lane(run, key, shape, usage, task.stated_priority, rank, self.gates.tolls(run, spec), seconds)
 
     def _usage(self, run: Run, pool: str | None, shape: Shape) -> Usage:
-        share = self._shares.get(line := line_of(run.row)) or self._shares.setdefault(line, Share(next(self._order)))
+        share = self._shares.get(line := line_of(run.row)) or self._shares.setdefault(line, Share(self._clock))
         return self._usages.get(key := (share, pool, shape)) or self._usages.setdefault(key, Usage(share))
 
     def _shape(self, run: Run, task: TaskSpec, memory: int | None) -> Shape:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # Lower goes first. No two lanes have the same rank.
 Rank = tuple[float, ...]
-Place = tuple[int, int, int, Rank]
+Place = tuple[int, int, float, Rank]
 LaneKey = tuple[str, int | None, bool] | int
 
 
@@ -23,7 +23,8 @@ LaneKey = tuple[str, int | None, bool] | int
 class Share:
     """What takes turns: a backfill's runs, or all the other runs of a DAG."""
 
-    last_turn: int
+    # On a clock that each turn moves on by what it costs, as in self-clocked fair queueing.
+    last_turn: float
     queues: set["FairQueue"] = field(default_factory=set)
 
 
@@ -46,6 +47,8 @@ class Lane:
     priority: int
     rank: Rank
     tolls: "Tolls"
+    # What a turn for one of its items is expected to cost.
+    seconds: float
     items: deque[InstanceRow | AttemptRow] = field(default_factory=deque)
     queue: "FairQueue | None" = None
 
@@ -60,7 +63,7 @@ class Lane:
     @property
     def place(self) -> Place:
         """Among the best lanes of all shares."""
-        return -self.priority, self.usage.in_flight, self.usage.share.last_turn, self.rank
+        return -self.priority, self.usage.in_flight, self.usage.share.last_turn + self.seconds, self.rank
 
 
 class FairQueue:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from sqlalchemy import ColumnElement, Connection, delete, select, tuple_
+from sqlalchemy import ColumnElement, Connection, delete, func, select, tuple_
 
 from rayflow.model.dag import RETURN_KEY, UNMAPPED
 from rayflow.model.rows import ValueRow
@@ -20,13 +20,14 @@ _ENTRIES = select(
     *(entry[name] for name in ("task_id", "map_index", "key", "pushed_at")),
     *(run[name] for name in ("dag_id", "run_id", "logical_date", "run_after", "version_id")),
 ).select_from(xcom.join(dag_run, run.id == entry.run))
-# A removed index keeps its values for people to read, but they are no longer among its task's.
-IS_CURRENT = ~(
-    select(instance.run)
+# Not an EXISTS. Postgres would make a join of that, and with statistics from before a large map, a quadratic one.
+_STATE = (
+    select(instance.state)
     .where(instance.run == entry.run, instance.task_id == entry.task_id, instance.map_index == entry.map_index)
-    .where(instance.state == TaskState.REMOVED, instance.map_index != UNMAPPED)
-    .exists()
+    .scalar_subquery()
 )
+# A removed index keeps its values for people to read, but they are no longer among its task's.
+IS_CURRENT = (entry.map_index == UNMAPPED) | _STATE.is_distinct_from(TaskState.REMOVED)
 _LATEST_FIRST = entry.pushed_at.desc(), entry.key != RETURN_KEY
 VALUES_ON_A_PAGE = 2000
 _FIELDS: Fields = {
@@ -66,11 +67,17 @@ def value_pages(
             page = {row.map_index: row.data for row in conn.execute(latest)}
         yield page
         return
-    after: int | None = UNMAPPED - 1
-    while after is not None:
+    with database.read() as conn:
+        highest = conn.scalar(select(func.max(entry.map_index)).filter_by(run=run_row, task_id=task_id))
+    after = UNMAPPED - 1
+    while highest is not None and after < highest:
+        # With an upper bound, no plan can read the rest of the map for each page.
+        within = entry.map_index.between(after + 1, up_to := after + VALUES_ON_A_PAGE)
         with database.read() as conn:
-            page, after = _next_page(conn, [*matches, entry.map_index > after], has_one_key=bool(key))
-        yield page
+            page, last = _next_page(conn, [*matches, within], has_one_key=bool(key))
+        after = up_to if last is None else last
+        if page:
+            yield page
 
 
 def _next_page(

@@ -2,6 +2,8 @@
 
 import gc
 import weakref
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 from sqlalchemy import text
@@ -15,7 +17,7 @@ from rayflow.model.states import RunState
 from rayflow.operations import backfilling, removal, reruns, runs
 from rayflow.operations.backfilling import BackfillRequest
 from rayflow.operations.scopes import Scope
-from rayflow.store import asset_events, dialects, live, signals
+from rayflow.store import asset_events, dialects, live, signals, xcoms
 from tests.scheduler.harness import DAY_1, HOLD, day, every, fail, succeed, task
 
 ROWS, SIZE = 40, 300
@@ -152,6 +154,21 @@ def test_dropping_an_instances_values_reads_no_others(database):
         live.save(conn, Changes(DAY_1, iter(()), deleted_values=[(1, "a", 7), (1, "a", 49_000)]))
         assert conn.scalar(pages) - before < 20
         assert conn.scalar(text("SELECT count(*) FROM xcom")) == 49_998
+
+
+def test_collecting_a_map_that_postgres_has_no_statistics_of_reads_each_row_a_few_times(database):
+    if not dialects.is_postgres(database.engine):
+        pytest.skip("It counts the rows that Postgres reads")
+    count, indexes = 6000, "FROM generate_series(0, 5999) n"
+    with database.write() as conn:
+        for table in ("xcom", "task_instance"):
+            conn.execute(text(f"ALTER TABLE {table} SET (autovacuum_enabled = off)"))
+        conn.execute(text(f"INSERT INTO xcom SELECT 1, 'a', 'k', n, '1', NULL, now() {indexes}"))
+        columns = "run, task_id, map_index, state, try_number, max_tries, clears, reruns"
+        conn.execute(text(f"INSERT INTO task_instance ({columns}) SELECT 1, 'a', n, 'success', 1, 0, 0, 0 {indexes}"))
+        reader = SimpleNamespace(read=lambda: nullcontext(conn))
+        assert sum(map(len, xcoms.value_pages(reader, 1, "a", "k", None))) == count
+        assert conn.scalar(text("SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables")) < 10 * count
 
 
 def test_a_run_keeps_only_so_many_values_in_memory(scheduler):

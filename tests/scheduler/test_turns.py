@@ -1,6 +1,7 @@
 """DAGs of equal priority share what is free."""
 
 from collections import Counter
+from datetime import UTC, datetime
 
 import pytest
 
@@ -38,6 +39,19 @@ def test_a_catch_up_takes_turns_with_a_newer_run(scheduler, limit):
     scheduler.deploy("new", task("x", **limit), task("y", "x", **limit), task("z", "y", **limit))
     run = scheduler.trigger("new")
     end_oldest(scheduler, 7)
+    assert scheduler.state(run) == "success"
+
+
+def test_a_dag_of_quick_tasks_does_not_wait_a_whole_round_for_each(scheduler):
+    scheduler.set_pool("one", 1)
+    scheduler.behaviour |= dict.fromkeys("xy", lambda _: succeed(started_at=datetime.now(UTC)))
+    scheduler.deploy("quick", task("x", pool="one"), task("y", "x", pool="one"))
+    scheduler.trigger("quick")
+    for number in range(4):
+        scheduler.deploy(f"slow_{number}", task("a", pool="one"))
+        scheduler.trigger(f"slow_{number}")
+    run = scheduler.trigger("quick")
+    end_oldest(scheduler)
     assert scheduler.state(run) == "success"
 
 

@@ -161,7 +161,7 @@ def _with_results(services: Services, run_row: int, state: RunState, wanted: lis
     has_any = False
     for task_id in dict.fromkeys(wanted):
         pages = xcoms.value_pages(services.database, run_row, task_id, RETURN_KEY, None)
-        if not (first := next(pages)):
+        if not (first := next(pages, None)):
             continue
         yield (b"," if has_any else b',"results":{') + msgspec.json.encode(task_id) + b":"
         has_any, as_json = True, partial(json_pieces, services.masked_storage, RETURN_KEY)
