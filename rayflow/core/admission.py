@@ -35,6 +35,7 @@ LARGEST_DEMAND = 256
 TURN_SECONDS = 3
 # What a turn costs at most. Quicker tasks get as many turns as add up to this, for each of a longer one's.
 WHOLE_TURN_SECONDS = 2 * BATCH_SECONDS
+SHORTEST_SECONDS = BATCH_SECONDS / LARGEST_BATCH
 MOST_TIMED_TASKS = 50_000
 
 Ready = Mapping[LaneKey, list[InstanceRow | AttemptRow]]
@@ -269,7 +270,8 @@ class Admission:
                 queued += attempts.queue(lane.run, item, host, changes)
                 self._charge(lane.run, queued[-1].lead_id, hold)
         share, seconds = lane.usage.share, min(len(queued) * lane.seconds, WHOLE_TURN_SECONDS)
-        self._clock = share.last_turn = max(self._clock, share.last_turn + seconds)
+        # It always moves on, so that a tie goes to the share that was served first.
+        self._clock = share.last_turn = max(self._clock + SHORTEST_SECONDS, share.last_turn + seconds)
         if items:
             back_to.push(lane)
         else:
@@ -294,7 +296,7 @@ class Admission:
     def _expected_seconds(self, run: Run, key: LaneKey) -> float:
         """Work of unknown length fills a batch by itself, and takes a whole turn."""
         seconds = self._seconds.get((run.row.dag_id, key[0] if isinstance(key, tuple) else None), WHOLE_TURN_SECONDS)
-        return min(max(seconds, BATCH_SECONDS / LARGEST_BATCH), WHOLE_TURN_SECONDS)
+        return min(max(seconds, SHORTEST_SECONDS), WHOLE_TURN_SECONDS)
 
     def _charge(self, run: Run, attempt_id: int, hold: Hold) -> None:
         """A gang is charged once, under the id of rank 0."""

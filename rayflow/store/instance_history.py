@@ -116,8 +116,11 @@ def rendered_fields(conn: Connection, run_row: int, task_id: str) -> list[str]:
 
 def instances_at(conn: Connection, keys: Sequence[InstanceKey]) -> list[Record]:
     """In the order of the keys. In a preview, some may have no row yet."""
-    queries = (_INSTANCES.where(instance.run.in_(some)) for some in chunks(list({key[0] for key in keys})))
-    wanted = ((instance.task_id, {key[1] for key in keys}), (instance.map_index, {key[2] for key in keys}))
+    indexes = {key[2] for key in keys}
+    # Postgres may take a list of indexes for a filter, and would then read the whole map for each part of it.
+    in_range = _INSTANCES.where(instance.map_index.between(min(indexes, default=0), max(indexes, default=0)))
+    queries = (in_range.where(instance.run.in_(some)) for some in chunks(list({key[0] for key in keys})))
+    wanted = ((instance.task_id, {key[1] for key in keys}), (instance.map_index, indexes))
     narrowed = (query.where(*(column.in_(some) for column, some in wanted if len(some) < CHUNK)) for query in queries)
     found = {(row.run, row.task_id, row.map_index): row for query in narrowed for row in conn.execute(query)}
     new = [key for key in keys if key not in found]
