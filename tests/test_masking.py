@@ -1,5 +1,6 @@
 import json
 import time
+import timeit
 from types import SimpleNamespace
 
 import pytest
@@ -148,9 +149,8 @@ def test_people_are_shown_a_pickles_type_and_not_its_bytes(tmp_path):
 )
 def test_masking_a_hostile_log_takes_linear_time(piece):
     def seconds(count):
-        began = time.process_time()
-        Masker().mask("-----BEGIN " + piece * count)
-        return time.process_time() - began
+        # Neither a collection of the whole suite's garbage nor another test's thread may count.
+        return timeit.timeit(lambda: Masker().mask("-----BEGIN " + piece * count), timer=time.thread_time, number=1)
 
     assert seconds(12_000) < 24 * seconds(1_000) + 0.05
 

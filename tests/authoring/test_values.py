@@ -200,6 +200,7 @@ def test_what_shares_only_constants_and_plain_data_stays_a_readable_list():
     assert json.loads(encode(items))[:2] == [options, options]
 
 
+@pytest.mark.slow
 def test_a_deep_value_and_one_that_doubles_at_each_level_arrive():
     deep = doubling = ()
     for _ in range(300):

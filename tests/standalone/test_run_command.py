@@ -32,6 +32,7 @@ def rayflow(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_it_runs_once_with_local_modules_conf_and_the_stored_variables(rayflow):
     rayflow("variables", "set", "mark", "!")
     status, output = rayflow("run", "pipeline.py", "good", "--conf", '{"name": "you"}')

@@ -43,6 +43,7 @@ def test_a_new_scheduler_adopts_a_task_that_is_still_running(rayflow, start, tmp
     assert len((tmp_path / "starts").read_text().split()) == 1
 
 
+@pytest.mark.slow
 def test_no_mapped_item_is_lost_or_doubled_when_the_scheduler_is_killed(rayflow, start, tmp_path):
     run = start("""
         @task

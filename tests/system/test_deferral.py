@@ -121,6 +121,7 @@ def test_a_trigger_that_crashes_its_runner_fails_only_itself(start, tmp_path, ho
     assert "It crashed the process that ran it: it exited with code 3" in lines[-1]["event"]
 
 
+@pytest.mark.slow
 def test_a_trigger_that_blocks_is_named_and_then_moved_out_of_the_way(rayflow, start, tmp_path):
     run = start(
         """
@@ -143,6 +144,7 @@ def test_a_trigger_that_blocks_is_named_and_then_moved_out_of_the_way(rayflow, s
     rayflow.call("PATCH", run.path, {"state": "failed"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_triggerers_share_the_waits_and_take_over_those_of_one_that_is_gone(rayflow, start, tmp_path, fault):
     second = rayflow.spawn("triggerer")

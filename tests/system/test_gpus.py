@@ -1,3 +1,5 @@
+import pytest
+
 from tests.deployment import eventually
 
 MEET = """
@@ -8,6 +10,7 @@ def meet(name, count):
 """
 
 
+@pytest.mark.slow
 def test_four_half_gpu_tasks_share_two_gpus(start):
     run = start(
         """

@@ -1,6 +1,8 @@
 import os
 import signal
 
+import pytest
+
 from tests.deployment import eventually, is_alive
 
 SLEEPER = """
@@ -42,6 +44,7 @@ def test_a_stopped_worker_misses_its_heartbeat_and_is_killed(start):
     eventually(lambda: not is_alive(pid))
 
 
+@pytest.mark.slow
 def test_holding_the_gil_is_no_missed_heartbeat_but_a_timeout_still_ends_it(start):
     run = start("""
         @task

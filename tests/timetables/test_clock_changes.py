@@ -100,6 +100,7 @@ expressions = st.tuples(
 ).map(" ".join)
 
 
+@pytest.mark.slow
 @settings(max_examples=300, deadline=None)
 @given(expressions, zones_and_starts(), st.floats(0, 0.999))
 def test_intervals_tile_and_are_the_same_from_every_direction(expression, zone_and_start, fraction):
