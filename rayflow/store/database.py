@@ -1,6 +1,7 @@
 """Opening the database, and keeping its schema current."""
 
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -140,7 +141,8 @@ class Database:
 def alembic_config(conn: Connection) -> Any:
     from alembic.config import Config
 
-    config = Config(attributes={"connection": conn})
+    # Alembic's default is whatever `sys.stdout` was when it was imported, which may be closed by now.
+    config = Config(stdout=sys.stdout, attributes={"connection": conn})
     config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
     return config
 
