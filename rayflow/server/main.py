@@ -35,6 +35,8 @@ SHUTDOWN_SECONDS = 1
 # A light request waits this long for each busy thread, after each of its many waits for the database.
 SWITCH_SECONDS = 0.0005
 M_MMAP_THRESHOLD = -3
+# Of a request's URL and headers together.
+LONGEST_HEAD_BYTES = 64 << 10
 
 
 def main(settings: Settings) -> None:
@@ -50,6 +52,9 @@ def main(settings: Settings) -> None:
         log_level="warning",
         access_log=False,
         lifespan="off",
+        # The faster parser, httptools, keeps a URL or headers of any length in memory, before anyone has logged in.
+        http="h11",
+        h11_max_incomplete_event_size=LONGEST_HEAD_BYTES,
         ws="none",
         backlog=MOST_OPEN,
         server_header=False,

@@ -130,3 +130,23 @@ def test_replies_that_nobody_reads_are_refused_past_a_bound(site):
         assert statuses == [b"200", b"200", b"429"]
         assert run.get()["state"] == "queued"
     assert len(run.value("only", "big")) == 15_000_000
+
+
+@pytest.mark.parametrize(
+    ("start", "piece"),
+    [
+        pytest.param(b"GET /", b"x", id="url"),
+        pytest.param(b"GET / HTTP/1.1\r\nCookie: ", b"x", id="one header"),
+        pytest.param(b"GET / HTTP/1.1\r\n", b"a: long\r\n", id="many headers"),
+        pytest.param(
+            b"POST /auth/token HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n0\r\na: ", b"x", id="trailer"
+        ),
+    ],
+)
+@pytest.mark.parametrize("site", ["sqlite"], indirect=True)
+def test_a_url_or_headers_without_end_are_cut_off(site, start, piece):
+    url = httpx.URL(site.url)
+    with socket.create_connection((url.host, url.port)) as sender, pytest.raises(ConnectionError):
+        # Far more than the kernel's buffers hold.
+        sender.sendall(start + piece * ((48 << 20) // len(piece)))
+    assert site.http.get("/version", headers={"Cookie": "a=" + "x" * 60_000}).is_success
