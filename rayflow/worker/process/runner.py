@@ -249,7 +249,8 @@ class Runner:
 
     def _forget_attempt(self) -> None:
         """All that Rayflow itself has set for it."""
-        for name in [name for name in os.environb if name.startswith(CONTEXT_PREFIX.encode())]:
+        prefix = CONTEXT_PREFIX.encode()
+        for name in [name for name in os.environb if name.startswith(prefix)]:
             del os.environb[name]
         secrets.known.clear()
         self._runtime.masker = Masker()
