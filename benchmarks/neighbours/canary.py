@@ -22,7 +22,8 @@ def time_run(http):
     path = f"/dags/{DAG_ID}/dagRuns/{created['dag_run_id']}"
     http.get(f"{path}/wait", params={"interval": 60}).raise_for_status()
     seconds = time.perf_counter() - started
-    assert http.get(f"{path}/taskInstances/last/xcomEntries/return_value").json()["value"] == LENGTH
+    last = http.get(f"{path}/taskInstances/last/xcomEntries/return_value")
+    assert last.json().get("value") == LENGTH, f"{last.text}\n{http.get(f'{path}/taskInstances').text}"
     return seconds
 
 
