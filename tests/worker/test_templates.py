@@ -22,6 +22,7 @@ def values(run, task_id, count):
     return [run.value(task_id, map_index=index) for index in range(count)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*FIT, *UNFIT])
 def test_a_library_works_as_in_a_new_interpreter(start, name):
     run = start(f"""
