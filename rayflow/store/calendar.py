@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import Connection, select, update
+from sqlalchemy import Connection, bindparam, select, update
 
 from rayflow.core.gates import PoolSize
 from rayflow.model.dag import DagHeader
@@ -41,30 +41,36 @@ def entries(conn: Connection, dag_ids: Collection[str] | None) -> dict[str, Entr
     }
 
 
+# Built once, since building them takes longer than running them.
+_SNAPSHOT_FOR_NEW_RUNS = (
+    select(CURRENT_SNAPSHOT)
+    .join_from(dag, dag_file, dag.c.file == dag_file.c.file)
+    .join(dag_version, dag_version.c.id == dag.c.version_id)
+    .where(dag.c.dag_id == bindparam("id"), dag.c.version_id == bindparam("version"), ~dag.c.is_paused, ~dag.c.is_stale)
+    .with_for_update(of=dag, key_share=True)
+)
+_SAVE = update(dag).where(dag.c.dag_id == bindparam("id"))
+
+
 def snapshot_for_new_runs(conn: Connection, entry: Entry) -> str | None:
     """None if the DAG has changed or may not start runs, in which case a signal is on its way."""
-    is_unchanged = (dag.c.version_id == entry.version_id, ~dag.c.is_paused, ~dag.c.is_stale)
-    query = select(CURRENT_SNAPSHOT).join_from(dag, dag_file, dag.c.file == dag_file.c.file)
-    query = query.join(dag_version, dag_version.c.id == dag.c.version_id)
-    query = query.where(dag.c.dag_id == entry.header.dag_id, *is_unchanged).with_for_update(of=dag, key_share=True)
-    snapshot_id: str | None = conn.scalar(query)
+    wanted = {"id": entry.header.dag_id, "version": entry.version_id}
+    snapshot_id: str | None = conn.scalar(_SNAPSHOT_FOR_NEW_RUNS, wanted)
     return snapshot_id
 
 
 def save(conn: Connection, entry: Entry) -> None:
     last_start, last_end = entry.last or (None, None)
     next_start, next_end = entry.next.interval if entry.next else (None, None)
-    conn.execute(
-        update(dag)
-        .where(dag.c.dag_id == entry.header.dag_id)
-        .values(
-            last_interval_start=last_start,
-            last_interval_end=last_end,
-            next_interval_start=next_start,
-            next_interval_end=next_end,
-            next_run_after=entry.next and entry.next.run_after,
-        )
-    )
+    values = {
+        "id": entry.header.dag_id,
+        "last_interval_start": last_start,
+        "last_interval_end": last_end,
+        "next_interval_start": next_start,
+        "next_interval_end": next_end,
+        "next_run_after": entry.next and entry.next.run_after,
+    }
+    conn.execute(_SAVE, values)
 
 
 def last_interval(conn: Connection, dag_id: str) -> Span | None:

@@ -1,10 +1,10 @@
 """Reading serialized DAGs. A version never changes, so each process decodes it once."""
 
 import threading
-from collections import OrderedDict
 
 import msgspec
-from sqlalchemy import Connection, ScalarResult, select, update
+from cachetools import LRUCache
+from sqlalchemy import Connection, ScalarResult, bindparam, select, update
 
 from rayflow.model.dag import DagSpec
 from rayflow.store.schema import dag_version
@@ -13,7 +13,8 @@ CACHED_VERSIONS = 512
 # Of their JSON, which takes a few times as much once it is decoded.
 CACHED_BYTES = 32 << 20
 
-_cache: OrderedDict[tuple[object, int], tuple[DagSpec, int]] = OrderedDict()
+_SPEC = select(dag_version.c.spec).where(dag_version.c.id == bindparam("id"))
+_cache = LRUCache[tuple[object, int], tuple[DagSpec, int]](CACHED_BYTES, getsizeof=lambda entry: entry[1])
 _lock = threading.Lock()
 
 
@@ -21,16 +22,12 @@ def get_spec(conn: Connection, version_id: int) -> DagSpec:
     # Each engine has a dialect of its own, which unlike its URL costs nothing to hash.
     key = (conn.dialect, version_id)
     with _lock:
-        if key in _cache:
-            _cache.move_to_end(key)
-            return _cache[key][0]
-    stored = conn.execute(select(dag_version.c.spec).where(dag_version.c.id == version_id)).scalar_one()
+        if entry := _cache.get(key):
+            return entry[0]
+    stored = conn.execute(_SPEC, {"id": version_id}).scalar_one()
     spec = msgspec.json.decode(stored, type=DagSpec)
     with _lock:
-        _cache[key] = spec, len(stored)
-        total = sum(size for _, size in _cache.values())
-        while len(_cache) > CACHED_VERSIONS or (total > CACHED_BYTES and len(_cache) > 1):
-            total -= _cache.popitem(last=False)[1][1]
+        _cache[key] = spec, min(max(len(stored), CACHED_BYTES // CACHED_VERSIONS), CACHED_BYTES)
     return spec
 
 
