@@ -90,6 +90,33 @@ def generate_from_a_config(site, count):
     return generate(site, count, "json.loads((Path(__file__).parent / 'steps.json').read_text())")
 
 
+SCHEDULED = """
+from datetime import datetime
+
+@task
+def work(number):
+    {body}
+    return number
+
+for number in range({count}):
+    with DAG(f"made_{{number}}", schedule="@once", start_date=datetime(2026, 1, 1), is_paused_upon_creation=False):
+        work(work(work(number)))
+"""
+
+
+def schedule_together(site, count, body="pass"):
+    """A backlog this long outlasts the watch, which ends 20 s after the last DAG is stored."""
+    site.write("scheduled.py", HEAD + SCHEDULED.format(count=count, body=body))
+    eventually(lambda: site.get("/dags", limit=1)["total_entries"] > count, 300)
+    time.sleep(20)
+    runs = site.get("/dags/~/dagRuns", state="success", run_type="scheduled", limit=1)["total_entries"]
+    return f"{runs:,} of its runs ended meanwhile."
+
+
+def sleep_together(site, count):
+    return schedule_together(site, count, "time.sleep(60)")
+
+
 PRINTING = """
 @task
 def chatty():
@@ -142,6 +169,8 @@ NEIGHBOURS = [
     Neighbour("Leaks {:,} MiB a second in one task", leak, (200, 2000), environ=lambda: threshold_leaving(3000 * MIB)),
     Neighbour("Generates {:,} DAGs in a loop", generate_in_a_loop, (1000, 10_000)),
     Neighbour("Generates {:,} DAGs from a config file", generate_from_a_config, (1000, 10_000)),
+    Neighbour("Schedules {:,} DAGs of one file for the same moment", schedule_together, (1000, 10_000)),
+    Neighbour("Has {:,} DAGs of one file sleep", sleep_together, (100, 1000)),
     Neighbour("Prints {:,} MiB in one task", print_much, (300, 3000)),
     Neighbour("Submits a project of {:,} files of 12 kB", submit_a_project, (1900, 19_000)),
     Neighbour(

@@ -17,7 +17,7 @@ from cachetools import LRUCache
 
 from rayflow.core import attempts
 from rayflow.core.changes import Changes
-from rayflow.core.fair_queue import FairQueue, Lane, LaneKey, Share, Usage
+from rayflow.core.fair_queue import FairQueue, FileShare, Lane, LaneKey, Share, Usage
 from rayflow.core.gates import Gate, Gates, Tolls
 from rayflow.core.hosts import Host
 from rayflow.core.placement import BATCH_SECONDS, LARGEST_BATCH, Placement
@@ -37,6 +37,8 @@ TURN_SECONDS = 3
 WHOLE_TURN_SECONDS = 2 * BATCH_SECONDS
 SHORTEST_SECONDS = BATCH_SECONDS / LARGEST_BATCH
 MOST_TIMED_TASKS = 50_000
+# A file gets no spare worker while this many of its DAGs have a worker, or it could take every spare.
+MOST_BUSY_DAGS = 4
 
 Ready = Mapping[LaneKey, list[InstanceRow | AttemptRow]]
 ChangesOf = Callable[[Run], Changes]
@@ -78,6 +80,7 @@ class Admission:
         self._seconds = LRUCache[tuple[str, str | None], float](MOST_TIMED_TASKS)
         self._order = itertools.count()
         self._clock = 0.0
+        self._files: WeakValueDictionary[str, FileShare] = WeakValueDictionary()
         self._shares: WeakValueDictionary[LineKey, Share] = WeakValueDictionary()
         self._usages: WeakValueDictionary[tuple[Share, str | None, Shape], Usage] = WeakValueDictionary()
         # A lane with items is in exactly one place: here, at a gate, or in the wait for a host.
@@ -122,7 +125,7 @@ class Admission:
             if gate.parked:
                 self._opened.add(gate)
         if hold.usage:
-            hold.usage.in_flight -= 1
+            hold.usage.remove()
             self._relieved.add(hold.usage.share)
 
     def withdraw(self, run_id: int) -> Iterable[Lane]:
@@ -253,7 +256,7 @@ class Admission:
         """A DAG that has no worker need not wait for another's long attempts to end."""
         for shape, waiting in self._hostless.items():
             while waiting.lanes and shape.is_plain and self._placement.has_idle(shape.spare):
-                if (lane := waiting.lanes.first_without_attempts()) is None:
+                if (lane := waiting.lanes.first_without_attempts(shape, MOST_BUSY_DAGS)) is None:
                     break
                 waiting.lanes.remove(lane)
                 if not self._set_aside(lane):
@@ -270,8 +273,10 @@ class Admission:
                 queued += attempts.queue(lane.run, item, host, changes)
                 self._charge(lane.run, queued[-1].lead_id, hold)
         share, seconds = lane.usage.share, min(len(queued) * lane.seconds, WHOLE_TURN_SECONDS)
-        # It always moves on, so that a tie goes to the share that was served first.
-        self._clock = share.last_turn = max(self._clock + SHORTEST_SECONDS, share.last_turn + seconds)
+        # The clocks always move on, so that a tie goes to the one that was served first.
+        file = share.file
+        file.clock = share.last_turn = max(file.clock + SHORTEST_SECONDS, share.last_turn + seconds)
+        self._clock = file.last_turn = max(self._clock + SHORTEST_SECONDS, file.last_turn + seconds)
         if items:
             back_to.push(lane)
         else:
@@ -306,7 +311,7 @@ class Admission:
         for gate, slots in hold.tolls.items():
             gate.used += slots
         if hold.usage:
-            hold.usage.in_flight += 1
+            hold.usage.add()
 
     def _new_lane(self, run: Run, key: LaneKey, item: InstanceRow | AttemptRow) -> Lane:
         seconds = self._expected_seconds(run, key)
@@ -323,8 +328,10 @@ class Admission:
         return Lane(run, key, shape, usage, task.stated_priority, rank, self.gates.tolls(run, spec), seconds)
 
     def _usage(self, run: Run, pool: str | None, shape: Shape) -> Usage:
-        share = self._shares.get(line := line_of(run.row)) or self._shares.setdefault(line, Share(self._clock))
-        return self._usages.get(key := (share, pool, shape)) or self._usages.setdefault(key, Usage(share))
+        if (share := self._shares.get(line := line_of(run.row))) is None:
+            file = self._files.setdefault(run.graph.header.file, FileShare(self._clock))
+            share = self._shares[line] = Share(file, file.clock)
+        return self._usages.get(key := (share, pool, shape)) or self._usages.setdefault(key, Usage(share, shape))
 
     def _shape(self, run: Run, task: TaskSpec, memory: int | None) -> Shape:
         request = msgspec.structs.replace(task.request, memory=memory) if memory else task.request

@@ -1,10 +1,10 @@
-"""The order in which waiting work is served: a DAG's own tasks by weight and age, and DAGs in turns."""
+"""The order in which waiting work is served: a DAG's tasks by weight and age, and files and their DAGs in turns."""
 
 import heapq
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from rayflow.core.run import Run
 from rayflow.model.cluster import Shape
@@ -19,11 +19,26 @@ Place = tuple[int, int, float, Rank]
 LaneKey = tuple[str, int | None, bool] | int
 
 
+T = TypeVar("T")
+
+
 @dataclass(eq=False)
-class Share:
-    """What takes turns: a backfill's runs, or all the other runs of a DAG."""
+class FileShare:
+    """The DAGs of one file. They get one turn between them, or a file that generates thousands would get them all."""
 
     # On a clock that each turn moves on by what it costs, as in self-clocked fair queueing.
+    last_turn: float
+    # The clock of its own shares' turns.
+    clock: float = 0
+    # How many of its usages have attempts in flight.
+    busy: Counter[Shape] = field(default_factory=Counter)
+
+
+@dataclass(eq=False)
+class Share:
+    """What takes turns within a file: a backfill's runs, or all the other runs of a DAG."""
+
+    file: FileShare
     last_turn: float
     queues: set["FairQueue"] = field(default_factory=set)
 
@@ -33,7 +48,18 @@ class Usage:
     """A share's attempts of one shape in one pool. What it holds elsewhere must not count against it here."""
 
     share: Share
+    shape: Shape
     in_flight: int = 0
+
+    def add(self) -> None:
+        if not self.in_flight:
+            self.share.file.busy[self.shape] += 1
+        self.in_flight += 1
+
+    def remove(self) -> None:
+        self.in_flight -= 1
+        if not self.in_flight:
+            self.share.file.busy -= Counter([self.shape])
 
 
 @dataclass(slots=True, eq=False)
@@ -61,9 +87,40 @@ class Lane:
         return None
 
     @property
-    def place(self) -> Place:
-        """Among the best lanes of all shares."""
+    def place_in_file(self) -> Place:
+        """Among the best lanes of its file's shares."""
         return -self.priority, self.usage.in_flight, self.usage.share.last_turn + self.seconds, self.rank
+
+    @property
+    def place(self) -> Place:
+        """Among the best lanes of all files."""
+        return -self.priority, self.usage.in_flight, self.usage.share.file.last_turn + self.seconds, self.rank
+
+
+class _LazyHeap(Generic[T]):
+    """An item's place may become a later one without notice."""
+
+    def __init__(self) -> None:
+        self.places: dict[T, Place] = {}
+        self._heap: list[tuple[Place, T]] = []
+
+    def put(self, item: T, place: Place) -> None:
+        if item not in self.places or place < self.places[item]:
+            self.places[item] = place
+            heapq.heappush(self._heap, (place, item))
+            if len(self._heap) > 2 * len(self.places):
+                self._heap = sorted((place, item) for item, place in self.places.items())
+
+    def first(self, place_of: Callable[[T], Place]) -> T:
+        while True:
+            place, item = self._heap[0]
+            if self.places.get(item) != place:
+                heapq.heappop(self._heap)
+            elif (current := place_of(item)) != place:
+                self.places[item] = current
+                heapq.heapreplace(self._heap, (current, item))
+            else:
+                return item
 
 
 class FairQueue:
@@ -72,9 +129,8 @@ class FairQueue:
     def __init__(self) -> None:
         self._lanes: dict[Share, dict[Rank, Lane]] = {}
         self._ranks: dict[Share, list[Rank]] = {}
-        # Each share's entry in the heap of turns. Its true place may have become a later one, never an earlier.
-        self._places: dict[Share, Place] = {}
-        self._turns: list[tuple[Place, Share]] = []
+        self._shares: dict[FileShare, _LazyHeap[Share]] = {}
+        self._files: _LazyHeap[FileShare] = _LazyHeap()
 
     def __bool__(self) -> bool:
         return bool(self._lanes)
@@ -87,50 +143,53 @@ class FairQueue:
         share, lane.queue = lane.usage.share, self
         self._lanes.setdefault(share, {})[lane.rank] = lane
         heapq.heappush(self._ranks.setdefault(share, []), lane.rank)
+        if share.file not in self._shares:
+            self._shares[share.file] = _LazyHeap()
         share.queues.add(self)
         self.reconsider(share)
 
     def remove(self, lane: Lane) -> None:
         share, lane.queue = lane.usage.share, None
-        lanes = self._lanes[share]
+        lanes, shares = self._lanes[share], self._shares[share.file]
         del lanes[lane.rank]
         if lanes:
             if len(self._ranks[share]) > 2 * len(lanes):
                 self._ranks[share] = sorted(lanes)
             self.reconsider(share)
+            return
+        del self._lanes[share], self._ranks[share], shares.places[share]
+        share.queues.remove(self)
+        if shares.places:
+            self._files.put(share.file, self._best_in(share.file).place)
         else:
-            del self._lanes[share], self._ranks[share], self._places[share]
-            share.queues.remove(self)
+            del self._shares[share.file], self._files.places[share.file]
 
     def pop(self) -> Lane:
         self.remove(lane := self.first())
         return lane
 
     def first(self) -> Lane:
-        while True:
-            place, share = self._turns[0]
-            if self._places.get(share) != place:
-                heapq.heappop(self._turns)
-            elif (lane := self._best_of(share)).place != place:
-                self._places[share] = lane.place
-                heapq.heapreplace(self._turns, (lane.place, share))
-            else:
-                return lane
+        return self._best_in(self._files.first(lambda file: self._best_in(file).place))
 
-    def first_without_attempts(self) -> Lane | None:
-        if not (first := self.first()).usage.in_flight:
+    def first_without_attempts(self, shape: Shape, most_busy: int) -> Lane | None:
+        """Files that have `most_busy` usages of that shape in flight are left out."""
+        if not (first := self.first()).usage.in_flight and first.usage.share.file.busy[shape] < most_busy:
             return first
-        idle = (lane for lane in map(self._best_of, self._lanes) if not lane.usage.in_flight)
+        idle = []
+        for file in (file for file in self._shares if file.busy[shape] < most_busy):
+            if (best := self._best_in(file)).usage.in_flight:
+                idle += [lane for lane in map(self._best_of, self._shares[file].places) if not lane.usage.in_flight]
+            else:
+                idle.append(best)
         return min(idle, key=lambda lane: lane.place, default=None)
 
     def reconsider(self, share: Share) -> None:
         """To be called whenever its place may have become an earlier one."""
-        place = self._best_of(share).place
-        if share not in self._places or place < self._places[share]:
-            self._places[share] = place
-            heapq.heappush(self._turns, (place, share))
-            if len(self._turns) > 2 * len(self._places):
-                self._turns = sorted((place, share) for share, place in self._places.items())
+        self._shares[share.file].put(share, self._best_of(share).place_in_file)
+        self._files.put(share.file, self._best_in(share.file).place)
+
+    def _best_in(self, file: FileShare) -> Lane:
+        return self._best_of(self._shares[file].first(lambda share: self._best_of(share).place_in_file))
 
     def _best_of(self, share: Share) -> Lane:
         lanes, ranks = self._lanes[share], self._ranks[share]

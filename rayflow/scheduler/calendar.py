@@ -3,13 +3,14 @@
 import heapq
 import logging
 import secrets
-from collections import OrderedDict
+import time
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 
 import msgspec
 
 from rayflow.core import budget
+from rayflow.core.round_robin import RoundRobin
 from rayflow.core.turns import Turns
 from rayflow.model.planning import Coming, Inquiry, PlannedRun
 from rayflow.model.rows import RunHead, RunRow
@@ -36,9 +37,9 @@ class Calendar:
         self._entries: dict[str, calendar.Entry] = {}
         self._timers: list[tuple[datetime, str]] = []
         self._wakes_at: dict[str, datetime] = {}
-        # An ordered set of the DAGs to look at, so that a long catch-up takes turns with the others.
-        self._may_create: OrderedDict[str, None] = OrderedDict()
-        self._due: list[str] = []
+        # The DAGs to look at, by file. A long catch-up takes turns with the others, and so do a file's many DAGs.
+        self._may_create = RoundRobin[str]()
+        self._due: dict[str, None] = {}
         self._has_events: set[str] = set()
         self._unsaved: set[str] = set()
         self._out_of_forecast: set[str] = set()
@@ -58,7 +59,7 @@ class Calendar:
         self.note_events(entries)
 
     def remove(self, dag_id: str) -> None:
-        for by_dag in (self._entries, self._wakes_at, self._may_create):
+        for by_dag in (self._entries, self._wakes_at, self._due):
             by_dag.pop(dag_id, None)
         for dag_ids in (self._has_events, self._unsaved, self._out_of_forecast):
             dag_ids.discard(dag_id)
@@ -78,41 +79,43 @@ class Calendar:
 
     def look_at(self, dag_id: str) -> None:
         if self.knows(dag_id):
-            self._may_create[dag_id] = None
+            self._may_create.add(self._entries[dag_id].header.file, dag_id)
 
     def next_wake(self, now: datetime) -> datetime | None:
-        return now if self._may_create or self._out_of_forecast else self._timers[0][0] if self._timers else None
+        if self._may_create or self._due or self._out_of_forecast:
+            return now
+        return self._timers[0][0] if self._timers else None
 
     def has_writes(self, now: datetime) -> bool:
         while self._timers and self._timers[0][0] <= now:
             dag_id = heapq.heappop(self._timers)[1]
             self._wakes_at.pop(dag_id, None)
             self.look_at(dag_id)
-        for _ in range(min(len(self._may_create), budget.ROWS)):
-            if len(self._due) == self._settings.max_dagruns_to_create_per_loop:
+        for _ in range(budget.ROWS):
+            if not self._may_create or len(self._due) == self._settings.max_dagruns_to_create_per_loop:
                 break
-            dag_id, _ = self._may_create.popitem(last=False)
-            if self._wants_run(self._entries[dag_id], now) or dag_id in self._unsaved:
-                self._due.append(dag_id)
+            dag_id = self._may_create.pop()
+            if self.knows(dag_id) and (self._wants_run(self._entries[dag_id], now) or dag_id in self._unsaved):
+                self._due[dag_id] = None
         return bool(self._due or self._out_of_forecast)
 
     def create_due_runs(self, conn: Connection, now: datetime) -> list[RunHead]:
         """One run each for the DAGs that `has_writes` found due. If the commit fails, this calendar is spoilt."""
         while self._out_of_forecast:
             inquiries.post(conn, "processor", msgspec.json.encode(Inquiry(self._out_of_forecast.pop())).decode())
-        due, self._due, created = self._due, [], list[RunHead]()
+        due, self._due, created = self._due, {}, list[RunHead]()
         with dialects.brief_lock_waits(conn, LOCK_SECONDS):
-            for dag_id in due:
-                if sum(head.size for head in created) > budget.ROWS:
-                    self.look_at(dag_id)
-                    self._may_create.move_to_end(dag_id, last=False)
+            stop_at = time.perf_counter() + budget.CREATION_SECONDS
+            for position, dag_id in enumerate(due):
+                if sum(head.size for head in created) > budget.ROWS or (position and time.perf_counter() > stop_at):
+                    self._due[dag_id] = None
                 elif row := self._write_unless_locked(conn, self._entries[dag_id], now):
                     created.append(RunHead.of(row, len(versions.get_spec(conn, row.version_id).tasks)))
         return created
 
     def _write_unless_locked(self, conn: Connection, entry: calendar.Entry, now: datetime) -> RunRow | None:
         dag_id, last, planned = entry.header.dag_id, entry.last, entry.next
-        has_events, row = dag_id in self._has_events, None
+        has_events, row, may_want_more = dag_id in self._has_events, None, False
         try:
             with conn.begin_nested():
                 if self._wants_run(entry, now) and (snapshot_id := calendar.snapshot_for_new_runs(conn, entry)):
@@ -121,16 +124,17 @@ class Calendar:
                         if has_events
                         else self._create_for_time(conn, entry, snapshot_id, now)
                     )
-                    self.look_at(dag_id)
+                    may_want_more = True
                 if dag_id in self._unsaved:
                     calendar.save(conn, entry)
         except LockedError:
             entry.last, entry.next = last, planned
             self._has_events.update([dag_id] if has_events else ())
-            self._may_create.pop(dag_id, None)
             heapq.heappush(self._timers, (now + LOCKED_FOR, dag_id))
             return None
         self._unsaved.discard(dag_id)
+        if may_want_more:
+            self.look_at(dag_id)
         return row
 
     def _check_forecast(self, entry: calendar.Entry) -> None:

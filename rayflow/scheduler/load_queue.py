@@ -1,39 +1,36 @@
 """The runs that wait to be read into memory. DAGs take turns, and a pass reads only as much as its budget allows."""
 
-from collections import OrderedDict
-
 from rayflow.core import budget
-from rayflow.core.turns import LineKey, line_of
+from rayflow.core.round_robin import RoundRobin
+from rayflow.core.turns import line_of
 from rayflow.model.rows import RunHead
 
 
 class LoadQueue:
     def __init__(self) -> None:
-        self._lines: OrderedDict[LineKey, OrderedDict[int, RunHead]] = OrderedDict()
+        self._heads: dict[int, RunHead] = {}
+        self._order = RoundRobin[int]()
         self.renew_budget()
 
     def __bool__(self) -> bool:
-        return bool(self._lines)
+        return bool(self._heads)
 
     def renew_budget(self) -> None:
         self._rows_left, self._runs_left = budget.ROWS, budget.RUNS
 
     def add(self, head: RunHead) -> None:
-        self._lines.setdefault(line_of(head), OrderedDict())[head.id] = head
+        self._heads[head.id] = head
+        self._order.add(line_of(head), head.id)
 
     def discard(self, head: RunHead) -> None:
-        line = self._lines.get(key := line_of(head))
-        if line and line.pop(head.id, None) and not line:
-            del self._lines[key]
+        self._heads.pop(head.id, None)
+        self._order.discard(line_of(head), head.id)
 
     def take(self) -> tuple[list[RunHead], list[RunHead]]:
         """Those to read now, and those that are too large for any pass."""
         small, large = [], []
-        while self._lines and self._rows_left > 0 and self._runs_left > 0:
-            key, line = self._lines.popitem(last=False)
-            _, head = line.popitem(last=False)
-            if line:
-                self._lines[key] = line
+        while self._heads and self._rows_left > 0 and self._runs_left > 0:
+            head = self._heads.pop(self._order.pop())
             self._runs_left -= 1
             if head.size > budget.ROWS:
                 large.append(head)
@@ -43,5 +40,4 @@ class LoadQueue:
         return small, large
 
     def take_all(self) -> list[RunHead]:
-        lines, self._lines = self._lines, OrderedDict()
-        return [head for line in lines.values() for head in line.values()]
+        return [self._heads.pop(self._order.pop()) for _ in range(len(self._heads))]

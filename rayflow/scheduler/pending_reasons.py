@@ -35,14 +35,20 @@ class PendingReasons:
     @cached_property
     def lanes(self) -> list[Lane]:
         """In the order in which they would get their first turns."""
-        by_share, places = defaultdict(list), {}
+        by_share, rounds = defaultdict(list), {}
         for lane in sorted(self._admission.lanes(), key=lambda lane: lane.rank):
             by_share[lane.usage.share].append(lane)
         for lanes in by_share.values():
             # No lane goes before one that its own DAG puts first.
             priorities = itertools.accumulate((lane.priority for lane in lanes), min)
             for turn, (lane, priority) in enumerate(zip(lanes, priorities, strict=True)):
-                places[lane] = (-priority, turn, lane.place)
+                rounds[lane] = (-priority, turn, lane.usage.in_flight)
+        # In each round, the files take turns to send one of their DAGs.
+        sent, places = Counter[object](), {}
+        for lane in sorted(rounds, key=lambda lane: lane.place_in_file):
+            key = lane.usage.share.file, rounds[lane]
+            places[lane] = (rounds[lane], sent[key], lane.place)
+            sent[key] += 1
         return sorted(places, key=places.__getitem__)
 
     def explain(self, run_id: int, task_id: str, map_index: int) -> str:

@@ -1,10 +1,17 @@
+import math
 from collections import Counter
 from datetime import UTC, datetime
 
 import pytest
 import time_machine
 
+from rayflow.core import budget
 from tests.scheduler.harness import Scheduler
+
+
+@pytest.fixture(autouse=True)
+def passes_do_not_depend_on_speed(monkeypatch):
+    monkeypatch.setattr(budget, "CREATION_SECONDS", math.inf)
 
 
 @pytest.fixture

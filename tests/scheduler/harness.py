@@ -216,11 +216,14 @@ class Scheduler:
         self.settle()
 
     def deploy(self, dag_id, *tasks, schedule=None, paused=False, **header):
-        spec = DagSpec(DagHeader(dag_id, f"dags/{dag_id}.py", schedule or every(None), **header), tasks)
+        self.deploy_file(f"dags/{dag_id}.py", [dag_id], *tasks, schedule=schedule, paused=paused, **header)
+
+    def deploy_file(self, file, dag_ids, *tasks, schedule=None, paused=False, **header):
+        specs = [DagSpec(DagHeader(dag_id, file, schedule or every(None), **header), tasks) for dag_id in dag_ids]
         self._snapshots += 1
         with self.database.write() as conn:
             recorder = Recorder(conn, f"snapshot-{self._snapshots}", datetime.now(UTC), paused, ())
-            recorder.record(spec.header.file, Result([spec], None), same_inputs=False)
+            recorder.record(file, Result(specs, None), same_inputs=False)
 
     def do(self, operation, *arguments, **options):
         with self.database.write() as conn:

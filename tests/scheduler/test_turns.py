@@ -1,12 +1,13 @@
 """DAGs of equal priority share what is free."""
 
 from collections import Counter
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from rayflow.core import budget
 from rayflow.core.admission import TURN_SECONDS
-from rayflow.core.placement import LARGEST_POOL
+from rayflow.core.placement import LARGEST_POOL, MOST_SPARES
 from rayflow.model.dag import FixedLength
 from rayflow.model.requests import Request
 from tests.scheduler.harness import HOLD, day, every, succeed, task
@@ -107,3 +108,60 @@ def test_a_dag_that_fills_every_worker_leaves_one_for_the_others(scheduler):
     run = scheduler.trigger("other")
     scheduler.end("x"), scheduler.end("y")
     assert (scheduler.state(run), running(scheduler)) == ("success", {"naps": LARGEST_POOL})
+
+
+def generate(scheduler, count, *tasks, **options):
+    dag_ids = [f"made_{number}" for number in range(count)]
+    scheduler.deploy_file("dags/generated.py", dag_ids, *tasks, **options)
+    return dag_ids
+
+
+def test_the_dags_of_a_file_get_one_turn_between_them(scheduler):
+    scheduler.set_pool("one", 1)
+    for dag_id in generate(scheduler, 12, task("a", pool="one")):
+        scheduler.launch(dag_id)
+    scheduler.deploy("other", task("x", pool="one"), task("y", "x", pool="one"))
+    scheduler.settle()
+    run = scheduler.trigger("other")
+    assert scheduler.why(run, "x").endswith("It is next.")
+    end_oldest(scheduler, 3)
+    assert "".join(scheduler.started()) == "axay"
+
+
+def test_the_dags_of_a_file_take_turns_among_themselves(scheduler):
+    scheduler.set_pool("one", 0)
+    for dag_id in generate(scheduler, 2, many("a", 5, pool="one")):
+        scheduler.launch(dag_id)
+    scheduler.set_pool("one", 1)
+    end_oldest(scheduler, 3)
+    assert [attempt.run.dag_id for attempt in scheduler.executor.started] == ["made_0", "made_1"] * 2
+
+
+def test_the_dags_of_a_file_cannot_take_every_spare(scheduler):
+    for dag_id in generate(scheduler, LARGEST_POOL + MOST_SPARES, task("a")):
+        scheduler.launch(dag_id)
+    scheduler.deploy("other", task("x"))
+    scheduler.settle()
+    scheduler.trigger("other")
+    assert running(scheduler)["other"] == 1
+
+
+def test_a_scheduled_run_is_not_made_behind_all_of_another_file(scheduler):
+    generate(scheduler, 30, task("a"), schedule=every("@daily", start=day(10)))
+    scheduler.deploy("other", task("x"), schedule=every("@daily", start=day(10)))
+    scheduler.settle()
+    scheduler.clock.shift(timedelta(days=1))
+    scheduler.step()
+    assert len(scheduler.runs("other")) == 1
+    assert len(scheduler.rows("dag_run")) < 30
+
+
+def test_a_slow_pass_leaves_the_due_runs_to_the_next(scheduler, monkeypatch):
+    monkeypatch.setattr(budget, "CREATION_SECONDS", 0)
+    dag_ids = generate(scheduler, 5, task("a"), schedule=every("@daily", start=day(10)))
+    scheduler.settle()
+    scheduler.clock.shift(timedelta(days=1))
+    scheduler.step()
+    assert len(scheduler.rows("dag_run")) == 1
+    scheduler.settle()
+    assert running(scheduler) == dict.fromkeys(dag_ids, 1)
