@@ -37,8 +37,8 @@ TURN_SECONDS = 3
 WHOLE_TURN_SECONDS = 2 * BATCH_SECONDS
 SHORTEST_SECONDS = BATCH_SECONDS / LARGEST_BATCH
 MOST_TIMED_TASKS = 50_000
-# A file gets no spare worker while this many of its DAGs have a worker, or it could take every spare.
-MOST_BUSY_DAGS = 4
+# A file gets no spare while this many of its DAGs have a worker or wait for one, or it could take every spare.
+CROWD = 4
 
 Ready = Mapping[LaneKey, list[InstanceRow | AttemptRow]]
 ChangesOf = Callable[[Run], Changes]
@@ -256,7 +256,7 @@ class Admission:
         """A DAG that has no worker need not wait for another's long attempts to end."""
         for shape, waiting in self._hostless.items():
             while waiting.lanes and shape.is_plain and self._placement.has_idle(shape.spare):
-                if (lane := waiting.lanes.first_without_attempts(shape, MOST_BUSY_DAGS)) is None:
+                if (lane := waiting.lanes.first_without_attempts(shape, CROWD)) is None:
                     break
                 waiting.lanes.remove(lane)
                 if not self._set_aside(lane):

@@ -1,6 +1,7 @@
 """The order in which waiting work is served: a DAG's tasks by weight and age, and files and their DAGs in turns."""
 
 import heapq
+import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -171,12 +172,16 @@ class FairQueue:
     def first(self) -> Lane:
         return self._best_in(self._files.first(lambda file: self._best_in(file).place))
 
-    def first_without_attempts(self, shape: Shape, most_busy: int) -> Lane | None:
-        """Files that have `most_busy` usages of that shape in flight are left out."""
-        if not (first := self.first()).usage.in_flight and first.usage.share.file.busy[shape] < most_busy:
+    def first_without_attempts(self, shape: Shape, crowd: int) -> Lane | None:
+        """A file is left out if `crowd` of its DAGs wait here, or as many have attempts of that shape."""
+
+        def is_crowded(file: FileShare) -> bool:
+            return max(file.busy[shape], len(self._shares[file].places)) >= crowd
+
+        if not ((first := self.first()).usage.in_flight or is_crowded(first.usage.share.file)):
             return first
         idle = []
-        for file in (file for file in self._shares if file.busy[shape] < most_busy):
+        for file in itertools.filterfalse(is_crowded, self._shares):
             if (best := self._best_in(file)).usage.in_flight:
                 idle += [lane for lane in map(self._best_of, self._shares[file].places) if not lane.usage.in_flight]
             else:
