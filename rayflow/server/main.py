@@ -20,6 +20,7 @@ from rayflow.server import execution, login
 from rayflow.server.admission import MOST_OPEN
 from rayflow.server.app import create_app
 from rayflow.server.gate import READ_SECONDS
+from rayflow.server.http_protocol import BoundedProtocol
 from rayflow.server.rights import authorize
 from rayflow.server.routes import SUBJECTS, metrics
 from rayflow.server.services import Services
@@ -35,8 +36,6 @@ SHUTDOWN_SECONDS = 1
 # A light request waits this long for each busy thread, after each of its many waits for the database.
 SWITCH_SECONDS = 0.0005
 M_MMAP_THRESHOLD = -3
-# Of a request's URL and headers together.
-LONGEST_HEAD_BYTES = 64 << 10
 
 
 def main(settings: Settings) -> None:
@@ -52,9 +51,7 @@ def main(settings: Settings) -> None:
         log_level="warning",
         access_log=False,
         lifespan="off",
-        # The faster parser, httptools, keeps a URL or headers of any length in memory, before anyone has logged in.
-        http="h11",
-        h11_max_incomplete_event_size=LONGEST_HEAD_BYTES,
+        http=BoundedProtocol,
         ws="none",
         backlog=MOST_OPEN,
         server_header=False,

@@ -150,3 +150,5 @@ def test_a_url_or_headers_without_end_are_cut_off(site, start, piece):
         # Far more than the kernel's buffers hold.
         sender.sendall(start + piece * ((48 << 20) // len(piece)))
     assert site.http.get("/version", headers={"Cookie": "a=" + "x" * 60_000}).is_success
+    refused = site.http.get("/version", headers={"Cookie": "a=" + "x" * 66_000})
+    assert (refused.status_code, refused.text) == (400, "The request's URL and headers are longer than 64 KiB.")
