@@ -6,9 +6,9 @@ import psutil
 from sqlalchemy import text
 
 from benchmarks import report
-from rayflow.model.cluster import Machine
-from rayflow.model.dag import FixedLength
-from rayflow.model.requests import Request
+from rayflow.model.dag_spec import FixedLength
+from rayflow.model.protocol.cluster import NodeInfo
+from rayflow.model.resources import ResourceRequest
 from rayflow.store.database import Database
 from tests.scheduler.harness import HOLD, Scheduler, succeed, task
 
@@ -20,11 +20,11 @@ class Cluster:
     def __init__(self, folder, database):
         self.scheduler = Scheduler(database, folder, clock=None)
         self.executor = self.scheduler.executor
-        self.executor.nodes = [Machine(f"node-{number}", {"CPU": 64, "GPU": GPUS}) for number in range(NODES)]
+        self.executor.nodes = [NodeInfo(f"node-{number}", {"CPU": 64, "GPU": GPUS}) for number in range(NODES)]
         self.executor.behaviour["train"] = HOLD
         self._ended = 0
         self.scheduler.restart()
-        sweep = task("train", request=Request(num_gpus=1), expansion=FixedLength(NODES * GPUS + WAITING))
+        sweep = task("train", request=ResourceRequest(num_gpus=1), expansion=FixedLength(NODES * GPUS + WAITING))
         self.scheduler.deploy("sweep", sweep)
         self.scheduler.launch("sweep")
         self.scheduler.leader.wake()

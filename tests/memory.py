@@ -1,6 +1,6 @@
 """Making a node run out of memory without filling the machine."""
 
-from rayflow.worker.memory.limits import MARGIN, NodeMemory
+from rayflow.worker.agent.memory.limits import MARGIN, NodeMemory
 
 
 def threshold_leaving(room):

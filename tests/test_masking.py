@@ -10,7 +10,7 @@ from rayflow.model.masking.restoring import DamagedMaskError, UncertainMaskError
 from rayflow.operations.values import as_json
 from rayflow.sdk.values import encode
 from rayflow.storage.sealed_values import MaskedStorage
-from rayflow.worker.output import secrets_of_run
+from rayflow.worker.reporting.output import secrets_of_run
 
 SENSITIVE = """
     api-key X-API-Key apikey APIKey apiKey2 HF_KEY openai.key stripe_key_prod privateKey private_key_file pwd MYSQL_PWD

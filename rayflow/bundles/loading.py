@@ -17,7 +17,7 @@ from rayflow.bundles.importing import BundleFinder, module_name_of
 from rayflow.bundles.layout import hides, read_options
 from rayflow.compat.missing import suggest_name
 from rayflow.model.bundles import BundleOptions
-from rayflow.model.dag import DagSpec
+from rayflow.model.dag_spec import DagSpec
 from rayflow.sdk import blocks
 from rayflow.sdk.dag import DAG
 from rayflow.sdk.exceptions import AirflowDagDuplicatedIdException, NoEffectWarning

@@ -7,7 +7,7 @@ from typer import Argument, Option, Typer
 
 from rayflow.cli.options import DagId, Format, MapIndex, Output, RunName, TaskId, Url, client, find_run, read_conf
 from rayflow.cli.output import plain, show
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.dag_spec import UNMAPPED
 
 app = Typer(help="List and answer the questions that tasks ask of people.", no_args_is_help=True)
 

@@ -8,8 +8,8 @@ from typer import Option, Typer, echo
 
 from rayflow.cli.options import Format, Output, Url, client, read_conf
 from rayflow.cli.output import plain, show
+from rayflow.model.api.rest_assets import Asset
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError
-from rayflow.model.rest_assets import Asset
 
 if TYPE_CHECKING:
     from rayflow.client.rest import Client

@@ -8,8 +8,8 @@ from typer import Argument, Exit, Option, Typer, echo
 from rayflow.cli.following import follow, left_alone_in_words
 from rayflow.cli.options import DagId, DryRun, Format, Latest, Output, Url, Yes, client, read_conf, read_date
 from rayflow.cli.output import count, say, show
+from rayflow.model.api.rest_backfills import Backfill
 from rayflow.model.errors import InvalidError
-from rayflow.model.rest_time import Backfill
 
 app = Typer(help="Run a DAG over a range of past dates.", no_args_is_help=True)
 

@@ -14,8 +14,8 @@ import typer
 from rayflow.bundles.dagbag import discover
 from rayflow.bundles.loading import ParsedFile, parse_file
 from rayflow.cli.output import count
-from rayflow.model.dag import DagSpec
-from rayflow.model.planning import Coming, PlannedRun
+from rayflow.model.dag_spec import DagSpec
+from rayflow.model.protocol.planning import Coming, PlannedRun
 from rayflow.sdk.dag import DAG
 from rayflow.settings import project_folders, settings
 from rayflow.timetables.planner import Planner

@@ -9,7 +9,7 @@ from rayflow.cli import transfers
 from rayflow.cli.options import Format, Output, Url, client
 from rayflow.cli.output import show
 from rayflow.model.errors import InvalidError
-from rayflow.model.work import ConnectionRecord
+from rayflow.model.protocol.work import ConnectionRecord
 
 app = Typer(help="Keep Connections.", no_args_is_help=True)
 app.command("import")(transfers.import_connections)

@@ -26,7 +26,7 @@ from rayflow.cli.options import (
     read_date,
 )
 from rayflow.cli.output import confirm, count, say, show, table
-from rayflow.model.rest_time import UnpausePreview
+from rayflow.model.api.rest_backfills import UnpausePreview
 from rayflow.model.states import RunState, RunType
 
 app = Typer(help="List, trigger, pause and backfill DAGs.", no_args_is_help=True)

@@ -8,8 +8,8 @@ from typer import echo
 
 from rayflow.cli.options import Format
 from rayflow.cli.output import count, say, show
+from rayflow.model.api.rest_backfills import Backfill, LeftAlone
 from rayflow.model.errors import NotFoundError, RayflowError
-from rayflow.model.rest_time import Backfill, LeftAlone
 
 if TYPE_CHECKING:
     from rayflow.client.rest import Client

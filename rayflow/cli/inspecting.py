@@ -9,9 +9,9 @@ from typer import Argument, Option, echo
 
 from rayflow.cli.options import DagId, Format, MapIndex, Output, RunName, TaskId, Url, Yes, client, find_run
 from rayflow.cli.output import confirm, show
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.api.rest import TaskInstance
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import InvalidError, NotFoundError
-from rayflow.model.rest import TaskInstance
 
 
 def show_dag(

@@ -13,7 +13,7 @@ from rayflow.settings import settings
 
 if TYPE_CHECKING:
     from rayflow.client.rest import Client
-    from rayflow.model.rest import DagRun
+    from rayflow.model.api.rest import DagRun
 
 
 class Format(StrEnum):

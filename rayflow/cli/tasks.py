@@ -28,9 +28,9 @@ from rayflow.cli.options import (
     read_date,
 )
 from rayflow.cli.output import confirm, count, plain, say, show, table
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.api.rest import ChangedInstance, TaskInstance
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import InvalidError, NotFoundError
-from rayflow.model.rest import ChangedInstance, TaskInstance
 from rayflow.model.states import FINISHED, TaskState
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from rayflow.cli.options import Conf, DagId, MapIndex, TaskId, read_conf, read_date
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import NotFoundError
 from rayflow.model.states import RunState, TaskState
 from rayflow.settings import settings

@@ -10,8 +10,8 @@ from typer import Argument, Option
 
 from rayflow.cli.options import Url, client
 from rayflow.cli.output import count
+from rayflow.model.api.file_formats import FileFormat, format_of
 from rayflow.model.errors import InvalidError
-from rayflow.model.file_formats import FileFormat, format_of
 from rayflow.settings import settings
 
 if TYPE_CHECKING:

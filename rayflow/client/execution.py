@@ -13,8 +13,8 @@ from rayflow.client.failures import error_of
 from rayflow.model.assets import AssetRef, AssetSpec
 from rayflow.model.envelopes import DataKey
 from rayflow.model.errors import InvalidError, RayflowError
-from rayflow.model.sightings import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
-from rayflow.model.work import ConnectionRecord, InstanceSummary, Metric, Pushed, RunRequest, RunSummary
+from rayflow.model.protocol.task_queries import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
+from rayflow.model.protocol.work import ConnectionRecord, InstanceSummary, Metric, Pushed, RunRequest, RunSummary
 
 if TYPE_CHECKING:
     import httpx

@@ -3,8 +3,8 @@
 import json
 
 from rayflow.model import errors
+from rayflow.model.api.rest import TaskInstance
 from rayflow.model.errors import RayflowError
-from rayflow.model.rest import TaskInstance
 
 _BY_STATUS = {status: kind for kind, status in errors.STATUSES.items()} | dict.fromkeys((400, 422), errors.InvalidError)
 

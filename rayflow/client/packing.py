@@ -27,7 +27,7 @@ from rayflow.client.relocation import Relocation
 from rayflow.client.shipment import Shipment
 from rayflow.model.bundles import SnapshotLimits
 from rayflow.model.errors import InvalidError, TooLargeError
-from rayflow.model.requests import Request
+from rayflow.model.resources import ResourceRequest
 from rayflow.operators.virtualenv import _OtherPythonOperator
 from rayflow.sdk import reach
 from rayflow.sdk.assets import Asset, AssetAlias, AssetRef
@@ -84,7 +84,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) in (PosixPath, PurePosixPath):  # Before Python 3.12 it would go in parts.
             return type(value), (str(value),)
-        if isinstance(value, Request):  # Its `runtime_env` is for Ray, which knows of no working folder.
+        if isinstance(value, ResourceRequest):  # Its `runtime_env` is for Ray, which knows of no working folder.
             return _Verbatim(value).__reduce__()
         if isinstance(value, Asset | AssetRef | AssetAlias):  # Its name has to be the same everywhere.
             state = {key: _Verbatim(one) if type(one) is str else one for key, one in vars(value).items()}

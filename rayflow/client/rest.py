@@ -12,16 +12,16 @@ import httpx
 import msgspec
 
 from rayflow.client.failures import UnreachableError, error_of
-from rayflow.model import rest
 from rayflow.model.access import User
+from rayflow.model.api import rest
+from rayflow.model.api.rest_assets import Asset, AssetAlias, AssetEvent
+from rayflow.model.api.rest_backfills import Backfill, BackfillPreview, ComingRun, ComingRuns, UnpausePreview
+from rayflow.model.api.usage import GpuTotal
 from rayflow.model.bundles import Bundle, SnapshotLimits
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import ConflictError, InvalidError, RayflowError
-from rayflow.model.rest_assets import Asset, AssetAlias, AssetEvent
-from rayflow.model.rest_time import Backfill, BackfillPreview, ComingRun, ComingRuns, UnpausePreview
+from rayflow.model.protocol.work import ConnectionRecord
 from rayflow.model.states import RunState
-from rayflow.model.usage import GpuTotal
-from rayflow.model.work import ConnectionRecord
 
 T = TypeVar("T")
 

@@ -16,8 +16,8 @@ from rayflow.bundles.loading import CodeScope
 from rayflow.client.failures import RunFailedError, TaskFailedError, UnreachableError
 from rayflow.client.progress import Display, describe
 from rayflow.client.rest import Client, path_of, run_path
-from rayflow.model import rest
-from rayflow.model.dag import RETURN_KEY, UNMAPPED
+from rayflow.model.api import rest
+from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED
 from rayflow.model.errors import NotFoundError
 from rayflow.model.states import FINISHED, LIVE, RunState, TaskState
 from rayflow.sdk.values import decode

@@ -19,9 +19,9 @@ from rayflow.client.packing import Parcel, pack
 from rayflow.client.runs import Run
 from rayflow.client.shipment import Shipment
 from rayflow.model.access import ADMIN
+from rayflow.model.api.rest import Dag, Deployment, Submission
 from rayflow.model.bundles import SnapshotReply
 from rayflow.model.errors import InvalidError, RayflowError
-from rayflow.model.rest import Dag, Deployment, Submission
 from rayflow.sdk.dag import DAG
 from rayflow.settings import settings
 

@@ -43,7 +43,7 @@ GROUPS: dict[str, dict[str, str]] = {
     "params": {"sdk.params": "Param ParamsDict DagParam"},
     "xcom": {
         "sdk.xcom_arg": "XComArg PlainXComArg=TaskOutput literal",
-        "model.dag": "XCOM_RETURN_KEY=RETURN_KEY",
+        "model.dag_spec": "XCOM_RETURN_KEY=RETURN_KEY",
     },
     "context": {"sdk.context": "Context get_current_context context_merge context_to_airflow_vars"},
     "parsing": {"compat.helpers": "get_parsing_context"},

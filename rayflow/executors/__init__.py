@@ -1,44 +1,44 @@
-"""Executors start hosts and carry bytes to them and to their watchers. Everything else is common to all."""
+"""Executors start workers and carry bytes to them and to their node agents. Everything else is common to all."""
 
 from concurrent.futures import Future
 from typing import Protocol
 
 import msgspec
 
-from rayflow.model.cluster import HostSpec, Machine, NodeConfig, Shape
+from rayflow.model.protocol.cluster import NodeConfig, NodeInfo, SchedulingClass, WorkerSpec
 from rayflow.settings import Settings
 
 EMPTY_BATCH = msgspec.msgpack.encode([])
 
 
 class Executor(Protocol):
-    """No method but `end_all` and `close` blocks. A future that fails holds a `HostError`."""
+    """No method but `end_all` and `close` blocks. A future that fails holds a `WorkerError`."""
 
     dashboard_url: str | None
 
-    def machines(self) -> Future[list[Machine]]:
+    def machines(self) -> Future[list[NodeInfo]]:
         """The nodes that are alive."""
 
-    def start_host(self, node: str, spec: HostSpec) -> Future[bytes]:
-        """Gives the host's `Greeting` when it is ready for a batch."""
+    def start_worker(self, node: str, spec: WorkerSpec) -> Future[bytes]:
+        """Gives the worker's `WorkerReady` when it is ready for a batch."""
 
-    def call_host(self, node: str, host_id: str, batch: bytes) -> Future[bytes]:
-        """Also reaches a host that another scheduler started, once that host's current batch is over."""
+    def call_worker(self, node: str, worker_id: str, batch: bytes) -> Future[bytes]:
+        """Also reaches a worker that another scheduler started, once that worker's current batch is over."""
 
-    def end_host(self, host_id: str) -> Future[None]:
-        """Give up what the executor holds for a host. Its watcher then ends whatever processes are left."""
+    def end_worker(self, worker_id: str) -> Future[None]:
+        """Give up what the executor holds for a worker. Its node agent then ends whatever processes are left."""
 
-    def ask_watcher(self, node: str, request: bytes) -> Future[bytes]:
-        """Starts the node's watcher if need be."""
+    def ask_agent(self, node: str, request: bytes) -> Future[bytes]:
+        """Starts the node's node agent if need be."""
 
-    def end_watcher(self, node: str) -> None:
-        """The node has no hosts, and an autoscaler removes it only once nothing at all runs there."""
+    def end_agent(self, node: str) -> None:
+        """The node has no workers, and an autoscaler removes it only once nothing at all runs there."""
 
-    def show_demand(self, shapes: list[Shape]) -> None:
+    def show_demand(self, sched_classes: list[SchedulingClass]) -> None:
         """Tell an autoscaler, if there is one, every process that is running or waiting for room."""
 
     def end_all(self) -> None:
-        """Nothing is running, so end every host and watcher, earlier leaders' included."""
+        """Nothing is running, so end every worker and node agent, earlier leaders' included."""
 
     def close(self, *, is_idle: bool) -> None:
         """Disconnect. With nothing running, also stop whatever this executor had to start."""

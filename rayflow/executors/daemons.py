@@ -1,4 +1,4 @@
-"""Processes that have to outlive the scheduler that starts them: the private Ray head and the Local watcher."""
+"""Processes that have to outlive the scheduler that starts them: the private Ray head and the Local node agent."""
 
 import fcntl
 import os

@@ -8,9 +8,9 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Protocol
 
-from rayflow.model.errors import HostError, RayflowError
+from rayflow.model.errors import RayflowError, WorkerError
 
-# Asks a host for its greeting. Any other request is a batch.
+# Asks a worker for its greeting. Any other request is a batch.
 GREET = b"greet"
 
 
@@ -39,7 +39,7 @@ class Link:
             return self._connection.recv_bytes()
         except (OSError, EOFError, RayflowError) as error:
             self._disconnect()
-            raise HostError("its connection was lost") from error
+            raise WorkerError("its connection was lost") from error
 
     def _disconnect(self) -> None:
         if self._connection:
@@ -53,15 +53,15 @@ class Served(Protocol):
     def run(self, batch: bytes) -> bytes: ...
 
 
-class HostEnd:
-    def __init__(self, host: Served, listener: socket.socket) -> None:
-        self._host, self._listener = host, listener
+class WorkerEnd:
+    def __init__(self, worker: Served, listener: socket.socket) -> None:
+        self._worker, self._listener = worker, listener
 
     def serve_one_scheduler(self) -> None:
         with accept(self._listener) as scheduler, suppress(EOFError, ConnectionError):
             while True:
                 request = scheduler.recv_bytes()
-                scheduler.send_bytes(self._host.greet() if request == GREET else self._host.run(request))
+                scheduler.send_bytes(self._worker.greet() if request == GREET else self._worker.run(request))
 
 
 def listen(path: Path) -> socket.socket:

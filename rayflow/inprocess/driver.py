@@ -13,22 +13,23 @@ from pathlib import Path
 from typing import Any
 
 from rayflow.bundles.dagbag import DagBag
-from rayflow.core import advance, attempts, orders
 from rayflow.core.changes import Changes
-from rayflow.core.graph import Graph
-from rayflow.core.hosts import Host
-from rayflow.core.run import Run
+from rayflow.core.cluster import orders
+from rayflow.core.cluster.workers import Worker
+from rayflow.core.runs import advance, attempts
+from rayflow.core.runs.graph import Graph
+from rayflow.core.runs.run import Run
 from rayflow.inprocess.sandbox import Sandbox
 from rayflow.inprocess.waits import InlineTriggers
-from rayflow.model.cluster import Greeting, Shape
-from rayflow.model.dag import UNMAPPED, DagHeader, DagSpec
+from rayflow.model.dag_spec import UNMAPPED, DagHeader, DagSpec
 from rayflow.model.errors import NotFoundError, RayflowError
 from rayflow.model.masking import Masker
-from rayflow.model.planning import PlannedRun, Query
+from rayflow.model.protocol.cluster import SchedulingClass, WorkerReady
+from rayflow.model.protocol.deferral import Fired
+from rayflow.model.protocol.planning import PlannedRun, Query
+from rayflow.model.protocol.work import ConnectionRecord, Outcome, Progress, RunRequest, RunSummary
 from rayflow.model.rows import AttemptRow, InstanceRow
 from rayflow.model.states import SUSPENDED, TaskState
-from rayflow.model.waiting import Fired
-from rayflow.model.work import ConnectionRecord, Outcome, Progress, RunRequest, RunSummary
 from rayflow.operations import runs
 from rayflow.sdk import blocks
 from rayflow.sdk.dag import DAG
@@ -127,7 +128,7 @@ class Driver:
 
     def drive(self) -> None:
         run = self._run
-        for node in run.nodes.values():
+        for node in run.task_runs.values():
             node.is_past_met = True
         advance.start(run, self._changes)
         while self._commit() or not run.row.end_date:
@@ -146,7 +147,7 @@ class Driver:
         for wait in changes.deleted_triggers:
             self._triggers.cancel(wait)
         for item in changes.ready:
-            pokes = isinstance(item, InstanceRow) and self._run.nodes[item.task_id].spec.pokes
+            pokes = isinstance(item, InstanceRow) and self._run.task_runs[item.task_id].spec.pokes
             (self._poking if pokes else self._ready).append(item)
         for moment, _, instance in changes.timers:
             heapq.heappush(self._timers, (moment, next(self._order), instance))
@@ -169,8 +170,8 @@ class Driver:
 
     def _attempt(self, item: InstanceRow | AttemptRow) -> None:
         run, sandbox = self._run, self._sandbox
-        host = Host("test", Shape("test"), "this process")
-        (attempt,) = attempts.queue(run, item, host, self._changes)
+        worker = Worker("test", SchedulingClass("test"), "this process")
+        (attempt,) = attempts.queue(run, item, worker, self._changes)
         assignment = orders.assignment(run, [attempt], str)
         attempts.on_progress(run, Progress(attempt.id, datetime.now(UTC)), self._changes)
         self._save()
@@ -178,11 +179,11 @@ class Driver:
         log.info("Running %s", name)
         sandbox.attempt_id, sandbox.pushed = attempt.id, []
         environment = dict(os.environ)
-        if attempt.task_id and run.nodes[attempt.task_id].spec.request.num_workers:
+        if attempt.task_id and run.task_runs[attempt.task_id].spec.request.num_workers:
             # A gang of one, since a debugger can follow only one process.
             with socket.create_server(("127.0.0.1", 0)) as spare:
-                host.gang, host.greeting = [host], Greeting(address="127.0.0.1", port=spare.getsockname()[1])
-            os.environ.update({name: value for name, value in orders.rank_of(host).environment.items() if value})
+                worker.gang, worker.ready = [worker], WorkerReady(address="127.0.0.1", port=spare.getsockname()[1])
+            os.environ.update({name: value for name, value in orders.rank_of(worker).environment.items() if value})
         assignment.orders[0].cache = "use"
         outcome = run_attempt(self._dag, attempt.task_id, assignment.run, assignment.orders[0], sandbox)
         for variable in os.environ.keys() - environment.keys():

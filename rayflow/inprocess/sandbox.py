@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from rayflow.model.assets import AssetRef, AssetSpec
-from rayflow.model.dag import DagSpec
+from rayflow.model.dag_spec import DagSpec
 from rayflow.model.envelopes import DataKey
 from rayflow.model.masking import Masker
-from rayflow.model.sightings import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance
-from rayflow.model.work import ConnectionRecord, CurveEnd, Metric, Pushed, RunRequest, RunSummary
+from rayflow.model.protocol.task_queries import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance
+from rayflow.model.protocol.work import ConnectionRecord, CurveEnd, Metric, Pushed, RunRequest, RunSummary
 from rayflow.operations.task_requests import TaskRequests
 from rayflow.operations.vault import Vault
 from rayflow.sdk.runtime import WorkingFolder

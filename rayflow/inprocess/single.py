@@ -8,14 +8,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rayflow.core import orders
-from rayflow.core.graph import Graph
+from rayflow.core.cluster import orders
+from rayflow.core.runs.graph import Graph
 from rayflow.inprocess.driver import Session, _logging_to_the_terminal, log
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import InvalidError
 from rayflow.model.masking import secrets_in
+from rayflow.model.protocol.work import Order, Outcome, RunRequest
 from rayflow.model.states import TaskState
-from rayflow.model.work import Order, Outcome, RunRequest
 from rayflow.operations import runs
 from rayflow.operations.lookups import missing
 from rayflow.sdk.dag import DAG

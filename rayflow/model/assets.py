@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from rayflow.model.protocol.deferral import TriggerSpec
 from rayflow.model.spec import Spec
-from rayflow.model.waiting import TriggerSpec
 
 
 class AssetSpec(Spec, frozen=True, tag="asset"):

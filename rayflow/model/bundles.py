@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from rayflow.model.dag import DagSpec
-from rayflow.model.planning import Forecast
+from rayflow.model.dag_spec import DagSpec
+from rayflow.model.protocol.planning import Forecast
 
 DAG_FOLDER = "dags-folder"
 # What the Python client has shipped. Each DAG of these two has a snapshot of its own.

@@ -8,7 +8,7 @@ from functools import lru_cache
 import msgspec
 from msgspec import Struct
 
-from rayflow.model.tags import TAG
+from rayflow.model.value_tags import TAG
 
 _PREFIX = f'{{"{TAG}":"envelope"'
 # No string before it can contain this, since its quotes would be escaped.

@@ -35,7 +35,7 @@ class TooLargeError(InvalidError):
     """The input is past a stated limit."""
 
 
-class HostError(RayflowError):
+class WorkerError(RayflowError):
     """A worker could not be started or reached."""
 
     def __init__(self, message: str, cause: Cause | None = None) -> None:

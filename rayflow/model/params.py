@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from rayflow.model.dag import ParamSpec
+from rayflow.model.dag_spec import ParamSpec
 from rayflow.model.errors import InvalidError
 from rayflow.model.masking import redact
 from rayflow.model.masking.restoring import has_mask

@@ -1,10 +1,10 @@
-"""The state of runs, as the core changes it and the store keeps it. Fields are named as the columns are."""
+"""The state of runs, as the core changes it and the store keeps it. A field's encoded name is its column's."""
 
 from datetime import datetime
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.states import Callback, Cause, RunState, RunType, TaskState
 
 # Reading or writing this much text takes about as long as a row does.
@@ -92,7 +92,7 @@ class InstanceRow(Struct, gc=False):
     resumption: str | None = None
     # Counted apart from retries: how often it was cleared, and run again since for the infrastructure's sake.
     clears: int = 0
-    reruns: int = 0
+    infra_retries: int = field(default=0, name="reruns")
     # What it asks for in place of its own request, after running out of memory.
     memory: int | None = None
     checkpoints_after: int | None = None
@@ -117,7 +117,7 @@ class AttemptRow(Struct, gc=False):
     callback: Callback | None = None
     executor: str | None = None
     node: str | None = None
-    host: str | None = None
+    worker: str | None = field(default=None, name="host")
     start_date: datetime | None = None
     end_date: datetime | None = None
     cause: Cause | None = None

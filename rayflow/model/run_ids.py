@@ -3,9 +3,9 @@
 import re
 from datetime import datetime
 
-from rayflow.model.dag import DagHeader
+from rayflow.model.dag_spec import DagHeader
 from rayflow.model.errors import InvalidError
-from rayflow.model.planning import PlannedRun
+from rayflow.model.protocol.planning import PlannedRun
 from rayflow.model.states import RunType
 
 # Run ids end up in URLs, file names and shell commands.

@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
-from rayflow.model import rest
+from rayflow.model.api import rest
 from rayflow.model.errors import ConflictError, ForbiddenError, InvalidError, NotFoundError
 from rayflow.model.masking import MASK
+from rayflow.model.protocol.deferral import Fired
 from rayflow.model.questions import SEALED_IN, UNSEALED, is_required_field, is_secret_field
 from rayflow.model.states import TaskState
-from rayflow.model.waiting import Fired
 from rayflow.operations.lookups import find_instance
 from rayflow.operations.params import check_param
 from rayflow.operations.vault import Vault

@@ -9,10 +9,7 @@ from typing import Any
 
 import msgspec
 
-from rayflow.model.assets import AssetRef, AssetSpec, AssetUpdate, EventSource, leaves_of
-from rayflow.model.errors import ConflictError, InvalidError, NotFoundError
-from rayflow.model.masking import redact_text
-from rayflow.model.rest_assets import (
+from rayflow.model.api.rest_assets import (
     Asset,
     AssetAlias,
     AssetEvent,
@@ -22,6 +19,9 @@ from rayflow.model.rest_assets import (
     StartedRun,
     TaskLink,
 )
+from rayflow.model.assets import AssetRef, AssetSpec, AssetUpdate, EventSource, leaves_of
+from rayflow.model.errors import ConflictError, InvalidError, NotFoundError
+from rayflow.model.masking import redact_text
 from rayflow.operations import values
 from rayflow.operations.cipher import Cipher
 from rayflow.operations.lookups import missing

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Collection
 
-from rayflow.core.relatives import widen
-from rayflow.core.run import Run
-from rayflow.core.trigger_rules import RUN, SKIPPED, SUCCEEDED, verdict
-from rayflow.model.dag import SKIPPED_KEY
+from rayflow.core.runs.relatives import widen
+from rayflow.core.runs.run import Run
+from rayflow.core.runs.trigger_rules import RUN, SKIPPED, SUCCEEDED, verdict
+from rayflow.model.dag_spec import SKIPPED_KEY
 from rayflow.model.errors import ForbiddenError
 from rayflow.model.rows import InstanceRow
 from rayflow.model.states import TaskState
@@ -39,15 +39,15 @@ def _runs_after_a_skip(run: Run, task_id: str) -> bool:
 
 def _assigned(conn: Connection, run: Run) -> dict[str, set[str]]:
     """By task: those of its latest question that names any, or else those that its DAG names."""
-    assigned = {name: set(node.spec.assigned_users) for name, node in run.nodes.items()}
+    assigned = {name: set(node.spec.assigned_users) for name, node in run.task_runs.items()}
     for task_id, details in questions.of_run(conn, run.row.id):
         if people := json.loads(details).get("assigned_users"):
             assigned[task_id] = {person["id"] for person in people}
-    return {name: users for name, users in assigned.items() if users and name in run.nodes}
+    return {name: users for name, users in assigned.items() if users and name in run.task_runs}
 
 
 def _held_back_by(conn: Connection, run: Run, task_id: str) -> set[str]:
-    if all(one.state in (TaskState.SUCCESS, TaskState.REMOVED) for one in run.nodes[task_id].instances.values()):
+    if all(one.state in (TaskState.SUCCESS, TaskState.REMOVED) for one in run.task_runs[task_id].instances.values()):
         lists = xcoms.values_of(conn, run.row.id, task_id, SKIPPED_KEY, None).values()
         firsts = {name for text in lists for name in json.loads(text).get("skipped", ())}
     else:

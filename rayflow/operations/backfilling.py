@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from rayflow.model.dag import DagHeader, DagSpec
+from rayflow.model.api.rest_backfills import BackfillDate, LeftAlone, Reprocess
+from rayflow.model.dag_spec import DagHeader, DagSpec
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.masking.restoring import refuse_masks
-from rayflow.model.planning import Between, PlannedRun
-from rayflow.model.rest_time import BackfillDate, LeftAlone, Reprocess
+from rayflow.model.protocol.planning import Between, PlannedRun
 from rayflow.model.rows import RunRow
 from rayflow.model.states import LIVE, RunState, RunType, TaskState
 from rayflow.operations import audit, confs

@@ -3,11 +3,11 @@
 from collections import Counter
 from datetime import UTC, datetime
 
-from rayflow.core.advance import is_stalled
-from rayflow.core.graph import Graph
-from rayflow.core.run import Run
+from rayflow.core.runs.advance import is_stalled
+from rayflow.core.runs.graph import Graph
+from rayflow.core.runs.run import Run
+from rayflow.model.api.rest_backfills import Backfill, BackfillProgress, LeftAlone
 from rayflow.model.errors import ConflictError
-from rayflow.model.rest_time import Backfill, BackfillProgress, LeftAlone
 from rayflow.model.states import LIVE, RunState
 from rayflow.operations import confs
 from rayflow.operations.lookups import missing
@@ -78,7 +78,7 @@ def _blockage(conn: Connection, row: Record) -> str | None:
     for first in live.run_rows(conn, [backfills.earliest_unfinished(conn, row) or 0]):
         graph = Graph(versions.get_spec(conn, first.version_id))
         run = Run(first, graph, live.instance_rows(conn, [first.id])[first.id])
-        waiting = (name for name, node in run.nodes.items() if node.waiting and node.spec.depends_on_past)
+        waiting = (name for name, node in run.task_runs.items() if node.waiting and node.spec.depends_on_past)
         for task_id in waiting if first.state is RunState.RUNNING and is_stalled(run) else ():
             blocker = past.blocker(conn, first, graph, task_id)
             if blocker and all(previous.end_date for previous in live.run_rows(conn, [blocker.run])):

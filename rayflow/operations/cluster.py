@@ -2,7 +2,7 @@
 
 import msgspec
 
-from rayflow.model.cluster_view import ClusterView
+from rayflow.model.api.cluster_view import ClusterView
 from rayflow.operations.why import SCHEDULER_PATIENCE
 from rayflow.store import inquiries
 from rayflow.store.database import Database

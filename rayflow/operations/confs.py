@@ -8,7 +8,7 @@ import msgspec
 
 from rayflow.model import envelopes
 from rayflow.model.access import Right, User
-from rayflow.model.dag import ParamSpec
+from rayflow.model.dag_spec import ParamSpec
 from rayflow.model.errors import ForbiddenError
 from rayflow.model.masking import MASK, Masker, Redactor, may_hold_secrets, redact, redact_throughout
 from rayflow.model.masking.restoring import has_mask, refuse_damaged_masks, refuse_masks, restore

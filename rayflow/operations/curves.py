@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from rayflow.model.api.usage import Series
 from rayflow.model.errors import InvalidError
 from rayflow.model.states import SUSPENDED, TaskState
-from rayflow.model.usage import Series
 from rayflow.operations.lookups import find_run
 from rayflow.store import instance_history, metrics
 from rayflow.store.database import Connection, Database

@@ -8,12 +8,13 @@ from functools import partial
 
 import msgspec
 
-from rayflow.core import attempts, budget, deadlines, reruns
+from rayflow.core import budget
 from rayflow.core.changes import Changes, InstanceKey, key_of
-from rayflow.core.run import Run
-from rayflow.core.trigger_rules import SUCCEEDED
-from rayflow.model.dag import SKIPPED_KEY
-from rayflow.model.rest import Change
+from rayflow.core.runs import attempts, clear_and_mark, deadlines
+from rayflow.core.runs.run import Run
+from rayflow.core.runs.trigger_rules import SUCCEEDED
+from rayflow.model.api.rest import Change
+from rayflow.model.dag_spec import SKIPPED_KEY
 from rayflow.model.rows import InstanceRow, RunRow
 from rayflow.model.states import TaskState
 from rayflow.operations.scopes import Choice, Chooser, Scope
@@ -86,7 +87,7 @@ class Edit:
             trial = Changes(self.changes.now, iter(()))
             had = {instance.task_id for instance in own if instance.state is not TaskState.REMOVED}
             if choice.snapshot_id and choice.version_id != row.version_id:
-                own = reruns.fit_to_version(row, choice.graph, own, trial)
+                own = clear_and_mark.fit_to_version(row, choice.graph, own, trial)
             graph = choice.graph if choice.snapshot_id else self._chooser.graph(row.version_id)
             run = Run(row, graph, own, out[row.id])
             present = [i for i in run.instances() if i.state is not TaskState.REMOVED]
@@ -107,14 +108,14 @@ class Edit:
 
     def clear(self, run: Run, instances: Iterable[InstanceRow], *, resume: bool = False) -> None:
         """The run goes on, and so does all that a stop has left undone in it."""
-        cleared = {key_of(instance): instance for instance in (*instances, *reruns.left_undone(run))}
-        reruns.clear(run, cleared.values(), self.changes, resume=resume)
+        cleared = {key_of(instance): instance for instance in (*instances, *clear_and_mark.left_undone(run))}
+        clear_and_mark.clear(run, cleared.values(), self.changes, resume=resume)
         for key in cleared:
             self.changed.setdefault(key, "added" if key in self._added else "cleared")
-        if any(node.own.states & SUCCEEDED for node in run.nodes.values()):
+        if any(node.own.states & SUCCEEDED for node in run.task_runs.values()):
             self._skip_again(run)
         was_finished = run.row.end_date is not None
-        reruns.reopen(run, self.changes)
+        clear_and_mark.reopen(run, self.changes)
         if was_finished:
             deadlines.arm(
                 run.row, run.graph.header.deadlines, partial(past.average_runtime, self._conn, run.row.dag_id)

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from rayflow.model.errors import NotFoundError
-from rayflow.model.tags import STORED_NAME, STORED_PATH, STORED_PATH_MARK, TAG
+from rayflow.model.value_tags import STORED_NAME, STORED_PATH, STORED_PATH_MARK, TAG
 from rayflow.operations.lookups import find_run, missing
 from rayflow.operations.values import Names, whole_text
 from rayflow.operations.values import shown as shown_value

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from rayflow.model import rest
+from rayflow.model.api import rest
 from rayflow.model.errors import InvalidError
 from rayflow.model.states import TaskState
 from rayflow.operations.lookups import missing

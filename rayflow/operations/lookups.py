@@ -3,7 +3,7 @@
 from difflib import get_close_matches
 from typing import NoReturn
 
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import NotFoundError
 from rayflow.store import catalog, instance_history, run_history
 from rayflow.store.database import Connection

@@ -5,8 +5,8 @@ import time
 import msgspec
 
 from rayflow.model.bundles import Trial
-from rayflow.model.cluster import PackageAnswer, PackageNeed, Shape
 from rayflow.model.errors import InvalidError
+from rayflow.model.protocol.cluster import PackageAnswer, PackageNeed, SchedulingClass
 from rayflow.operations.why import SCHEDULER_PATIENCE
 from rayflow.store import inquiries
 from rayflow.store.database import Database
@@ -20,11 +20,11 @@ ADVICE = "Install them there, name them in the task's runtime_env, or send it el
 
 def check_workers(database: Database, trial: Trial) -> None:
     """A node that does not answer in time, or has yet to join, gets the benefit of the doubt."""
-    needs: dict[tuple[Shape, tuple[str, ...]], PackageNeed] = {}
+    needs: dict[tuple[SchedulingClass, tuple[str, ...]], PackageNeed] = {}
     for task in trial.dags[0].tasks:
         if packages := tuple(trial.packages.get(task.task_id, ())):
-            shape = Shape(task.executor or "", task.request, task.queue)
-            needs.setdefault((shape, packages), PackageNeed(task.task_id, shape, packages))
+            sched_class = SchedulingClass(task.executor or "", task.request, task.queue)
+            needs.setdefault((sched_class, packages), PackageNeed(task.task_id, sched_class, packages))
     question = PACKAGES_QUESTION + msgspec.json.encode(list(needs.values())).decode()
     deadline = time.monotonic() + NODES_PATIENCE
     while needs and (text := inquiries.ask(database, "scheduler", question, SCHEDULER_PATIENCE)):

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from rayflow.model import params
-from rayflow.model.dag import ParamSpec
+from rayflow.model.dag_spec import ParamSpec
 from rayflow.operations import limited
 
 SECONDS, SECONDS_PER_MIB, MOST_SECONDS = 0.75, 1, 5

@@ -4,9 +4,9 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
-from rayflow.model.dag import DagHeader
+from rayflow.model.dag_spec import DagHeader
 from rayflow.model.errors import InvalidError, RayflowError
-from rayflow.model.planning import ByHand, Inquiry, Plan, PlannedRun, Query
+from rayflow.model.protocol.planning import ByHand, Inquiry, Plan, PlannedRun, Query
 from rayflow.operations import limited
 from rayflow.store import heartbeats, inquiries
 from rayflow.store.database import Database

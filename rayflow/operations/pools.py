@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rayflow.model import rest
-from rayflow.model.dag import DEFAULT_POOL
+from rayflow.model.api import rest
+from rayflow.model.dag_spec import DEFAULT_POOL
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.states import TaskState
 from rayflow.operations.lookups import missing

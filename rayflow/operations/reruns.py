@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 
-from rayflow.core import advance, reruns
 from rayflow.core.changes import InstanceKey, key_of
-from rayflow.core.relatives import widen
-from rayflow.core.run import Run
+from rayflow.core.runs import advance, clear_and_mark
+from rayflow.core.runs.relatives import widen
+from rayflow.core.runs.run import Run
+from rayflow.model.api.rest import Change
 from rayflow.model.errors import ConflictError
-from rayflow.model.rest import Change
 from rayflow.model.rows import InstanceRow
 from rayflow.model.states import FAILURES, FINISHED, IN_FLIGHT, RunState, TaskState
 from rayflow.operations.assigned_users import check_may_pass
@@ -88,7 +88,7 @@ def mark_run(
             undone = [one for one in run.instances() if one.state not in FINISHED - FAILURES or one.was_stopped]
             check_may_pass(conn, run, undone, TaskState.SUCCESS, by)
         if state in (RunState.SUCCESS, RunState.FAILED):
-            reruns.mark_run(run, state, f"{by} marked the run {state}.", edit.changes)
+            clear_and_mark.mark_run(run, state, f"{by} marked the run {state}.", edit.changes)
         elif run.row.end_date:
             edit.clear(run, ())
 

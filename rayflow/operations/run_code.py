@@ -7,7 +7,7 @@ import msgspec
 
 from rayflow.bundles.snapshots import manifest_name, read_content, read_manifest
 from rayflow.model.access import Right, User
-from rayflow.model.dag import DagHeader
+from rayflow.model.dag_spec import DagHeader
 from rayflow.operations.lookups import find_dag, missing
 from rayflow.storage.files import Storage
 from rayflow.store import versions

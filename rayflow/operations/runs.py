@@ -8,13 +8,13 @@ from typing import NamedTuple
 import msgspec
 
 from rayflow.model.bundles import SUBMITTED, split_key
-from rayflow.model.dag import DagHeader, DagSpec
+from rayflow.model.dag_spec import DagHeader, DagSpec
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError, RayflowError
-from rayflow.model.planning import ByHand, PlannedRun, Query, Span
+from rayflow.model.protocol.planning import ByHand, PlannedRun, Query, Span
+from rayflow.model.protocol.work import RunRequest
 from rayflow.model.rows import RunRow
 from rayflow.model.run_ids import checked_run_id, default_run_id
 from rayflow.model.states import RunType
-from rayflow.model.work import RunRequest
 from rayflow.operations import audit, confs
 from rayflow.operations.cipher import Cipher
 from rayflow.operations.lookups import missing_dag

@@ -11,11 +11,11 @@ from functools import cache, partial
 import msgspec
 import regex
 
-from rayflow.core import relatives
-from rayflow.core.graph import Graph
-from rayflow.core.relatives import Target
+from rayflow.core.runs import relatives
+from rayflow.core.runs.graph import Graph
+from rayflow.core.runs.relatives import Target
 from rayflow.model.bundles import SUBMITTED, split_key
-from rayflow.model.dag import Marker
+from rayflow.model.dag_spec import Marker
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.rows import RunRow
 from rayflow.operations.lookups import find_dag, find_run, missing

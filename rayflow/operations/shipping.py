@@ -8,11 +8,11 @@ from msgspec import structs
 
 from rayflow.bundles.configured import check_bundle_name, configured_bundles
 from rayflow.model.bundles import DEPLOYED, SUBMITTED, Bundle, Trial, file_key, split_key
-from rayflow.model.dag import DagSpec, Schedule
+from rayflow.model.dag_spec import DagSpec, Schedule
 from rayflow.model.errors import ConflictError, InvalidError
-from rayflow.model.planning import Inquiry
+from rayflow.model.protocol.planning import Inquiry
+from rayflow.model.protocol.work import RunRequest
 from rayflow.model.rows import RunRow
-from rayflow.model.work import RunRequest
 from rayflow.operations import runs
 from rayflow.operations.cipher import Cipher
 from rayflow.operations.lookups import missing

@@ -1,6 +1,6 @@
 """Looking up the DAGs and tasks that many rows refer to."""
 
-from rayflow.model.dag import TaskSpec
+from rayflow.model.dag_spec import TaskSpec
 from rayflow.store import versions
 from rayflow.store.database import Connection
 

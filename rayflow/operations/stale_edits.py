@@ -2,7 +2,7 @@
 
 import hashlib
 
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import ConflictError
 from rayflow.operations.lookups import find_instance, find_run
 from rayflow.store import live

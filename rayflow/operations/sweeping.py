@@ -12,7 +12,7 @@ import msgspec
 
 from rayflow.bundles.snapshots import Manifest, content_name, manifest_name
 from rayflow.model.errors import ConflictError
-from rayflow.model.tags import STORED_FILE, STORED_NAME
+from rayflow.model.value_tags import STORED_FILE, STORED_NAME
 from rayflow.operations.vault import Vault
 from rayflow.settings import Settings
 from rayflow.storage import pins

@@ -12,10 +12,10 @@ from msgspec import Meta
 from rayflow.model.assets import AssetRef, AssetSpec
 from rayflow.model.envelopes import DataKey
 from rayflow.model.errors import ConflictError, InvalidError
+from rayflow.model.protocol.task_queries import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
+from rayflow.model.protocol.work import ConnectionRecord, InstanceSummary, Metric, Pushed, RunRequest, RunSummary
 from rayflow.model.rows import ValueRow
-from rayflow.model.sightings import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
 from rayflow.model.states import RunState, RunType
-from rayflow.model.work import ConnectionRecord, InstanceSummary, Metric, Pushed, RunRequest, RunSummary
 from rayflow.operations import approvals, curves, data_keys, reruns, run_environments, runs
 from rayflow.operations.lookups import find_run, missing
 from rayflow.operations.names import check_name

@@ -2,8 +2,8 @@
 
 from datetime import UTC, datetime
 
-from rayflow.model.planning import Coming, PlannedRun
-from rayflow.model.rest_time import ComingRun, UnpausePreview
+from rayflow.model.api.rest_backfills import ComingRun, UnpausePreview
+from rayflow.model.protocol.planning import Coming, PlannedRun
 from rayflow.model.states import LIVE
 from rayflow.operations.lookups import missing_dag
 from rayflow.operations.planning import plan

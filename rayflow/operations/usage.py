@@ -7,9 +7,9 @@ from datetime import UTC, datetime, time, timedelta
 from typing import Any
 from urllib.parse import quote
 
+from rayflow.model.api.usage import Attempt, GpuTotal, Grouping
 from rayflow.model.errors import InvalidError
 from rayflow.model.rows import GpuUsageRow
-from rayflow.model.usage import Attempt, GpuTotal, Grouping
 from rayflow.operations.lookups import find_instance
 from rayflow.operations.specs import SpecReader
 from rayflow.store import heartbeats, usage

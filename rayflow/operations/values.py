@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from rayflow.model import envelopes
-from rayflow.model.dag import SKIPPED_KEY
+from rayflow.model.dag_spec import SKIPPED_KEY
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError, TooLargeError
 from rayflow.model.masking import Redactor, is_sensitive, may_hold_secrets, redact_throughout
 from rayflow.model.masking.restoring import UncertainMaskError, has_mask, refuse_damaged_masks, refuse_masks
 from rayflow.model.rows import ValueRow
-from rayflow.model.tags import STORED_NAME, TAG, escaped, unescaped
+from rayflow.model.value_tags import STORED_NAME, TAG, escaped, unescaped
 from rayflow.operations import data_keys
 from rayflow.operations.approvals import refuse_editing_values
 from rayflow.operations.cipher import Cipher

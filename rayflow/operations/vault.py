@@ -6,11 +6,12 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from rayflow.model import envelopes, rest
+from rayflow.model import envelopes
+from rayflow.model.api import rest
 from rayflow.model.errors import ConflictError
 from rayflow.model.masking import MASK, redact_text
 from rayflow.model.masking.restoring import refuse_masks, restore
-from rayflow.model.work import ConnectionRecord
+from rayflow.model.protocol.work import ConnectionRecord
 from rayflow.operations import data_keys
 from rayflow.operations.cipher import Cipher
 from rayflow.operations.lookups import missing

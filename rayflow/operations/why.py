@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from rayflow.core import advance
-from rayflow.core.gates import missing_pool
-from rayflow.core.graph import Graph
-from rayflow.core.run import Node, Run
-from rayflow.core.trigger_rules import WAIT, verdict
+from rayflow.core.queueing.limits import missing_pool
+from rayflow.core.runs import advance
+from rayflow.core.runs.graph import Graph
+from rayflow.core.runs.run import Run, TaskRunState
+from rayflow.core.runs.trigger_rules import WAIT, verdict
 from rayflow.model.rows import InstanceRow, RunRow
 from rayflow.model.states import FINISHED, RunState, TaskState
 from rayflow.operations.lookups import find_dag, find_instance
@@ -69,7 +69,7 @@ def _of_run(conn: Connection, row: RunRow) -> Iterator[Reason]:
 
 
 def _of_instance(conn: Connection, run: Run, instance: InstanceRow) -> Iterator[Reason]:
-    node, due = run.nodes[instance.task_id], _time(instance.due_at)
+    node, due = run.task_runs[instance.task_id], _time(instance.due_at)
     match instance.state:
         case None:
             yield from _upstream(run, node, instance.map_index)
@@ -100,7 +100,7 @@ def _of_instance(conn: Connection, run: Run, instance: InstanceRow) -> Iterator[
             yield Reason("Trigger", f"It waits for the trigger {wait.classpath}{due and f', until {due}'}.{unowned}")
 
 
-def _upstream(run: Run, node: Node, map_index: int) -> Iterator[Reason]:
+def _upstream(run: Run, node: TaskRunState, map_index: int) -> Iterator[Reason]:
     is_decided = verdict(node.spec.trigger_rule, *run.upstream_states(node, map_index)) is not WAIT
     needed = dict.fromkeys((*(() if is_decided else (*node.task.awaited, *node.spec.setups)), *node.task.sources))
     waits_for = []
@@ -116,7 +116,7 @@ def _upstream(run: Run, node: Node, map_index: int) -> Iterator[Reason]:
 
 def _failures_before(run: Run, instance: InstanceRow) -> list[str]:
     """The tasks that failed by themselves, back along the edges that passed a failure on."""
-    failed, seen, to_visit = [], {instance.task_id}, [run.nodes[instance.task_id]]
+    failed, seen, to_visit = [], {instance.task_id}, [run.task_runs[instance.task_id]]
     while to_visit:
         spec = to_visit.pop().spec
         for other in run.present(name for name in (*spec.upstream, *spec.setups) if name not in seen):

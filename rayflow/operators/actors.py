@@ -10,7 +10,7 @@ from functools import partial
 from types import MethodType
 from typing import Any, overload
 
-from rayflow.model.requests import Replicas
+from rayflow.model.resources import Replicas
 from rayflow.operators.decorators import DecoratedOperator, TaskFunction
 from rayflow.sdk.cache.history import History
 from rayflow.sdk.context import Context
@@ -123,7 +123,7 @@ class ActorMethod(DecoratedOperator):
         return _histories[key][1]
 
     def execute(self, context: Context) -> Any:
-        with nullcontext() if self._care.cache else self._history().unrecorded_call():
+        with nullcontext() if self._policy.cache else self._history().unrecorded_call():
             self.python_callable = getattr(self._actor._instance(self, context), self.python_callable.__name__)
             return super().execute(context)
 

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterable, Itera
 from datetime import datetime, timedelta
 from typing import Any
 
-from rayflow.model.dag import UNMAPPED, Marker
-from rayflow.model.sightings import RunFilter
+from rayflow.model.dag_spec import UNMAPPED, Marker
+from rayflow.model.protocol.task_queries import RunFilter
 from rayflow.model.states import RunState, TaskState
 from rayflow.operators.empty import EmptyOperator
 from rayflow.operators.python import determine_kwargs

@@ -8,8 +8,8 @@ from typing import Any
 
 from rayflow.model.errors import ConflictError, NotFoundError
 from rayflow.model.masking import Redactor
+from rayflow.model.protocol.work import RunRequest
 from rayflow.model.states import RunState
-from rayflow.model.work import RunRequest
 from rayflow.operators.other_dags import DagStateTrigger, pauses
 from rayflow.sdk import timezone
 from rayflow.sdk.context import Context

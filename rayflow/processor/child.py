@@ -18,10 +18,10 @@ from msgspec.structs import replace
 from rayflow.bundles import parcels
 from rayflow.bundles.layout import read_options
 from rayflow.bundles.loading import parse_file
-from rayflow.model.dag import DagSpec
+from rayflow.model.dag_spec import DagSpec
 from rayflow.model.errors import RayflowError
-from rayflow.model.planning import Span
-from rayflow.model.work import ConnectionRecord
+from rayflow.model.protocol.planning import Span
+from rayflow.model.protocol.work import ConnectionRecord
 from rayflow.processor import used_files
 from rayflow.processor.messages import Answer, AskLast, Hide, Job, Loaded, LookedOutside, Message, Question, Touched
 from rayflow.sdk.dag import DAG

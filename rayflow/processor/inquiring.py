@@ -8,7 +8,7 @@ import msgspec
 
 from rayflow.bundles.checkouts import Checkouts
 from rayflow.model.bundles import DEPLOYED, Trial, split_key
-from rayflow.model.planning import Inquiry, Plan
+from rayflow.model.protocol.planning import Inquiry, Plan
 from rayflow.processor.backlog import MOST_PARSES, ROUTINE_PATIENCE_SECONDS
 from rayflow.processor.copies import Copies
 from rayflow.processor.parses import Parse

@@ -8,7 +8,7 @@ from itertools import takewhile
 from textwrap import shorten
 
 from rayflow.model.bundles import file_key
-from rayflow.model.dag import DagSpec
+from rayflow.model.dag_spec import DagSpec
 from rayflow.processor.parses import Change, Reads, Result
 from rayflow.processor.recording import Recorder
 from rayflow.processor.source import Revision

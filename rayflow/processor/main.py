@@ -15,7 +15,7 @@ from rayflow.bundles.checkouts import Checkouts
 from rayflow.bundles.configured import Origin, configured_bundles
 from rayflow.bundles.contents import ContentCache
 from rayflow.model.bundles import DAG_FOLDER, DEPLOYED, SUBMITTED, split_key
-from rayflow.model.planning import Inquiry
+from rayflow.model.protocol.planning import Inquiry
 from rayflow.operations.sweeping import claim_storage
 from rayflow.operations.vault import Vault
 from rayflow.processor.backlog import PATIENCE_SECONDS

@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from rayflow.model.dag import DagSpec
-from rayflow.model.planning import Forecast, Inquiry, PlannedRun
-from rayflow.model.work import ConnectionRecord
+from rayflow.model.dag_spec import DagSpec
+from rayflow.model.protocol.planning import Forecast, Inquiry, PlannedRun
+from rayflow.model.protocol.work import ConnectionRecord
 
 
 class Job(Struct):

@@ -19,11 +19,11 @@ import msgspec
 import psutil
 
 from rayflow.model.assets import AssetSpec
-from rayflow.model.dag import DagSpec
+from rayflow.model.dag_spec import DagSpec
 from rayflow.model.errors import InvalidError, RayflowError
 from rayflow.model.masking import Masker
-from rayflow.model.planning import Forecast, Inquiry, PlannedRun
-from rayflow.model.work import ConnectionRecord
+from rayflow.model.protocol.planning import Forecast, Inquiry, PlannedRun
+from rayflow.model.protocol.work import ConnectionRecord
 from rayflow.operations.names import check_name
 from rayflow.operations.run_environments import unseal
 from rayflow.operations.vault import Vault
@@ -32,9 +32,9 @@ from rayflow.processor.messages import Answer, AskLast, Hide, Job, Loaded, Looke
 from rayflow.settings import Settings
 from rayflow.store import asset_links, calendar
 from rayflow.store.database import OUTAGES, Database
+from rayflow.worker.agent.memory.limits import NodeMemory
+from rayflow.worker.agent.memory.shares import SMALLEST_SHARE
 from rayflow.worker.children import kill_group
-from rayflow.worker.memory.limits import NodeMemory
-from rayflow.worker.memory.shares import SMALLEST_SHARE
 
 log = logging.getLogger(__name__)
 

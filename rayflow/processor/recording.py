@@ -8,7 +8,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from rayflow.model.bundles import DAG_FOLDER, SUBMITTED, file_key, split_key
-from rayflow.model.dag import DagSpec
+from rayflow.model.dag_spec import DagSpec
 from rayflow.operations import version_secrets
 from rayflow.operations.cipher import Cipher
 from rayflow.operations.shipping import add_latest_version, digest_of

@@ -4,12 +4,12 @@ from collections.abc import Collection
 
 from cachetools import LRUCache
 
-from rayflow.core.gates import Gates
-from rayflow.core.graph import Graph
-from rayflow.core.turns import Turns
+from rayflow.core.queueing.limits import ConcurrencyLimits
+from rayflow.core.queueing.run_queue import RunQueues
+from rayflow.core.runs.graph import Graph
 from rayflow.model.rows import RunHead, RunRow
-from rayflow.scheduler.calendar import Calendar
-from rayflow.scheduler.faults import Blaming
+from rayflow.scheduler.run_creation import RunCreator
+from rayflow.scheduler.runs.faults import Blaming
 from rayflow.settings import Settings
 from rayflow.store import calendar, signals, versions
 from rayflow.store.database import Connection, Database
@@ -19,16 +19,16 @@ CACHED_TASKS = 50_000
 
 
 class Definitions:
-    def __init__(self, settings: Settings, database: Database, gates: Gates, turns: Turns) -> None:
+    def __init__(self, settings: Settings, database: Database, limits: ConcurrencyLimits, turns: RunQueues) -> None:
         self._settings = settings
         self._database = database
-        self._gates = gates
+        self._limits = limits
         self._turns = turns
-        self.calendar = Calendar(settings.scheduler, turns)
+        self.calendar = RunCreator(settings.scheduler, turns)
         self._graphs = LRUCache[int, Graph](CACHED_TASKS, lambda graph: min(len(graph.tasks) + 1, CACHED_TASKS))
 
     def read_all(self, reader: Connection) -> None:
-        self._gates.set_pools(calendar.pool_sizes(reader))
+        self._limits.set_pools(calendar.pool_sizes(reader))
         self._read_dags(reader, None)
 
     def hear(self, reader: Connection, heard: signals.Pending) -> set[str]:
@@ -39,7 +39,7 @@ class Definitions:
         if keys[Subject.BACKFILL]:
             self._read_backfills(reader, set(map(int, keys[Subject.BACKFILL])))
         self.calendar.note_events(keys[Subject.ASSET])
-        return self._gates.set_pools(calendar.pool_sizes(reader)) if keys[Subject.POOL] else set()
+        return self._limits.set_pools(calendar.pool_sizes(reader)) if keys[Subject.POOL] else set()
 
     def read_missing(self, reader: Connection, heads: Collection[RunHead]) -> None:
         """A run's signal may come before that of its DAG or backfill."""
@@ -61,11 +61,11 @@ class Definitions:
         entries = calendar.entries(reader, dag_ids)
         self.calendar.update(entries)
         for dag_id, entry in entries.items():
-            self._gates.set_paused(dag_id, entry.is_paused)
+            self._limits.set_paused(dag_id, entry.is_paused)
             self._turns.set_limit(dag_id, 0 if entry.is_paused else entry.header.max_active_runs)
         for deleted in set(dag_ids or ()) - entries.keys():
             self.calendar.remove(deleted)
-            self._gates.set_paused(deleted, False)
+            self._limits.set_paused(deleted, False)
             self._turns.set_limit(deleted, 0)
 
     def _read_backfills(self, reader: Connection, ids: Collection[int]) -> None:

@@ -10,24 +10,25 @@ from datetime import UTC, datetime
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from rayflow.core import attempts
-from rayflow.core.admission import Admission, Dispatch
+from rayflow.core.cluster.batches import Report
+from rayflow.core.queueing.admission import Admission, Dispatch
+from rayflow.core.runs import attempts
 from rayflow.executors import Executor
-from rayflow.model.cluster import Shape
+from rayflow.model.protocol.cluster import SchedulingClass
+from rayflow.model.protocol.tokens import attempt_token
+from rayflow.model.protocol.work import Progress
 from rayflow.model.rows import RunRow
-from rayflow.model.tokens import attempt_token
-from rayflow.model.work import Progress
 from rayflow.operations import data_keys
 from rayflow.operations.vault import Vault
-from rayflow.scheduler import dispatching, saving
-from rayflow.scheduler.answers import Answers
-from rayflow.scheduler.calls import Report
-from rayflow.scheduler.faults import Blaming
-from rayflow.scheduler.fleet import Fleet
-from rayflow.scheduler.large_steps import LargeSteps
-from rayflow.scheduler.live_runs import LiveRuns
-from rayflow.scheduler.obstacles import Obstacles
-from rayflow.scheduler.steps import Step, with_writes
+from rayflow.scheduler.rpc.handler import RpcHandler
+from rayflow.scheduler.runs import saving
+from rayflow.scheduler.runs.faults import Blaming
+from rayflow.scheduler.runs.large_steps import LargeSteps
+from rayflow.scheduler.runs.live_runs import LiveRuns
+from rayflow.scheduler.runs.steps import Step, with_writes
+from rayflow.scheduler.workers import dispatching
+from rayflow.scheduler.workers.manager import WorkerManager
+from rayflow.scheduler.workers.unschedulable import Obstacles
 from rayflow.settings import Settings
 from rayflow.store import dialects, heartbeats, lease, live, signals
 from rayflow.store.database import OUTAGES, Connection, Database, LockedError
@@ -63,16 +64,16 @@ class Leader:
             self._token_for = partial(attempt_token, get_installation(reader).signing_key)
             self._next_attempt_id = max(live.highest_attempt_id(reader) + 1, time.time_ns() // 1000)
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self.fleet = Fleet(executors, settings, self._next_attempt_id, self._inbox.put)
+        self.manager = WorkerManager(executors, settings, self._next_attempt_id, self._inbox.put)
         own_urls = (executor.dashboard_url for executor in executors.values())
         dashboard_url = settings.ray.dashboard_url or next(filter(None, own_urls), None)
         self._default_executor = next(iter(executors))
-        self._admission = Admission(self.fleet.placement, list(executors), settings.core.slots)
+        self._admission = Admission(self.manager.placement, list(executors), settings.core.slots)
         self._large_steps = LargeSteps(database, self._vault, generation, self.wake)
         self._runs = LiveRuns(settings, database, self._admission, self._large_steps)
         self._obstacles = Obstacles(self._admission, self._runs)
-        self._answers = Answers(
-            database, self._runs, self._admission, self.fleet, self._default_executor, dashboard_url
+        self._answers = RpcHandler(
+            database, self._runs, self._admission, self.manager, self._default_executor, dashboard_url
         )
         # By DAG: the runs that large steps are making from their assets' events.
         self._creating: dict[str, Future[RunRow | None]] = {}
@@ -91,7 +92,7 @@ class Leader:
             while not should_stop():
                 self._pass()
                 self._wait()
-            self.fleet.revoke_handed_back(due_by=math.inf)
+            self.manager.revoke_handed_back(due_by=math.inf)
             self._pass()
 
     def _take_over(self) -> None:
@@ -99,8 +100,8 @@ class Leader:
         with self._database.read() as reader:
             self._runs.load_all(reader)
             last_heard = heartbeats.latest(reader).get("scheduler", now)
-        dispatching.adopt_all(self.fleet, self._runs.loaded.values(), last_heard)
-        self.fleet.follow(self.fleet.placement.warm_up(Shape(self._default_executor), time.monotonic()))
+        dispatching.adopt_all(self.manager, self._runs.loaded.values(), last_heard)
+        self.manager.follow(self.manager.placement.warm_up(SchedulingClass(self._default_executor), time.monotonic()))
         self._step(now, attempt_ids, signals.Pending())
 
     def _wait(self) -> None:
@@ -113,12 +114,12 @@ class Leader:
         if self._has_work_left():
             return 0
         now, renewal = datetime.now(UTC), self._next_renewal - time.monotonic()
-        seconds = min(self.fleet.seconds_to_next_tick(), self._answers.seconds_to_next_round(), renewal)
+        seconds = min(self.manager.seconds_to_next_tick(), self._answers.seconds_to_next_round(), renewal)
         moment = self._runs.next_wake(now)
         return min(seconds, (moment - now).total_seconds()) if moment else seconds
 
     def _has_work_left(self) -> bool:
-        return bool(self._obstacles.to_show) or any(one.run_id not in self._runs.away for one in self.fleet.reports)
+        return bool(self._obstacles.to_show) or any(one.run_id not in self._runs.away for one in self.manager.reports)
 
     def _begin_pass(self) -> tuple[datetime, Iterator[int]]:
         # Ids follow the clock, so they keep rising even after the database is restored from a backup.
@@ -138,22 +139,22 @@ class Leader:
         self._step(now, attempt_ids, heard)
 
     def _step(self, now: datetime, attempt_ids: Iterator[int], heard: signals.Pending) -> None:
-        runs, fleet = self._runs, self.fleet
+        runs, manager = self._runs, self.manager
         self._keep_calendar(now)
         if time.monotonic() > self._data_key_read_at + DATA_KEY_SECONDS:
             self._read_data_key()
-        fleet.tick()
+        manager.tick()
         # A report that is applied twice changes nothing, so it is kept until a pass has committed its run.
-        unapplied = {report.run_id for report in fleet.reports if report.run_id in runs.away}
-        for report in fleet.reports:
+        unapplied = {report.run_id for report in manager.reports if report.run_id in runs.away}
+        for report in manager.reports:
             if step := runs.touch(report.run_id):
                 with Blaming(report.run_id):
                     self._apply(report, step)
         self._obstacles.show()
         runs.advance()
-        fleet.withhold(self._with_unsaved_reports(unapplied))
+        manager.withhold(self._with_unsaved_reports(unapplied))
         dispatches = self._admission.admit(runs.changes_of, now.timestamp())
-        self._obstacles.note(fleet.plan(self._admission.demand(now.timestamp())))
+        self._obstacles.note(manager.plan(self._admission.demand(now.timestamp())))
         self._next_attempt_id = next(attempt_ids)
         self._commit(heard)
         self._act(dispatches, self._with_unsaved_reports(unapplied))
@@ -162,7 +163,7 @@ class Leader:
     def _with_unsaved_reports(self, unapplied: set[int]) -> set[int]:
         away = self._runs.away
         return (
-            unapplied.union(report.run_id for report in self.fleet.reports if report.run_id in away)
+            unapplied.union(report.run_id for report in self.manager.reports if report.run_id in away)
             if away
             else unapplied
         )
@@ -213,7 +214,7 @@ class Leader:
         if attempt.rank is None or not any(other.lead_id == attempt.lead_id for other in run.attempts.values()):
             self._admission.release(run.row.id, attempt.lead_id)
         if attempt.lead_id in changes.triggers:
-            self._admission.hold_deferred(run, run.nodes[attempt.task_id].instances[attempt.map_index])
+            self._admission.hold_deferred(run, run.task_runs[attempt.task_id].instances[attempt.map_index])
 
     def _commit(self, heard: signals.Pending) -> None:
         """Runs that someone else has changed or locked are left out, and the others go ahead."""
@@ -246,27 +247,27 @@ class Leader:
             signals.acknowledge(self._conn, heard)
 
     def _act(self, dispatches: list[Dispatch], with_unsaved_reports: Collection[int]) -> None:
-        runs, fleet = self._runs, self.fleet
-        fleet.drop_saved_reports(with_unsaved_reports)
+        runs, manager = self._runs, self.manager
+        manager.drop_saved_reports(with_unsaved_reports)
         # A new batch would wipe the journal, which has the only other copy of a report.
-        blocked, sent = {report.host for report in fleet.reports}, []
+        blocked, sent = {report.worker for report in manager.reports}, []
         for dispatch in dispatches:
             run_id = dispatch.run.row.id
             if run_id in runs.away:
                 for attempt in dispatch.attempts:
                     self._admission.release(run_id, attempt.lead_id)
-            elif dispatch.host in blocked:
-                fleet.reports += (Report(run_id, attempt.id, None, dispatch.host) for attempt in dispatch.attempts)
+            elif dispatch.worker in blocked:
+                manager.reports += (Report(run_id, attempt.id, None, dispatch.worker) for attempt in dispatch.attempts)
             else:
                 sent.append(dispatch)
-        dispatching.send_all(fleet, sent, self._token_for, self._data_key)
-        for unused in {dispatch.host for dispatch in dispatches} - {dispatch.host for dispatch in sent}:
-            fleet.set_idle(unused)
-        fleet.after_commit()
+        dispatching.send_all(manager, sent, self._token_for, self._data_key)
+        for unused in {dispatch.worker for dispatch in dispatches} - {dispatch.worker for dispatch in sent}:
+            manager.set_idle(unused)
+        manager.after_commit()
         runs.on_committed()
         while runs.to_stop:
             attempt = runs.to_stop.pop()
-            fleet.stop(attempt.host, attempt.id)
+            manager.stop(attempt.worker, attempt.id)
         if runs.deleted:
-            fleet.stop_runs(runs.deleted)
+            manager.stop_runs(runs.deleted)
             runs.deleted.clear()

@@ -8,10 +8,10 @@ import threading
 from datetime import UTC, datetime
 
 from rayflow.executors import Executor, open_executors
-from rayflow.model.cluster import NodeConfig
+from rayflow.model.protocol.cluster import NodeConfig
 from rayflow.scheduler.election import lease_seconds, wait_for_lease
-from rayflow.scheduler.faults import RunFaultError
 from rayflow.scheduler.leader import Leader
+from rayflow.scheduler.runs.faults import RunFaultError
 from rayflow.settings import Settings
 from rayflow.storage.files import Storage
 from rayflow.store import dialects, lease, live, signals
@@ -72,9 +72,9 @@ class Scheduler:
                     lease.renew(own, generation)
                     live.abandon(own, fault.run_id, str(fault), datetime.now(UTC))
                 return
-            leader.fleet.end_idle_hosts()
-            self._is_idle = leader.fleet.is_idle
-            # Before a standby can take over and start hosts of its own.
+            leader.manager.end_idle_workers()
+            self._is_idle = leader.manager.is_idle
+            # Before a standby can take over and start workers of its own.
             for executor in self._executors.values() if self._is_idle else ():
                 executor.end_all()
             with conn.begin():

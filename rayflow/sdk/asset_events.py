@@ -14,7 +14,7 @@ from msgspec.structs import asdict, replace
 
 from rayflow.model import assets as model
 from rayflow.model.envelopes import shown
-from rayflow.model.sightings import EventFilter, SeenEvent
+from rayflow.model.protocol.task_queries import EventFilter, SeenEvent
 from rayflow.model.states import RunType
 from rayflow.sdk import timezone
 from rayflow.sdk.assets import Asset, AssetAlias, AssetRef, Single, extra_as_json, from_spec, singles, specs_of

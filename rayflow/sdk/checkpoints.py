@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from rayflow.model.work import CurveEnd
+from rayflow.model.protocol.work import CurveEnd
 
 if TYPE_CHECKING:
     from rayflow.sdk.context import Context
@@ -26,7 +26,7 @@ class Checkpoint:
     def __init__(self, context: "Context") -> None:
         run, order = context.dag_run.info, context.ti.order
         self._context, self._runtime = context, context.dag_run.runtime
-        self._keep = context.ti.task._care.keep_checkpoints
+        self._keep = context.ti.task._policy.keep_checkpoints
         self._rank = order.rank.rank if order.rank else 0
         self._attempt_id, self._after = order.attempt_id - self._rank, order.checkpoints_after
         self._numbers = itertools.count()

@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 from msgspec.structs import asdict
 
-from rayflow.model.work import ConnectionRecord
+from rayflow.model.protocol.work import ConnectionRecord
 from rayflow.sdk.cache import notes
 from rayflow.sdk.exceptions import AirflowException, AirflowNotFoundException
 from rayflow.sdk.logs import LoggingMixin

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.states import RunState
 from rayflow.sdk import timezone
 from rayflow.sdk.asset_events import InletEvents, OutletEvents, TriggeringEvents

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from rayflow.model.envelopes import is_envelope
 from rayflow.model.masking import Masker, secrets_in
 from rayflow.model.params import is_password
-from rayflow.model.waiting import Deferral
-from rayflow.model.work import Order, Outcome, Pushed
+from rayflow.model.protocol.deferral import Deferral
+from rayflow.model.protocol.work import Order, Outcome, Pushed
 from rayflow.sdk.runtime import TaskRuntime, current_runtime
 from rayflow.sdk.secrets import hide_all
 from rayflow.storage.spills import unspilled

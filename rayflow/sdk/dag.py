@@ -320,7 +320,7 @@ class DAG(LoggingMixin):
         execution_date: datetime | None = None,
     ) -> Any:
         """Run the DAG once in this process, where a debugger can follow it, and return the finished run."""
-        from rayflow.model.file_formats import FileFormat
+        from rayflow.model.api.file_formats import FileFormat
         from rayflow.sdk.secret_files import read_connections, read_variables
 
         if logical_date is NOTSET:

@@ -6,10 +6,10 @@ from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.masking import may_hold_secrets
+from rayflow.model.protocol.work import InstanceSummary, Order, RunInfo, RunSummary
 from rayflow.model.states import RunState, RunType
-from rayflow.model.work import InstanceSummary, Order, RunInfo, RunSummary
 from rayflow.sdk import timezone
 from rayflow.sdk.custody import Custody
 from rayflow.sdk.runtime import TaskRuntime

@@ -9,8 +9,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rayflow.model.dag import DeadlineSpec
-from rayflow.model.work import Order
+from rayflow.model.dag_spec import DeadlineSpec
+from rayflow.model.protocol.work import Order
 from rayflow.sdk import timezone
 from rayflow.sdk.context import Context
 from rayflow.sdk.notifying import BaseNotifier

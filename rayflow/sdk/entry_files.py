@@ -12,8 +12,8 @@ import msgspec
 import yaml
 from dotenv.parser import parse_stream
 
+from rayflow.model.api.file_formats import FileFormat, format_of
 from rayflow.model.errors import InvalidError
-from rayflow.model.file_formats import FileFormat, format_of
 
 _JSON_KEY_OR_BRACE = re.compile(r'("(?:[^"\\]|\\.)*")\s*(:)?|[{}]')
 # JSON's numbers, but for those such as 1.10, which may be a version.

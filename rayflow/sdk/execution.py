@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 from types import GeneratorType
 from typing import Any
 
-from rayflow.model.dag import RETURN_KEY
+from rayflow.model.dag_spec import RETURN_KEY
+from rayflow.model.protocol.work import Order, Outcome, Pushed, Reused, RunInfo
 from rayflow.model.states import Callback, Cause, RunState, TaskState
-from rayflow.model.work import Order, Outcome, Pushed, Reused, RunInfo
 from rayflow.sdk import suspension
 from rayflow.sdk.asset_events import take_metadata
 from rayflow.sdk.context import Context, context_to_airflow_vars, running
@@ -135,7 +135,7 @@ def _execute(task: BaseOperator, context: Context, order: Order, recording: Exit
     if task._pre_execute_hook:
         task._pre_execute_hook(context)
     task.pre_execute(context)
-    if task._care.cache and (reused := _look_in_cache(task, context, order)):
+    if task._policy.cache and (reused := _look_in_cache(task, context, order)):
         return reused
     if task.on_execute_callback:
         run_callbacks(task.on_execute_callback, context)

@@ -7,7 +7,7 @@ from functools import partial
 from inspect import Parameter
 from typing import TYPE_CHECKING, Any
 
-from rayflow.model.dag import CombinedLength, FixedLength, Length
+from rayflow.model.dag_spec import CombinedLength, FixedLength, Length
 from rayflow.sdk.copying import own_copy
 from rayflow.sdk.item_identity import identity_of_written
 from rayflow.sdk.templating import Renderer

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from rayflow.model.tags import STORED_NAME, STORED_PATH, TAG
+from rayflow.model.value_tags import STORED_NAME, STORED_PATH, TAG
 from rayflow.sdk.runtime import task_runtime
 from rayflow.storage import packs
 

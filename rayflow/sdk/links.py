@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from rayflow.model.dag import RETURN_KEY, UNMAPPED
+from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED
 from rayflow.sdk.context import Context, get_current_context
 from rayflow.sdk.notifying import run_callbacks
 

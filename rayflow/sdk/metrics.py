@@ -5,7 +5,7 @@ import operator
 from datetime import UTC, datetime
 from typing import SupportsFloat, SupportsIndex
 
-from rayflow.model.work import Metric
+from rayflow.model.protocol.work import Metric
 from rayflow.sdk.context import running
 
 LONGEST_NAME = 250

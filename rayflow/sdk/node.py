@@ -5,8 +5,8 @@ from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-from rayflow.model.dag import Marker
-from rayflow.model.requests import Care
+from rayflow.model.dag_spec import Marker
+from rayflow.model.resources import ExecutionPolicy
 from rayflow.model.states import TriggerRule
 from rayflow.sdk import blocks
 from rayflow.sdk.context import Context, running
@@ -14,7 +14,7 @@ from rayflow.sdk.edges import Linkable, Linkables, link, linkables
 from rayflow.sdk.exceptions import AirflowException
 from rayflow.sdk.options import ATTRIBUTES, CONVERTERS, OPTIONS, Hook, TaskOptions, check_id, converted
 from rayflow.sdk.params import ParamsDict
-from rayflow.sdk.requests import NOTHING, USUAL_CARE, read_request
+from rayflow.sdk.requests import DEFAULT_POLICY, NOTHING, read_request
 from rayflow.sdk.setups import SetupBlock
 from rayflow.sdk.unsupported import refuse_unsupported
 from rayflow.sdk.xcom_arg import TaskOutput, outputs_in
@@ -59,7 +59,7 @@ class Task(TaskOptions, Linkable):
     runs_shell = False
 
     _resource_request = NOTHING
-    _care: Care = USUAL_CARE
+    _policy: ExecutionPolicy = DEFAULT_POLICY
     # Unless the author said what the task lends, its code tells.
     _lends_as_told = False
     _expansion: "Expansion | None" = None
@@ -90,7 +90,7 @@ class Task(TaskOptions, Linkable):
                 setattr(self, name, converted(owner, name, CONVERTERS[name], value) if name in CONVERTERS else value)
         if given:
             try:
-                self._resource_request, self._care, self._lends_as_told = read_request(options, defaults)
+                self._resource_request, self._policy, self._lends_as_told = read_request(options, defaults)
             except ValueError as error:
                 raise ValueError(f"{owner}: {error}") from None
         if given.get("pre_execute") or given.get("post_execute"):

@@ -7,7 +7,7 @@ from datetime import timedelta
 from functools import wraps
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from rayflow.model.dag import RETURN_KEY
+from rayflow.model.dag_spec import RETURN_KEY
 from rayflow.sdk.cache.history import History
 from rayflow.sdk.context import Context
 from rayflow.sdk.exceptions import (

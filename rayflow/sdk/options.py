@@ -9,7 +9,7 @@ from enum import StrEnum
 from pkgutil import resolve_name
 from typing import Any, NoReturn
 
-from rayflow.model.dag import DEFAULT_POOL
+from rayflow.model.dag_spec import DEFAULT_POOL
 from rayflow.model.states import TriggerRule
 from rayflow.sdk.requests import FOREVER, REQUEST_OPTIONS, is_name
 from rayflow.settings import EXECUTORS

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
-from rayflow.model.requests import Care, Pairs, Replicas, Request
+from rayflow.model.resources import ExecutionPolicy, Pairs, Replicas, ResourceRequest
 
-NOTHING, USUAL_CARE = Request(), Care()
+NOTHING, DEFAULT_POLICY = ResourceRequest(), ExecutionPolicy()
 LARGEST_GANG = 4096
 # Ray counts in ten-thousandths.
 SMALLEST_AMOUNT = 0.0001
@@ -161,27 +161,27 @@ READERS: dict[str, Callable[[Any], Any]] = {
 REQUEST_OPTIONS = frozenset(READERS) - {"resources"}
 
 
-def read_request(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[Request, Care, bool]:
+def read_request(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[ResourceRequest, ExecutionPolicy, bool]:
     """A task's own arguments beat its `default_args`. The flag tells whether they say what the task lends."""
     # Providers' operators have arguments of these names, so in `default_args` they are meant for those.
     asked = _asked(
         {name: value for name, value in defaults.items() if name not in ("num_workers", "replicas")}
     ) | _asked(own)
     if not asked:
-        return NOTHING, USUAL_CARE, False
+        return NOTHING, DEFAULT_POLICY, False
     values = {}
     for name, value in asked.items():
         try:
             values[name] = READERS[name](value)
         except ValueError as wanted:
             raise ValueError(f"{name} must be {wanted}, not {value!r}") from None
-    care = Care(**{name: values.pop(name) for name in Care.__struct_fields__ if name in values})
-    request = Request(**values)
-    if 0 < care.max_memory < request.memory:
+    policy = ExecutionPolicy(**{name: values.pop(name) for name in ExecutionPolicy.__struct_fields__ if name in values})
+    request = ResourceRequest(**values)
+    if 0 < policy.max_memory < request.memory:
         raise ValueError("max_memory cannot be less than memory")
     if request.replicas and (request.num_workers or request.isolated):
         raise ValueError("An actor's replicas are single processes that are reused: drop num_workers and isolated")
-    return request, care, "lend" in values
+    return request, policy, "lend" in values
 
 
 def _asked(arguments: Mapping[str, Any]) -> dict[str, Any]:

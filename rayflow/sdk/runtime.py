@@ -6,8 +6,16 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
 from rayflow.model.assets import AssetRef, AssetSpec
-from rayflow.model.sightings import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
-from rayflow.model.work import ConnectionRecord, CurveEnd, InstanceSummary, Metric, Pushed, RunRequest, RunSummary
+from rayflow.model.protocol.task_queries import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
+from rayflow.model.protocol.work import (
+    ConnectionRecord,
+    CurveEnd,
+    InstanceSummary,
+    Metric,
+    Pushed,
+    RunRequest,
+    RunSummary,
+)
 from rayflow.storage.sealed_values import SealingStorage
 
 

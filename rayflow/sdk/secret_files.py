@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rayflow.model.api.file_formats import FileFormat
 from rayflow.model.errors import InvalidError
-from rayflow.model.file_formats import FileFormat
-from rayflow.model.work import ConnectionRecord
+from rayflow.model.protocol.work import ConnectionRecord
 from rayflow.sdk.connections import Connection
 from rayflow.sdk.entry_files import as_text, read_entries
 from rayflow.sdk.exceptions import AirflowException

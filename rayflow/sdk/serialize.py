@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from rayflow.model.dag import UNMAPPED, DagHeader, DagSpec, EdgeLabel, GroupSpec, ParamSpec, Schedule, TaskSpec
-from rayflow.model.requests import Request
+from rayflow.model.dag_spec import UNMAPPED, DagHeader, DagSpec, EdgeLabel, GroupSpec, ParamSpec, Schedule, TaskSpec
+from rayflow.model.resources import ResourceRequest
 from rayflow.model.states import RunType, TriggerRule
 from rayflow.sdk import blocks
 from rayflow.sdk.assets import specs_of
@@ -195,7 +195,7 @@ def _task(task: Task, schedule: Schedule, setups: tuple[str, ...]) -> TaskSpec:
         notifies_on_retry=bool(on_failure(task, will_retry=True)),
         notifies_on_success=bool(task.on_success_callback),
         request=_request(task),
-        care=task._care,
+        policy=task._policy,
         executor=task.executor,
         queue=task.queue,
         pool=task.pool,
@@ -215,7 +215,7 @@ def _task(task: Task, schedule: Schedule, setups: tuple[str, ...]) -> TaskSpec:
     )
 
 
-def _request(task: Task) -> Request:
+def _request(task: Task) -> ResourceRequest:
     request = task._resource_request
     if task._lends_as_told or not (request.num_cpus or request.num_gpus):
         return request

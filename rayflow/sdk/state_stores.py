@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
-from rayflow.model.sightings import StateOwner
+from rayflow.model.protocol.task_queries import StateOwner
 from rayflow.sdk.asset_events import find_among
 from rayflow.sdk.assets import AssetAlias, AssetUriRef, singles
 from rayflow.sdk.values import decode, encode

@@ -4,10 +4,10 @@ import json
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from rayflow.model.protocol.deferral import Deferral, Fired, Resumption
+from rayflow.model.protocol.work import Order, Outcome
 from rayflow.model.questions import SEALED_IN, UNSEALED
 from rayflow.model.states import TaskState
-from rayflow.model.waiting import Deferral, Fired, Resumption
-from rayflow.model.work import Order, Outcome
 from rayflow.sdk import timezone
 from rayflow.sdk.context import Context
 from rayflow.sdk.exceptions import (

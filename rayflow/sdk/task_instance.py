@@ -8,10 +8,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote
 
-from rayflow.model.dag import RETURN_KEY, UNMAPPED
-from rayflow.model.sightings import RunFilter
+from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED
+from rayflow.model.protocol.task_queries import RunFilter
+from rayflow.model.protocol.work import Order, Pushed
 from rayflow.model.states import TaskState
-from rayflow.model.work import Order, Pushed
 from rayflow.sdk.custody import Received, current_custody
 from rayflow.sdk.exceptions import DagRunNotFound, UnsupportedFeature
 from rayflow.sdk.logs import LoggingMixin

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rayflow.model.tags import STORED_PATH, TAG
+from rayflow.model.value_tags import STORED_PATH, TAG
 from rayflow.sdk.custody import current_custody
 from rayflow.sdk.templating import strings_in
 from rayflow.sdk.values import inlined

@@ -10,8 +10,8 @@ from functools import cache
 from importlib import import_module
 from typing import Any, ClassVar
 
+from rayflow.model.protocol.deferral import Fired, TriggerSpec
 from rayflow.model.states import TaskState
-from rayflow.model.waiting import Fired, TriggerSpec
 from rayflow.sdk import secrets
 from rayflow.sdk.logs import LoggingMixin
 from rayflow.sdk.tracebacks import describe, summarize

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rayflow.model.tags import STORED_PATH, STORED_PATH_MARK, TAG
+from rayflow.model.value_tags import STORED_PATH, STORED_PATH_MARK, TAG
 from rayflow.sdk.item_identity import identity_of_encoded, identity_of_text
 from rayflow.sdk.readable_values import READERS, readable_form
 from rayflow.sdk.runtime import current_runtime, task_runtime

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, Self, TypeVar, cast
 
-from rayflow.model.dag import RETURN_KEY, UNMAPPED, CombinedLength, Length, ValueLength, ValueRef
-from rayflow.model.sightings import RunFilter
+from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED, CombinedLength, Length, ValueLength, ValueRef
+from rayflow.model.protocol.task_queries import RunFilter
 from rayflow.model.states import TaskState
 from rayflow.sdk import blocks
 from rayflow.sdk.custody import Received

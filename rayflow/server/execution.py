@@ -10,7 +10,7 @@ from fastapi import APIRouter, Body, Request, Response
 
 from rayflow.client.execution import REPEAT_HEADER
 from rayflow.model.errors import ForbiddenError, InvalidError
-from rayflow.model.sightings import StateOwner
+from rayflow.model.protocol.task_queries import StateOwner
 from rayflow.operations.lookups import missing
 from rayflow.operations.names import check_text
 from rayflow.operations.task_requests import TaskRequests

@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rayflow.model.tokens import attempt_of
+from rayflow.model.protocol.tokens import attempt_of
 from rayflow.operations import audit
 from rayflow.operations.accounts import user_of
 from rayflow.server.admission import FlowKey, busy

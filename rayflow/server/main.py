@@ -14,7 +14,7 @@ from fastapi import Depends, FastAPI
 
 from rayflow.executors.daemons import API_SERVERS
 from rayflow.model.access import ADMIN
-from rayflow.model.ports import listen_for_api
+from rayflow.model.protocol.ports import listen_for_api
 from rayflow.operations.accounts import ensure_admin
 from rayflow.server import execution, login
 from rayflow.server.admission import MOST_OPEN

@@ -9,10 +9,10 @@ from uuid import NAMESPACE_OID, UUID, uuid5
 
 import msgspec
 
-from rayflow.model import rest
+from rayflow.model.api import rest
 from rayflow.model.assets import AssetCondition, AssetGroup, AssetSpec
 from rayflow.model.bundles import DAG_FOLDER, split_key
-from rayflow.model.dag import UNMAPPED, DagHeader, DagSpec
+from rayflow.model.dag_spec import UNMAPPED, DagHeader, DagSpec
 from rayflow.model.masking import Redactor, redact
 from rayflow.model.states import RunType
 from rayflow.operations import confs

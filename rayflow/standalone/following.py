@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.states import FINISHED, Cause, TaskState
 from rayflow.storage.files import Storage
 from rayflow.storage.logs import read_log

@@ -16,12 +16,12 @@ from rich.console import Console
 from rich.live import Live
 
 from rayflow.bundles.projects import ProjectChoice
-from rayflow.model.dag import DagHeader
+from rayflow.model.dag_spec import DagHeader
 from rayflow.model.errors import InvalidError, NotFoundError, RayflowError
-from rayflow.model.planning import Inquiry, PlannedRun, Query
-from rayflow.model.ports import listen_for_api
+from rayflow.model.protocol.planning import Inquiry, PlannedRun, Query
+from rayflow.model.protocol.ports import listen_for_api
+from rayflow.model.protocol.work import RunRequest
 from rayflow.model.states import RunState
-from rayflow.model.work import RunRequest
 from rayflow.operations import runs
 from rayflow.operations.cipher import KEY_FILE, Cipher
 from rayflow.operations.vault import Vault

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from typing import IO, Self
 
 from rayflow.executors.daemons import STANDALONE_PID, try_lock
-from rayflow.executors.local.executor import watcher_daemon
+from rayflow.executors.local.executor import agent_daemon
 from rayflow.executors.ray.cluster import PrivateCluster
 from rayflow.model.errors import ConflictError
-from rayflow.model.ports import listen_for_api
+from rayflow.model.protocol.ports import listen_for_api
 from rayflow.settings import load_settings
 from rayflow.storage.files import Storage
 from rayflow.store.database import Database, open_database
@@ -72,7 +72,7 @@ class Supervisor:
                 scratch = scratch_folder(get_installation(conn).name)
             if self.settings.ray.address is None:
                 cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-            cleanup.callback(watcher_daemon(self.settings).stop)
+            cleanup.callback(agent_daemon(self.settings).stop)
             cleanup.callback(self._stop_children)
             self._cleanup = cleanup.pop_all()
         return self

@@ -12,7 +12,7 @@ from typing import IO, NamedTuple
 
 from rayflow.model.errors import ForbiddenError
 from rayflow.model.masking import SHORTEST_GUESSED, Masker, is_sensitive, may_hold_secrets, redact_throughout
-from rayflow.model.tags import MASKED, SEALED, STORED_FILE, STORED_NAME
+from rayflow.model.value_tags import MASKED, SEALED, STORED_FILE, STORED_NAME
 from rayflow.storage.files import Storage
 from rayflow.storage.sealing import Keyring, Opened
 

@@ -8,7 +8,7 @@ import uuid
 from functools import lru_cache
 
 from rayflow.model.errors import NotFoundError
-from rayflow.model.tags import STORED_NAME, TAG
+from rayflow.model.value_tags import STORED_NAME, TAG
 from rayflow.storage.files import Storage
 
 _PREFIX = f'{{"{TAG}":"spilled","value":"'

@@ -7,7 +7,7 @@ import msgspec
 from sqlalchemy import Connection, delete, insert, select, update
 
 from rayflow.model.assets import AssetLike, AssetSpec, leaves_of
-from rayflow.model.dag import DagSpec
+from rayflow.model.dag_spec import DagSpec
 from rayflow.store import asset_events
 from rayflow.store.schema import asset, asset_link, asset_queue
 

@@ -6,9 +6,9 @@ import msgspec
 from msgspec import Struct
 from sqlalchemy import Connection, bindparam, select, update
 
-from rayflow.core.gates import PoolSize
-from rayflow.model.dag import DagHeader
-from rayflow.model.planning import Forecast, PlannedRun, Span
+from rayflow.core.queueing.limits import PoolSize
+from rayflow.model.dag_spec import DagHeader
+from rayflow.model.protocol.planning import Forecast, PlannedRun, Span
 from rayflow.store import signals
 from rayflow.store.dags import CURRENT_SNAPSHOT
 from rayflow.store.paging import Record

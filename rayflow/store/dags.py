@@ -8,7 +8,7 @@ from msgspec import Struct
 from sqlalchemy import ColumnElement, Connection, case, delete, func, insert, select, update
 
 from rayflow.model.bundles import DAG_FOLDER, GitState, file_key, split_key
-from rayflow.model.dag import DagSpec
+from rayflow.model.dag_spec import DagSpec
 from rayflow.store import dialects, signals
 from rayflow.store.schema import dag, dag_file, dag_label, dag_version
 

@@ -217,7 +217,7 @@ def upsert(conn: Connection, *batches: tuple[Table, Sequence[msgspec.Struct]]) -
                 upsert(conn, (table, some))
     elif not is_postgres(conn):
         for table, rows in filled:
-            conn.execute(_sqlite_upsert(table), [msgspec.structs.asdict(row) for row in rows])
+            conn.execute(_sqlite_upsert(table), [_by_column(row) for row in rows])
     elif filled:
         for table, _ in filled:
             _prepare(conn, f"upsert_{table.name} (json)", _postgres_upsert(table))
@@ -226,6 +226,10 @@ def upsert(conn: Connection, *batches: tuple[Table, Sequence[msgspec.Struct]]) -
             ";".join(f"EXECUTE upsert_{table.name} (%s)" for table, _ in filled),
             tuple(msgspec.json.encode(rows).decode() for _, rows in filled),
         )
+
+
+def _by_column(row: msgspec.Struct) -> dict[str, Any]:
+    return dict(zip(row.__struct_encode_fields__, msgspec.structs.astuple(row), strict=True))
 
 
 def delete_of_instances(conn: Connection, table: Table, keys: Sequence[tuple[int, str, int]]) -> None:

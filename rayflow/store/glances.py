@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, bindparam, case, func, select
 
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.states import TaskState
 from rayflow.store.paging import Record
 from rayflow.store.schema import attempt, dag_run, task_instance

@@ -5,7 +5,7 @@ from datetime import datetime
 import msgspec
 from sqlalchemy import Connection, delete, select
 
-from rayflow.model.sightings import StateOwner
+from rayflow.model.protocol.task_queries import StateOwner
 from rayflow.store import dialects
 from rayflow.store.schema import kept_state
 

@@ -12,9 +12,9 @@ from sqlalchemy import Connection, Engine, Executable, bindparam, case, delete, 
 
 from rayflow.core import budget
 from rayflow.core.changes import Changes
-from rayflow.core.graph import Graph
-from rayflow.core.run import Run
-from rayflow.core.values import LARGEST_KEPT, MOST_KEPT
+from rayflow.core.runs.graph import Graph
+from rayflow.core.runs.kept_values import LARGEST_KEPT, MOST_KEPT
+from rayflow.core.runs.run import Run
 from rayflow.model.rows import CHARACTERS_IN_A_ROW, AttemptRow, InstanceRow, RunHead, RunRow
 from rayflow.model.states import FINISHED, RunState, TaskState
 from rayflow.store import asset_events, dialects, lease, signals, xcoms
@@ -111,7 +111,7 @@ def load_values(conn: Connection, run: Run) -> None:
     """The data of no more of them than a run keeps."""
     if not any(instance.attempt_id for instance in run.instances()):
         return
-    needed = [(task_id, key) for task_id, node in run.nodes.items() for key in node.values]
+    needed = [(task_id, key) for task_id, node in run.task_runs.items() for key in node.values]
     size = dialects.size_of(conn, xcom.c.data)
     so_far = func.sum(case((size <= LARGEST_KEPT, size), else_=0)).over(rows=(None, 0))
     small_data = case(((size <= LARGEST_KEPT) & (so_far <= MOST_KEPT), xcom.c.data))
@@ -119,7 +119,7 @@ def load_values(conn: Connection, run: Run) -> None:
     for some in chunks(needed):
         wanted = (xcom.c.task_id.in_({task_id for task_id, _ in some}), xcom.c.key.in_({key for _, key in some}))
         for task_id, key, index, data, length in conn.execute(query.where(xcom.c.run == run.row.id, *wanted)):
-            if (kept := run.nodes[task_id].values.get(key)) is not None:
+            if (kept := run.task_runs[task_id].values.get(key)) is not None:
                 kept.keep(index, data, length)
 
 
@@ -168,7 +168,7 @@ def change_runs(conn: Connection, ids: Sequence[int], **values: Any) -> None:
 
 
 def abandon(conn: Connection, run_id: int, reason: str, now: datetime) -> None:
-    """Fail a run without the core. The next leader ends whatever hosts its attempts have."""
+    """Fail a run without the core. The next leader ends whatever workers its attempts have."""
     ended = {"state": RunState.FAILED, "end_date": now, "deadline_at": None, "revision": dag_run.c.revision + 1}
     conn.execute(update(dag_run).where(dag_run.c.id == run_id).values(ended))
     is_unfinished = task_instance.c.state.is_(None) | task_instance.c.state.not_in(FINISHED)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, Connection, Select, and_, func, literal_column, select, tuple_
 
+from rayflow.model.protocol.work import CONTINUES, Metric
 from rayflow.model.rows import MetricRow
-from rayflow.model.work import CONTINUES, Metric
 from rayflow.store import dialects
 from rayflow.store.database import Database
 from rayflow.store.paging import Record, pages_by_key

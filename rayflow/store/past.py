@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, exists, select
 
-from rayflow.core.graph import Graph
-from rayflow.model.dag import DeadlineSpec
+from rayflow.core.runs.graph import Graph
+from rayflow.model.dag_spec import DeadlineSpec
 from rayflow.model.rows import RunRow
 from rayflow.model.states import RunState, RunType, TaskState
 from rayflow.store.run_history import RUN_DATE

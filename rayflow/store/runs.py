@@ -7,9 +7,9 @@ from functools import cache, partial
 import msgspec
 from sqlalchemy import Connection
 
-from rayflow.core import deadlines
-from rayflow.model.dag import DagSpec
-from rayflow.model.planning import PlannedRun
+from rayflow.core.runs import deadlines
+from rayflow.model.dag_spec import DagSpec
+from rayflow.model.protocol.planning import PlannedRun
 from rayflow.model.rows import CHARACTERS_IN_A_ROW, InstanceRow, RunRow
 from rayflow.model.run_ids import dated_run_id, default_run_id
 from rayflow.model.states import RunType

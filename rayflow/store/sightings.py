@@ -9,9 +9,9 @@ import msgspec
 from sqlalchemy import ColumnElement, Connection, Select, func, select
 
 from rayflow.model.assets import AssetRef, AssetSpec, EventSource
-from rayflow.model.sightings import EventFilter, RunFilter, SeenEvent, SeenInstance
+from rayflow.model.protocol.task_queries import EventFilter, RunFilter, SeenEvent, SeenInstance
+from rayflow.model.protocol.work import RunSummary
 from rayflow.model.states import TaskState
-from rayflow.model.work import RunSummary
 from rayflow.store.database import Database
 from rayflow.store.dialects import chunks, size_of
 from rayflow.store.paging import Record, count_fitting, pages_by_key

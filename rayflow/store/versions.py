@@ -6,7 +6,7 @@ import msgspec
 from cachetools import LRUCache
 from sqlalchemy import Connection, ScalarResult, bindparam, select, update
 
-from rayflow.model.dag import DagSpec
+from rayflow.model.dag_spec import DagSpec
 from rayflow.store.schema import dag_version
 
 CACHED_VERSIONS = 512

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 import msgspec
 from sqlalchemy import Connection, bindparam, select, update
 
-from rayflow.model.waiting import Fired
+from rayflow.model.protocol.deferral import Fired
 from rayflow.store import signals
 from rayflow.store.dialects import chunks
 from rayflow.store.paging import Record

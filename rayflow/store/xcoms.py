@@ -5,7 +5,7 @@ from itertools import groupby
 
 from sqlalchemy import ColumnElement, Connection, delete, func, select, tuple_
 
-from rayflow.model.dag import RETURN_KEY, UNMAPPED
+from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED
 from rayflow.model.rows import ValueRow
 from rayflow.model.states import TaskState
 from rayflow.store import dialects

@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from itertools import islice, takewhile
 from typing import Any
 
-from rayflow.model.dag import DagHeader
+from rayflow.model.dag_spec import DagHeader
 from rayflow.model.errors import InvalidError
-from rayflow.model.planning import Between, ByHand, Coming, Forecast, PlannedRun, Query, Span
+from rayflow.model.protocol.planning import Between, ByHand, Coming, Forecast, PlannedRun, Query, Span
 from rayflow.model.run_ids import checked_run_id
 from rayflow.model.states import RunType
 from rayflow.timetables.base import BuiltInTimetable, DataInterval, TimeRestriction, Timetable

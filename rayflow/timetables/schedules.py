@@ -4,7 +4,7 @@ from datetime import timedelta, tzinfo
 
 from dateutil.relativedelta import relativedelta
 
-from rayflow.model.dag import TimetableSpec
+from rayflow.model.dag_spec import TimetableSpec
 from rayflow.model.errors import InvalidError
 from rayflow.timetables.base import BuiltInTimetable, Timetable
 from rayflow.timetables.events import EventsTimetable

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from rayflow.bundles.snapshots import read_manifest
 from rayflow.model.bundles import PROJECT
-from rayflow.model.cluster import NodeConfig
-from rayflow.model.waiting import Fired
+from rayflow.model.protocol.cluster import NodeConfig
+from rayflow.model.protocol.deferral import Fired
 from rayflow.storage.files import Storage
 from rayflow.triggerer.messages import Cancel, Ended, Job, Logged, Ready, Recorded, Report, Saw, Setup
 from rayflow.triggerer.process import RunnerProcess

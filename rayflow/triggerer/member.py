@@ -9,11 +9,11 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from rayflow.model.cluster import NodeConfig
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import RayflowError
-from rayflow.model.tokens import attempt_token
-from rayflow.model.waiting import Fired, TriggerSpec
+from rayflow.model.protocol.cluster import NodeConfig
+from rayflow.model.protocol.deferral import Fired, TriggerSpec
+from rayflow.model.protocol.tokens import attempt_token
 from rayflow.operations.liveness import is_dead, this_process
 from rayflow.settings import Settings
 from rayflow.storage.sealing import Keyring

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from rayflow.model.masking import Masker
 from rayflow.triggerer.messages import Job, Logged
-from rayflow.worker.output import CHUNK_BYTES, storable
+from rayflow.worker.reporting.output import CHUNK_BYTES, storable
 
 # In characters. A trigger may log at every poll for weeks, and its lines go into the database.
 LARGEST_LOG = 2**20

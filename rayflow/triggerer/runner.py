@@ -21,7 +21,7 @@ from rayflow.bundles.loading import CodeScope
 from rayflow.bundles.snapshots import materialize
 from rayflow.client.execution import ExecutionApi
 from rayflow.model.masking import Masker, Redactor
-from rayflow.model.waiting import Fired
+from rayflow.model.protocol.deferral import Fired
 from rayflow.sdk.assets import extra_as_json
 from rayflow.sdk.runtime import use_runtime
 from rayflow.sdk.tracebacks import describe
@@ -33,7 +33,7 @@ from rayflow.triggerer.debts import Debts
 from rayflow.triggerer.messages import Cancel, Command, Ended, Job, Ready, Report, Saw, Setup, Turn
 from rayflow.triggerer.output import Output, Voice, speaking
 from rayflow.worker.folders import make_private, own_folder, scratch_folder
-from rayflow.worker.output import storable
+from rayflow.worker.reporting.output import storable
 
 log = logging.getLogger("rayflow.trigger")
 

@@ -9,9 +9,9 @@ from functools import lru_cache
 import msgspec
 
 from rayflow.model.assets import AssetSpec, AssetUpdate, EventSource, leaves_of
-from rayflow.model.dag import DagHeader
+from rayflow.model.dag_spec import DagHeader
 from rayflow.model.errors import RayflowError
-from rayflow.model.waiting import TriggerSpec
+from rayflow.model.protocol.deferral import TriggerSpec
 from rayflow.store.paging import Record
 from rayflow.triggerer.lanes import Lanes
 from rayflow.triggerer.messages import Ended, Job, Saw

@@ -1,1 +1,1 @@
-"""Running attempts in a host process, and watching hosts from outside. Both executors share all of it."""
+"""Running attempts in a worker process, and watching workers from outside. Both executors share all of it."""

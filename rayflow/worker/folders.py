@@ -1,4 +1,4 @@
-"""The files that a node's workers, templates and watcher share."""
+"""The files that a node's workers, templates and node agent share."""
 
 import fcntl
 import os
@@ -11,8 +11,8 @@ import msgspec
 import psutil
 from msgspec import Struct
 
-from rayflow.model.cluster import NodeConfig
 from rayflow.model.errors import RayflowError
+from rayflow.model.protocol.cluster import NodeConfig
 
 LAST_WORDS = 1500
 
@@ -67,14 +67,14 @@ def _started(process: psutil.Process) -> float:
     return process.create_time() - psutil.boot_time()
 
 
-def _hosts_folder(config: NodeConfig, node_id: str) -> Path:
+def _workers_folder(config: NodeConfig, node_id: str) -> Path:
     """Several nodes can share a machine."""
     return scratch_folder(config.name) / f"node-{node_id[:8]}"
 
 
-def host_socket(config: NodeConfig, node_id: str, host_id: str) -> Path:
-    """It exists only on the host's own machine."""
-    return HostFolder(_hosts_folder(config, node_id) / host_id).socket
+def worker_socket(config: NodeConfig, node_id: str, worker_id: str) -> Path:
+    """It exists only on the worker's own machine."""
+    return WorkerFolder(_workers_folder(config, node_id) / worker_id).socket
 
 
 class NodeFolder:
@@ -82,23 +82,23 @@ class NodeFolder:
         self.root = make_private(scratch_folder(config.name))
         self.contents = self.root / "contents"
         self.files = self.root / "files"
-        self.hosts = _hosts_folder(config, node_id)
-        self.hosts.mkdir(exist_ok=True)
-        self.checked = self.hosts.with_suffix(".checked")
-        self.draining = self.hosts.with_suffix(".draining")
-        self.templates = self.hosts.with_suffix(".templates")
-        self.profiles = self.hosts.with_suffix(".profiles")
-        self.gangs = self.hosts.with_suffix(".gangs")
-        self.trash = self.hosts.with_suffix(".trash")
-        self.load_turns = self.hosts.with_suffix(".loads")
+        self.workers = _workers_folder(config, node_id)
+        self.workers.mkdir(exist_ok=True)
+        self.checked = self.workers.with_suffix(".checked")
+        self.draining = self.workers.with_suffix(".draining")
+        self.templates = self.workers.with_suffix(".templates")
+        self.profiles = self.workers.with_suffix(".profiles")
+        self.gangs = self.workers.with_suffix(".gangs")
+        self.trash = self.workers.with_suffix(".trash")
+        self.load_turns = self.workers.with_suffix(".loads")
         for folder in (self.templates, self.profiles, self.gangs, self.trash, self.load_turns):
             folder.mkdir(exist_ok=True)
 
-    def host(self, host_id: str) -> "HostFolder":
-        return HostFolder(self.hosts / host_id)
+    def worker(self, worker_id: str) -> "WorkerFolder":
+        return WorkerFolder(self.workers / worker_id)
 
-    def all_hosts(self) -> list["HostFolder"]:
-        return [HostFolder(path) for path in self.hosts.iterdir()]
+    def all_workers(self) -> list["WorkerFolder"]:
+        return [WorkerFolder(path) for path in self.workers.iterdir()]
 
     def all_templates(self) -> list["TemplateFolder"]:
         return [TemplateFolder(path) for path in self.templates.iterdir() if path.is_dir()]
@@ -147,7 +147,7 @@ class TemplateFolder:
         shutil.rmtree(self.path, ignore_errors=True)
 
 
-class HostFolder:
+class WorkerFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.id = path.name

@@ -1,11 +1,11 @@
-"""A host's record of its current batch, from which the watcher knows what started and what finished.
+"""A worker's record of its current batch, from which the node agent knows what started and what finished.
 
-The scheduler sends a host its next batch only after committing the last one's outcomes, so a batch may start
+The scheduler sends a worker its next batch only after committing the last one's outcomes, so a batch may start
 the journal afresh. It does once the journal has grown, since truncating a file costs as much as a short attempt.
 
-The floor lets the watcher take attempts back without a lock: none with an id at or below it may start. A host
-records a start and then reads the floor; the watcher raises the floor and then reads the journal. So either
-the host sees that it must not start, or the watcher sees that it has.
+The floor lets the node agent take attempts back without a lock: none with an id at or below it may start. A worker
+records a start and then reads the floor; the node agent raises the floor and then reads the journal. So either
+the worker sees that it must not start, or the node agent sees that it has.
 """
 
 import os
@@ -18,9 +18,9 @@ from enum import IntEnum
 import msgspec
 import psutil
 
+from rayflow.model.protocol.work import Outcome, Progress, Pushed
 from rayflow.model.states import Cause, TaskState
-from rayflow.model.work import Outcome, Progress, Pushed
-from rayflow.worker.folders import HostFolder
+from rayflow.worker.folders import WorkerFolder
 
 
 class Entry(IntEnum):
@@ -48,7 +48,7 @@ LARGEST_PROGRESS = 2**20
 class Journal:
     """The end of a worker and of its runners, of which one at a time writes."""
 
-    def __init__(self, folder: HostFolder) -> None:
+    def __init__(self, folder: WorkerFolder) -> None:
         self._file = os.open(folder.journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._floor = os.open(folder.floor, os.O_RDONLY | os.O_CREAT, 0o600)
 
@@ -83,7 +83,7 @@ class Journal:
         return msgspec.Raw(encoded)
 
 
-def raise_floor(folder: HostFolder, attempt_id: int) -> None:
+def raise_floor(folder: WorkerFolder, attempt_id: int) -> None:
     with folder.floor.open("r+b", buffering=0) as file:
         if attempt_id > int.from_bytes(file.read(FLOOR_BYTES)):
             os.pwrite(file.fileno(), attempt_id.to_bytes(FLOOR_BYTES), 0)
@@ -131,7 +131,7 @@ class Reading:
         return msgspec.msgpack.decode(self.finished[attempt_id], type=Outcome)
 
 
-def read_journal(folder: HostFolder) -> Reading:
+def read_journal(folder: WorkerFolder) -> Reading:
     data = folder.journal.read_bytes()
     reading, position = Reading(len(data), folder.journal.stat().st_mtime), 0
     pushed: dict[str, Pushed] = {}

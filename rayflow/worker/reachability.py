@@ -3,7 +3,7 @@
 import socket
 from urllib.parse import urlsplit
 
-from rayflow.model.cluster import NodeConfig
+from rayflow.model.protocol.cluster import NodeConfig
 from rayflow.storage.files import Storage
 from rayflow.worker.folders import NodeFolder
 

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Collection
 
 from rayflow.client.execution import ExecutionApi
-from rayflow.model.work import Assignment
+from rayflow.model.protocol.work import Assignment
 
 KEPT_RUNS = 64
 

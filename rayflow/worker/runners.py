@@ -13,12 +13,12 @@ import msgspec
 from msgspec.structs import replace
 
 from rayflow.model.errors import RayflowError
-from rayflow.model.work import Assignment
+from rayflow.model.protocol.work import Assignment
 from rayflow.settings import settings
-from rayflow.worker import profiles
-from rayflow.worker.folders import HostFolder, NodeFolder, TemplateFolder
+from rayflow.worker.folders import NodeFolder, TemplateFolder, WorkerFolder
 from rayflow.worker.inputs import KEPT_INPUTS, InputKey
-from rayflow.worker.load_turns import turn_to_load
+from rayflow.worker.load_slots import turn_to_load
+from rayflow.worker.preload import profiles
 from rayflow.worker.process.messages import Done, FileProfile, Imports, Loaded, RunnerSpec, Work, task_key
 from rayflow.worker.template_pool import TemplatePool, digest
 from rayflow.worker.working_folders import WorkingFolders
@@ -92,7 +92,7 @@ def _receive(connection: Connection, seconds: float) -> bytes:
 
 class Runners:
     def __init__(
-        self, node: NodeFolder, folder: HostFolder, code: WorkingFolders, pool: TemplatePool, spec: RunnerSpec
+        self, node: NodeFolder, folder: WorkerFolder, code: WorkingFolders, pool: TemplatePool, spec: RunnerSpec
     ) -> None:
         """`spec` has what is the same for all of them. Its mode is `share`, or else the only one allowed."""
         self._node, self._folder, self._code, self._spec = node, folder, code, spec

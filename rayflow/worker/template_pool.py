@@ -16,7 +16,7 @@ import psutil
 
 from rayflow.settings import settings
 from rayflow.worker.folders import NodeFolder, TemplateFolder
-from rayflow.worker.process.libraries import installation_stamp
+from rayflow.worker.preload.libraries import installation_stamp
 from rayflow.worker.process.messages import Imports, TemplateSpec
 
 # A template that was used this recently is not given up for another, or many would take turns at being built.

@@ -15,9 +15,9 @@ from pathlib import Path
 from rayflow.bundles.checkouts import Checkout, Checkouts, remove_path
 from rayflow.bundles.contents import ContentCache
 from rayflow.bundles.layout import read_options
-from rayflow.model.work import Assignment
+from rayflow.model.protocol.work import Assignment
 from rayflow.storage.files import Storage
-from rayflow.worker.folders import HostFolder, NodeFolder
+from rayflow.worker.folders import NodeFolder, WorkerFolder
 from rayflow.worker.trash import Trash, throw_away
 
 MOST_NAMED = 10
@@ -28,12 +28,12 @@ def describe_removal(written: list[str]) -> str:
     return f"Removed with the working folder: {', '.join(written[:MOST_NAMED])}{others}. Returned paths are kept.\n"
 
 
-def move_to_attempt(root: Path, folder: HostFolder, attempt_id: int) -> None:
+def move_to_attempt(root: Path, folder: WorkerFolder, attempt_id: int) -> None:
     root.symlink_to(root.rename(folder.attempts / str(attempt_id)))
 
 
 class WorkingFolders:
-    def __init__(self, node: NodeFolder, folder: HostFolder, storage: Storage, extra_files: Path | None) -> None:
+    def __init__(self, node: NodeFolder, folder: WorkerFolder, storage: Storage, extra_files: Path | None) -> None:
         """`extra_files` is the `working_dir` of its `runtime_env`, whose files each working folder gets too."""
         self._node, self._folder, self._extra_files = node, folder, extra_files
         self._contents = ContentCache(storage, node.contents)
@@ -102,7 +102,7 @@ def remove_ended_gangs(node: NodeFolder) -> None:
     """Those none of whose workers is left on the node."""
     with _locked(node.gangs):
         if ended := {path.name for path in node.gangs.iterdir()}:
-            for worker in node.all_hosts():
+            for worker in node.all_workers():
                 with suppress(FileNotFoundError):
                     ended.discard(worker.gang.read_text())
         for name in ended:

@@ -13,12 +13,12 @@ from msgspec.structs import replace
 
 from rayflow import DagBag
 from rayflow.bundles.loading import CodeScope, parse_file
-from rayflow.model.dag import FixedLength, ValueLength
+from rayflow.model.dag_spec import FixedLength, ValueLength
 from rayflow.model.envelopes import DataKey
 from rayflow.model.errors import ConflictError
 from rayflow.model.masking import Masker
+from rayflow.model.protocol.work import Order, RunInfo, RunSummary
 from rayflow.model.states import RunType, TaskState
-from rayflow.model.work import Order, RunInfo, RunSummary
 from rayflow.sdk.cache.loads import recording_load
 from rayflow.sdk.execution import run_attempt
 from rayflow.sdk.runtime import WorkingFolder, use_runtime
@@ -162,7 +162,7 @@ class Bundle:
         environment, previous = dict(os.environ), use_runtime(self.runtime)
         try:
             with CodeScope(self.root) as scope:
-                with recording_load(self.runtime) if any(task.care.cache for task in spec.tasks) else nullcontext():
+                with recording_load(self.runtime) if any(task.policy.cache for task in spec.tasks) else nullcontext():
                     dag = scope.load(spec.header.file)[info.dag_id]
                 if callback:
                     return run_attempt(dag, only, info, Order(1, -1, 1, 0, "", callback, "it died"), self.runtime)

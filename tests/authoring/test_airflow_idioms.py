@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 
 from rayflow import DagBag
+from rayflow.model.protocol.work import InstanceSummary, RunSummary
 from rayflow.model.states import Cause, TaskState
-from rayflow.model.work import InstanceSummary, RunSummary
 from tests.authoring.harness import DATE, value
 
 AIRFLOW_2 = """\

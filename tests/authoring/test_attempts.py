@@ -6,8 +6,8 @@ import time
 import pytest
 from aiosmtpd.controller import Controller
 
+from rayflow.model.protocol.work import InstanceSummary
 from rayflow.model.states import Callback, Cause, TaskState
-from rayflow.model.work import InstanceSummary
 from tests.authoring.harness import DATE, IMPORTS
 
 NOTING = """
@@ -240,7 +240,7 @@ def test_a_plain_task_imports_nothing_heavy():
 import sys, datetime
 from rayflow import DAG, task
 from rayflow.bundles.loading import CodeScope
-from rayflow.model.work import Order, RunInfo
+from rayflow.model.protocol.work import Order, RunInfo
 from rayflow.sdk.execution import run_attempt
 from rayflow.storage.sealed_values import SealingStorage
 from rayflow.storage.sealing import Keyring

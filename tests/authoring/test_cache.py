@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from rayflow.model.work import Rank
+from rayflow.model.protocol.work import Rank
 from tests.extras import needs
 
 HELPERS = {

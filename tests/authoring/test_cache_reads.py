@@ -11,7 +11,7 @@ from contextlib import closing
 
 import pytest
 
-from rayflow.model.work import ConnectionRecord, Rank
+from rayflow.model.protocol.work import ConnectionRecord, Rank
 from rayflow.sdk.cache import entries, inotify
 from rayflow.sdk.values import decode
 from tests.authoring.harness import IMPORTS, KEYRING, value

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from rayflow.model.work import Rank
+from rayflow.model.protocol.work import Rank
 from rayflow.operations.sweeping import Sweeper
 from rayflow.sdk.values import decode, encode
 from rayflow.settings import load_settings

@@ -3,8 +3,8 @@ import pstats
 
 import pytest
 
-from rayflow.model.dag import CombinedLength, EdgeLabel, FixedLength, ValueLength, ValueRef
-from rayflow.model.requests import Request
+from rayflow.model.dag_spec import CombinedLength, EdgeLabel, FixedLength, ValueLength, ValueRef
+from rayflow.model.resources import ResourceRequest
 from tests.authoring.harness import IMPORTS
 
 HELPERS = (
@@ -93,14 +93,14 @@ def test_an_empty_operator_needs_a_worker_only_for_its_callbacks(tasks):
 @pytest.mark.parametrize(
     ("options", "defaults", "expected"),
     [
-        ("num_cpus=2, memory='4GiB'", {}, Request(2, 0, 4 * 2**30)),
-        ("num_gpus=0.5", {"num_gpus": 1, "memory": "1.5GB"}, Request(0, 0.5, 1_500_000_000)),
+        ("num_cpus=2, memory='4GiB'", {}, ResourceRequest(2, 0, 4 * 2**30)),
+        ("num_gpus=0.5", {"num_gpus": 1, "memory": "1.5GB"}, ResourceRequest(0, 0.5, 1_500_000_000)),
         (
             "executor_config={'RayExecutor': {'isolated': True, 'num_cpus': 3}}",
             {"num_cpus": 1},
-            Request(3, isolated=True),
+            ResourceRequest(3, isolated=True),
         ),
-        ("resources={'cpus': 2, 'ram': 512}", {}, Request(2, 0, 512 * 2**20)),
+        ("resources={'cpus': 2, 'ram': 512}", {}, ResourceRequest(2, 0, 512 * 2**20)),
     ],
 )
 def test_resources_can_be_asked_for_in_several_ways(tasks, options, defaults, expected):
@@ -116,7 +116,7 @@ def test_an_operators_own_memory_argument_is_not_a_request(tasks):
                 assert memory == "lots"
         Job(task_id="job")
     """
-    assert tasks(body, "default_args={'memory': 'lots'}")["job"].request == Request()
+    assert tasks(body, "default_args={'memory': 'lots'}")["job"].request == ResourceRequest()
 
 
 def test_a_task_keeps_its_own_dates_only_where_they_are_narrower(tasks):

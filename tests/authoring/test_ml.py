@@ -6,14 +6,14 @@ import fsspec
 import pytest
 
 from rayflow.bundles.loading import CodeScope
-from rayflow.model.requests import Care, Request
+from rayflow.model.protocol.work import Order, Rank, RunInfo
+from rayflow.model.resources import ExecutionPolicy, ResourceRequest
 from rayflow.model.states import RunType
-from rayflow.model.work import Order, Rank, RunInfo
 from rayflow.sdk.checkpoints import Checkpoint
 from rayflow.sdk.execution import run_attempt
 from rayflow.sdk.values import decode
 from rayflow.storage.files import Storage
-from rayflow.worker import usage
+from rayflow.worker.reporting import usage
 from tests.authoring.harness import DATE
 from tests.deployment import eventually
 
@@ -41,12 +41,12 @@ def test_a_bad_request_fails_at_parse_time(bundle, options, message):
 def test_a_kubernetes_image_and_its_requests_carry_over(bundle):
     config = {"KubernetesExecutor": {"image": "trainer:3", "request_cpu": "500m", "request_memory": "1Gi"}}
     (task,) = bundle.tasks(f"EmptyOperator(task_id='t', executor_config={config})").values()
-    assert task.request == Request(0.5, memory=2**30, runtime_env='{"image_uri": "trainer:3"}')
+    assert task.request == ResourceRequest(0.5, memory=2**30, runtime_env='{"image_uri": "trainer:3"}')
 
 
 def test_num_workers_in_default_args_makes_no_gangs(bundle):
     (task,) = bundle.tasks("EmptyOperator(task_id='t')", "default_args={'num_workers': 8, 'num_cpus': 2}").values()
-    assert task.request == Request(2)
+    assert task.request == ResourceRequest(2)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_a_checkpoint_argument_with_a_default_of_its_own_keeps_it(bundle):
 
 def checkpoint_of(bundle, order, keep):
     run = SimpleNamespace(info=RunInfo(1, "d", "r", RunType.MANUAL, DATE), runtime=bundle.runtime)
-    ti = SimpleNamespace(task_id="t", order=order, task=SimpleNamespace(_care=Care(keep_checkpoints=keep)))
+    ti = SimpleNamespace(task_id="t", order=order, task=SimpleNamespace(_policy=ExecutionPolicy(keep_checkpoints=keep)))
     return Checkpoint(SimpleNamespace(dag_run=run, ti=ti, item_key=None))
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.envelopes import is_sealed, shown
-from rayflow.model.tags import STORED_NAME
+from rayflow.model.value_tags import STORED_NAME
 from rayflow.sdk.xcom_arg import _items_of, split_ahead
 
 

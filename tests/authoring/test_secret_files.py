@@ -1,7 +1,7 @@
 import pytest
 
+from rayflow.model.api.file_formats import FileFormat
 from rayflow.model.errors import InvalidError
-from rayflow.model.file_formats import FileFormat
 from rayflow.sdk.connections import Connection
 from rayflow.sdk.entry_files import env_line
 from rayflow.sdk.secret_files import read_connections, read_variables

@@ -2,8 +2,8 @@ from datetime import timedelta
 
 import pytest
 
+from rayflow.model.protocol.work import ConnectionRecord, RunSummary
 from rayflow.model.states import RunType
-from rayflow.model.work import ConnectionRecord, RunSummary
 from rayflow.sdk.connections import Connection
 from rayflow.sdk.exceptions import AirflowException
 from tests.authoring.harness import DATE, IMPORTS

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
+from rayflow.model.protocol.deferral import Fired, Resumption
 from rayflow.model.states import Cause
-from rayflow.model.waiting import Fired, Resumption
 from tests.authoring.harness import DATE, IMPORTS, states
 
 BEFORE = f"""{IMPORTS}

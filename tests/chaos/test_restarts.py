@@ -92,7 +92,7 @@ if sys.orig_argv[-1] == "scheduler":
     from rayflow.executors.ray import executor
     executor.MOST_ENDED_WORKERS = 3
     if {is_far}:
-        executor.host_socket = lambda *_: "/nowhere"
+        executor.worker_socket = lambda *_: "/nowhere"
 """
 
 

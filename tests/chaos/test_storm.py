@@ -96,10 +96,10 @@ class Storm:
             self.kill(self.random.choice(found).pid)
 
     def kill_a_worker(self):
-        self.kill_one_titled("ray::RayflowHost:")
+        self.kill_one_titled("ray::RayflowWorker:")
 
-    def kill_a_watcher(self):
-        self.kill_one_titled("RayflowWatcher")
+    def kill_a_node_agent(self):
+        self.kill_one_titled("RayflowNodeAgent")
 
     def replace_a_node(self):
         self.cluster.kill_node(self.cluster.nodes.pop(self.random.randrange(2)))
@@ -125,7 +125,7 @@ KINDS = [
     Storm.kill_another_component,
     Storm.restart_postgres,
 ]
-KINDS += [Storm.kill_a_worker, Storm.kill_a_runner, Storm.kill_a_watcher, Storm.replace_a_node]
+KINDS += [Storm.kill_a_worker, Storm.kill_a_runner, Storm.kill_a_node_agent, Storm.replace_a_node]
 
 
 def test_nothing_is_lost_doubled_or_stuck(rayflow, cluster, own_postgres, deploy, tmp_path):
@@ -175,5 +175,7 @@ def test_nothing_is_lost_doubled_or_stuck(rayflow, cluster, own_postgres, deploy
     eventually(lambda: storm.leader() == rayflow.pid("scheduler"))
     rayflow.__exit__()
     assert not rayflow.processes()
-    eventually(lambda: not [one for one in cluster.processes() if "ray::RayflowHost" in " ".join(one.info["cmdline"])])
+    eventually(
+        lambda: not [one for one in cluster.processes() if "ray::RayflowWorker" in " ".join(one.info["cmdline"])]
+    )
     print(f"\n{len(succeeded):,} tasks, {Counter(fault.__name__ for fault in faults)}, failed attempts: {causes}")

@@ -68,7 +68,7 @@ def test_lent_gpus_are_the_ones_that_the_ray_work_gets(node, start):
     assert len({*own, run.value("holder")}) == 3
 
 
-def test_a_lease_and_a_watcher_that_are_killed_are_replaced(cluster, node, start, tmp_path):
+def test_a_lease_and_a_node_agent_that_are_killed_are_replaced(cluster, node, start, tmp_path):
     eventually(lambda: cluster.available(node).get("GPU") == 4)
     run = start(f"task(meet, num_gpus=2, {HERE})('ours', 2)", before=HELPERS)
     eventually((tmp_path / "ours").exists)
@@ -77,7 +77,7 @@ def test_a_lease_and_a_watcher_that_are_killed_are_replaced(cluster, node, start
         return [one for one in cluster.processes() if f"ray::Rayflow{kind}" in " ".join(one.info["cmdline"])]
 
     kept, killed = eventually(lambda: len(leases := actors("GpuLease")) == 2 and leases)
-    for process in (killed, *(one for one in actors("Watcher") if one.ppid() == kept.ppid())):
+    for process in (killed, *(one for one in actors("NodeAgent") if one.ppid() == kept.ppid())):
         process.kill()
     eventually(lambda: len(leases := actors("GpuLease")) == 2 and kept in leases and killed not in leases)
     (tmp_path / "go").touch()

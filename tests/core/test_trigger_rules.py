@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from rayflow.core import advance
 from rayflow.core.changes import Changes
-from rayflow.core.graph import Graph
-from rayflow.core.run import Run
-from rayflow.model.dag import DagHeader, DagSpec, Schedule, TaskSpec, TimetableSpec
+from rayflow.core.runs import advance
+from rayflow.core.runs.graph import Graph
+from rayflow.core.runs.run import Run
+from rayflow.model.dag_spec import DagHeader, DagSpec, Schedule, TaskSpec, TimetableSpec
 from rayflow.model.rows import InstanceRow, RunRow
 from rayflow.model.states import RunType, TaskState, TriggerRule
 

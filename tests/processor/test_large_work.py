@@ -10,7 +10,7 @@ from sqlalchemy import func, select
 from rayflow.bundles.checkouts import Checkouts
 from rayflow.bundles.snapshots import Entry, Snapshot
 from rayflow.model.bundles import DAG_FOLDER
-from rayflow.model.dag import DagHeader, DagSpec
+from rayflow.model.dag_spec import DagHeader, DagSpec
 from rayflow.processor.copies import Copies
 from rayflow.processor.ledger import Ledger
 from rayflow.processor.parses import Reads, Result

@@ -8,10 +8,10 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 from sqlalchemy import select
 
-from rayflow.model.cluster import Greeting, HostStatus, Machine, Reply, WatcherReply, WatcherRequest
-from rayflow.model.dag import DagHeader, DagSpec, Schedule, TaskSpec
+from rayflow.model.dag_spec import DagHeader, DagSpec, Schedule, TaskSpec
+from rayflow.model.protocol.cluster import AgentReply, AgentRequest, NodeInfo, Reply, WorkerReady, WorkerStatus
+from rayflow.model.protocol.work import Assignment, Outcome, Progress, Pushed, RunRequest
 from rayflow.model.states import Cause, TaskState
-from rayflow.model.work import Assignment, Outcome, Progress, Pushed, RunRequest
 from rayflow.operations import reruns, runs
 from rayflow.operations.scopes import Scope
 from rayflow.operations.why import why
@@ -59,8 +59,8 @@ def done(result):
 
 
 class Attempt:
-    def __init__(self, assignment, order, host):
-        self.run, self.task_id, self.order, self.host = assignment.run, assignment.task_id, order, host
+    def __init__(self, assignment, order, worker):
+        self.run, self.task_id, self.order, self.worker = assignment.run, assignment.task_id, order, worker
         self.inputs = assignment.inputs
         self.name = self.task_id + f"[{order.map_index}]" * (order.map_index >= 0)
         self.outcome = None
@@ -71,11 +71,11 @@ class Attempt:
         self.outcome = Outcome(
             self.order.attempt_id, **{"started_at": now - timedelta(seconds=1), "ended_at": now} | fields
         )
-        if not self.host.reply.done():
-            self.host.reply.set_result(msgspec.msgpack.encode(Reply([self.outcome], True)))
+        if not self.worker.reply.done():
+            self.worker.reply.set_result(msgspec.msgpack.encode(Reply([self.outcome], True)))
 
 
-class FakeHost:
+class FakeWorker:
     def __init__(self, node, spec):
         self.node, self.spec = node, spec
         self.attempt, self.reply, self.is_alive = None, None, True
@@ -87,45 +87,45 @@ class FakeExecutor:
     dashboard_url = None
 
     def __init__(self):
-        self.nodes = [Machine("node", {"CPU": 4, "GPU": 2, "memory": 2**34})]
-        self.behaviour, self.hosts, self.started, self.demand = {}, {}, [], []
+        self.nodes = [NodeInfo("node", {"CPU": 4, "GPU": 2, "memory": 2**34})]
+        self.behaviour, self.workers, self.started, self.demand = {}, {}, [], []
         self.obeys_stops, self.of_callbacks = True, succeed()
 
     def machines(self):
         return done(list(self.nodes))
 
-    def start_host(self, node, spec):
-        self.hosts[spec.id] = FakeHost(node, spec)
-        return done(msgspec.msgpack.encode(Greeting(address="127.0.0.1")))
+    def start_worker(self, node, spec):
+        self.workers[spec.id] = FakeWorker(node, spec)
+        return done(msgspec.msgpack.encode(WorkerReady(address="127.0.0.1")))
 
-    def call_host(self, node, host_id, batch):
-        host = self.hosts[host_id]
-        host.reply = Future()
+    def call_worker(self, node, worker_id, batch):
+        worker = self.workers[worker_id]
+        worker.reply = Future()
         for assignment in msgspec.msgpack.decode(batch, type=list[Assignment]):
             (order,) = assignment.orders
-            self.started.append(attempt := Attempt(assignment, order, host))
-            host.attempt = attempt
+            self.started.append(attempt := Attempt(assignment, order, worker))
+            worker.attempt = attempt
             planned = self.of_callbacks if order.callback else self.behaviour.get(attempt.task_id, succeed())
             if (fields := planned(attempt) if callable(planned) else planned) is not HOLD:
                 attempt.end(fields)
-        return host.reply
+        return worker.reply
 
-    def end_host(self, host_id):
-        self.hosts.pop(host_id, None)
+    def end_worker(self, worker_id):
+        self.workers.pop(worker_id, None)
         return done(None)
 
-    def ask_watcher(self, node, request):
-        inquiries = msgspec.msgpack.decode(request, type=WatcherRequest).inquiries
-        return done(msgspec.msgpack.encode(WatcherReply(list(map(self._inspect, inquiries)), [], False)))
+    def ask_agent(self, node, request):
+        inquiries = msgspec.msgpack.decode(request, type=AgentRequest).inquiries
+        return done(msgspec.msgpack.encode(AgentReply(list(map(self._inspect, inquiries)), [], False)))
 
     def _inspect(self, inquiry):
-        if (host := self.hosts.get(inquiry.host)) is None:
-            return HostStatus(inquiry.host, is_alive=False)
-        attempt, status = host.attempt, HostStatus(inquiry.host, host.is_alive, is_sleeping=True)
+        if (worker := self.workers.get(inquiry.worker)) is None:
+            return WorkerStatus(inquiry.worker, is_alive=False)
+        attempt, status = worker.attempt, WorkerStatus(inquiry.worker, worker.is_alive, is_sleeping=True)
         if attempt is None or attempt.order.attempt_id not in inquiry.attempt_ids:
             status.revoked = inquiry.attempt_ids
             return status
-        if not host.is_alive:
+        if not worker.is_alive:
             status.exit, status.casualty = "it was killed", Outcome(attempt.order.attempt_id, TaskState.FAILED)
             return status
         if attempt.order.attempt_id in inquiry.stop and self.obeys_stops:
@@ -136,10 +136,10 @@ class FakeExecutor:
             status.progress = Progress(attempt.order.attempt_id, datetime.now(UTC))
         return status
 
-    def show_demand(self, shapes):
-        self.demand = shapes
+    def show_demand(self, sched_classes):
+        self.demand = sched_classes
 
-    def end_watcher(self, node):
+    def end_agent(self, node):
         pass
 
 
@@ -187,7 +187,7 @@ class Scheduler:
         self.leader.wake()
         while not self.leader._inbox.empty():
             self.leader._inbox.get()()
-        self.leader.fleet._next_round = self.leader._answers._rests_until = 0
+        self.leader.manager._next_round = self.leader._answers._rests_until = 0
         self.leader._pass()
 
     def settle(self, with_large_steps=True):
@@ -196,18 +196,18 @@ class Scheduler:
         while quiet < 2:
             while with_large_steps and self.large_steps.waiting:
                 self.large_steps.run_one()
-            for call in self.leader.fleet._calls.values():
+            for call in self.leader.manager._calls.values():
                 call.next_look = (
                     0 if call.running is None or call.to_stop or call.failure or not quiet else call.next_look
                 )
             self.leader._runs._locked = dict.fromkeys(self.leader._runs._locked, 0)
-            before = len(self.executor.started), len(self.executor.hosts)
+            before = len(self.executor.started), len(self.executor.workers)
             had_news = self.rows("signal")
             self.step()
             now = datetime.now(UTC)
             is_due = (self.leader._runs.next_wake(now) or now + timedelta(1)) <= now
             is_due |= self.leader._has_work_left() or bool(with_large_steps and self.large_steps.waiting)
-            has_moved = before != (len(self.executor.started), len(self.executor.hosts))
+            has_moved = before != (len(self.executor.started), len(self.executor.workers))
             quiet = 0 if has_moved or is_due or had_news else quiet + 1
         self.step()
 
@@ -262,7 +262,7 @@ class Scheduler:
         self.settle()
 
     def held(self):
-        return [attempt for attempt in self.executor.started if not attempt.outcome and attempt.host.is_alive]
+        return [attempt for attempt in self.executor.started if not attempt.outcome and attempt.worker.is_alive]
 
     def started(self):
         return [attempt.name for attempt in self.executor.started if not attempt.order.callback]

@@ -60,7 +60,7 @@ def _check_sentence(scheduler, run, row, rows, sentence):
     task = tasks_of(scheduler, run)[row.task_id]
     held = {f"{one.run.dag_id}.{one.name} ({one.run.run_id})": one for one in scheduler.held()}
     named = [
-        held[name].host.spec.shape.request
+        held[name].worker.spec.sched_class.request
         for name in re.findall(r"\w+\.\S+ \(\S+?\)", sentence)
         if "pool" not in sentence
     ]
@@ -109,8 +109,12 @@ def _taken(scheduler, pool):
 
 
 def _has_room(scheduler, request, name):
-    (node,), workers = scheduler.executor.nodes, [one.spec for one in scheduler.executor.hosts.values()]
+    (node,), workers = scheduler.executor.nodes, [one.spec for one in scheduler.executor.workers.values()]
     if name == "CPU":
-        return node.cpus - sum(one.shape.request.num_cpus for one in workers) >= request.num_cpus * request.processes
-    free = (1 - sum(one.shape.request.num_gpus for one in workers if gpu in one.devices) for gpu in range(node.gpus))
+        return (
+            node.cpus - sum(one.sched_class.request.num_cpus for one in workers) >= request.num_cpus * request.processes
+        )
+    free = (
+        1 - sum(one.sched_class.request.num_gpus for one in workers if gpu in one.devices) for gpu in range(node.gpus)
+    )
     return sum(part // request.num_gpus for part in free) >= request.processes

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from rayflow.model.requests import Care
+from rayflow.model.resources import ExecutionPolicy
 from rayflow.model.states import Cause
 from tests.scheduler.harness import HOLD, task
 
@@ -14,7 +14,7 @@ HOUR = 3600
 @pytest.mark.parametrize(
     ("limit", "age", "cause"),
     [
-        ({"care": Care(progress_timeout=HOUR)}, "quiet_seconds", Cause.STALLED),
+        ({"policy": ExecutionPolicy(progress_timeout=HOUR)}, "quiet_seconds", Cause.STALLED),
         ({"execution_timeout": HOUR}, "timed_seconds", Cause.TIMEOUT),
     ],
 )
@@ -34,7 +34,7 @@ def test_time_under_earlier_leaders_counts(scheduler, monkeypatch, limit, age, c
         monkeypatch.setattr(scheduler.executor, "_inspect", aged)
         scheduler.restart()
         scheduler.settle()
-        (call,) = scheduler.leader.fleet._calls.values()
+        (call,) = scheduler.leader.manager._calls.values()
         return call.kill_at - time.monotonic(), call.verdict and call.verdict[0]
 
     assert seconds_left_after(HOUR / 2)[0] > HOUR / 3

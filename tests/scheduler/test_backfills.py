@@ -1,6 +1,6 @@
 import pytest
 
-from rayflow.model.dag import ParamSpec
+from rayflow.model.dag_spec import ParamSpec
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.states import RunType
 from rayflow.operations import backfilling, backfills, reruns, runs

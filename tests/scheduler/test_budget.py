@@ -10,9 +10,9 @@ from sqlalchemy import text
 
 from rayflow.core import budget
 from rayflow.core.changes import Changes
-from rayflow.core.values import LARGEST_KEPT, MOST_KEPT
+from rayflow.core.runs.kept_values import LARGEST_KEPT, MOST_KEPT
 from rayflow.model.assets import AssetGroup, AssetSpec, AssetUpdate, EventSource
-from rayflow.model.dag import FixedLength, ValueRef
+from rayflow.model.dag_spec import FixedLength, ValueRef
 from rayflow.model.states import RunState
 from rayflow.operations import backfilling, removal, reruns, runs
 from rayflow.operations.backfilling import BackfillRequest
@@ -177,7 +177,7 @@ def test_a_run_keeps_only_so_many_values_in_memory(scheduler):
     scheduler.deploy("d", task("a", expansion=FixedLength(count)), task("b", "a", inputs=(ValueRef("a"),)))
     run = scheduler.trigger("d")
     for _ in range(2):
-        kept = scheduler.leader._runs.loaded[run.id].nodes["a"].values["return_value"]
+        kept = scheduler.leader._runs.loaded[run.id].task_runs["a"].values["return_value"]
         assert len(kept) == count
         assert sum(len(data or "") for data, _ in kept._entries.values()) <= MOST_KEPT
         scheduler.restart()
@@ -189,6 +189,6 @@ def test_nothing_is_kept_of_a_run_that_ends_at_a_missing_pool_or_of_a_deleted_da
     in_memory = weakref.ref(leader._runs.loaded[run.id])
     scheduler.do(reruns.mark_run, "d", run.run_id, RunState.FAILED, "ann")
     gc.collect()
-    assert (in_memory(), list(leader._admission.gates._pools)) == (None, [])
+    assert (in_memory(), list(leader._admission.limits._pools)) == (None, [])
     scheduler.do(removal.delete_dag, "d")
     assert not (leader._runs.calendar.knows("d") or leader._runs._turns._lines)

@@ -1,10 +1,10 @@
 import msgspec
 import pytest
 
-from rayflow.model.cluster import Machine, Reply
-from rayflow.model.dag import FixedLength
-from rayflow.model.errors import HostError, NotFoundError
-from rayflow.model.requests import Care, Request
+from rayflow.model.dag_spec import FixedLength
+from rayflow.model.errors import NotFoundError, WorkerError
+from rayflow.model.protocol.cluster import NodeInfo, Reply
+from rayflow.model.resources import ExecutionPolicy, ResourceRequest
 from rayflow.model.states import Cause
 from tests.scheduler.harness import HOLD, fail, succeed, task
 
@@ -13,14 +13,16 @@ GIB = 2**30
 
 def test_lost_nodes_have_a_budget_of_their_own_and_then_spend_retries(scheduler):
     scheduler.behaviour["a"] = fail(cause=Cause.NODE_LOST)
-    scheduler.deploy("d", task("a", retries=1, retry_delay=0, care=Care(max_reruns=2)))
+    scheduler.deploy("d", task("a", retries=1, retry_delay=0, policy=ExecutionPolicy(max_reruns=2)))
     assert scheduler.state(scheduler.trigger("d")) == "failed"
     assert [row.try_number for row in scheduler.rows("attempt")] == [1, 1, 1, 2]
 
 
 def test_a_bystander_runs_again_at_no_cost_and_ever_later_until_its_budget_is_spent(scheduler):
     scheduler.behaviour["a"] = fail(cause=Cause.EVICTED)
-    scheduler.deploy("d", task("a", request=Request(memory=GIB), care=Care(max_memory=4 * GIB, max_reruns=3)))
+    scheduler.deploy(
+        "d", task("a", request=ResourceRequest(memory=GIB), policy=ExecutionPolicy(max_memory=4 * GIB, max_reruns=3))
+    )
     run = scheduler.trigger("d")
     assert len(scheduler.started()) == 2 and "ran out of memory" in scheduler.why(run, "a")
     scheduler.advance(seconds=3)
@@ -35,15 +37,17 @@ def test_a_worker_that_rays_monitor_kills_costs_its_attempt_no_retry(scheduler):
     scheduler.deploy("d", task("a"))
     scheduler.trigger("d")
     (attempt,) = scheduler.held()
-    attempt.host.is_alive = False
-    attempt.host.reply.set_exception(HostError("Ray killed it", Cause.OUT_OF_MEMORY))
+    attempt.worker.is_alive = False
+    attempt.worker.reply.set_exception(WorkerError("Ray killed it", Cause.OUT_OF_MEMORY))
     scheduler.settle()
     assert [(row.try_number, row.cause) for row in scheduler.rows("attempt")] == [(1, "evicted"), (1, None)]
 
 
 def test_memory_is_doubled_up_to_its_ceiling_for_the_instance_that_ran_out(scheduler):
     scheduler.behaviour["a"] = lambda one: succeed() if one.order.map_index else fail(cause=Cause.OUT_OF_MEMORY)
-    spec = task("a", expansion=FixedLength(2), request=Request(memory=GIB), care=Care(max_memory=5 * GIB))
+    spec = task(
+        "a", expansion=FixedLength(2), request=ResourceRequest(memory=GIB), policy=ExecutionPolicy(max_memory=5 * GIB)
+    )
     scheduler.deploy("d", spec)
     assert scheduler.state(scheduler.trigger("d")) == "failed"
     asked = [(row.map_index, row.try_number, row.memory / GIB) for row in scheduler.rows("attempt")]
@@ -52,7 +56,7 @@ def test_memory_is_doubled_up_to_its_ceiling_for_the_instance_that_ran_out(sched
 
 def test_a_gang_that_lost_a_node_is_not_blamed_on_the_rank_that_noticed_first(scheduler):
     scheduler.behaviour["a"], scheduler.executor.obeys_stops = HOLD, False
-    scheduler.deploy("d", task("a", request=Request(num_cpus=1, num_workers=2)))
+    scheduler.deploy("d", task("a", request=ResourceRequest(num_cpus=1, num_workers=2)))
     run = scheduler.trigger("d")
     first, second = scheduler.held()
     first.end(fail())
@@ -71,8 +75,8 @@ def test_a_gang_that_lost_a_node_is_not_blamed_on_the_rank_that_noticed_first(sc
 
 def test_a_gang_waits_for_all_its_gpus_and_small_tasks_do_not_starve_it(scheduler):
     scheduler.behaviour["small"] = HOLD
-    scheduler.deploy("many", task("small", expansion=FixedLength(9), request=Request(num_gpus=1)))
-    scheduler.deploy("one", task("gang", request=Request(num_gpus=1, num_workers=2), priority_weight=2))
+    scheduler.deploy("many", task("small", expansion=FixedLength(9), request=ResourceRequest(num_gpus=1)))
+    scheduler.deploy("one", task("gang", request=ResourceRequest(num_gpus=1, num_workers=2), priority_weight=2))
     scheduler.trigger("many")
     scheduler.trigger("one")
     scheduler.end("small[0]")
@@ -83,16 +87,18 @@ def test_a_gang_waits_for_all_its_gpus_and_small_tasks_do_not_starve_it(schedule
 
 def test_fractions_are_counted_for_each_device(scheduler):
     scheduler.behaviour["a"] = HOLD
-    scheduler.deploy("d", task("a", expansion=FixedLength(3), request=Request(num_gpus=0.6)))
+    scheduler.deploy("d", task("a", expansion=FixedLength(3), request=ResourceRequest(num_gpus=0.6)))
     scheduler.trigger("d")
-    assert sorted(one.host.spec.devices for one in scheduler.held()) == [(0,), (1,)]
+    assert sorted(one.worker.spec.devices for one in scheduler.held()) == [(0,), (1,)]
 
 
 def test_a_pool_can_be_a_quota_of_gpus(scheduler):
     scheduler.set_pool("team", 1, counts_gpus=True)
     scheduler.behaviour["a"] = HOLD
     scheduler.deploy(
-        "d", task("a", expansion=FixedLength(20), request=Request(num_gpus=0.1), pool="team"), task("cpu", pool="team")
+        "d",
+        task("a", expansion=FixedLength(20), request=ResourceRequest(num_gpus=0.1), pool="team"),
+        task("cpu", pool="team"),
     )
     run = scheduler.trigger("d")
     assert (len(scheduler.held()), scheduler.states(run)["cpu"]) == (10, "success")
@@ -103,24 +109,27 @@ def test_a_pool_can_be_a_quota_of_gpus(scheduler):
     "fields, reason",
     [
         ({"queue": "night"}, "No node has the label queue=night."),
-        ({"request": Request(memory=64 * GIB)}, "No node has 64 GiB of memory. The most is 16 GiB of memory."),
-        ({"request": Request(memory=2048 * GIB)}, "No node has 2,048 GiB of memory."),
-        ({"request": Request(num_gpus=1, label_selector=(("zone", "b"),))}, "No node with the label zone=b has 1 GPU."),
-        ({"request": Request(resources=(("tape", 1),))}, "No node has 1 tape."),
-        ({"request": Request(num_gpus=1, num_workers=3)}, "can hold 2 ranks in all"),
+        ({"request": ResourceRequest(memory=64 * GIB)}, "No node has 64 GiB of memory. The most is 16 GiB of memory."),
+        ({"request": ResourceRequest(memory=2048 * GIB)}, "No node has 2,048 GiB of memory."),
+        (
+            {"request": ResourceRequest(num_gpus=1, label_selector=(("zone", "b"),))},
+            "No node with the label zone=b has 1 GPU.",
+        ),
+        ({"request": ResourceRequest(resources=(("tape", 1),))}, "No node has 1 tape."),
+        ({"request": ResourceRequest(num_gpus=1, num_workers=3)}, "can hold 2 ranks in all"),
     ],
 )
 def test_an_impossible_request_names_what_is_missing(scheduler, fields, reason):
-    scheduler.executor.nodes.append(Machine("other", {"CPU": 1}, {"zone": "b"}))
+    scheduler.executor.nodes.append(NodeInfo("other", {"CPU": 1}, {"zone": "b"}))
     scheduler.restart()
-    scheduler.deploy("d", task("a", priority_weight=9, **fields), task("b", request=Request(num_gpus=1)))
+    scheduler.deploy("d", task("a", priority_weight=9, **fields), task("b", request=ResourceRequest(num_gpus=1)))
     run = scheduler.trigger("d")
     assert reason in scheduler.why(run, "a")
     assert scheduler.started() == ["b"]
 
 
 def test_a_request_that_was_mended_in_the_file_points_to_clearing(scheduler):
-    scheduler.deploy("d", task("a", request=Request(num_gpus=8)))
+    scheduler.deploy("d", task("a", request=ResourceRequest(num_gpus=8)))
     run = scheduler.trigger("d")
     assert "Clear the task" not in scheduler.why(run, "a")
     scheduler.deploy("d", task("a"))
@@ -144,15 +153,15 @@ def test_a_mistyped_dag_id_gets_a_suggestion(scheduler):
 
 
 def test_an_attempt_that_its_worker_hands_back_rests_and_then_runs_at_no_cost(scheduler, monkeypatch):
-    monkeypatch.setattr("rayflow.scheduler.fleet.HANDED_BACK_SECONDS", 3600)
+    monkeypatch.setattr("rayflow.scheduler.workers.manager.HANDED_BACK_SECONDS", 3600)
     scheduler.behaviour["a"] = HOLD
     scheduler.deploy("d", task("a"))
     run = scheduler.trigger("d")
     (first,), scheduler.behaviour["a"] = scheduler.held(), succeed()
-    first.host.reply.set_result(msgspec.msgpack.encode(Reply([], True, [first.order.attempt_id])))
+    first.worker.reply.set_result(msgspec.msgpack.encode(Reply([], True, [first.order.attempt_id])))
     scheduler.settle()
     assert len(scheduler.started()) == 1
-    resting = scheduler.leader.fleet._handed_back
+    resting = scheduler.leader.manager._handed_back
     resting.append((0, resting.pop()[1]))
     scheduler.settle()
     assert scheduler.state(run) == "success" and len(scheduler.rows("attempt")) == 1

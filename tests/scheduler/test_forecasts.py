@@ -2,8 +2,8 @@
 
 from datetime import UTC, datetime
 
-from rayflow.model.dag import Schedule, TimetableSpec
-from rayflow.model.planning import Forecast, PlannedRun
+from rayflow.model.dag_spec import Schedule, TimetableSpec
+from rayflow.model.protocol.planning import Forecast, PlannedRun
 from rayflow.store import calendar
 from tests.scheduler.harness import day, task
 

@@ -1,9 +1,9 @@
 import pytest
 
-from rayflow.model.dag import FixedLength
-from rayflow.model.requests import Request
+from rayflow.model.dag_spec import FixedLength
+from rayflow.model.resources import ResourceRequest
 from rayflow.operations import runs
-from rayflow.scheduler import timers
+from rayflow.scheduler.runs import timers
 from tests.scheduler.harness import HOLD, day, every, task
 
 
@@ -82,8 +82,8 @@ def test_tasks_start_by_priority_under_their_weight_rule(scheduler):
 
 def test_a_large_request_is_not_starved_by_small_ones(scheduler):
     scheduler.behaviour["small"] = HOLD
-    scheduler.deploy("many", mapped("small", 50, request=Request(num_cpus=1)))
-    scheduler.deploy("one", task("large", request=Request(num_cpus=4), priority_weight=2))
+    scheduler.deploy("many", mapped("small", 50, request=ResourceRequest(num_cpus=1)))
+    scheduler.deploy("one", task("large", request=ResourceRequest(num_cpus=4), priority_weight=2))
     scheduler.trigger("many")
     large = scheduler.trigger("one")
     assert "It waits for 4 CPU to be free, held by many.small[0]" in scheduler.why(large, "large")

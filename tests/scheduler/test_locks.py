@@ -6,7 +6,7 @@ import pytest
 from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 
-from rayflow.model.dag import FixedLength
+from rayflow.model.dag_spec import FixedLength
 from rayflow.operations import reruns
 from rayflow.operations.scopes import Scope
 from rayflow.store import dialects
@@ -56,7 +56,7 @@ def test_other_runs_go_on_and_the_locked_one_loses_no_outcome(scheduler, rows, c
         attempt.end(succeed())
         start_other(scheduler)
         assert pass_until(scheduler, lambda: has_other_ended(scheduler))
-        assert (scheduler.states(run)["a"], attempt.host.attempt) == ("running", attempt)
+        assert (scheduler.states(run)["a"], attempt.worker.attempt) == ("running", attempt)
         if crashes:
             scheduler.restart()
             scheduler.step()

@@ -5,11 +5,11 @@ from datetime import UTC, datetime
 import msgspec
 import pytest
 
-from rayflow.model.cluster import Reply
-from rayflow.model.dag import DeadlineSpec, FixedLength, ValueRef
-from rayflow.model.requests import Care, Request
+from rayflow.model.dag_spec import DeadlineSpec, FixedLength, ValueRef
+from rayflow.model.protocol.cluster import Reply
+from rayflow.model.protocol.deferral import Deferral, Resumption
+from rayflow.model.resources import ExecutionPolicy, ResourceRequest
 from rayflow.model.states import TaskState
-from rayflow.model.waiting import Deferral, Resumption
 from tests.authoring.harness import Bundle
 from tests.scheduler.harness import HOLD, every, fail, succeed, task
 
@@ -52,7 +52,7 @@ def test_what_the_database_would_refuse_is_an_import_error(tmp_path, options):
 
 def test_a_gang_whose_second_rank_defers_first_waits_under_its_own_id(scheduler):
     scheduler.behaviour["a"] = HOLD
-    scheduler.deploy("d", task("a", request=Request(num_workers=2)))
+    scheduler.deploy("d", task("a", request=ResourceRequest(num_workers=2)))
     scheduler.trigger("d")
     scheduler.held()[1].end({"state": TaskState.DEFERRED, "deferral": Deferral(Resumption("go", "{}"), None)})
     scheduler.settle()
@@ -62,7 +62,7 @@ def test_a_gang_whose_second_rank_defers_first_waits_under_its_own_id(scheduler)
 
 def test_a_probe_may_outlive_its_task(scheduler):
     scheduler.behaviour["a"], scheduler.executor.obeys_stops = HOLD, False
-    scheduler.deploy("d", task("a", request=Request(num_gpus=1), care=Care(cache=True)), task("b"))
+    scheduler.deploy("d", task("a", request=ResourceRequest(num_gpus=1), policy=ExecutionPolicy(cache=True)), task("b"))
     run = scheduler.trigger("d")
     scheduler.deploy("d", task("b"))
     scheduler.behaviour["b"] = HOLD
@@ -98,8 +98,8 @@ def test_a_clear_hides_checkpoints_even_if_the_last_attempt_never_started(schedu
         if attempt.order.try_number == 1:
             return fail()
         attempt.outcome = "revoked"
-        attempt.host.reply.set_result(msgspec.msgpack.encode(Reply([], True)))
-        scheduler.leader._admission.gates.set_paused("d", True)
+        attempt.worker.reply.set_result(msgspec.msgpack.encode(Reply([], True)))
+        scheduler.leader._admission.limits.set_paused("d", True)
         return HOLD
 
     scheduler.behaviour["a"] = take_back

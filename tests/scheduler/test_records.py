@@ -2,8 +2,8 @@
 
 import pytest
 
-from rayflow.model.cluster import Machine
-from rayflow.model.requests import Request
+from rayflow.model.protocol.cluster import NodeInfo
+from rayflow.model.resources import ResourceRequest
 from rayflow.model.states import Cause, RunState
 from rayflow.operations import removal, reruns, usage
 from tests.scheduler.harness import HOLD, fail, succeed, task
@@ -42,7 +42,7 @@ def test_deleting_its_run_stops_a_callback(scheduler, calling_back):
 
 def test_gpu_hours_outlast_their_run_and_stay_with_whoever_used_them(scheduler):
     scheduler.behaviour["a"] = HOLD
-    scheduler.deploy("d", task("a", request=Request(num_gpus=2), owner="vision"), task("b"))
+    scheduler.deploy("d", task("a", request=ResourceRequest(num_gpus=2), owner="vision"), task("b"))
     run = scheduler.trigger("d")
     started = scheduler.rows("attempt", task_id="a")[0].start_date
     scheduler.advance(hours=3)
@@ -58,15 +58,15 @@ def test_gpu_hours_outlast_their_run_and_stay_with_whoever_used_them(scheduler):
 
 def test_downtime_is_not_charged_as_gpu_hours(scheduler):
     scheduler.behaviour["a"] = HOLD
-    scheduler.deploy("d", task("a", request=Request(num_gpus=1)))
+    scheduler.deploy("d", task("a", request=ResourceRequest(num_gpus=1)))
     scheduler.trigger("d")
     scheduler.leader._next_renewal = 0
     scheduler.advance(hours=1)
-    scheduler.held()[0].host.is_alive = False
-    scheduler.executor.hosts.clear()
+    scheduler.held()[0].worker.is_alive = False
+    scheduler.executor.workers.clear()
     scheduler.clock.shift(48 * 3600)
     assert gpu_hours(scheduler) == {"d": 1}
-    scheduler.executor.nodes = [Machine("after the restart", {"CPU": 4, "GPU": 2})]
+    scheduler.executor.nodes = [NodeInfo("after the restart", {"CPU": 4, "GPU": 2})]
     scheduler.restart()
     scheduler.settle()
     assert (scheduler.rows("attempt")[0].cause, gpu_hours(scheduler)) == ("node_lost", {"d": 1})

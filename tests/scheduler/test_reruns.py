@@ -1,6 +1,6 @@
 import pytest
 
-from rayflow.model.dag import Marker, ValueLength, ValueRef
+from rayflow.model.dag_spec import Marker, ValueLength, ValueRef
 from rayflow.model.errors import InvalidError, NotFoundError
 from rayflow.model.states import FAILURES, RunState
 from rayflow.operations import reruns
@@ -79,7 +79,7 @@ def test_a_clear_whose_worker_is_already_dead_still_restarts(scheduler):
     scheduler.behaviour["a"] = lambda attempt: HOLD if attempt.order.try_number == 1 else succeed()
     scheduler.deploy("d", task("a"))
     run = scheduler.trigger("d")
-    scheduler.held()[0].host.is_alive = False
+    scheduler.held()[0].worker.is_alive = False
     scheduler.clear(run)
     assert (scheduler.state(run), scheduler.started()) == ("success", ["a", "a"])
 

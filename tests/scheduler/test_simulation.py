@@ -13,15 +13,15 @@ from hypothesis import strategies as st
 from sqlalchemy import delete
 
 from rayflow.core import budget
-from rayflow.core.hosts import Host
-from rayflow.model.dag import FixedLength, ValueLength, ValueRef
+from rayflow.core.cluster.batches import Report
+from rayflow.core.cluster.workers import Worker
+from rayflow.model.dag_spec import FixedLength, ValueLength, ValueRef
 from rayflow.model.errors import NotFoundError
-from rayflow.model.requests import Replicas, Request
+from rayflow.model.protocol.deferral import Deferral, Fired, Resumption, TriggerSpec
+from rayflow.model.resources import Replicas, ResourceRequest
 from rayflow.model.states import FAILURES, FINISHED, IN_FLIGHT, Cause, RunState, TaskState, TriggerRule
-from rayflow.model.waiting import Deferral, Fired, Resumption, TriggerSpec
 from rayflow.operations import pools, reruns, runs
 from rayflow.operations.scopes import Scope
-from rayflow.scheduler.calls import Report
 from rayflow.store import schema, waits
 from tests.scheduler import oracles
 from tests.scheduler.harness import HOLD, Scheduler, day, fail, succeed, task
@@ -38,8 +38,13 @@ OUTCOMES = [
     {"state": TaskState.SKIPPED},
     DEFER,
 ]
-REQUESTS = [Request(), Request(num_gpus=1), Request(num_gpus=0.5, num_workers=2), Request(num_cpus=3)]
-REQUESTS += [Request(num_cpus=1, num_gpus=1), Request(num_gpus=1, replicas=Replicas("Model-0"))]
+REQUESTS = [
+    ResourceRequest(),
+    ResourceRequest(num_gpus=1),
+    ResourceRequest(num_gpus=0.5, num_workers=2),
+    ResourceRequest(num_cpus=3),
+]
+REQUESTS += [ResourceRequest(num_cpus=1, num_gpus=1), ResourceRequest(num_gpus=1, replicas=Replicas("Model-0"))]
 dag_numbers = itertools.count()
 
 
@@ -114,7 +119,7 @@ class World:
 
     def kill_a_worker(self):
         if attempt := self.pick(self.scheduler.held()):
-            attempt.host.is_alive = False
+            attempt.worker.is_alive = False
 
     def repeat_a_report(self):
         self.scheduler.settle()
@@ -122,8 +127,8 @@ class World:
         if attempt := self.pick([one for one in self.scheduler.executor.started if one.outcome]):
             before = self.scheduler.rows("task_instance") + self.scheduler.rows("xcom")
             news = self.pick([attempt.outcome, None])
-            worker = Host(attempt.host.spec.id, attempt.host.spec.shape, attempt.host.node)
-            self.scheduler.leader.fleet.reports.append(Report(attempt.run.id, attempt.order.attempt_id, news, worker))
+            worker = Worker(attempt.worker.spec.id, attempt.worker.spec.sched_class, attempt.worker.node)
+            self.scheduler.leader.manager.reports.append(Report(attempt.run.id, attempt.order.attempt_id, news, worker))
             self.scheduler.settle()
             assert self.scheduler.rows("task_instance") + self.scheduler.rows("xcom") == before
 
@@ -170,7 +175,7 @@ class World:
         self.scheduler.settle()
         self.scheduler.settle()
         # A worker that was killed is blamed only after a moment, and until then its attempt counts as running.
-        if all(one.outcome or one.host.is_alive for one in self.scheduler.executor.started):
+        if all(one.outcome or one.worker.is_alive for one in self.scheduler.executor.started):
             oracles.check_reasons(self.scheduler, self.dag_id)
 
     def step_unwarned(self):
@@ -217,8 +222,8 @@ class World:
         )
         load = Counter()
         for attempt in held:
-            load.update(dict.fromkeys(attempt.host.spec.devices, attempt.host.spec.shape.request.num_gpus))
-            load["cpus"] += attempt.host.spec.shape.request.num_cpus / 4
+            load.update(dict.fromkeys(attempt.worker.spec.devices, attempt.worker.spec.sched_class.request.num_gpus))
+            load["cpus"] += attempt.worker.spec.sched_class.request.num_cpus / 4
         assert max(load.values(), default=0) <= 1
         out = {row.id - (row.rank or 0) for row in scheduler.rows("attempt", end_date=None)}
         instances = scheduler.rows("task_instance")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rayflow.model.dag import FixedLength, ValueLength, ValueRef
+from rayflow.model.dag_spec import FixedLength, ValueLength, ValueRef
 from rayflow.model.errors import ForbiddenError
 from rayflow.model.states import FAILURES, RunState, TaskState, TriggerRule
 from rayflow.operations import reruns

@@ -1,8 +1,8 @@
 from datetime import UTC, datetime, timedelta
 
-from rayflow.model.dag import DeadlineSpec
+from rayflow.model.dag_spec import DeadlineSpec
+from rayflow.model.protocol.deferral import Deferral, Fired, Resumption, TriggerSpec
 from rayflow.model.states import TaskState
-from rayflow.model.waiting import Deferral, Fired, Resumption, TriggerSpec
 from rayflow.operations import runs
 from rayflow.store import waits
 from tests.scheduler.harness import HOLD, day, every, fail, succeed, task

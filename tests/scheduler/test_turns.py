@@ -6,10 +6,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from rayflow.core import budget
-from rayflow.core.admission import TURN_SECONDS
-from rayflow.core.placement import LARGEST_POOL, MOST_SPARES
-from rayflow.model.dag import FixedLength
-from rayflow.model.requests import Request
+from rayflow.core.cluster.placement import LARGEST_POOL, MOST_SPARES
+from rayflow.core.queueing.admission import TURN_SECONDS
+from rayflow.model.dag_spec import FixedLength
+from rayflow.model.resources import ResourceRequest
 from tests.scheduler.harness import HOLD, day, every, succeed, task
 
 
@@ -32,7 +32,7 @@ def hold_everything(scheduler):
     scheduler.behaviour |= dict.fromkeys("abcxyz", HOLD)
 
 
-@pytest.mark.parametrize("limit", [{"pool": "one"}, {"request": Request(num_cpus=4)}])
+@pytest.mark.parametrize("limit", [{"pool": "one"}, {"request": ResourceRequest(num_cpus=4)}])
 def test_a_catch_up_takes_turns_with_a_newer_run(scheduler, limit):
     scheduler.set_pool("one", 1)
     chain = task("a", **limit), task("b", "a", **limit), task("c", "b", **limit)
@@ -71,7 +71,7 @@ def test_a_dag_of_long_tasks_gets_no_more_than_its_part_of_a_pool(scheduler):
 def test_what_a_dag_runs_elsewhere_does_not_cost_it_its_turn(scheduler):
     scheduler.set_pool("one", 1)
     scheduler.deploy("backlog", many("a", 20, pool="one"))
-    scheduler.deploy("training", task("x", request=Request(num_gpus=1)), task("y", pool="one"))
+    scheduler.deploy("training", task("x", request=ResourceRequest(num_gpus=1)), task("y", pool="one"))
     scheduler.trigger("backlog"), scheduler.trigger("training")
     end_oldest(scheduler), scheduler.end("a[1]")
     assert "y" in scheduler.started()
@@ -90,8 +90,8 @@ def test_between_dags_only_the_weights_that_were_set_count(scheduler, weights, e
 
 
 def test_requests_of_two_sizes_take_turns_at_the_gpus(scheduler):
-    scheduler.deploy("small", many("a", 30, request=Request(num_gpus=1)))
-    scheduler.deploy("large", many("x", 30, request=Request(num_gpus=2)))
+    scheduler.deploy("small", many("a", 30, request=ResourceRequest(num_gpus=1)))
+    scheduler.deploy("large", many("x", 30, request=ResourceRequest(num_gpus=2)))
     scheduler.trigger("small"), scheduler.trigger("large")
     for _ in range(12):
         scheduler.advance(seconds=TURN_SECONDS + 1)

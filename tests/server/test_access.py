@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from rayflow.bundles.archives import zipped
-from rayflow.model.tokens import attempt_token
+from rayflow.model.protocol.tokens import attempt_token
 from rayflow.server import execution
 from rayflow.store.installation import get_installation
 from rayflow.store.run_history import get_run

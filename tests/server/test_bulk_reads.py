@@ -9,10 +9,10 @@ from sqlalchemy import event
 
 from rayflow.client.execution import ExecutionApi
 from rayflow.model.assets import AssetRef
+from rayflow.model.protocol.task_queries import EventFilter, RunFilter
+from rayflow.model.protocol.tokens import attempt_token
+from rayflow.model.protocol.work import Metric, Pushed
 from rayflow.model.rows import InstanceRow, ValueRow
-from rayflow.model.sightings import EventFilter, RunFilter
-from rayflow.model.tokens import attempt_token
-from rayflow.model.work import Metric, Pushed
 from rayflow.operations import curves
 from rayflow.server.ui.charts import plot_of
 from rayflow.store import dialects, metrics, paging, run_history, schema, sightings, xcoms

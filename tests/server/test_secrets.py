@@ -8,8 +8,8 @@ from sqlalchemy import select, update
 
 from rayflow.model.assets import AssetSpec
 from rayflow.model.errors import ConflictError
+from rayflow.model.protocol.deferral import TriggerSpec
 from rayflow.model.rows import ValueRow
-from rayflow.model.waiting import TriggerSpec
 from rayflow.operations import confs, data_keys, version_secrets
 from rayflow.operations.lookups import find_dag
 from rayflow.operations.vault import Vault

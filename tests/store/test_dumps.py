@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from sqlalchemy import func, select
 
-from rayflow.model.dag import ValueRef
+from rayflow.model.dag_spec import ValueRef
 from rayflow.model.envelopes import read_envelope
 from rayflow.operations.vault import Vault
 from rayflow.settings import load_settings

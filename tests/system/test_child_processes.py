@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from rayflow import DAG, Client, task
-from rayflow.worker.folders import HostFolder
+from rayflow.worker.folders import WorkerFolder
 from tests.deployment import eventually
 from tests.extras import needs
 
@@ -148,7 +148,7 @@ def test_every_descendant_is_gone_before_the_next_task_has_the_gpu(start, tmp_pa
     )
     eventually(lambda: run.get("/taskInstances/first/xcomEntries")["total_entries"] == 2)
     attempt = psutil.Process(run.value("first", "pid"))
-    worker = HostFolder(Path(run.value("first", "folder"))).read_identity().live_process()
+    worker = WorkerFolder(Path(run.value("first", "folder"))).read_identity().live_process()
     runner, template = attempt.parents()[:2]
     victim = {"sigkill": attempt, "killed_runner": runner, "killed_worker": worker, "killed_template": template}
     if ending != "return":

@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rayflow.worker.folders import HostFolder
+from rayflow.worker.folders import WorkerFolder
 from rayflow.worker.journal import read_journal
 from tests.deployment import eventually, is_alive
 from tests.extras import needs
@@ -185,7 +185,7 @@ def test_only_proved_code_runs_in_its_runner(rayflow, start, options, processes)
         glue()
     """)
     eventually(lambda: run.get("/taskInstances/glue/xcomEntries")["total_entries"])
-    assert len(read_journal(HostFolder(Path(run.value("glue", "folder")))).processes()) == processes
+    assert len(read_journal(WorkerFolder(Path(run.value("glue", "folder")))).processes()) == processes
     rayflow.call("POST", "/variables", {"key": run.run_id, "value": "go"})
     assert run.wait() == "success"
 
@@ -247,5 +247,5 @@ def test_ray_work_that_a_task_started_ends_with_it(rayflow, start):
 def test_ray_shows_which_attempt_a_worker_is_running(rayflow, start):
     rayflow.require_ray()
     run = start("task(lambda number: time.sleep(600), task_id='nap').expand(number=[5])")
-    title = f"ray::RayflowHost:{run.dag_id}.nap[0]"
+    title = f"ray::RayflowWorker:{run.dag_id}.nap[0]"
     eventually(lambda: any(title in " ".join(one.info["cmdline"] or ()) for one in psutil.process_iter(["cmdline"])))

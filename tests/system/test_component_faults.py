@@ -83,7 +83,7 @@ def test_a_run_whose_rows_the_database_refuses_fails_alone(rayflow, start, tmp_p
     culprit = start("""
         @task
         def poison(dag_run):
-            from rayflow.model.work import Metric
+            from rayflow.model.protocol.work import Metric
             dag_run.runtime.log_metric(Metric("loss", 2**63, 1.0, datetime.now(UTC)))
         poison() >> EmptyOperator(task_id="after")
     """)

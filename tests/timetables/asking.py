@@ -4,8 +4,8 @@ from contextlib import nullcontext
 
 import time_machine
 
-from rayflow.model.dag import DagHeader
-from rayflow.model.planning import ByHand, Coming
+from rayflow.model.dag_spec import DagHeader
+from rayflow.model.protocol.planning import ByHand, Coming
 from rayflow.model.states import RunType
 from rayflow.timetables import DagRunInfo, DataInterval
 from rayflow.timetables.planner import Planner

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rayflow.model.dag import Schedule
+from rayflow.model.dag_spec import Schedule
 from rayflow.timetables import (
     CronDataIntervalTimetable,
     CronTriggerTimetable,

@@ -2,9 +2,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from rayflow.model.dag import DagHeader, Schedule
+from rayflow.model.dag_spec import DagHeader, Schedule
 from rayflow.model.errors import InvalidError
-from rayflow.model.planning import Between, Coming
+from rayflow.model.protocol.planning import Between, Coming
 from rayflow.timetables import CronDataIntervalTimetable, DagRunInfo, DataInterval, Timetable, to_spec
 from rayflow.timetables.planner import MOST_FORECAST, Planner
 

@@ -10,7 +10,7 @@ import time_machine
 from dateutil.relativedelta import relativedelta
 
 from rayflow import timetables
-from rayflow.model.dag import Schedule
+from rayflow.model.dag_spec import Schedule
 from rayflow.timetables import DataInterval, TimeRestriction
 from tests.timetables.asking import manual_interval, next_run
 

@@ -9,7 +9,7 @@ import pytest
 from dateutil.relativedelta import FR, relativedelta
 
 from rayflow import timetables
-from rayflow.model.dag import Schedule
+from rayflow.model.dag_spec import Schedule
 from rayflow.model.errors import InvalidError
 from rayflow.timetables import from_schedule, from_spec, to_spec, zone_name
 from tests.timetables.asking import next_run

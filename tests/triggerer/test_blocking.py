@@ -6,8 +6,8 @@ from queue import SimpleQueue
 
 import pytest
 
-from rayflow.model.cluster import NodeConfig
-from rayflow.model.waiting import TriggerSpec
+from rayflow.model.protocol.cluster import NodeConfig
+from rayflow.model.protocol.deferral import TriggerSpec
 from rayflow.triggerer.lanes import Lanes
 from rayflow.triggerer.messages import Job, Waiter
 from rayflow.worker.folders import scratch_folder

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from rayflow.model.tags import TAG
-from rayflow.model.usage import Series
+from rayflow.model.api.usage import Series
+from rayflow.model.value_tags import TAG
 from rayflow.server.ui import formats
 from rayflow.server.ui.charts import Axis, Plot
 from rayflow.server.ui.fields import field_for

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from rayflow.model.states import Cause
-from rayflow.worker.memory import shares
-from rayflow.worker.memory.limits import Level, NodeMemory
-from rayflow.worker.memory.shares import Holding
+from rayflow.worker.agent.memory import shares
+from rayflow.worker.agent.memory.limits import Level, NodeMemory
+from rayflow.worker.agent.memory.shares import Holding
 from tests.deployment import Deployment, eventually
 from tests.memory import threshold_leaving
 
@@ -97,7 +97,7 @@ SCRATCH = Path({scratch!r})
 
 @task(memory="4GiB")
 def entitled():
-    from rayflow.worker.memory.limits import NodeMemory
+    from rayflow.worker.agent.memory.limits import NodeMemory
 
     memory, ballast = NodeMemory(), []
     while memory.level().room > 600 * 2**20 and len(ballast) < 350:

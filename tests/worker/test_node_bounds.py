@@ -7,16 +7,16 @@ import msgspec
 import pytest
 
 from rayflow.executors.ray import log_files
-from rayflow.model.cluster import NodeConfig
 from rayflow.model.masking import Masker
-from rayflow.model.work import Pushed
+from rayflow.model.protocol.cluster import NodeConfig
+from rayflow.model.protocol.work import Pushed
 from rayflow.settings import settings
 from rayflow.storage import logs
 from rayflow.storage.files import Storage
-from rayflow.worker import output
+from rayflow.worker.agent.log_shipping import LogShipper
 from rayflow.worker.folders import NodeFolder
 from rayflow.worker.journal import Entry, Journal, read_journal
-from rayflow.worker.shipping import LogShipper
+from rayflow.worker.reporting import output
 
 MIB = 2**20
 
@@ -33,7 +33,7 @@ def node(monkeypatch):
 @pytest.fixture
 def worker(node):
     """The folder of one that runs the attempt 1."""
-    (folder := node.host("worker")).path.mkdir()
+    (folder := node.worker("worker")).path.mkdir()
     Journal(folder).try_start(1, 0)
     return folder
 
@@ -67,7 +67,7 @@ def test_rays_logs_of_our_ended_workers_are_removed_but_for_the_latest(tmp_path,
     monkeypatch.setattr(log_files, "KEPT_WORKERS", 2)
     (tmp_path / "events").mkdir()
     # No process has a pid above 2**22.
-    for pid, actor in [(1, "RayflowHost"), (2**23, "Theirs"), *((2**23 + n, "RayflowHost") for n in range(1, 6))]:
+    for pid, actor in [(1, "RayflowWorker"), (2**23, "Theirs"), *((2**23 + n, "RayflowWorker") for n in range(1, 6))]:
         (tmp_path / f"worker-{pid:056}-01000000-{pid}.out").write_text(f":job_id:01000000\n:actor_name:{actor}\n")
         (tmp_path / f"python-core-worker-{pid:056}_{pid}.log").touch()
         (tmp_path / f"events/event_CORE_WORKER_{pid}.log").touch()

@@ -8,11 +8,11 @@ import msgspec
 
 from rayflow.model.envelopes import Envelope
 from rayflow.model.errors import RayflowError
-from rayflow.model.work import Metric, Pushed
+from rayflow.model.protocol.work import Metric, Pushed
 from rayflow.storage.files import Storage
 from rayflow.storage.spills import unspilled
-from rayflow.worker.metrics import MetricBuffer
-from rayflow.worker.pushed import PushedValues
+from rayflow.worker.reporting.metrics import MetricBuffer
+from rayflow.worker.reporting.pushed import PushedValues
 
 NOW = datetime.now(UTC)
 

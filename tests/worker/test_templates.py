@@ -5,7 +5,7 @@ import os
 import psutil
 import pytest
 
-from rayflow.model.cluster import NodeConfig
+from rayflow.model.protocol.cluster import NodeConfig
 from rayflow.settings import settings
 from rayflow.worker import template_pool
 from rayflow.worker.folders import NodeFolder

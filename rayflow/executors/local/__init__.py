@@ -1,1 +1,1 @@
-"""Hosts as child processes of a watcher on the scheduler's own machine."""
+"""Workers as child processes of a node agent on the scheduler's own machine."""

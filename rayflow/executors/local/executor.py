@@ -11,15 +11,15 @@ from typing import TypeVar
 import msgspec
 import psutil
 
-from rayflow.core.matching import ACCELERATOR_LABEL
+from rayflow.core.cluster.matching import ACCELERATOR_LABEL
 from rayflow.executors.daemons import Daemon
 from rayflow.executors.links import GREET, Link
-from rayflow.executors.local.wire import NODE, SPAWN, watcher_socket
-from rayflow.model.cluster import HostSpec, Machine, NodeConfig, Shape
-from rayflow.model.errors import HostError
+from rayflow.executors.local.wire import NODE, SPAWN, agent_socket
+from rayflow.model.errors import WorkerError
+from rayflow.model.protocol.cluster import NodeConfig, NodeInfo, SchedulingClass, WorkerSpec
 from rayflow.model.states import Cause
 from rayflow.settings import Settings
-from rayflow.worker.folders import host_socket, make_private, scratch_folder
+from rayflow.worker.folders import make_private, scratch_folder, worker_socket
 
 T = TypeVar("T")
 
@@ -41,8 +41,8 @@ def _accelerator_type() -> str | None:
     return None
 
 
-def watcher_daemon(settings: Settings) -> Daemon:
-    return Daemon(settings, "watcher")
+def agent_daemon(settings: Settings) -> Daemon:
+    return Daemon(settings, "agent")
 
 
 class LocalExecutor:
@@ -52,22 +52,22 @@ class LocalExecutor:
         self._settings = settings
         self._config = config
         make_private(scratch_folder(config.name))
-        self._daemon = watcher_daemon(settings)
+        self._daemon = agent_daemon(settings)
         self._daemon.use()
-        self._watcher = Link(watcher_socket(config), self._start_watcher)
-        self._hosts: dict[str, Link] = {}
-        self._start_watcher()
+        self._agent = Link(agent_socket(config), self._start_agent)
+        self._workers: dict[str, Link] = {}
+        self._start_agent()
 
-    def _start_watcher(self) -> None:
-        socket = watcher_socket(self._config)
+    def _start_agent(self) -> None:
+        socket = agent_socket(self._config)
         self._daemon.start(
-            "rayflow.executors.local.watcher",
+            "rayflow.executors.local.node_agent",
             msgspec.json.encode(self._config).decode(),
             prepare=lambda: socket.unlink(missing_ok=True),
         )
         self._daemon.wait_until(socket.exists)
 
-    def machines(self) -> Future[list[Machine]]:
+    def machines(self) -> Future[list[NodeInfo]]:
         declared, visible = self._settings.ray, os.environ.get("CUDA_VISIBLE_DEVICES")
         found_gpus = len(
             list(Path("/dev").glob("nvidia[0-9]*") if visible is None else filter(None, visible.split(",")))
@@ -77,38 +77,40 @@ class LocalExecutor:
         resources = {"CPU": cpus, "GPU": gpus, "memory": psutil.virtual_memory().total, **declared.resources}
         kind = _accelerator_type() if found_gpus else None
         labels = ({ACCELERATOR_LABEL: kind} if kind else {}) | declared.labels
-        return _done([Machine(NODE, resources, labels, "this machine", serves_every_queue=True)])
+        return _done([NodeInfo(NODE, resources, labels, "this machine", serves_every_queue=True)])
 
-    def start_host(self, node: str, spec: HostSpec) -> Future[bytes]:
-        if unsupported := sorted(json.loads(spec.shape.request.runtime_env or "{}").keys() - {"env_vars"}):
+    def start_worker(self, node: str, spec: WorkerSpec) -> Future[bytes]:
+        if unsupported := sorted(json.loads(spec.sched_class.request.runtime_env or "{}").keys() - {"env_vars"}):
             refused: Future[bytes] = Future()
-            refused.set_exception(HostError(f"only RayExecutor can give it {', '.join(unsupported)}", Cause.EXCEPTION))
+            refused.set_exception(
+                WorkerError(f"only RayExecutor can give it {', '.join(unsupported)}", Cause.EXCEPTION)
+            )
             return refused
-        spawned = self._watcher.call(SPAWN + msgspec.msgpack.encode(spec))
-        self._hosts[spec.id] = Link(host_socket(self._config, node, spec.id), spawned.result)
-        return self.call_host(node, spec.id, GREET)
+        spawned = self._agent.call(SPAWN + msgspec.msgpack.encode(spec))
+        self._workers[spec.id] = Link(worker_socket(self._config, node, spec.id), spawned.result)
+        return self.call_worker(node, spec.id, GREET)
 
-    def call_host(self, node: str, host_id: str, batch: bytes) -> Future[bytes]:
-        if host_id not in self._hosts:
-            self._hosts[host_id] = Link(host_socket(self._config, node, host_id))
-        return self._hosts[host_id].call(batch)
+    def call_worker(self, node: str, worker_id: str, batch: bytes) -> Future[bytes]:
+        if worker_id not in self._workers:
+            self._workers[worker_id] = Link(worker_socket(self._config, node, worker_id))
+        return self._workers[worker_id].call(batch)
 
-    def end_host(self, host_id: str) -> Future[None]:
-        if link := self._hosts.pop(host_id, None):
+    def end_worker(self, worker_id: str) -> Future[None]:
+        if link := self._workers.pop(worker_id, None):
             link.close()
         return _done(None)
 
-    def ask_watcher(self, node: str, request: bytes) -> Future[bytes]:
-        return self._watcher.call(request)
+    def ask_agent(self, node: str, request: bytes) -> Future[bytes]:
+        return self._agent.call(request)
 
-    def end_watcher(self, node: str) -> None:
-        """It stays, since it is what makes new hosts quick."""
+    def end_agent(self, node: str) -> None:
+        """It stays, since it is what makes new workers quick."""
 
-    def show_demand(self, shapes: list[Shape]) -> None:
+    def show_demand(self, sched_classes: list[SchedulingClass]) -> None:
         """One machine cannot grow."""
 
     def end_all(self) -> None:
-        """Its hosts end with its watcher, which `close` stops."""
+        """Its workers end with its node agent, which `close` stops."""
 
     def close(self, *, is_idle: bool) -> None:
         if is_idle and not self._daemon.has_other_users():

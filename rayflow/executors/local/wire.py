@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from rayflow.model.cluster import NodeConfig
+from rayflow.model.protocol.cluster import NodeConfig
 from rayflow.worker.folders import scratch_folder
 
 NODE = "local"
-# Begins a request for a new host. Any other request is for the watcher proper.
+# Begins a request for a new worker. Any other request is for the node agent proper.
 SPAWN = b"spawn"
 
 
-def watcher_socket(config: NodeConfig) -> Path:
-    return scratch_folder(config.name) / "watcher"
+def agent_socket(config: NodeConfig) -> Path:
+    return scratch_folder(config.name) / "agent"

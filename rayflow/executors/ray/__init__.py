@@ -1,1 +1,1 @@
-"""Hosts as detached Ray actors."""
+"""Workers as detached Ray actors."""

@@ -9,9 +9,9 @@ import msgspec
 import ray
 from ray._private import state, worker
 
-from rayflow.executors.links import HostEnd, listen
-from rayflow.model.cluster import HostSpec, NodeConfig
-from rayflow.model.errors import HostError
+from rayflow.executors.links import WorkerEnd, listen
+from rayflow.model.errors import WorkerError
+from rayflow.model.protocol.cluster import NodeConfig, WorkerSpec
 
 LEASE_SECONDS, BUSY_LEASE_SECONDS = 0.25, 0.02
 DRAIN_POLL_SECONDS = 1
@@ -21,28 +21,28 @@ TIDYING_SECONDS = 60
 NumberedCall = tuple[str, int, bytes]
 
 
-class RayflowHost:
+class RayflowWorker:
     """It has no concurrency, so it works on the main thread and can pass signals on."""
 
-    def __init__(self, spec: HostSpec, config: NodeConfig) -> None:
-        from rayflow.executors.ray.surroundings import RaySurroundings
-        from rayflow.worker.host import Host
+    def __init__(self, spec: WorkerSpec, config: NodeConfig) -> None:
+        from rayflow.executors.ray.executor_context import RayExecutorContext
+        from rayflow.worker.worker import Worker
 
-        self._host = Host(spec, config, RaySurroundings(spec))
-        self._end = HostEnd(self._host, listen(self._host.folder.socket))
+        self._worker = Worker(spec, config, RayExecutorContext(spec))
+        self._end = WorkerEnd(self._worker, listen(self._worker.folder.socket))
         self._last_caller, self._last_number = "", 0
         # None if the call has raised.
         self._last_reply: bytes | None = None
 
     def greet(self, _: bytes) -> bytes:
-        return self._host.greet()
+        return self._worker.greet()
 
     def serve(self, call: NumberedCall) -> bytes:
         """Take batches over a socket, for as long as a scheduler on this machine keeps it open."""
         return self._once(call, lambda _: self._end.serve_one_scheduler())
 
     def run(self, call: NumberedCall) -> bytes:
-        return self._once(call, self._host.run)
+        return self._once(call, self._worker.run)
 
     def _once(self, call: NumberedCall, work: Callable[[bytes], bytes | None]) -> bytes:
         """A scheduler repeats a call whose gateway it has replaced, and cannot know whether the first has arrived."""
@@ -51,25 +51,25 @@ class RayflowHost:
             self._last_caller, self._last_number, self._last_reply = caller, number, None
             self._last_reply = work(payload) or b""
         if self._last_reply is None:
-            raise HostError("its batch has already failed")
+            raise WorkerError("its batch has already failed")
         return self._last_reply
 
 
-class RayflowWatcher:
+class RayflowNodeAgent:
     def __init__(self, config: NodeConfig) -> None:
         from rayflow.executors.ray.gpu_leases import GpuLeases
         from rayflow.executors.ray.log_files import remove_old_logs
-        from rayflow.worker.chores import repeat, start_chores
-        from rayflow.worker.watcher import TENDING_SECONDS, Watcher
+        from rayflow.worker.agent.maintenance import repeat, start_chores
+        from rayflow.worker.agent.node_agent import TENDING_SECONDS, NodeAgent
 
         self._node_id = ray.get_runtime_context().get_node_id()
-        # The raylet is the hosts' parent, and reports their end to the caller.
-        self._watcher = Watcher(config, self._node_id, exit_of=lambda pid: None)
-        self._leases = GpuLeases(self._watcher.node, self._node_id)
+        # The raylet is the workers' parent, and reports their end to the caller.
+        self._agent = NodeAgent(config, self._node_id, exit_of=lambda pid: None)
+        self._leases = GpuLeases(self._agent.node, self._node_id)
         self._has_new_claims = threading.Event()
         self._raylet = os.getppid()
-        start_chores(config, self._watcher.node)
-        repeat("note signs of life", self._watcher.tend, TENDING_SECONDS)
+        start_chores(config, self._agent.node)
+        repeat("note signs of life", self._agent.tend, TENDING_SECONDS)
         repeat("lease GPUs", self._keep_leases)
         logs = Path(worker.global_worker.node.get_logs_dir_path())  # type: ignore[union-attr]
         repeat("remove Ray's logs of ended workers", lambda: remove_old_logs(logs), TIDYING_SECONDS)
@@ -78,15 +78,15 @@ class RayflowWatcher:
 
     def answer(self, request: bytes) -> bytes:
         if os.getppid() != self._raylet:
-            os._exit(1)  # Or its hosts would be blamed for dying with their node.
-        return self._watcher.answer(request)
+            os._exit(1)  # Or its workers would be blamed for dying with their node.
+        return self._agent.answer(request)
 
     def claim_gpus(self, encoded: bytes) -> bytes:
         """Start on a worker's leases while the worker itself is starting."""
         from rayflow.executors.ray.gpu_leases import file_claim
 
-        spec = msgspec.msgpack.decode(encoded, type=HostSpec)
-        file_claim(self._watcher.node.host(spec.id), spec)
+        spec = msgspec.msgpack.decode(encoded, type=WorkerSpec)
+        file_claim(self._agent.node.worker(spec.id), spec)
         self._has_new_claims.set()
         return b""
 
@@ -96,4 +96,4 @@ class RayflowWatcher:
 
     def _watch_for_draining(self) -> None:
         if self._node_id in state.state.get_draining_nodes():
-            self._watcher.node.draining.touch()
+            self._agent.node.draining.touch()

@@ -1,6 +1,6 @@
 """The process that makes the scheduler's calls into Ray. It ends when its scheduler does.
 
-Hosts and watchers are detached actors that Ray never restarts: they outlive the scheduler, and run nothing twice.
+Workers and node agents are detached actors that Ray never restarts: they outlive the scheduler, and run nothing twice.
 """
 
 import logging
@@ -20,11 +20,11 @@ from ray._private import worker
 from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RuntimeEnvSetupError
 
 from rayflow.executors.ray import gpu_leases, nodes
-from rayflow.executors.ray.actors import NumberedCall, RayflowHost, RayflowWatcher
+from rayflow.executors.ray.actors import NumberedCall, RayflowNodeAgent, RayflowWorker
 from rayflow.executors.ray.gateway_process import Joined
 from rayflow.executors.ray.start_probes import StartProbes
-from rayflow.model.cluster import HostSpec, Machine, NodeConfig, Shape
-from rayflow.model.errors import HostError, RayflowError
+from rayflow.model.errors import RayflowError, WorkerError
+from rayflow.model.protocol.cluster import NodeConfig, NodeInfo, SchedulingClass, WorkerSpec
 from rayflow.model.states import Cause
 
 LONGEST_ACCOUNT = 1500
@@ -36,7 +36,7 @@ class Gateway:
     def __init__(self, config: NodeConfig, address: str) -> None:
         self._config = config
         self._namespace = f"rayflow-{config.name}"
-        self._machines: dict[str, Machine] = {}
+        self._machines: dict[str, NodeInfo] = {}
         # It would print a page about each worker or node that dies, which attempts' records say in a line.
         worker.listen_error_messages = lambda *_: None
         try:
@@ -45,7 +45,7 @@ class Gateway:
             raise RayflowError(f"Cannot join the Ray cluster at {address}: {error}") from None
         dashboard_url = f"http://{context.dashboard_url}" if context.dashboard_url else None
         self.joined = Joined(dashboard_url, f"node:{ray.util.get_node_ip_address()}")
-        self._host_class, self._watcher_class = ray.remote(RayflowHost), ray.remote(RayflowWatcher)
+        self._worker_class, self._agent_class = ray.remote(RayflowWorker), ray.remote(RayflowNodeAgent)
         self._probes = StartProbes()
         # The workers that were asked for and not ended. One may be ended while a probe still holds it back.
         self._wanted: set[str] = set()
@@ -54,22 +54,22 @@ class Gateway:
         self._background = ThreadPoolExecutor(1)
         self._survey()
 
-    def machines(self) -> Future[list[Machine]]:
+    def machines(self) -> Future[list[NodeInfo]]:
         return self._background.submit(self._survey)
 
-    def start_worker(self, node: str, spec: HostSpec) -> Future[bytes]:
-        options = nodes.actor_options(spec.shape, self._machines.get(node))
+    def start_worker(self, node: str, spec: WorkerSpec) -> Future[bytes]:
+        options = nodes.actor_options(spec.sched_class, self._machines.get(node))
 
         def create() -> Any:
             if spec.id not in self._wanted:
-                raise HostError("it was ended before it was started")
+                raise WorkerError("it was ended before it was started")
             try:
-                return self._host_class.options(**nodes.pinned(spec.id, node), **options).remote(spec, self._config)
+                return self._worker_class.options(**nodes.pinned(spec.id, node), **options).remote(spec, self._config)
             except (TypeError, ValueError) as error:
                 raise RuntimeEnvSetupError(str(error)) from None
 
         if spec.devices:
-            self._call_watcher(node, "claim_gpus", msgspec.msgpack.encode(spec))
+            self._call_agent(node, "claim_gpus", msgspec.msgpack.encode(spec))
         self._wanted.add(spec.id)
         start = partial(self._call, spec.id, create, "greet", b"")
         return self._probes.start(start, node, options["runtime_env"]) if options["runtime_env"] else start()
@@ -82,24 +82,24 @@ class Gateway:
         return self._background.submit(self._kill, worker_id)
 
     def end_agent(self, node: str) -> Future[None]:
-        return self._background.submit(self._kill, f"watcher-{node}")
+        return self._background.submit(self._kill, f"node agent-{node}")
 
     def ask_agent(self, node: str, request: bytes) -> Future[bytes]:
-        return self._call_watcher(node, "answer", request)
+        return self._call_agent(node, "answer", request)
 
-    def _call_watcher(self, node: str, method: str, payload: bytes) -> Future[bytes]:
-        name = f"watcher-{node}"
+    def _call_agent(self, node: str, method: str, payload: bytes) -> Future[bytes]:
+        name = f"node agent-{node}"
 
         def create() -> Any:
-            options = self._watcher_class.options(**nodes.pinned(name, node), num_cpus=0, get_if_exists=True)
+            options = self._agent_class.options(**nodes.pinned(name, node), num_cpus=0, get_if_exists=True)
             return options.remote(self._config)
 
         return self._call(name, create, method, payload)
 
-    def show_demand(self, shapes: list[Shape]) -> Future[None]:
-        return self._background.submit(nodes.request_nodes, shapes)
+    def show_demand(self, sched_classes: list[SchedulingClass]) -> Future[None]:
+        return self._background.submit(nodes.request_nodes, sched_classes)
 
-    def _survey(self) -> list[Machine]:
+    def _survey(self) -> list[NodeInfo]:
         found = nodes.live_machines(is_private=not self._config.is_remote)
         self._machines = {machine.id: machine for machine in found}
         return found
@@ -111,9 +111,9 @@ class Gateway:
         self._background.shutdown()
 
     def _kill_all(self) -> None:
-        # Watchers first, or they would replace their leases.
+        # Node agents first, or they would replace their leases.
         for name in sorted(ray.util.list_named_actors(), reverse=True):
-            if name.startswith(("watcher-", "host-", gpu_leases.PREFIX)):
+            if name.startswith(("node agent-", "worker-", gpu_leases.PREFIX)):
                 self._kill(name)
 
     def _call(self, name: str, find_actor: Callable[[], Any], method: str, payload: object) -> Future[bytes]:
@@ -121,7 +121,7 @@ class Gateway:
 
         def fail(error: BaseException) -> None:
             self._actors.pop(name, None)
-            result.set_exception(_host_error(error))
+            result.set_exception(_worker_error(error))
 
         def pass_on(reply: Future[bytes]) -> None:
             if error := reply.exception():
@@ -147,21 +147,21 @@ class Gateway:
             ray.kill(self._actors.pop(name, None) or ray.get_actor(name))
 
 
-def _host_error(error: BaseException) -> HostError:
+def _worker_error(error: BaseException) -> WorkerError:
     """Ray's account of a death is long, and has the cause at its end."""
     text = str(error).strip()
     if isinstance(error, RuntimeEnvSetupError) or "Failed to set up runtime environment" in text:
-        return HostError(f"its runtime_env could not be set up.\n{text[-LONGEST_ACCOUNT:]}", Cause.EXCEPTION)
+        return WorkerError(f"its runtime_env could not be set up.\n{text[-LONGEST_ACCOUNT:]}", Cause.EXCEPTION)
     if isinstance(error, OutOfMemoryError) or "low on memory" in text:
-        return HostError("Ray killed it because its node ran out of memory", Cause.OUT_OF_MEMORY)
+        return WorkerError("Ray killed it because its node ran out of memory", Cause.OUT_OF_MEMORY)
     reason = text.splitlines()[-1] if text else type(error).__name__
     if not isinstance(error, ActorDiedError):
-        return HostError(reason)
+        return WorkerError(reason)
     if error.actor_init_failed:
-        return HostError(reason, Cause.EXCEPTION)
+        return WorkerError(reason, Cause.EXCEPTION)
     if "SYSTEM_ERROR" in text:
         reason = "it was killed, crashed or called os._exit"
-    return HostError(reason, Cause.PREEMPTED if error.preempted else Cause.WORKER_DIED)
+    return WorkerError(reason, Cause.PREEMPTED if error.preempted else Cause.WORKER_DIED)
 
 
 def main(scheduler: Connection) -> None:
@@ -176,7 +176,7 @@ def main(scheduler: Connection) -> None:
     def answer(number: int, done: Future[Any]) -> None:
         error = done.exception()
         # Any other kind would have the scheduler import Ray.
-        plain = error and (error if isinstance(error, HostError) else HostError(str(error)))
+        plain = error and (error if isinstance(error, WorkerError) else WorkerError(str(error)))
         with sending, suppress(OSError):
             scheduler.send((number, None if error else done.result(), plain))
 

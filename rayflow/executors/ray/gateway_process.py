@@ -13,8 +13,8 @@ from multiprocessing.connection import Pipe
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from rayflow.model.cluster import NodeConfig
 from rayflow.model.errors import RayflowError
+from rayflow.model.protocol.cluster import NodeConfig
 from rayflow.settings import without_credentials
 
 log = logging.getLogger(__name__)

@@ -1,10 +1,10 @@
 """Keeping Ray's other users off the GPUs that Rayflow has chosen on a node.
 
 Ray cannot be asked for a particular device, and packs fractions its own way. So workers reserve no GPU themselves.
-The node's watcher holds a lease for each device that has a worker: an actor with one whole GPU. Ray gives each the
-lowest free device, so the watcher takes leases until it has the wanted ones, and gives back the rest.
+The node's node agent holds a lease for each device that has a worker: an actor with one whole GPU. Ray gives each the
+lowest free device, so the node agent takes leases until it has the wanted ones, and gives back the rest.
 
-Workers file their claims in their folders and leases are detached, so the watcher can be replaced at any moment.
+Workers file their claims in their folders and leases are detached, so the node agent can be replaced at any moment.
 """
 
 import math
@@ -20,8 +20,8 @@ from ray._private import worker
 from ray.exceptions import RayError
 
 from rayflow.executors.ray.nodes import pinned
-from rayflow.model.cluster import HostSpec
-from rayflow.worker.folders import HostFolder, NodeFolder
+from rayflow.model.protocol.cluster import WorkerSpec
+from rayflow.worker.folders import NodeFolder, WorkerFolder
 
 PREFIX = "gpu-"
 # How long Ray gets to grant a device while another is to be had.
@@ -38,19 +38,19 @@ class Claim(NamedTuple):
     lends: bool
 
 
-def file_claim(folder: HostFolder, spec: HostSpec) -> None:
+def file_claim(folder: WorkerFolder, spec: WorkerSpec) -> None:
     folder.path.mkdir(exist_ok=True)
-    _publish(folder, "gpu-claim", Claim(frozenset(spec.devices), spec.shape.request.lend == "all"))
+    _publish(folder, "gpu-claim", Claim(frozenset(spec.devices), spec.sched_class.request.lend == "all"))
 
 
-def read_verdict(folder: HostFolder) -> tuple[int, ...] | None:
+def read_verdict(folder: WorkerFolder) -> tuple[int, ...] | None:
     """The claimed devices that others hold, which is none if the claim is met. None until that is known."""
     with suppress(FileNotFoundError):
         return msgspec.msgpack.decode((folder.path / "gpu-verdict").read_bytes(), type=tuple[int, ...])
     return None
 
 
-def read_claims(folders: Iterable[HostFolder]) -> dict[HostFolder, tuple[Claim, tuple[int, ...] | None]]:
+def read_claims(folders: Iterable[WorkerFolder]) -> dict[WorkerFolder, tuple[Claim, tuple[int, ...] | None]]:
     """Each with its verdict."""
     claims = {}
     for folder in folders:
@@ -60,7 +60,7 @@ def read_claims(folders: Iterable[HostFolder]) -> dict[HostFolder, tuple[Claim, 
     return claims
 
 
-def _publish(folder: HostFolder, name: str, content: object) -> None:
+def _publish(folder: WorkerFolder, name: str, content: object) -> None:
     with suppress(FileNotFoundError):  # The worker was released meanwhile.
         draft = folder.path / uuid.uuid4().hex
         draft.write_bytes(msgspec.msgpack.encode(content))
@@ -100,7 +100,7 @@ class GpuLeases:
 
     def tend(self) -> bool:
         """Take one step towards what is claimed. Return whether there is more to wait for."""
-        claims = read_claims(self._node.all_hosts())
+        claims = read_claims(self._node.all_workers())
         self._inherit()
         self._take_news()
         waiting = {folder: claim for folder, (claim, verdict) in claims.items() if verdict is None}

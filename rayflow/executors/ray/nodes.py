@@ -9,18 +9,18 @@ from ray.autoscaler.sdk import request_resources
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayflow.executors.ray.variables import split_variables
-from rayflow.model.cluster import DEFAULT_QUEUE, Machine, Shape
+from rayflow.model.protocol.cluster import DEFAULT_QUEUE, NodeInfo, SchedulingClass
 
 # What Ray itself takes of an accelerator's resource, which stands for a kind and not an amount.
 ACCELERATOR_SHARE = 0.001
 
 
-def live_machines(*, is_private: bool) -> list[Machine]:
+def live_machines(*, is_private: bool) -> list[NodeInfo]:
     nodes = [node for node in ray.nodes() if node["Alive"]]
     draining = {} if is_private else state.state.get_draining_nodes()
     available = state.available_resources_per_node() if len(nodes) > 1 else {}
     return [
-        Machine(
+        NodeInfo(
             node["NodeID"],
             node["Resources"],
             node["Labels"],
@@ -39,9 +39,9 @@ def pinned(name: str, node: str) -> dict[str, Any]:
     return {"name": name, "lifetime": "detached", "max_restarts": 0, "scheduling_strategy": strategy}
 
 
-def actor_options(shape: Shape, machine: Machine | None) -> dict[str, Any]:
+def actor_options(sched_class: SchedulingClass, machine: NodeInfo | None) -> dict[str, Any]:
     """A worker's GPUs are not among them, since its node's leases hold those."""
-    request, resources = shape.request, dict(shape.request.resources)
+    request, resources = sched_class.request, dict(sched_class.request.resources)
     if machine and (accelerator := f"accelerator_type:{request.accelerator_type}") in machine.resources:
         resources[accelerator] = ACCELERATOR_SHARE
     return {
@@ -52,15 +52,15 @@ def actor_options(shape: Shape, machine: Machine | None) -> dict[str, Any]:
     }
 
 
-def request_nodes(shapes: list[Shape]) -> None:
+def request_nodes(sched_classes: list[SchedulingClass]) -> None:
     bundles, selectors = [], []
-    for shape in shapes:
-        request = shape.request
+    for sched_class in sched_classes:
+        request = sched_class.request
         accelerator = (
             {f"accelerator_type:{request.accelerator_type}": ACCELERATOR_SHARE} if request.accelerator_type else {}
         )
         bundles.append((request.amounts or {"CPU": 1}) | accelerator)
         selectors.append(
-            dict(request.label_selector) | ({} if shape.queue == DEFAULT_QUEUE else {"queue": shape.queue})
+            dict(request.label_selector) | ({} if sched_class.queue == DEFAULT_QUEUE else {"queue": sched_class.queue})
         )
     request_resources(bundles=bundles, bundle_label_selectors=selectors if any(selectors) else None)

@@ -15,7 +15,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rayflow.model.errors import HostError
+from rayflow.model.errors import WorkerError
 from rayflow.model.states import Cause
 
 USUAL_START_SECONDS = 3
@@ -45,7 +45,7 @@ class StartProbes:
         def on_tried(tried: Future[str | None]) -> None:
             if problem := tried.result():
                 self._tried.pop(key, None)
-                _settle(result, HostError(f"Python does not start in its runtime_env: {problem}", Cause.EXCEPTION))
+                _settle(result, WorkerError(f"Python does not start in its runtime_env: {problem}", Cause.EXCEPTION))
             else:
                 go_ahead()
 
@@ -109,14 +109,14 @@ def _try_python(runtime_env: dict[str, Any]) -> str | None:
     return (printed or f"it ended with the status {ended.returncode}") if ended.returncode else None
 
 
-def _try_to_start(node: str, runtime_env: dict[str, Any]) -> HostError | None:
+def _try_to_start(node: str, runtime_env: dict[str, Any]) -> WorkerError | None:
     setup = runtime_env.get("config", {}).get("setup_timeout_seconds", SETUP_SECONDS)
     probe = _on_node(lambda: None, node, runtime_env=runtime_env, max_calls=1).remote()
     if ray.wait([probe], timeout=None if setup < 0 else setup + PROCESS_SECONDS)[0]:
         return None  # If it failed, the worker fails in the same way, with Ray's account.
     ray.cancel(probe)
     parts = ", ".join(sorted((*runtime_env.keys() - {"config", "env_vars"}, *runtime_env.get("env_vars", ()))))
-    return HostError(
+    return WorkerError(
         f"Python did not start within {setup + PROCESS_SECONDS:g} s under its runtime_env's {parts}. "
         "What it printed is in that node's raylet.err",
         Cause.EXCEPTION,

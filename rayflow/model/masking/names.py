@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from rayflow.model.tags import TAG
+from rayflow.model.value_tags import TAG
 
 
 def _set(words: str) -> frozenset[str]:

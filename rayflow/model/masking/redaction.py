@@ -10,7 +10,7 @@ from rayflow.model.masking.json_text import parsed, rewritten
 from rayflow.model.masking.names import is_plain, is_secret, is_sensitive, is_strong, looks_random
 from rayflow.model.masking.shapes import MASK, may_hold_secrets
 from rayflow.model.masking.text import SHORTEST_SECRET, Masker
-from rayflow.model.tags import STORED_PATH, TAG
+from rayflow.model.value_tags import STORED_PATH, TAG
 
 # These can still be decoded with a mask inside them.
 _MASKABLE_KINDS = ("tuple", "set", "frozenset", "dict", "dataclass", "path", "file", "dir")

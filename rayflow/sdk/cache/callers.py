@@ -15,7 +15,7 @@ INCIDENTAL = ("linecache.py", "inspect.py", "traceback.py", "warnings.py", "temp
 # These look for modules and packages.
 IMPORTING = ("<frozen importlib", "<frozen zipimport", f"{STANDARD}importlib/metadata/", f"{PACKAGE_FOLDER}bundles/")
 # They wrap what the task calls, and so say nothing of who called it.
-WRAPPING = (f"{PACKAGE_FOLDER}sdk/cache/", f"{PACKAGE_FOLDER}worker/process/import_log.py")
+WRAPPING = (f"{PACKAGE_FOLDER}sdk/cache/", f"{PACKAGE_FOLDER}worker/preload/import_log.py")
 # These parts of Rayflow do the task's own work, as a library would.
 WORKING = ("operators/", "compat/", "sdk/execution.py", "sdk/object_storage.py", "sdk/configuration.py")
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from rayflow.model.work import Reused
+from rayflow.model.protocol.work import Reused
 from rayflow.sdk.cache.notes import Kind
 from rayflow.storage.files import Storage
 

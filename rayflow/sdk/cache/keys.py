@@ -39,7 +39,7 @@ class Key:
         values = {
             **task._determinants(context),
             "its pre_execute hook": task._pre_execute_hook,
-            "its cache_version": task._care.cache_version,
+            "its cache_version": task._policy.cache_version,
             "its runtime_env or Python": (request.runtime_env, sys.version_info[:2]),
             "where it imports from": [entry for entry in map(str, sys.path) if project.name_of(entry) is not None],
             # A probe has none of them, so it could not tell that `DEVICE` at the top of a module would differ.

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rayflow.model.tags import STORED_NAME, TAG
-from rayflow.model.work import Pushed
+from rayflow.model.protocol.work import Pushed
+from rayflow.model.value_tags import STORED_NAME, TAG
 from rayflow.sdk.cache import outside
 from rayflow.sdk.cache.file_reads import FileReads
 from rayflow.sdk.cache.notes import Kind

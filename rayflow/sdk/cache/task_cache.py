@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from rayflow.model.errors import ConflictError, NotFoundError
-from rayflow.model.work import Pushed, Reused
+from rayflow.model.protocol.work import Pushed, Reused
 from rayflow.sdk.cache import notes, outputs, outside, reasons
 from rayflow.sdk.cache.dependencies import dependencies_of
 from rayflow.sdk.cache.entries import Digests, Entries, Entry, salted, unescape

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request
 
-from rayflow.model import rest
+from rayflow.model.api import rest
 from rayflow.operations import approvals
 from rayflow.operations.lookups import find_instance
 from rayflow.operations.specs import SpecReader

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request
 
-from rayflow.model import rest
+from rayflow.model.api import rest
+from rayflow.model.api.rest_assets import Asset, AssetAlias, AssetEvent, QueuedEvent
 from rayflow.model.errors import NotFoundError
-from rayflow.model.rest_assets import Asset, AssetAlias, AssetEvent, QueuedEvent
 from rayflow.model.states import RunType
 from rayflow.operations import assets
 from rayflow.operations.lookups import find_dag, find_run, missing

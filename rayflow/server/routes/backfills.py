@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request
 from pydantic import Field
 
-from rayflow.model.rest_time import Backfill, BackfillPreview, Reprocess
+from rayflow.model.api.rest_backfills import Backfill, BackfillPreview, Reprocess
 from rayflow.operations import backfilling, backfills
 from rayflow.operations.lookups import find_dag
 from rayflow.server.inputs import LARGEST_INT, Body, Id, Listing, Moment, Text

@@ -11,8 +11,8 @@ from pydantic import Field
 from rayflow.bundles import archives, uploads
 from rayflow.bundles.limits import limits_of
 from rayflow.bundles.snapshots import manifest_name, read_manifest
-from rayflow.model import rest
 from rayflow.model.access import Right
+from rayflow.model.api import rest
 from rayflow.model.bundles import Bundle, BundleOptions, GitState, SnapshotLimits, SnapshotReply, Trial
 from rayflow.model.errors import InvalidError
 from rayflow.operations import audit, run_code, run_environments, shipping, version_secrets

@@ -8,8 +8,8 @@ from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import PlainTextResponse
 
 from rayflow.bundles.snapshots import read_content, read_manifest
-from rayflow.model import rest
 from rayflow.model.access import Right
+from rayflow.model.api import rest
 from rayflow.model.states import RunState
 from rayflow.operations.configuration import shown_settings
 from rayflow.operations.lookups import find_dag, missing

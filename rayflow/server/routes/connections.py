@@ -7,10 +7,10 @@ import msgspec
 from fastapi import APIRouter, Query
 from pydantic import AfterValidator, Field
 
-from rayflow.model import rest
 from rayflow.model.access import Right
+from rayflow.model.api import rest
 from rayflow.model.errors import InvalidError
-from rayflow.model.work import ConnectionRecord
+from rayflow.model.protocol.work import ConnectionRecord
 from rayflow.operations.lookups import missing
 from rayflow.server.inputs import Edit, Listing, Pattern, Text
 from rayflow.server.rights import needs

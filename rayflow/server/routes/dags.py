@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query
 
-from rayflow.model import rest
 from rayflow.model.access import Right
+from rayflow.model.api import rest
+from rayflow.model.api.rest_backfills import ComingRuns, UnpausePreview
 from rayflow.model.bundles import split_key
-from rayflow.model.rest_time import ComingRuns, UnpausePreview
 from rayflow.model.states import RunState
 from rayflow.operations import removal, upcoming
 from rayflow.operations.lookups import find_dag, missing

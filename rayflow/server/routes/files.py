@@ -7,7 +7,7 @@ from urllib.parse import quote
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
 
-from rayflow.model.dag import RETURN_KEY, UNMAPPED
+from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED
 from rayflow.operations import files
 from rayflow.server.inputs import MapIndex, Number
 from rayflow.server.services import Context

@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar, Literal
 import msgspec
 from fastapi import APIRouter, Header, Query, Response
 
-from rayflow.model import rest
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.api import rest
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.states import TaskState
 from rayflow.operations.logs import read_try
 from rayflow.operations.lookups import find_dag, find_instance, find_run, missing

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Response
 from fastapi.responses import StreamingResponse
 
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.operations.log_browsing import Matches, WholeLog, Window
 from rayflow.operations.logs import parts_of
 from rayflow.operations.lookups import find_instance

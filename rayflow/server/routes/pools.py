@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from pydantic import Field
 
-from rayflow.model import rest
+from rayflow.model.api import rest
 from rayflow.model.errors import InvalidError
 from rayflow.operations import pools
 from rayflow.operations.stale_edits import require_version

@@ -10,8 +10,8 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BeforeValidator, Field, model_validator
 
 from rayflow.core.changes import InstanceKey
-from rayflow.model import rest
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.api import rest
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.states import FAILURES, RunState, TaskState
 from rayflow.operations import reruns

@@ -8,11 +8,11 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from rayflow.model import rest
 from rayflow.model.access import Right
-from rayflow.model.dag import RETURN_KEY
+from rayflow.model.api import rest
+from rayflow.model.dag_spec import RETURN_KEY
 from rayflow.model.masking import may_hold_secrets
-from rayflow.model.tags import MASKED, STORED_FILE
+from rayflow.model.value_tags import MASKED, STORED_FILE
 from rayflow.operations.lookups import find_run, missing
 from rayflow.operations.specs import SpecReader
 from rayflow.operations.values import file_pieces, pieces_of, shown

@@ -13,11 +13,11 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import StreamingResponse
 from pydantic import Field
 
-from rayflow.model import rest
 from rayflow.model.access import User
-from rayflow.model.dag import RETURN_KEY, UNMAPPED, DagHeader
+from rayflow.model.api import rest
+from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED, DagHeader
+from rayflow.model.protocol.work import RunRequest
 from rayflow.model.states import LIVE, RunState, RunType
-from rayflow.model.work import RunRequest
 from rayflow.operations import confs
 from rayflow.operations.lookups import find_dag, find_run
 from rayflow.operations.removal import delete_run

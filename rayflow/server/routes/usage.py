@@ -8,10 +8,10 @@ from tempfile import SpooledTemporaryFile
 import msgspec
 from fastapi import APIRouter, Response
 
-from rayflow.model.cluster_view import ClusterView
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.api.cluster_view import ClusterView
+from rayflow.model.api.usage import Attempt, GpuTotal, Grouping, Series
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import ConflictError
-from rayflow.model.usage import Attempt, GpuTotal, Grouping, Series
 from rayflow.operations import curves, usage
 from rayflow.operations.cluster import cluster_view
 from rayflow.server.inputs import MapIndex, Moment, Number, Text

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 from pydantic import BeforeValidator
 
-from rayflow.model import rest
 from rayflow.model.access import Right
+from rayflow.model.api import rest
 from rayflow.model.errors import InvalidError
 from rayflow.operations.lookups import missing
 from rayflow.server.inputs import Edit, Listing, Pattern, Text

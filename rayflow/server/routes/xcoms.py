@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import APIRouter, Query, Response
 
-from rayflow.model import rest
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.api import rest
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.operations import values
 from rayflow.operations.lookups import find_run, missing
 from rayflow.operations.specs import SpecReader

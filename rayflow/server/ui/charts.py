@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rayflow.model.dag import UNMAPPED
-from rayflow.model.usage import Series
+from rayflow.model.api.usage import Series
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.operations import curves
 from rayflow.server.ui import formats
 from rayflow.store.database import Database

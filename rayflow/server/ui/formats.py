@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from importlib.util import decode_source
 from typing import Any
 
-from rayflow.model.tags import STORED_PATH, TAG
+from rayflow.model.value_tags import STORED_PATH, TAG
 from rayflow.operations import values
 from rayflow.operations.files import as_stored_path, shown
 from rayflow.server.ui import visit

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
-from rayflow.model.dag import DagSpec
-from rayflow.model.rest_assets import Asset
+from rayflow.model.api.rest_assets import Asset
+from rayflow.model.dag_spec import DagSpec
 from rayflow.operations import limited
 from rayflow.server.ui import links
 from rayflow.server.ui.layout import Edge, Layout, Point, arrange, curve

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from urllib.parse import quote, urlencode
 
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.dag_spec import UNMAPPED
 
 API = "/api/v2"
 

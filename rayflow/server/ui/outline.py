@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from rayflow.model.dag import DagSpec, TaskSpec
+from rayflow.model.dag_spec import DagSpec, TaskSpec
 
 
 @dataclass

@@ -10,17 +10,17 @@ from types import FrameType
 
 from rayflow.bundles.loading import CodeScope
 from rayflow.model.errors import InvalidError, NotFoundError
+from rayflow.model.protocol.work import Assignment, Order, Outcome, RunInfo
 from rayflow.model.states import Cause, TaskState
-from rayflow.model.work import Assignment, Order, Outcome, RunInfo
 from rayflow.sdk.cache.loads import recording_load
 from rayflow.sdk.dag import DAG
 from rayflow.sdk.exceptions import TaskTerminated
 from rayflow.sdk.execution import run_attempt
 from rayflow.sdk.logs import attempt_log as log
-from rayflow.worker.output import Capture, flush_streams, storable
 from rayflow.worker.process import missing_files
-from rayflow.worker.runtime import WorkerRuntime
-from rayflow.worker.usage import Meter
+from rayflow.worker.process.runtime import WorkerRuntime
+from rayflow.worker.reporting.output import Capture, flush_streams, storable
+from rayflow.worker.reporting.usage import Meter
 
 LONGEST_ERROR = 2000
 

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from rayflow.sdk.dag import DAG
-from rayflow.worker.output import STDERR, flush_streams
+from rayflow.worker.reporting.output import STDERR, flush_streams
 
 SPARE_NAMES = 20
 

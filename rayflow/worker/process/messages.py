@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
-from rayflow.model.cluster import NodeConfig
-from rayflow.model.work import Assignment, Input, Outcome
+from rayflow.model.protocol.cluster import NodeConfig
+from rayflow.model.protocol.work import Assignment, Input, Outcome
 
 # Changes to the environment, in order of name. None removes a variable.
 Variables = tuple[tuple[str, str | None], ...]

@@ -4,7 +4,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from rayflow.model.ports import LOOPBACK, listen_on
+from rayflow.model.protocol.ports import LOOPBACK, listen_on
 from rayflow.worker.process.messages import Hook
 
 HOOK = Hook("torch.distributed.rendezvous", f"{__name__}:keep_on_loopback", b"")

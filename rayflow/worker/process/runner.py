@@ -24,8 +24,8 @@ import msgspec
 
 from rayflow.bundles.loading import CodeScope
 from rayflow.model.masking import Masker
+from rayflow.model.protocol.work import REPLY_BYTES, Assignment, Order, Outcome
 from rayflow.model.states import Cause, TaskState
-from rayflow.model.work import REPLY_BYTES, Assignment, Order, Outcome
 from rayflow.sdk import secrets, values
 from rayflow.sdk.logs import attempt_log_to
 from rayflow.sdk.node import Task
@@ -34,12 +34,14 @@ from rayflow.settings import settings
 from rayflow.worker import children
 from rayflow.worker.folders import NodeFolder, TemplateFolder
 from rayflow.worker.journal import Entry, Journal
-from rayflow.worker.output import Capture, flush_streams
-from rayflow.worker.process import libraries, subprocesses, task_code
+from rayflow.worker.preload import libraries, task_code
+from rayflow.worker.preload.import_log import ImportLog
+from rayflow.worker.preload.library_use import has_used_libraries
+from rayflow.worker.preload.preloader import Preloader
+from rayflow.worker.preload.vetting import has_one_thread
+from rayflow.worker.process import subprocesses
 from rayflow.worker.process.attempt import Attempts, CaptureHandler, NotBegun
 from rayflow.worker.process.exiting import OwnGlobals, exit_like_a_script
-from rayflow.worker.process.import_log import ImportLog
-from rayflow.worker.process.library_use import has_used_libraries
 from rayflow.worker.process.messages import (
     CONTEXT_PREFIX,
     Done,
@@ -52,14 +54,13 @@ from rayflow.worker.process.messages import (
     WatchedLoad,
     Work,
 )
-from rayflow.worker.process.preloading import Preloader
-from rayflow.worker.process.vetting import has_one_thread
+from rayflow.worker.process.runtime import WorkerRuntime
 from rayflow.worker.proof.bytecode import Unproved
 from rayflow.worker.proof.effects import EffectProof, digest_of_variable
 from rayflow.worker.proof.loading import LoadProof
 from rayflow.worker.proof.tasks import has_failure_hooks, why_unproved
-from rayflow.worker.runtime import WorkerRuntime
-from rayflow.worker.usage import KIB
+from rayflow.worker.reporting.output import Capture, flush_streams
+from rayflow.worker.reporting.usage import KIB
 from rayflow.worker.working_folders import move_to_attempt
 
 IDLE_SECONDS = 60
@@ -82,7 +83,7 @@ class Runner:
         # A fork that kept the line open would hide this process's death from the worker.
         os.register_at_fork(after_in_child=line.close)
         node = NodeFolder(spec.config, spec.node_id)
-        self._folder = node.host(spec.worker_id)
+        self._folder = node.worker(spec.worker_id)
         self._journal, self._capture = Journal(self._folder), Capture(self._folder)
         self._capture.redirect()
         children.be_first_to_die()

@@ -9,14 +9,14 @@ from rayflow.bundles.importing import FILE_PREFIX, file_of_module
 from rayflow.bundles.loading import CodeScope
 from rayflow.client.execution import ExecutionApi
 from rayflow.sdk.runtime import use_runtime
-from rayflow.worker.folders import HostFolder
-from rayflow.worker.output import record_secret
+from rayflow.worker.folders import WorkerFolder
+from rayflow.worker.reporting.output import record_secret
 
 
 class ChildRuntime(ExecutionApi):
     """For the Variables and Connections that a DAG file reads as it loads."""
 
-    def __init__(self, folder: HostFolder) -> None:
+    def __init__(self, folder: WorkerFolder) -> None:
         api_url, token, *_ = folder.access.read_text().split("\n")
         super().__init__(api_url)
         self.token, self._folder = token, folder
@@ -27,7 +27,7 @@ class ChildRuntime(ExecutionApi):
 
 @cache
 def _enter(root: str, stubs: str) -> CodeScope:
-    use_runtime(ChildRuntime(HostFolder(Path(stubs).parent)))
+    use_runtime(ChildRuntime(WorkerFolder(Path(stubs).parent)))
     scope = CodeScope(Path(root))
     scope.activate()
     return scope

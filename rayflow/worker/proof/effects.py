@@ -24,7 +24,7 @@ from rayflow.bundles.importing import BundleLoader
 from rayflow.client.execution import ExecutionApi
 from rayflow.compat.helpers import get_parsing_context
 from rayflow.settings import settings
-from rayflow.worker.process import libraries
+from rayflow.worker.preload import libraries
 from rayflow.worker.proof.allowed import words
 from rayflow.worker.proof.bytecode import Unproved
 

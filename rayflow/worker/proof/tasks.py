@@ -41,7 +41,7 @@ CALLING_OPERATORS = (
 )
 # Rayflow's own, which attempts only read.
 STRUCTURE = allowed.words("""
-    _care _dag _defined_at _expansion _mutable_attributes _own_params _resource_request downstream_task_ids params
+    _policy _dag _defined_at _expansion _mutable_attributes _own_params _resource_request downstream_task_ids params
     python_callable task_group upstream_task_ids
 """)
 # Never rendered.
@@ -82,7 +82,7 @@ class TaskProof:
             raise Unproved(f"it is a {type(task).__name__}")
         assert isinstance(task, PythonOperator)
         request, dag = task._resource_request, task.dag
-        if request.isolated or request.num_gpus or request.num_workers or task._care.cache:
+        if request.isolated or request.num_gpus or request.num_workers or task._policy.cache:
             raise Unproved("its options need more than plain data")
         if task.render_template_as_native_obj or dag.render_template_as_native_obj or dag.jinja_environment_kwargs:
             raise Unproved("all its text is rendered")

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 
-from rayflow.model import rest
+from rayflow.model.api import rest
 from rayflow.model.questions import is_secret_field
 from rayflow.model.states import TaskState
 from rayflow.server.inputs import ANY

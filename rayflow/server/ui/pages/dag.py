@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from msgspec.structs import replace
 
 from rayflow.model.access import User
-from rayflow.model.dag import DagSpec
+from rayflow.model.dag_spec import DagSpec
 from rayflow.model.states import RunState
 from rayflow.operations import run_code
 from rayflow.operations.lookups import find_dag

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from fastapi import APIRouter, Request, Response
 
 from rayflow.model.access import Right
-from rayflow.model.dag import UNMAPPED
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.operations import confs, upcoming
 from rayflow.operations.lookups import find_dag, find_run
 from rayflow.server import replies

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 
-from rayflow.model.dag import UNMAPPED, TaskSpec
+from rayflow.model.dag_spec import UNMAPPED, TaskSpec
 from rayflow.model.errors import NotFoundError
 from rayflow.model.states import FINISHED, TaskState
 from rayflow.operations import curves, files, usage, values

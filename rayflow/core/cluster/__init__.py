@@ -1,0 +1,1 @@
+"""Nodes, the workers on them, and the batches in flight on those."""

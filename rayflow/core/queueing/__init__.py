@@ -1,0 +1,1 @@
+"""Which runs and task instances go next, within which limits."""

@@ -1,0 +1,1 @@
+"""The state of one run, and every step that changes it."""

@@ -1,0 +1,1 @@
+"""The shapes of the REST API's replies, which the server and the client share."""

@@ -1,0 +1,186 @@
+"""Nodes, the workers that run attempts on them, and what the scheduler asks of a node's node agent."""
+
+from msgspec import Raw, Struct
+
+from rayflow.model.protocol.work import Outcome, Progress, Usage
+from rayflow.model.resources import ResourceRequest
+from rayflow.model.states import Cause
+
+DEFAULT_QUEUE = "default"
+
+# Why an attempt died, and what to tell its user.
+Verdict = tuple[Cause, str]
+# On an attempt that nothing shows to have exceeded its share.
+EVICTED: Verdict = Cause.EVICTED, "The attempt's worker was killed, since its node ran out of memory."
+
+
+class NodeInfo(Struct, frozen=True):
+    id: str
+    # By Ray's names, such as CPU, GPU and memory.
+    resources: dict[str, float]
+    labels: dict[str, str] = {}
+    name: str = ""
+    # What other users of the cluster have left free, where that is known.
+    available: dict[str, float] | None = None
+    is_draining: bool = False
+    # On an installation of one machine there is nowhere else to send a task.
+    serves_every_queue: bool = False
+
+    @property
+    def cpus(self) -> float:
+        return self.resources.get("CPU", 0)
+
+    @property
+    def gpus(self) -> int:
+        return int(self.resources.get("GPU", 0))
+
+
+class SchedulingClass(Struct, frozen=True, cache_hash=True):
+    """Attempts of one scheduling class can share a worker."""
+
+    executor: str
+    request: ResourceRequest = ResourceRequest()
+    queue: str = DEFAULT_QUEUE
+    # Set for an actor's replicas, which keep their code and variables. Only runs that have the same share them.
+    replica_key: str | None = None
+    # Its workers are kept for DAGs that have none, while others keep all the usual ones busy.
+    is_spare: bool = False
+
+    @property
+    def spare(self) -> "SchedulingClass":
+        return SchedulingClass(self.executor, self.request, self.queue, is_spare=True)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.request == ResourceRequest()
+
+    @property
+    def is_single_use(self) -> bool:
+        """A gang's workers start and end together."""
+        return bool(self.request.num_workers)
+
+
+class NodeConfig(Struct, frozen=True):
+    """All that a node's node agent and workers are told. There are no credentials in it."""
+
+    # The installation's, which keeps its files and actors apart from any other's.
+    name: str
+    storage_url: str
+    api_url: str
+    # The scheduler's settings as environment variables, for nodes that do not inherit them.
+    environment: dict[str, str] = {}
+    # Whether nodes may be other machines than the scheduler's.
+    is_remote: bool = False
+
+    @property
+    def storage_marker(self) -> str:
+        """A file that the scheduler writes, by which a node can tell that it sees the same storage."""
+        return f"installations/{self.name}"
+
+
+class WorkerSpec(Struct, frozen=True):
+    id: str
+    sched_class: SchedulingClass
+    devices: tuple[int, ...] = ()
+
+
+class WorkerReady(Struct, frozen=True):
+    """What a worker says once it has started."""
+
+    ray_actor_id: str | None = None
+    # Why it is of no use.
+    problem: str | None = None
+    # Its CUDA_VISIBLE_DEVICES.
+    devices: str = ""
+    # For a rank of a gang: where the others can reach it, and a port that it has kept free.
+    address: str = ""
+    port: int = 0
+    # Those of its GPUs that Ray has given to someone else. With any, it is of no use.
+    taken_devices: tuple[int, ...] = ()
+
+
+class Reply(Struct, array_like=True):
+    """A worker's answer to a batch. An attempt without an outcome did not start, and never will."""
+
+    outcomes: list[Outcome]
+    is_reusable: bool
+    # Among those without one: the attempts whose file other workers are busy loading.
+    handed_back: list[int] = []
+
+
+class EncodedReply(Struct, array_like=True):
+    """A `Reply` whose outcomes were already encoded for the journal."""
+
+    outcomes: list[Raw]
+    is_reusable: bool
+    handed_back: list[int]
+
+
+class Inquiry(Struct):
+    """Asks what became of a worker's attempts. Those behind a running one are taken back, to run elsewhere."""
+
+    worker: str
+    attempt_ids: list[int]
+    # The `journal_size` of the last answer, which spares repeating what it said.
+    known_size: int = -1
+    # Take back whatever has not started, even if nothing has.
+    revoke: bool = False
+    # Send SIGTERM if one of these is running.
+    stop: list[int] = []
+    kill: bool = False
+
+
+class WorkerStatus(Struct):
+    worker: str
+    is_alive: bool
+    is_stopped: bool = False
+    is_sleeping: bool = False
+    was_signalled: bool = False
+    journal_size: int = 0
+    progress: Progress | None = None
+    # How much of its `execution_timeout` that attempt has used, perhaps under earlier leaders.
+    timed_seconds: float = 0
+    outcomes: list[Outcome] = []
+    revoked: list[int] = []
+    # For a dead worker: the outcome of the attempt that it was running, and how it ended, where that is known.
+    casualty: Outcome | None = None
+    exit: str | None = None
+    was_out_of_memory: bool = False
+    # What follows if it died for lack of memory.
+    memory_verdict: Verdict = EVICTED
+    # Its node agent is newer than it is, so they may have been killed together.
+    predates_agent: bool = False
+    # Of the running attempt: how long ago it last showed progress, and what its process has used in all.
+    quiet_seconds: float = 0
+    usage: Usage | None = None
+
+
+class AgentRequest(Struct):
+    inquiries: list[Inquiry] = []
+    # Workers whose outcomes are all committed: end them and delete their files.
+    release: list[str] = []
+    list_workers: bool = False
+    packages: list[str] = []
+
+
+class AgentReply(Struct):
+    statuses: list[WorkerStatus]
+    workers: list[str]
+    is_short_of_memory: bool
+    # Whether the node has each that was asked about.
+    packages: dict[str, bool] = {}
+
+
+class PackageNeed(Struct, frozen=True):
+    """What a task surely imports. Its scheduling class names no executor if the task is for the default one."""
+
+    task_id: str
+    sched_class: SchedulingClass
+    packages: tuple[str, ...]
+
+
+class PackageAnswer(Struct):
+    # A sentence for each task that could be sent to a node which lacks something.
+    problems: list[str]
+    # Some nodes have yet to say, so the question is to be put again.
+    is_pending: bool

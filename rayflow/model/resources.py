@@ -1,0 +1,71 @@
+"""What a task asks of the cluster, and how its attempts are looked after. Memory is in bytes, and times in seconds."""
+
+from typing import Literal
+
+from rayflow.model.spec import Spec
+
+Pairs = tuple[tuple[str, str], ...]
+
+
+class Replicas(Spec, frozen=True):
+    """The warm processes of an `@actor` class. Tasks with the same key, from the same code, share them."""
+
+    key: str
+    count: int = 1
+    idle_timeout: float = 60
+
+
+class ResourceRequest(Spec, frozen=True, cache_hash=True):
+    """What each process of an attempt needs."""
+
+    num_cpus: float = 0
+    num_gpus: float = 0
+    memory: int = 0
+    resources: tuple[tuple[str, float], ...] = ()
+    accelerator_type: str | None = None
+    label_selector: Pairs = ()
+    # As JSON.
+    runtime_env: str | None = None
+    isolated: bool = False
+    # What is counted for the task but left free in Ray, for the Ray work that the task starts.
+    lend: Literal["nothing", "cpus", "all"] = "nothing"
+    # A gang's size, and Ray's name for how its ranks are placed. 0 for a task that is not a gang.
+    num_workers: int = 0
+    placement_strategy: Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"] = "PACK"
+    replicas: Replicas | None = None
+
+    @property
+    def processes(self) -> int:
+        return self.num_workers or 1
+
+    @property
+    def amounts(self) -> dict[str, float]:
+        """By Ray's names."""
+        all_amounts = {"CPU": self.num_cpus, "GPU": self.num_gpus, "memory": self.memory, **dict(self.resources)}
+        return {name: amount for name, amount in all_amounts.items() if amount}
+
+    def competes_with(self, other: "ResourceRequest") -> bool:
+        return not self.amounts.keys().isdisjoint(other.amounts)
+
+    def __str__(self) -> str:
+        each = ", ".join(describe_amount(*pair) for pair in self.amounts.items()) or "a process"
+        return f"{each} for each of {self.num_workers} ranks" if self.num_workers else each
+
+
+def describe_amount(name: str, amount: float) -> str:
+    if name != "memory":
+        return f"{amount:g} {name}"
+    gib = amount / 2**30
+    return f"{gib:.3g} GiB of memory" if gib < 100 else f"{gib:,.0f} GiB of memory"
+
+
+class ExecutionPolicy(Spec, frozen=True):
+    # After an out-of-memory kill, its request is doubled up to this.
+    max_memory: int = 0
+    # How often lost nodes and preemptions may make it run again without costing a retry.
+    max_reruns: int = 10
+    queue_timeout: float | None = None
+    progress_timeout: float | None = None
+    cache: bool = False
+    cache_version: str = ""
+    keep_checkpoints: int = 3

@@ -1,0 +1,1 @@
+"""The leader's answers to what other components ask it."""

@@ -1,0 +1,228 @@
+"""Saying what scheduled task instances wait for, which only the leader knows."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from functools import cache, cached_property
+
+from rayflow.core.cluster.capacity import units_of
+from rayflow.core.cluster.placement import Placement
+from rayflow.core.cluster.workers import NodeState, Worker
+from rayflow.core.queueing.admission import Admission
+from rayflow.core.queueing.fair_queue import ReadyQueue, Share
+from rayflow.core.queueing.limits import ConcurrencyLimit
+from rayflow.core.runs.run import Run
+from rayflow.model.dag_spec import UNMAPPED
+from rayflow.model.protocol.cluster import SchedulingClass
+from rayflow.model.resources import describe_amount
+from rayflow.model.rows import AttemptRow, InstanceRow
+from rayflow.model.states import TaskState
+
+MOST_NAMED = 3
+
+
+class PendingReasons:
+    """For one moment. It looks at the whole queue, so it is only for when a person asks."""
+
+    def __init__(self, runs: Mapping[int, Run], admission: Admission, placement: Placement) -> None:
+        self._runs = runs
+        self._admission = admission
+        self._placement = placement
+        self._short_of = cache(self._find_shortages)
+        self._holding = cache(_by_attempt)
+        self._size = cache(lambda ready_queue: sum(item.state is TaskState.SCHEDULED for item in ready_queue.items))
+
+    @cached_property
+    def ready_queues(self) -> list[ReadyQueue]:
+        """In the order in which they would get their first turns."""
+        by_share, rounds = defaultdict(list), {}
+        for ready_queue in sorted(self._admission.ready_queues(), key=lambda ready_queue: ready_queue.rank):
+            by_share[ready_queue.usage.share].append(ready_queue)
+        for ready_queues in by_share.values():
+            # No ready queue goes before one that its own DAG puts first.
+            priorities = itertools.accumulate((ready_queue.priority for ready_queue in ready_queues), min)
+            for turn, (ready_queue, priority) in enumerate(zip(ready_queues, priorities, strict=True)):
+                rounds[ready_queue] = (-priority, turn, ready_queue.usage.in_flight)
+        # In each round, the files take turns to send one of their DAGs.
+        sent, places = Counter[object](), {}
+        for ready_queue in sorted(rounds, key=lambda ready_queue: ready_queue.place_in_file):
+            key = ready_queue.usage.share.file, rounds[ready_queue]
+            places[ready_queue] = (rounds[ready_queue], sent[key], ready_queue.place)
+            sent[key] += 1
+        return sorted(places, key=places.__getitem__)
+
+    def explain(self, run_id: int, task_id: str, map_index: int) -> str:
+        instance = self._runs[run_id].instance(task_id, map_index) if run_id in self._runs else None
+        for ready_queue in self.ready_queues if instance and instance.state is TaskState.SCHEDULED else ():
+            if ready_queue.run.row.id == run_id and ready_queue.items[0].task_id == task_id:
+                before = list(itertools.takewhile(lambda item: item is not instance, ready_queue.items))
+                if len(before) < len(ready_queue.items):
+                    return self.of_ready_queue(ready_queue, sum(item.state is TaskState.SCHEDULED for item in before))
+        return "It is about to start."
+
+    def of_ready_queue(self, ready_queue: ReadyQueue, position: int = 0) -> str:
+        limit = _decisive_limit(ready_queue)
+        if limit and limit.why_shut:
+            return limit.why_shut
+        if limit and ready_queue.costs[limit] > limit.capacity:
+            unit = "GPUs" if limit.counts_gpus else "slots"
+            return f"It needs {ready_queue.costs[limit]:g} of the {unit} of {limit.name}, which has only {limit.capacity:g}."
+        earlier = list(itertools.takewhile(lambda other: other is not ready_queue, self.ready_queues))
+        if limit:
+            rivals = (other for other in earlier if _decisive_limit(other) is limit and _can_fit(other))
+            return f"{self._at_limit(limit)} {_place(self._ahead(ready_queue, position, rivals))}"
+        if obstacle := getattr(ready_queue.items[0], "reason", None):
+            return str(obstacle)
+        alike = self._ahead(
+            ready_queue,
+            position,
+            (one for one in earlier if one.sched_class == ready_queue.sched_class and _is_movable(one)),
+        )
+        if alike < len(starting := self._starting(ready_queue.sched_class)):
+            return f"Its worker is starting on {self._node_names(starting)}."
+        sched_classes = self._admission.sched_classes_before(ready_queue.sched_class)
+        others = (
+            one
+            for sched_class in sched_classes
+            if self._compete(ready_queue.sched_class, sched_class)
+            for one in self._admission.waiting_for(sched_class)
+        )
+        return f"{self._for_worker(ready_queue.sched_class)} {_place(alike + self._ahead(ready_queue, 0, filter(_is_movable, others)))}"
+
+    def _ahead(self, ready_queue: ReadyQueue, position: int, earlier: Iterable[ReadyQueue]) -> int:
+        """Another DAG of the same priority gets only one turn for each of this DAG's."""
+        own, higher, equal = position, 0, Counter[Share]()
+        for other in earlier:
+            if other.usage.share is ready_queue.usage.share:
+                own += self._size(other)
+            elif other.priority > ready_queue.priority:
+                higher += self._size(other)
+            else:
+                equal[other.usage.share] += self._size(other)
+        return own + higher + sum(min(size, own + 1) for size in equal.values())
+
+    def _at_limit(self, limit: ConcurrencyLimit) -> str:
+        holders = [self._holder(*held) for held in self._admission.holders(limit)]
+        taken = f"{round(limit.used, 4):g} of {limit.capacity:g} {'GPUs' if limit.counts_gpus else 'slots'}"
+        return f"It waits for {limit.name}, where {taken} are taken{_held_by(holders)}."
+
+    def _holder(self, run_id: int, attempt_id: int) -> str:
+        if (run := self._runs.get(run_id)) is None:
+            return "a run that is being changed"
+        return _name(run, self._holding(run)[attempt_id])
+
+    def _for_worker(self, sched_class: SchedulingClass) -> str:
+        request = sched_class.request
+        if request.replicas and self._has_all_replicas(sched_class):
+            actor, busy = (
+                request.replicas.key.rpartition("-")[0],
+                _held_by(self._users(self._placement.workers_of(sched_class))),
+            )
+            return f"It waits for a replica of {actor}, which has at most {request.replicas.count}{busy}."
+        sites = self._placement.sites_for(sched_class)
+        if sites and not any(site.is_open for site in sites):
+            return "Every node that could run it is draining or does not answer."
+        if not (shortages := self._short_of(sched_class)):
+            return "It waits for a worker to become free."
+        short = frozenset[str]().union(*shortages.values())
+        each = ", ".join(describe_amount(name, amount) for name, amount in request.amounts.items() if name in short)
+        wanted = f"{each} for each of {request.num_workers} ranks" if request.num_workers else each
+        holding = (
+            h
+            for site, names in shortages.items()
+            for h in site.workers
+            if names & units_of(h.sched_class.request).keys()
+        )
+        holders = self._users(holding)
+        if "GPU" in short and any(site.free.has_withheld for site in shortages):
+            holders.add("other users of Ray")
+        is_reserved = any(site.must_yield(sched_class) for site in shortages)
+        reserved = " What is free is reserved for a more urgent request." * is_reserved
+        return f"It waits for {wanted} to be free{_held_by(holders)}.{reserved}"
+
+    def _find_shortages(self, sched_class: SchedulingClass) -> dict[NodeState, frozenset[str]]:
+        """On each node that suits it, what there is too little of for it."""
+        request, found = sched_class.request, {}
+        for site in () if self._has_all_replicas(sched_class) else self._placement.sites_for(sched_class):
+            reserved = site.scarce & units_of(request).keys() if site.must_yield(sched_class) else frozenset()
+            if site.is_open and (names := site.free.lacks(request, request.processes) | reserved):
+                found[site] = names
+        return found
+
+    def _has_all_replicas(self, sched_class: SchedulingClass) -> bool:
+        replicas = sched_class.request.replicas
+        return bool(
+            replicas and len(self._placement.workers_of(sched_class)) >= replicas.count * sched_class.request.processes
+        )
+
+    def _compete(self, one: SchedulingClass, other: SchedulingClass) -> bool:
+        """Whether they wait on one node, and either is short there of something that the other takes too."""
+        ours, theirs = self._short_of(one), self._short_of(other)
+        shared = units_of(one.request).keys() & units_of(other.request).keys()
+        return any(shared & (names | theirs[site]) for site, names in ours.items() if site in theirs)
+
+    def _starting(self, sched_class: SchedulingClass) -> list[Worker]:
+        return [
+            worker
+            for worker in self._placement.workers_of(sched_class)
+            if worker.is_starting and worker is worker.members[0]
+        ]
+
+    def _node_names(self, workers: Iterable[Worker]) -> str:
+        sites = filter(None, map(self._placement.site_of, workers))
+        return " or ".join(sorted({site.machine.name or site.machine.id for site in sites})[:MOST_NAMED])
+
+    def _users(self, workers: Iterable[Worker]) -> set[str]:
+        names: set[str] = set()
+        for worker in workers:
+            names.update(
+                self._running.get(worker.id) or [f"{'a starting' if worker.is_starting else 'an idle'} worker"]
+            )
+        return names
+
+    @cached_property
+    def _running(self) -> dict[str | None, list[str]]:
+        """By worker."""
+        names = defaultdict(list)
+        for run in self._runs.values():
+            for attempt in run.attempts.values():
+                names[attempt.worker].append(_name(run, attempt))
+        return names
+
+
+def _decisive_limit(ready_queue: ReadyQueue) -> ConcurrencyLimit | None:
+    """One that it could never pass comes before one that is only full."""
+    return (
+        next((limit for limit, slots in ready_queue.costs.items() if slots > limit.capacity), None)
+        or ready_queue.closed_limit
+    )
+
+
+def _by_attempt(run: Run) -> dict[int | None, InstanceRow | AttemptRow]:
+    """What may hold slots, by the id that they are held under: a deferred instance, or any rank of an attempt."""
+    return {
+        **{instance.attempt_id: instance for instance in run.unfinished_instances()},
+        **{attempt.lead_id: attempt for attempt in run.attempts.values()},
+    }
+
+
+def _is_movable(ready_queue: ReadyQueue) -> bool:
+    return bool(ready_queue.items) and not (ready_queue.closed_limit or getattr(ready_queue.items[0], "reason", None))
+
+
+def _can_fit(ready_queue: ReadyQueue) -> bool:
+    return all(slots <= limit.capacity for limit, slots in ready_queue.costs.items())
+
+
+def _place(ahead: int) -> str:
+    return f"{ahead:,} more are ahead of it." if ahead else "It is next."
+
+
+def _name(run: Run, row: InstanceRow | AttemptRow) -> str:
+    return f"{run.row.dag_id}.{row.task_id}{f'[{row.map_index}]' * (row.map_index != UNMAPPED)} ({run.row.run_id})"
+
+
+def _held_by(holders: Iterable[str]) -> str:
+    names = sorted(holders)
+    rest = f" and {len(names) - MOST_NAMED:,} more" * (len(names) > MOST_NAMED)
+    return f", held by {', '.join(names[:MOST_NAMED])}{rest}" * bool(names)

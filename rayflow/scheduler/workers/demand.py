@@ -1,0 +1,86 @@
+"""What the leader's workers are wanted for: starting the workers that are missing, and showing an autoscaler the rest."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from rayflow.core.cluster.placement import Placement, Plan
+from rayflow.core.cluster.workers import NodeState
+from rayflow.executors import Executor
+from rayflow.model.errors import WorkerError
+from rayflow.model.protocol.cluster import SchedulingClass
+from rayflow.model.states import Cause
+
+log = logging.getLogger(__name__)
+
+RETRY_START_SECONDS = 2
+MOST_DEATHS = 3
+
+
+class Obstacle(NamedTuple):
+    reason: str
+    # Waiting will not remove it, so the tasks fail.
+    is_final: bool = False
+
+
+class Demand:
+    def __init__(self, executors: Mapping[str, Executor], placement: Placement) -> None:
+        self._executors = executors
+        self._placement = placement
+        self._start_failures: dict[SchedulingClass, tuple[float, Obstacle]] = {}
+        # In how many rounds in a row a worker of that scheduling class has died as it started.
+        self._deaths = Counter[SchedulingClass]()
+        self._unmet: dict[SchedulingClass, int] = {}
+        self._shown: dict[str, list[SchedulingClass]] = {}
+
+    def plan(
+        self, waiting: list[tuple[SchedulingClass, int]], now: float
+    ) -> tuple[Plan, dict[SchedulingClass, Obstacle]]:
+        obstacles, wanted = {}, []
+        for sched_class, count in waiting:
+            if sched_class.executor not in self._executors:
+                obstacles[sched_class] = Obstacle(
+                    f"Its executor, {sched_class.executor}, is not in [core] executor.", is_final=True
+                )
+                continue
+            retry_at, failure = self._start_failures.get(sched_class, (0, None))
+            if retry_at <= now:
+                wanted.append((sched_class, count))
+            if failure and (retry_at > now or not failure.is_final):
+                obstacles[sched_class] = failure
+        plan = self._placement.plan(wanted, now)
+        self._unmet = plan.unmet
+        return plan, obstacles | {sched_class: Obstacle(reason) for sched_class, reason in plan.impossible.items()}
+
+    def on_started(self, sched_class: SchedulingClass, site: NodeState) -> None:
+        site.is_suspect = False
+        self._start_failures.pop(sched_class, None)
+        del self._deaths[sched_class]
+
+    def on_start_failed(self, sched_class: SchedulingClass, site: NodeState, error: WorkerError, now: float) -> None:
+        reason = f"A worker could not be started on {site.machine.name}: {error}"
+        if not (site.is_suspect or self._start_failures.get(sched_class, (0, None))[0] > now):
+            log.warning(reason)
+        # A worker that keeps dying as it starts is a node's fault, unless the task brings an environment of its own.
+        if error.cause is Cause.WORKER_DIED and sched_class.request.runtime_env:
+            self._deaths[sched_class] += self._start_failures.get(sched_class, (0, None))[0] <= now
+        is_final = error.cause is Cause.EXCEPTION or self._deaths[sched_class] >= MOST_DEATHS
+        site.is_suspect = not is_final
+        self._start_failures[sched_class] = (now + RETRY_START_SECONDS, Obstacle(reason, is_final))
+
+    def show(self) -> None:
+        for name, executor in self._executors.items():
+            unmet = ((sched_class, count * sched_class.request.processes) for sched_class, count in self._unmet.items())
+            wanted = [sched_class for sched_class, count in unmet if sched_class.executor == name for _ in range(count)]
+            if wanted:
+                sites = (site for (owner, _), site in self._placement.sites.items() if owner == name)
+                wanted += (
+                    worker.sched_class
+                    for site in sites
+                    for worker in site.workers
+                    if worker.sched_class.request.amounts
+                )
+            if wanted != self._shown.get(name, []):
+                self._shown[name] = wanted
+                executor.show_demand(wanted)

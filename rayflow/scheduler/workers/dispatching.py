@@ -1,0 +1,66 @@
+"""Handing committed attempts to the worker manager: this leader's own, and those that it finds in flight."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from rayflow.core.cluster import orders
+from rayflow.core.cluster.batches import Pending
+from rayflow.core.cluster.workers import Worker
+from rayflow.core.queueing.admission import Dispatch
+from rayflow.core.runs.run import Run
+from rayflow.model.envelopes import DataKey
+from rayflow.model.protocol.cluster import SchedulingClass
+from rayflow.model.resources import ResourceRequest
+from rayflow.model.rows import AttemptRow
+from rayflow.model.states import TaskState
+from rayflow.scheduler.runs.faults import Blaming
+from rayflow.scheduler.workers.manager import WorkerManager
+
+
+def send_all(
+    manager: WorkerManager, dispatches: Iterable[Dispatch], token_for: Callable[[int], str], data_key: DataKey
+) -> None:
+    batches: dict[Worker, list[tuple[Run, list[AttemptRow]]]] = defaultdict(list)
+    for dispatch in dispatches:
+        for rank, worker in enumerate(dispatch.worker.members):
+            batches[worker].append((dispatch.run, [dispatch.attempts[rank]] if worker.gang else dispatch.attempts))
+    for worker, parts in batches.items():
+        batch = []
+        for run, attempts in parts:
+            with Blaming(run.row.id):
+                batch.append(orders.assignment(run, attempts, token_for, data_key))
+        if worker.gang:
+            batch[0].orders[0].rank = orders.rank_of(worker)
+        pending: dict[int, Pending] = {}
+        for run, attempts in parts:
+            pending |= dict.fromkeys((attempt.id for attempt in attempts), _pending(run, attempts[0]))
+        manager.dispatch(worker, batch, pending, parts[0][1][0].lead_id)
+
+
+def adopt_all(manager: WorkerManager, runs: Iterable[Run], seen_at: datetime) -> None:
+    """`seen_at` is when the leader before this one was last heard."""
+    by_worker: dict[str, list[tuple[Run, AttemptRow]]] = defaultdict(list)
+    for run in runs:
+        for attempt in run.attempts.values():
+            if attempt.worker and attempt.state is not TaskState.SCHEDULED:
+                by_worker[attempt.worker].append((run, attempt))
+    for worker_id, found in by_worker.items():
+        run, first = found[0]
+        assert first.executor and first.node
+        task = None if first.callback else run.graph.tasks.get(first.task_id)
+        # The row says what it holds, since a clear may have moved its run to a version that asks for something else.
+        held = {"num_cpus": first.cpus or 0, "num_gpus": first.gpus or 0, "memory": first.memory or 0}
+        sched_class = SchedulingClass(first.executor, replace(task.spec.request if task else ResourceRequest(), **held))
+        worker = Worker(
+            worker_id, sched_class, first.node, tuple(map(int, first.devices.split(","))) if first.devices else ()
+        )
+        manager.adopt(worker, {attempt.id: _pending(run, attempt) for run, attempt in found}, first.lead_id, seen_at)
+
+
+def _pending(run: Run, attempt: AttemptRow) -> Pending:
+    if attempt.callback or (task := run.graph.tasks.get(attempt.task_id)) is None:
+        return Pending(run.row.id, is_callback=attempt.callback is not None)
+    return Pending(run.row.id, task.spec.execution_timeout, task.spec.policy.progress_timeout)

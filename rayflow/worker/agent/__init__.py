@@ -1,0 +1,1 @@
+"""The node agent: the daemon on each node that reads journals, ships logs and guards memory."""

@@ -1,0 +1,119 @@
+"""Ending the attempt that fills a node's memory, before Ray's monitor or the kernel would act.
+
+Ray's monitor kills workers until their own memory adds up to what it wants freed. Attempts are not in their workers'
+processes, so it would kill every worker of the node for the sake of one attempt. The kernel may kill a whole container.
+"""
+
+import math
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+from rayflow.worker import children
+from rayflow.worker.agent.memory import shares
+from rayflow.worker.agent.memory.limits import MARGIN, Level, NodeMemory
+from rayflow.worker.agent.memory.shares import Holding
+from rayflow.worker.folders import NodeFolder, WorkerFolder
+from rayflow.worker.journal import read_journal
+
+# In bytes a second. The next look comes before a leak of this speed could use up the room.
+FASTEST_LEAK = 8 * 2**30
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.005, 0.25
+# What a leak takes while its attempt is found and killed counts as used already, up to this part of the memory.
+REACTION_SECONDS, LARGEST_LEAD = 0.1, 0.05
+# With less than this part of the memory left, others may kill first, so each attempt's holding is kept on record.
+TIGHT, RECORDING_SECONDS = 0.1, 1
+FREEING_SECONDS = 5
+# Long enough for an evicted attempt's reruns, which find the node full from their start.
+RECENT_SECONDS = 600
+LOW_POINT_STEP = 2**24
+
+
+class Running(NamedTuple):
+    folder: WorkerFolder
+    process: psutil.Process
+    started: float
+    holding: Holding
+
+
+class MemoryGuard:
+    def __init__(self, node: NodeFolder, memory: NodeMemory) -> None:
+        self._node, self._memory = node, memory
+        self._last_look = time.monotonic(), memory.level().used
+        self._next_record = self._rests_until = 0.0
+        # For any time up to the first of each pair, the least memory that has been in use since.
+        self._low_points: list[tuple[float, int]] = []
+
+    def tend(self) -> float:
+        """Return how long to wait before the next look."""
+        level, now = self._memory.level(), time.monotonic()
+        (then, used_then), self._last_look = self._last_look, (now, level.used)
+        self._note_low_point(level.used)
+        growth = max(level.used - used_then, 0) / max(now - then, SHORTEST_PAUSE)
+        room = level.room - min(growth * REACTION_SECONDS, LARGEST_LEAD * level.total)
+        if room <= 0 and now >= self._rests_until:
+            self._relieve(level)
+        elif room < TIGHT * level.total and now >= self._next_record:
+            self._survey(level)
+        return min(max(room / FASTEST_LEAK, SHORTEST_PAUSE), LONGEST_PAUSE)
+
+    def _relieve(self, level: Level) -> None:
+        running = self._survey(level)
+        # A bystander is not given up for a shortage that is only foreseen.
+        worthwhile = int(MARGIN * level.total) if level.room <= 0 else level.total
+        victim = shares.choose_victim([one.holding for one in running], worthwhile)
+        for one in running:
+            if one.holding is victim:
+                _kill(one)
+        if victim is None and level.room <= 0:
+            # The shortage is someone else's and may last, so measuring must not take a whole core.
+            self._rests_until = time.monotonic() + LONGEST_PAUSE
+
+    def _survey(self, level: Level) -> list[Running]:
+        began = time.monotonic()
+        running = list(filter(None, map(_running_in, self._node.all_workers())))
+        others_use = max(level.used - sum(one.holding.held for one in running), 0)
+        # What others have taken lately does not shrink their shares.
+        since = min((one.started for one in running), default=math.inf) - RECENT_SECONDS
+        lowest = next((used for at, used in self._low_points if at >= since), level.used)
+        shares.set_shares([one.holding for one in running], level.limit - min(others_use, lowest), level.total)
+        for one in running:
+            with suppress(FileNotFoundError):
+                shares.record_holding(one.folder, one.holding)
+        self._next_record = time.monotonic() + max(RECORDING_SECONDS, 20 * (time.monotonic() - began))
+        return running
+
+    def _note_low_point(self, used: int) -> None:
+        """In steps, so that the list stays short."""
+        used -= used % LOW_POINT_STEP
+        while self._low_points and self._low_points[-1][1] >= used:
+            self._low_points.pop()
+        self._low_points.append((time.time(), used))
+
+
+def _running_in(folder: WorkerFolder) -> Running | None:
+    with suppress(psutil.Error, OSError):
+        reading, identity = read_journal(folder), folder.read_identity()
+        if identity and reading.running and (processes := reading.processes()):
+            holding = Holding(reading.running.attempt_id, shares.measure(processes), identity.memory_request)
+            return Running(folder, processes[-1], reading.running.started_at.timestamp(), holding)
+    return None
+
+
+def _kill(victim: Running) -> None:
+    """Return once its memory is free, or another attempt would be blamed for it too."""
+
+    def is_running() -> bool:
+        running = read_journal(victim.folder).running
+        return running is not None and running.attempt_id == victim.holding.attempt_id
+
+    with suppress(FileNotFoundError):
+        if not is_running():
+            return
+        victim.holding.is_victim = True
+        shares.record_holding(victim.folder, victim.holding)
+        killed, deadline = children.kill_tree(victim.process), time.monotonic() + FREEING_SECONDS
+        while time.monotonic() < deadline and any(map(children.is_alive, killed)):
+            time.sleep(SHORTEST_PAUSE)

@@ -1,0 +1,110 @@
+"""What each running attempt holds of its node's memory, what it is entitled to, and so who pays for a shortage."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+from msgspec import Struct
+
+from rayflow.model.protocol.cluster import EVICTED, Verdict
+from rayflow.model.states import Cause
+from rayflow.worker.agent.memory.limits import read_numbers
+from rayflow.worker.folders import WorkerFolder
+
+# No attempt without a request is blamed for holding this little, unless the node itself is tiny.
+SMALLEST_SHARE = 256 * 2**20
+# Walking the pages of a larger process would take long enough for a leak to outrun the node agent.
+LARGEST_WALKED = 2**30
+
+
+class Holding(Struct):
+    attempt_id: int
+    held: int
+    # Its `memory`, or 0.
+    request: int
+    share: int = 0
+    # The node agent has chosen to kill it.
+    is_victim: bool = False
+
+    @property
+    def excess(self) -> int:
+        return self.held - self.share
+
+    def verdict(self) -> Verdict:
+        """On an attempt that died while its node was out of memory."""
+        if self.held <= 0:  # It was never measured.
+            return EVICTED
+        basis = "its memory request" if self.request else "a fair part of what no task has requested"
+        share = f"its share of {describe_memory(self.share)} ({basis})"
+        held = f"The attempt was killed, since its node ran out of memory. It held {describe_memory(self.held)}"
+        if self.excess > 0:
+            return Cause.OUT_OF_MEMORY, f"{held}, which is more than {share}."
+        return Cause.EVICTED, f"{held}, which is within {share}, so it was not at fault."
+
+
+def describe_memory(amount: int) -> str:
+    return f"{amount / 2**20:,.0f} MiB"
+
+
+def set_shares(holdings: Sequence[Holding], capacity: int, total: int) -> None:
+    """`capacity` is the part of `total` that is for attempts. The rest counts as one more without a request."""
+    unreserved = capacity - sum(min(one.held, one.request) for one in holdings)
+    fair_part = unreserved // (sum(not one.request for one in holdings) + 1)
+    for one in holdings:
+        one.share = one.request or max(fair_part, min(SMALLEST_SHARE, total // 4))
+
+
+def choose_victim(holdings: Sequence[Holding], worthwhile: int) -> Holding | None:
+    """The one that is furthest over its share. Failing that, a bystander whose death frees a worthwhile amount."""
+    if over := [one for one in holdings if one.excess > 0]:
+        return max(over, key=lambda one: one.excess)
+    large = [one for one in holdings if one.held > worthwhile]
+    return max(large, key=lambda one: (not one.request, one.held), default=None)
+
+
+def measure(processes: Sequence[psutil.Process]) -> int:
+    """Given an attempt's runner and its fork, if it has one. What they have from their template does not count."""
+    runner, attempt = processes[0], processes[-1]
+    family = [attempt, *attempt.children(recursive=True)]
+    if len(family) == 1 and (resident := _resident(attempt)) > LARGEST_WALKED:
+        return resident - (0 if attempt is runner else _resident(runner))
+    private, proportional = _walk(runner)
+    # Each process that shares the runner's pages is charged about the same part of them.
+    inherited, held = proportional - private, 0
+    for process in family:
+        with suppress(OSError):
+            private, proportional = _walk(process)
+            held += max(private, proportional - inherited)
+    return held
+
+
+def _resident(process: psutil.Process) -> int:
+    status = read_numbers(Path(f"/proc/{process.pid}/status"))
+    return status.get("RssAnon", 0) + status.get("RssShmem", 0)
+
+
+def _walk(process: psutil.Process) -> tuple[int, int]:
+    """Its own pages, and those with its part of the ones that it shares. Neither takes in files that it has mapped."""
+    try:
+        pages = read_numbers(Path(f"/proc/{process.pid}/smaps_rollup"))
+    except (FileNotFoundError, PermissionError):  # Some sandboxes lack the file.
+        return (resident := process.memory_info().rss), resident
+    proportional = pages.get("Pss", 0) - pages.get("Pss_File", 0)
+    return min(pages.get("Private_Dirty", 0), proportional), proportional
+
+
+def record_holding(folder: WorkerFolder, holding: Holding) -> None:
+    """For whoever finds the attempt dead, since by then it cannot be measured."""
+    draft = folder.holding.with_suffix(f".{os.getpid()}")
+    draft.write_bytes(msgspec.msgpack.encode(holding))
+    draft.replace(folder.holding)
+
+
+def recorded_holding(folder: WorkerFolder, attempt_id: int) -> Holding | None:
+    with suppress(FileNotFoundError):
+        holding = msgspec.msgpack.decode(folder.holding.read_bytes(), type=Holding)
+        return holding if holding.attempt_id == attempt_id else None
+    return None

@@ -1,0 +1,164 @@
+"""A node's node agent: it tells the scheduler what became of attempts, whatever became of their workers.
+
+All that it knows is in the workers' folders, so it can be replaced at any moment.
+"""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import msgspec
+import psutil
+
+from rayflow.bundles.layout import is_installed
+from rayflow.model.protocol.cluster import AgentReply, AgentRequest, Inquiry, NodeConfig, WorkerStatus
+from rayflow.model.protocol.work import Outcome, Usage
+from rayflow.settings import adopt_environment
+from rayflow.storage.files import Storage
+from rayflow.worker import children
+from rayflow.worker.agent.memory import shares
+from rayflow.worker.agent.memory.limits import NodeMemory
+from rayflow.worker.agent.memory.oom import OomKills
+from rayflow.worker.folders import Identity, NodeFolder, WorkerFolder
+from rayflow.worker.journal import Reading, raise_floor, read_journal
+from rayflow.worker.reporting.output import publish_log, recorded_secrets
+from rayflow.worker.trash import empty_trash_of, throw_away
+from rayflow.worker.working_folders import remove_ended_gangs
+
+# With more than this part of its memory in use, or no room, a node gets no workers beyond its cores.
+SHORT_OF_MEMORY = 0.85
+TENDING_SECONDS = 0.5
+LAST_MOMENT_SECONDS = 5
+
+
+class NodeAgent:
+    def __init__(self, config: NodeConfig, node_id: str, exit_of: Callable[[int], str | None]) -> None:
+        """`exit_of` says how the process with a pid ended, which only its parent can know."""
+        adopt_environment(config.environment)
+        self.node = NodeFolder(config, node_id)
+        self._storage = Storage(config.storage_url)
+        self._exit_of = exit_of
+        self._started = Identity.of_this_process().started
+        self._memory = NodeMemory()
+        self._oom_kills = OomKills(self._memory)
+
+    def tend(self) -> None:
+        """To be called every `TENDING_SECONDS`."""
+        self._oom_kills.is_recent()
+        for folder in self.node.all_workers():
+            with suppress(FileNotFoundError):
+                if folder.has_processes():
+                    os.utime(folder.lifeline)
+
+    def answer(self, payload: bytes) -> bytes:
+        request = msgspec.msgpack.decode(payload, type=AgentRequest)
+        self._release([self.node.worker(worker_id) for worker_id in request.release])
+        statuses = [self._inspect(inquiry) for inquiry in request.inquiries]
+        workers = [folder.id for folder in self.node.all_workers()] if request.list_workers else []
+        level = self._memory.level()
+        is_short_of_memory = level.room <= 0 or level.used > SHORT_OF_MEMORY * level.total
+        packages = {name: is_installed(name) for name in request.packages}
+        return msgspec.msgpack.encode(AgentReply(statuses, workers, is_short_of_memory, packages))
+
+    def release_all(self) -> None:
+        """The attempts that are running get a moment for `on_kill`."""
+        busy = []
+        for folder in self.node.all_workers():
+            if (
+                (identity := folder.read_identity())
+                and (process := identity.live_process())
+                and read_journal(folder).running
+            ):
+                busy.append(folder)
+                process.terminate()
+        deadline = time.monotonic() + LAST_MOMENT_SECONDS
+        while time.monotonic() < deadline and any(read_journal(folder).running for folder in busy):
+            time.sleep(0.02)
+        self._release(self.node.all_workers())
+        empty_trash_of(self.node)
+
+    def _release(self, folders: list[WorkerFolder]) -> None:
+        """Return only when their attempts' processes are gone, since their GPUs may then be given to others."""
+        for folder in folders:
+            if (identity := folder.read_identity()) and (process := identity.live_process()):
+                children.kill_all([process])
+            if identity and (reading := read_journal(folder)).running:
+                children.kill_orphans(reading.processes(), str(folder.path))
+        deadline = time.monotonic() + LAST_MOMENT_SECONDS
+        for folder in folders:
+            while folder.has_processes() and time.monotonic() < deadline:
+                time.sleep(0.002)
+            throw_away(self.node, folder.path)
+        if folders:
+            remove_ended_gangs(self.node)
+
+    def _inspect(self, inquiry: Inquiry) -> WorkerStatus:
+        folder, wanted = self.node.worker(inquiry.worker), inquiry.attempt_ids
+        identity = folder.read_identity()
+        if identity is None:
+            return WorkerStatus(inquiry.worker, is_alive=False)
+        process = identity.live_process()
+        if process and inquiry.kill:
+            children.kill_all([process])
+        status = WorkerStatus(inquiry.worker, is_alive=process is not None)
+        reading = read_journal(folder)
+        if process:
+            with suppress(psutil.Error):
+                _observe(folder, [process, *reading.processes()], status)
+        status.journal_size = reading.size
+        must_revoke = inquiry.revoke or bool(inquiry.stop) or process is None
+        if not wanted or (status.journal_size == inquiry.known_size and not must_revoke):
+            return status
+
+        if must_revoke or (reading.running and reading.running.attempt_id in wanted):
+            raise_floor(folder, max(wanted))
+            reading = read_journal(folder)
+            started = {*reading.finished, reading.running and reading.running.attempt_id}
+            # A journal is not synced, so after a restart of the machine it cannot prove that nothing started.
+            if process or not identity.is_from_an_earlier_boot:
+                status.revoked = [attempt_id for attempt_id in wanted if attempt_id not in started]
+        status.journal_size = reading.size
+        status.outcomes = [reading.outcome(attempt_id) for attempt_id in wanted if attempt_id in reading.finished]
+        running = reading.running if reading.running and reading.running.attempt_id in wanted else None
+        if process is None:
+            children.kill_orphans(reading.processes(), str(folder.path))
+            status.exit = self._exit_of(identity.pid)
+            status.predates_agent = identity.is_from_an_earlier_boot or identity.started < self._started
+            status.was_out_of_memory = self._oom_kills.is_recent() and "SIGKILL" in (status.exit or "SIGKILL")
+            if running and (holding := shares.recorded_holding(folder, running.attempt_id)):
+                status.memory_verdict = holding.verdict()
+            status.casualty = self._casualty(folder, reading) if running else None
+        elif running:
+            status.progress = running
+            status.timed_seconds = max(time.time() - (reading.rendered_at or math.inf), 0)
+            if running.attempt_id in inquiry.stop:
+                status.was_signalled = True
+                _tell_to_stop([process, *reading.processes()])
+        return status
+
+    def _casualty(self, folder: WorkerFolder, reading: Reading) -> Outcome:
+        outcome = reading.casualty()
+        # Nobody may have asked for days, and those are not the attempt's.
+        outcome.ended_at = datetime.fromtimestamp(folder.last_sign_of_life(), UTC)
+        outcome.log = publish_log(folder, outcome.attempt_id, recorded_secrets(folder), self._storage)
+        return outcome
+
+
+def _observe(folder: WorkerFolder, processes: list[psutil.Process], status: WorkerStatus) -> None:
+    """The last of the processes is the one that runs the attempt's code."""
+    states = [process.status() for process in processes]
+    status.is_stopped = not {psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP}.isdisjoint(states)
+    status.is_sleeping = states[-1] == psutil.STATUS_SLEEPING
+    status.usage = Usage(processes[-1].memory_info().rss, sum(processes[-1].cpu_times()[:4]))
+    status.quiet_seconds = time.time() - max(folder.output.stat().st_mtime, folder.journal.stat().st_mtime)
+
+
+def _tell_to_stop(processes: list[psutil.Process]) -> None:
+    """The worker passes the signal on to the attempt."""
+    with suppress(psutil.Error):
+        processes[0].terminate()
+        for process in processes:
+            process.resume()

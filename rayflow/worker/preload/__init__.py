@@ -1,0 +1,1 @@
+"""Which libraries a template imports ahead of the attempts that it forks."""

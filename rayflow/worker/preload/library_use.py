@@ -1,0 +1,71 @@
+"""Whether the author's code has done something yet that a later import could depend on.
+
+A library may be configured by a call or an assignment, and a template cannot repeat those before it imports the next.
+"""
+
+import sys
+from collections.abc import Iterable, Mapping
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+from rayflow.sdk import reach
+from rayflow.worker.preload import libraries
+from rayflow.worker.proof.bytecode import NAME_LOADS, Operation, operations
+
+# These load the same way whatever was called before.
+INDIFFERENT = frozenset({"fsspec", "numpy", "pandas", "pyarrow", "rayflow", "s3fs", "scipy", "sklearn", "torch"})
+
+
+def has_used_libraries(frame: FrameType | None, own_modules: Mapping[str, ModuleType]) -> bool:
+    """In the frames that led here, up to where each is, or at the top level of a module that is loaded."""
+    loading = set()
+    while frame:
+        code, line = frame.f_code, frame.f_lineno
+        if reach.is_own_file(code.co_filename) and code.co_filename != "<string>":
+            loading.add(code.co_filename if code.co_name == "<module>" else None)
+            names = frame.f_globals | dict(frame.f_locals)
+            found = [one for one in operations(code) if (one.line or 0) <= line]
+            # What this line calls of the author's own is a frame that has been looked at.
+            if _uses_libraries(found, names, calling_at=line):
+                return True
+        frame = frame.f_back
+    for name, module in own_modules.items():
+        if (file := libraries.file_of(name)) and file not in loading:
+            top_level = module.__spec__.loader.get_code(name)  # type: ignore[union-attr]
+            if _uses_libraries(operations(top_level), vars(module), calling_at=None):
+                return True
+    return False
+
+
+def _uses_libraries(found: Iterable[Operation], names: Mapping[str, Any], calling_at: int | None) -> bool:
+    previous = None
+    for operation in found:
+        if operation.name == "STORE_ATTR" and isinstance(previous, ModuleType):
+            return True
+        previous = value = names.get(operation.argument) if operation.name in NAME_LOADS else None
+        if _is_of_library(value) or (operation.line != calling_at and _leads_to_library(value)):
+            return True
+    return False
+
+
+def _leads_to_library(value: Any) -> bool:
+    """For a function or a module of the author's. Making it a task does not call it, but nothing here can tell."""
+    entries = vars(value).values() if isinstance(value, ModuleType) and reach.is_own(value) else [value]
+    return any(
+        any(map(_is_of_library, (other for _, other in reach.referents(function))))
+        or any(_is_loaded_library(name) for name in reach.imported_names(function))
+        for function in reach.reachable(*entries)
+    )
+
+
+def _is_of_library(value: Any) -> bool:
+    if isinstance(value, ModuleType):
+        return _is_loaded_library(value.__name__)
+    return _is_loaded_library(
+        str(value.__module__ if isinstance(value, type | FunctionType) else type(value).__module__)
+    )
+
+
+def _is_loaded_library(module: str) -> bool:
+    package = libraries.package_of(module)
+    return package in sys.modules and package not in ("pendulum", "rayflow") and libraries.is_library(package)

@@ -1,0 +1,1 @@
+"""What an attempt reports: its output, metrics, values and usage."""

@@ -1,0 +1,272 @@
+"""A worker: the worker process that holds a request, and sees its batches of attempts through, one after another.
+
+It runs no DAG code. Its runners do, and it finishes what they leave to it: long logs, and attempts whose process ended.
+"""
+
+import json
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from types import FrameType
+
+import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
+
+from rayflow.model.errors import RayflowError
+from rayflow.model.protocol.cluster import EncodedReply, NodeConfig, WorkerReady, WorkerSpec
+from rayflow.model.protocol.ports import reserve_port
+from rayflow.model.protocol.work import REPLY_BYTES, Assignment, Outcome, Rank
+from rayflow.model.states import Cause, TaskState
+from rayflow.settings import adopt_environment
+from rayflow.storage.files import Storage
+from rayflow.worker import children
+from rayflow.worker.agent.memory import shares
+from rayflow.worker.agent.memory.limits import NodeMemory
+from rayflow.worker.agent.memory.oom import OomKills
+from rayflow.worker.executor_context import ExecutorContext
+from rayflow.worker.folders import Identity, NodeFolder
+from rayflow.worker.inputs import LargeInputs
+from rayflow.worker.journal import Journal, Reading, read_journal
+from rayflow.worker.load_slots import NoTurn
+from rayflow.worker.process import rendezvous
+from rayflow.worker.process.messages import Done, FileProfile, Result, RunnerSpec, Work, task_key
+from rayflow.worker.reachability import what_is_unreachable
+from rayflow.worker.reporting.output import Capture, recorded_secrets, storable
+from rayflow.worker.reporting.usage import GpuMeter
+from rayflow.worker.run_environments import RunEnvironments
+from rayflow.worker.runners import RunnerLink, Runners
+from rayflow.worker.template_pool import TemplatePool
+from rayflow.worker.working_folders import WorkingFolders, describe_removal
+
+# A machine that goes down kills its processes one by one. So an attempt is blamed only if its worker outlives it.
+OUTLIVING_SECONDS = 0.5
+MOST_FRUITLESS_RUNNERS = 4
+DEVICES = "CUDA_VISIBLE_DEVICES"
+
+decode_batch = msgspec.msgpack.Decoder(list[Assignment]).decode
+
+
+class Worker:
+    def __init__(self, spec: WorkerSpec, config: NodeConfig, context: ExecutorContext) -> None:
+        adopt_environment(config.environment)
+        self._node = NodeFolder(config, context.node_id)
+        self.folder = self._node.worker(spec.id)
+        self.folder.path.mkdir(exist_ok=True)
+        self._problem = what_is_unreachable(config, self._node)
+        self._spec, self._config, self._context = spec, config, context
+        self._request = spec.sched_class.request
+        self._kept_port: socket.socket | None = None
+        self._is_reusable = True
+        self._storage = Storage.patient(config.storage_url)
+        self._journal, self._capture = Journal(self.folder), Capture(self.folder)
+        self._inputs = LargeInputs(config.api_url, self._storage)
+        runtime_env = json.loads(self._request.runtime_env or "{}")
+        self._tasks_variables: dict[str, str] = runtime_env.get("env_vars", {})
+        self._environment = self._attempts_environment()
+        self._run_environments = RunEnvironments(config.api_url, self._tasks_variables)
+        # Ray starts a worker in its `working_dir`.
+        extra_files = Path.cwd() if "working_dir" in runtime_env else None
+        self._working_folders = WorkingFolders(self._node, self.folder, self._storage, extra_files)
+        self._gpus = GpuMeter(self._environment[DEVICES].split(",")) if spec.devices else None
+        self._oom_kills = OomKills(NodeMemory())
+        # Proved tasks that have turned out to run more than their proof covers.
+        self._forked_tasks: set[str] = set()
+        self._busy_runner: RunnerLink | None = None
+        self._runners = self._new_runners(None)
+        if not (self._request.num_workers or self._problem):
+            self._runners.warm_up()
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        self.folder.write_identity(Identity.of_this_process(self._request.memory))
+
+    def greet(self) -> bytes:
+        address, port = self._context.address, 0
+        if self._request.num_workers:
+            self._kept_port = reserve_port()
+            port = self._kept_port.getsockname()[1]
+        taken = self._context.await_devices(self.folder)
+        actor_id, devices = self._context.ray_actor_id, self._environment[DEVICES]
+        return msgspec.msgpack.encode(WorkerReady(actor_id, self._problem, devices, address, port, taken))
+
+    def run(self, batch: bytes) -> bytes:
+        """An empty batch only tells a new scheduler that the one before it is over, and keeps the journal."""
+        outcomes: list[Raw] = []
+        self._handed_back: list[int] = []
+        if assignments := decode_batch(batch):
+            self._journal.make_room()
+        for assignment in assignments:
+            if (rank := assignment.orders[0].rank) and self._kept_port:
+                self._kept_port.close()
+                self._runners = self._new_runners(rank)
+            if not self._see_through(assignment, outcomes):
+                break
+        self._context.show_work(None)
+        return msgspec.msgpack.encode(EncodedReply(outcomes, self._is_reusable, self._handed_back))
+
+    def _attempts_environment(self) -> dict[str, str]:
+        request, environment = self._request, self._context.environment()
+        # The node's GPUs are numbered within those that it was given.
+        visible = environment.get(DEVICES)
+        names = (visible.split(",")[device] if visible else str(device) for device in self._spec.devices)
+        if request.num_cpus or request.num_workers:
+            environment["OMP_NUM_THREADS"] = str(max(int(request.num_cpus), 1))
+        if self._spec.devices:
+            # NVML's order. By itself, CUDA would number the fastest card first.
+            environment.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+        return environment | self._tasks_variables | {DEVICES: ",".join(names)}
+
+    def _new_runners(self, rank: Rank | None) -> Runners:
+        variables = {children.WORKER_VARIABLE: str(self.folder.path), **(rank.environment if rank else {})}
+        environment = self._environment | {DEVICES: variables.pop(DEVICES, self._environment[DEVICES])}
+        pool = TemplatePool(self._node, environment, sorted(variables), self._context.anchor)
+        hooks = (self._context.import_hook(self.folder, environment[DEVICES]), rendezvous.HOOK if rank else None)
+        spec = RunnerSpec(
+            self._config,
+            self._context.node_id,
+            self._spec.id,
+            "replica" if self._request.replicas else "reload" if rank else "share",
+            variables,
+            tuple(filter(None, hooks)),
+        )
+        return Runners(self._node, self.folder, self._working_folders, pool, spec)
+
+    def _see_through(self, assignment: Assignment, outcomes: list[Raw]) -> bool:
+        """Add the outcomes of its attempts. Return False if none may follow: by a revocation, or a full reply."""
+        is_restart, fruitless = False, 0
+        while assignment.orders and self._is_reusable:
+            self._context.show_work(assignment)
+            try:
+                if fruitless >= MOST_FRUITLESS_RUNNERS:
+                    raise RayflowError("Each process that was started for the attempt ended before it could begin")
+                env = self._run_environments.of(assignment)
+                # A template is of no use if one of its libraries has read a file that keeps changing, or one that the
+                # snapshot has its own version of.
+                preload = fruitless < MOST_FRUITLESS_RUNNERS - 1
+                # A worker with a request of its own keeps no other DAG waiting by being slow to load.
+                may_hand_back = self._spec.sched_class.is_plain and not is_restart
+                link, profile = self._runners.find(assignment, env, preload=preload, may_hand_back=may_hand_back)
+            except NoTurn:
+                self._handed_back += (order.attempt_id for order in assignment.orders)
+                break
+            except Exception as error:
+                finished, is_restart = self._fail_unstarted(assignment, error, is_restart=is_restart), False
+                may_go_on = bool(finished)
+            else:
+                finished, is_restart, may_go_on = self._call(link, profile, assignment, is_restart=is_restart)
+            outcomes += finished
+            if not may_go_on or sum(map(len, outcomes)) >= REPLY_BYTES:
+                return False
+            fruitless = 0 if finished else fruitless + 1
+            assignment = replace(assignment, orders=assignment.orders[len(finished) :])
+        return self._is_reusable
+
+    def _call(
+        self, link: RunnerLink, profile: FileProfile, assignment: Assignment, *, is_restart: bool
+    ) -> tuple[list[Raw], bool, bool]:
+        """Return the outcomes, whether the next attempt has to be restarted, and whether it may start at all."""
+        fetched = {key: sent for key, sent in self._inputs.of(assignment).items() if key not in link.inputs}
+        link.inputs.extend(fetched)
+        must_fork = task_key(assignment.run.dag_id, assignment.task_id) in self._forked_tasks
+        if self._gpus:
+            self._gpus.reset()
+        self._oom_kills.forget_earlier()
+        self._busy_runner = link
+        done = link.call(Work(assignment, list(fetched.values()), must_fork, is_restart, profile.variables))
+        self._busy_runner = None
+        if done and done.is_outdated:
+            self._runners.outdate(assignment, link, profile)
+            return done.outcomes, is_restart and not done.outcomes, True
+        if done and not done.has_left_one:
+            return done.outcomes, False, len(done.outcomes) == len(assignment.orders)
+        exit_code = done.exit_code if done else self._runners.end(link)
+        reading = read_journal(self.folder)
+        started = (order.attempt_id for order in assignment.orders)
+        finished = [Raw(reading.finished[attempt_id]) for attempt_id in started if attempt_id in reading.finished]
+        if reading.running and done is None and exit_code is None:
+            children.kill_orphans(reading.processes(), str(self.folder.path))
+        has_process_ended = done is None or exit_code is not None
+        written = self._working_folders.reset() if has_process_ended else []
+        if reading.running is None:
+            return finished, False, True
+        if (outcome := self._outcome_left(assignment, reading, exit_code, done)) is None:
+            return finished, True, True
+        if written:
+            self._capture.write(storable(describe_removal(written)))
+        return [*finished, self._finish(outcome)], False, True
+
+    def _outcome_left(
+        self, assignment: Assignment, reading: Reading, exit_code: int | None, done: Done | None
+    ) -> Outcome | None:
+        """None if the task was not begun."""
+        if reading.result is None:
+            return self._casualty(reading, exit_code, done.peak_growth if done else 0)
+        result = msgspec.msgpack.decode(reading.result, type=Result)
+        if result.outcome is None:
+            self._runners.unlearn(assignment)
+            self._capture.clear()
+        elif exit_code:
+            self._capture.write(
+                f"The task had returned, but its process did not end by itself: {children.describe_exit(exit_code)}. "
+                "Its threads and exit handlers get [core] task_success_overtime seconds to finish.\n"
+            )
+        if result.imports:
+            with suppress(OSError):  # It is only about speed.
+                self._runners.learn(assignment, result.imports)
+        if result.needs_fork:
+            self._forked_tasks.add(task_key(assignment.run.dag_id, assignment.task_id))
+        return result.outcome
+
+    def _casualty(self, reading: Reading, exit_code: int | None, peak_growth: int) -> Outcome:
+        outcome = reading.casualty()
+        how = "it was killed or crashed" if exit_code is None else children.describe_exit(exit_code)
+        outcome.error = f"The worker died: {how}."
+        if exit_code not in (None, -signal.SIGKILL, -signal.SIGTERM):
+            return outcome
+        holding = shares.recorded_holding(self.folder, outcome.attempt_id)
+        if holding and holding.is_victim:
+            outcome.cause, outcome.error = holding.verdict()
+            return outcome
+        if exit_code != -signal.SIGTERM and self._oom_kills.has_risen():
+            request = self._request.memory
+            holding = holding or shares.Holding(outcome.attempt_id, 0, request, request or shares.SMALLEST_SHARE)
+            # The kernel came first, so the attempt has grown since the node agent last looked, if that ever did.
+            holding.held = max(holding.held, peak_growth)
+            outcome.cause, outcome.error = holding.verdict()
+        time.sleep(OUTLIVING_SECONDS)
+        return outcome
+
+    def _fail_unstarted(self, assignment: Assignment, error: Exception, *, is_restart: bool) -> list[Raw]:
+        """Its code could not be fetched, or no process could be started for it."""
+        attempt_id, now = assignment.orders[0].attempt_id, datetime.now(UTC)
+        if not (is_restart or self._journal.try_start(attempt_id, now.timestamp())):
+            return []
+        cause = error if isinstance(error, RayflowError) else f"{type(error).__name__}: {error}"
+        summary = storable(f"The attempt could not be started on {socket.gethostname()}. {cause}")
+        self._capture.write(f"{summary}\n")
+        outcome = Outcome(attempt_id, TaskState.FAILED, cause=Cause.EXCEPTION, error=summary, notified=False)
+        outcome.started_at = now
+        return [self._finish(outcome)]
+
+    def _finish(self, outcome: Outcome) -> Raw:
+        # The scheduler may not know yet that the node is going, and would send the task straight back.
+        self._is_reusable &= outcome.cause is not Cause.PREEMPTED
+        if self._gpus and outcome.usage:
+            outcome.usage.gpu_utilization, outcome.usage.peak_gpu_memory = self._gpus.read()
+        masker = recorded_secrets(self.folder)
+        outcome.log = self._capture.publish(outcome.attempt_id, masker, self._storage)
+        finished = self._journal.finish(outcome)
+        self._capture.clear()
+        # A replica may print a secret that an earlier attempt fetched.
+        if not self._request.replicas:
+            self.folder.secrets.unlink(missing_ok=True)
+        return finished
+
+    def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
+        self._is_reusable = False
+        if self._busy_runner:
+            with suppress(ProcessLookupError):
+                os.kill(self._busy_runner.pid, number)
