@@ -4,8 +4,8 @@ import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rayflow.bundles.folders import is_environment, is_litter
-from rayflow.bundles.ignoring import IgnoreRules, Syntax
+from rayflow.bundles.listing.folders import is_environment, is_litter
+from rayflow.bundles.listing.ignore_rules import IgnoreRules, Syntax
 from rayflow.model.errors import InvalidError
 from rayflow.settings import Core
 

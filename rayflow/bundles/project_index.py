@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from rayflow.bundles.snapshots import Entry, digest_of
+from rayflow.bundles.snapshots.manifests import Entry, digest_of
 from rayflow.settings import Settings
 from rayflow.version import __version__
 

@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from rayflow.bundles.archives import whole_listing
-from rayflow.bundles.credentials import holds_a_key, is_credentials, is_named_like_credentials
-from rayflow.bundles.folders import IGNORE_FILE, Walker, is_environment
-from rayflow.bundles.git import exclude_files
-from rayflow.bundles.ignoring import IgnoreRules, Syntax
-from rayflow.bundles.limits import check_sizes
+from rayflow.bundles.listing.credentials import holds_a_key, is_credentials, is_named_like_credentials
+from rayflow.bundles.listing.folders import IGNORE_FILE, Walker, is_environment
+from rayflow.bundles.listing.git import exclude_files
+from rayflow.bundles.listing.ignore_rules import IgnoreRules, Syntax
+from rayflow.bundles.listing.limits import check_sizes
 from rayflow.bundles.project_index import ProjectIndex
-from rayflow.bundles.snapshots import SETTLED_AFTER_NS, Entry, digest_of
+from rayflow.bundles.snapshots.archives import whole_listing
+from rayflow.bundles.snapshots.manifests import SETTLED_AFTER_NS, Entry, digest_of
 from rayflow.model.bundles import PROJECT, SnapshotLimits
 from rayflow.model.errors import InvalidError, NotFoundError
 from rayflow.settings import Settings, settings

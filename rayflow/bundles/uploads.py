@@ -8,10 +8,10 @@ from typing import IO
 
 import msgspec
 
-from rayflow.bundles.archives import DEEPEST_PATH, UNREADABLE, zipped
-from rayflow.bundles.limits import check_sizes
+from rayflow.bundles.listing.limits import check_sizes
 from rayflow.bundles.projects import LocalFile
-from rayflow.bundles.snapshots import (
+from rayflow.bundles.snapshots.archives import DEEPEST_PATH, UNREADABLE, zipped
+from rayflow.bundles.snapshots.manifests import (
     CONTENTS,
     Entry,
     Manifest,

@@ -30,7 +30,7 @@ def upload(
     url: Url = None,
 ) -> None:
     """Create a bundle, or replace its code."""
-    from rayflow.bundles.archives import whole_listing, zipped
+    from rayflow.bundles.snapshots.archives import whole_listing, zipped
 
     dags = path.absolute() / "dags" if (path / "dags").is_dir() else path.resolve()
     folders = project_folders(dags) if dags.name == "dags" else {"dags": dags}

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import typer
 
-from rayflow.bundles.dagbag import discover
-from rayflow.bundles.loading import ParsedFile, parse_file
+from rayflow.bundles.loading.code_scope import ParsedFile, parse_file
+from rayflow.bundles.loading.dagbag import discover
 from rayflow.cli.output import count
 from rayflow.model.dag_spec import DagSpec
 from rayflow.model.protocol.planning import Coming, PlannedRun
-from rayflow.sdk.dag import DAG
+from rayflow.sdk.definitions.dag import DAG
 from rayflow.settings import project_folders, settings
 from rayflow.timetables.planner import Planner
 

@@ -46,7 +46,7 @@ def add(
     url: Url = None,
 ) -> None:
     """Create a Connection. Single fields override what the URI or JSON gives."""
-    from rayflow.sdk.secret_files import to_connection
+    from rayflow.sdk.secrets.secret_files import to_connection
 
     fields = {
         "conn_type": conn_type,

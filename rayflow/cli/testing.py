@@ -12,7 +12,7 @@ from rayflow.model.states import RunState, TaskState
 from rayflow.settings import settings
 
 if TYPE_CHECKING:
-    from rayflow.sdk.dag import DAG
+    from rayflow.sdk.definitions.dag import DAG
 
 When = Annotated[str | None, Argument(metavar="[RUN]", help="A logical date, or a run whose values it may read.")]
 Place = Annotated[
@@ -59,7 +59,7 @@ def render(dag_id: DagId, task_id: TaskId, when: When = None, map_index: MapInde
 
 def _load(dag_id: str, place: Path | None) -> "DAG":
     from rayflow.bundles.configured import configured_bundles, folders_of
-    from rayflow.bundles.dagbag import DagBag, discover
+    from rayflow.bundles.loading.dagbag import DagBag, discover
 
     origins = (origin for origin in configured_bundles(settings()).values() if not origin.is_git)
     folders = [place] if place else [folders_of(origin, settings())["dags"] for origin in origins]

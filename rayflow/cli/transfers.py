@@ -38,7 +38,7 @@ def import_variables(
     url: Url = None,
 ) -> None:
     """Import Variables from a file, all or none."""
-    from rayflow.sdk.secret_files import read_variables
+    from rayflow.sdk.secrets.secret_files import read_variables
 
     entries = read_variables(file, FileFormat.JSON)
     _import(url, "variables", {key: {"key": key, **one._asdict()} for key, one in entries.items()}, on_existing)
@@ -52,7 +52,7 @@ def import_connections(
     """Import Connections from a file, all or none."""
     from msgspec.structs import asdict
 
-    from rayflow.sdk.secret_files import read_connections
+    from rayflow.sdk.secrets.secret_files import read_connections
 
     entities = {}
     for fields in map(asdict, read_connections(file, FileFormat.JSON).values()):
@@ -65,7 +65,7 @@ def import_connections(
 
 def import_pools(file: File, url: Url = None) -> None:
     """Import pools from a file, all or none."""
-    from rayflow.sdk.entry_files import as_text, read_entries
+    from rayflow.sdk.secrets.entry_files import as_text, read_entries
 
     entities = {}
     for name, entry in read_entries(file, FileFormat.JSON).items():
@@ -95,8 +95,8 @@ def export_connections(
     import yaml
     from msgspec.structs import asdict
 
-    from rayflow.sdk.connections import Connection
-    from rayflow.sdk.entry_files import env_line
+    from rayflow.sdk.secrets.connections import Connection
+    from rayflow.sdk.secrets.entry_files import env_line
     from rayflow.store.paging import Selection
 
     vault, file_format = _vault(), file_format or format_of(file, FileFormat.JSON)

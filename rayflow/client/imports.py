@@ -14,8 +14,8 @@ from typing import Any
 
 from rayflow.bundles.project_index import ProjectIndex
 from rayflow.bundles.projects import SRC, files_at
-from rayflow.bundles.snapshots import digest_of
-from rayflow.sdk import reach
+from rayflow.bundles.snapshots.manifests import digest_of
+from rayflow.sdk import code_analysis
 
 # The server has these, or supplies them.
 GIVEN = {"rayflow", "airflow", "__main__", "", *sys.stdlib_module_names}
@@ -86,7 +86,7 @@ class OwnModules:
         here, spec = PathFinder.find_spec(top, list(map(str, self.folders))), spec_of(top)
         # A folder with no `__init__.py`, such as the one that `wandb` writes to, hides no installed package.
         found = [here] if here and here.has_location else [spec] if spec and spec.has_location else [here, spec]
-        places = [place for one in found if one for place in _places_of(one) if reach.is_own_file(f"{place}/")]
+        places = [place for one in found if one for place in _places_of(one) if code_analysis.is_own_file(f"{place}/")]
         for place in places:
             # Some editable installs name each package's folder, and put none on the path.
             is_ours = self._root and place.parent.is_relative_to(self._root) and place.name.partition(".")[0] == top
@@ -154,13 +154,13 @@ def needed_at_run_time(entries: Iterable[Any]) -> set[str]:
         seen.add(id(value))
         if isinstance(value, MethodType | staticmethod | classmethod):
             pending.append(value.__func__)
-        elif isinstance(value, type) and (value.__module__ == "__main__" or reach.is_own(value)):
+        elif isinstance(value, type) and (value.__module__ == "__main__" or code_analysis.is_own(value)):
             pending += (*vars(value).values(), *value.__bases__)
-        elif isinstance(value, FunctionType) and reach.is_own(value):
+        elif isinstance(value, FunctionType) and code_analysis.is_own(value):
             needed.update(_sure_imports(value.__code__))
-            names = reach.mentions(value.__code__).names
-            for _, other in reach.referents(value):
-                is_own_module = isinstance(other, ModuleType) and reach.is_own(other)
+            names = code_analysis.mentions(value.__code__).names
+            for _, other in code_analysis.referents(value):
+                is_own_module = isinstance(other, ModuleType) and code_analysis.is_own(other)
                 pending += map(vars(other).get, names) if is_own_module else [other]
         elif isinstance(value, FunctionType):
             pending.append(vars(value).get("__wrapped__"))
@@ -172,7 +172,7 @@ def _sure_imports(code: CodeType) -> Iterator[str]:
     bytecode, has_branched = dis.Bytecode(code), False
     # A generator's whole body has a handler in later Pythons, and `with` has one. Only `try` keeps no `lasti`.
     guarded = [range(one.start, one.end) for one in bytecode.exception_entries if not one.lasti]  # type: ignore[attr-defined]
-    absolute = set(reach.mentions(code).imports)
+    absolute = set(code_analysis.mentions(code).imports)
     module = None
     for step in bytecode:
         has_branched |= "JUMP_" in step.opname and "_IF_" in step.opname

@@ -11,8 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import IO, Any, Self
 
-from rayflow.bundles.archives import extract
-from rayflow.bundles.loading import CodeScope
+from rayflow.bundles.loading.code_scope import CodeScope
+from rayflow.bundles.snapshots.archives import extract
 from rayflow.client.failures import RunFailedError, TaskFailedError, UnreachableError
 from rayflow.client.progress import Display, describe
 from rayflow.client.rest import Client, path_of, run_path
@@ -20,7 +20,7 @@ from rayflow.model.api import rest
 from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED
 from rayflow.model.errors import NotFoundError
 from rayflow.model.states import FINISHED, LIVE, RunState, TaskState
-from rayflow.sdk.values import decode
+from rayflow.sdk.values.encoding import decode
 from rayflow.storage.files import Storage
 from rayflow.storage.packs import stream_of
 

@@ -9,17 +9,17 @@ from pathlib import Path
 import msgspec
 
 from rayflow.bundles import projects
-from rayflow.bundles.limits import check_sizes
+from rayflow.bundles.listing.limits import check_sizes
 from rayflow.bundles.project_index import ProjectIndex, read_index, write_index
 from rayflow.bundles.projects import LocalFile, ProjectChoice, snapshot_name
-from rayflow.bundles.snapshots import folders_of
+from rayflow.bundles.snapshots.manifests import folders_of
 from rayflow.client.imports import OwnModules
 from rayflow.client.relocation import Relocation
 from rayflow.model.bundles import MODULES, OPTIONS_FILE, PROJECT, BundleOptions, SnapshotLimits
 from rayflow.model.errors import InvalidError, NotFoundError
-from rayflow.sdk import reach
-from rayflow.sdk.dag import DAG
-from rayflow.sdk.templating import strings_in
+from rayflow.sdk import code_analysis
+from rayflow.sdk.definitions.dag import DAG
+from rayflow.sdk.definitions.templating import strings_in
 from rayflow.settings import settings
 
 # A project of fewer files is read as quickly as its index would be.
@@ -130,7 +130,7 @@ class Shipment:
 def _script_of(dag: DAG) -> Path:
     """The file that defines it or, failing that, the one that is running. A notebook is taken to be in its folder."""
     for file in (dag._defined_at[0], getattr(sys.modules["__main__"], "__file__", None)):
-        is_authors = file and reach.is_own_file(file) and not file.startswith(f"{sys.prefix}/bin/")
+        is_authors = file and code_analysis.is_own_file(file) and not file.startswith(f"{sys.prefix}/bin/")
         if file and is_authors and Path(file).is_file() and not Path(file).parent.name.startswith("ipykernel_"):
             return Path(file).absolute()
     return Path.cwd() / "notebook"

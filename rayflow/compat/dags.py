@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Any, ClassVar, Literal
 
 from rayflow.sdk import timezone
-from rayflow.sdk.dag import DAG
+from rayflow.sdk.definitions.dag import DAG
 
 RENAMED = {
     "schedule_interval": "schedule",

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rayflow.sdk import blocks
-from rayflow.sdk.dag import DAG
-from rayflow.sdk.plugins import import_paths
+from rayflow.sdk.context.plugins import import_paths
+from rayflow.sdk.definitions import definition_context
+from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.timeouts import alarm
 from rayflow.sdk.timezone import default_timezone
 
@@ -25,7 +25,7 @@ class ParsingContext(NamedTuple):
 
 def get_parsing_context() -> ParsingContext:
     """A load that serves many tasks is asked for all that the file defines."""
-    wanted = blocks.loading and blocks.loading.wanted
+    wanted = definition_context.loading and definition_context.loading.wanted
     return ParsingContext(wanted[0], wanted[1] or None) if wanted else ParsingContext()
 
 

@@ -7,20 +7,20 @@ from collections import defaultdict
 GROUPS: dict[str, dict[str, str]] = {
     "dag 2": {"compat.dags": "DAG=Airflow2DAG dag=airflow_2_dag"},
     "dag 3": {"compat.dags": "DAG=Airflow3DAG dag=airflow_3_dag"},
-    "decorators": {"operators.decorators": "task setup teardown", "sdk.groups": "task_group"},
+    "decorators": {"operators.decorators": "task setup teardown", "sdk.definitions.task_group": "task_group"},
     "decorator bases": {
         "operators.decorators": "TaskDecorator task_decorator_factory",
-        "operators.provided": "DecoratedOperator=FunctionHolder is_async_callable",
+        "operators.provider_bases": "DecoratedOperator=FunctionHolder is_async_callable",
         "compat.utilities": "get_unique_task_id",
         "operators.python": "determine_kwargs",
     },
     "operator": {
-        "sdk.operator": "BaseOperator MappedOperator Operator=BaseOperator",
-        "sdk.links": "BaseOperatorLink",
-        "operators.provided": "BaseAsyncOperator",
+        "sdk.bases.operator": "BaseOperator MappedOperator Operator=BaseOperator",
+        "sdk.bases.operator_link": "BaseOperatorLink",
+        "operators.provider_bases": "BaseAsyncOperator",
     },
-    "resumable jobs": {"sdk.resumable": "ResumableJobMixin ResumeDecision"},
-    "link values": {"sdk.links": "XCom"},
+    "resumable jobs": {"sdk.bases.resumable_job": "ResumableJobMixin ResumeDecision"},
+    "link values": {"sdk.bases.operator_link": "XCom"},
     "providers": {"sdk.providers": "ProvidersManager ProvidersManagerTaskRuntime=ProvidersManager"},
     "stats": {"compat.utilities": "Stats"},
     "hook lineage": {"compat.utilities": "get_hook_lineage_collector=LineageLog"},
@@ -32,40 +32,40 @@ GROUPS: dict[str, dict[str, str]] = {
     },
     "yaml": {"(yaml)": "load safe_load safe_load_all dump safe_dump safe_dump_all FullLoader SafeLoader YAMLError"},
     "kerberos": {"compat.utilities": "renew_from_kt"},
-    "scripts": {"operators.provided": "write_python_script"},
+    "scripts": {"operators.provider_bases": "write_python_script"},
     "cron mixin": {"timetables.cron_mixin": "CronMixin"},
     "nodes": {
-        "sdk.edges": "DependencyMixin=Linkable TaskMixin=Linkable DAGNode=Linkable",
-        "sdk.node": "AbstractOperator=Task",
+        "sdk.definitions.edges": "DependencyMixin=Linkable TaskMixin=Linkable DAGNode=Linkable",
+        "sdk.definitions.abstract_operator": "AbstractOperator=Task",
     },
-    "edges": {"sdk.edges": "chain chain_linear cross_downstream Label EdgeModifier=Label"},
-    "groups": {"sdk.groups": "TaskGroup task_group"},
-    "params": {"sdk.params": "Param ParamsDict DagParam"},
+    "edges": {"sdk.definitions.edges": "chain chain_linear cross_downstream Label EdgeModifier=Label"},
+    "groups": {"sdk.definitions.task_group": "TaskGroup task_group"},
+    "params": {"sdk.definitions.params": "Param ParamsDict DagParam"},
     "xcom": {
-        "sdk.xcom_arg": "XComArg PlainXComArg=TaskOutput literal",
+        "sdk.definitions.xcom_arg": "XComArg PlainXComArg=TaskOutput literal",
         "model.dag_spec": "XCOM_RETURN_KEY=RETURN_KEY",
     },
-    "context": {"sdk.context": "Context get_current_context context_merge context_to_airflow_vars"},
+    "context": {"sdk.context.task_context": "Context get_current_context context_merge context_to_airflow_vars"},
     "parsing": {"compat.helpers": "get_parsing_context"},
     "runs": {
-        "sdk.dag_run": "DagRun DagRunProtocol=DagRun",
-        "sdk.task_instance": """
+        "sdk.context.dag_run": "DagRun DagRunProtocol=DagRun",
+        "sdk.context.task_instance": """
             TaskInstance RuntimeTaskInstance=TaskInstance RuntimeTaskInstanceProtocol=TaskInstance TaskInstanceKey
         """,
     },
-    "variables": {"sdk.variables": "Variable"},
-    "connections": {"sdk.connections": "Connection BaseHook"},
+    "variables": {"sdk.secrets.variables": "Variable"},
+    "connections": {"sdk.secrets.connections": "Connection BaseHook"},
     "assets": {
-        "sdk.assets": """
+        "sdk.definitions.assets": """
             Asset Dataset Model BaseAsset AssetAlias AssetAll AssetAny AssetWatcher AssetAccessControl AssetRef
             AssetNameRef AssetUriRef AssetOrTimeSchedule AssetTriggeredTimetable BaseDataset=BaseAsset
             DatasetAlias=AssetAlias DatasetAll=AssetAll DatasetAny=AssetAny DatasetOrTimeSchedule=AssetOrTimeSchedule
             DatasetTriggeredTimetable=AssetTriggeredTimetable
         """,
-        "sdk.asset_events": "Metadata AssetEvent DatasetEvent=AssetEvent",
+        "sdk.context.asset_events": "Metadata AssetEvent DatasetEvent=AssetEvent",
     },
     "asset decorator": {"operators.asset_decorator": "asset"},
-    "sensor bases": {"sdk.sensors": "BaseSensorOperator PokeReturnValue poke_mode_only"},
+    "sensor bases": {"sdk.bases.sensor": "BaseSensorOperator PokeReturnValue poke_mode_only"},
     "trigger bases": {
         "sdk.triggers": """
             BaseTrigger BaseEventTrigger TriggerEvent BaseTaskEndEvent TaskSuccessEvent TaskFailedEvent
@@ -73,26 +73,26 @@ GROUPS: dict[str, dict[str, str]] = {
         """
     },
     "deadlines": {
-        "sdk.deadlines": """
+        "sdk.notifications.deadlines": """
             DeadlineAlert DeadlineReference VariableInterval Callback AsyncCallback=Callback SyncCallback=Callback
         """
     },
-    "retries": {"sdk.retries": "RetryAction RetryDecision RetryPolicy RetryRule ExceptionRetryPolicy"},
-    "weights": {"sdk.options": "PriorityWeightStrategy"},
-    "state stores": {"sdk.state_stores": "NEVER_EXPIRE"},
-    "object storage": {"sdk.object_storage": "ObjectStoragePath"},
-    "notifier": {"sdk.notifying": "BaseNotifier"},
-    "secrets": {"sdk.secrets": "mask_secret redact"},
-    "conf": {"sdk.configuration": "conf"},
+    "retries": {"sdk.bases.retry_policy": "RetryAction RetryDecision RetryPolicy RetryRule ExceptionRetryPolicy"},
+    "weights": {"sdk.definitions.options": "PriorityWeightStrategy"},
+    "state stores": {"sdk.context.state_stores": "NEVER_EXPIRE"},
+    "object storage": {"sdk.files.object_storage": "ObjectStoragePath"},
+    "notifier": {"sdk.notifications.notifier": "BaseNotifier"},
+    "secrets": {"sdk.secrets.masking": "mask_secret redact"},
+    "conf": {"sdk.context.configuration": "conf"},
     "states": {
         "compat.states": "State TriggerRule DagRunType",
         "model.states": "DagRunState=RunState TaskInstanceState=TaskState",
-        "sdk.options": "WeightRule",
+        "sdk.definitions.options": "WeightRule",
     },
-    "not set": {"sdk.params": "NOTSET ArgNotSet", "compat.utilities": "SET_DURING_EXECUTION is_arg_set"},
+    "not set": {"sdk.definitions.params": "NOTSET ArgNotSet", "compat.utilities": "SET_DURING_EXECUTION is_arg_set"},
     "version": {"compat.helpers": "__version__=AIRFLOW_VERSION"},
     "conf module": {
-        "sdk.configuration": "get getboolean getint getfloat has_option",
+        "sdk.context.configuration": "get getboolean getint getfloat has_option",
         "compat.helpers": "AIRFLOW_HOME get_airflow_home",
     },
     "version checks": {
@@ -135,21 +135,21 @@ GROUPS: dict[str, dict[str, str]] = {
     },
     "files": {"(tempfile)": "TemporaryDirectory"},
     "host": {"(socket)": "get_hostname=getfqdn getfqdn"},
-    "hooks": {"operators.hooks": "SubprocessHook FSHook", "operators.processes": "SubprocessResult"},
+    "hooks": {"operators.hooks": "SubprocessHook FSHook", "operators.shell.subprocesses": "SubprocessResult"},
     "macros": {
-        "sdk.macros": "ds_add ds_format datetime_diff_for_humans datetime timedelta dateutil time uuid random json"
+        "sdk.context.macros": "ds_add ds_format datetime_diff_for_humans datetime timedelta dateutil time uuid random json"
     },
     "logging": {"sdk.logs": "LoggingMixin"},
-    "plugins": {"sdk.plugins": "AirflowPlugin"},
+    "plugins": {"sdk.context.plugins": "AirflowPlugin"},
     "helpers": {"compat.helpers": "apply_defaults chunks exactly_one merge_dicts prune_dict timeout"},
     "settings": {
         "compat.helpers": "AIRFLOW_HOME DAGS_FOLDER PLUGINS_FOLDER TIMEZONE",
         "compat.utilities": "pod_mutation_hook",
-        "sdk.configuration": "conf",
+        "sdk.context.configuration": "conf",
     },
-    "dagbag": {"bundles.dagbag": "DagBag"},
+    "dagbag": {"bundles.loading.dagbag": "DagBag"},
     "cycles": {"compat.helpers": "check_cycle test_cycle=check_cycle"},
-    "send email": {"sdk.mail": "send_email send_email_smtp=send_email build_mime_message"},
+    "send email": {"sdk.notifications.mail": "send_email send_email_smtp=send_email build_mime_message"},
     "email": {"operators.email": "EmailOperator"},
     "bash": {"operators.bash": "BashOperator"},
     "empty": {"operators.empty": "EmptyOperator DummyOperator=EmptyOperator"},
@@ -160,15 +160,17 @@ GROUPS: dict[str, dict[str, str]] = {
             BranchExternalPythonOperator is_venv_installed
         """,
         "operators.decorators": "task",
-        "operators.provided": "_SERIALIZERS=serializers",
-        "sdk.context": "get_current_context",
+        "operators.provider_bases": "_SERIALIZERS=serializers",
+        "sdk.context.task_context": "get_current_context",
     },
     "branch bases": {"operators.branch": "BaseBranchOperator BranchMixIn SkipMixin"},
     "branches": {"operators.branch": "LatestOnlyOperator BranchDateTimeOperator BranchDayOfWeekOperator WeekDay"},
     "trigger": {"operators.trigger_dagrun": "TriggerDagRunOperator DagIsPaused"},
-    "sensors": {"operators.sensors": "PythonSensor BashSensor FileSensor DecoratedSensorOperator=DecoratedSensor"},
+    "sensors": {
+        "operators.sensors.basic": "PythonSensor BashSensor FileSensor DecoratedSensorOperator=DecoratedSensor"
+    },
     "time sensors": {
-        "operators.time_sensors": """
+        "operators.sensors.temporal": """
             DateTimeSensor DateTimeSensorAsync TimeSensor TimeSensorAsync TimeDeltaSensor TimeDeltaSensorAsync
             WaitSensor DayOfWeekSensor
         """,
@@ -180,7 +182,7 @@ GROUPS: dict[str, dict[str, str]] = {
         """
     },
     "other dags": {
-        "operators.other_dags": """
+        "operators.external_task": """
             ExternalTaskSensor ExternalTaskMarker ExternalDagLink WorkflowTrigger DagStateTrigger
             AirflowExternalTaskSensorException DuplicateStateError ExternalDagNotFoundError=ExternalNotFoundError
             ExternalDagDeletedError=ExternalNotFoundError ExternalTaskNotFoundError=ExternalNotFoundError

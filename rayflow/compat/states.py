@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from rayflow.model import states
 from rayflow.model.states import FAILURES, FINISHED, RunType, TaskState
-from rayflow.sdk.options import OLD_TRIGGER_RULES
+from rayflow.sdk.definitions.options import OLD_TRIGGER_RULES
 
 _RULES = {rule.name: rule for rule in states.TriggerRule} | {old.upper(): new for old, new in OLD_TRIGGER_RULES.items()}
 TriggerRule = StrEnum("TriggerRule", {name: rule.value for name, rule in _RULES.items()})  # type: ignore[misc]

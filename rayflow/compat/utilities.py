@@ -14,10 +14,10 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from rayflow.sdk.configuration import conf
+from rayflow.sdk.context.configuration import conf
+from rayflow.sdk.definitions.abstract_operator import placement
+from rayflow.sdk.definitions.params import ArgNotSet
 from rayflow.sdk.exceptions import AirflowException
-from rayflow.sdk.node import placement
-from rayflow.sdk.params import ArgNotSet
 from rayflow.sdk.providers import import_string
 
 log = logging.getLogger("rayflow.task")

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from rayflow.bundles.dagbag import DagBag
+from rayflow.bundles.loading.dagbag import DagBag
 from rayflow.core.changes import Changes
 from rayflow.core.cluster import orders
 from rayflow.core.cluster.workers import Worker
@@ -31,13 +31,13 @@ from rayflow.model.protocol.work import ConnectionRecord, Outcome, Progress, Run
 from rayflow.model.rows import AttemptRow, InstanceRow
 from rayflow.model.states import SUSPENDED, TaskState
 from rayflow.operations import runs
-from rayflow.sdk import blocks
-from rayflow.sdk.dag import DAG
-from rayflow.sdk.dag_run import DagRun
-from rayflow.sdk.execution import run_attempt
+from rayflow.sdk.context.dag_run import DagRun
+from rayflow.sdk.definitions import definition_context
+from rayflow.sdk.definitions.dag import DAG
+from rayflow.sdk.execution.task_runner import run_attempt
 from rayflow.sdk.logs import attempt_log_to
 from rayflow.sdk.runtime import use_runtime
-from rayflow.sdk.serialize import serialize_dag
+from rayflow.sdk.serialization import serialize_dag
 from rayflow.settings import settings
 from rayflow.store import live
 from rayflow.timetables.planner import Planner
@@ -110,7 +110,7 @@ class Session:
                 raise NotFoundError(f"There is no DAG {request.dag_id!r} in {self._folder}")
             self._add(dag)
         caller = self.sandbox.attempt_id, self.sandbox.pushed
-        with blocks.afresh(None):
+        with definition_context.afresh(None):
             row = self.run(request).row
         self.sandbox.attempt_id, self.sandbox.pushed = caller
         return RunSummary(row.run_id, row.state, row.logical_date)

@@ -18,11 +18,11 @@ from rayflow.model.protocol.work import Order, Outcome, RunRequest
 from rayflow.model.states import TaskState
 from rayflow.operations import runs
 from rayflow.operations.lookups import missing
-from rayflow.sdk.dag import DAG
+from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.exceptions import AirflowSkipException
-from rayflow.sdk.execution import run_attempt
+from rayflow.sdk.execution.task_runner import run_attempt
 from rayflow.sdk.runtime import use_runtime
-from rayflow.sdk.secrets import hide_all
+from rayflow.sdk.secrets.masking import hide_all
 from rayflow.settings import settings
 from rayflow.storage.files import Storage
 from rayflow.storage.sealed_values import SealingStorage

@@ -1,4 +1,4 @@
-"""What can be done with a task's value without decoding it. `sdk/values.py` has the format."""
+"""What can be done with a task's value without decoding it. `sdk/values/encoding.py` has the format."""
 
 import re
 from typing import Any

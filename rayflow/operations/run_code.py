@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from rayflow.bundles.snapshots import manifest_name, read_content, read_manifest
+from rayflow.bundles.snapshots.manifests import manifest_name, read_content, read_manifest
 from rayflow.model.access import Right, User
 from rayflow.model.dag_spec import DagHeader
 from rayflow.operations.lookups import find_dag, missing

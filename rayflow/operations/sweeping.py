@@ -10,7 +10,7 @@ from itertools import islice
 
 import msgspec
 
-from rayflow.bundles.snapshots import Manifest, content_name, manifest_name
+from rayflow.bundles.snapshots.manifests import Manifest, content_name, manifest_name
 from rayflow.model.errors import ConflictError
 from rayflow.model.value_tags import STORED_FILE, STORED_NAME
 from rayflow.operations.vault import Vault

@@ -13,14 +13,14 @@ from typing import Any, overload
 from rayflow.model.resources import Replicas
 from rayflow.operators.decorators import DecoratedOperator, TaskFunction
 from rayflow.sdk.cache.history import History
-from rayflow.sdk.context import Context
-from rayflow.sdk.copying import own_copy
-from rayflow.sdk.expansion import GroupArgument
-from rayflow.sdk.files.inboxes import building_instance
-from rayflow.sdk.requests import seconds
-from rayflow.sdk.templating import Renderer, has_markers, strings_in
-from rayflow.sdk.values import encode_whole
-from rayflow.sdk.xcom_arg import outputs_in, resolvables_in
+from rayflow.sdk.context.task_context import Context
+from rayflow.sdk.definitions.expansion import GroupArgument
+from rayflow.sdk.definitions.resources import seconds
+from rayflow.sdk.definitions.task_copies import own_copy
+from rayflow.sdk.definitions.templating import Renderer, has_markers, strings_in
+from rayflow.sdk.definitions.xcom_arg import outputs_in, resolvables_in
+from rayflow.sdk.files.local_copies import building_instance
+from rayflow.sdk.values.encoding import encode_whole
 
 # By the key of its replicas: what an instance was built from, and the instance.
 _loaded: dict[str, tuple[object, Any]] = {}

@@ -12,14 +12,14 @@ from rayflow.model.masking import MASK
 from rayflow.model.params import check_param
 from rayflow.model.questions import is_secret_field
 from rayflow.operators.branch import BranchMixIn, SkipMixin
-from rayflow.sdk.context import Context, get_current_context
+from rayflow.sdk.bases.operator import BaseOperator
+from rayflow.sdk.context.task_context import Context, get_current_context
+from rayflow.sdk.context.task_instance import TaskInstance
+from rayflow.sdk.definitions.options import Callbacks, as_list, converted, duration
+from rayflow.sdk.definitions.params import Param, ParamsDict
 from rayflow.sdk.exceptions import AirflowException, AirflowFailException, TaskAwaitingInput
-from rayflow.sdk.notifying import run_callbacks
-from rayflow.sdk.operator import BaseOperator
-from rayflow.sdk.options import Callbacks, as_list, converted, duration
-from rayflow.sdk.params import Param, ParamsDict
-from rayflow.sdk.suspension import AGAIN, mask_field, with_secrets
-from rayflow.sdk.task_instance import TaskInstance
+from rayflow.sdk.execution.deferral import AGAIN, mask_field, with_secrets
+from rayflow.sdk.notifications.notifier import run_callbacks
 from rayflow.settings import settings
 
 Answer = dict[str, Any]

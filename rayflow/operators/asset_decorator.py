@@ -6,9 +6,9 @@ from typing import Any
 
 from rayflow.model.assets import AssetRef
 from rayflow.operators.python import PythonOperator
-from rayflow.sdk.assets import Asset, AssetAll, BaseAsset, from_spec
-from rayflow.sdk.context import Context
-from rayflow.sdk.dag import DAG
+from rayflow.sdk.context.task_context import Context
+from rayflow.sdk.definitions.assets import Asset, AssetAll, BaseAsset, from_spec
+from rayflow.sdk.definitions.dag import DAG
 
 Function = Callable[..., Any]
 ASSET_ARGUMENTS = ("uri", "group", "extra", "watchers")

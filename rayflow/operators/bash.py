@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rayflow.operators.decorators import DecoratedOperator
-from rayflow.operators.injection import JINJA_TAG, constants_of, find_authored, refuse_injection
-from rayflow.operators.processes import folder_for_commands, project_path, run_command
-from rayflow.sdk.context import Context, context_to_airflow_vars, running
+from rayflow.operators.shell.injection import JINJA_TAG, constants_of, find_authored, refuse_injection
+from rayflow.operators.shell.subprocesses import folder_for_commands, project_path, run_command
+from rayflow.sdk.bases.operator import BaseOperator
+from rayflow.sdk.context.task_context import Context, context_to_airflow_vars, running
+from rayflow.sdk.context.trigger_input import TriggerText
+from rayflow.sdk.definitions.templating import Renderer, as_template, has_markers, strings_in
+from rayflow.sdk.definitions.xcom_arg import literal
 from rayflow.sdk.exceptions import AirflowException
-from rayflow.sdk.operator import BaseOperator
-from rayflow.sdk.templating import Renderer, as_template, has_markers, strings_in
-from rayflow.sdk.trigger_input import TriggerText
-from rayflow.sdk.xcom_arg import literal
 from rayflow.storage.spills import unspilled
 
 if TYPE_CHECKING:

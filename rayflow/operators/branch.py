@@ -8,12 +8,12 @@ from typing import Any
 
 from rayflow.model.states import RunType
 from rayflow.sdk import timezone
-from rayflow.sdk.context import Context, get_current_context
+from rayflow.sdk.bases.operator import BaseOperator
+from rayflow.sdk.context.task_context import Context, get_current_context
+from rayflow.sdk.context.task_instance import TaskInstance
+from rayflow.sdk.definitions.abstract_operator import Task
+from rayflow.sdk.definitions.options import as_list
 from rayflow.sdk.exceptions import AirflowException
-from rayflow.sdk.node import Task
-from rayflow.sdk.operator import BaseOperator
-from rayflow.sdk.options import as_list
-from rayflow.sdk.task_instance import TaskInstance
 
 log = logging.getLogger("rayflow.task")
 

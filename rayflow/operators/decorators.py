@@ -9,16 +9,16 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Self, get_origin, is_typeddict, overload
 
 from rayflow.operators.python import BranchPythonOperator, PythonOperator, ShortCircuitOperator, parameters_of
-from rayflow.sdk.context import CONTEXT_NAMES, Context
+from rayflow.sdk.bases.operator import BaseOperator
+from rayflow.sdk.context.task_context import CONTEXT_NAMES, Context
+from rayflow.sdk.definitions.abstract_operator import placement
+from rayflow.sdk.definitions.expansion import Expansion, KeywordSets, Product
+from rayflow.sdk.definitions.xcom_arg import TaskOutput
 from rayflow.sdk.exceptions import AirflowSkipException
-from rayflow.sdk.expansion import Expansion, KeywordSets, Product
-from rayflow.sdk.node import placement
-from rayflow.sdk.operator import BaseOperator
 from rayflow.sdk.providers import task_decorator
-from rayflow.sdk.xcom_arg import TaskOutput
 
 if TYPE_CHECKING:
-    from rayflow.sdk.dag import DAG
+    from rayflow.sdk.definitions.dag import DAG
 
 Function = Callable[..., Any]
 _DICT_ANNOTATION = re.compile(r"(\w+\.)*(dict|Dict|Mapping|MutableMapping|OrderedDict|defaultdict)(\[.*\])?")
@@ -153,7 +153,7 @@ VARIANTS = {
     "branch": "decorators:DecoratedBranch",
     "short_circuit": "decorators:DecoratedShortCircuit",
     "bash": "bash:DecoratedBash",
-    "sensor": "sensors:DecoratedSensor",
+    "sensor": "sensors.basic:DecoratedSensor",
     "virtualenv": "virtualenv:DecoratedVirtualenv",
     "branch_virtualenv": "virtualenv:DecoratedBranchVirtualenv",
     "external_python": "virtualenv:DecoratedExternalPython",

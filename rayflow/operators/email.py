@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rayflow.sdk.context import Context
-from rayflow.sdk.mail import Addresses, send_email
-from rayflow.sdk.operator import BaseOperator
+from rayflow.sdk.bases.operator import BaseOperator
+from rayflow.sdk.context.task_context import Context
+from rayflow.sdk.notifications.mail import Addresses, send_email
 
 
 class EmailOperator(BaseOperator):

@@ -1,7 +1,7 @@
 """The operator that only marks a place in the graph."""
 
-from rayflow.sdk.context import Context
-from rayflow.sdk.operator import BaseOperator
+from rayflow.sdk.bases.operator import BaseOperator
+from rayflow.sdk.context.task_context import Context
 
 
 class EmptyOperator(BaseOperator):

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from rayflow.operators.processes import SubprocessResult, folder_for_commands, run_logged
-from rayflow.sdk.connections import BaseHook
+from rayflow.operators.shell.subprocesses import SubprocessResult, folder_for_commands, run_logged
 from rayflow.sdk.exceptions import AirflowNotFoundException
+from rayflow.sdk.secrets.connections import BaseHook
 
 
 class SubprocessHook(BaseHook):

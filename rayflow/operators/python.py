@@ -6,9 +6,9 @@ from types import CoroutineType, FunctionType, GeneratorType
 from typing import Any
 
 from rayflow.operators.branch import BranchMixIn, SkipMixin
-from rayflow.sdk.asset_events import take_metadata
-from rayflow.sdk.context import CONTEXT_NAMES, Context, get_current_context
-from rayflow.sdk.operator import BaseOperator
+from rayflow.sdk.bases.operator import BaseOperator
+from rayflow.sdk.context.asset_events import take_metadata
+from rayflow.sdk.context.task_context import CONTEXT_NAMES, Context, get_current_context
 
 # The parameters that may be passed by name, how many of them also by position, and whether there is a `**kwargs`.
 Parameters = tuple[tuple[str, ...], int, bool]

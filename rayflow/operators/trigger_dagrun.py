@@ -10,9 +10,12 @@ from rayflow.model.errors import ConflictError, NotFoundError
 from rayflow.model.masking import Redactor
 from rayflow.model.protocol.work import RunRequest
 from rayflow.model.states import RunState
-from rayflow.operators.other_dags import DagStateTrigger, pauses
+from rayflow.operators.external_task import DagStateTrigger, pauses
 from rayflow.sdk import timezone
-from rayflow.sdk.context import Context
+from rayflow.sdk.bases.operator import BaseOperator
+from rayflow.sdk.bases.sensor import deferrable_unless_said
+from rayflow.sdk.context.task_context import Context
+from rayflow.sdk.definitions.params import NOTSET
 from rayflow.sdk.exceptions import (
     AirflowException,
     AirflowSkipException,
@@ -20,10 +23,7 @@ from rayflow.sdk.exceptions import (
     DagRunAlreadyExists,
     DagRunNotFound,
 )
-from rayflow.sdk.operator import BaseOperator
-from rayflow.sdk.params import NOTSET
 from rayflow.sdk.runtime import TaskRuntime, task_runtime
-from rayflow.sdk.sensors import deferrable_unless_said
 
 
 class DagIsPaused(AirflowException):

@@ -15,16 +15,16 @@ from typing import Any, NoReturn, cast
 import msgspec
 from msgspec.structs import replace
 
-from rayflow.bundles import parcels
 from rayflow.bundles.layout import read_options
-from rayflow.bundles.loading import parse_file
+from rayflow.bundles.loading import pickled_dag
+from rayflow.bundles.loading.code_scope import parse_file
 from rayflow.model.dag_spec import DagSpec
 from rayflow.model.errors import RayflowError
 from rayflow.model.protocol.planning import Span
 from rayflow.model.protocol.work import ConnectionRecord
 from rayflow.processor import used_files
 from rayflow.processor.messages import Answer, AskLast, Hide, Job, Loaded, LookedOutside, Message, Question, Touched
-from rayflow.sdk.dag import DAG
+from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.runtime import use_runtime
 from rayflow.settings import leave_for
 from rayflow.timetables.planner import Planner
@@ -91,8 +91,8 @@ def parse(parent: Connection, trace: int) -> None:
     loaded, is_trial = Loaded([], None), bool(job.inquiry and job.inquiry.trial)
     try:
         if is_trial:
-            label = parcels.read_label(Path(job.root, job.file))
-            loaded.warnings, loaded.packages = parcels.check(label), label.task_packages
+            label = pickled_dag.read_label(Path(job.root, job.file))
+            loaded.warnings, loaded.packages = pickled_dag.check(label), label.task_packages
     except (RayflowError, msgspec.DecodeError) as error:
         runtime.tell(Loaded([], str(error)))
         return

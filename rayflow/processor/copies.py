@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rayflow.bundles.checkouts import Checkout, Checkouts
+from rayflow.bundles.snapshots.checkouts import Checkout, Checkouts
 
 
 class Copies:

@@ -25,9 +25,9 @@ PRELOADED = (
     "rayflow.operators.decorators",
     "rayflow.operators.empty",
     "rayflow.operators.python",
-    "rayflow.operators.sensors",
-    "rayflow.operators.time_sensors",
-    "rayflow.sdk.serialize",
+    "rayflow.operators.sensors.basic",
+    "rayflow.operators.sensors.temporal",
+    "rayflow.sdk.serialization",
 )
 
 

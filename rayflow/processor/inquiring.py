@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from rayflow.bundles.checkouts import Checkouts
+from rayflow.bundles.snapshots.checkouts import Checkouts
 from rayflow.model.bundles import DEPLOYED, Trial, split_key
 from rayflow.model.protocol.planning import Inquiry, Plan
 from rayflow.processor.backlog import MOST_PARSES, ROUTINE_PATIENCE_SECONDS

@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from rayflow.bundles.checkouts import Checkouts
 from rayflow.bundles.configured import Origin, configured_bundles
-from rayflow.bundles.contents import ContentCache
+from rayflow.bundles.snapshots.checkouts import Checkouts
+from rayflow.bundles.snapshots.content_cache import ContentCache
 from rayflow.model.bundles import DAG_FOLDER, DEPLOYED, SUBMITTED, split_key
 from rayflow.model.protocol.planning import Inquiry
 from rayflow.operations.sweeping import claim_storage

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from rayflow.bundles.configured import Origin, folders_of
 from rayflow.bundles.discovery import Discovery, find_dag_files
-from rayflow.bundles.folders import list_folders
-from rayflow.bundles.snapshots import Snapshot, SnapshotWriter, materialize, read_manifest
+from rayflow.bundles.listing.folders import list_folders
+from rayflow.bundles.snapshots.manifests import Snapshot, SnapshotWriter, materialize, read_manifest
 from rayflow.model.bundles import DAG_FOLDER, OPTIONS_FILE, BundleOptions
 from rayflow.processor.git import GitMirror
 from rayflow.processor.parses import Change

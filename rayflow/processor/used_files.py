@@ -16,7 +16,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from rayflow.sdk.dag import DAG
+from rayflow.sdk.definitions.dag import DAG
 
 # These may name further files.
 SCRIPTS_AND_TEMPLATES = (".bash", ".hql", ".html", ".j2", ".jinja", ".jinja2", ".sh", ".sql", ".tpl")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import watchfiles
 
-from rayflow.bundles.folders import Listing, is_litter
+from rayflow.bundles.listing.folders import Listing, is_litter
 
 log = logging.getLogger(__name__)
 logging.getLogger("watchfiles").setLevel(logging.WARNING)

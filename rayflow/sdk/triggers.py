@@ -12,10 +12,10 @@ from typing import Any, ClassVar
 
 from rayflow.model.protocol.deferral import Fired, TriggerSpec
 from rayflow.model.states import TaskState
-from rayflow.sdk import secrets
 from rayflow.sdk.logs import LoggingMixin
+from rayflow.sdk.secrets import masking
 from rayflow.sdk.tracebacks import describe, summarize
-from rayflow.sdk.values import decode, encode
+from rayflow.sdk.values.encoding import decode, encode
 from rayflow.storage.files import Storage
 
 log = logging.getLogger("rayflow.trigger")
@@ -144,7 +144,7 @@ def pack_trigger(trigger: BaseTrigger, *, with_secrets: bool = True) -> TriggerS
         classpath = _path_of(kind)
     text = sized(f"The arguments of {kind.__name__}", encode(kwargs))
     if with_secrets and (
-        held := [secret for secret in secrets.known if encode(secret)[1:-1] in text or "values/" in text]
+        held := [secret for secret in masking.known if encode(secret)[1:-1] in text or "values/" in text]
     ):
         text = encode({**kwargs, SECRETS_KEY: held})
     return TriggerSpec(classpath, text)
@@ -157,8 +157,8 @@ def trigger_class(classpath: str) -> Any:
 
 def unpack_trigger(spec: TriggerSpec, storage: Storage | None = None) -> BaseTrigger:
     kind, kwargs = trigger_class(spec.classpath), decode(spec.kwargs, storage)
-    secrets.mask_secret(kwargs.pop(SECRETS_KEY, ()))
-    secrets.mask_secret(kwargs)
+    masking.mask_secret(kwargs.pop(SECRETS_KEY, ()))
+    masking.mask_secret(kwargs)
     return kind(**kwargs)  # type: ignore[no-any-return]
 
 

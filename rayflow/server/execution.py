@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_type_hints
 import msgspec
 from fastapi import APIRouter, Body, Request, Response
 
-from rayflow.client.execution import REPEAT_HEADER
+from rayflow.client.execution_api import REPEAT_HEADER
 from rayflow.model.errors import ForbiddenError, InvalidError
 from rayflow.model.protocol.task_queries import StateOwner
 from rayflow.operations.lookups import missing

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import msgspec
 
 from rayflow.bundles import projects, uploads
-from rayflow.bundles.folders import list_folders
-from rayflow.bundles.limits import limits_of
-from rayflow.bundles.loading import FOLDERS
+from rayflow.bundles.listing.folders import list_folders
+from rayflow.bundles.listing.limits import limits_of
+from rayflow.bundles.loading.code_scope import FOLDERS
 from rayflow.bundles.project_index import ProjectIndex
 from rayflow.bundles.projects import LocalFile, ProjectChoice
-from rayflow.bundles.snapshots import SnapshotWriter, materialize
+from rayflow.bundles.snapshots.manifests import SnapshotWriter, materialize
 from rayflow.client.imports import OwnModules
 from rayflow.model.bundles import OPTIONS_FILE, PROJECT, BundleOptions
 from rayflow.model.errors import InvalidError

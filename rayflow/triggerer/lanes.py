@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from rayflow.bundles.snapshots import read_manifest
+from rayflow.bundles.snapshots.manifests import read_manifest
 from rayflow.model.bundles import PROJECT
 from rayflow.model.protocol.cluster import NodeConfig
 from rayflow.model.protocol.deferral import Fired

@@ -17,12 +17,12 @@ from typing import Any
 
 import msgspec
 
-from rayflow.bundles.loading import CodeScope
-from rayflow.bundles.snapshots import materialize
-from rayflow.client.execution import ExecutionApi
+from rayflow.bundles.loading.code_scope import CodeScope
+from rayflow.bundles.snapshots.manifests import materialize
+from rayflow.client.execution_api import ExecutionApi
 from rayflow.model.masking import Masker, Redactor
 from rayflow.model.protocol.deferral import Fired
-from rayflow.sdk.assets import extra_as_json
+from rayflow.sdk.definitions.assets import extra_as_json
 from rayflow.sdk.runtime import use_runtime
 from rayflow.sdk.tracebacks import describe
 from rayflow.sdk.triggers import BaseTrigger, checked_event, events_of, first_event, trigger_failure, unpack_trigger

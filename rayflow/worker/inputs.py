@@ -3,11 +3,11 @@
 from collections import OrderedDict
 from contextlib import suppress
 
-from rayflow.client.execution import ExecutionApi
+from rayflow.client.execution_api import ExecutionApi
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.envelopes import is_envelope, is_sealed, read_envelope, shown
 from rayflow.model.protocol.work import Assignment, Input, RunInfo
-from rayflow.sdk.values import inlined, is_stored_json
+from rayflow.sdk.values.encoding import inlined, is_stored_json
 from rayflow.storage.files import Storage
 from rayflow.storage.spills import spilled_name, unspilled
 

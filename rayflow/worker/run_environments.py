@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Collection
 
-from rayflow.client.execution import ExecutionApi
+from rayflow.client.execution_api import ExecutionApi
 from rayflow.model.protocol.work import Assignment
 
 KEPT_RUNS = 64

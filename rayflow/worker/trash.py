@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from rayflow.bundles.checkouts import remove_path
+from rayflow.bundles.snapshots.checkouts import remove_path
 from rayflow.worker.folders import NodeFolder
 
 

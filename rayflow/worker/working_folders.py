@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from rayflow.bundles.checkouts import Checkout, Checkouts, remove_path
-from rayflow.bundles.contents import ContentCache
 from rayflow.bundles.layout import read_options
+from rayflow.bundles.snapshots.checkouts import Checkout, Checkouts, remove_path
+from rayflow.bundles.snapshots.content_cache import ContentCache
 from rayflow.model.protocol.work import Assignment
 from rayflow.storage.files import Storage
 from rayflow.worker.folders import NodeFolder, WorkerFolder

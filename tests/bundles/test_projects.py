@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rayflow.bundles import projects, uploads
-from rayflow.bundles.archives import zipped
 from rayflow.bundles.project_index import ProjectIndex
-from rayflow.bundles.snapshots import digest_of, read_manifest
+from rayflow.bundles.snapshots.archives import zipped
+from rayflow.bundles.snapshots.manifests import digest_of, read_manifest
 from rayflow.client.relocation import Relocation
 from rayflow.model.bundles import SnapshotLimits
 from rayflow.model.errors import InvalidError, TooLargeError

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from rayflow import DAG, Client
-from rayflow.bundles.archives import zipped
+from rayflow.bundles.snapshots.archives import zipped
 from rayflow.model.errors import ConflictError
 from rayflow.timetables import DataInterval, Timetable
 from tests.deployment import PASSWORD

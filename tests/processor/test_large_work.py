@@ -7,8 +7,8 @@ from queue import SimpleQueue
 import pytest
 from sqlalchemy import func, select
 
-from rayflow.bundles.checkouts import Checkouts
-from rayflow.bundles.snapshots import Entry, Snapshot
+from rayflow.bundles.snapshots.checkouts import Checkouts
+from rayflow.bundles.snapshots.manifests import Entry, Snapshot
 from rayflow.model.bundles import DAG_FOLDER
 from rayflow.model.dag_spec import DagHeader, DagSpec
 from rayflow.processor.copies import Copies

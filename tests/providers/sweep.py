@@ -13,9 +13,9 @@ from importlib import import_module
 from pathlib import Path
 
 from rayflow import DAG, BaseOperator
-from rayflow.bundles.loading import CodeScope
-from rayflow.sdk.copying import copy_task
-from rayflow.sdk.serialize import serialize_dag
+from rayflow.bundles.loading.code_scope import CodeScope
+from rayflow.sdk.definitions.task_copies import copy_task
+from rayflow.sdk.serialization import serialize_dag
 from rayflow.sdk.tracebacks import summarize
 
 KINDS = {"operators", "hooks", "sensors", "triggers", "transfers", "notifications", "decorators", "links"}

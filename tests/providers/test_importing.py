@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rayflow.bundles.loading import CodeScope, parse_file
+from rayflow.bundles.loading.code_scope import CodeScope, parse_file
 from tests.deployment import environment
 
 PROVIDERS = "amazon cncf.kubernetes common.sql docker http postgres sftp slack smtp sqlite ssh"

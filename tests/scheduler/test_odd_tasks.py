@@ -10,8 +10,8 @@ from rayflow.model.protocol.cluster import Reply
 from rayflow.model.protocol.deferral import Deferral, Resumption
 from rayflow.model.resources import ExecutionPolicy, ResourceRequest
 from rayflow.model.states import TaskState
-from tests.authoring.harness import Bundle
 from tests.scheduler.harness import HOLD, every, fail, succeed, task
+from tests.sdk.harness import Bundle
 
 
 @pytest.mark.parametrize(

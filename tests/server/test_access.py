@@ -3,7 +3,7 @@ import re
 import httpx
 import pytest
 
-from rayflow.bundles.archives import zipped
+from rayflow.bundles.snapshots.archives import zipped
 from rayflow.model.protocol.tokens import attempt_token
 from rayflow.server import execution
 from rayflow.store.installation import get_installation

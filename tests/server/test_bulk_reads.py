@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import pytest
 from sqlalchemy import event
 
-from rayflow.client.execution import ExecutionApi
+from rayflow.client.execution_api import ExecutionApi
 from rayflow.model.assets import AssetRef
 from rayflow.model.protocol.task_queries import EventFilter, RunFilter
 from rayflow.model.protocol.tokens import attempt_token

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from rayflow.client.execution import REPEAT_HEADER, ExecutionApi
+from rayflow.client.execution_api import REPEAT_HEADER, ExecutionApi
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError, RayflowError
 from rayflow.model.protocol.tokens import attempt_token
 from rayflow.model.protocol.work import RunRequest

@@ -8,9 +8,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from rayflow.bundles import uploads
-from rayflow.bundles.folders import list_folders
+from rayflow.bundles.listing.folders import list_folders
 from rayflow.bundles.projects import LocalFile
-from rayflow.bundles.snapshots import SnapshotWriter, content_name, digest_of, read_content, read_manifest
+from rayflow.bundles.snapshots.manifests import SnapshotWriter, content_name, digest_of, read_content, read_manifest
 from rayflow.operations.sweeping import Sweeper
 from rayflow.settings import load_settings
 from rayflow.storage import pins

@@ -151,7 +151,7 @@ def test_what_cannot_run_is_refused_before_a_run_exists(client, rayflow, monkeyp
         submit(train)
     with pytest.raises(InvalidError, match=r"cannot be shipped.*lock"):
         submit(lambda: lock)
-    monkeypatch.setattr("rayflow.client.packing.PYTHON", (3, 7))
+    monkeypatch.setattr("rayflow.client.pickled_dag.PYTHON", (3, 7))
     with pytest.raises(InvalidError, match=r"Python 3\.7, and the server has Python 3\.1"):
         submit(lambda: 1)
     assert rayflow.http.get("/dags/refused").status_code == 404

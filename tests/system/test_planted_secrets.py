@@ -26,7 +26,7 @@ DAGS = """
 import asyncio, dataclasses, os, pathlib, pickle, types
 from datetime import datetime
 from rayflow import *
-from rayflow.sdk.links import BaseOperatorLink
+from rayflow.sdk.bases.operator_link import BaseOperatorLink
 
 def secret(name):
     return "zq" + "9X-" + name

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from rayflow.bundles.loading import CodeScope
+from rayflow.bundles.loading.code_scope import CodeScope
 from rayflow.worker.proof.loading import LoadProof
 from rayflow.worker.proof.tasks import why_unproved
 

@@ -33,8 +33,8 @@ for name in NAMES:
 PROVE = """
 import json, os, sys, yaml, numpy
 from pathlib import Path
-from rayflow.bundles.loading import CodeScope
-from rayflow.client.execution import ExecutionApi
+from rayflow.bundles.loading.code_scope import CodeScope
+from rayflow.client.execution_api import ExecutionApi
 from rayflow.worker.process import template
 from rayflow.worker.proof.bytecode import Unproved
 from rayflow.worker.proof.effects import EffectProof

@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from rayflow.model.masking import is_sensitive
-from rayflow.sdk.cache import notes, outside, packages
-from rayflow.sdk.cache.fingerprints import Fingerprint, Unknowable
+from rayflow.sdk import read_notes
 from rayflow.sdk.cache.history import States
 from rayflow.sdk.cache.inputs import READ_UNSEEN, Inputs
-from rayflow.sdk.cache.notes import CHILD_NOTES, Kind
-from rayflow.sdk.cache.project import Project
-from rayflow.sdk.cache.recording import CONTEXT_VARIABLE, Recording
+from rayflow.sdk.cache.state import outside_files, packages
+from rayflow.sdk.cache.state.fingerprints import Fingerprint, Unknowable
+from rayflow.sdk.cache.state.project import Project
+from rayflow.sdk.cache.tracing.recording import CONTEXT_VARIABLE, Recording
+from rayflow.sdk.read_notes import CHILD_NOTES, Kind
 
 LARGEST_SCRIPT = 2**20
 SWEEPING = (Kind.PROJECT, Kind.ENVIRONMENT_NAMES)
@@ -19,15 +20,15 @@ def dependencies_of(recording: Recording, project: Project, inputs: Inputs, fing
     """The particular ones come first, since the first that has changed is given as the reason for a miss."""
     if recording.problem:
         raise Unknowable(recording.problem)
-    if len(recording.reads) > outside.MOST_FILES:
-        raise Unknowable(f"it read more than {outside.MOST_FILES:,} files")
+    if len(recording.reads) > outside_files.MOST_FILES:
+        raise Unknowable(f"it read more than {outside_files.MOST_FILES:,} files")
     environment = inputs.environment
     reads = {read: state for read, state in dict(recording.reads).items() if read[0] not in SWEEPING}
     unseen = recording.unseen
     has_read_all = unseen or (Kind.ENVIRONMENT_NAMES, "") in recording.reads
     for name in sorted(environment.given) if has_read_all else environment.read_unseen():
         reads[Kind.GIVEN_ENVIRONMENT, name] = None
-    for name in sorted(name for name in notes.read_by_template if not is_sensitive(name)):
+    for name in sorted(name for name in read_notes.read_by_template if not is_sensitive(name)):
         reads[Kind.GIVEN_ENVIRONMENT, name] = None
     reads[Kind.ENVIRONMENT_NAMES, "" if has_read_all else READ_UNSEEN] = None
     if has_read_all:
@@ -50,6 +51,6 @@ def _context_variables(recording: Recording, project: Project) -> list[str]:
     names = set(recording.context_variables)
     for kind, name in list(recording.reads):
         path = f"{project.root}/{name}"
-        if kind is Kind.FILE and 0 < (outside.size_of_file(path) or 0) < LARGEST_SCRIPT:
+        if kind is Kind.FILE and 0 < (outside_files.size_of_file(path) or 0) < LARGEST_SCRIPT:
             names.update(CONTEXT_VARIABLE.findall(Path(path).read_text(errors="replace")))
     return sorted(names - {CHILD_NOTES})

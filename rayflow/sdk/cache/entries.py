@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from rayflow.model.protocol.work import Reused
-from rayflow.sdk.cache.notes import Kind
+from rayflow.sdk.read_notes import Kind
 from rayflow.storage.files import Storage
 
 T = TypeVar("T")

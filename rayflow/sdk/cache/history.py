@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from rayflow.sdk.cache import notes
-from rayflow.sdk.cache.notes import Kind
+from rayflow.sdk import read_notes
+from rayflow.sdk.read_notes import Kind
 
 if TYPE_CHECKING:
-    from rayflow.sdk.cache.loaded import LoadedModules
+    from rayflow.sdk.cache.state.loaded_modules import LoadedModules
 
 States = dict[tuple[Kind, str], str]
 # These differ from one call to the next for reasons of their own.
@@ -35,8 +35,8 @@ class History:
     def unrecorded_call(self) -> Iterator[None]:
         """One that is not cached is not slowed by a recording. Variables and Connections cost nothing to note."""
         self.unseen = "its actor has served a call that is not cached"
-        notes.listeners.append(lambda kind, name, state: self.add({} if state is None else {(kind, name): state}))
+        read_notes.listeners.append(lambda kind, name, state: self.add({} if state is None else {(kind, name): state}))
         try:
             yield
         finally:
-            notes.listeners.pop()
+            read_notes.listeners.pop()

@@ -3,17 +3,17 @@
 import json
 from typing import assert_never
 
-from rayflow.sdk import connections, variables
-from rayflow.sdk.cache import outside, packages
-from rayflow.sdk.cache.environment import Environment
-from rayflow.sdk.cache.fingerprints import Fingerprint, Unknowable
-from rayflow.sdk.cache.loaded import LoadedModules, members_used
-from rayflow.sdk.cache.notes import Kind, state_of
-from rayflow.sdk.cache.object_state import version_of
-from rayflow.sdk.cache.outside import OUTSIDE
-from rayflow.sdk.cache.project import Project
-from rayflow.sdk.context import Context
-from rayflow.sdk.data import Dir, File
+from rayflow.sdk.cache.state import outside_files, packages
+from rayflow.sdk.cache.state.environment import Environment
+from rayflow.sdk.cache.state.fingerprints import Fingerprint, Unknowable
+from rayflow.sdk.cache.state.loaded_modules import LoadedModules, members_used
+from rayflow.sdk.cache.state.object_state import version_of
+from rayflow.sdk.cache.state.outside_files import OUTSIDE
+from rayflow.sdk.cache.state.project import Project
+from rayflow.sdk.context.task_context import Context
+from rayflow.sdk.files.data import Dir, File
+from rayflow.sdk.read_notes import Kind, state_of
+from rayflow.sdk.secrets import connections, variables
 
 # As the name of a set of environment variables: those that count whether or not the task is seen to read them.
 READ_UNSEEN = "that libraries read as they load"
@@ -92,8 +92,8 @@ class Inputs:
 
     def _tree_state(self, path: str) -> str:
         try:
-            return outside.tree(path, outside.HashBudget()) if outside.presence(path) else ""
-        except (outside.TooManyFiles, OSError) as error:
+            return outside_files.tree(path, outside_files.HashBudget()) if outside_files.presence(path) else ""
+        except (outside_files.TooManyFiles, OSError) as error:
             raise Unknowable(str(error)) from None
 
     def _how_loaded(self, name: str) -> str:

@@ -4,18 +4,18 @@ import hashlib
 import os
 import sys
 
-from rayflow.sdk.asset_events import InletEvents, OutletEvents, TriggeringEvents
-from rayflow.sdk.cache.fingerprints import Fingerprint, Unknowable
-from rayflow.sdk.cache.load_effects import LoadEffects
-from rayflow.sdk.cache.loaded import LoadedModules
-from rayflow.sdk.cache.project import Project
-from rayflow.sdk.checkpoints import Checkpoint
-from rayflow.sdk.context import Context
-from rayflow.sdk.dag import DAG
-from rayflow.sdk.dag_run import DagRun
-from rayflow.sdk.operator import BaseOperator
-from rayflow.sdk.state_stores import AssetStateStores, StateStore
-from rayflow.sdk.task_instance import TaskInstance
+from rayflow.sdk.bases.operator import BaseOperator
+from rayflow.sdk.cache.state.fingerprints import Fingerprint, Unknowable
+from rayflow.sdk.cache.state.load_effects import LoadEffects
+from rayflow.sdk.cache.state.loaded_modules import LoadedModules
+from rayflow.sdk.cache.state.project import Project
+from rayflow.sdk.context.asset_events import InletEvents, OutletEvents, TriggeringEvents
+from rayflow.sdk.context.dag_run import DagRun
+from rayflow.sdk.context.state_stores import AssetStateStores, StateStore
+from rayflow.sdk.context.task_context import Context
+from rayflow.sdk.context.task_instance import TaskInstance
+from rayflow.sdk.definitions.dag import DAG
+from rayflow.sdk.ml.checkpoints import Checkpoint
 
 # Through these, code can read anything about its run or add to it, so its result holds for that run alone.
 TIED_TO_RUN = (TaskInstance, DagRun, Context, StateStore, AssetStateStores, TriggeringEvents, InletEvents, OutletEvents)

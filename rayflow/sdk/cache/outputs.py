@@ -7,10 +7,10 @@ from typing import Any
 
 from rayflow.model.protocol.work import Pushed
 from rayflow.model.value_tags import STORED_NAME, TAG
-from rayflow.sdk.cache import outside
-from rayflow.sdk.cache.file_reads import FileReads
-from rayflow.sdk.cache.notes import Kind
-from rayflow.sdk.values import inlined
+from rayflow.sdk.cache.state import outside_files
+from rayflow.sdk.cache.tracing.file_reads import FileReads
+from rayflow.sdk.read_notes import Kind
+from rayflow.sdk.values.encoding import inlined
 from rayflow.storage.files import Storage
 from rayflow.storage.pins import pin_values
 
@@ -23,7 +23,7 @@ def named_by(values: Iterable[Pushed], storage: Storage, files: FileReads) -> It
         yield from _tagged_places(text) if TAG in text else ()
         # Text that merely looks like a folder, such as "/", is not taken for one unless the task wrote there.
         for path in map(json.loads, set(_ABSOLUTE_TEXT.findall(text))):
-            if files.is_outside(path) and (outside.size_of_file(path) is not None or files.has_written_in(path)):
+            if files.is_outside(path) and (outside_files.size_of_file(path) is not None or files.has_written_in(path)):
                 yield Kind.OUTSIDE_TREE, path
 
 

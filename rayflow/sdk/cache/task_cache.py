@@ -9,21 +9,23 @@ from msgspec.structs import replace
 
 from rayflow.model.errors import ConflictError, NotFoundError
 from rayflow.model.protocol.work import Pushed, Reused
-from rayflow.sdk.cache import notes, outputs, outside, reasons
+from rayflow.sdk import read_notes
+from rayflow.sdk.bases.operator import BaseOperator
+from rayflow.sdk.cache import miss_reasons, outputs
 from rayflow.sdk.cache.dependencies import dependencies_of
 from rayflow.sdk.cache.entries import Digests, Entries, Entry, salted, unescape
-from rayflow.sdk.cache.fingerprints import Fingerprint, Unknowable
 from rayflow.sdk.cache.history import History
 from rayflow.sdk.cache.inputs import Inputs
 from rayflow.sdk.cache.keys import Key
-from rayflow.sdk.cache.loaded import LoadedModules
-from rayflow.sdk.cache.loads import recorded_load
-from rayflow.sdk.cache.notes import CHILD_NOTES, Kind
-from rayflow.sdk.cache.project import Project
-from rayflow.sdk.cache.recording import Recording
-from rayflow.sdk.context import Context
-from rayflow.sdk.operator import BaseOperator
-from rayflow.sdk.reach import Mentions
+from rayflow.sdk.cache.state import outside_files
+from rayflow.sdk.cache.state.fingerprints import Fingerprint, Unknowable
+from rayflow.sdk.cache.state.loaded_modules import LoadedModules
+from rayflow.sdk.cache.state.project import Project
+from rayflow.sdk.cache.tracing.load_recording import recorded_load
+from rayflow.sdk.cache.tracing.recording import Recording
+from rayflow.sdk.code_analysis import Mentions
+from rayflow.sdk.context.task_context import Context
+from rayflow.sdk.read_notes import CHILD_NOTES, Kind
 
 log = logging.getLogger("rayflow.task")
 
@@ -41,7 +43,7 @@ class TaskCache:
         self._inputs = Inputs(context, self._project, self._loaded)
         self._load = recorded_load(self._runtime)
         for name in self._load.files.written_within() if self._load else ():
-            self._project.rewritten[name] = outside.tree(f"{self._project.root}/{name}", None)
+            self._project.rewritten[name] = outside_files.tree(f"{self._project.root}/{name}", None)
         self._task = repr((ti.dag_id, ti.task_id, ti.map_index))
         self._reason = ""
         self._key: Key | None = None
@@ -81,7 +83,7 @@ class TaskCache:
                 return reused
         if not self._reason:
             latest = self._entries.read_parts(self._task)
-            self._reason = f"Missed: {reasons.how_key_differs(key, self._read_at_import(), latest)}"
+            self._reason = f"Missed: {miss_reasons.how_key_differs(key, self._read_at_import(), latest)}"
         return None
 
     def _opened(self, result: Reused) -> Reused | None:
@@ -137,7 +139,7 @@ class TaskCache:
                 yield
         finally:
             os.environ.pop(CHILD_NOTES, None)
-            for kind, name in notes.take_from_children(from_children):
+            for kind, name in read_notes.take_from_children(from_children):
                 recording.add(kind, name)
             if fingerprint.has_met_c_library:
                 recording.note_unseen("it called a C library")
@@ -203,7 +205,7 @@ class TaskCache:
         )
         self._entries.add(self._key.name, Entry(result, Digests.of(states), marks))
         self._entries.write_parts(
-            self._task, result.origin, reasons.explaining_parts(self._key, self._read_at_import())
+            self._task, result.origin, miss_reasons.explaining_parts(self._key, self._read_at_import())
         )
 
     def _remark(self, sentence: str) -> None:

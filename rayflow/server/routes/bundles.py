@@ -8,9 +8,10 @@ from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from msgspec.structs import replace
 from pydantic import Field
 
-from rayflow.bundles import archives, uploads
-from rayflow.bundles.limits import limits_of
-from rayflow.bundles.snapshots import manifest_name, read_manifest
+from rayflow.bundles import uploads
+from rayflow.bundles.listing.limits import limits_of
+from rayflow.bundles.snapshots import archives
+from rayflow.bundles.snapshots.manifests import manifest_name, read_manifest
 from rayflow.model.access import Right
 from rayflow.model.api import rest
 from rayflow.model.bundles import Bundle, BundleOptions, GitState, SnapshotLimits, SnapshotReply, Trial

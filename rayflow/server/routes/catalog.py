@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import PlainTextResponse
 
-from rayflow.bundles.snapshots import read_content, read_manifest
+from rayflow.bundles.snapshots.manifests import read_content, read_manifest
 from rayflow.model.access import Right
 from rayflow.model.api import rest
 from rayflow.model.states import RunState

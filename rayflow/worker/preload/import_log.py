@@ -13,7 +13,7 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
-from rayflow.sdk.reach import is_own_file
+from rayflow.sdk.code_analysis import is_own_file
 from rayflow.worker.preload import libraries
 from rayflow.worker.preload.library_use import INDIFFERENT, has_used_libraries
 from rayflow.worker.process.messages import CONTEXT_PREFIX, Import, Variables

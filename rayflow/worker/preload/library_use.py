@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from rayflow.sdk import reach
+from rayflow.sdk import code_analysis
 from rayflow.worker.preload import libraries
 from rayflow.worker.proof.bytecode import NAME_LOADS, Operation, operations
 
@@ -21,7 +21,7 @@ def has_used_libraries(frame: FrameType | None, own_modules: Mapping[str, Module
     loading = set()
     while frame:
         code, line = frame.f_code, frame.f_lineno
-        if reach.is_own_file(code.co_filename) and code.co_filename != "<string>":
+        if code_analysis.is_own_file(code.co_filename) and code.co_filename != "<string>":
             loading.add(code.co_filename if code.co_name == "<module>" else None)
             names = frame.f_globals | dict(frame.f_locals)
             found = [one for one in operations(code) if (one.line or 0) <= line]
@@ -50,11 +50,11 @@ def _uses_libraries(found: Iterable[Operation], names: Mapping[str, Any], callin
 
 def _leads_to_library(value: Any) -> bool:
     """For a function or a module of the author's. Making it a task does not call it, but nothing here can tell."""
-    entries = vars(value).values() if isinstance(value, ModuleType) and reach.is_own(value) else [value]
+    entries = vars(value).values() if isinstance(value, ModuleType) and code_analysis.is_own(value) else [value]
     return any(
-        any(map(_is_of_library, (other for _, other in reach.referents(function))))
-        or any(_is_loaded_library(name) for name in reach.imported_names(function))
-        for function in reach.reachable(*entries)
+        any(map(_is_of_library, (other for _, other in code_analysis.referents(function))))
+        or any(_is_loaded_library(name) for name in code_analysis.imported_names(function))
+        for function in code_analysis.reachable(*entries)
     )
 
 

@@ -7,9 +7,9 @@ from itertools import takewhile
 from types import CodeType, FunctionType
 from typing import Any
 
-from rayflow.sdk import reach
-from rayflow.sdk.dag import DAG
-from rayflow.sdk.node import Task
+from rayflow.sdk import code_analysis
+from rayflow.sdk.definitions.abstract_operator import Task
+from rayflow.sdk.definitions.dag import DAG
 from rayflow.worker.preload import libraries
 from rayflow.worker.preload.library_use import INDIFFERENT
 from rayflow.worker.process.messages import FileProfile, Import, task_key
@@ -54,10 +54,12 @@ def foresee_imports(dags: Iterable[DAG], profile: FileProfile, *, has_used_libra
 
 def may_configure(entries: Iterable[Any]) -> bool:
     """Whether this code, or the author's code that it refers to, may prepare for an import or choose one."""
-    for function in reach.reachable(*entries):
-        if reach.looks_up_code(function.__code__):
+    for function in code_analysis.reachable(*entries):
+        if code_analysis.looks_up_code(function.__code__):
             return True
-        named = {name: value for name, value in reach.referents(function) if value is os.environ or value is sys}
+        named = {
+            name: value for name, value in code_analysis.referents(function) if value is os.environ or value is sys
+        }
         environs = {"environ", *(name for name, value in named.items() if value is os.environ)}
         systems = {"sys", *(name for name, value in named.items() if value is sys)}
         if any(_configures(code, environs, systems) for code in with_inner_code(function.__code__)):

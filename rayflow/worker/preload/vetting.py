@@ -25,7 +25,7 @@ from typing import Any, NoReturn, cast
 import psutil
 
 from rayflow.model.errors import RayflowError
-from rayflow.sdk.cache import notes
+from rayflow.sdk import read_notes
 from rayflow.sdk.runtime import Runtime, use_runtime
 from rayflow.worker.preload import libraries, reviewed
 from rayflow.worker.process.messages import CONTEXT_PREFIX
@@ -105,7 +105,7 @@ class Vetting:
     def _on_variable(self, environ: object, name: str) -> None:
         # Going through the environment reads every variable, without meaning any of them in particular.
         if _line_of(_calling_frame()) not in self._listing_lines:
-            notes.read_by_template.add(os.fsdecode(name))
+            read_notes.read_by_template.add(os.fsdecode(name))
         if name in (*self._varying, "PWD") or str(name).startswith(CONTEXT_PREFIX):
             self.findings.append(f"reads {name}")
 

@@ -8,14 +8,14 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import UTC, datetime
 from types import FrameType
 
-from rayflow.bundles.loading import CodeScope
+from rayflow.bundles.loading.code_scope import CodeScope
 from rayflow.model.errors import InvalidError, NotFoundError
 from rayflow.model.protocol.work import Assignment, Order, Outcome, RunInfo
 from rayflow.model.states import Cause, TaskState
-from rayflow.sdk.cache.loads import recording_load
-from rayflow.sdk.dag import DAG
+from rayflow.sdk.cache.tracing.load_recording import recording_load
+from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.exceptions import TaskTerminated
-from rayflow.sdk.execution import run_attempt
+from rayflow.sdk.execution.task_runner import run_attempt
 from rayflow.sdk.logs import attempt_log as log
 from rayflow.worker.process import missing_files
 from rayflow.worker.process.runtime import WorkerRuntime

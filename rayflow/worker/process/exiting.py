@@ -12,7 +12,7 @@ from itertools import islice
 from types import ModuleType
 from typing import NoReturn
 
-from rayflow.sdk.dag import DAG
+from rayflow.sdk.definitions.dag import DAG
 from rayflow.worker.reporting.output import STDERR, flush_streams
 
 SPARE_NAMES = 20

@@ -22,14 +22,15 @@ from typing import NoReturn
 
 import msgspec
 
-from rayflow.bundles.loading import CodeScope
+from rayflow.bundles.loading.code_scope import CodeScope
 from rayflow.model.masking import Masker
 from rayflow.model.protocol.work import REPLY_BYTES, Assignment, Order, Outcome
 from rayflow.model.states import Cause, TaskState
-from rayflow.sdk import secrets, values
+from rayflow.sdk.definitions.abstract_operator import Task
 from rayflow.sdk.logs import attempt_log_to
-from rayflow.sdk.node import Task
 from rayflow.sdk.runtime import use_runtime
+from rayflow.sdk.secrets import masking
+from rayflow.sdk.values import encoding
 from rayflow.settings import settings
 from rayflow.worker import children
 from rayflow.worker.folders import NodeFolder, TemplateFolder
@@ -228,7 +229,7 @@ class Runner:
         return self._proved[key]
 
     def _has_run_unproved_code(self, assignment: Assignment, outcome: Outcome) -> bool:
-        if values.has_built_objects:
+        if encoding.has_built_objects:
             return True
         return outcome.state is not TaskState.SUCCESS and has_failure_hooks(self._task_of(assignment))
 
@@ -253,7 +254,7 @@ class Runner:
         prefix = CONTEXT_PREFIX.encode()
         for name in [name for name in os.environb if name.startswith(prefix)]:
             del os.environb[name]
-        secrets.known.clear()
+        masking.known.clear()
         self._runtime.masker = Masker()
 
     def _prepare_to_fork(self) -> bool:

@@ -11,17 +11,17 @@ from typing import Any
 
 import msgspec
 
-from rayflow.bundles.parcels import LOADER
-from rayflow.bundles.snapshots import read_manifest
-from rayflow.client.execution import ExecutionApi
+from rayflow.bundles.loading.pickled_dag import LOADER
+from rayflow.bundles.snapshots.manifests import read_manifest
+from rayflow.client.execution_api import ExecutionApi
 from rayflow.model.bundles import BundleOptions
 from rayflow.model.envelopes import DataKey
 from rayflow.model.errors import InvalidError
 from rayflow.model.masking import Masker
 from rayflow.model.protocol.work import Assignment, CurveEnd, Input, Metric, Order, Outcome, Pushed
+from rayflow.sdk.definitions.xcom_arg import split_ahead
 from rayflow.sdk.runtime import WorkingFolder
-from rayflow.sdk.secrets import hide_all
-from rayflow.sdk.xcom_arg import split_ahead
+from rayflow.sdk.secrets.masking import hide_all
 from rayflow.storage.files import ATTEMPT_PATIENCE_SECONDS, Storage
 from rayflow.storage.sealed_values import SealingStorage
 from rayflow.storage.sealing import Keyring

@@ -5,9 +5,9 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from rayflow.bundles.importing import FILE_PREFIX, file_of_module
-from rayflow.bundles.loading import CodeScope
-from rayflow.client.execution import ExecutionApi
+from rayflow.bundles.loading.code_scope import CodeScope
+from rayflow.bundles.loading.importer import FILE_PREFIX, file_of_module
+from rayflow.client.execution_api import ExecutionApi
 from rayflow.sdk.runtime import use_runtime
 from rayflow.worker.folders import WorkerFolder
 from rayflow.worker.reporting.output import record_secret

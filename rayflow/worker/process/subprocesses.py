@@ -13,10 +13,10 @@ from pathlib import Path
 from types import CellType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from rayflow.bundles.importing import module_name_of
-from rayflow.bundles.loading import CodeScope
-from rayflow.bundles.parcels import HOME, NAMESPACES
-from rayflow.sdk.reach import is_own
+from rayflow.bundles.loading.code_scope import CodeScope
+from rayflow.bundles.loading.importer import module_name_of
+from rayflow.bundles.loading.pickled_dag import HOME, NAMESPACES
+from rayflow.sdk.code_analysis import is_own
 
 STUB = "from rayflow.worker.process.spawned import import_in_scope\nimport_in_scope(__name__, {!r}, {!r})\n"
 

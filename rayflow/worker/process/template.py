@@ -30,12 +30,12 @@ ALWAYS = (
     *("asyncio", "concurrent.futures.thread", "httpcore", "httpx", "multiprocessing.reduction", "subprocess"),
     *(
         "rayflow.compat.dags",
-        "rayflow.sdk.blobs",
+        "rayflow.sdk.values.pickles",
         "rayflow.sdk.cache.task_cache",
-        "rayflow.sdk.jinja",
-        "rayflow.sdk.macros",
+        "rayflow.sdk.definitions.jinja",
+        "rayflow.sdk.context.macros",
     ),
-    *("rayflow.operators.bash", "rayflow.operators.empty", "rayflow.operators.sensors"),
+    *("rayflow.operators.bash", "rayflow.operators.empty", "rayflow.operators.sensors.basic"),
 )
 IDLE_SECONDS = 300
 # An import that takes longer is left to the attempts, where it can be seen and stopped.

@@ -22,8 +22,8 @@ from typing import Any
 import pendulum
 
 from rayflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
-from rayflow.sdk.metrics import log_metric
-from rayflow.sdk.variables import Variable
+from rayflow.sdk.ml.metrics import log_metric
+from rayflow.sdk.secrets.variables import Variable
 from rayflow.worker.proof.bytecode import Operation, Unproved, constant_key, matches, member
 
 

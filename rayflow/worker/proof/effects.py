@@ -20,8 +20,8 @@ from types import BuiltinFunctionType, ModuleType
 from typing import Any
 from zoneinfo import TZPATH
 
-from rayflow.bundles.importing import BundleLoader
-from rayflow.client.execution import ExecutionApi
+from rayflow.bundles.loading.importer import BundleLoader
+from rayflow.client.execution_api import ExecutionApi
 from rayflow.compat.helpers import get_parsing_context
 from rayflow.settings import settings
 from rayflow.worker.preload import libraries

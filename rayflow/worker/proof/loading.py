@@ -30,14 +30,15 @@ from typing import Any
 
 import pendulum
 
-from rayflow.bundles.parcels import LOADER, REFERENCES
+from rayflow.bundles.loading.pickled_dag import LOADER, REFERENCES
 from rayflow.operators import decorators
-from rayflow.sdk import edges, groups, timezone, xcom_arg
-from rayflow.sdk.assets import BaseAsset
-from rayflow.sdk.dag import DAG
-from rayflow.sdk.params import Param
-from rayflow.sdk.reach import is_own, is_own_file
-from rayflow.sdk.variables import Variable
+from rayflow.sdk import timezone
+from rayflow.sdk.code_analysis import is_own, is_own_file
+from rayflow.sdk.definitions import edges, task_group, xcom_arg
+from rayflow.sdk.definitions.assets import BaseAsset
+from rayflow.sdk.definitions.dag import DAG
+from rayflow.sdk.definitions.params import Param
+from rayflow.sdk.secrets.variables import Variable
 from rayflow.timetables import Timetable
 from rayflow.worker.proof import allowed
 from rayflow.worker.proof.bytecode import NAME_LOADS, Imported, Operation, Unproved, import_at, matches, operations
@@ -69,7 +70,7 @@ CALLABLES = [
     *allowed.members(edges, "Label chain chain_linear cross_downstream"),
     *allowed.members(decorators, "setup task teardown"),
     *allowed.members(typing, "Any Dict List Literal NamedTuple Optional Tuple TypedDict Union"),
-    *(groups.task_group, xcom_arg.literal, timezone.datetime, logging.getLogger, os.path.abspath, Path),
+    *(task_group.task_group, xcom_arg.literal, timezone.datetime, logging.getLogger, os.path.abspath, Path),
     *(dataclasses.dataclass, dataclasses.field, collections.namedtuple, enum.Enum, enum.StrEnum, enum.IntEnum),
     *(functools.partial, textwrap.dedent, zoneinfo.ZoneInfo),
 ]

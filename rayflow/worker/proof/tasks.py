@@ -14,13 +14,13 @@ from typing import Any
 
 from rayflow.operators.decorators import DecoratedBranch, DecoratedOperator, DecoratedShortCircuit
 from rayflow.operators.python import BranchPythonOperator, PythonOperator, ShortCircuitOperator, parameters_of
-from rayflow.sdk.context import CONTEXT_NAMES
-from rayflow.sdk.expansion import GroupArgument
-from rayflow.sdk.node import Task
-from rayflow.sdk.params import DagParam, Param
-from rayflow.sdk.reach import is_own
-from rayflow.sdk.templating import has_markers
-from rayflow.sdk.xcom_arg import Concatenated, Mapped, TaskOutput, Verbatim, Zipped
+from rayflow.sdk.code_analysis import is_own
+from rayflow.sdk.context.task_context import CONTEXT_NAMES
+from rayflow.sdk.definitions.abstract_operator import Task
+from rayflow.sdk.definitions.expansion import GroupArgument
+from rayflow.sdk.definitions.params import DagParam, Param
+from rayflow.sdk.definitions.templating import has_markers
+from rayflow.sdk.definitions.xcom_arg import Concatenated, Mapped, TaskOutput, Verbatim, Zipped
 from rayflow.worker.proof import allowed
 from rayflow.worker.proof.bytecode import (
     NAME_LOADS,

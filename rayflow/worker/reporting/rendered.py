@@ -10,7 +10,7 @@ import msgspec
 
 from rayflow.model.masking import MASK, Masker, Redactor
 from rayflow.model.masking.names import is_secret
-from rayflow.sdk.data import Data
+from rayflow.sdk.files.data import Data
 from rayflow.worker.reporting.output import storable
 
 # In characters, for each field.

@@ -1,0 +1,1 @@
+"""Executing a bundle's files to get their DAGs."""

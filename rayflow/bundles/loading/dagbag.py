@@ -1,0 +1,87 @@
+"""`DagBag`: the DAGs of a folder, loaded into this process, as teams do in their tests."""
+
+import os
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from rayflow.bundles.discovery import Discovery, find_dag_files
+from rayflow.bundles.loading.code_scope import FOLDERS, CodeScope
+from rayflow.model.errors import NotFoundError
+from rayflow.sdk.definitions.dag import DAG
+from rayflow.sdk.serialization import serialize_dag
+from rayflow.settings import settings
+
+Location = str | os.PathLike[str]
+
+
+def discover(path: Path, safe_mode: bool | None = None) -> tuple[Path, Discovery]:
+    """The DAG folder that a path is or lies in, and the DAG files at that path."""
+    path = Path(os.path.normpath(path.absolute()))
+    if not path.exists():
+        raise NotFoundError(f"{path} does not exist")
+    configured = settings().bundle_folders["dags"]
+    nearest = path if path.is_dir() else path.parent
+    folder = next((one for one in (nearest, *nearest.parents) if one == configured or one.name == "dags"), nearest)
+    if not path.is_dir():
+        return folder, Discovery([str(path.relative_to(folder))])
+    core = settings().core
+    found = find_dag_files(folder, core if safe_mode is None else replace(core, dag_discovery_safe_mode=safe_mode))
+    files = [file for file in found.files if (folder / file).is_relative_to(path)]
+    return folder, Discovery(files, {f: why for f, why in found.problems.items() if (folder / f).is_relative_to(path)})
+
+
+class DagBag:
+    """`dags` has the DAGs by id, and `import_errors` what is wrong with each file that has none there."""
+
+    def __init__(
+        self,
+        dag_folder: Location | None = None,
+        include_examples: bool = False,
+        safe_mode: bool | None = None,
+        read_dags_from_db: bool = False,
+        collect_dags: bool = True,
+    ) -> None:
+        if include_examples or read_dags_from_db:
+            raise ValueError("A DagBag holds only the DAGs of its folder: neither examples nor the database's")
+        self.dag_folder = str(dag_folder or settings().bundle_folders["dags"])
+        self.dags: dict[str, DAG] = {}
+        self.import_errors: dict[str, str] = {}
+        if collect_dags:
+            self.collect_dags(safe_mode=safe_mode)
+
+    def collect_dags(self, dag_folder: Location | None = None, *, safe_mode: bool | None = None) -> list[DAG]:
+        """Load a folder or a file afresh, and return its DAGs."""
+        folder, found = discover(Path(dag_folder or self.dag_folder), safe_mode)
+        self.import_errors |= {str(folder / file): problem for file, problem in found.problems.items()}
+        loaded: list[DAG] = []
+        with CodeScope(folder.parent, (folder.name, *FOLDERS[1:])) as scope:
+            for file in found.files:
+                self.import_errors.pop(str(folder / file), None)
+                try:
+                    loaded += self._add(scope, f"{folder.name}/{file}")
+                except (Exception, SystemExit) as error:
+                    self.import_errors[str(folder / file)] = scope.describe(error)
+        return loaded
+
+    def process_file(self, filepath: Location, only_if_updated: bool = True) -> list[DAG]:
+        return self.collect_dags(filepath)
+
+    def _add(self, scope: CodeScope, file: str) -> list[DAG]:
+        dags = scope.load(file)
+        for dag_id, dag in dags.items():
+            serialize_dag(dag, file)
+            if (first := self.dags.get(dag_id, dag).fileloc) != dag.fileloc:
+                raise ValueError(f"The DAG id {dag_id!r} is also used in {first}")
+        self.dags |= dags
+        return list(dags.values())
+
+    @property
+    def dag_ids(self) -> list[str]:
+        return list(self.dags)
+
+    def get_dag(self, dag_id: str) -> DAG | None:
+        return self.dags.get(dag_id)
+
+    def size(self) -> int:
+        return len(self.dags)

@@ -1,0 +1,127 @@
+"""`rayflow.Client`."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rayflow.bundles.listing.git import git_state
+from rayflow.bundles.loading.importer import module_name_of
+from rayflow.bundles.projects import ProjectChoice
+from rayflow.bundles.uploads import offer
+from rayflow.client import rest
+from rayflow.client.credentials import log_in_to
+from rayflow.client.pickled_dag import Parcel, pack
+from rayflow.client.runs import Run
+from rayflow.client.shipment import Shipment
+from rayflow.model.access import ADMIN
+from rayflow.model.api.rest import Dag, Deployment, Submission
+from rayflow.model.bundles import SnapshotReply
+from rayflow.model.errors import InvalidError, RayflowError
+from rayflow.sdk.definitions.dag import DAG
+from rayflow.settings import settings
+
+MOST_OFFERS = 3
+
+
+class Client(rest.Client):
+    """What is left out comes from RAYFLOW_URL, RAYFLOW_TOKEN, RAYFLOW_USERNAME, RAYFLOW_PASSWORD and the settings."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        username: str | None = None,
+        password: str | None = None,
+        token: str | None = None,
+    ) -> None:
+        url = url or os.environ.get("RAYFLOW_URL") or settings().api_url
+        if password is None and token is None:
+            super().__init__(url, **log_in_to(url, username))
+        else:
+            super().__init__(url, username=username or ADMIN, password=password, token=token)
+
+    def submit(
+        self,
+        dag: DAG,
+        conf: Mapping[str, Any] | None = None,
+        *,
+        run_id: str | None = None,
+        logical_date: datetime | None = None,
+        project: ProjectChoice = None,
+        include: Iterable[str | Path] = (),
+        env: Mapping[str, str] | None = None,
+    ) -> Run:
+        """Ship the DAG with its project and run it once, whatever its schedule.
+
+        `include` names further files and folders to ship, and `env` the run's own environment variables.
+        """
+        for name, value in (env or {}).items():
+            if not isinstance(value, str):
+                raise InvalidError(f"The variable {name} of env must be text, not {type(value).__name__}")
+        parcel, code = self._ship(dag, project, include)
+        body = rest.run_request(conf, run_id, logical_date) | code | {"env": dict(env or {})}
+        reply = self.request(Submission, "POST", rest.path_of("submissions"), body)
+        _warn([*parcel.warnings, *reply.warnings])
+        module = ModuleType(module_name_of(parcel.file))
+        vars(module).update(parcel.classes)
+        return Run(self, reply.run, {module.__name__: module})
+
+    def deploy(
+        self, dag: DAG, *, project: ProjectChoice = None, include: Iterable[str | Path] = (), replace: bool = False
+    ) -> Dag:
+        """Ship the DAG with its project and put it on its schedule. Taking another user's place needs `replace`."""
+        parcel, code = self._ship(dag, project, include)
+        reply = self.request(Deployment, "POST", rest.path_of("deployments"), code | {"replace": replace})
+        _warn([*parcel.warnings, *reply.warnings])
+        return reply.dag
+
+    def trigger(
+        self,
+        dag_id: str,
+        conf: Mapping[str, Any] | None = None,
+        *,
+        run_id: str | None = None,
+        logical_date: datetime | None = None,
+    ) -> Run:
+        """Run code that the server already has."""
+        run = self.create_run(dag_id, conf=conf, run_id=run_id, logical_date=logical_date)
+        if self.dag(dag_id).is_paused:
+            _warn([f"The DAG is paused, so the run waits for: client.set_paused({dag_id!r}, False)"])
+        return Run(self, run)
+
+    def attach(self, dag_id: str, run_id: str) -> Run:
+        """A run that was started elsewhere."""
+        return Run(self, self.run(dag_id, run_id))
+
+    def _ship(self, dag: DAG, project: ProjectChoice, include: Iterable[str | Path]) -> tuple[Parcel, dict[str, Any]]:
+        """Return what the server needs in order to find it, too."""
+        if not isinstance(dag, DAG):
+            raise InvalidError(f"{dag!r} is not a DAG. A function under @dag has to be called.")
+        shipment = Shipment(dag, project)
+        with ThreadPoolExecutor(1) as background:
+            git = shipment.root and background.submit(git_state, shipment.root)
+            parcel = pack(dag, shipment, include, self.snapshot_limits())
+            shipment.remember(snapshot_id := self._upload(shipment))
+        return parcel, {"snapshot_id": snapshot_id, "file": parcel.file, "git": git and git.result()}
+
+    def _upload(self, shipment: Shipment) -> str:
+        sending = shipment.likely_new()
+        query = {"base": shipment.index.snapshot_id} if shipment.index.snapshot_id else None
+        for _ in range(MOST_OFFERS):
+            reply = self.request(
+                SnapshotReply, "POST", rest.path_of("snapshots"), offer(shipment.files, sending), query
+            )
+            if reply.snapshot_id:
+                return reply.snapshot_id
+            sending = set(reply.lacking)
+        raise RayflowError("The server's storage does not keep the files that it is sent")
+
+
+def _warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        warnings.warn(message, stacklevel=3)

@@ -1,0 +1,1 @@
+"""Running shell commands, and keeping trigger input from becoming their syntax."""

@@ -1,0 +1,1 @@
+"""The classes that authors and providers subclass: operators, sensors, links and retry policies."""

@@ -1,0 +1,78 @@
+"""The author's modules that were loaded before a task began, as they then were."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+from rayflow.sdk import code_analysis
+from rayflow.sdk.cache.state.project import Project
+
+# What the import system and the warnings module keep among a module's globals.
+MACHINERY = frozenset({"__builtins__", "__cached__", "__loader__", "__path__", "__spec__", "__warningregistry__"})
+
+
+class LoadedModules:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self.namespaces: dict[str, dict[str, Any]] = {}
+        self._copies: dict[int, tuple[dict[str, Any], object]] = {}
+        for name, module in list(sys.modules.items()):
+            # Asking a library's module for an attribute may make it load itself.
+            namespace = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+            if name != "__main__" and _is_own(namespace):
+                self.namespaces[name] = self.as_found(namespace)
+
+    def as_found(self, namespace: dict[str, Any]) -> dict[str, Any]:
+        """A copy from when it was first asked for, since a task may bind its globals anew and import more modules."""
+        if id(namespace) not in self._copies:
+            self._copies[id(namespace)] = dict(namespace), namespace
+        return self._copies[id(namespace)][0]
+
+    def file_of(self, namespace: Mapping[str, Any]) -> str | None:
+        """Its path from the snapshot's root, if it is there."""
+        return self._project.name_of(str(namespace.get("__file__")))
+
+    def files(self) -> set[str]:
+        return set(filter(None, map(self.file_of, self.namespaces.values())))
+
+    def of_project(self) -> list[dict[str, Any]]:
+        """Their globals, in order of name. With no snapshot, any module of the author's is the project's."""
+        namespaces = (self.namespaces[name] for name in sorted(self.namespaces))
+        return [one for one in namespaces if not self._project.root or self.file_of(one) is not None]
+
+    def label(self, namespace: Mapping[str, Any], name: str) -> str:
+        file = self.file_of(namespace)
+        return f"{name} in {self._project.shown(file)}" if file else name
+
+    def members(self, module: str, used: code_analysis.Mentions | None, seen: set[str]) -> Iterator[tuple[str, str]]:
+        """What code that mentions these names can reach through the module, each as a module's name and a member's.
+
+        An empty member stands for the names that the module has.
+        """
+        if module in seen or module not in self.namespaces:
+            return
+        seen.add(module)
+        namespace = self.namespaces[module]
+        if used is None:
+            yield module, ""
+        for name in members_used(namespace, used):
+            value = namespace[name]
+            if issubclass(type(value), ModuleType) and value.__name__ in self.namespaces and used:
+                yield from self.members(value.__name__, None if name in used.wholes else used, seen)
+            else:
+                yield module, name
+
+
+def members_used(namespace: Mapping[str, Any], used: code_analysis.Mentions | None) -> list[str]:
+    # A module's own `__getattr__` may answer for any name.
+    names = namespace.keys() if used is None else namespace.keys() & {*used.names, "__getattr__"}
+    return sorted(names - MACHINERY)
+
+
+def _is_own(namespace: Mapping[str, Any]) -> bool:
+    if isinstance(file := namespace.get("__file__"), str):
+        return file.startswith("/") and code_analysis.is_own_file(file)
+    # A namespace package. Rayflow's loader gives the author's a plain list.
+    places = namespace.get("__path__")
+    return type(places) is list and any(code_analysis.is_own_file(f"{place}/") for place in places)

@@ -1,0 +1,1 @@
+"""Tracing what a cached task reads, imports and starts while it runs."""

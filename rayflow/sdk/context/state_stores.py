@@ -1,0 +1,74 @@
+"""Values that outlast an attempt: a task instance's, across its tries, and an asset's, across runs."""
+
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Any
+
+from rayflow.model.protocol.task_queries import StateOwner
+from rayflow.sdk.context.asset_events import find_among
+from rayflow.sdk.definitions.assets import AssetAlias, AssetUriRef, singles
+from rayflow.sdk.values.encoding import decode, encode
+
+if TYPE_CHECKING:
+    from rayflow.sdk.context.task_context import Context
+
+NEVER_EXPIRE = timedelta.max
+
+
+class StateStore:
+    def __init__(self, context: "Context", owner: StateOwner | None = None) -> None:
+        self._context, self._given_owner = context, owner
+        self._runtime = context.dag_run.runtime
+
+    @property
+    def _owner(self) -> StateOwner:
+        context, ti = self._context, self._context.ti
+        return self._given_owner or StateOwner(None, context.dag_run.id, ti.task_id, ti.map_index, context.item_key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        text = self._runtime.get_state(self._owner, key)
+        return default if text is None else decode(self._context.dag_run.custody.receive(text))
+
+    def set(self, key: str, value: Any, *, retention: timedelta | None = None) -> None:
+        expires_at = None if retention is None or retention == NEVER_EXPIRE else datetime.now(UTC) + retention
+        self._runtime.set_state(self._owner, key, self._context.dag_run.custody.hand_on(encode(value), key), expires_at)
+
+    def delete(self, key: str) -> None:
+        self._runtime.delete_state(self._owner, key)
+
+    def clear(self) -> None:
+        self._runtime.delete_state(self._owner, None)
+
+
+def _in_a_thread(name: str) -> Any:
+    async def method(self: StateStore, *args: Any, **kwargs: Any) -> Any:
+        import asyncio
+
+        return await asyncio.to_thread(getattr(self, name), *args, **kwargs)
+
+    return method
+
+
+for _name in ("get", "set", "delete", "clear"):
+    setattr(StateStore, f"a{_name}", _in_a_thread(_name))
+
+
+class AssetStateStores(StateStore):
+    """Indexed by one of the task's inlets and outlets. With only one asset among them, it is that asset's store."""
+
+    def __getitem__(self, key: Any) -> StateStore:
+        if (asset := find_among(self._assets(), key)) is None:
+            raise KeyError(f"{key!r} is not an asset among the task's inlets and outlets")
+        if isinstance(asset, AssetUriRef):
+            found = self._runtime.find_asset(ref := asset.to_spec())
+            return StateStore(self._context, StateOwner(found.name if found else ref.value))
+        return StateStore(self._context, StateOwner(asset.name))  # type: ignore[union-attr]
+
+    @property
+    def _owner(self) -> StateOwner:
+        if len(assets := self._assets()) != 1:
+            raise ValueError(f"The task has {len(assets)} assets, so name one: asset_state_store[asset]")
+        return self[assets[0]]._owner
+
+    def _assets(self) -> list[Any]:
+        task = self._context.ti.task
+        return [one for one in dict.fromkeys(singles(task.inlets + task.outlets)) if not isinstance(one, AssetAlias)]

@@ -1,0 +1,286 @@
+"""Running one attempt: from a task and a work order to an outcome."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from datetime import UTC, datetime
+from types import GeneratorType
+from typing import Any
+
+from rayflow.model.dag_spec import RETURN_KEY
+from rayflow.model.protocol.work import Order, Outcome, Pushed, Reused, RunInfo
+from rayflow.model.states import Callback, Cause, RunState, TaskState
+from rayflow.sdk.bases.operator import BaseOperator
+from rayflow.sdk.bases.operator_link import publish_links
+from rayflow.sdk.bases.retry_policy import RetryAction
+from rayflow.sdk.context.asset_events import take_metadata
+from rayflow.sdk.context.dag_run import DagRun
+from rayflow.sdk.context.task_context import Context, context_to_airflow_vars, running
+from rayflow.sdk.context.task_instance import TaskInstance, to_pushed
+from rayflow.sdk.definitions.dag import DAG
+from rayflow.sdk.definitions.options import duration
+from rayflow.sdk.definitions.task_copies import copy_task
+from rayflow.sdk.definitions.templating import Renderer
+from rayflow.sdk.exceptions import (
+    AirflowException,
+    AirflowFailException,
+    AirflowSensorTimeout,
+    AirflowSkipException,
+    AirflowTaskTimeout,
+    ParamValidationError,
+    Preempted,
+    TaskTerminated,
+    UnsupportedFeature,
+)
+from rayflow.sdk.execution import deferral
+from rayflow.sdk.logs import attempt_log as log
+from rayflow.sdk.notifications.deadlines import missed_alert
+from rayflow.sdk.notifications.notifier import on_failure, run_callbacks
+from rayflow.sdk.runtime import TaskRuntime
+from rayflow.sdk.timeouts import time_limit
+from rayflow.sdk.tracebacks import describe, summarize
+from rayflow.sdk.values.encoding import decode, encode_parts
+from rayflow.settings import settings
+
+NOT_RETRIED = (AirflowFailException, AirflowSensorTimeout, UnsupportedFeature, ParamValidationError)
+
+
+def run_attempt(dag: DAG, task_id: str, run: RunInfo, order: Order, runtime: TaskRuntime) -> Outcome:
+    """Whatever the author's code does, this returns."""
+    try:
+        dag_run = DagRun(dag, run, runtime)
+        ti = TaskInstance(copy_task(dag.get_task(task_id)), dag_run, order) if task_id else _telling_instance(dag_run)
+    except BaseException as error:
+        return _failure(order, error)
+    running.append(context := Context(dag_run, ti))
+    try:
+        dag_run.custody.begin(order)
+        outcome = _run_ordered_callbacks(context, order) if order.callback else _run_task(context, order)
+    except BaseException as error:
+        # Whatever keeps a probe from finding the result, the attempt that follows will meet and report.
+        if order.cache == "probe" and not isinstance(error, AirflowSkipException):
+            return Outcome(order.attempt_id, TaskState.SCHEDULED)
+        outcome = _end_badly(context, order, error)
+    finally:
+        if not (order.callback or order.cache == "probe" or (order.rank and order.rank.rank)):
+            publish_links(context)
+        running.pop()
+    outcome.cache_reason = context.task_cache.reason if context.task_cache else None
+    return dag_run.custody.end(outcome, ti.pushed.values())
+
+
+def _run_task(context: Context, order: Order) -> Outcome:
+    ti = context.ti
+    for name, value in context_to_airflow_vars(context, in_env_var_format=True).items():
+        os.environ[name] = value
+    ti.task = task = ti.task._bind_to_attempt(context)
+    task._run_conf = lambda: context.dag_run.conf
+    if "params" in vars(task):
+        task.params.update(context.dag_run.conf)
+    try:
+        # The cache's recording takes in the storing of the result, which reads any file that the task returned.
+        with ExitStack() as recording:
+            result = _execute_in_time(task, context, order, recording)
+            values = result.values if isinstance(result, Reused) else _values(task, result)
+    except deferral.SUSPENSIONS as wait:
+        return deferral.suspend(context, order, wait)
+    if was_cached := isinstance(result, Reused):
+        ti.skipped = result.skip
+        is_wanted = task._post_execute_hook or type(task).post_execute is not BaseOperator.post_execute
+        result = next((decode(value.data) for value in values if is_wanted and value.key == RETURN_KEY), None)
+    produced = (*ti.pushed.values(), *values)
+    if task._split_keys:
+        _check_expandable(task, {**ti.pushed, **{value.key: value for value in values}})
+    if task._post_execute_hook:
+        task._post_execute_hook(context, result)
+    task.post_execute(context, result)
+    updates = context["outlet_events"].updates() if task.outlets else ()
+    if task.map_index_template:
+        _report_label(context)
+    # What a person has answered holds for this run alone.
+    if context.task_cache and not (was_cached or (order.resumption and order.resumption.is_question)):
+        context.task_cache.keep(produced)
+    if task.on_success_callback and not order.rank:
+        ti.state, ti.end_date = TaskState.SUCCESS, datetime.now(UTC)
+        # A success callback can pull what the task returned.
+        ti.pushed.update({value.key: value for value in values})
+        run_callbacks(task.on_success_callback, context)
+    return Outcome(
+        order.attempt_id, TaskState.SUCCESS, values, tuple(ti.skipped), asset_updates=updates, was_cached=was_cached
+    )
+
+
+def _execute_in_time(task: BaseOperator, context: Context, order: Order, recording: ExitStack) -> Any:
+    # With no time left, a deferred task is told so when it resumes.
+    if task.execution_timeout and ((left := deferral.seconds_left(context, order)) > 0 or not order.resumption):
+        with time_limit(left, task._timeout_message()):
+            try:
+                return _execute(task, context, order, recording)
+            except deferral.SUSPENSIONS as error:
+                # Raised outside, since to defer is no way to get past the limit.
+                wait = error
+        raise wait
+    return _execute(task, context, order, recording)
+
+
+def _execute(task: BaseOperator, context: Context, order: Order, recording: ExitStack) -> Any:
+    if task._own_params:
+        _check_own_params(task, context)
+    task.prepare_template()
+    task.render_template_fields(context)
+    # The report also starts the scheduler's clock, by which it kills code that no exception can end.
+    if task.template_fields or task.execution_timeout:
+        context.report_rendered({name: getattr(task, name, None) for name in task.template_fields})
+    if task._pre_execute_hook:
+        task._pre_execute_hook(context)
+    task.pre_execute(context)
+    if task._policy.cache and (reused := _look_in_cache(task, context, order)):
+        return reused
+    if task.on_execute_callback:
+        run_callbacks(task.on_execute_callback, context)
+    if context.task_cache:
+        recording.enter_context(context.task_cache.recording())
+    try:
+        if order.resumption:
+            return deferral.resume(task, context, order)
+        if task.start_from_trigger and task.start_trigger_args:
+            raise deferral.start_from_trigger(task)
+        result = task.execute(context)
+        is_generator = isinstance(result, GeneratorType) and inspect.isgeneratorfunction(task.execute)
+        return take_metadata(result, context) if is_generator else result
+    except SystemExit as error:
+        if error.code or task.dag.airflow_version == 3:
+            raise
+        return None
+
+
+def _look_in_cache(task: BaseOperator, context: Context, order: Order) -> Reused | None:
+    # Slow to import.
+    from rayflow.sdk.cache.task_cache import TaskCache
+
+    context.task_cache = cache = TaskCache(task, context)
+    reused = cache.find()
+    if order.cache == "probe" and not reused:
+        raise LookupError
+    log.info("Cache: %s", cache.reason)
+    return reused
+
+
+def _check_own_params(task: BaseOperator, context: Context) -> None:
+    """Whoever triggered the run checked its conf against the DAG's params, but knew nothing of the task's own."""
+    for name, param in task._own_params.items():
+        if param.schema or not param.has_value:
+            param.resolve(dict.get(context.dag_run.conf, name, param.value), name)
+
+
+def _report_label(context: Context) -> None:
+    """It is rendered last, since it may use what the task has put into the context."""
+    task = context.ti.task
+    context.report_rendered({}, str(Renderer(task, context, template_ext=()).render(task.map_index_template)))
+
+
+def _values(task: BaseOperator, result: Any) -> tuple[Pushed, ...]:
+    if result is None or not task.do_xcom_push:
+        return ()
+    if not task.multiple_outputs:
+        return (to_pushed(task, RETURN_KEY, result),)
+    if not (isinstance(result, Mapping) and all(isinstance(key, str) for key in result)):
+        raise TypeError(f"With multiple_outputs a task must return a dict with string keys, not {result!r:.80}")
+    parts = {key: to_pushed(task, key, value) for key, value in result.items()}
+    whole = Pushed(RETURN_KEY, encode_parts(result, {key: part.data for key, part in parts.items()}), len(result))
+    return tuple((parts | {RETURN_KEY: whole}).values())
+
+
+def _check_expandable(task: BaseOperator, values: Mapping[str, Pushed]) -> None:
+    most = settings().core.max_map_length
+    for key in sorted(task._split_keys):
+        subject = f"Another task is mapped over the {key} of {task.task_id!r}"
+        if key not in values or (length := values[key].length) is None:
+            found = values[key].data[:60] if key in values else "None"
+            raise TypeError(f"{subject}, so it must be a list or a dict, not {found}")
+        if length > most:
+            raise ValueError(f"{subject}, which has {length} items. The limit, [core] max_map_length, is {most}")
+
+
+def _end_badly(context: Context, order: Order, error: BaseException) -> Outcome:
+    ti, task = context.ti, context.ti.task
+    ti.end_date = datetime.now(UTC)
+    if isinstance(error, AirflowTaskTimeout | TaskTerminated) and isinstance(task, BaseOperator):
+        run_callbacks(lambda _: task.on_kill(), context)
+    if task.map_index_template:
+        # The task may have failed before it set what its label needs.
+        with suppress(Exception):
+            _report_label(context)
+    if isinstance(error, AirflowSkipException):
+        log.info("Skipped%s", f": {error}" if error.args else "")
+        ti.state = TaskState.SKIPPED
+        run_callbacks(task.on_skipped_callback, context)
+        return Outcome(order.attempt_id, TaskState.SKIPPED)
+    outcome = _failure(order, error)
+    if task.retry_policy and outcome.retryable and not isinstance(error, TaskTerminated | Preempted):
+        run_callbacks(lambda _: _apply_retry_policy(context, error, outcome), context)
+    # Only the scheduler can tell whether these are the task's failure, and it orders the callbacks if so.
+    if order.rank or isinstance(error, TaskTerminated | Preempted):
+        outcome.notified = False
+        return outcome
+    _notify_failure(context, error, will_retry=outcome.retryable and ti.is_eligible_to_retry())
+    return outcome
+
+
+def _apply_retry_policy(context: Context, error: BaseException, outcome: Outcome) -> None:
+    ti = context.ti
+    decision = ti.task.retry_policy.evaluate(error, ti.try_number, ti.max_tries, context)
+    if decision.action is RetryAction.FAIL:
+        outcome.retryable = False
+    elif decision.action is RetryAction.RETRY and decision.retry_delay is not None:
+        outcome.due_at = datetime.now(UTC) + duration(decision.retry_delay)
+    if decision.action is not RetryAction.DEFAULT:
+        log.info("The retry policy says to %s%s", decision.action.value, f": {decision.reason}" * bool(decision.reason))
+
+
+def _failure(order: Order, error: BaseException) -> Outcome:
+    if isinstance(error, Preempted):
+        log.info(reason := "The task left its node, to go on elsewhere.")
+        return Outcome(order.attempt_id, TaskState.FAILED, cause=Cause.PREEMPTED, error=reason)
+    log.error("%s", describe(error))
+    cause = Cause.EXCEPTION
+    if isinstance(error, AirflowTaskTimeout | TaskTerminated):
+        cause = Cause.TIMEOUT if isinstance(error, AirflowTaskTimeout) else Cause.STOPPED
+    retryable = not isinstance(error, NOT_RETRIED)
+    return Outcome(order.attempt_id, TaskState.FAILED, cause=cause, error=summarize(error), retryable=retryable)
+
+
+def _notify_failure(context: Context, error: BaseException, *, will_retry: bool) -> str | None:
+    context.ti.state = TaskState.UP_FOR_RETRY if will_retry else TaskState.FAILED
+    context["exception"] = error
+    return run_callbacks(on_failure(context.ti.task, will_retry=will_retry), context)
+
+
+def _run_ordered_callbacks(context: Context, order: Order) -> Outcome:
+    run = context.dag_run
+    if order.callback in (Callback.TASK_FAILURE, Callback.TASK_RETRY):
+        context.ti.end_date = datetime.now(UTC)
+        error = AirflowException(order.error)
+        failure = _notify_failure(context, error, will_retry=order.callback == Callback.TASK_RETRY)
+    elif order.callback == Callback.TASK_SUCCESS:
+        context.ti.state, context.ti.end_date = TaskState.SUCCESS, datetime.now(UTC)
+        failure = run_callbacks(context.ti.task.on_success_callback, context)
+    elif order.callback == Callback.DEADLINE:
+        failure = run_callbacks(missed_alert(context, order).callback, context)
+    else:
+        succeeded = order.callback == Callback.DAG_SUCCESS
+        run.state, run.end_date = RunState.SUCCESS if succeeded else RunState.FAILED, datetime.now(UTC)
+        context["reason"] = order.error or ("success" if succeeded else "task_failure")
+        failure = run_callbacks(run.dag.on_success_callback if succeeded else run.dag.on_failure_callback, context)
+    if failure:
+        return Outcome(order.attempt_id, TaskState.FAILED, cause=Cause.EXCEPTION, error=failure, retryable=False)
+    return Outcome(order.attempt_id, TaskState.SUCCESS)
+
+
+def _telling_instance(run: DagRun) -> TaskInstance:
+    """A DAG's callbacks get a task instance too: one that failed, or else the last to end."""
+    never = datetime.min.replace(tzinfo=UTC)
+    if instances := run.get_task_instances():
+        return max(instances, key=lambda ti: (ti.state == TaskState.FAILED, ti.end_date or never))
+    return TaskInstance(run.dag.tasks[-1] if run.dag.tasks else BaseOperator("no_task"), run, Order(0, -1, 0, 0))

@@ -1,0 +1,1 @@
+"""Checkpoints and metrics, for tasks that train models."""

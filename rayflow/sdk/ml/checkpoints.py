@@ -1,0 +1,128 @@
+"""What a task saves as it goes, so that its next attempt need not start over.
+
+A checkpoint's name starts with its attempt's id, and the last by name is the one that counts. So an attempt that was
+given up for lost, and still runs, cannot displace anything that its successor has saved. Beside it, each rank that
+logs metrics leaves a file that says where their curves had got to.
+"""
+
+import hashlib
+import itertools
+import tarfile
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from rayflow.model.protocol.work import CurveEnd
+
+if TYPE_CHECKING:
+    from rayflow.sdk.context.task_context import Context
+
+FOLDER_ENDING, OBJECT_ENDING = ".tar", ".pickle"
+
+
+class Checkpoint:
+    def __init__(self, context: "Context") -> None:
+        run, order = context.dag_run.info, context.ti.order
+        self._context, self._runtime = context, context.dag_run.runtime
+        self._keep = context.ti.task._policy.keep_checkpoints
+        self._rank = order.rank.rank if order.rank else 0
+        self._attempt_id, self._after = order.attempt_id - self._rank, order.checkpoints_after
+        self._numbers = itertools.count()
+        self._is_gang, self._has_begun = order.rank is not None, False
+        # Installations may share a storage root, so a run's number alone does not tell it from all others.
+        names = (run.dag_id, run.run_id, run.run_after.timestamp(), context.ti.task_id)
+        self._tasks_folder = f"checkpoints/{run.id}/{hashlib.sha256(repr(names).encode()).hexdigest()[:24]}"
+        self._index_folder = f"{self._tasks_folder}/{order.map_index}"
+
+    @cached_property
+    def _folder(self) -> str:
+        item = self._context.item_key
+        return f"{self._tasks_folder}/{item}" if item else self._index_folder
+
+    @property
+    def is_draining(self) -> bool:
+        """Whether this node is about to be taken away. Save, and then go on or raise `Preempted`."""
+        return self._runtime.is_draining()
+
+    def save(self, state: Any) -> None:
+        """Save any object or, given a folder's `Path`, the folder. In a gang, only rank 0's is kept."""
+        from rayflow.sdk.ml import checkpoint_files
+
+        if isinstance(state, Path) and not (self._rank or state.is_dir()):
+            raise NotADirectoryError(f"{state} is not a folder. Save the folder that the file is in, or its content.")
+        self._runtime.show_progress()
+        self._has_begun = True
+        storage, name = self._runtime.storage, f"{self._folder}/{self._attempt_id:020}-{next(self._numbers):09}"
+        if curves := self._runtime.curve_end():
+            storage.write(f"{name}.curves-{self._rank}", [msgspec.msgpack.encode(curves)])
+        if self._rank:
+            return
+        if isinstance(state, Path):
+            with (
+                storage.create(name + FOLDER_ENDING) as file,
+                tarfile.open(fileobj=file, mode="w|", dereference=True) as archive,
+            ):
+                archive.add(state, ".")
+        else:
+            checkpoint_files.write_with_files(self._runtime, name + OBJECT_ENDING, state)
+        self._remove_old()
+        self._runtime.show_progress()
+
+    def load(self) -> Any:
+        """What was saved last, or None. A folder comes as the `Path` of a copy, which lasts as long as the attempt."""
+        from rayflow.sdk.ml import checkpoint_files
+
+        is_first, self._has_begun = not self._has_begun, True
+        # Release 0.1.0 has left an item's checkpoints under its index.
+        for folder in dict.fromkeys((self._folder, self._index_folder)):
+            files = self._files(folder)
+            # The other ranks must start from the same one as rank 0 did, even if that has since saved another.
+            if names := _checkpoints(files, self._attempt_id - bool(self._rank and is_first)):
+                break
+        else:
+            return None
+        with self._runtime.storage.open(f"{folder}/{names[-1]}") as file:
+            read = checkpoint_files.read_with_files if names[-1].endswith(OBJECT_ENDING) else checkpoint_files.extract
+            state = read(self._runtime, file)
+        if is_first:
+            self._continue_curves(folder, files, _stem(names[-1]))
+        return state
+
+    def _continue_curves(self, folder: str, files: list[str], stem: str) -> None:
+        end = CurveEnd()
+        # A rank that does not call `save` itself counts its steps as rank 0 does.
+        if found := [rank for rank in (self._rank, 0) if f"{stem}.curves-{rank}" in files]:
+            end = msgspec.msgpack.decode(
+                self._runtime.storage.read(f"{folder}/{stem}.curves-{found[0]}"), type=CurveEnd
+            )
+            end.unsent = end.unsent if found[0] == self._rank else []
+        self._runtime.continue_curves(_attempt_of(stem), end)
+
+    def _remove_old(self) -> None:
+        files = self._files(self._folder)
+        kept = _checkpoints(files, self._attempt_id)[-self._keep :]
+        # A slower rank may have yet to load the one that this attempt started from.
+        needed = list(map(_stem, _checkpoints(files, self._attempt_id - 1)[-1:])) if self._is_gang else []
+        for name in files:
+            if _stem(name) < _stem(kept[0]) and _stem(name) not in needed:
+                self._runtime.storage.remove(f"{self._folder}/{name}")
+
+    def _files(self, folder: str) -> list[str]:
+        """In order, without those from before a clear."""
+        return [name for name in self._runtime.storage.sizes(folder) if _attempt_of(name) > self._after]
+
+
+def _checkpoints(files: list[str], up_to_attempt: int) -> list[str]:
+    return [
+        name for name in files if name.endswith((FOLDER_ENDING, OBJECT_ENDING)) and _attempt_of(name) <= up_to_attempt
+    ]
+
+
+def _attempt_of(name: str) -> int:
+    return int(name.partition("-")[0])
+
+
+def _stem(name: str) -> str:
+    return name.partition(".")[0]

@@ -1,0 +1,36 @@
+"""Numbers that a task reports as it goes, such as a loss."""
+
+import math
+import operator
+from datetime import UTC, datetime
+from typing import SupportsFloat, SupportsIndex
+
+from rayflow.model.protocol.work import Metric
+from rayflow.sdk.context.task_context import running
+
+LONGEST_NAME = 250
+NEXT_STEP = -1
+# Well within a 64-bit column, so that the steps which follow it fit too.
+LARGEST_STEP = 2**62
+
+
+def log_metric(name: str, value: SupportsFloat, step: SupportsIndex | None = None) -> None:
+    """With no step, it is the one after this name's last. Outside a task it does nothing, so scripts still run."""
+    if not (isinstance(name, str) and 0 < len(name) <= LONGEST_NAME and name.isprintable()):
+        raise ValueError(f"A metric's name must be printable text of 1 to {LONGEST_NAME} characters, not {name!r:.80}")
+    try:
+        number = float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"The metric {name!r} must be one number, not {value!r:.80}") from None
+    if step is not None and not 0 <= operator.index(step) <= LARGEST_STEP:
+        raise ValueError(f"The step of the metric {name!r} must be from 0 to 2**62, not {step!r}")
+    if running:
+        at = NEXT_STEP if step is None else operator.index(step)
+        running[-1].dag_run.runtime.log_metric(
+            Metric(
+                running[-1].dag_run.custody.shown_name(name),
+                at,
+                number if math.isfinite(number) else None,
+                datetime.now(UTC),
+            )
+        )

@@ -1,0 +1,1 @@
+"""Variables and Connections, the files that hold them, and masking their values."""

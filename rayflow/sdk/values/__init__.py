@@ -1,0 +1,1 @@
+"""Values that pass between tasks: how they are encoded, stored and read back."""

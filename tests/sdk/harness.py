@@ -1,0 +1,222 @@
+"""Real DAG files, loaded and run one attempt at a time against a runtime that keeps everything in memory."""
+
+import hashlib
+import json
+import math
+import os
+import textwrap
+from collections import defaultdict
+from contextlib import nullcontext
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from rayflow import DagBag
+from rayflow.bundles.loading.code_scope import CodeScope, parse_file
+from rayflow.model.dag_spec import FixedLength, ValueLength
+from rayflow.model.envelopes import DataKey
+from rayflow.model.errors import ConflictError
+from rayflow.model.masking import Masker
+from rayflow.model.protocol.work import Order, RunInfo, RunSummary
+from rayflow.model.states import RunType, TaskState
+from rayflow.sdk.cache.tracing.load_recording import recording_load
+from rayflow.sdk.execution.task_runner import run_attempt
+from rayflow.sdk.runtime import WorkingFolder, use_runtime
+from rayflow.sdk.values.encoding import decode
+from rayflow.storage.sealed_values import SealingStorage
+from rayflow.storage.sealing import Keyring
+
+DATE = datetime(2024, 2, 28, 6, 30, tzinfo=UTC)
+KEYRING = Keyring(lambda _: DataKey("0" * 16, bytes(32)))
+IMPORTS = "from datetime import *\nfrom rayflow import *\n"
+
+
+class MemoryRuntime:
+    def __init__(self, bundle):
+        self.bundle, self.run_environment = bundle, {}
+        self.values = defaultdict(dict)
+        self.lengths = {}
+        self.variables, self.connections, self.runs = {}, {}, {}
+        self.hidden, self.origins = set(), {}
+        self.requests, self.instances = [], []
+        self.previous = None
+        self.asked_for_previous = 0
+
+    def working_folder(self):
+        return WorkingFolder(self.bundle.root, self.bundle.root, self.bundle.root)
+
+    def snapshot_files(self):
+        root = self.bundle.root
+        files = (path for path in (root / "dags").rglob("*") if path.is_file())
+        return {str(path.relative_to(root)): hashlib.sha256(path.read_bytes()).hexdigest()[:32] for path in files}
+
+    def scratch_folder(self):
+        (scratch := self.bundle.root / "scratch").mkdir(exist_ok=True)
+        return scratch
+
+    def cache_folder(self):
+        return self.bundle.root / "node-cache"
+
+    def show_progress(self):
+        """Nothing watches for it."""
+
+    def curve_end(self):
+        """It keeps no metrics."""
+
+    def continue_curves(self, attempt_id, end):
+        """It keeps no metrics."""
+
+    def get_variable(self, key):
+        return self.variables.get(key)
+
+    def get_variable_with_origin(self, key):
+        return None if (value := self.get_variable(key)) is None else (value, self.origins.get(key))
+
+    def set_variable(self, key, value, description, origin=None):
+        self.variables[key], self.origins[key] = value, origin
+
+    def delete_variable(self, key):
+        del self.variables[key]
+
+    def get_connection(self, conn_id):
+        return self.connections.get(conn_id)
+
+    def hide(self, secret):
+        self.hidden.add(secret)
+
+    def pull(self, dag_id, run_id, task_id, key, map_index):
+        if task_id is None:
+            task_id = next((task for (task, name), found in reversed(self.values.items()) if name == key and found), "")
+        values = self.values[task_id, key]
+        if map_index is None:
+            return values
+        return {map_index: values[map_index]} if map_index in values else {}
+
+    def push(self, value):
+        self.values[self.task_id, value.key][self.map_index] = value.data
+        self.lengths[self.task_id, value.key] = value.length if self.map_index < 0 else None
+
+    def report_rendered(self, fields, map_label):
+        self.rendered, self.map_label = fields, map_label
+
+    def trigger_run(self, request):
+        if request.run_id in self.runs:
+            raise ConflictError("The run exists")
+        self.requests.append(request)
+        return RunSummary(request.run_id or "new", "queued")
+
+    def get_run(self, dag_id, run_id):
+        return RunSummary(run_id, self.states.pop(0))
+
+    def previous_run(self, dag_id, run_id, state):
+        self.asked_for_previous += 1
+        return self.previous
+
+    def task_instances(self, dag_id, run_id):
+        return self.instances
+
+
+class Bundle:
+    def __init__(self, root):
+        self.root = root
+        self.runtime = MemoryRuntime(self)
+        self.use_storage(str(root / "storage"))
+
+    def use_storage(self, url, kind=SealingStorage):
+        self.runtime.storage = kind(url, KEYRING, lambda: Masker(self.runtime.hidden))
+        return self.runtime.storage
+
+    def write(self, name, source):
+        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / name).write_text(textwrap.dedent(source).lstrip("\n"))
+
+    def parse(self, source):
+        self.write("dags/main.py", source)
+        return parse_file(self.root, "dags/main.py")
+
+    def define(self, body, arguments="", imports=IMPORTS):
+        """A file with one DAG around the given body."""
+        inside = textwrap.indent(textwrap.dedent(body).strip("\n"), "    ")
+        return self.parse(f"{imports}with DAG('d', {arguments}) as d:\n{inside}\n")
+
+    def tasks(self, body, arguments="", **options):
+        parsed = self.define(body, arguments, **options)
+        assert parsed.error is None, parsed.error
+        return {task.task_id: task for task in parsed.dags[0].tasks}
+
+    def run(self, body, arguments="", imports=IMPORTS, **run):
+        parsed = self.define(body, arguments, imports)
+        assert parsed.error is None, parsed.error
+        return self.run_dag(parsed.dags[0], **run)
+
+    def test(self, body, arguments="", before="", imports=IMPORTS, **options):
+        """Run it through `dag.test()`."""
+        assert (error := self.define(body, arguments, f"{imports}{textwrap.dedent(before)}\n").error) is None, error
+        return DagBag(self.root / "dags/main.py").get_dag("d").test(**{"logical_date": DATE} | options)
+
+    def run_dag(self, spec, *, conf=None, try_number=1, only=None, callback=None, order=None, **fields):
+        """Attempt every task once, upstream first, unless a branch has ruled it out or an upstream did not succeed."""
+        defaults = {"run_id": "run_1", "run_type": RunType.MANUAL, "run_after": DATE, "logical_date": DATE}
+        info = RunInfo(1, spec.header.dag_id, conf=json.dumps(conf or {}), **defaults | fields)
+        run, ruled_out = Run(self.runtime), set()
+        environment, previous = dict(os.environ), use_runtime(self.runtime)
+        try:
+            with CodeScope(self.root) as scope:
+                with recording_load(self.runtime) if any(task.policy.cache for task in spec.tasks) else nullcontext():
+                    dag = scope.load(spec.header.file)[info.dag_id]
+                if callback:
+                    return run_attempt(dag, only, info, Order(1, -1, 1, 0, "", callback, "it died"), self.runtime)
+                for task in spec.tasks:
+                    if task.task_id in ruled_out or (
+                        task.trigger_rule == "all_success" and ruled_out & {*task.upstream}
+                    ):
+                        ruled_out.add(task.task_id)
+                        continue
+                    for index in range(self.length(task.expansion)) if task.expansion else [-1]:
+                        self.runtime.task_id, self.runtime.map_index = task.task_id, index
+                        ordered = replace(Order(1, index, try_number, task.retries), **order or {})
+                        outcome = run_attempt(dag, task.task_id, info, ordered, self.runtime)
+                        run.outcomes[task.task_id if index < 0 else f"{task.task_id}[{index}]"] = outcome
+                        for value in outcome.values:
+                            self.runtime.push(value)
+                        ruled_out.update(outcome.skip, [task.task_id] * (outcome.state != TaskState.SUCCESS))
+        finally:
+            use_runtime(previous)
+            for name in os.environ.keys() - environment.keys():
+                del os.environ[name]
+        return run
+
+    def length(self, length):
+        if isinstance(length, FixedLength):
+            return length.length
+        if isinstance(length, ValueLength):
+            source = (length.source.task_id, length.source.key)
+            known = self.runtime.lengths.get(source)
+            return len(self.runtime.values[source]) if known is None else known
+        return {"product": math.prod, "sum": sum, "min": min, "max": max}[length.how](map(self.length, length.parts))
+
+
+class Run:
+    def __init__(self, runtime):
+        self.runtime = runtime
+        self.outcomes = {}
+
+    def __getitem__(self, task_id):
+        """What the task returned, as a list if it is mapped."""
+        for name, outcome in self.outcomes.items():
+            assert name.partition("[")[0] != task_id or outcome.state == TaskState.SUCCESS, outcome.error
+        texts, storage = self.runtime.values[task_id, "return_value"], self.runtime.storage
+        values = {index: decode(storage.disclose(text).text, storage) for index, text in texts.items()}
+        return values.get(-1) if task_id in self.outcomes else list(values.values())
+
+    def error(self, task_id):
+        assert self.outcomes[task_id].state == TaskState.FAILED
+        return self.outcomes[task_id].error
+
+
+def states(finished):
+    return {ti.task_id + f"[{ti.map_index}]" * (ti.map_index >= 0): ti.state for ti in finished.get_task_instances()}
+
+
+def value(finished, task_id, key="return_value"):
+    return finished.get_task_instances()[0].xcom_pull(task_id, key=key)
