@@ -8,7 +8,7 @@ from sqlalchemy import create_engine, text
 
 from benchmarks import dags, report, ways_in
 from benchmarks.dags import Timed
-from rayflow.store import schema
+from rayflow.store.db import schema
 from tests.deployment import Deployment, eventually
 
 HISTORY_RUNS, TASKS_A_RUN, BLOCKED, DAGS = 30_000, 100, 50_000, 5000

@@ -9,7 +9,7 @@ from benchmarks import report
 from rayflow.model.dag_spec import FixedLength
 from rayflow.model.protocol.cluster import NodeInfo
 from rayflow.model.resources import ResourceRequest
-from rayflow.store.database import Database
+from rayflow.store.db.database import Database
 from tests.scheduler.harness import HOLD, Scheduler, succeed, task
 
 NODES, GPUS, WAITING, HOLD_SECONDS = 1000, 8, 10_000, 10

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from rayflow.settings import settings
-from rayflow.store.database import Database
+from rayflow.store.db.database import Database
 from tests.postgres import find_programs, throwaway_postgres
 
 pytest.register_assert_rewrite("tests.project_cases")

@@ -7,7 +7,7 @@ import pytest
 
 from rayflow.model.masking import Masker, is_sensitive, may_hold_secrets, redact, redact_text, secrets_in
 from rayflow.model.masking.restoring import DamagedMaskError, UncertainMaskError, restore
-from rayflow.operations.values import as_json
+from rayflow.operations.xcoms.values import as_json
 from rayflow.sdk.values.encoding import encode
 from rayflow.storage.sealed_values import MaskedStorage
 from rayflow.worker.reporting.output import secrets_of_run

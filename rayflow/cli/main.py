@@ -8,23 +8,9 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option, Typer, echo
 from typer.core import TyperGroup
 
-from rayflow.cli import (
-    approvals,
-    assets,
-    backfills,
-    bundles,
-    cleaning,
-    config,
-    connections,
-    dags,
-    pools,
-    tasks,
-    upkeep,
-    usage,
-    users,
-    variables,
-)
+from rayflow.cli.admin import bundles, config, connections, db_clean, maintenance, pools, usage, users, variables
 from rayflow.cli.options import Conf, LogicalDate, read_conf, read_date
+from rayflow.cli.workflows import approvals, assets, backfills, dags, tasks
 from rayflow.model.errors import RayflowError
 from rayflow.settings import likely_typos, settings
 from rayflow.version import __version__
@@ -66,7 +52,7 @@ app.add_typer(users.tokens, name="tokens")
 app.add_typer(config.app, name="config")
 app.command()(users.audit)
 app.command()(usage.usage)
-db.command()(cleaning.clean)
+db.command()(db_clean.clean)
 
 
 @app.callback()
@@ -98,7 +84,7 @@ def run(
     no_project: Annotated[bool, Option("--no-project", help="Ship only the file's folder.")] = False,
 ) -> None:
     """Run a DAG once, to its end, with no server to start. Exits with 1 if the run fails."""
-    from rayflow.standalone.once import run_file
+    from rayflow.standalone.single_run import run_file
 
     raise Exit(
         run_file(settings(), file, dag_id, read_conf(conf), read_date(logical_date), False if no_project else project)
@@ -143,14 +129,14 @@ def version() -> None:
     print(__version__)
 
 
-db.command()(upkeep.copy)
-app.command()(upkeep.rotate_fernet_key)
-app.command()(upkeep.rotate_signing_key)
+db.command()(maintenance.copy)
+app.command()(maintenance.rotate_fernet_key)
+app.command()(maintenance.rotate_signing_key)
 
 
 @db.command()
 def migrate() -> None:
     """Create the tables, or bring them up to date."""
-    from rayflow.store.database import open_database
+    from rayflow.store.db.database import open_database
 
     print(f"{open_database(settings(), migrate=True).engine.url} is up to date")

@@ -77,7 +77,7 @@ def read_date(text: str | None) -> datetime | None:
 
 
 def client(url: str | None) -> "Client":
-    from rayflow.cli.connecting import connect  # Slow to import, and help needs none of it.
+    from rayflow.cli.api_client import connect  # Slow to import, and help needs none of it.
 
     return connect(url)
 

@@ -30,7 +30,7 @@ from rayflow.model.protocol.planning import PlannedRun, Query
 from rayflow.model.protocol.work import ConnectionRecord, Outcome, Progress, RunRequest, RunSummary
 from rayflow.model.rows import AttemptRow, InstanceRow
 from rayflow.model.states import SUSPENDED, TaskState
-from rayflow.operations import runs
+from rayflow.operations.runs import triggering
 from rayflow.sdk.context.dag_run import DagRun
 from rayflow.sdk.definitions import definition_context
 from rayflow.sdk.definitions.dag import DAG
@@ -39,7 +39,7 @@ from rayflow.sdk.logs import attempt_log_to
 from rayflow.sdk.runtime import use_runtime
 from rayflow.sdk.serialization import serialize_dag
 from rayflow.settings import settings
-from rayflow.store import live
+from rayflow.store.runs import live
 from rayflow.timetables.planner import Planner
 
 log = logging.getLogger("rayflow.test")
@@ -86,7 +86,7 @@ class Session:
             with dag._code:
                 return Planner(header, dag.timetable).answer(query)
 
-        row = runs.launch(self.sandbox.database, request, "test", date_by_default=True, run_type=None, ask=ask)
+        row = triggering.launch(self.sandbox.database, request, "test", date_by_default=True, run_type=None, ask=ask)
         with self.sandbox.database.read() as conn:
             (run,) = live.load_runs(conn, [(row, Graph(spec, settings().core.max_map_length), ())])
         with dag._code, InlineTriggers() as triggers:

@@ -16,16 +16,16 @@ from rayflow.model.envelopes import DataKey
 from rayflow.model.masking import Masker
 from rayflow.model.protocol.task_queries import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance
 from rayflow.model.protocol.work import ConnectionRecord, CurveEnd, Metric, Pushed, RunRequest, RunSummary
+from rayflow.operations.secrets.secrets_store import Vault
 from rayflow.operations.task_requests import TaskRequests
-from rayflow.operations.vault import Vault
 from rayflow.sdk.runtime import WorkingFolder
 from rayflow.settings import settings
 from rayflow.storage.files import Storage
 from rayflow.storage.sealed_values import SealingStorage
 from rayflow.storage.sealing import NAME_BYTES, Keyring
 from rayflow.storage.spills import unspilled
-from rayflow.store import dags
-from rayflow.store.database import existing_database, scratch_database
+from rayflow.store.db.database import existing_database, scratch_database
+from rayflow.store.definitions import dags
 
 log = logging.getLogger("rayflow.test")
 

@@ -16,8 +16,8 @@ from rayflow.model.errors import InvalidError
 from rayflow.model.masking import secrets_in
 from rayflow.model.protocol.work import Order, Outcome, RunRequest
 from rayflow.model.states import TaskState
-from rayflow.operations import runs
 from rayflow.operations.lookups import missing
+from rayflow.operations.runs import triggering
 from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.exceptions import AirflowSkipException
 from rayflow.sdk.execution.task_runner import run_attempt
@@ -26,8 +26,9 @@ from rayflow.sdk.secrets.masking import hide_all
 from rayflow.settings import settings
 from rayflow.storage.files import Storage
 from rayflow.storage.sealed_values import SealingStorage
-from rayflow.store import live, run_history, versions, xcoms
-from rayflow.store.database import existing_database
+from rayflow.store.db.database import existing_database
+from rayflow.store.definitions import versions
+from rayflow.store.runs import dag_runs, live, xcoms
 from rayflow.timetables.planner import Planner
 
 
@@ -50,13 +51,13 @@ def run_task(
         sandbox, real, fields = Session(dag, {}, {}).sandbox, None, dict[str, Any]()
         if when and (installed := existing_database(settings())):
             reader = stack.enter_context(installed.read())
-            real = run_history.get_run(reader, dag.dag_id, when)
-            real = real or run_history.run_at(reader, dag.dag_id, read_date(when) or datetime.now(UTC))
+            real = dag_runs.get_run(reader, dag.dag_id, when)
+            real = real or dag_runs.run_at(reader, dag.dag_id, read_date(when) or datetime.now(UTC))
         date = real.logical_date if real else read_date(when) or datetime.now(UTC)
         real_conf = sandbox.storage.disclose(real.conf if real else "{}")
         hide_all(real_conf.secrets, sandbox)
         request = RunRequest(dag.dag_id, logical_date=date, conf=json.loads(real_conf.text) | conf)
-        row = runs.launch(
+        row = triggering.launch(
             sandbox.database, request, "test", run_type=None, ask=lambda h, q: Planner(h, dag.timetable).answer(q)
         )
         with sandbox.database.write() as conn:

@@ -5,9 +5,10 @@ from typing import NoReturn
 
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import NotFoundError
-from rayflow.store import catalog, instance_history, run_history
-from rayflow.store.database import Connection
-from rayflow.store.paging import Record
+from rayflow.store import catalog
+from rayflow.store.db.database import Connection
+from rayflow.store.db.paging import Record
+from rayflow.store.runs import dag_runs, task_instances
 
 # Programs poll for DAGs that are yet to appear, so a suggestion has to stay cheap.
 MOST_COMPARED, LONGEST_COMPARED = 200, 100
@@ -27,7 +28,7 @@ def find_dag(conn: Connection, dag_id: str) -> Record:
 
 
 def find_run(conn: Connection, dag_id: str, run_id: str) -> Record:
-    if run := run_history.get_run(conn, dag_id, run_id):
+    if run := dag_runs.get_run(conn, dag_id, run_id):
         return run
     find_dag(conn, dag_id)
     missing("run", run_id, f"DAG {dag_id!r}")
@@ -35,10 +36,10 @@ def find_run(conn: Connection, dag_id: str, run_id: str) -> Record:
 
 def find_instance(conn: Connection, dag_id: str, run_id: str, task_id: str, map_index: int) -> Record:
     run = find_run(conn, dag_id, run_id)
-    if instance := instance_history.get_instance(conn, run.id, task_id, map_index):
+    if instance := task_instances.get_instance(conn, run.id, task_id, map_index):
         return instance
     if map_index != UNMAPPED:
         missing("map index", map_index, f"task {task_id!r} of run {run_id!r}")
-    if instance_history.get_instance(conn, run.id, task_id, 0):
+    if task_instances.get_instance(conn, run.id, task_id, 0):
         raise NotFoundError(f"The task {task_id!r} is mapped, so name one of its instances by its map index")
     missing("task", task_id, f"run {run_id!r} of DAG {dag_id!r}")

@@ -7,9 +7,9 @@ import msgspec
 from rayflow.model.dag_spec import DagHeader
 from rayflow.model.errors import InvalidError, RayflowError
 from rayflow.model.protocol.planning import ByHand, Inquiry, Plan, PlannedRun, Query
-from rayflow.operations import limited
-from rayflow.store import heartbeats, inquiries
-from rayflow.store.database import Database
+from rayflow.operations.checks import sandbox
+from rayflow.store.coordination import component_rpc, heartbeats
+from rayflow.store.db.database import Database
 from rayflow.timetables.planner import Planner
 
 # Above the default time limit of a parse, so that a timetable that hangs is reported with its stack.
@@ -29,7 +29,7 @@ def plan(database: Database, header: DagHeader, query: Query) -> list[PlannedRun
     if not timetable.is_custom:
         if not isinstance(query, ByHand) and query.most > FEW_RUNS:
             what = f"Working out {query.most:,} runs of the DAG {header.dag_id!r}"
-            return limited.call(what, BUILT_IN_SECONDS + SECONDS_PER_RUN * query.most, _answer, header, query)
+            return sandbox.call(what, BUILT_IN_SECONDS + SECONDS_PER_RUN * query.most, _answer, header, query)
         return _answer(header, query)
     why = f"The DAG {header.dag_id!r} has the custom timetable {timetable.kind}"
     answer = ask_processor(database, Inquiry(header.dag_id, query), why)
@@ -48,7 +48,7 @@ def ask_processor(database: Database, inquiry: Inquiry, why: str) -> str:
         beat = heartbeats.latest(conn).get("dag_processor")
     question = msgspec.json.encode(inquiry).decode()
     is_alive = beat and datetime.now(UTC) - beat < LONGEST_SILENCE
-    if not (is_alive and (answer := inquiries.ask(database, "processor", question, PROCESSOR_PATIENCE))):
+    if not (is_alive and (answer := component_rpc.ask(database, "processor", question, PROCESSOR_PATIENCE))):
         raise NoProcessorError(
             f"{why}, which takes a DAG processor, and none is answering. Start one: rayflow dag-processor"
         )

@@ -9,14 +9,15 @@ from rayflow.model.api import rest
 from rayflow.model.dag_spec import DEFAULT_POOL
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.states import TaskState
+from rayflow.operations.checks.stale_edits import version_of
+from rayflow.operations.checks.text import check_name
 from rayflow.operations.lookups import missing
-from rayflow.operations.names import check_name
 from rayflow.operations.specs import SpecReader
-from rayflow.operations.stale_edits import version_of
-from rayflow.store import instance_history, signals
-from rayflow.store.database import Connection
-from rayflow.store.named import pools
-from rayflow.store.paging import Record, Selection
+from rayflow.store.coordination import outbox
+from rayflow.store.db.database import Connection
+from rayflow.store.db.keyed_table import pools
+from rayflow.store.db.paging import Record, Selection
+from rayflow.store.runs import task_instances
 
 UNLIMITED = -1
 COUNTED = (TaskState.RUNNING, TaskState.QUEUED, TaskState.SCHEDULED, TaskState.DEFERRED)
@@ -27,7 +28,7 @@ def add_pool(conn: Connection, name: str, slots: int, description: str | None, *
     row = {"name": name, "slots": slots, "description": description, **flags}
     if not pools.add(conn, row):
         raise ConflictError(f"The pool {name!r} already exists")
-    signals.send(conn, signals.Subject.POOL, [name])
+    outbox.send(conn, outbox.Subject.POOL, [name])
 
 
 def edit_pool(conn: Connection, name: str, changes: Mapping[str, Any]) -> None:
@@ -42,7 +43,7 @@ def put_pool(conn: Connection, name: str, changes: Mapping[str, Any]) -> None:
     pools.put(
         conn, stored | {key: value for key, value in changes.items() if value is not None or key == "description"}
     )
-    signals.send(conn, signals.Subject.POOL, [name])
+    outbox.send(conn, outbox.Subject.POOL, [name])
 
 
 def delete_pool(conn: Connection, name: str) -> None:
@@ -50,7 +51,7 @@ def delete_pool(conn: Connection, name: str) -> None:
         raise InvalidError(f"{DEFAULT_POOL} cannot be deleted, since tasks that name no pool are in it")
     if not pools.remove(conn, name):
         missing("pool", name)
-    signals.send(conn, signals.Subject.POOL, [name])
+    outbox.send(conn, outbox.Subject.POOL, [name])
 
 
 def show_pool(conn: Connection, name: str) -> rest.Pool:
@@ -66,7 +67,7 @@ def _with_usage(conn: Connection, rows: Sequence[Record]) -> list[rest.Pool]:
     used: dict[tuple[str, TaskState], float] = defaultdict(float)
     of_gpus = {row.name for row in rows if row.counts_gpus}
     reader = SpecReader(conn)
-    for version_id, task_id, state, count in instance_history.count_live(conn, COUNTED):
+    for version_id, task_id, state, count in task_instances.count_live(conn, COUNTED):
         task = reader.task(version_id, task_id)
         each = task.request.num_gpus * task.request.processes if task.pool in of_gpus else task.pool_slots
         used[task.pool, state] += each * count

@@ -1,8 +1,8 @@
 """Looking up the DAGs and tasks that many rows refer to."""
 
 from rayflow.model.dag_spec import TaskSpec
-from rayflow.store import versions
-from rayflow.store.database import Connection
+from rayflow.store.db.database import Connection
+from rayflow.store.definitions import versions
 
 
 class SpecReader:

@@ -16,14 +16,19 @@ from rayflow.model.protocol.task_queries import DagOutline, EventFilter, RunFilt
 from rayflow.model.protocol.work import ConnectionRecord, InstanceSummary, Metric, Pushed, RunRequest, RunSummary
 from rayflow.model.rows import ValueRow
 from rayflow.model.states import RunState, RunType
-from rayflow.operations import approvals, curves, data_keys, reruns, run_environments, runs
+from rayflow.operations.checks.text import check_name
 from rayflow.operations.lookups import find_run, missing
-from rayflow.operations.names import check_name
-from rayflow.operations.scopes import Scope
-from rayflow.operations.vault import Vault
-from rayflow.store import catalog, instance_history, kept_state, metrics, run_history, sightings, versions, xcoms
-from rayflow.store.database import Database
-from rayflow.store.paging import Record
+from rayflow.operations.monitoring import curves
+from rayflow.operations.runs import approvals, clear_and_mark, triggering
+from rayflow.operations.runs.scopes import Scope
+from rayflow.operations.secrets import data_keys, run_environments
+from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.store import catalog, sightings
+from rayflow.store.db.database import Database
+from rayflow.store.db.paging import Record
+from rayflow.store.definitions import versions
+from rayflow.store.runs import dag_runs, metrics, state_store, xcoms
+from rayflow.store.runs import task_instances as instance_history
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -95,7 +100,7 @@ class TaskRequests:
     def get_run_environment(self, run: int) -> dict[str, str]:
         """For the attempt's worker. Only the run's own attempts may ask."""
         with self.database.read() as conn:
-            return run_environments.unseal(self.vault, run_history.env_of(conn, run))
+            return run_environments.unseal(self.vault, dag_runs.env_of(conn, run))
 
     def push_values(self, values: list[Pushed]) -> None:
         """For those of an attempt's values that its reports do not carry. Nothing is stored if it has been replaced."""
@@ -114,26 +119,26 @@ class TaskRequests:
         self, dag_id: str, run_id: str, task_id: str | None, key: str, map_index: MapIndex | None
     ) -> Iterator[dict[int, str]]:
         with self.database.read() as conn:
-            run = run_history.get_run(conn, dag_id, run_id)
+            run = dag_runs.get_run(conn, dag_id, run_id)
         yield from xcoms.value_pages(self.database, run.id, task_id, key, map_index) if run else ()
 
     @_paged_dict
     def pull_prior(self, dag_id: str, run_id: str, task_id: str, key: str) -> Iterator[dict[int, str]]:
         with self.database.read() as conn:
-            run = run_history.get_run(conn, dag_id, run_id)
+            run = dag_runs.get_run(conn, dag_id, run_id)
             source = run and xcoms.latest_run_with(conn, run, task_id, key)
         yield from xcoms.value_pages(self.database, source, task_id, key, None) if source else ()
 
     def trigger_run(self, request: RunRequest) -> RunSummary:
         triggered_by = f"operator:{self.attempt_id}"
         try:
-            run = runs.launch(
+            run = triggering.launch(
                 self.database, request, triggered_by, run_type=RunType.OPERATOR_TRIGGERED, cipher=self.vault
             )
         except ConflictError:
             if self.is_repeat and request.run_after:
                 with self.database.read() as conn:
-                    earlier = run_history.made_by(conn, request.dag_id, triggered_by, request.run_id, request.run_after)
+                    earlier = dag_runs.made_by(conn, request.dag_id, triggered_by, request.run_id, request.run_after)
                 # The first copy of this request succeeded, and its answer was lost.
                 if earlier:
                     return _summary(earlier)
@@ -143,11 +148,11 @@ class TaskRequests:
     def reset_run(self, request: RunRequest) -> RunSummary:
         dag_id = request.dag_id
         with self.database.write() as conn:
-            run = run_history.get_run(conn, dag_id, request.run_id) if request.run_id else None
+            run = dag_runs.get_run(conn, dag_id, request.run_id) if request.run_id else None
             if run is None and request.logical_date:
-                run = run_history.run_at(conn, dag_id, request.logical_date)
+                run = dag_runs.run_at(conn, dag_id, request.logical_date)
             run = run or missing("run", request.run_id or request.logical_date, f"DAG {dag_id!r}")
-            reruns.clear(conn, Scope(dag_id, run.run_id))
+            clear_and_mark.clear(conn, Scope(dag_id, run.run_id))
             return _summary(find_run(conn, dag_id, run.run_id))
 
     def get_run(self, dag_id: str, run_id: str) -> RunSummary | None:
@@ -157,7 +162,7 @@ class TaskRequests:
         if state and state not in list(RunState):
             raise InvalidError(f"{state!r} is not a state of a run")
         with self.database.read() as conn:
-            run = run_history.previous_run(conn, find_run(conn, dag_id, run_id), RunState(state) if state else None)
+            run = dag_runs.previous_run(conn, find_run(conn, dag_id, run_id), RunState(state) if state else None)
         return _summary(run) if run else None
 
     @_paged_list
@@ -212,13 +217,13 @@ class TaskRequests:
 
     def get_state(self, owner: StateOwner, key: str) -> str | None:
         with self.database.read() as conn:
-            return kept_state.get(conn, owner, key, datetime.now(UTC))
+            return state_store.get(conn, owner, key, datetime.now(UTC))
 
     def set_state(self, owner: StateOwner, key: str, value: str, expires_at: datetime | None) -> None:
         check_name("A state store's key", key)
         with self.database.write() as conn:
-            kept_state.put(conn, owner, key, value, expires_at)
+            state_store.put(conn, owner, key, value, expires_at)
 
     def delete_state(self, owner: StateOwner, key: str | None) -> None:
         with self.database.write() as conn:
-            kept_state.remove(conn, owner, key)
+            state_store.remove(conn, owner, key)

@@ -16,20 +16,21 @@ from rayflow.bundles.snapshots.checkouts import Checkouts
 from rayflow.bundles.snapshots.content_cache import ContentCache
 from rayflow.model.bundles import DAG_FOLDER, DEPLOYED, SUBMITTED, split_key
 from rayflow.model.protocol.planning import Inquiry
-from rayflow.operations.sweeping import claim_storage
-from rayflow.operations.vault import Vault
-from rayflow.processor.backlog import PATIENCE_SECONDS
-from rayflow.processor.git import GitMirror
-from rayflow.processor.inquiring import Desk
-from rayflow.processor.keeping import RETRY_SECONDS, Keeper
-from rayflow.processor.launching import Launcher
-from rayflow.processor.parses import Parse
-from rayflow.processor.source import Bundle, Repository, Source, Upload, scratch_folder
+from rayflow.operations.maintenance.storage_gc import claim_storage
+from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.processor.bundle_sync import RETRY_SECONDS, Keeper
+from rayflow.processor.parse_queue import PATIENCE_SECONDS
+from rayflow.processor.parsing.launcher import Launcher
+from rayflow.processor.parsing.parse import Parse
+from rayflow.processor.rpc_handler import Desk
+from rayflow.processor.sources.bundles import Bundle, Repository, Source, Upload, scratch_folder
+from rayflow.processor.sources.git import GitMirror
 from rayflow.settings import Settings
 from rayflow.storage.files import Storage
-from rayflow.store import dags, named
-from rayflow.store.database import OUTAGES, Database, open_database
-from rayflow.store.paging import Selection
+from rayflow.store.db import keyed_table
+from rayflow.store.db.database import OUTAGES, Database, open_database
+from rayflow.store.db.paging import Selection
+from rayflow.store.definitions import dags
 
 log = logging.getLogger(__name__)
 
@@ -148,7 +149,7 @@ class Processor:
 
     def _follow_uploads(self) -> None:
         with self._database.read() as conn:
-            uploaded = {row.name: row.snapshot_id for row in named.uploads.page(conn, Selection()).rows}
+            uploaded = {row.name: row.snapshot_id for row in keyed_table.uploads.page(conn, Selection()).rows}
         for name in uploaded.keys() - self._keepers.keys():
             self._keepers[name] = self._keep(name, Upload(self._settings, name))
         for name, keeper in list(self._keepers.items()):

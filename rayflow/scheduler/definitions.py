@@ -11,9 +11,10 @@ from rayflow.model.rows import RunHead, RunRow
 from rayflow.scheduler.run_creation import RunCreator
 from rayflow.scheduler.runs.faults import Blaming
 from rayflow.settings import Settings
-from rayflow.store import calendar, signals, versions
-from rayflow.store.database import Connection, Database
-from rayflow.store.signals import Subject
+from rayflow.store.coordination import outbox
+from rayflow.store.coordination.outbox import Subject
+from rayflow.store.db.database import Connection, Database
+from rayflow.store.definitions import schedules, versions
 
 CACHED_TASKS = 50_000
 
@@ -28,10 +29,10 @@ class Definitions:
         self._graphs = LRUCache[int, Graph](CACHED_TASKS, lambda graph: min(len(graph.tasks) + 1, CACHED_TASKS))
 
     def read_all(self, reader: Connection) -> None:
-        self._limits.set_pools(calendar.pool_sizes(reader))
+        self._limits.set_pools(schedules.pool_sizes(reader))
         self._read_dags(reader, None)
 
-    def hear(self, reader: Connection, heard: signals.Pending) -> set[str]:
+    def hear(self, reader: Connection, heard: outbox.Pending) -> set[str]:
         """Return the pools that now count their tasks differently."""
         keys = heard.keys
         if keys[Subject.DAG]:
@@ -39,7 +40,7 @@ class Definitions:
         if keys[Subject.BACKFILL]:
             self._read_backfills(reader, set(map(int, keys[Subject.BACKFILL])))
         self.calendar.note_events(keys[Subject.ASSET])
-        return self._limits.set_pools(calendar.pool_sizes(reader)) if keys[Subject.POOL] else set()
+        return self._limits.set_pools(schedules.pool_sizes(reader)) if keys[Subject.POOL] else set()
 
     def read_missing(self, reader: Connection, heads: Collection[RunHead]) -> None:
         """A run's signal may come before that of its DAG or backfill."""
@@ -58,7 +59,7 @@ class Definitions:
         return graph
 
     def _read_dags(self, reader: Connection, dag_ids: Collection[str] | None) -> None:
-        entries = calendar.entries(reader, dag_ids)
+        entries = schedules.entries(reader, dag_ids)
         self.calendar.update(entries)
         for dag_id, entry in entries.items():
             self._limits.set_paused(dag_id, entry.is_paused)
@@ -69,5 +70,5 @@ class Definitions:
             self._turns.set_limit(deleted, 0)
 
     def _read_backfills(self, reader: Connection, ids: Collection[int]) -> None:
-        for row in calendar.backfill_limits(reader, ids):
+        for row in schedules.backfill_limits(reader, ids):
             self._turns.set_limit(row.id, 0 if row.is_paused else row.max_active_runs, is_backwards=row.run_backwards)

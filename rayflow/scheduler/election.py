@@ -6,8 +6,8 @@ import time
 
 from rayflow.operations.liveness import is_dead, this_process
 from rayflow.settings import Settings
-from rayflow.store import lease
-from rayflow.store.database import Database
+from rayflow.store.coordination import lease
+from rayflow.store.db.database import Database
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from rayflow.model.protocol.cluster import SchedulingClass
 from rayflow.model.protocol.tokens import attempt_token
 from rayflow.model.protocol.work import Progress
 from rayflow.model.rows import RunRow
-from rayflow.operations import data_keys
-from rayflow.operations.vault import Vault
+from rayflow.operations.secrets import data_keys
+from rayflow.operations.secrets.secrets_store import Vault
 from rayflow.scheduler.rpc.handler import RpcHandler
 from rayflow.scheduler.runs import saving
 from rayflow.scheduler.runs.faults import Blaming
@@ -30,9 +30,11 @@ from rayflow.scheduler.workers import dispatching
 from rayflow.scheduler.workers.manager import WorkerManager
 from rayflow.scheduler.workers.unschedulable import Obstacles
 from rayflow.settings import Settings
-from rayflow.store import dialects, heartbeats, lease, live, signals
-from rayflow.store.database import OUTAGES, Connection, Database, LockedError
-from rayflow.store.installation import get_installation
+from rayflow.store.coordination import heartbeats, lease, outbox
+from rayflow.store.db import dialects
+from rayflow.store.db.database import OUTAGES, Connection, Database, LockedError
+from rayflow.store.db.installation import get_installation
+from rayflow.store.runs import live
 
 # How soon a rotation's new key comes into use.
 DATA_KEY_SECONDS = 60
@@ -102,7 +104,7 @@ class Leader:
             last_heard = heartbeats.latest(reader).get("scheduler", now)
         dispatching.adopt_all(self.manager, self._runs.loaded.values(), last_heard)
         self.manager.follow(self.manager.placement.warm_up(SchedulingClass(self._default_executor), time.monotonic()))
-        self._step(now, attempt_ids, signals.Pending())
+        self._step(now, attempt_ids, outbox.Pending())
 
     def _wait(self) -> None:
         with suppress(Empty):
@@ -128,17 +130,17 @@ class Leader:
         return now, attempt_ids
 
     def _pass(self) -> None:
-        (now, attempt_ids), heard = self._begin_pass(), signals.Pending()
+        (now, attempt_ids), heard = self._begin_pass(), outbox.Pending()
         if self._has_signals:
             with self._database.read() as reader:
-                heard = signals.pending(reader)
+                heard = outbox.pending(reader)
             self._has_signals = heard.has_more
-            self._answers.is_asked |= bool(heard.keys[signals.Subject.INQUIRY])
+            self._answers.is_asked |= bool(heard.keys[outbox.Subject.INQUIRY])
         self._take_created_runs()
         self._runs.hear(heard)
         self._step(now, attempt_ids, heard)
 
-    def _step(self, now: datetime, attempt_ids: Iterator[int], heard: signals.Pending) -> None:
+    def _step(self, now: datetime, attempt_ids: Iterator[int], heard: outbox.Pending) -> None:
         runs, manager = self._runs, self.manager
         self._keep_calendar(now)
         if time.monotonic() > self._data_key_read_at + DATA_KEY_SECONDS:
@@ -216,7 +218,7 @@ class Leader:
         if attempt.lead_id in changes.triggers:
             self._admission.hold_deferred(run, run.task_runs[attempt.task_id].instances[attempt.map_index])
 
-    def _commit(self, heard: signals.Pending) -> None:
+    def _commit(self, heard: outbox.Pending) -> None:
         """Runs that someone else has changed or locked are left out, and the others go ahead."""
         steps = self._runs.steps
         for step in steps.values():
@@ -235,7 +237,7 @@ class Leader:
                 saving.find_blocked(self._conn, with_writes(steps.values()))
                 raise
 
-    def _try_to_commit(self, heard: signals.Pending) -> None:
+    def _try_to_commit(self, heard: outbox.Pending) -> None:
         steps = self._runs.steps
         revisions = {step.run.row.id: step.run.row.revision for step in with_writes(steps.values())}
         if not (revisions or heard.ids):
@@ -244,7 +246,7 @@ class Leader:
             if refused := live.guard(self._conn, self._generation, revisions):
                 self._runs.void(refused, 0)
             saving.save(self._conn, with_writes(steps.values()))
-            signals.acknowledge(self._conn, heard)
+            outbox.acknowledge(self._conn, heard)
 
     def _act(self, dispatches: list[Dispatch], with_unsaved_reports: Collection[int]) -> None:
         runs, manager = self._runs, self.manager

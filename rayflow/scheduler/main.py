@@ -14,9 +14,11 @@ from rayflow.scheduler.leader import Leader
 from rayflow.scheduler.runs.faults import RunFaultError
 from rayflow.settings import Settings
 from rayflow.storage.files import Storage
-from rayflow.store import dialects, lease, live, signals
-from rayflow.store.database import OUTAGES, open_database
-from rayflow.store.installation import get_installation
+from rayflow.store.coordination import lease, outbox
+from rayflow.store.db import dialects
+from rayflow.store.db.database import OUTAGES, open_database
+from rayflow.store.db.installation import get_installation
+from rayflow.store.runs import live
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ class Scheduler:
 
     def run(self) -> None:
         self._handle_signals()
-        self._database.watch(signals.SCHEDULER_CHANNEL, self._wake)
+        self._database.watch(outbox.SCHEDULER_CHANNEL, self._wake)
         is_connected = True
         while not self._stopping.is_set():
             try:

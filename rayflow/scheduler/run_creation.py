@@ -17,8 +17,12 @@ from rayflow.model.rows import RunHead, RunRow
 from rayflow.model.run_ids import default_run_id
 from rayflow.model.states import RunType
 from rayflow.settings import Scheduler
-from rayflow.store import asset_events, calendar, dialects, inquiries, runs, signals, versions
-from rayflow.store.database import Connection, LockedError
+from rayflow.store.assets import asset_events
+from rayflow.store.coordination import component_rpc, outbox
+from rayflow.store.db import dialects
+from rayflow.store.db.database import Connection, LockedError
+from rayflow.store.definitions import schedules, versions
+from rayflow.store.runs import new_runs
 from rayflow.timetables.planner import Planner
 
 log = logging.getLogger(__name__)
@@ -34,7 +38,7 @@ class RunCreator:
     def __init__(self, settings: Scheduler, turns: RunQueues) -> None:
         self._settings = settings
         self._turns = turns
-        self._entries: dict[str, calendar.Entry] = {}
+        self._entries: dict[str, schedules.Entry] = {}
         self._timers: list[tuple[datetime, str]] = []
         self._wakes_at: dict[str, datetime] = {}
         # The DAGs to look at, by file. A long catch-up takes turns with the others, and so do a file's many DAGs.
@@ -44,12 +48,12 @@ class RunCreator:
         self._unsaved: set[str] = set()
         self._out_of_forecast: set[str] = set()
         # The DAGs whose next run has too many events for a pass, and so is made in a large step.
-        self.with_many_events: dict[str, calendar.Entry] = {}
+        self.with_many_events: dict[str, schedules.Entry] = {}
 
     def knows(self, dag_id: str) -> bool:
         return dag_id in self._entries
 
-    def update(self, entries: Mapping[str, calendar.Entry]) -> None:
+    def update(self, entries: Mapping[str, schedules.Entry]) -> None:
         for dag_id, entry in entries.items():
             self._entries[dag_id] = entry
             if (planned := _plan(entry) if self._settings.use_job_schedule else None) != entry.next:
@@ -102,7 +106,7 @@ class RunCreator:
     def create_due_runs(self, conn: Connection, now: datetime) -> list[RunHead]:
         """One run each for the DAGs that `has_writes` found due. If the commit fails, this calendar is spoilt."""
         while self._out_of_forecast:
-            inquiries.post(conn, "processor", msgspec.json.encode(Inquiry(self._out_of_forecast.pop())).decode())
+            component_rpc.post(conn, "processor", msgspec.json.encode(Inquiry(self._out_of_forecast.pop())).decode())
         due, self._due, created = self._due, {}, list[RunHead]()
         with dialects.brief_lock_waits(conn, LOCK_SECONDS):
             stop_at = time.perf_counter() + budget.CREATION_SECONDS
@@ -113,12 +117,12 @@ class RunCreator:
                     created.append(RunHead.of(row, len(versions.get_spec(conn, row.version_id).tasks)))
         return created
 
-    def _write_unless_locked(self, conn: Connection, entry: calendar.Entry, now: datetime) -> RunRow | None:
+    def _write_unless_locked(self, conn: Connection, entry: schedules.Entry, now: datetime) -> RunRow | None:
         dag_id, last, planned = entry.header.dag_id, entry.last, entry.next
         has_events, row, may_want_more = dag_id in self._has_events, None, False
         try:
             with conn.begin_nested():
-                if self._wants_run(entry, now) and (snapshot_id := calendar.snapshot_for_new_runs(conn, entry)):
+                if self._wants_run(entry, now) and (snapshot_id := schedules.snapshot_for_new_runs(conn, entry)):
                     row = (
                         self._create_for_events(conn, entry, now)
                         if has_events
@@ -126,7 +130,7 @@ class RunCreator:
                     )
                     may_want_more = True
                 if dag_id in self._unsaved:
-                    calendar.save(conn, entry)
+                    schedules.save(conn, entry)
         except LockedError:
             entry.last, entry.next = last, planned
             self._has_events.update([dag_id] if has_events else ())
@@ -137,12 +141,12 @@ class RunCreator:
             self.look_at(dag_id)
         return row
 
-    def _check_forecast(self, entry: calendar.Entry) -> None:
+    def _check_forecast(self, entry: schedules.Entry) -> None:
         is_needed = entry.header.schedule.timetable.is_custom and self._settings.use_job_schedule and not entry.is_stale
         if is_needed and _foreseen(entry) is None:
             self._out_of_forecast.add(entry.header.dag_id)
 
-    def _wants_run(self, entry: calendar.Entry, now: datetime) -> bool:
+    def _wants_run(self, entry: schedules.Entry, now: datetime) -> bool:
         dag_id = entry.header.dag_id
         if entry.is_paused or entry.is_stale or self._turns.active(dag_id) >= entry.header.max_active_runs:
             return False
@@ -156,7 +160,7 @@ class RunCreator:
         return False
 
     def _create_for_time(
-        self, conn: Connection, entry: calendar.Entry, snapshot_id: str, now: datetime
+        self, conn: Connection, entry: schedules.Entry, snapshot_id: str, now: datetime
     ) -> RunRow | None:
         due = _take_due(entry, now)
         self._unsaved.add(entry.header.dag_id)
@@ -172,11 +176,11 @@ class RunCreator:
             triggered_by="timetable",
         )
         # A person may have made a run for that logical date already, which then stands for it.
-        made = runs.insert_planned(conn, pattern, [due] if due else [], versions.get_spec(conn, entry.version_id))
-        signals.send(conn, signals.Subject.RUN, [row.id for row in made])
+        made = new_runs.insert_planned(conn, pattern, [due] if due else [], versions.get_spec(conn, entry.version_id))
+        outbox.send(conn, outbox.Subject.RUN, [row.id for row in made])
         return made[0] if made else None
 
-    def _create_for_events(self, conn: Connection, entry: calendar.Entry, now: datetime) -> RunRow | None:
+    def _create_for_events(self, conn: Connection, entry: schedules.Entry, now: datetime) -> RunRow | None:
         self._has_events.remove(dag_id := entry.header.dag_id)
         if not _has_enough_events(conn, entry):
             return None
@@ -186,16 +190,16 @@ class RunCreator:
         return create_for_events(conn, entry, now)
 
 
-def _has_enough_events(conn: Connection, entry: calendar.Entry) -> bool:
+def _has_enough_events(conn: Connection, entry: schedules.Entry) -> bool:
     condition = entry.header.schedule.assets
     return condition is not None and asset_events.has_enough_queued(conn, entry.header.dag_id, condition)
 
 
-def create_for_events(conn: Connection, entry: calendar.Entry, now: datetime) -> RunRow | None:
+def create_for_events(conn: Connection, entry: schedules.Entry, now: datetime) -> RunRow | None:
     dag_id = entry.header.dag_id
     if not (_has_enough_events(conn, entry) and (events := asset_events.queued(conn, dag_id))):
         return None
-    if (snapshot_id := calendar.snapshot_for_new_runs(conn, entry)) is None:
+    if (snapshot_id := schedules.snapshot_for_new_runs(conn, entry)) is None:
         return None
     row = RunRow(
         dag_id=dag_id,
@@ -207,12 +211,12 @@ def create_for_events(conn: Connection, entry: calendar.Entry, now: datetime) ->
         queued_at=now,
         triggered_by="asset",
     )
-    runs.create_run(conn, row, versions.get_spec(conn, entry.version_id))
+    new_runs.create_run(conn, row, versions.get_spec(conn, entry.version_id))
     asset_events.consume(conn, dag_id, row.id, events)
     return row
 
 
-def _take_due(entry: calendar.Entry, now: datetime) -> PlannedRun | None:
+def _take_due(entry: schedules.Entry, now: datetime) -> PlannedRun | None:
     """The run that is due, with the entry moved on to the one after."""
     schedule = entry.header.schedule
     due = entry.next if schedule.catchup else _plan(entry)
@@ -225,7 +229,7 @@ def _take_due(entry: calendar.Entry, now: datetime) -> PlannedRun | None:
     return due
 
 
-def _plan(entry: calendar.Entry) -> PlannedRun | None:
+def _plan(entry: schedules.Entry) -> PlannedRun | None:
     if entry.header.schedule.timetable.is_custom:
         return next(iter(_foreseen(entry) or ()), None)
     try:
@@ -235,7 +239,7 @@ def _plan(entry: calendar.Entry) -> PlannedRun | None:
         return None
 
 
-def _foreseen(entry: calendar.Entry) -> list[PlannedRun] | None:
+def _foreseen(entry: schedules.Entry) -> list[PlannedRun] | None:
     """What is left of a custom timetable's forecast. None if it takes a new one to know."""
     if entry.forecast is None or (remaining := entry.forecast.after(entry.last)) is None:
         return None

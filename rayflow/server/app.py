@@ -10,8 +10,8 @@ from fastapi.responses import JSONResponse
 from rayflow.model import errors
 from rayflow.model.errors import RayflowError
 from rayflow.operations.planning import NoProcessorError
-from rayflow.server.gate import Gate
-from rayflow.server.rights import authorize
+from rayflow.server.auth.permissions import authorize
+from rayflow.server.middleware import Gate
 from rayflow.server.services import Services
 from rayflow.version import __version__
 
@@ -30,7 +30,7 @@ def create_app(services: Services, subjects: Iterable[str], *first: APIRouter) -
     for router in first:
         app.include_router(router)
     for subject in subjects:
-        router = import_module(f"rayflow.server.routes.{subject}").router
+        router = import_module(f"rayflow.server.api.{subject}").router
         app.include_router(router, prefix="/api/v2", dependencies=[Depends(authorize)])
     return app
 

@@ -15,18 +15,19 @@ from fastapi import Depends, FastAPI
 from rayflow.executors.daemons import API_SERVERS
 from rayflow.model.access import ADMIN
 from rayflow.model.protocol.ports import listen_for_api
-from rayflow.operations.accounts import ensure_admin
-from rayflow.server import execution, login
-from rayflow.server.admission import MOST_OPEN
+from rayflow.operations.auth.accounts import ensure_admin
+from rayflow.server.api import SUBJECTS, prometheus
 from rayflow.server.app import create_app
-from rayflow.server.gate import READ_SECONDS
-from rayflow.server.http_protocol import BoundedProtocol
-from rayflow.server.rights import authorize
-from rayflow.server.routes import SUBJECTS, metrics
+from rayflow.server.auth import login
+from rayflow.server.auth.permissions import authorize
+from rayflow.server.execution_api import routes as execution_api
+from rayflow.server.middleware import READ_SECONDS
 from rayflow.server.services import Services
-from rayflow.server.ui.mounting import add_pages
+from rayflow.server.transport.flow_control import MOST_OPEN
+from rayflow.server.transport.http_protocol import BoundedProtocol
+from rayflow.server.ui.pages_app import add_pages
 from rayflow.settings import Settings
-from rayflow.store.database import open_database
+from rayflow.store.db.database import open_database
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ def _return_large_blocks() -> None:
 
 
 def whole_app(services: Services) -> FastAPI:
-    app = create_app(services, SUBJECTS, execution.router)
-    app.include_router(metrics.router, dependencies=[Depends(authorize)])
+    app = create_app(services, SUBJECTS, execution_api.router)
+    app.include_router(prometheus.router, dependencies=[Depends(authorize)])
     app.include_router(login.router)
     return add_pages(app)

@@ -5,14 +5,14 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from rayflow.model.access import Right, User
-from rayflow.operations.data_keys import standing_keyring
-from rayflow.operations.vault import Vault
-from rayflow.server.endings import RunEndings
+from rayflow.operations.secrets.data_keys import standing_keyring
+from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.server.run_waiter import RunEndings
 from rayflow.settings import Settings
 from rayflow.storage.files import Storage
 from rayflow.storage.sealed_values import MaskedStorage, SealingStorage
-from rayflow.store.database import Database
-from rayflow.store.installation import get_installation
+from rayflow.store.db.database import Database
+from rayflow.store.db.installation import get_installation
 
 
 class Services:

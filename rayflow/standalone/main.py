@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import rayflow
-from rayflow.operations.accounts import ensure_admin
+from rayflow.operations.auth.accounts import ensure_admin
 from rayflow.settings import Settings, raw_settings
 from rayflow.standalone.supervisor import Supervisor
 

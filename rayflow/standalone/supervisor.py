@@ -20,8 +20,8 @@ from rayflow.model.errors import ConflictError
 from rayflow.model.protocol.ports import listen_for_api
 from rayflow.settings import load_settings
 from rayflow.storage.files import Storage
-from rayflow.store.database import Database, open_database
-from rayflow.store.installation import get_installation
+from rayflow.store.db.database import Database, open_database
+from rayflow.store.db.installation import get_installation
 from rayflow.worker.children import describe_exit
 from rayflow.worker.folders import scratch_folder
 

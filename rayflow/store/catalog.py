@@ -6,10 +6,10 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, func, select
 
 from rayflow.model.states import RunState
-from rayflow.store.dags import in_bundle
-from rayflow.store.dialects import json_field
-from rayflow.store.paging import Fields, Page, Record, Selection, fetch_page
-from rayflow.store.schema import dag, dag_file, dag_label, dag_run, dag_version
+from rayflow.store.db.dialects import json_field
+from rayflow.store.db.paging import Fields, Page, Record, Selection, fetch_page
+from rayflow.store.db.schema import dag, dag_file, dag_label, dag_run, dag_version
+from rayflow.store.definitions.dags import in_bundle
 
 _OWNER = dag.alias("owner")
 # What a reply says of a version, wherever one is joined.

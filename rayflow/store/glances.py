@@ -6,8 +6,8 @@ from sqlalchemy import Connection, bindparam, case, func, select
 
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.states import TaskState
-from rayflow.store.paging import Record
-from rayflow.store.schema import attempt, dag_run, task_instance
+from rayflow.store.db.paging import Record
+from rayflow.store.db.schema import attempt, dag_run, task_instance
 
 run, instance = dag_run.c, task_instance.c
 

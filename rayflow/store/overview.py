@@ -6,9 +6,9 @@ from datetime import datetime
 from sqlalchemy import ColumnElement, Connection, func, or_, select
 
 from rayflow.store.catalog import VERSION_COLUMNS
-from rayflow.store.dialects import among
-from rayflow.store.paging import Fields, Page, Record, Selection, fetch_page
-from rayflow.store.schema import attempt, dag, dag_file, dag_label, dag_run, dag_version, task_instance
+from rayflow.store.db.dialects import among
+from rayflow.store.db.paging import Fields, Page, Record, Selection, fetch_page
+from rayflow.store.db.schema import attempt, dag, dag_file, dag_label, dag_run, dag_version, task_instance
 
 run, instance, version = dag_run.c, task_instance.c, dag_version.c
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, func, select
 
-from rayflow.store.paging import Record
-from rayflow.store.schema import attempt, task_instance
+from rayflow.store.db.paging import Record
+from rayflow.store.db.schema import attempt, task_instance
 
 
 def state_counts(conn: Connection, run: int) -> Sequence[Record]:

@@ -6,8 +6,8 @@ from datetime import datetime
 
 from sqlalchemy import Connection, delete, insert, select, update
 
-from rayflow.store import schema
-from rayflow.store.paging import Record
+from rayflow.store.db import schema
+from rayflow.store.db.paging import Record
 
 ENCRYPTED = (
     *(schema.variable.c.value, schema.connection.c.password, schema.connection.c.extra),

@@ -12,10 +12,10 @@ from rayflow.model.assets import AssetRef, AssetSpec, EventSource
 from rayflow.model.protocol.task_queries import EventFilter, RunFilter, SeenEvent, SeenInstance
 from rayflow.model.protocol.work import RunSummary
 from rayflow.model.states import TaskState
-from rayflow.store.database import Database
-from rayflow.store.dialects import chunks, size_of
-from rayflow.store.paging import Record, count_fitting, pages_by_key
-from rayflow.store.schema import asset, asset_event, asset_event_alias, attempt, dag_run, run_event, task_instance
+from rayflow.store.db.database import Database
+from rayflow.store.db.dialects import chunks, size_of
+from rayflow.store.db.paging import Record, count_fitting, pages_by_key
+from rayflow.store.db.schema import asset, asset_event, asset_event_alias, attempt, dag_run, run_event, task_instance
 
 run, instance, event = dag_run.c, task_instance.c, asset_event.c
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
 from rayflow.settings import Settings
-from rayflow.store import signals
-from rayflow.store.database import OUTAGES, open_database
+from rayflow.store.coordination import outbox
+from rayflow.store.db.database import OUTAGES, open_database
 from rayflow.triggerer.member import Member
 from rayflow.triggerer.messages import Logged
 
@@ -56,7 +56,7 @@ class Triggerer:
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self._inbox.put(lambda: setattr(self, "_is_stopping", True)))
-        self._database.watch(signals.TRIGGERS_CHANNEL, lambda: self._inbox.put(self._on_notice))
+        self._database.watch(outbox.TRIGGERS_CHANNEL, lambda: self._inbox.put(self._on_notice))
         is_connected = True
         while not self._is_stopping:
             try:

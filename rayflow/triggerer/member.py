@@ -17,15 +17,18 @@ from rayflow.model.protocol.tokens import attempt_token
 from rayflow.operations.liveness import is_dead, this_process
 from rayflow.settings import Settings
 from rayflow.storage.sealing import Keyring
-from rayflow.store import asset_events, dialects, heartbeats, triggerers, waits
-from rayflow.store.database import Connection, Database
-from rayflow.store.installation import get_installation
-from rayflow.triggerer.lanes import Lanes
+from rayflow.store.assets import asset_events
+from rayflow.store.coordination import heartbeats, triggerers
+from rayflow.store.db import dialects
+from rayflow.store.db.database import Connection, Database
+from rayflow.store.db.installation import get_installation
+from rayflow.store.runs import waits
+from rayflow.triggerer.asset_watchers import Watchers
 from rayflow.triggerer.messages import Ended, Job, Logged, Saw, Waiter
-from rayflow.triggerer.watchers import Watchers
+from rayflow.triggerer.runner_pool import Lanes
 
 if TYPE_CHECKING:
-    from rayflow.operations.vault import Vault
+    from rayflow.operations.secrets.secrets_store import Vault
 
 log = logging.getLogger(__name__)
 
@@ -159,13 +162,13 @@ class Member:
 
     @cached_property
     def _keyring(self) -> Keyring:
-        from rayflow.operations.data_keys import standing_keyring
+        from rayflow.operations.secrets.data_keys import standing_keyring
 
         return standing_keyring(self._database, self._vault)
 
     @cached_property
     def _vault(self) -> "Vault":
         # Large, and an installation with no waits never needs it.
-        from rayflow.operations.vault import Vault
+        from rayflow.operations.secrets.secrets_store import Vault
 
         return Vault(self._database, self._settings)

@@ -29,7 +29,7 @@ from rayflow.sdk.triggers import BaseTrigger, checked_event, events_of, first_ev
 from rayflow.storage.files import Storage
 from rayflow.storage.sealed_values import SealingStorage
 from rayflow.storage.sealing import Keyring
-from rayflow.triggerer.debts import Debts
+from rayflow.triggerer.blocking_time import Debts
 from rayflow.triggerer.messages import Cancel, Command, Ended, Job, Ready, Report, Saw, Setup, Turn
 from rayflow.triggerer.output import Output, Voice, speaking
 from rayflow.worker.folders import make_private, own_folder, scratch_folder

@@ -12,8 +12,9 @@ import httpx
 import pytest
 from sqlalchemy import select
 
-from rayflow.store import lease, schema
-from rayflow.store.database import OUTAGES, Database
+from rayflow.store.coordination import lease
+from rayflow.store.db import schema
+from rayflow.store.db.database import OUTAGES, Database
 from tests.chaos.conftest import IS_LONG
 from tests.deployment import eventually, is_alive
 

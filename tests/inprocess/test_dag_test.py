@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from rayflow.model.errors import InvalidError
-from rayflow.operations.vault import Vault
+from rayflow.operations.secrets.secrets_store import Vault
 from rayflow.settings import settings
-from rayflow.store.database import open_database
+from rayflow.store.db.database import open_database
 from tests.sdk.harness import states, value
 
 

@@ -12,10 +12,11 @@ from rayflow.bundles.snapshots.manifests import Entry, Snapshot
 from rayflow.model.bundles import DAG_FOLDER
 from rayflow.model.dag_spec import DagHeader, DagSpec
 from rayflow.processor.copies import Copies
-from rayflow.processor.ledger import Ledger
-from rayflow.processor.parses import Reads, Result
-from rayflow.processor.source import Revision
-from rayflow.store import dags, schema
+from rayflow.processor.parse_results import Ledger
+from rayflow.processor.parsing.parse import Reads, Result
+from rayflow.processor.sources.bundles import Revision
+from rayflow.store.db import schema
+from rayflow.store.definitions import dags
 from tests.scheduler.harness import every, task
 from tests.server.site import Site
 
@@ -48,7 +49,7 @@ def save_all(ledger):
 
 @pytest.fixture
 def ledger(database, monkeypatch):
-    monkeypatch.setattr("rayflow.processor.ledger.DAGS_AT_ONCE", 5, raising=False)
+    monkeypatch.setattr("rayflow.processor.parse_results.DAGS_AT_ONCE", 5, raising=False)
     return Ledger(database, DAG_FOLDER, paused_at_creation=False)
 
 

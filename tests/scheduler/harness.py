@@ -12,14 +12,15 @@ from rayflow.model.dag_spec import DagHeader, DagSpec, Schedule, TaskSpec
 from rayflow.model.protocol.cluster import AgentReply, AgentRequest, NodeInfo, Reply, WorkerReady, WorkerStatus
 from rayflow.model.protocol.work import Assignment, Outcome, Progress, Pushed, RunRequest
 from rayflow.model.states import Cause, TaskState
-from rayflow.operations import reruns, runs
-from rayflow.operations.scopes import Scope
-from rayflow.operations.why import why
-from rayflow.processor.parses import Result
-from rayflow.processor.recording import Recorder
+from rayflow.operations.runs import clear_and_mark, triggering
+from rayflow.operations.runs.pending_reason import why
+from rayflow.operations.runs.scopes import Scope
+from rayflow.processor.parsing.parse import Result
+from rayflow.processor.recorder import Recorder
 from rayflow.scheduler.leader import Leader
 from rayflow.settings import load_settings
-from rayflow.store import lease, named, schema, signals
+from rayflow.store.coordination import lease, outbox
+from rayflow.store.db import keyed_table, schema
 from rayflow.timetables import from_schedule, to_spec
 
 DAY_1 = datetime(2024, 1, 1, tzinfo=UTC)
@@ -238,21 +239,26 @@ class Scheduler:
 
     def launch(self, dag_id, **fields):
         """Without a pass."""
-        return runs.launch(self.database, RunRequest(dag_id, **fields), "test")
+        return triggering.launch(self.database, RunRequest(dag_id, **fields), "test")
 
     def clear(self, run, *task_ids, states=None, latest=None, **scope):
         targets = [(name, None) if isinstance(name, str) else name for name in task_ids] or None
         return self.do(
-            reruns.clear, Scope(run.dag_id, run.run_id, tasks=targets, **scope), states=states, latest=latest
+            clear_and_mark.clear, Scope(run.dag_id, run.run_id, tasks=targets, **scope), states=states, latest=latest
         )
 
     def mark(self, run, task_id, state, **scope):
-        self.do(reruns.mark, Scope(run.dag_id, run.run_id, tasks=[(task_id, None)], **scope), TaskState(state), "ann")
+        self.do(
+            clear_and_mark.mark,
+            Scope(run.dag_id, run.run_id, tasks=[(task_id, None)], **scope),
+            TaskState(state),
+            "ann",
+        )
 
     def set_pool(self, name, slots, **fields):
         def put(conn):
-            named.pools.put(conn, {"name": name, "slots": slots} | fields)
-            signals.send(conn, signals.Subject.POOL, [name])
+            keyed_table.pools.put(conn, {"name": name, "slots": slots} | fields)
+            outbox.send(conn, outbox.Subject.POOL, [name])
 
         self.do(put)
 

@@ -5,8 +5,9 @@ from collections import Counter
 from unittest import mock
 
 from rayflow.model.states import FAILURES, FINISHED, IN_FLIGHT, TriggerRule
-from rayflow.operations.why import why
-from rayflow.store import inquiries, versions
+from rayflow.operations.runs.pending_reason import why
+from rayflow.store.coordination import component_rpc
+from rayflow.store.definitions import versions
 
 STOPS = re.compile("marked the run|dagrun_timeout|fail_fast")
 
@@ -46,7 +47,7 @@ def check_reasons(scheduler, dag_id):
     for run in scheduler.rows("dag_run", end_date=None):
         rows = scheduler.rows("task_instance", run=run.id)
         for row in (row for row in rows if row.state not in FINISHED | IN_FLIGHT):
-            with mock.patch.object(inquiries, "ask", lambda _, __, question, ___: scheduler.answer(question)):
+            with mock.patch.object(component_rpc, "ask", lambda _, __, question, ___: scheduler.answer(question)):
                 reasons = why(scheduler.database, dag_id, run.run_id, row.task_id, row.map_index)
             assert reasons
             for _, sentence in reasons:

@@ -3,10 +3,11 @@ import pytest
 from rayflow.model.dag_spec import ParamSpec
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.states import RunType
-from rayflow.operations import backfilling, backfills, reruns, runs
-from rayflow.operations.backfilling import BackfillRequest
-from rayflow.operations.scopes import Scope
-from rayflow.store import signals
+from rayflow.operations.backfills import control, creation
+from rayflow.operations.backfills.creation import BackfillRequest
+from rayflow.operations.runs import clear_and_mark, triggering
+from rayflow.operations.runs.scopes import Scope
+from rayflow.store.coordination import outbox
 from tests.scheduler.harness import HOLD, day, every, fail, succeed, task
 
 # The present is noon on day 10, so this makes no runs of its own.
@@ -14,14 +15,14 @@ LATER = every("@daily", start=day(20))
 
 
 def backfill(scheduler, first, last, **options):
-    number = backfilling.create(scheduler.database, BackfillRequest("d", day(first), day(last), **options), "ann")
+    number = creation.create(scheduler.database, BackfillRequest("d", day(first), day(last), **options), "ann")
     scheduler.settle()
     return number
 
 
 def shown(scheduler, number):
     with scheduler.database.read() as conn:
-        return backfills.show(conn, number)
+        return control.show(conn, number)
 
 
 def days(attempts):
@@ -36,7 +37,7 @@ def fail_on(*numbers):
 def test_a_backfill_runs_each_date_that_is_due_in_order_even_on_a_paused_dag(
     scheduler, backwards, expected, monkeypatch
 ):
-    monkeypatch.setattr(signals, "KEYS_IN_A_ROW", 2)
+    monkeypatch.setattr(outbox, "KEYS_IN_A_ROW", 2)
     scheduler.deploy("d", task("a"), schedule=LATER, paused=True)
     number = backfill(scheduler, 5, 15, max_active_runs=1, backwards=backwards, conf={"why": "late"})
     assert days(scheduler.executor.started) == expected
@@ -63,7 +64,7 @@ def test_the_reprocess_rule_says_which_finished_runs_run_again(scheduler, reproc
     scheduler.deploy("d", task("a"), schedule=LATER)
     for number in (1, 2, 3):
         scheduler.trigger("d", logical_date=day(number), conf={"own": 1})
-    dates, left = backfilling.preview(scheduler.database, BackfillRequest("d", day(1), day(4), reprocess=reprocess))
+    dates, left = creation.preview(scheduler.database, BackfillRequest("d", day(1), day(4), reprocess=reprocess))
     assert [(date.logical_date.day, date.is_rerun) for date in dates] == [(number, number < 4) for number in expected]
     result = shown(scheduler, backfill(scheduler, 1, 4, reprocess=reprocess, max_active_runs=1))
     assert days(scheduler.executor.started[3:]) == expected
@@ -72,7 +73,7 @@ def test_the_reprocess_rule_says_which_finished_runs_run_again(scheduler, reproc
     assert [run.logical_date.day for run in scheduler.runs("d") if run.run_type == "backfill"] == expected
 
 
-@pytest.mark.parametrize("operation, key", [(backfills.set_paused, 1), (runs.set_paused, "d")])
+@pytest.mark.parametrize("operation, key", [(control.set_paused, 1), (triggering.set_paused, "d")])
 def test_pausing_a_backfill_or_its_dag_starts_no_more_of_its_runs(scheduler, operation, key):
     scheduler.behaviour["a"] = HOLD
     scheduler.deploy("d", task("a"), schedule=LATER)
@@ -90,12 +91,12 @@ def test_a_cancelled_backfill_lets_running_runs_end_and_can_be_taken_up_again(sc
     scheduler.behaviour["a"] = HOLD
     scheduler.deploy("d", task("a"), schedule=LATER)
     number = backfill(scheduler, 1, 3, max_active_runs=1)
-    scheduler.do(backfills.cancel, number, "ann")
+    scheduler.do(control.cancel, number, "ann")
     assert shown(scheduler, number).completed_at is None
     scheduler.end("a")
     assert [run.state for run in scheduler.runs("d")] == ["success", "failed", "failed"]
     with pytest.raises(ConflictError, match="already finished"):
-        scheduler.do(backfills.set_paused, number, False)
+        scheduler.do(control.set_paused, number, False)
     as_it_ended = shown(scheduler, number)
     backfill(scheduler, 1, 3, reprocess="failed")
     assert (days(scheduler.held()), shown(scheduler, number)) == ([2, 3], as_it_ended)
@@ -109,7 +110,7 @@ def test_a_cleared_range_of_scheduled_and_backfill_runs_reruns_in_date_order(sch
     backfill(scheduler, 2, 9, backwards=True)
     assert "".join(run.run_type[0] for run in scheduler.runs("d")) == "bbssbbss"
     scheduler.behaviour["a"] = HOLD
-    scheduler.do(reruns.clear, Scope("d", start_date=day(2), end_date=day(9)))
+    scheduler.do(clear_and_mark.clear, Scope("d", start_date=day(2), end_date=day(9)))
     for number in range(2, 10):
         assert days(scheduler.held()) == [number]
         scheduler.end("a")
@@ -158,4 +159,4 @@ def test_a_backfill_that_cannot_work_is_refused_with_its_cause(scheduler, header
 
 def test_a_sparse_schedule_is_not_taken_for_too_long_a_backfill(scheduler):
     scheduler.deploy("d", task("a"), schedule=every("* 0 1 1 *"), paused=True)
-    assert len(backfilling.preview(scheduler.database, BackfillRequest("d", day(-14609), day(0)))[0]) == 40 * 60
+    assert len(creation.preview(scheduler.database, BackfillRequest("d", day(-14609), day(0)))[0]) == 40 * 60

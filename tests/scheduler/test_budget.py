@@ -14,10 +14,15 @@ from rayflow.core.runs.kept_values import LARGEST_KEPT, MOST_KEPT
 from rayflow.model.assets import AssetGroup, AssetSpec, AssetUpdate, EventSource
 from rayflow.model.dag_spec import FixedLength, ValueRef
 from rayflow.model.states import RunState
-from rayflow.operations import backfilling, removal, reruns, runs
-from rayflow.operations.backfilling import BackfillRequest
-from rayflow.operations.scopes import Scope
-from rayflow.store import asset_events, dialects, live, signals, xcoms
+from rayflow.operations.backfills import creation
+from rayflow.operations.backfills.creation import BackfillRequest
+from rayflow.operations.maintenance import deletion
+from rayflow.operations.runs import clear_and_mark, triggering
+from rayflow.operations.runs.scopes import Scope
+from rayflow.store.assets import asset_events
+from rayflow.store.coordination import outbox
+from rayflow.store.db import dialects
+from rayflow.store.runs import live, xcoms
 from tests.scheduler.harness import DAY_1, HOLD, day, every, fail, succeed, task
 
 ROWS, SIZE = 40, 300
@@ -87,7 +92,7 @@ def test_a_change_to_a_whole_large_map_is_made_beside_the_passes(scheduler, pass
 def test_a_large_step_is_void_if_its_run_is_changed_meanwhile(scheduler, passes):
     scheduler.deploy("d", waiting_map(SIZE))
     run = trigger_quietly(scheduler, "d")
-    scheduler.do(reruns.mark_run, "d", run.run_id, RunState.FAILED, "ann")
+    scheduler.do(clear_and_mark.mark_run, "d", run.run_id, RunState.FAILED, "ann")
     assert (scheduler.state(run), scheduler.states(run)) == ("failed", {"wide": "skipped"})
 
 
@@ -95,17 +100,17 @@ def test_many_runs_that_start_together_are_spread_over_passes(scheduler, passes)
     scheduler.deploy("d", waiting_map(8), *(task(f"t{n}", "wide") for n in range(5)), max_active_runs=50, paused=True)
     for number in range(30):
         scheduler.launch("d", run_id=f"r{number}")
-    scheduler.do(runs.set_paused, "d", False)
+    scheduler.do(triggering.set_paused, "d", False)
     assert len(scheduler.rows("task_instance", state="scheduled")) == 30 * 8
     assert max(passes) <= 3 * ROWS
 
 
 def test_a_long_backfill_is_heard_of_after_other_changes(scheduler, monkeypatch):
-    monkeypatch.setattr(signals, "KEYS_IN_A_ROW", 10)
+    monkeypatch.setattr(outbox, "KEYS_IN_A_ROW", 10)
     scheduler.behaviour["a"] = HOLD
     scheduler.deploy("d", task("a"), schedule=every("@hourly", start=day(100)))
     scheduler.deploy("small", task("x", is_empty=True))
-    backfilling.create(scheduler.database, BackfillRequest("d", day(1), day(9)), "ann")
+    creation.create(scheduler.database, BackfillRequest("d", day(1), day(9)), "ann")
     run = scheduler.launch("small")
     scheduler.step(), scheduler.step()
     assert scheduler.state(run) == "success"
@@ -139,7 +144,7 @@ def test_an_edit_of_many_runs_holds_only_a_few_in_memory(scheduler, passes, monk
     saved, save = [], live.save
     monkeypatch.setattr(live, "save", lambda conn, changes: (saved.append(len(changes.instances)), save(conn, changes)))
     with scheduler.database.write() as conn:
-        assert len(reruns.clear(conn, Scope("d"))) == sum(saved) == 200
+        assert len(clear_and_mark.clear(conn, Scope("d"))) == sum(saved) == 200
     assert max(saved) <= ROWS + 10
 
 
@@ -187,8 +192,8 @@ def test_nothing_is_kept_of_a_run_that_ends_at_a_missing_pool_or_of_a_deleted_da
     scheduler.deploy("d", waiting_map(3))
     run, leader = scheduler.trigger("d"), scheduler.leader
     in_memory = weakref.ref(leader._runs.loaded[run.id])
-    scheduler.do(reruns.mark_run, "d", run.run_id, RunState.FAILED, "ann")
+    scheduler.do(clear_and_mark.mark_run, "d", run.run_id, RunState.FAILED, "ann")
     gc.collect()
     assert (in_memory(), list(leader._admission.limits._pools)) == (None, [])
-    scheduler.do(removal.delete_dag, "d")
+    scheduler.do(deletion.delete_dag, "d")
     assert not (leader._runs.calendar.knows("d") or leader._runs._turns._lines)

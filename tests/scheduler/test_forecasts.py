@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from rayflow.model.dag_spec import Schedule, TimetableSpec
 from rayflow.model.protocol.planning import Forecast, PlannedRun
-from rayflow.store import calendar
+from rayflow.store.definitions import schedules
 from tests.scheduler.harness import day, task
 
 
@@ -15,7 +15,7 @@ def deploy(scheduler, catchup):
 def foresee(scheduler, last, *numbers, run_id=None, is_complete=False):
     runs = [PlannedRun((day(number), day(number + 1)), day(number + 1), run_id) for number in numbers]
     forecast = Forecast(last and (day(last), day(last + 1)), runs, is_complete, datetime.now(UTC))
-    scheduler.do(calendar.save_forecast, "d", forecast)
+    scheduler.do(schedules.save_forecast, "d", forecast)
 
 
 def progress(scheduler):

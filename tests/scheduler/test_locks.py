@@ -7,10 +7,10 @@ from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 
 from rayflow.model.dag_spec import FixedLength
-from rayflow.operations import reruns
-from rayflow.operations.scopes import Scope
-from rayflow.store import dialects
-from rayflow.store.database import Database
+from rayflow.operations.runs import clear_and_mark
+from rayflow.operations.runs.scopes import Scope
+from rayflow.store.db import dialects
+from rayflow.store.db.database import Database
 from tests.deployment import eventually
 from tests.scheduler.harness import HOLD, day, every, succeed, task
 
@@ -92,7 +92,7 @@ def test_no_run_takes_the_turn_of_one_that_is_cleared_as_it_ends(scheduler):
     scheduler.deploy("d", task("quick"), task("slow"), max_active_runs=1)
     first, second = (scheduler.trigger("d", logical_date=day(number)) for number in (1, 2))
     with scheduler.database.write() as conn:
-        reruns.clear(conn, Scope("d", first.run_id, tasks=[("quick", None)]))
+        clear_and_mark.clear(conn, Scope("d", first.run_id, tasks=[("quick", None)]))
         scheduler.end("slow")
         assert (scheduler.state(first), scheduler.state(second)) == ("running", "queued")
     scheduler.settle()

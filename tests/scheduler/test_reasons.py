@@ -10,9 +10,9 @@ from rayflow.model.errors import WorkerError
 from rayflow.model.protocol.cluster import NodeInfo
 from rayflow.model.resources import Replicas, ResourceRequest
 from rayflow.model.states import Cause, TaskState
-from rayflow.operations import reruns, runs
-from rayflow.operations.cluster import CLUSTER_QUESTION
-from rayflow.operations.scopes import Scope
+from rayflow.operations.monitoring.cluster import CLUSTER_QUESTION
+from rayflow.operations.runs import clear_and_mark, triggering
+from rayflow.operations.runs.scopes import Scope
 from rayflow.scheduler.workers import demand
 from tests.deployment import eventually
 from tests.scheduler.harness import HOLD, fail, task
@@ -31,7 +31,7 @@ def test_a_paused_dags_many_tasks_do_not_strand_anothers(scheduler):
     scheduler.deploy("many", *(task(f"t{number}", request=GPU, priority_weight=5) for number in range(300)))
     scheduler.deploy("other", task("other", request=GPU))
     *_, other = map(scheduler.trigger, ("hog", "many", "other"))
-    scheduler.do(runs.set_paused, "many", True)
+    scheduler.do(triggering.set_paused, "many", True)
     assert queue(scheduler)["t0"] == "The DAG 'many' is paused."
     scheduler.end("hog")
     assert scheduler.state(other) == "success"
@@ -107,7 +107,7 @@ def test_a_gang_that_is_still_stopping_is_named_as_holding_its_slot(scheduler):
     scheduler.deploy("other", task("next", pool="one"))
     run, other = scheduler.trigger("d"), scheduler.trigger("other")
     with scheduler.database.write() as conn:
-        reruns.mark(conn, Scope("d", run.run_id, tasks=[("gang", None)]), TaskState.FAILED, "ann")
+        clear_and_mark.mark(conn, Scope("d", run.run_id, tasks=[("gang", None)]), TaskState.FAILED, "ann")
     scheduler.step()
     scheduler.held()[0].end(fail(cause=Cause.STOPPED))
     scheduler.step()

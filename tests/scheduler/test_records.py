@@ -5,7 +5,9 @@ import pytest
 from rayflow.model.protocol.cluster import NodeInfo
 from rayflow.model.resources import ResourceRequest
 from rayflow.model.states import Cause, RunState
-from rayflow.operations import removal, reruns, usage
+from rayflow.operations.maintenance import deletion
+from rayflow.operations.monitoring import usage
+from rayflow.operations.runs import clear_and_mark
 from tests.scheduler.harness import HOLD, fail, succeed, task
 
 
@@ -31,12 +33,12 @@ def test_a_callback_whose_node_is_lost_is_called_again(scheduler, calling_back):
 
 
 def test_marking_its_run_stops_a_callback(scheduler, calling_back):
-    scheduler.do(reruns.mark_run, "d", calling_back.run_id, RunState.FAILED, "ann")
+    scheduler.do(clear_and_mark.mark_run, "d", calling_back.run_id, RunState.FAILED, "ann")
     assert not scheduler.held() and not scheduler.rows("attempt", end_date=None)
 
 
 def test_deleting_its_run_stops_a_callback(scheduler, calling_back):
-    scheduler.do(removal.delete_run, "d", calling_back.run_id)
+    scheduler.do(deletion.delete_run, "d", calling_back.run_id)
     assert not scheduler.held()
 
 
@@ -52,7 +54,7 @@ def test_gpu_hours_outlast_their_run_and_stay_with_whoever_used_them(scheduler):
     scheduler.deploy("d", task("a", owner="speech"), task("b"))
     scheduler.clear(run, "b")
     assert gpu_hours(scheduler, "owner") == {"vision": 6}
-    scheduler.do(removal.delete_dag, "d")
+    scheduler.do(deletion.delete_dag, "d")
     assert (gpu_hours(scheduler), gpu_hours(scheduler, "owner")) == ({"d": 6}, {"vision": 6})
 
 

@@ -3,8 +3,8 @@ import pytest
 from rayflow.model.dag_spec import Marker, ValueLength, ValueRef
 from rayflow.model.errors import InvalidError, NotFoundError
 from rayflow.model.states import FAILURES, RunState
-from rayflow.operations import reruns
-from rayflow.operations.scopes import Scope
+from rayflow.operations.runs import clear_and_mark
+from rayflow.operations.runs.scopes import Scope
 from tests.scheduler.harness import HOLD, day, every, fail, succeed, task
 
 CHAIN = (task("a"), task("b", "a"), task("c", "b"))
@@ -44,11 +44,11 @@ def test_a_regex_and_dates_choose_and_a_preview_changes_nothing(scheduler):
     scheduler.deploy("d", *CHAIN, schedule=every("@daily", start=day(6)))
     scheduler.settle()
     scope, before = Scope("d", start_date=day(7), end_date=day(8), task_regex="[ac]"), scheduler.rows("task_instance")
-    chosen = scheduler.do(reruns.clear, scope, dry_run=True)
+    chosen = scheduler.do(clear_and_mark.clear, scope, dry_run=True)
     assert list(chosen) == [(run.id, name, -1) for run in scheduler.runs("d")[1:3] for name in "ac"]
     assert scheduler.rows("task_instance") == before
     with pytest.raises(InvalidError, match="regex"):
-        scheduler.do(reruns.clear, Scope("d", task_regex="("))
+        scheduler.do(clear_and_mark.clear, Scope("d", task_regex="("))
     with pytest.raises(NotFoundError, match="no task 'z'"):
         scheduler.clear(scheduler.runs("d")[0], "z")
 
@@ -171,7 +171,7 @@ def test_marking_a_run_stops_its_tasks_and_lets_its_teardown_run(scheduler, stat
     scheduler.behaviour["a"] = HOLD
     scheduler.deploy("d", task("a"), task("b", "a"), task("z", "b", is_teardown=True, trigger_rule="all_done"))
     run = scheduler.trigger("d")
-    scheduler.do(reruns.mark_run, "d", run.run_id, RunState(state), "ann")
+    scheduler.do(clear_and_mark.mark_run, "d", run.run_id, RunState(state), "ann")
     assert list(scheduler.states(run).values()) == [*tasks.split(), "success"]
     assert (scheduler.state(run), scheduler.started(), scheduler.held()) == (state, ["a", "z"], [])
 
@@ -181,7 +181,7 @@ def test_an_outcome_survives_a_clear_that_races_with_its_commit(scheduler):
     scheduler.deploy("d", task("quick"), task("slow"))
     run = scheduler.trigger("d")
     with scheduler.database.write() as conn:
-        reruns.clear(conn, Scope("d", run.run_id, tasks=[("quick", None)]))
+        clear_and_mark.clear(conn, Scope("d", run.run_id, tasks=[("quick", None)]))
     scheduler.held()[0].end(succeed())
     scheduler.leader._inbox.get()()
     scheduler.leader._pass()

@@ -20,9 +20,11 @@ from rayflow.model.errors import NotFoundError
 from rayflow.model.protocol.deferral import Deferral, Fired, Resumption, TriggerSpec
 from rayflow.model.resources import Replicas, ResourceRequest
 from rayflow.model.states import FAILURES, FINISHED, IN_FLIGHT, Cause, RunState, TaskState, TriggerRule
-from rayflow.operations import pools, reruns, runs
-from rayflow.operations.scopes import Scope
-from rayflow.store import schema, waits
+from rayflow.operations import pools
+from rayflow.operations.runs import clear_and_mark, triggering
+from rayflow.operations.runs.scopes import Scope
+from rayflow.store.db import schema
+from rayflow.store.runs import waits
 from tests.scheduler import oracles
 from tests.scheduler.harness import HOLD, Scheduler, day, fail, succeed, task
 
@@ -145,24 +147,26 @@ class World:
         self.scheduler.restart()
 
     def clear(self):
-        self.without_stepping(reruns.clear, self.some_scope(), latest=self.pick([True, False]))
+        self.without_stepping(clear_and_mark.clear, self.some_scope(), latest=self.pick([True, False]))
 
     def mark(self):
-        self.without_stepping(reruns.mark, self.some_scope(), self.pick([TaskState.SUCCESS, TaskState.FAILED]), "ann")
+        self.without_stepping(
+            clear_and_mark.mark, self.some_scope(), self.pick([TaskState.SUCCESS, TaskState.FAILED]), "ann"
+        )
 
     def clear_what_failed(self):
         scope = Scope(self.dag_id, self.pick(self.runs).run_id)
-        self.without_stepping(reruns.clear, scope, states=FAILURES, latest=False)
+        self.without_stepping(clear_and_mark.clear, scope, states=FAILURES, latest=False)
 
     def mark_a_run(self):
         run, state = self.pick(self.runs), self.pick([RunState.FAILED, RunState.FAILED, RunState.SUCCESS])
-        self.without_stepping(reruns.mark_run, self.dag_id, run.run_id, state, "ann")
+        self.without_stepping(clear_and_mark.mark_run, self.dag_id, run.run_id, state, "ann")
         if state is RunState.SUCCESS:
             self.marked_green.add((run.id, self.scheduler.rows("dag_run", id=run.id)[0].clear_number))
 
     def pause_or_unpause(self):
         with self.scheduler.database.write() as conn:
-            runs.set_paused(conn, self.dag_id, not self.scheduler.rows("dag")[0].is_paused)
+            triggering.set_paused(conn, self.dag_id, not self.scheduler.rows("dag")[0].is_paused)
 
     def change_the_pool(self):
         if self.scheduler.rows("pool", name="small") and self.pick([True, False, False]):
@@ -243,7 +247,7 @@ class World:
     def finish(self):
         """Left alone, with every attempt succeeding, each run must end and leave nothing behind."""
         self.scheduler.set_pool("small", POOL_SLOTS)
-        self.scheduler.do(runs.set_paused, self.dag_id, False)
+        self.scheduler.do(triggering.set_paused, self.dag_id, False)
         for _ in range(200):
             self.wait_a_minute()
             if not self.scheduler.rows("dag_run", end_date=None) and not self.scheduler.rows("attempt", end_date=None):

@@ -5,9 +5,9 @@ import pytest
 from rayflow.model.dag_spec import FixedLength, ValueLength, ValueRef
 from rayflow.model.errors import ForbiddenError
 from rayflow.model.states import FAILURES, RunState, TaskState, TriggerRule
-from rayflow.operations import reruns
-from rayflow.operations.scopes import Scope
-from rayflow.store import xcoms
+from rayflow.operations.runs import clear_and_mark
+from rayflow.operations.runs.scopes import Scope
+from rayflow.store.runs import xcoms
 from tests.scheduler.harness import HOLD, day, fail, succeed, task
 
 
@@ -16,7 +16,7 @@ def teardown(task_id, *upstream, **fields):
 
 
 def mark_run(scheduler, run, state="failed"):
-    scheduler.do(reruns.mark_run, run.dag_id, run.run_id, RunState(state), "ann")
+    scheduler.do(clear_and_mark.mark_run, run.dag_id, run.run_id, RunState(state), "ann")
 
 
 def preview(scheduler, operation, run, task_id, *arguments, **options):
@@ -124,7 +124,11 @@ def test_what_becomes_removed_keeps_its_values_and_no_task_is_given_them(schedul
     scheduler.deploy("d", *kept, task("gone"))
     run = scheduler.trigger("d")
     scheduler.deploy("d", *kept, task("new"))
-    assert preview(scheduler, reruns.clear, run, "source") == {"source": "cleared", "gone": "removed", "new": "added"}
+    assert preview(scheduler, clear_and_mark.clear, run, "source") == {
+        "source": "cleared",
+        "gone": "removed",
+        "new": "added",
+    }
     scheduler.clear(run, "source", "item")
     scheduler.clear(run, "next")
     assert [row.task_id for row in scheduler.rows("xcom")] == ["gone", "item", "item", "item", "source"]
@@ -137,7 +141,10 @@ def test_the_preview_of_a_mark_names_what_it_clears(scheduler):
     scheduler.behaviour["a"] = fail()
     scheduler.deploy("d", task("a"), task("b", "a"), task("other"))
     run = scheduler.trigger("d")
-    assert preview(scheduler, reruns.mark, run, "a", TaskState.SUCCESS, "ann") == {"a": "marked", "b": "cleared"}
+    assert preview(scheduler, clear_and_mark.mark, run, "a", TaskState.SUCCESS, "ann") == {
+        "a": "marked",
+        "b": "cleared",
+    }
 
 
 @pytest.mark.parametrize("has_rejected", [False, True])
@@ -154,7 +161,7 @@ def test_only_its_assigned_users_can_mark_a_way_past_a_question(scheduler, has_r
         with pytest.raises(ForbiddenError, match="Only lead"):
             mark_run(scheduler, run, "success")
     scheduler.mark(run, "beside", "success")
-    scheduler.do(reruns.mark, Scope("d", run.run_id, tasks=[("build", None)]), TaskState.SUCCESS, "lead")
+    scheduler.do(clear_and_mark.mark, Scope("d", run.run_id, tasks=[("build", None)]), TaskState.SUCCESS, "lead")
     assert scheduler.states(run)["build"] == "success"
 
 

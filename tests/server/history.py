@@ -8,13 +8,15 @@ from sqlalchemy import update
 
 from rayflow.model.rows import AttemptRow, InstanceRow, QuestionRow, TriggerRow, ValueRow
 from rayflow.model.states import RunState, TaskState
-from rayflow.store import dialects, run_history, schema, signals
+from rayflow.store.coordination import outbox
+from rayflow.store.db import dialects, schema
+from rayflow.store.runs import dag_runs
 
 _attempt_ids = itertools.count(1)
 
 
 def _row_id(conn, run):
-    return run_history.get_run(conn, run.dag_id, run.run_id).id
+    return dag_runs.get_run(conn, run.dag_id, run.run_id).id
 
 
 def add_try(site, run, task_id, state, *, number=1, map_index=-1, log=None, values=(), **columns):
@@ -23,7 +25,7 @@ def add_try(site, run, task_id, state, *, number=1, map_index=-1, log=None, valu
     dates = {"start_date": now, "end_date": None if state is TaskState.RUNNING else now}
     with site.database.write() as conn:
         row = _row_id(conn, run)
-        version_id = run_history.get_run(conn, run.dag_id, run.run_id).version_id
+        version_id = dag_runs.get_run(conn, run.dag_id, run.run_id).version_id
         columns = {"snapshot_id": "code", "version_id": version_id, "queued_at": now, "log": log} | dates | columns
         attempt = AttemptRow(next(_attempt_ids), row, task_id, map_index, number, state, **columns)
         dialects.upsert(
@@ -47,7 +49,7 @@ def end_run(site, run):
     with site.database.write() as conn:
         this_run = update(schema.dag_run).where(schema.dag_run.c.id == _row_id(conn, run))
         conn.execute(this_run.values(state=RunState.SUCCESS, end_date=datetime.now(UTC)))
-        dialects.notify(conn, signals.RUNS_CHANNEL)
+        dialects.notify(conn, outbox.RUNS_CHANNEL)
 
 
 def add_wait(site, run, task_id, *, question=None, classpath=None, number=1):

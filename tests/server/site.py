@@ -5,7 +5,7 @@ import contextlib
 import httpx
 import pytest
 
-from rayflow.store.database import Database
+from rayflow.store.db.database import Database
 from tests.deployment import PASSWORD, Deployment, eventually
 
 

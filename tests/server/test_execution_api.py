@@ -7,7 +7,7 @@ from rayflow.client.execution_api import REPEAT_HEADER, ExecutionApi
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError, RayflowError
 from rayflow.model.protocol.tokens import attempt_token
 from rayflow.model.protocol.work import RunRequest
-from rayflow.store.installation import get_installation
+from rayflow.store.db.installation import get_installation
 from tests.server.history import add_try, end_attempt, end_run
 
 

@@ -10,10 +10,10 @@ from sqlalchemy import func, select
 
 from rayflow.model.dag_spec import ValueRef
 from rayflow.model.envelopes import read_envelope
-from rayflow.operations.vault import Vault
+from rayflow.operations.secrets.secrets_store import Vault
 from rayflow.settings import load_settings
-from rayflow.store import copying, schema
-from rayflow.store.database import Database, known_revisions
+from rayflow.store.db import copying, schema
+from rayflow.store.db.database import Database, known_revisions
 from tests.scheduler.harness import Scheduler, fail, succeed, task
 
 DUMPS = Path(__file__).parent / "dumps"

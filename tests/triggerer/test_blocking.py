@@ -8,8 +8,8 @@ import pytest
 
 from rayflow.model.protocol.cluster import NodeConfig
 from rayflow.model.protocol.deferral import TriggerSpec
-from rayflow.triggerer.lanes import Lanes
 from rayflow.triggerer.messages import Job, Waiter
+from rayflow.triggerer.runner_pool import Lanes
 from rayflow.worker.folders import scratch_folder
 from tests.deployment import eventually
 

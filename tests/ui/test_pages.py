@@ -5,12 +5,12 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from rayflow.operations import confs
-from rayflow.operations.vault import Vault
-from rayflow.server.ui.mounting import ROUTERS
+from rayflow.operations.secrets import confs
+from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.server.ui.pages_app import ROUTERS
 from rayflow.settings import load_settings
-from rayflow.store.database import Database
-from rayflow.store.run_history import get_run
+from rayflow.store.db.database import Database
+from rayflow.store.runs.dag_runs import get_run
 from tests.browser import log_in
 from tests.deployment import PASSWORD, eventually
 

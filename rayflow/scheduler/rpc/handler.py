@@ -10,14 +10,14 @@ import msgspec
 
 from rayflow.core.queueing.admission import Admission
 from rayflow.model.protocol.cluster import PackageNeed
-from rayflow.operations.cluster import CLUSTER_QUESTION
-from rayflow.operations.packages import PACKAGES_QUESTION
+from rayflow.operations.dags.packages import PACKAGES_QUESTION
+from rayflow.operations.monitoring.cluster import CLUSTER_QUESTION
 from rayflow.scheduler.rpc import cluster_view, packages
 from rayflow.scheduler.rpc.pending_reasons import PendingReasons
 from rayflow.scheduler.runs.live_runs import LiveRuns
 from rayflow.scheduler.workers.manager import WorkerManager
-from rayflow.store import inquiries
-from rayflow.store.database import Database
+from rayflow.store.coordination import component_rpc
+from rayflow.store.db.database import Database
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class RpcHandler:
             return
         began, answer, answers = time.monotonic(), self.of_this_moment(), dict[int, str]()
         with self._database.read() as reader:
-            asked = inquiries.unanswered(reader, "scheduler")
+            asked = component_rpc.unanswered(reader, "scheduler")
         self.is_asked = False
         for inquiry_id, question in asked.items():
             if answers and time.monotonic() - began > ROUND_SECONDS:
@@ -65,7 +65,7 @@ class RpcHandler:
                 log.exception("Cannot answer the question %.200s", question)
         if answers:
             with self._database.write() as conn:
-                inquiries.answer(conn, answers)
+                component_rpc.answer(conn, answers)
         now = time.monotonic()
         self._rests_until = now + REST_FACTOR * (now - began)
 

@@ -7,8 +7,8 @@ from rayflow.core import budget
 from rayflow.core.runs import advance
 from rayflow.core.runs.run import Run
 from rayflow.core.runs.trigger_rules import ANY_FAILURE, PENDING
-from rayflow.store import past
-from rayflow.store.database import Database
+from rayflow.store.db.database import Database
+from rayflow.store.runs import depends_on_past
 
 Waiter = tuple[int, str]
 
@@ -46,7 +46,7 @@ class PastWatch:
         with database.read() as conn:
             for run_id, task_id in waiters:
                 if (run := runs.get(run_id)) and task_id in run.task_runs:
-                    if blocker := past.blocker(conn, run.row, run.graph, task_id):
+                    if blocker := depends_on_past.blocker(conn, run.row, run.graph, task_id):
                         self._blocked[run.row.dag_id].setdefault(blocker.run, {})[run_id, task_id] = blocker.task_id
                     else:
                         advance.on_past_met(run, task_id)

@@ -4,7 +4,7 @@ from types import TracebackType
 
 from sqlalchemy.exc import DBAPIError
 
-from rayflow.store.database import OUTAGES
+from rayflow.store.db.database import OUTAGES
 
 
 class RunFaultError(Exception):

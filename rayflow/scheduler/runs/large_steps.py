@@ -16,14 +16,17 @@ from rayflow.core.runs import advance
 from rayflow.core.runs.graph import Graph
 from rayflow.core.runs.run import Run
 from rayflow.model.rows import RunHead, RunRow
-from rayflow.operations.edits import provisional_ids
-from rayflow.operations.vault import Vault
+from rayflow.operations.runs.edits import provisional_ids
+from rayflow.operations.secrets.secrets_store import Vault
 from rayflow.scheduler.run_creation import create_for_events
 from rayflow.scheduler.runs import saving
 from rayflow.scheduler.runs.faults import Blaming
 from rayflow.scheduler.runs.steps import Step
-from rayflow.store import calendar, dialects, lease, live
-from rayflow.store.database import Database, LockedError
+from rayflow.store.coordination import lease
+from rayflow.store.db import dialects
+from rayflow.store.db.database import Database, LockedError
+from rayflow.store.definitions import schedules
+from rayflow.store.runs import live
 
 T = TypeVar("T")
 
@@ -54,7 +57,7 @@ class LargeSteps:
     def finish(self, step: Step) -> Future[Done | None]:
         return self._submit(lambda: self._finish(step))
 
-    def create_for_events(self, entry: calendar.Entry) -> Future[RunRow | None]:
+    def create_for_events(self, entry: schedules.Entry) -> Future[RunRow | None]:
         return self._submit(lambda: self._create_for_events(entry))
 
     def _submit(self, work: Callable[[], T]) -> Future[T]:
@@ -98,7 +101,7 @@ class LargeSteps:
             lease.renew(conn, self._generation)
         return True
 
-    def _create_for_events(self, entry: calendar.Entry) -> RunRow | None:
+    def _create_for_events(self, entry: schedules.Entry) -> RunRow | None:
         with suppress(LockedError), self._database.write() as conn:
             dialects.limit_lock_waits(conn, LOCK_SECONDS, only_this_one=True)
             row = create_for_events(conn, entry, datetime.now(UTC))

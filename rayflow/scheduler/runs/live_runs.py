@@ -27,9 +27,10 @@ from rayflow.scheduler.runs.load_queue import LoadQueue
 from rayflow.scheduler.runs.steps import Step
 from rayflow.scheduler.runs.timers import Timer, Timers
 from rayflow.settings import Settings
-from rayflow.store import live, signals, waits
-from rayflow.store.database import Connection, Database
-from rayflow.store.signals import Subject
+from rayflow.store.coordination import outbox
+from rayflow.store.coordination.outbox import Subject
+from rayflow.store.db.database import Connection, Database
+from rayflow.store.runs import live, waits
 
 # How often to look whether a run's row is still locked.
 LOCKED_SECONDS = 0.1
@@ -87,7 +88,7 @@ class LiveRuns:
         self._hear_of_runs(reader, set(live.live_run_ids(reader)))
         self._load(reader, self._to_load.take_all())
 
-    def hear(self, heard: signals.Pending) -> None:
+    def hear(self, heard: outbox.Pending) -> None:
         """Take in what others have changed, and the runs that come back."""
         self._take_back_large_steps()
         run_ids, self.to_hear = self.to_hear.union(map(int, heard.keys[Subject.RUN])), set()

@@ -9,9 +9,9 @@ from rayflow.core.runs import advance, deadlines
 from rayflow.core.runs.run import Run
 from rayflow.model.protocol.deferral import Fired
 from rayflow.model.states import SUSPENDED
-from rayflow.store import waits
-from rayflow.store.database import Connection
-from rayflow.store.paging import Record
+from rayflow.store.db.database import Connection
+from rayflow.store.db.paging import Record
+from rayflow.store.runs import waits
 
 # An attempt's own instance, and those that follow it in a mapped group.
 ROWS_FOR_A_REPORT = 4

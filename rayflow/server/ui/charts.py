@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from rayflow.model.api.usage import Series
 from rayflow.model.dag_spec import UNMAPPED
-from rayflow.operations import curves
+from rayflow.operations.monitoring import curves
 from rayflow.server.ui import formats
-from rayflow.store.database import Database
+from rayflow.store.db.database import Database
 
 MOST_CURVES = 200
 # A plot's curves share these.

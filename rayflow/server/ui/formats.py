@@ -7,9 +7,9 @@ from importlib.util import decode_source
 from typing import Any
 
 from rayflow.model.value_tags import STORED_PATH, TAG
-from rayflow.operations import values
-from rayflow.operations.files import as_stored_path, shown
-from rayflow.server.ui import visit
+from rayflow.operations.xcoms import values
+from rayflow.operations.xcoms.files import as_stored_path, shown
+from rayflow.server.ui import current_request
 from rayflow.server.ui.markup import code_lines, docs, markdown
 
 LONGEST_SHOWN = 20_000
@@ -17,7 +17,7 @@ OPAQUE = ("stored", "stored_json", "pickle")
 
 
 def clock(moment: datetime, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
-    return moment.astimezone(visit.zone()).strftime(pattern)
+    return moment.astimezone(current_request.zone()).strftime(pattern)
 
 
 def duration(seconds: float | None) -> str:

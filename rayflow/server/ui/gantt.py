@@ -9,7 +9,7 @@ from rayflow.model.dag_spec import DagSpec
 from rayflow.model.states import FINISHED
 from rayflow.server.ui import states
 from rayflow.server.ui.charts import Axis
-from rayflow.store.paging import Record
+from rayflow.store.db.paging import Record
 
 WAITING = "waiting"
 

@@ -8,12 +8,12 @@ from typing import Generic, NamedTuple, TypeVar
 
 from rayflow.model.api.rest_assets import Asset
 from rayflow.model.dag_spec import DagSpec
-from rayflow.operations import limited
+from rayflow.operations.checks import sandbox
 from rayflow.server.ui import links
 from rayflow.server.ui.layout import Edge, Layout, Point, arrange, curve
 from rayflow.server.ui.outline import Item, Outline
-from rayflow.store import versions
-from rayflow.store.database import Database
+from rayflow.store.db.database import Database
+from rayflow.store.definitions import versions
 
 T = TypeVar("T")
 
@@ -57,8 +57,8 @@ def task_graph(database: Database, version_id: int, flipped: frozenset[str]) -> 
     if len(spec.tasks) + sum(len(task.upstream) for task in spec.tasks) <= FEW_PARTS:
         return _draw_tasks(spec, flipped)
     try:
-        return limited.call("Drawing the graph", SECONDS, _draw_tasks, spec, flipped)
-    except limited.PastLimitError:
+        return sandbox.call("Drawing the graph", SECONDS, _draw_tasks, spec, flipped)
+    except sandbox.PastLimitError:
         return None
 
 
@@ -129,7 +129,7 @@ def asset_graph(assets: Collection[Asset]) -> Drawing[Thing]:
         edges |= {(url, links.dag(link.dag_id)) for link in (*asset.scheduled_dags, *asset.consuming_tasks)}
     if len(things) + len(edges) <= FEW_PARTS:
         return _flat_graph(things, sorted(edges))
-    return limited.call("Drawing the graph of these assets", SECONDS, _flat_graph, things, sorted(edges))
+    return sandbox.call("Drawing the graph of these assets", SECONDS, _flat_graph, things, sorted(edges))
 
 
 def _flat_graph(things: Mapping[str, Thing], edges: Iterable[Edge]) -> Drawing[Thing]:

@@ -12,7 +12,7 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers.python import PythonLexer
 
-from rayflow.operations import limited
+from rayflow.operations.checks import sandbox
 
 # Even the worst text of the first length is quick. One past the second is never formatted.
 SHORT, LONGEST_FORMATTED = 2000, 100_000
@@ -50,8 +50,8 @@ def _formatted(to_html: Callable[[str], str], text: str) -> str | None:
 @lru_cache(maxsize=16)
 def _within_limits(to_html: Callable[[str], str], text: str) -> str | None:
     try:
-        return limited.call("Formatting", SECONDS, _unless_huge, to_html, text)
-    except limited.PastLimitError:
+        return sandbox.call("Formatting", SECONDS, _unless_huge, to_html, text)
+    except sandbox.PastLimitError:
         return None
 
 

@@ -11,9 +11,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from rayflow.model.access import Right
 from rayflow.model.states import TaskState
 from rayflow.server.services import Services
-from rayflow.server.ui import formats, links, states, visit
-from rayflow.store import questions
-from rayflow.store.paging import Condition, Selection
+from rayflow.server.ui import current_request, formats, links, states
+from rayflow.store.db.paging import Condition, Selection
+from rayflow.store.runs import questions
 
 HEADERS = {
     "Content-Security-Policy": (
@@ -37,13 +37,13 @@ _templates = Environment(
 )
 _templates.filters |= formats.FILTERS | {"json": json.dumps, "label": states.label}
 _templates.tests["has"] = operator.contains
-_templates.globals |= {"links": links, "states": states, "visit": visit, "Right": Right}
+_templates.globals |= {"links": links, "states": states, "visit": current_request, "Right": Right}
 for _name in ("ui", "form", "chart"):
     _templates.globals[_name] = _templates.get_template(f"{_name}.html").module
 
 
 def fragment(http: Request, template: str, status_code: int = 200, /, **context: Any) -> HTMLResponse:
-    visit.current.set(http)
+    current_request.current.set(http)
     return HTMLResponse(_templates.get_template(template).render(context, user=http.auth), status_code, HEADERS)
 
 

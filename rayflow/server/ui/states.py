@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 from rayflow.store import overview
-from rayflow.store.database import Connection
+from rayflow.store.db.database import Connection
 
 Counts = Mapping[str, int]
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from rayflow.model.errors import ForbiddenError, NotFoundError
-from rayflow.operations import files
+from rayflow.operations.xcoms import files
 from rayflow.server.ui.paging import Pager
 from rayflow.storage.files import Storage
 from rayflow.storage.packs import Entry, StoredPath

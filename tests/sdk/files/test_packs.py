@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from rayflow.model.protocol.work import Rank
-from rayflow.operations.sweeping import Sweeper
+from rayflow.operations.maintenance.storage_gc import Sweeper
 from rayflow.sdk.values.encoding import decode, encode
 from rayflow.settings import load_settings
 from rayflow.storage import packs
 from rayflow.storage.sealed_values import SealingStorage
-from rayflow.store.database import open_database
+from rayflow.store.db.database import open_database
 from tests.sdk.harness import IMPORTS, states, value
 
 HEAD = f"""{IMPORTS}

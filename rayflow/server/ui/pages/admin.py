@@ -3,13 +3,14 @@
 from fastapi import APIRouter, Request, Response
 
 from rayflow.model.access import Right
-from rayflow.operations import audit, pools
-from rayflow.server.rights import needs
+from rayflow.operations import pools
+from rayflow.operations.auth import audit
+from rayflow.server.auth.permissions import needs
 from rayflow.server.services import Context
 from rayflow.server.ui.paging import Paging
 from rayflow.server.ui.rendering import fragment, page
-from rayflow.store import access
-from rayflow.store.paging import Condition
+from rayflow.store import tokens
+from rayflow.store.db.paging import Condition
 
 router = APIRouter()
 
@@ -40,7 +41,7 @@ def connections_page(services: Context, http: Request, pager: Paging) -> Respons
 def audit_page(services: Context, http: Request, pager: Paging, owner: str = "", dag_id: str = "") -> Response:
     narrowed = (Condition(name, "is", value) for name, value in (("owner", owner), ("dag_id", dag_id)) if value)
     with services.database.read() as conn:
-        rows, total = access.list_events(conn, pager.selection(*narrowed, searched="event", order_by=["-id"]), [])
+        rows, total = tokens.list_events(conn, pager.selection(*narrowed, searched="event", order_by=["-id"]), [])
     return page(services, http, "audit.html", pager=pager, rows=list(map(audit.describe, rows)), total=total)
 
 

@@ -7,8 +7,8 @@ from fastapi import APIRouter, Request, Response
 from rayflow.model.api import rest
 from rayflow.model.questions import is_secret_field
 from rayflow.model.states import TaskState
-from rayflow.server.inputs import ANY
-from rayflow.server.routes.approvals import QuestionListing, list_questions
+from rayflow.server.api.inputs import ANY
+from rayflow.server.api.runs.approvals import QuestionListing, list_questions
 from rayflow.server.services import Context
 from rayflow.server.ui.fields import Field, field_for, secret_field
 from rayflow.server.ui.paging import Paging

@@ -4,15 +4,15 @@ from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 
-from rayflow.operations import assets
-from rayflow.server.inputs import MOST_VALUES, Id
-from rayflow.server.routes.assets import EventListing, get_asset, get_asset_events, get_asset_queued_events
+from rayflow.operations.assets import catalog
+from rayflow.server.api.assets import EventListing, get_asset, get_asset_events, get_asset_queued_events
+from rayflow.server.api.inputs import MOST_VALUES, Id
 from rayflow.server.services import Context
 from rayflow.server.ui.graphs import asset_graph
 from rayflow.server.ui.paging import Paging
 from rayflow.server.ui.rendering import page
-from rayflow.store import asset_catalog
-from rayflow.store.paging import Selection
+from rayflow.store.assets import asset_catalog
+from rayflow.store.db.paging import Selection
 
 router = APIRouter()
 
@@ -25,7 +25,7 @@ def assets_page(services: Context, http: Request, pager: Paging, tab: Literal["l
     with services.database.read() as conn:
         selection = pager.selection(searched="name", order_by=["name"])
         rows, total = asset_catalog.list_assets(conn, selection, [], only_active=True)
-        found = assets.describe_assets(conn, rows)
+        found = catalog.describe_assets(conn, rows)
     drawing = asset_graph(found) if tab == "graph" else None
     return page(services, http, "assets.html", tab=tab, pager=pager, assets=found, total=total, drawing=drawing)
 
@@ -40,7 +40,7 @@ def asset_page(services: Context, http: Request, pager: Paging, asset_id: Id) ->
             if around
             else []
         )
-        drawing = asset_graph([asset, *(one for one in assets.describe_assets(conn, rows) if one.id != asset_id)])
+        drawing = asset_graph([asset, *(one for one in catalog.describe_assets(conn, rows) if one.id != asset_id)])
     events = get_asset_events(services, EventListing(asset_id=asset_id, order_by=["-timestamp"], offset=pager.offset))
     queued = get_asset_queued_events(services, asset_id).queued_events
     return page(services, http, "asset.html", pager=pager, asset=asset, drawing=drawing, events=events, queued=queued)

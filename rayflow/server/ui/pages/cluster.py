@@ -7,8 +7,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
 from rayflow.model.errors import NotFoundError
-from rayflow.operations import usage
-from rayflow.operations.cluster import cluster_view
+from rayflow.operations.monitoring import usage
+from rayflow.operations.monitoring.cluster import cluster_view
 from rayflow.server.services import Context
 from rayflow.server.ui import formats, links
 from rayflow.server.ui.charts import Bar, Bars

@@ -10,21 +10,23 @@ from msgspec.structs import replace
 from rayflow.model.access import User
 from rayflow.model.dag_spec import DagSpec
 from rayflow.model.states import RunState
-from rayflow.operations import run_code
+from rayflow.operations.dags import run_code
 from rayflow.operations.lookups import find_dag
-from rayflow.server.inputs import MOST_VALUES, Number
-from rayflow.server.routes.backfills import BackfillListing, list_backfills
-from rayflow.server.routes.bundles import SNAPSHOT_ID
-from rayflow.server.routes.catalog import VersionListing, get_dag_versions, snapshot_of
+from rayflow.server.api.backfills import BackfillListing, list_backfills
+from rayflow.server.api.bundles import SNAPSHOT_ID
+from rayflow.server.api.catalog import VersionListing, get_dag_versions, snapshot_of
+from rayflow.server.api.inputs import MOST_VALUES, Number
 from rayflow.server.services import Context, Services
-from rayflow.server.ui import formats, links, states, visit
+from rayflow.server.ui import current_request, formats, links, states
 from rayflow.server.ui.charts import Bar, Bars
 from rayflow.server.ui.graphs import task_graph
 from rayflow.server.ui.outline import Outline
 from rayflow.server.ui.paging import Pager, Paging
 from rayflow.server.ui.rendering import page
-from rayflow.store import catalog, glances, run_history, versions
-from rayflow.store.paging import Condition, Record, Selection
+from rayflow.store import catalog, glances
+from rayflow.store.db.paging import Condition, Record, Selection
+from rayflow.store.definitions import versions
+from rayflow.store.runs import dag_runs
 
 router = APIRouter()
 
@@ -69,7 +71,7 @@ class _Dag:
         conditions = [Condition("dag_id", "is", self.row.dag_id), *[Condition("state", "is", state)] * bool(state)]
         selection = self.pager.selection(*conditions, searched="run_id", order_by=["-run_after"])
         with self.services.database.read() as conn:
-            runs, total = run_history.list_runs(conn, selection)
+            runs, total = dag_runs.list_runs(conn, selection)
         bars = [
             Bar(
                 seconds := formats.elapsed(run) or 0,
@@ -114,7 +116,7 @@ def dag_page(
     snapshot: Annotated[str | None, Query(pattern=SNAPSHOT_ID)] = None,
     file: str | None = None,
 ) -> Response:
-    visit.current.set(http)
+    current_request.current.set(http)
     with services.database.read() as conn:
         row = find_dag(conn, dag_id)
         dag = _Dag(services, row, versions.get_spec(conn, row.version_id), pager)

@@ -6,14 +6,14 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request, Response
 
 from rayflow.model.states import RunState
-from rayflow.server import replies
-from rayflow.server.inputs import MOST_VALUES
-from rayflow.server.routes.monitor import health_of
+from rayflow.operations import serializers
+from rayflow.server.api.inputs import MOST_VALUES
+from rayflow.server.api.monitor import health_of
 from rayflow.server.services import Context
 from rayflow.server.ui.paging import Paging
 from rayflow.server.ui.rendering import page
 from rayflow.store import catalog, glances, overview
-from rayflow.store.paging import Condition, Selection
+from rayflow.store.db.paging import Condition, Selection
 
 router = APIRouter()
 
@@ -49,7 +49,7 @@ def dags_page(
             for name, selection in selections.items()
         }
         dags = [
-            (row, replies.header_of(row.header), glances.recent_runs(conn, row.dag_id, RECENT_RUNS)) for row in rows
+            (row, serializers.header_of(row.header), glances.recent_runs(conn, row.dag_id, RECENT_RUNS)) for row in rows
         ]
         tags = [row.name for row in overview.list_tags(conn, Selection()).rows]
         broken = catalog.list_import_errors(conn, Selection()).rows
@@ -63,7 +63,7 @@ def dags_page(
         totals=totals,
         tags=tags,
         chosen=chosen,
-        errors=[(replies.relative_path(row.file), row) for row in broken],
+        errors=[(serializers.relative_path(row.file), row) for row in broken],
         health=health_of(services.database),
         folder=services.settings.bundle_folders["dags"],
     )

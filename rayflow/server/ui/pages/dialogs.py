@@ -7,15 +7,17 @@ from fastapi import APIRouter, Request, Response
 
 from rayflow.model.access import Right
 from rayflow.model.dag_spec import UNMAPPED
-from rayflow.operations import confs, upcoming
+from rayflow.operations import serializers
+from rayflow.operations.dags import upcoming
 from rayflow.operations.lookups import find_dag, find_run
-from rayflow.server import replies
-from rayflow.server.inputs import MapIndex
-from rayflow.server.rights import needs
+from rayflow.operations.secrets import confs
+from rayflow.server.api.inputs import MapIndex
+from rayflow.server.auth.permissions import needs
 from rayflow.server.services import Context
 from rayflow.server.ui.fields import field_for
 from rayflow.server.ui.rendering import fragment
-from rayflow.store import instance_history, versions
+from rayflow.store.definitions import versions
+from rayflow.store.runs import task_instances
 
 router = APIRouter(prefix="/dialogs")
 
@@ -27,7 +29,7 @@ def trigger_dialog(services: Context, http: Request, dag_id: str, like: str | No
     with services.database.read() as conn:
         dag = find_dag(conn, dag_id)
         conf = confs.shown(find_run(conn, dag_id, like).conf) if like else {}
-    header = replies.header_of(dag.header)
+    header = serializers.header_of(dag.header)
     fields = [
         field_for(
             name, one.schema, one.description, conf.get(name, one.default), has_value=one.has_default or name in conf
@@ -53,7 +55,7 @@ def unpause_dialog(services: Context, http: Request, dag_id: str) -> Response:
 @needs(Right.OPERATE)
 def backfill_dialog(services: Context, http: Request, dag_id: str) -> Response:
     with services.database.read() as conn:
-        header = replies.header_of(find_dag(conn, dag_id).header)
+        header = serializers.header_of(find_dag(conn, dag_id).header)
     now = datetime.now(UTC).replace(second=0, microsecond=0)
     return fragment(http, "dialogs/backfill.html", header=header, start=now - timedelta(days=7), end=now)
 
@@ -76,6 +78,6 @@ def rerun_dialog(
     with services.database.read() as conn:
         header = versions.get_spec(conn, find_dag(conn, dag_id).version_id).header
         run = None if name == "clear" and run_id is None else find_run(conn, dag_id, run_id or "")
-        instance = instance_history.get_instance(conn, run.id, task_id, map_index) if run and task_id else None
+        instance = task_instances.get_instance(conn, run.id, task_id, map_index) if run and task_id else None
     context = {"header": header, "run": run, "task_id": task_id, "map_index": map_index, "instance": instance}
     return fragment(http, f"dialogs/{name}.html", **context)

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
-from rayflow.server.gate import LOGIN_PAGE
+from rayflow.server.middleware import LOGIN_PAGE
 from rayflow.server.ui.rendering import fragment
 
 router = APIRouter()

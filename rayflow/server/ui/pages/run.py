@@ -5,9 +5,9 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 
 from rayflow.model.states import RunState, TaskState
-from rayflow.operations import confs
 from rayflow.operations.lookups import find_dag, find_run
-from rayflow.server.routes.assets import get_upstream_asset_events
+from rayflow.operations.secrets import confs
+from rayflow.server.api.assets import get_upstream_asset_events
 from rayflow.server.services import Context
 from rayflow.server.ui import states
 from rayflow.server.ui.gantt import gantt
@@ -15,9 +15,11 @@ from rayflow.server.ui.graphs import task_graph
 from rayflow.server.ui.pages.dag import Groups
 from rayflow.server.ui.paging import Pager, Paging
 from rayflow.server.ui.rendering import page
-from rayflow.store import glances, instance_history, versions
-from rayflow.store.database import Connection
-from rayflow.store.paging import Condition, Record
+from rayflow.store import glances
+from rayflow.store.db.database import Connection
+from rayflow.store.db.paging import Condition, Record
+from rayflow.store.definitions import versions
+from rayflow.store.runs import task_instances
 
 router = APIRouter()
 
@@ -27,7 +29,7 @@ StateFilter = TaskState | Literal["none"] | None
 def instance_list(conn: Connection, run: Record, pager: Pager, state: StateFilter, *more: Condition) -> dict[str, Any]:
     of_state = [Condition("state", "in", [None if state == "none" else state])] if state else []
     selection = pager.selection(Condition("id", "is", run.id), *of_state, *more, searched="task_and_label")
-    rows, total = instance_history.list_instances(conn, selection)
+    rows, total = task_instances.list_instances(conn, selection)
     return {"instances": rows, "total": total, "state": state}
 
 
@@ -49,7 +51,7 @@ def run_page(
         first = glances.first_failure(conn, run.id) if overall["failed"] else None
         context: dict[str, Any] = {
             "dag": find_dag(conn, dag_id),
-            "failure": first and instance_history.get_instance(conn, run.id, *first),
+            "failure": first and task_instances.get_instance(conn, run.id, *first),
             "cause": glances.last_reason(conn, run.id) if run.state == RunState.FAILED and not first else None,
         }
         match tab:

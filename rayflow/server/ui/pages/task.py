@@ -10,13 +10,14 @@ from fastapi import APIRouter, Request, Response
 from rayflow.model.dag_spec import UNMAPPED, TaskSpec
 from rayflow.model.errors import NotFoundError
 from rayflow.model.states import FINISHED, TaskState
-from rayflow.operations import curves, files, usage, values
+from rayflow.operations import serializers
 from rayflow.operations.lookups import find_instance, find_run
+from rayflow.operations.monitoring import curves, usage
+from rayflow.operations.runs.pending_reason import why
 from rayflow.operations.specs import SpecReader
-from rayflow.operations.why import why
-from rayflow.server import replies
-from rayflow.server.inputs import MapIndex, Number
-from rayflow.server.routes.approvals import latest_question
+from rayflow.operations.xcoms import files, values
+from rayflow.server.api.inputs import MapIndex, Number
+from rayflow.server.api.runs.approvals import latest_question
 from rayflow.server.services import Context, Services
 from rayflow.server.ui import formats, states, stored_files
 from rayflow.server.ui.charts import plot_of
@@ -26,9 +27,9 @@ from rayflow.server.ui.paging import Paging
 from rayflow.server.ui.rendering import page
 from rayflow.storage.files import Storage
 from rayflow.storage.spills import unspilled
-from rayflow.store import instance_history, xcoms
-from rayflow.store.database import Connection
-from rayflow.store.paging import Condition, Record
+from rayflow.store.db.database import Connection
+from rayflow.store.db.paging import Condition, Record
+from rayflow.store.runs import task_instances, xcoms
 
 router = APIRouter(prefix="/dags/{dag_id}/runs/{run_id}/tasks/{task_id}")
 
@@ -57,7 +58,7 @@ def task_page(
         run, specs = find_run(conn, dag_id, run_id), SpecReader(conn)
         task = specs.task(run.version_id, task_id)
         context: dict[str, Any] = {"run": run, "task": task, "dag_name": specs.dag_name(run.version_id), "pager": pager}
-        is_whole_map = map_index == UNMAPPED and bool(instance_history.get_instance(conn, run.id, task_id, 0))
+        is_whole_map = map_index == UNMAPPED and bool(task_instances.get_instance(conn, run.id, task_id, 0))
         if tab == "metrics":
             found = curves.find(conn, *names, None if is_whole_map else map_index, None, try_number)
         if is_whole_map:
@@ -72,7 +73,7 @@ def task_page(
                 "shown_try": try_number or instance.try_number,
                 "outside": list(_links(conn, services.storage, instance, task)),
             }
-            context["rendered"] = replies.rendered_fields(instance)
+            context["rendered"] = serializers.rendered_fields(instance)
             if tab == "values" and key is not None:
                 value = files.find_value(conn, services.storage, (*names, map_index), key)
             elif tab == "values":

@@ -1,0 +1,40 @@
+"""`rayflow db clean`."""
+
+from datetime import datetime
+from typing import Annotated, cast
+
+from typer import Option
+
+from rayflow.cli.options import Yes, read_date
+from rayflow.cli.output import confirm, count
+from rayflow.settings import settings
+
+
+def clean(
+    before: Annotated[str, Option("--clean-before-timestamp", metavar="DATE", help="Runs that ended before this go.")],
+    dag_ids: Annotated[str, Option("--dag-ids", help="Only the runs of these, separated by commas.")] = "",
+    dry_run: Annotated[bool, Option("--dry-run", help="Count, and change nothing.")] = False,
+    yes: Yes = False,
+    skip_archive: Annotated[bool, Option("--skip-archive", help="Nothing is archived either way.")] = False,
+) -> None:
+    """Delete old history, and then the logs, values, checkpoints and code that nothing refers to."""
+    from rayflow.operations.maintenance.deletion import delete_history
+    from rayflow.operations.maintenance.storage_gc import Sweeper
+    from rayflow.operations.runs.triggering import in_utc
+    from rayflow.store.db.database import open_database
+
+    moment, database = in_utc(cast(datetime, read_date(before))), open_database(settings())
+    names = [name.strip() for name in dag_ids.split(",") if name.strip()]
+    if dry_run or not yes:
+        runs = count(delete_history(database, moment, names, dry_run=True)["dag_run"], "run")
+        print(f"{runs} would be deleted, with their logs, values and checkpoints.")
+    if not dry_run:
+        if not yes:
+            confirm("Delete them for good?")
+        for table, rows in delete_history(database, moment, names, dry_run=False).items():
+            print(f"{table}: {count(rows, 'row')} deleted")
+    # Cache entries belong to no DAG.
+    cache_before = datetime.fromtimestamp(0, moment.tzinfo) if names else moment
+    for swept in Sweeper(database, settings(), dry_run=dry_run).sweep(cache_before):
+        verdict = "unused already" if dry_run else "removed"
+        print(f"{swept.folder}: {count(swept.files, 'file')} {verdict}, {swept.bytes / 2**20:,.1f} MiB")

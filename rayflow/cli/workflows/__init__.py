@@ -1,0 +1,1 @@
+"""The commands for DAGs, tasks, backfills, assets and approvals."""

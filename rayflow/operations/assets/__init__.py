@@ -1,0 +1,1 @@
+"""Reading assets and their events, and posting events."""

@@ -1,0 +1,1 @@
+"""Creating, reading, pausing and cancelling backfills."""

@@ -1,0 +1,43 @@
+"""Reading the snapshot of code that a run or an attempt had."""
+
+from contextlib import closing
+from dataclasses import dataclass
+
+import msgspec
+
+from rayflow.bundles.snapshots.manifests import manifest_name, read_content, read_manifest
+from rayflow.model.access import Right, User
+from rayflow.model.dag_spec import DagHeader
+from rayflow.operations.lookups import find_dag, missing
+from rayflow.storage.files import Storage
+from rayflow.store.db.database import Database
+from rayflow.store.definitions import versions
+
+
+@dataclass
+class CodeFiles:
+    snapshot_id: str
+    # The one that defines the DAG.
+    dag_file: str
+    # Those that the user may read.
+    files: list[str]
+
+
+def list_files(database: Database, storage: Storage, dag_id: str, snapshot_id: str, user: User) -> CodeFiles:
+    """Any user may read a DAG's file. The rest may hold credentials, so it is for those who may download it all."""
+    # Not the usual error, which names the storage.
+    manifest = read_manifest(storage, snapshot_id) if storage.exists(manifest_name(snapshot_id)) else {}
+    with database.read() as conn:
+        find_dag(conn, dag_id)
+        with closing(versions.headers(conn, dag_id, first=snapshot_id)) as headers:
+            files = (msgspec.json.decode(header, type=DagHeader).file for header in headers)
+            dag_file = next((file for file in files if file in manifest), None)
+    dag_file = dag_file or missing("snapshot", snapshot_id, f"DAG {dag_id!r}")
+    return CodeFiles(snapshot_id, dag_file, sorted(manifest) if user.has(Right.SUBMIT) else [dag_file])
+
+
+def read_file(storage: Storage, code: CodeFiles, path: str, user: User) -> bytes:
+    if path != code.dag_file:
+        user.require(Right.SUBMIT)
+    entry = read_manifest(storage, code.snapshot_id).get(path) or missing("file", path, "the snapshot")
+    return read_content(storage, entry.digest)

@@ -1,0 +1,169 @@
+"""Code that arrives through the API. It is only stored here; the processor is what loads it."""
+
+import hashlib
+from datetime import UTC, datetime
+
+import msgspec
+from msgspec import structs
+
+from rayflow.bundles.configured import check_bundle_name, configured_bundles
+from rayflow.model.bundles import DEPLOYED, SUBMITTED, Bundle, Trial, file_key, split_key
+from rayflow.model.dag_spec import DagSpec, Schedule
+from rayflow.model.errors import ConflictError, InvalidError
+from rayflow.model.protocol.planning import Inquiry
+from rayflow.model.protocol.work import RunRequest
+from rayflow.model.rows import RunRow
+from rayflow.operations.checks.params import check_conf
+from rayflow.operations.lookups import missing
+from rayflow.operations.planning import ask_processor
+from rayflow.operations.runs import triggering
+from rayflow.operations.secrets.cipher import Cipher
+from rayflow.settings import Settings
+from rayflow.store.assets import asset_links
+from rayflow.store.coordination import heartbeats
+from rayflow.store.db import dialects
+from rayflow.store.db.database import Connection, Database
+from rayflow.store.db.keyed_table import uploads
+from rayflow.store.db.paging import Selection
+from rayflow.store.definitions import dags, schedules
+from rayflow.store.definitions.dags import Provenance, Registration
+from rayflow.timetables import to_spec
+from rayflow.timetables.simple import NullTimetable
+
+
+def digest_of(spec: DagSpec) -> str:
+    return hashlib.sha256(msgspec.json.encode(spec)).hexdigest()
+
+
+def add_latest_version(
+    conn: Connection, spec: DagSpec, file: str, snapshot_id: str, now: datetime, provenance: Provenance | None = None
+) -> int:
+    dag_id, number = spec.header.dag_id, dags.next_version_number(conn, spec.header.dag_id)
+    version_id = dags.add_version(conn, spec, number, digest_of(spec), snapshot_id, now, provenance)
+    asset_links.register(conn, spec, now)
+    dags.activate(conn, dag_id, file, version_id)
+    return version_id
+
+
+def try_out(database: Database, snapshot_id: str, file: str, env: str | None) -> Trial:
+    inquiry = Inquiry("", trial=(snapshot_id, file), env=env)
+    answer = ask_processor(database, inquiry, "Submitted code has to be loaded")
+    trial = msgspec.json.decode(answer, type=Trial)
+    if trial.error or len(trial.dags) != 1:
+        raise InvalidError("\n".join([trial.error or f"{file} must define one DAG", *trial.warnings]))
+    return trial
+
+
+def submit(
+    conn: Connection,
+    spec: DagSpec,
+    snapshot_id: str,
+    provenance: Provenance,
+    request: RunRequest,
+    env: str | None,
+    cipher: Cipher,
+    *,
+    date_by_default: bool,
+) -> RunRow:
+    """One run of this code. It gets no schedule, and a DAG that is deployed under its id stays as it is."""
+    never = NullTimetable()
+    schedule = Schedule(to_spec(never), description=never.description, timezone=spec.header.schedule.timezone)
+    spec = structs.replace(spec, header=structs.replace(spec.header, schedule=schedule))
+    dag_id, current = spec.header.dag_id, _claim(conn, spec)
+    if current and not current.is_stale and current.is_paused:
+        raise ConflictError(f"The DAG {dag_id!r} is paused, so the run would not start. Unpause it, or use another id.")
+    if current and not current.is_stale and split_key(current.file)[0] == DEPLOYED:
+        number, now = dags.next_version_number(conn, dag_id), datetime.now(UTC)
+        version_id = dags.add_version(
+            conn, spec, number, digest_of(spec), snapshot_id, now, provenance, is_latest=False
+        )
+    else:
+        version_id = _register(conn, spec, SUBMITTED, snapshot_id, provenance, current, is_paused=False)
+    check_conf(spec.header.params, request.conf)
+    code = triggering.Code(spec, version_id, snapshot_id)
+    by = f"rest_api:{provenance.author}"
+    return triggering.trigger(conn, request, by, date_by_default=date_by_default, code=code, env=env, cipher=cipher)
+
+
+def deploy(conn: Connection, trial: Trial, snapshot_id: str, provenance: Provenance, *, replace: bool) -> str | None:
+    """Return the other user whose deployment it has replaced, if any."""
+    (spec,) = trial.dags
+    current, displaced = _claim(conn, spec), None
+    is_paused = bool(spec.header.is_paused_upon_creation)
+    if current and split_key(current.file)[0] == DEPLOYED:
+        is_paused, owner = current.is_paused, dags.provenance_of(conn, current.version_id).author
+        displaced = _displace(f"The DAG {current.dag_id!r} was deployed", owner, provenance.author, replace=replace)
+    _register(conn, spec, DEPLOYED, snapshot_id, provenance, current, is_paused=is_paused)
+    for dag_id, forecast in trial.forecasts.items():
+        schedules.save_forecast(conn, dag_id, forecast)
+    return displaced
+
+
+def _displace(what: str, owner: str | None, user: str | None, *, replace: bool) -> str | None:
+    if owner in (None, user):
+        return None
+    if not replace:
+        raise ConflictError(f"{what} by {owner}. Use another name or, to take its place, replace=True (--replace).")
+    return owner
+
+
+def _claim(conn: Connection, spec: DagSpec) -> Registration | None:
+    heartbeats.lock(conn, "dag_processor")
+    dag_id = spec.header.dag_id
+    current, found = dags.registrations(conn, [dag_id]).get(dag_id), dags.launchable(conn, dag_id)
+    if current and found and (not current.is_stale or found.error):
+        bundle, file = split_key(current.file)
+        if bundle not in (SUBMITTED, DEPLOYED):
+            raise ConflictError(f"The DAG id {dag_id!r} belongs to {file} in the bundle {bundle}. Use another id.")
+    return current
+
+
+def _register(
+    conn: Connection,
+    spec: DagSpec,
+    bundle: str,
+    snapshot_id: str,
+    provenance: Provenance,
+    current: Registration | None,
+    *,
+    is_paused: bool,
+) -> int:
+    dag_id, file, now = spec.header.dag_id, file_key(bundle, spec.header.file), datetime.now(UTC)
+    if current is None:
+        dags.add_dag(conn, dag_id, file, is_paused=is_paused)
+    elif current.is_paused != is_paused:
+        dags.set_paused(conn, dag_id, is_paused)
+    version_id = add_latest_version(conn, spec, file, snapshot_id, now, provenance)
+    dags.record_file(conn, file, snapshot_id, None, [dag_id], now)
+    if current and current.file != file and split_key(current.file)[0] == SUBMITTED:
+        dags.remove_files(conn, [current.file])
+    return version_id
+
+
+def list_bundles(conn: Connection, settings: Settings) -> list[Bundle]:
+    configured = [Bundle(name, "git" if one.is_git else "folder") for name, one in configured_bundles(settings).items()]
+    return configured + [Bundle(row.name, "upload") for row in uploads.page(conn, Selection()).rows]
+
+
+def check_upload_name(settings: Settings, name: str) -> None:
+    check_bundle_name(name)
+    if name in configured_bundles(settings):
+        raise ConflictError(f"The bundle {name!r} comes from the settings")
+
+
+def put_upload(conn: Connection, name: str, snapshot_id: str, user: str, *, replace: bool) -> str | None:
+    """Return the other user whose bundle it has replaced, if any."""
+    row, displaced = {"name": name, "snapshot_id": snapshot_id, "owner": user}, None
+    if not uploads.add(conn, row):
+        current = uploads.get(conn, name, lock=True)
+        owner = current.owner if current else None
+        displaced = _displace(f"The bundle {name!r} was uploaded", owner, user, replace=replace)
+        uploads.put(conn, row)
+    dialects.notify(conn, "processor")
+    return displaced
+
+
+def delete_upload(conn: Connection, name: str) -> None:
+    if not uploads.remove(conn, name):
+        missing("uploaded bundle", name)
+    dialects.notify(conn, "processor")

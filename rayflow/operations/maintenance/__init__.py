@@ -1,0 +1,1 @@
+"""Deleting history, removing unused files, copying the database and changing keys."""

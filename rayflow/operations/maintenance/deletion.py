@@ -1,0 +1,60 @@
+"""Deleting runs and DAGs."""
+
+from collections.abc import Collection, Sequence
+from datetime import UTC, datetime
+
+from rayflow.model.bundles import DEPLOYED, SUBMITTED, split_key
+from rayflow.model.errors import ConflictError
+from rayflow.operations.lookups import find_dag, find_run
+from rayflow.operations.monitoring import usage
+from rayflow.store import retention
+from rayflow.store.coordination import heartbeats
+from rayflow.store.db import dialects
+from rayflow.store.db.database import Connection, Database
+from rayflow.store.definitions import dags
+
+
+def delete_run(conn: Connection, dag_id: str, run_id: str) -> None:
+    find_run(conn, dag_id, run_id)
+    _delete_runs(conn, dag_id, run_id)
+
+
+def delete_dag(conn: Connection, dag_id: str) -> None:
+    # Its history goes first, since every parse and submission waits for the next lock.
+    _delete_runs(conn, dag_id, None)
+    heartbeats.lock(conn, "dag_processor")
+    file = find_dag(conn, dag_id).file
+    # This locks its row, so that the scheduler makes no run meanwhile.
+    dags.set_paused(conn, dag_id, True)
+    _delete_runs(conn, dag_id, None)
+    retention.delete_dag(conn, dag_id)
+    dags.remove_files(conn, [file] if split_key(file)[0] in (SUBMITTED, DEPLOYED) else [])
+
+
+def _delete_runs(conn: Connection, dag_id: str, run_id: str | None) -> None:
+    ids = retention.lock_runs(conn, dag_id, run_id)
+    if running := retention.running_run(conn, dag_id, run_id):
+        raise ConflictError(f"The run {running!r} of {dag_id!r} is running. Mark it failed first, or let it end.")
+    _remove(conn, ids)
+
+
+def _remove(conn: Connection, run_ids: Sequence[int]) -> None:
+    usage.keep_gpu_usage(conn, run_ids)
+    retention.delete_runs(conn, run_ids)
+
+
+def delete_history(database: Database, before: datetime, dag_ids: Collection[str], *, dry_run: bool) -> dict[str, int]:
+    """Rows by table. A dry run counts only runs. Many short transactions, so that the scheduler never waits long."""
+    with database.read() as conn:
+        for dag_id in dag_ids:
+            find_dag(conn, dag_id)
+        old = retention.old_runs(conn, before, dag_ids)
+    counts = {"dag_run": len(old) if dry_run else 0}
+    for some in () if dry_run else dialects.chunks(old):
+        with database.write() as conn:
+            _remove(conn, still_old := retention.old_runs(conn, before, dag_ids, some))
+            counts["dag_run"] += len(still_old)
+    if not (dry_run or dag_ids):
+        with database.write() as conn:
+            counts |= retention.delete_old_records(conn, before, datetime.now(UTC))
+    return counts

@@ -1,0 +1,1 @@
+"""What Rayflow is doing and has used: health, the cluster, state changes, GPU use and tasks' metrics."""

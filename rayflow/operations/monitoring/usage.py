@@ -1,0 +1,86 @@
+"""What attempts have used."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
+from datetime import UTC, datetime, time, timedelta
+from typing import Any
+from urllib.parse import quote
+
+from rayflow.model.api.usage import Attempt, GpuTotal, Grouping
+from rayflow.model.errors import InvalidError
+from rayflow.model.rows import GpuUsageRow
+from rayflow.operations.lookups import find_instance
+from rayflow.operations.specs import SpecReader
+from rayflow.store.coordination import heartbeats
+from rayflow.store.db.database import Connection
+from rayflow.store.db.paging import Record
+from rayflow.store.runs import attempts as usage
+
+USUAL_SPAN = timedelta(days=30)
+SCHEDULER_SILENCE = timedelta(seconds=30)
+
+
+def attempts(conn: Connection, dag_id: str, run_id: str, task_id: str, map_index: int) -> list[Attempt]:
+    found, now = [], _last_known(conn)
+    for row in usage.attempts_in_full(
+        conn, find_instance(conn, dag_id, run_id, task_id, map_index).run, task_id, map_index
+    ):
+        duration = max(((row.end_date or now) - row.start_date).total_seconds(), 0) if row.start_date else None
+        derived = {"id": str(row.id), "duration": duration, "was_cached": bool(row.was_cached)}
+        derived["code_url"] = f"/api/v2/dags/{quote(dag_id)}/snapshots/{row.snapshot_id}"
+        derived["devices"] = [int(device) for device in row.devices.split(",")] if row.devices else []
+        values: dict[str, Any] = (
+            row._asdict() | derived | {"gpu_seconds": row.gpus and duration and row.gpus * duration}
+        )
+        found.append(Attempt(**{field.name: values[field.name] for field in fields(Attempt)}))
+    return found
+
+
+def gpu_totals(conn: Connection, by: Grouping, since: datetime | None, until: datetime | None) -> list[GpuTotal]:
+    """An attempt counts for the part of it that lies within the span, which by default is the last 30 days."""
+    now, until = _last_known(conn), until or datetime.now(UTC)
+    since = since or until - USUAL_SPAN
+    if since > until:
+        raise InvalidError(f"The start date {since.isoformat()} is after the end date {until.isoformat()}")
+    totals, measured, busy = dict[str, GpuTotal](), defaultdict[str, float](float), defaultdict[str, float](float)
+    for row in (*_charged(conn, usage.gpu_attempts(conn, since, until)), *usage.kept_gpu_usage(conn, since, until)):
+        start, end = max(row.start_date, since), min(row.end_date or now, until)
+        names = {"dag": row.dag_id, "owner": row.owner, "pool": row.pool}
+        for name, span in _by_day(start, end) if by == "day" else [(names[by], end - start)]:
+            total, hours = totals.setdefault(name, GpuTotal(name)), row.gpus * max(span / timedelta(hours=1), 0)
+            total.gpu_hours += hours
+            total.attempts += 1
+            if row.gpu_utilization is not None and hours:
+                measured[name] += hours
+                busy[name] += hours * row.gpu_utilization
+                total.gpu_utilization = busy[name] / measured[name]
+    return sorted(totals.values(), key=lambda total: total.name if by == "day" else -total.gpu_hours)
+
+
+def keep_gpu_usage(conn: Connection, run_ids: Sequence[int]) -> None:
+    """For runs that are about to be deleted."""
+    usage.keep_gpu_usage(conn, list(_charged(conn, usage.gpu_attempts_of(conn, run_ids))))
+
+
+def _charged(conn: Connection, attempts: Iterable[Record]) -> Iterator[GpuUsageRow]:
+    specs = SpecReader(conn)
+    for row in attempts:
+        task = specs.task(row.version_id, row.task_id)
+        yield GpuUsageRow(
+            row.id, row.dag_id, task.owner, task.pool, row.gpus, row.start_date, row.end_date, row.gpu_utilization
+        )
+
+
+def _last_known(conn: Connection) -> datetime:
+    """Until when unfinished attempts are known to have run. With no scheduler, they may have died long ago."""
+    now = datetime.now(UTC)
+    heard = heartbeats.latest(conn).get("scheduler", now)
+    return heard if now - heard > SCHEDULER_SILENCE else now
+
+
+def _by_day(start: datetime, end: datetime) -> Iterator[tuple[str, timedelta]]:
+    while start < end:
+        midnight = datetime.combine(start.date() + timedelta(days=1), time(), UTC)
+        yield start.date().isoformat(), min(midnight, end) - start
+        start = midnight

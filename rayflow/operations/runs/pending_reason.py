@@ -1,0 +1,140 @@
+"""What a task instance is waiting for, in sentences."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import msgspec
+
+from rayflow.core.queueing.limits import missing_pool
+from rayflow.core.runs import advance
+from rayflow.core.runs.graph import Graph
+from rayflow.core.runs.run import Run, TaskRunState
+from rayflow.core.runs.trigger_rules import WAIT, verdict
+from rayflow.model.rows import InstanceRow, RunRow
+from rayflow.model.states import FINISHED, RunState, TaskState
+from rayflow.operations.lookups import find_dag, find_instance
+from rayflow.store.coordination import component_rpc
+from rayflow.store.db import keyed_table
+from rayflow.store.db.database import Connection, Database
+from rayflow.store.definitions import schedules, versions
+from rayflow.store.runs import dag_runs, depends_on_past, live, waits
+
+SCHEDULER_PATIENCE = 2
+MOST_NAMED = 5
+
+
+class Reason(NamedTuple):
+    name: str
+    sentence: str
+
+
+def why(database: Database, dag_id: str, run_id: str, task_id: str, map_index: int) -> list[Reason]:
+    """Empty for one that is running or has finished, unless a failure upstream has finished it."""
+    with database.read() as conn:
+        (row,) = live.run_rows(conn, [find_instance(conn, dag_id, run_id, task_id, map_index).run])
+        instances, out = live.instance_rows(conn, [row.id]), live.unfinished_attempts(conn, [row.id])
+        run = Run(row, Graph(versions.get_spec(conn, row.version_id)), instances[row.id], out[row.id])
+        instance = run.instance(task_id, map_index)
+        if instance and instance.state is TaskState.UPSTREAM_FAILED and (failed := _failures_before(run, instance)):
+            return [Reason("Upstream", f"It was not run, since {_some(failed)} failed.")]
+        if instance and instance.state is TaskState.QUEUED:
+            return [Reason("Worker", "Its worker is ending other attempts, or loading its code and libraries.")]
+        if instance is None or instance.state in FINISHED or instance.state is TaskState.RUNNING:
+            return []
+        if reasons := [*_of_run(conn, row), *_of_instance(conn, run, instance)]:
+            return reasons
+    question = msgspec.json.encode([row.id, task_id, map_index]).decode()
+    if answer := component_rpc.ask(database, "scheduler", question, SCHEDULER_PATIENCE):
+        return [Reason("Queue", answer)]
+    return [Reason("Scheduler", "Nothing holds it back, but no scheduler is answering. Start one: rayflow scheduler")]
+
+
+def _of_run(conn: Connection, row: RunRow) -> Iterator[Reason]:
+    if row.backfill_id:
+        (backfill,) = schedules.backfill_limits(conn, [row.backfill_id])
+        limit, owner, is_paused = backfill.max_active_runs, f"backfill {backfill.id}", backfill.is_paused
+        is_paused &= row.state is RunState.QUEUED
+    else:
+        dag = find_dag(conn, row.dag_id)
+        limit = versions.get_spec(conn, dag.version_id).header.max_active_runs
+        owner, is_paused = f"DAG {row.dag_id!r}", dag.is_paused
+    if is_paused:
+        yield Reason("Paused", f"The {owner} is paused.")
+    if row.end_date:
+        yield Reason("Run", f"Its run has ended as {row.state}. Clear the task to run it.")
+    elif row.state is RunState.QUEUED and row.run_after > datetime.now(UTC):
+        yield Reason("Run", f"Its run is not due until {_time(row.run_after)}.")
+    elif row.state is RunState.QUEUED and len(others := dag_runs.running_beside(conn, row)) >= limit:
+        yield Reason(
+            "Run", f"Its run is queued, since the {owner} has max_active_runs={limit} and is running {_some(others)}."
+        )
+
+
+def _of_instance(conn: Connection, run: Run, instance: InstanceRow) -> Iterator[Reason]:
+    node, due = run.task_runs[instance.task_id], _time(instance.due_at)
+    match instance.state:
+        case None:
+            yield from _upstream(run, node, instance.map_index)
+            stopping = run.still_stopping(node, instance.map_index) if node.spec.is_teardown else ()
+            if names := sorted({repr(one.task_id) for one in stopping if not advance.instance_of(run, one)}):
+                yield Reason("Upstream", f"It waits for {_some(names)} to stop.")
+            if node.spec.depends_on_past and (
+                blocker := depends_on_past.blocker(conn, run.row, run.graph, instance.task_id)
+            ):
+                where = f"the previous run, {blocker.run_id}, where it is {blocker.state}"
+                yield Reason("Previous run", f"It needs {blocker.task_id!r} to succeed in {where}.")
+        case TaskState.SCHEDULED if not keyed_table.pools.get(conn, node.spec.pool):
+            yield Reason("Pool", missing_pool(node.spec.pool))
+        case TaskState.SCHEDULED if instance.reason:
+            yield Reason("Resources", instance.reason)
+            if find_dag(conn, run.row.dag_id).version_id != run.row.version_id:
+                yield Reason("Code", "The DAG has changed since this run began. Clear the task to use the new code.")
+        case TaskState.UP_FOR_RETRY:
+            yield Reason("Retry", f"Try {instance.try_number} failed, and the next is due at {due}.")
+        case TaskState.UP_FOR_RESCHEDULE if instance.reason:
+            yield Reason("Reschedule", f"{instance.reason} It runs again at {due}.")
+        case TaskState.UP_FOR_RESCHEDULE:
+            yield Reason("Reschedule", f"The sensor pokes again at {due}.")
+        case TaskState.RESTARTING:
+            yield Reason("Restart", "It was cleared while it ran, and starts again once that attempt has stopped.")
+        case TaskState.AWAITING_INPUT:
+            yield Reason("Input", f"It waits for a person to answer{due and f', until {due}'}.")
+        case TaskState.DEFERRED if wait := waits.get_wait(conn, instance.attempt_id or 0):
+            unowned = "" if wait.owner else " No triggerer has taken it up. Start one: rayflow triggerer"
+            yield Reason("Trigger", f"It waits for the trigger {wait.classpath}{due and f', until {due}'}.{unowned}")
+
+
+def _upstream(run: Run, node: TaskRunState, map_index: int) -> Iterator[Reason]:
+    is_decided = verdict(node.spec.trigger_rule, *run.upstream_states(node, map_index)) is not WAIT
+    needed = dict.fromkeys((*(() if is_decided else (*node.task.awaited, *node.spec.setups)), *node.task.sources))
+    waits_for = []
+    for other in run.present(needed):
+        is_aligned = other.task.aligned_with(node.task) and map_index in other.instances
+        instances = [other.instances[map_index]] if is_aligned else other.instances.values()
+        if states := [instance.state or "waiting" for instance in instances if instance.state not in FINISHED]:
+            count = f"{len(states):,} of {len(instances):,} unfinished"
+            waits_for.append(f"{other.spec.task_id!r} ({count if len(instances) > 1 else states[0]})")
+    if waits_for:
+        yield Reason("Upstream", f"It waits for {_some(waits_for)}, under the trigger rule {node.spec.trigger_rule}.")
+
+
+def _failures_before(run: Run, instance: InstanceRow) -> list[str]:
+    """The tasks that failed by themselves, back along the edges that passed a failure on."""
+    failed, seen, to_visit = [], {instance.task_id}, [run.task_runs[instance.task_id]]
+    while to_visit:
+        spec = to_visit.pop().spec
+        for other in run.present(name for name in (*spec.upstream, *spec.setups) if name not in seen):
+            seen.add(other.spec.task_id)
+            states = {one.state for one in other.instances.values()}
+            failed += [repr(other.spec.task_id)] * (TaskState.FAILED in states)
+            to_visit += [other] * (TaskState.UPSTREAM_FAILED in states)
+    return sorted(failed)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:MOST_NAMED]) + f" and {len(names) - MOST_NAMED:,} more" * (len(names) > MOST_NAMED)
+
+
+def _time(moment: datetime | None) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S} UTC" if moment else ""

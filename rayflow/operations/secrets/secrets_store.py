@@ -1,0 +1,186 @@
+"""Variables and connections, whose secret parts are encrypted with a key that is not in the database."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import asdict
+
+from rayflow.model import envelopes
+from rayflow.model.api import rest
+from rayflow.model.errors import ConflictError
+from rayflow.model.masking import MASK, redact_text
+from rayflow.model.masking.restoring import refuse_masks, restore
+from rayflow.model.protocol.work import ConnectionRecord
+from rayflow.operations.checks.stale_edits import require_version, version_of
+from rayflow.operations.checks.text import check_name, check_text
+from rayflow.operations.lookups import missing
+from rayflow.operations.secrets import data_keys
+from rayflow.operations.secrets.cipher import Cipher
+from rayflow.settings import Settings
+from rayflow.store.db.database import Connection, Database
+from rayflow.store.db.keyed_table import NamedRows, connections, variables
+from rayflow.store.db.paging import Record, Selection
+
+# The columns of either table that are encrypted.
+SECRET_COLUMNS = ("value", "password", "extra")
+# Any of these can be a URL with a password. Only then is it sealed, since lists are ordered and filtered by them.
+ADDRESS_COLUMNS = ("host", "schema", "login")
+MASKED_COLUMNS = (*SECRET_COLUMNS, *ADDRESS_COLUMNS)
+
+
+class Vault(Cipher):
+    """The `get_` methods are for DAG code and give secrets in the clear. Whatever returns a reply masks them."""
+
+    def __init__(self, database: Database, settings: Settings) -> None:
+        super().__init__(settings)
+        self._database = database
+
+    def get_variable(self, key: str) -> str | None:
+        row = self._find(variables, "variable", key)
+        return None if row is None else self.decrypt(row.value)
+
+    def get_variable_with_origin(self, key: str) -> tuple[str, str | None] | None:
+        row = self._find(variables, "variable", key)
+        return None if row is None else (self.decrypt(row.value), row.origin)
+
+    def set_variable(self, key: str, value: str, description: str | None, origin: str | None = None) -> None:
+        check_name("A variable's key", key)
+        row = {"key": key, "value": value, "origin": origin} | (
+            {} if description is None else {"description": description}
+        )
+        with self._database.write() as conn:
+            variables.put(conn, self._sealed(conn, row))
+
+    def delete_variable(self, key: str) -> bool:
+        return self._remove(variables, "variable", key)
+
+    def add_variable(self, key: str, value: str, description: str | None) -> rest.Variable:
+        self._add(variables, "variable", key, {"key": key, "value": value, "description": description})
+        return self.show_variable(key)
+
+    def edit_variable(self, key: str, changes: Mapping[str, Any], version: str | None = None) -> rest.Variable:
+        self._edit(variables, "variable", key, changes, version)
+        return self.show_variable(key)
+
+    def show_variable(self, key: str) -> rest.Variable:
+        return self._shown_variable(self._find(variables, "variable", key) or missing("variable", key))
+
+    def list_variables(self, selection: Selection) -> tuple[list[rest.Variable], int]:
+        with self._database.read() as conn:
+            rows, total = variables.page(conn, selection)
+        return list(map(self._shown_variable, rows)), total
+
+    def get_connection(self, conn_id: str) -> ConnectionRecord | None:
+        if (row := self._find(connections, "connection", conn_id)) is None:
+            return None
+        with self._database.read() as conn:
+            whole = {column: self._whole(conn, column, text) for column, text in row._asdict().items()}
+        return ConnectionRecord(**whole)
+
+    def delete_connection(self, conn_id: str) -> bool:
+        return self._remove(connections, "connection", conn_id)
+
+    def add_connection(self, record: ConnectionRecord) -> rest.Connection:
+        self._add(connections, "connection", record.conn_id, asdict(record))
+        return self.show_connection(record.conn_id)
+
+    def edit_connection(self, conn_id: str, changes: Mapping[str, Any], version: str | None = None) -> rest.Connection:
+        self._edit(connections, "connection", conn_id, changes, version)
+        return self.show_connection(conn_id)
+
+    def show_connection(self, conn_id: str) -> rest.Connection:
+        return self._shown_connection(self._find(connections, "connection", conn_id) or missing("connection", conn_id))
+
+    def list_connections(self, selection: Selection) -> tuple[list[rest.Connection], int]:
+        with self._database.read() as conn:
+            rows, total = connections.page(conn, selection)
+        return list(map(self._shown_connection, rows)), total
+
+    def _find(self, table: NamedRows, kind: str, name: str) -> Record | None:
+        check_text(f"A {kind}'s name", name)
+        with self._database.read() as conn:
+            return table.get(conn, name)
+
+    def _remove(self, table: NamedRows, kind: str, name: str) -> bool:
+        check_text(f"A {kind}'s name", name)
+        with self._database.write() as conn:
+            return table.remove(conn, name)
+
+    def _add(self, table: NamedRows, kind: str, name: str, row: Mapping[str, Any]) -> None:
+        check_name(f"A {kind}'s name", name)
+        with self._database.write() as conn:
+            if not table.add(conn, self._sealed(conn, self._restored(conn, name, row, {}))):
+                raise ConflictError(f"The {kind} {name!r} already exists")
+
+    def _edit(self, table: NamedRows, kind: str, name: str, changes: Mapping[str, Any], version: str | None) -> None:
+        with self._database.write() as conn:
+            require_version(f"The {kind} {name!r}", table.get(conn, name, lock=True) or missing(kind, name), version)
+            self.put(conn, table, name, changes)
+
+    def put(self, conn: Connection, table: NamedRows, name: str, changes: Mapping[str, Any]) -> None:
+        """Add or change a row. A mask stands for the secret that is stored."""
+        stored = row._asdict() if (row := table.get(conn, name)) else {table.key: name}
+        restored = self._restored(conn, name, changes, stored)
+        # A value that an editor has written is as trusted as they are.
+        is_rewritten = (
+            stored.get("origin") and "value" in restored and restored["value"] != self._readable(stored["value"])
+        )
+        table.put(conn, stored | self._sealed(conn, restored) | ({"origin": None} if is_rewritten else {}))
+
+    def _restored(
+        self, conn: Connection, name: str, changes: Mapping[str, Any], stored: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        restored = dict(changes)
+        for column, text in changes.items():
+            if column in MASKED_COLUMNS and text and "*" in text:
+                place, called = f"The {column} of {name!r}", name if column == "value" else column
+                if old := stored.get(column):
+                    restored[column] = restore(place, text, self._whole(conn, column, old), name=called)
+                else:
+                    refuse_masks(place, text, called)
+        return restored
+
+    def _whole(self, conn: Connection, column: str, stored: Any) -> Any:
+        if stored and column in SECRET_COLUMNS:
+            return self.decrypt(stored)
+        if stored and column in ADDRESS_COLUMNS and envelopes.is_envelope(stored):
+            return json.loads(data_keys.keyring(conn, self).open(stored).text)
+        return stored
+
+    def _shown_variable(self, row: Record) -> rest.Variable:
+        value, version = self._redacted(row.key, row.value), version_of(row)
+        return rest.Variable(key=row.key, value=value, description=row.description, is_encrypted=True, version=version)
+
+    def _shown_connection(self, row: Record) -> rest.Connection:
+        fields = row._asdict()
+        for column in fields.keys() & MASKED_COLUMNS:
+            if text := fields[column]:
+                fields[column] = self._redacted(column, text) if column in SECRET_COLUMNS else _shown_address(text)
+        return rest.Connection(connection_id=fields.pop("conn_id"), version=version_of(row), **fields)
+
+    def _redacted(self, name: str, encrypted: str) -> str:
+        """After the key is lost, people must still be able to see and replace what was there."""
+        return MASK if (text := self._readable(encrypted)) is None else redact_text(text, name)
+
+    def _readable(self, encrypted: str) -> str | None:
+        try:
+            return self.decrypt(encrypted)
+        except ConflictError:
+            return None
+
+    def _sealed(self, conn: Connection, row: Mapping[str, Any]) -> dict[str, Any]:
+        sealed = dict(row)
+        for column, text in row.items():
+            if isinstance(text, str) and column in SECRET_COLUMNS:
+                sealed[column] = self.encrypt(text)
+            elif isinstance(text, str):
+                check_text(f"The {column}", text)
+                if column in ADDRESS_COLUMNS and ((shown := redact_text(text)) != text or envelopes.is_envelope(text)):
+                    keyring = data_keys.keyring(conn, self)
+                    sealed[column] = keyring.enclose(json.dumps(text), json.dumps(shown), [text])
+        return sealed
+
+
+def _shown_address(stored: str) -> str:
+    return redact_text(json.loads(envelopes.shown(stored)) if envelopes.is_envelope(stored) else stored)

@@ -1,0 +1,1 @@
+"""Reading and changing the values that tasks pushed, and the files in them."""

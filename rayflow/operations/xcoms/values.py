@@ -1,0 +1,158 @@
+"""Tasks' values, as people read and change them."""
+
+import json
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from rayflow.model import envelopes
+from rayflow.model.dag_spec import SKIPPED_KEY
+from rayflow.model.errors import ConflictError, InvalidError, NotFoundError, TooLargeError
+from rayflow.model.masking import Redactor, is_sensitive, may_hold_secrets, redact_throughout
+from rayflow.model.masking.restoring import UncertainMaskError, has_mask, refuse_damaged_masks, refuse_masks
+from rayflow.model.rows import ValueRow
+from rayflow.model.value_tags import STORED_NAME, TAG, escaped, unescaped
+from rayflow.operations.checks.text import check_name
+from rayflow.operations.lookups import find_instance, missing
+from rayflow.operations.runs.approvals import refuse_editing_values
+from rayflow.operations.secrets import data_keys
+from rayflow.operations.secrets.cipher import Cipher
+from rayflow.storage.files import Storage
+from rayflow.storage.sealed_values import MaskedStorage
+from rayflow.storage.spills import unspilled
+from rayflow.store.db.database import Connection
+from rayflow.store.runs import live, xcoms
+
+# DAG id, run id, task id and map index.
+Names = tuple[str, str, str, int]
+
+PIECE_BYTES, OVERLAP_BYTES = 1 << 20, 32 << 10
+# Masking a value takes many times its size in memory.
+LARGEST_CHANGED = 16 << 20
+
+
+def shown(key: str | None, stored: str) -> str:
+    """What anyone may see. Whatever an earlier Rayflow stored is masked only now."""
+    text = envelopes.shown(stored)
+    return text if envelopes.is_sealed(stored) else Redactor().json(text, key)
+
+
+def json_pieces(storage: MaskedStorage, key: str, stored: str) -> Iterator[bytes]:
+    """As `as_json`, for a value of any size."""
+    stored = unspilled(storage, stored)
+    if (name := _stored_json_name(envelopes.shown(stored))) is None:
+        return iter([as_json(storage, key, stored).encode()])
+    is_masked = envelopes.is_sealed(stored)
+
+    def has_parts_to_change(text: str) -> bool:
+        return _has_unreadable_parts(text) or (not is_masked and (is_sensitive(key) or may_hold_secrets(text)))
+
+    return file_pieces(storage, name, has_parts_to_change, lambda _: as_json(storage, key, stored))
+
+
+def file_pieces(
+    storage: Storage, name: str, has_parts_to_change: Callable[[str], bool], change: Callable[[str], str]
+) -> Iterator[bytes]:
+    """A file of JSON in storage. Only one that has to be changed is ever in memory as a whole."""
+    size, must_change, tail = 0, False, b""
+    for piece in pieces_of(storage, name):
+        size, must_change = size + len(piece), must_change or has_parts_to_change((tail + piece).decode("latin-1"))
+        tail = piece[-OVERLAP_BYTES:]
+        if must_change and size > LARGEST_CHANGED:
+            raise TooLargeError(
+                f"The value has more than {LARGEST_CHANGED >> 20} MiB, and parts that may have to be masked. "
+                "Read it in a task, or with the Python client as a user who may read secrets."
+            )
+    yield from [change(storage.read(name).decode()).encode()] if must_change else pieces_of(storage, name)
+
+
+def pieces_of(storage: Storage, name: str) -> Iterator[bytes]:
+    try:
+        stream = storage.open(name)
+    except FileNotFoundError:
+        raise _gone(name) from None
+    with stream:
+        yield from iter(partial(stream.read, PIECE_BYTES), b"")
+
+
+def as_json(storage: MaskedStorage, key: str, stored: str) -> str:
+    """As it is shown, with JSON that was too long for the database fetched. What only Python can read stays tagged."""
+    text = whole_text(storage, envelopes.shown(stored))
+    text = text if envelopes.is_sealed(stored) else Redactor().json(text, key)
+    return json.dumps(json.loads(text, object_hook=_readable)) if _has_unreadable_parts(text) else text
+
+
+def _has_unreadable_parts(text: str) -> bool:
+    return f'"{TAG}":"dict"' in text or f'"{TAG}":"pickle"' in text
+
+
+def _readable(flat: dict[str, Any]) -> dict[str, Any]:
+    """A pickle's bytes tell people nothing, and may hold a secret that no name gave away."""
+    return {key: item for key, item in flat.items() if key != "value"} if flat.get(TAG) == "pickle" else unescaped(flat)
+
+
+def whole_text(storage: Storage, text: str) -> str:
+    if (name := _stored_json_name(text)) is None:
+        return text
+    try:
+        return storage.read(name).decode()
+    except FileNotFoundError:
+        raise _gone(name) from None
+
+
+def _stored_json_name(text: str) -> str | None:
+    found = STORED_NAME.search(text) if text.startswith(f'{{"{TAG}":"stored_json"') else None
+    return found[0] if found else None
+
+
+def _gone(name: str) -> NotFoundError:
+    return NotFoundError(f"The value's file {name} is gone from storage")
+
+
+def put(
+    conn: Connection, cipher: Cipher, storage: Storage, names: Names, key: str, value: Any, *, is_new: bool
+) -> None:
+    """A mask stands for the secret that is stored, while all else stays as it was shown."""
+    run, text = _open(conn, names, key, is_new=is_new), json.dumps(escaped(value), separators=(",", ":"))
+    if "*" in text:
+        row = xcoms.get_entry(conn, run, names[2], key, names[3])
+        old = unspilled(storage, row.data) if row else None
+        if old and (envelopes.is_sealed(old) or shown(key, old) != envelopes.shown(old)):
+            if (seen := json.loads(shown(key, old))) == json.loads(text):
+                return
+            refuse_damaged_masks("The value", value, seen)
+            # With anything else beside it, a secret could be sent to whoever edited the value.
+            if has_mask(value):
+                raise UncertainMaskError("The value")
+        refuse_masks("The value", value, key)
+    stored = posted(conn, cipher, text, key, f"the XCom {key!a:.100} that was posted through the API")
+    length = len(value) if isinstance(value, list | dict) else None
+    xcoms.put(conn, ValueRow(run, names[2], key, names[3], stored, length, datetime.now(UTC)))
+
+
+def posted(conn: Connection, cipher: Cipher, text: str, name: str | None, origin: str) -> str:
+    """The text to store for JSON from a person, which tasks must trust no more than a conf."""
+    masked, secrets = redact_throughout(lambda redactor: redactor.json(text, name))
+    return data_keys.keyring(conn, cipher).enclose(text, masked, secrets, origin)
+
+
+def delete(conn: Connection, names: Names, key: str) -> None:
+    xcoms.remove(conn, _open(conn, names, key, is_new=False), names[2], key, names[3])
+
+
+def _open(conn: Connection, names: Names, key: str, *, is_new: bool) -> int:
+    """Lock the run, and have the scheduler read its values again."""
+    check_name("An XCom's key", key)
+    if key == SKIPPED_KEY:
+        raise InvalidError(f"The key {key!r} is Rayflow's own")
+    instance = find_instance(conn, *names)
+    refuse_editing_values(conn, instance)
+    run: int = instance.run
+    live.change_runs(conn, [run])
+    exists = xcoms.get_entry(conn, run, names[2], key, names[3]) is not None
+    if exists and is_new:
+        raise ConflictError(f"The task {names[2]!r} already has an XCom {key!r}")
+    if not (exists or is_new):
+        missing("XCom", key, f"task {names[2]!r} at map index {names[3]}")
+    return run

@@ -1,0 +1,105 @@
+"""Questions that only DAG code can answer: about custom timetables, and whether shipped code loads."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from rayflow.bundles.snapshots.checkouts import Checkouts
+from rayflow.model.bundles import DEPLOYED, Trial, split_key
+from rayflow.model.protocol.planning import Inquiry, Plan
+from rayflow.processor.copies import Copies
+from rayflow.processor.parse_queue import MOST_PARSES, ROUTINE_PATIENCE_SECONDS
+from rayflow.processor.parsing.parse import Parse
+from rayflow.store.coordination import component_rpc
+from rayflow.store.db.database import Database
+from rayflow.store.definitions import dags, schedules
+
+# Of parses that have just begun. A slower parse gives up its turn, since it may hang.
+MOST_AT_ONCE = 8
+
+
+class Desk:
+    def __init__(
+        self,
+        database: Database,
+        checkouts: Checkouts,
+        start: Callable[[Path, str, Inquiry | None], Parse],
+        wake: Callable[[], None],
+    ) -> None:
+        """`wake` is called from another thread when there is more to serve."""
+        self._database = database
+        self._copies = Copies(checkouts, wake, MOST_AT_ONCE)
+        # Some question waits for a turn, which time alone may free.
+        self.is_full = False
+        self._start = start
+        self.running: dict[Parse, tuple[int, Inquiry]] = {}
+        self._answers: dict[int, Plan | Trial] = {}
+        # For deployed DAGs, whose files no bundle parses again.
+        self._forecasts: dict[int, Trial] = {}
+
+    def finish(self, parse: Parse) -> None:
+        """A parse that was cut short has no answer, so its question is put again."""
+        inquiry_id, inquiry = self.running.pop(parse)
+        parse.release()
+        if (result := parse.result) and inquiry.query:
+            gone = None if result.planned is not None else f"{parse.file} no longer defines the DAG"
+            self._answers[inquiry_id] = Plan(result.planned or [], result.error or gone)
+        elif result:
+            trial = Trial(result.dags, result.error, result.forecasts, result.warnings, result.packages)
+            (self._answers if inquiry.trial else self._forecasts)[inquiry_id] = trial
+
+    def serve(self) -> set[str]:
+        """Return the files to parse again, since the scheduler has run out of their forecasts."""
+        with self._database.read() as conn:
+            asked = component_rpc.unanswered(conn, "processor")
+            taken = {*(id for id, _ in self.running.values()), *self._answers, *self._forecasts}
+            new = {id: msgspec.json.decode(text, type=Inquiry) for id, text in asked.items() if id not in taken}
+            known = {id: dags.launchable(conn, inquiry.dag_id) for id, inquiry in new.items() if not inquiry.trial}
+        reminders: dict[int, str] = {}
+        self._copies.release_all_but({parse.root.name for parse in self.running})
+        self.is_full = False
+        for inquiry_id, inquiry in sorted(new.items()):
+            found = known.get(inquiry_id)
+            bundle, file = split_key(found.file if found else "")
+            code = inquiry.trial or ((found.snapshot_id, file) if found and found.snapshot_id else None)
+            if not (inquiry.query or inquiry.trial or (code and bundle == DEPLOYED)):
+                reminders[inquiry_id] = found.file if found else ""
+            elif code is None:
+                self._answers[inquiry_id] = Plan(error="Its file is gone")
+            elif self._has_room():
+                self._put(inquiry_id, inquiry, *code)
+            else:
+                self.is_full = True
+        if self._answers or self._forecasts or reminders:
+            self._save(list(reminders))
+        self._copies.drop_unwanted()
+        return set(reminders.values())
+
+    def close(self) -> None:
+        self._copies.close()
+
+    def _has_room(self) -> bool:
+        young = sum(time.monotonic() - parse.started < ROUTINE_PATIENCE_SECONDS for parse in self.running)
+        return young < MOST_AT_ONCE and len(self.running) < MOST_PARSES
+
+    def _put(self, inquiry_id: int, inquiry: Inquiry, snapshot_id: str, file: str) -> None:
+        try:
+            root = self._copies.take(snapshot_id)
+        except Exception as error:  # Each kind of storage has errors of its own.
+            self._answers[inquiry_id] = Plan(error=f"The DAG processor cannot read the code: {error}")
+            return
+        if root:
+            parse = self._start(root, file, inquiry if inquiry.query or inquiry.trial else None)
+            self.running[parse] = inquiry_id, inquiry
+
+    def _save(self, reminders: list[int]) -> None:
+        with self._database.write() as conn:
+            component_rpc.answer(conn, {id: msgspec.json.encode(one).decode() for id, one in self._answers.items()})
+            component_rpc.remove(conn, [*reminders, *self._forecasts])
+            for trial in self._forecasts.values():
+                for dag_id, forecast in trial.forecasts.items():
+                    schedules.save_forecast(conn, dag_id, forecast)
+        self._answers.clear()
+        self._forecasts.clear()

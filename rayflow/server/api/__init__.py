@@ -1,0 +1,33 @@
+"""The routes under /api/v2, by subject."""
+
+import re
+
+# Each module, in the order in which routes are tried, with a pattern found in each one's method and path. A command
+# that mounts the application loads only the modules that could answer it, since all would take half of its time.
+SUBJECTS = {
+    "runs.dag_runs": "/dagRuns",
+    "runs.xcoms": "/xcomEntries",
+    "runs.approvals": "/hitlDetails",
+    "runs.clear_and_mark": "/clear|^PATCH .*/dagRuns/|/dependencies",
+    "runs.usage": "/attempts|/metrics|/cluster|/usage",
+    "runs.results": "/values",
+    "runs.files": "/taskInstances/.*/files",
+    "runs.changes": "/taskCounts|/changes",
+    "runs.task_instances": "/taskInstances",
+    "runs.logs": "/taskInstances/.*/(window|search|file)",
+    "dags": "/dags(/[^/]+)?$|/details|/unpausePreview|/nextRuns|/tasks|/importErrors",
+    "assets": "/assets|/upstreamAssetEvents",
+    "backfills": "/backfills",
+    "variables": "/variables",
+    "connections": "/connections",
+    "pools": "/pools",
+    "monitor": "/version|/monitor",
+    "users": "/auth|/users|/tokens|/eventLogs",
+    "bundles": "/bundles|/submissions|/deployments|/snapshots",
+    "catalog": "/dag(Versions|Sources|Tags|Stats)|/config",
+    "batches": "/list$|^PATCH .*/(variables|connections|pools)$",
+}
+
+
+def subjects_for(method: str, path: str) -> tuple[str, ...]:
+    return tuple(name for name, pattern in SUBJECTS.items() if re.search(pattern, f"{method} {path}", re.DOTALL))

@@ -1,0 +1,97 @@
+"""Backfills."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request
+from pydantic import Field
+
+from rayflow.model.api.rest_backfills import Backfill, BackfillPreview, Reprocess
+from rayflow.operations.backfills import control as backfills
+from rayflow.operations.backfills import creation
+from rayflow.operations.lookups import find_dag
+from rayflow.server.api.inputs import LARGEST_INT, Body, Id, Listing, Moment, Text
+from rayflow.server.services import Context
+from rayflow.store.runs.backfills import page
+
+router = APIRouter(prefix="/backfills", tags=["Backfill"])
+
+
+class BackfillListing(Listing):
+    dag_id: str | None = None
+
+
+class BackfillBody(Body):
+    dag_id: Text
+    from_date: Moment
+    to_date: Moment
+    dag_run_conf: dict[str, Any] | None = None
+    reprocess_behavior: Reprocess = "none"
+    max_active_runs: Annotated[int, Field(ge=1, le=LARGEST_INT)] = 10
+    run_backwards: bool = False
+    run_on_latest_version: bool | None = None
+
+    def request(self) -> creation.BackfillRequest:
+        return creation.BackfillRequest(
+            self.dag_id,
+            self.from_date,
+            self.to_date,
+            self.dag_run_conf,
+            self.reprocess_behavior,
+            self.max_active_runs,
+            self.run_backwards,
+            self.run_on_latest_version,
+        )
+
+
+@dataclass
+class Backfills:
+    backfills: list[Backfill]
+    total_entries: int
+
+
+@router.get("")
+def list_backfills(services: Context, query: Annotated[BackfillListing, Query()]) -> Backfills:
+    with services.database.read() as conn:
+        rows, total = page(conn, query.selection(services))
+        if query.dag_id and not total:
+            find_dag(conn, query.dag_id)
+        return Backfills([backfills.describe(conn, row) for row in rows], total)
+
+
+@router.post("")
+def create_backfill(services: Context, http: Request, body: BackfillBody) -> Backfill:
+    return get_backfill(services, creation.create(services.database, body.request(), http.user, services.vault))
+
+
+@router.post("/dry_run")
+def create_backfill_dry_run(services: Context, body: BackfillBody) -> BackfillPreview:
+    dates, left_alone = creation.preview(services.database, body.request())
+    return BackfillPreview(backfills=dates, total_entries=len(dates), left_alone=left_alone)
+
+
+@router.get("/{backfill_id}")
+def get_backfill(services: Context, backfill_id: Id) -> Backfill:
+    with services.database.read() as conn:
+        return backfills.show(conn, backfill_id)
+
+
+@router.put("/{backfill_id}/pause")
+def pause_backfill(services: Context, backfill_id: Id) -> Backfill:
+    with services.database.write() as conn:
+        backfills.set_paused(conn, backfill_id, True)
+        return backfills.show(conn, backfill_id)
+
+
+@router.put("/{backfill_id}/unpause")
+def unpause_backfill(services: Context, backfill_id: Id) -> Backfill:
+    with services.database.write() as conn:
+        backfills.set_paused(conn, backfill_id, False)
+        return backfills.show(conn, backfill_id)
+
+
+@router.put("/{backfill_id}/cancel")
+def cancel_backfill(services: Context, http: Request, backfill_id: Id) -> Backfill:
+    with services.database.write() as conn:
+        backfills.cancel(conn, backfill_id, http.user)
+        return backfills.show(conn, backfill_id)

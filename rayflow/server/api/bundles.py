@@ -1,0 +1,187 @@
+"""Code that people send: uploaded bundles, and what the Python client ships."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import IO, Annotated, Any
+
+from fastapi import APIRouter, Depends, Path, Query, Request, Response
+from msgspec.structs import replace
+from pydantic import Field
+
+from rayflow.bundles import uploads
+from rayflow.bundles.listing.limits import limits_of
+from rayflow.bundles.snapshots import archives
+from rayflow.bundles.snapshots.manifests import manifest_name, read_manifest
+from rayflow.model.access import Right
+from rayflow.model.api import rest
+from rayflow.model.bundles import Bundle, BundleOptions, GitState, SnapshotLimits, SnapshotReply, Trial
+from rayflow.model.errors import InvalidError
+from rayflow.operations import serializers
+from rayflow.operations.auth import audit
+from rayflow.operations.dags import run_code, shipping
+from rayflow.operations.dags.packages import check_workers
+from rayflow.operations.lookups import find_dag, find_run
+from rayflow.operations.secrets import run_environments, version_secrets
+from rayflow.operations.specs import SpecReader
+from rayflow.server.api.inputs import Body, Text
+from rayflow.server.api.runs.dag_runs import TriggerBody
+from rayflow.server.auth.permissions import needs, only_reads
+from rayflow.server.services import Context, Services
+from rayflow.server.transport import exchange
+from rayflow.server.transport.streaming import streamed
+from rayflow.storage.pins import pin
+from rayflow.store.definitions.dags import Provenance
+
+router = APIRouter(tags=["Bundle"])
+
+SNAPSHOT_ID = r"^[0-9a-f]{32}$"
+SnapshotId = Annotated[str, Path(pattern=SNAPSHOT_ID)]
+ZIP_BODY: dict[str, Any] = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
+    }
+}
+
+
+async def _zip(services: Context, http: Request) -> AsyncIterator[IO[bytes]]:
+    limits = services.settings.dag_processor
+    most = (limits.max_snapshot_mib << 20) + limits.max_snapshot_files * uploads.MANIFEST_ROOM
+    async with exchange.current.get().body(http, most, "[dag_processor] max_snapshot_mib", is_zip=True) as file:
+        yield file
+
+
+Zip = Annotated[IO[bytes], Depends(_zip)]
+
+
+@dataclass
+class Bundles:
+    bundles: list[Bundle]
+
+
+class GitBody(Body):
+    commit: Annotated[str, Field(pattern=r"^[0-9a-f]{40,64}$")]
+    is_dirty: bool
+
+
+class CodeBody(Body):
+    snapshot_id: Annotated[str, Field(pattern=SNAPSHOT_ID)]
+    file: Text
+    git: GitBody | None = None
+
+    def provenance(self, user: str, *, is_submission: bool) -> Provenance:
+        return Provenance(user, is_submission, GitState(self.git.commit, self.git.is_dirty) if self.git else None)
+
+
+class SubmissionBody(CodeBody, TriggerBody):
+    env: dict[str, str] = {}
+
+
+class DeploymentBody(CodeBody):
+    replace: bool = False
+
+
+@router.get("/bundles")
+def get_bundles(services: Context) -> Bundles:
+    with services.database.read() as conn:
+        return Bundles(shipping.list_bundles(conn, services.settings))
+
+
+@router.put("/bundles/{name}", openapi_extra=ZIP_BODY)
+@needs(Right.SUBMIT)
+def put_bundle(
+    services: Context,
+    http: Request,
+    name: str,
+    content: Zip,
+    airflow_version: Annotated[int | None, Query(ge=2, le=3)] = None,
+    replace: bool = False,
+) -> Bundle:
+    """Sets the bundle's code, which the processor then reads as it does a folder. Another user's needs `replace`."""
+    shipping.check_upload_name(services.settings, name)
+    options = BundleOptions(None if airflow_version is None else 2 if airflow_version == 2 else 3)
+    snapshot = archives.store(services.settings, services.storage, content, options)
+    with services.database.write() as conn:
+        displaced = shipping.put_upload(conn, name, snapshot.id, http.user, replace=replace)
+        audit.note(snapshot_id=snapshot.id, replaced_user=displaced)
+    return Bundle(name, "upload")
+
+
+@router.delete("/bundles/{name}", status_code=204)
+@needs(Right.SUBMIT)
+def delete_bundle(services: Context, name: str) -> None:
+    with services.database.write() as conn:
+        shipping.delete_upload(conn, name)
+
+
+@router.get("/snapshots/limits")
+@needs(Right.SUBMIT)
+def get_snapshot_limits(services: Context) -> SnapshotLimits:
+    return limits_of(services.settings)
+
+
+@router.post("/snapshots", openapi_extra=ZIP_BODY)
+@needs(Right.SUBMIT)
+@only_reads
+def offer_snapshot(
+    services: Context, content: Zip, base: Annotated[str | None, Query(pattern=SNAPSHOT_ID)] = None
+) -> SnapshotReply:
+    """Takes a manifest and some of its files, and says which it still lacks. Nothing uses it until it is submitted."""
+    return uploads.accept(services.storage, content, base, limits_of(services.settings))
+
+
+@router.get("/snapshots/{snapshot_id}", response_class=Response)
+@needs(Right.SUBMIT)
+def get_snapshot(services: Context, snapshot_id: SnapshotId) -> Response:
+    """A zip of every file, data included."""
+    return streamed(archives.export(services.storage, snapshot_id), "application/zip")
+
+
+@router.get("/dags/{dag_id}/snapshots/{snapshot_id}")
+def get_code_files(services: Context, http: Request, dag_id: str, snapshot_id: SnapshotId) -> run_code.CodeFiles:
+    """The files that an attempt with this `snapshot_id` ran. Only those who may submit code get more than the DAG's."""
+    return run_code.list_files(services.database, services.storage, dag_id, snapshot_id, http.auth)
+
+
+@router.get("/dags/{dag_id}/snapshots/{snapshot_id}/{path:path}", response_class=Response)
+def get_code_file(services: Context, http: Request, dag_id: str, snapshot_id: SnapshotId, path: str) -> Response:
+    content = run_code.read_file(services.storage, get_code_files(services, http, dag_id, snapshot_id), path, http.auth)
+    return Response(content, media_type="application/octet-stream")
+
+
+@router.post("/submissions", status_code=201)
+@needs(Right.SUBMIT)
+def submit_dag(services: Context, http: Request, body: SubmissionBody) -> rest.Submission:
+    audit.note(env=sorted(body.env))
+    env = run_environments.seal(services.vault, body.env)
+    trial = _try_out(services, body, env)
+    (spec,), provenance = trial.dags, body.provenance(http.user, is_submission=True)
+    with services.database.write() as conn:
+        request = body.request(conn, services, http.auth, spec.header)
+        run = shipping.submit(
+            conn, spec, body.snapshot_id, provenance, request, env, services.vault, date_by_default=body.is_undated
+        )
+        reply = serializers.run(find_run(conn, run.dag_id, run.run_id), SpecReader(conn))
+    return rest.Submission(run=reply, warnings=trial.warnings)
+
+
+@router.post("/deployments", status_code=201)
+@needs(Right.SUBMIT)
+def deploy_dag(services: Context, http: Request, body: DeploymentBody) -> rest.Deployment:
+    """Taking the place of another user's deployment needs `replace`."""
+    trial, provenance = _try_out(services, body, None), body.provenance(http.user, is_submission=False)
+    with services.database.write() as conn:
+        displaced = shipping.deploy(conn, trial, body.snapshot_id, provenance, replace=body.replace)
+        audit.note(dag_id=(dag_id := trial.dags[0].header.dag_id), replaced_user=displaced)
+        return rest.Deployment(dag=serializers.dag(find_dag(conn, dag_id), services.settings), warnings=trial.warnings)
+
+
+def _try_out(services: Services, body: CodeBody, env: str | None) -> Trial:
+    pin(services.storage, [manifest_name(body.snapshot_id)])
+    label = body.file.removesuffix(".py") + ".json"
+    if not {body.file, label} <= read_manifest(services.storage, body.snapshot_id).keys():
+        raise InvalidError(f"The snapshot has no DAG file {body.file!r} from the Python client")
+    trial = shipping.try_out(services.database, body.snapshot_id, body.file, env)
+    check_workers(services.database, trial)
+    with services.database.write_aside() as conn:
+        return replace(trial, dags=[version_secrets.sealed(conn, services.vault, spec) for spec in trial.dags])

@@ -1,0 +1,175 @@
+"""DAG runs."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import APIRouter, Query, Request
+from fastapi.responses import StreamingResponse
+from pydantic import Field
+
+from rayflow.model.access import User
+from rayflow.model.api import rest
+from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED, DagHeader
+from rayflow.model.protocol.work import RunRequest
+from rayflow.model.states import LIVE, RunState, RunType
+from rayflow.operations import serializers
+from rayflow.operations.lookups import find_dag, find_run
+from rayflow.operations.maintenance.deletion import delete_run
+from rayflow.operations.runs.triggering import code_for, launch
+from rayflow.operations.secrets import confs
+from rayflow.operations.specs import SpecReader
+from rayflow.operations.xcoms.values import json_pieces
+from rayflow.server.api.inputs import ANY, Body, DatedListing, Moment, Number, Pattern, Text
+from rayflow.server.services import Context, Services
+from rayflow.server.transport import exchange
+from rayflow.server.transport.streaming import gathered, joined
+from rayflow.store.db.database import OUTAGES, Connection
+from rayflow.store.runs import dag_runs as run_history
+from rayflow.store.runs import xcoms
+
+router = APIRouter(prefix="/dags/{dag_id}/dagRuns", tags=["DagRun"])
+
+OUTAGE_PAUSE_SECONDS = 0.5
+
+
+class RunListing(DatedListing):  # type: ignore[misc]
+    state: list[RunState] = []
+    run_type: list[RunType] = []
+    run_id_pattern: Pattern | None = None
+    dag_id_pattern: Pattern | None = None
+    dag_version: list[Number] = []
+    bundle_version: str | None = None
+    triggering_user_name_pattern: Pattern | None = None
+
+
+class TriggerBody(Body):
+    dag_run_id: Text | None = None
+    logical_date: Moment | None = None
+    run_after: Moment | None = None
+    data_interval_start: Moment | None = None
+    data_interval_end: Moment | None = None
+    conf: dict[str, Any] | None = None
+    note: Text | None = None
+    partition_key: None = None
+    secrets_from: Annotated[Text | None, Field(description="The run whose secrets the masks in conf stand for")] = None
+
+    @property
+    def is_undated(self) -> bool:
+        return "logical_date" not in self.model_fields_set
+
+    def request(self, conn: Connection, services: Services, user: User, header: DagHeader) -> RunRequest:
+        like = find_run(conn, header.dag_id, self.secrets_from) if self.secrets_from else None
+        conf = confs.restored(conn, services.vault, user, header.params, self.conf or {}, like)
+        dates = (self.logical_date, self.run_after, self.data_interval_start, self.data_interval_end)
+        return RunRequest(header.dag_id, self.dag_run_id, *dates, conf, self.note)
+
+
+@dataclass
+class DagRuns:
+    dag_runs: list[rest.DagRun]
+    total_entries: int
+
+
+@router.post("")
+def trigger_dag_run(services: Context, http: Request, dag_id: str, body: TriggerBody) -> rest.DagRun:
+    """Leaving out `logical_date` gives the run the present, except in an Airflow 3 DAG. With null, it has none."""
+    return start_run(services, http.auth, dag_id, body, RunType.MANUAL)
+
+
+def start_run(services: Services, user: User, dag_id: str, body: TriggerBody, run_type: RunType) -> rest.DagRun:
+    with services.database.read() as conn:
+        code = code_for(conn, dag_id, run_type, user.username)
+        request = body.request(conn, services, user, code.spec.header)
+    by, is_undated = f"rest_api:{user.username}", body.is_undated
+    run = launch(
+        services.database, request, by, date_by_default=is_undated, run_type=run_type, code=code, cipher=services.vault
+    )
+    with services.database.read() as conn:
+        return serializers.run(find_run(conn, dag_id, run.run_id), SpecReader(conn))
+
+
+@router.get("")
+def get_dag_runs(services: Context, dag_id: str, query: Annotated[RunListing, Query()]) -> DagRuns:
+    with services.database.read() as conn:
+        rows, total = run_history.list_runs(conn, query.selection(services, dag_id=dag_id))
+        if not total and dag_id != ANY:
+            find_dag(conn, dag_id)
+        specs = SpecReader(conn)
+        return DagRuns([serializers.run(row, specs) for row in rows], total)
+
+
+@router.get("/{dag_run_id}")
+def get_dag_run(services: Context, dag_id: str, dag_run_id: str) -> rest.DagRun:
+    with services.database.read() as conn:
+        return serializers.run(find_run(conn, dag_id, dag_run_id), SpecReader(conn))
+
+
+@router.delete("/{dag_run_id}", status_code=204)
+def delete_dag_run(services: Context, dag_id: str, dag_run_id: str) -> None:
+    with services.database.write() as conn:
+        delete_run(conn, dag_id, dag_run_id)
+
+
+@router.get("/{dag_run_id}/wait", response_class=StreamingResponse)
+def wait_dag_run_until_finished(
+    services: Context,
+    dag_id: str,
+    dag_run_id: str,
+    interval: Annotated[float, Query(ge=0.001, le=86400)] = 10,
+    result: Annotated[list[str] | None, Query()] = None,
+) -> StreamingResponse:
+    """A line of JSON now, one every `interval` seconds, and the last at the moment that the run finishes."""
+    with services.database.read() as conn:
+        run = find_run(conn, dag_id, dag_run_id)
+
+    own = exchange.current.get()
+
+    async def lines() -> AsyncIterator[bytes]:
+        with services.endings.watch(run.id) as ended:
+            while True:
+                ended.clear()
+                try:
+                    state = await own.in_turn(_state_of, services, dag_id, dag_run_id)
+                except OUTAGES:
+                    await asyncio.sleep(OUTAGE_PAUSE_SECONDS)
+                    continue
+                if state not in LIVE and result:
+                    async for piece in own.each_in_turn(gathered(_with_results(services, run.id, state, result))):
+                        yield piece
+                    return
+                yield msgspec.json.encode({"state": state}) + b"\n"
+                if state not in LIVE:
+                    return
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(ended.wait(), max(interval, services.endings.shortest_interval()))
+
+    return StreamingResponse(lines(), media_type="application/x-ndjson")
+
+
+def _state_of(services: Services, dag_id: str, run_id: str) -> RunState:
+    with services.database.read() as conn:
+        return RunState(find_run(conn, dag_id, run_id).state)
+
+
+def _with_results(services: Services, run_row: int, state: RunState, wanted: list[str]) -> Iterator[bytes]:
+    """The last line. It leaves out the tasks that returned nothing, and `results` if all did."""
+    yield msgspec.json.encode({"state": state})[:-1]
+    has_any = False
+    for task_id in dict.fromkeys(wanted):
+        pages = xcoms.value_pages(services.database, run_row, task_id, RETURN_KEY, None)
+        if not (first := next(pages, None)):
+            continue
+        yield (b"," if has_any else b',"results":{') + msgspec.json.encode(task_id) + b":"
+        has_any, as_json = True, partial(json_pieces, services.masked_storage, RETURN_KEY)
+        if UNMAPPED in first:
+            yield from as_json(first[UNMAPPED])
+        else:
+            texts = (text for page in chain([first], pages) for text in page.values())
+            yield from chain([b"["], joined(map(as_json, texts)), [b"]"])
+    yield b"}}\n" if has_any else b"}\n"

@@ -1,0 +1,118 @@
+"""The values that tasks pushed. They are passed on as JSON, with secrets masked, and never decoded."""
+
+from codecs import iterdecode
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import APIRouter, Query, Response
+
+from rayflow.model.api import rest
+from rayflow.model.dag_spec import UNMAPPED
+from rayflow.operations import serializers
+from rayflow.operations.lookups import find_run, missing
+from rayflow.operations.specs import SpecReader
+from rayflow.operations.xcoms import values
+from rayflow.server.api.inputs import Body, Listing, MapIndex, Moment, Pattern, Text
+from rayflow.server.api.runs.task_instances import check_path
+from rayflow.server.services import Context
+from rayflow.server.transport.streaming import open_object, streamed
+from rayflow.store.runs import xcoms
+
+router = APIRouter(prefix="/dags/{dag_id}/dagRuns/{dag_run_id}/taskInstances/{task_id}/xcomEntries", tags=["XCom"])
+
+
+class XComListing(Listing):
+    xcom_key: str | None = None
+    map_index: MapIndex | None = None
+    xcom_key_pattern: Pattern | None = None
+    run_id_pattern: Pattern | None = None
+    task_id_pattern: Pattern | None = None
+    logical_date_gte: Moment | None = None
+    logical_date_lte: Moment | None = None
+    run_after_gte: Moment | None = None
+    run_after_lte: Moment | None = None
+
+
+class XComPatch(Body):
+    value: Any
+    map_index: MapIndex = UNMAPPED
+
+
+class XComBody(XComPatch):
+    key: Text
+
+
+@dataclass
+class XComEntries:
+    xcom_entries: list[rest.XCom]
+    total_entries: int
+
+
+@router.get("")
+def get_xcom_entries(
+    services: Context, dag_id: str, dag_run_id: str, task_id: str, query: Annotated[XComListing, Query()]
+) -> XComEntries:
+    selection = query.selection(services, dag_id=dag_id, run_id=dag_run_id, task_id=task_id)
+    with services.database.read() as conn:
+        rows, total = xcoms.list_entries(conn, selection)
+        if not total:
+            check_path(conn, dag_id, dag_run_id)
+        specs = SpecReader(conn)
+        return XComEntries([serializers.xcom(row, specs) for row in rows], total)
+
+
+@router.get("/{xcom_key:path}", response_model=rest.XComValue)
+def get_xcom_entry(
+    services: Context,
+    dag_id: str,
+    dag_run_id: str,
+    task_id: str,
+    xcom_key: str,
+    map_index: MapIndex = UNMAPPED,
+    stringify: bool = False,
+) -> Response:
+    with services.database.read() as conn:
+        row = xcoms.get_entry(conn, find_run(conn, dag_id, dag_run_id).id, task_id, xcom_key, map_index)
+        row = row or missing("XCom", xcom_key, f"task {task_id!r} at map index {map_index}")
+        entry = serializers.xcom(row, SpecReader(conn))
+    value = values.json_pieces(services.masked_storage, xcom_key, row.data)
+    return streamed(chain([open_object(vars(entry), "value")], _as_string(value) if stringify else value, [b"}"]))
+
+
+def _as_string(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """The JSON of a string that holds this JSON, unless that is a string already."""
+    pieces = chain([first := next(pieces)], pieces)
+    if first.startswith(b'"'):
+        return pieces
+    return chain([b'"'], (msgspec.json.encode(text)[1:-1] for text in iterdecode(pieces, "utf-8")), [b'"'])
+
+
+@router.post("", status_code=201, response_model=rest.XComValue)
+def create_xcom_entry(services: Context, dag_id: str, dag_run_id: str, task_id: str, body: XComBody) -> Response:
+    names = dag_id, dag_run_id, task_id, body.map_index
+    with services.database.write() as conn:
+        values.put(conn, services.vault, services.storage, names, body.key, body.value, is_new=True)
+    reply = get_xcom_entry(services, dag_id, dag_run_id, task_id, body.key, body.map_index)
+    reply.status_code = 201
+    return reply
+
+
+@router.patch("/{xcom_key:path}", response_model=rest.XComValue)
+def update_xcom_entry(
+    services: Context, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, body: XComPatch
+) -> Response:
+    names = dag_id, dag_run_id, task_id, body.map_index
+    with services.database.write() as conn:
+        values.put(conn, services.vault, services.storage, names, xcom_key, body.value, is_new=False)
+    return get_xcom_entry(services, dag_id, dag_run_id, task_id, xcom_key, body.map_index)
+
+
+@router.delete("/{xcom_key:path}", status_code=204)
+def delete_xcom_entry(
+    services: Context, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, map_index: MapIndex = UNMAPPED
+) -> None:
+    with services.database.write() as conn:
+        values.delete(conn, (dag_id, dag_run_id, task_id, map_index), xcom_key)

@@ -1,0 +1,174 @@
+"""Users, their tokens, and the audit log."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import Field
+
+from rayflow.model.access import EventLog, NewToken, Right, Role, TokenInfo, User
+from rayflow.operations.auth import accounts, audit
+from rayflow.operations.lookups import missing
+from rayflow.server.api.inputs import Body, Id, Listing, MapIndex, Moment, Pattern, Text, Words
+from rayflow.server.auth.permissions import needs
+from rayflow.server.middleware import SESSION_COOKIE, token_of
+from rayflow.server.services import Context
+from rayflow.store import tokens as access
+from rayflow.store.db import keyed_table
+from rayflow.store.db.paging import Condition, Selection
+
+router = APIRouter(tags=["Access"])
+
+DAY = 86400
+
+
+class UserBody(Body):
+    username: Annotated[str, Field(pattern=r"^[\w.@+-]+$")]
+    password: str
+    role: Role = Role.VIEWER
+    may_submit: bool = False
+
+
+class UserPatch(Body):
+    password: str | None = None
+    role: Role | None = None
+    may_submit: bool | None = None
+
+
+class TokenBody(Body):
+    username: Text
+    name: Annotated[Text, Field(max_length=250)] = ""
+    expires_in: Annotated[float, Field(gt=0, le=3660 * DAY, description="Seconds")] = 90 * DAY
+
+
+class EventListing(Listing):
+    special = ("before", "after", "included_events", "excluded_events")
+
+    dag_id: str | None = None
+    run_id: str | None = None
+    task_id: str | None = None
+    map_index: MapIndex | None = None
+    owner: str | None = None
+    event: str | None = None
+    dag_id_pattern: Pattern | None = None
+    run_id_pattern: Pattern | None = None
+    task_id_pattern: Pattern | None = None
+    owner_pattern: Pattern | None = None
+    event_pattern: Pattern | None = None
+    before: Moment | None = None
+    after: Moment | None = None
+    included_events: Words = []
+    excluded_events: Words = []
+
+
+@dataclass
+class Users:
+    users: list[User]
+    total_entries: int
+
+
+@dataclass
+class Tokens:
+    tokens: list[TokenInfo]
+    total_entries: int
+
+
+@dataclass
+class EventLogs:
+    event_logs: list[EventLog]
+    total_entries: int
+
+
+@router.get("/auth/me")
+async def get_me(http: Request) -> User:
+    user: User = http.auth
+    return user
+
+
+@router.post("/auth/logout", status_code=204)
+@needs(Right.VIEW)
+def logout(services: Context, http: Request, response: Response) -> None:
+    """Revokes the token that it is sent with."""
+    with services.database.write() as conn:
+        accounts.log_out(conn, token_of(http))
+    response.delete_cookie(SESSION_COOKIE)
+
+
+@router.get("/users")
+@needs(Right.ADMINISTER)
+def get_users(services: Context, query: Annotated[Listing, Query()]) -> Users:
+    with services.database.read() as conn:
+        rows, total = keyed_table.accounts.page(conn, query.selection(services))
+    return Users(list(map(accounts.as_user, rows)), total)
+
+
+@router.post("/users", status_code=201)
+@needs(Right.ADMINISTER)
+def post_user(services: Context, body: UserBody) -> User:
+    return accounts.add_user(services.database, User(body.username, body.role, body.may_submit), body.password)
+
+
+@router.patch("/users/{username}")
+@needs(Right.ADMINISTER)
+def patch_user(services: Context, username: str, body: UserPatch) -> User:
+    return accounts.edit_user(services.database, username, body.role, body.may_submit, body.password)
+
+
+@router.delete("/users/{username}", status_code=204)
+@needs(Right.ADMINISTER)
+def delete_user(services: Context, username: str) -> None:
+    with services.database.write() as conn:
+        accounts.delete_user(conn, username)
+
+
+@router.get("/tokens")
+def get_tokens(services: Context, http: Request, query: Annotated[Listing, Query()]) -> Tokens:
+    """The caller's own or, for an admin, everyone's."""
+    own = (Condition(column, "is", value) for column, value in _own(http).items())
+    selection = query.selection(services, Condition("expires_at", "gt", datetime.now(UTC)), *own)
+    with services.database.read() as conn:
+        rows, total = access.list_tokens(conn, selection)
+    return Tokens([TokenInfo(*row) for row in rows], total)
+
+
+@router.post("/tokens", status_code=201)
+@needs(Right.ADMINISTER)
+def post_token(services: Context, body: TokenBody) -> NewToken:
+    """For scripts. Only an admin may, or a stolen token could keep renewing itself."""
+    with services.database.write() as conn:
+        return accounts.issue_token(conn, body.username, body.name, body.expires_in)
+
+
+@router.delete("/tokens/{id}", status_code=204)
+@needs(Right.VIEW)
+def revoke_token(services: Context, http: Request, id: Id) -> None:
+    with services.database.write() as conn:
+        if not access.remove_tokens(conn, id=id, **_own(http)):
+            missing("token", id)
+
+
+@router.get("/eventLogs", tags=["Event Log"])
+@needs(Right.ADMINISTER)
+def get_event_logs(services: Context, query: Annotated[EventListing, Query()]) -> EventLogs:
+    tests = (
+        Condition("at", "lt", query.before),
+        Condition("at", "gt", query.after),
+        Condition("event", "in", query.included_events),
+    )
+    selection = query.selection(services, *(test for test in tests if test.value))
+    with services.database.read() as conn:
+        rows, total = access.list_events(conn, selection, query.excluded_events)
+    return EventLogs(list(map(audit.describe, rows)), total)
+
+
+@router.get("/eventLogs/{event_log_id}", tags=["Event Log"])
+@needs(Right.ADMINISTER)
+def get_event_log(services: Context, event_log_id: Id) -> EventLog:
+    with services.database.read() as conn:
+        rows, _ = access.list_events(conn, Selection([Condition("id", "is", event_log_id)]))
+    return audit.describe(rows[0] if rows else missing("event log", event_log_id))
+
+
+def _own(http: Request) -> dict[str, str]:
+    return {} if http.auth.has(Right.ADMINISTER) else {"username": http.user}

@@ -1,0 +1,74 @@
+"""Variables."""
+
+import json
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query
+from pydantic import BeforeValidator
+
+from rayflow.model.access import Right
+from rayflow.model.api import rest
+from rayflow.model.errors import InvalidError
+from rayflow.operations.lookups import missing
+from rayflow.server.api.inputs import Edit, Listing, Pattern, Text
+from rayflow.server.auth.permissions import needs
+from rayflow.server.services import Context
+
+router = APIRouter(prefix="/variables", tags=["Variable"])
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+class VariableListing(Listing):
+    variable_key_pattern: Pattern | None = None
+
+
+class VariableBody(Edit):
+    key: Text
+    value: Annotated[str, BeforeValidator(_as_text, json_schema_input_type=Any)]
+    description: Text | None = None
+    team_name: None = None
+
+
+@dataclass
+class Variables:
+    variables: list[rest.Variable]
+    total_entries: int
+
+
+@router.get("")
+@needs(Right.OPERATE)
+def get_variables(services: Context, query: Annotated[VariableListing, Query()]) -> Variables:
+    return Variables(*services.vault.list_variables(query.selection(services)))
+
+
+@router.post("", status_code=201)
+@needs(Right.CONFIGURE)
+def post_variable(services: Context, body: VariableBody) -> rest.Variable:
+    return services.vault.add_variable(body.key, body.value, body.description)
+
+
+@router.get("/{variable_key:path}")
+@needs(Right.OPERATE)
+def get_variable(services: Context, variable_key: str) -> rest.Variable:
+    return services.vault.show_variable(variable_key)
+
+
+@router.patch("/{variable_key:path}")
+@needs(Right.CONFIGURE)
+def patch_variable(
+    services: Context, variable_key: str, body: VariableBody, update_mask: Annotated[list[str] | None, Query()] = None
+) -> rest.Variable:
+    if body.key != variable_key:
+        raise InvalidError("The key in the body differs from the one in the URL. A variable cannot be renamed.")
+    return services.vault.edit_variable(variable_key, body.changes(update_mask, ["value", "description"]), body.version)
+
+
+@router.delete("/{variable_key:path}", status_code=204)
+@needs(Right.CONFIGURE)
+def delete_variable(services: Context, variable_key: str) -> None:
+    if not services.vault.delete_variable(variable_key):
+        missing("variable", variable_key)

@@ -1,0 +1,1 @@
+"""Logging in, sessions, and the permission that each route needs."""

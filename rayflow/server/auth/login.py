@@ -1,0 +1,39 @@
+"""Exchanging a password for a token."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+
+from rayflow.model.access import NewToken
+from rayflow.operations.auth import accounts
+from rayflow.server.api.inputs import Body, Text
+from rayflow.server.auth.permissions import address_of
+from rayflow.server.middleware import SESSION_COOKIE, require_own_origin
+from rayflow.server.services import Context
+
+router = APIRouter(tags=["Login"])
+# Hashing takes much memory and time on purpose, so a flood of logins gets one thread and no more.
+_hashing = ThreadPoolExecutor(1, "login")
+
+
+class Credentials(Body):
+    username: Text
+    password: str
+
+
+@router.post("/auth/token", status_code=201)
+async def create_token(
+    services: Context, http: Request, response: Response, body: Credentials, session: bool = False
+) -> NewToken:
+    """With `session`, a browser also gets the token as a cookie that scripts cannot read."""
+    if session:
+        require_own_origin(http)
+    limits = services.settings.api_auth
+    log_in = partial(accounts.log_in, services.database, limits, body.username, body.password, address_of(http))
+    token = await asyncio.get_running_loop().run_in_executor(_hashing, log_in)
+    if session:
+        lifetime, is_secure = int(limits.jwt_expiration_time), http.url.scheme == "https"
+        response.set_cookie(SESSION_COOKIE, token.access_token, lifetime, secure=is_secure, httponly=True)
+    return token

@@ -1,0 +1,61 @@
+"""The right that each route needs, and what the audit log hears of it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import msgspec
+from fastapi import Request
+
+from rayflow.model.access import Action, Right
+from rayflow.operations.auth import audit
+
+Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
+
+SAFE_METHODS = ("GET", "HEAD")
+_rights: dict[object, Right] = {}
+_lookups: set[object] = set()
+_previews: set[object] = set()
+
+
+def needs(right: Right) -> Callable[[Endpoint], Endpoint]:
+    """Without it, a GET is for any user and all else for operators."""
+
+    def mark(endpoint: Endpoint) -> Endpoint:
+        _rights[endpoint] = right
+        return endpoint
+
+    return mark
+
+
+def only_reads(endpoint: Endpoint) -> Endpoint:
+    """For a POST that is a query."""
+    _lookups.add(endpoint)
+    return endpoint
+
+
+def previews_by_default(endpoint: Endpoint) -> Endpoint:
+    """It changes nothing unless its body turns `dry_run` off."""
+    _previews.add(endpoint)
+    return endpoint
+
+
+def address_of(http: Request) -> str | None:
+    return http.client.host if http.client else None
+
+
+async def authorize(http: Request) -> None:
+    """Runs before a route's input is checked. The action is recorded if the route commits a change."""
+    if http.auth is None:  # The gate lets only its open paths through without a user.
+        return
+    route = http.scope["route"]
+    reads = http.method in SAFE_METHODS or route.endpoint in _lookups
+    http.auth.require(_rights.get(route.endpoint, Right.VIEW if reads else Right.OPERATE))
+    if reads or route.path.endswith("/dry_run"):
+        return
+    body: dict[str, Any] = {}
+    with suppress(msgspec.DecodeError):
+        body = msgspec.json.decode(http.scope["body"], type=dict[str, Any])
+    if not (route.endpoint in _previews and body.get("dry_run", True) is True):
+        details = dict(http.query_params) | body | http.path_params
+        audit.announce(Action(route.endpoint.__name__, http.user, address_of(http), details))

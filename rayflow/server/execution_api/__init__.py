@@ -1,0 +1,1 @@
+"""The Task Execution API, which attempts and triggers call."""

@@ -1,0 +1,206 @@
+"""What every request passes before a route sees it: who sent it, whether it is its turn, and whether it is sane."""
+
+import logging
+import re
+from codecs import BOM_UTF8
+from collections.abc import Awaitable, Callable
+from functools import lru_cache, partial
+from typing import TypeVar
+from urllib.parse import urlencode
+
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from rayflow.model.protocol.tokens import attempt_of
+from rayflow.operations.auth import audit
+from rayflow.operations.auth.accounts import user_of
+from rayflow.server.auth.permissions import SAFE_METHODS, address_of
+from rayflow.server.services import Services
+from rayflow.server.shared_lookups import SharedLookups
+from rayflow.server.transport.bodies import check_json
+from rayflow.server.transport.exchange import SMALL_BYTES, Capacity, CutOff, Exchange, current
+from rayflow.server.transport.flow_control import FlowKey, busy
+from rayflow.store.db.database import OUTAGES, Database, LockedError
+from rayflow.store.db.dialects import LOCK_SECONDS, is_timeout
+from rayflow.store.runs import task_instances
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+LOGIN_PAGE, STATIC, EXECUTION, HEALTH = "/login", "/static/", "/execution/", "/api/v2/monitor/health"
+# Airflow's client sends no token for the health and the version.
+OPEN_PATHS = ("/auth/token", HEALTH, "/api/v2/version", LOGIN_PAGE)
+OPEN_BODY_BYTES = 16 << 10
+LONGEST_FLOW = 1000
+LONG_ROW_BYTES = 6 << 20
+# For each statement that only reads.
+READ_SECONDS = 30
+SESSION_COOKIE = "rayflow_session"
+# These read a zip themselves, once the sender is known to have the right.
+_UPLOAD = re.compile(r"PUT /api/v2/bundles/[^/]+|POST /api/v2/snapshots")
+
+
+def unauthorized(detail: str) -> HTTPException:
+    return HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+
+
+class Gate:
+    """It is closed by default, so a new route cannot forget to ask for a token."""
+
+    def __init__(self, app: ASGIApp, services: Services) -> None:
+        self._app = app
+        self._services = services
+        self._capacity = Capacity()
+        self._lookups = SharedLookups(threads=2)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = None
+        try:
+            client = await self._through_outage(partial(self._identify, Request(scope)))
+            if "\0" in scope["path"] or b"%00" in scope["query_string"]:
+                raise HTTPException(422, "A URL cannot contain a NUL character")
+            if (scope["method"], scope["path"]) == ("GET", HEALTH):
+                await self._app(scope, receive, send)
+                return
+            is_read, flow = scope["method"] in SAFE_METHODS, _flow_of(client, scope)
+            is_repeatable = is_read or scope["path"].startswith(EXECUTION)
+            exchange = Exchange(self._capacity, flow, send, is_read=is_read, is_repeatable=is_repeatable)
+            current.set(exchange)
+            await self._admit(exchange, Request(scope, receive))
+            if exchange.longest_text > LONG_ROW_BYTES:
+                await run_in_threadpool(self._services.database.close_idle_connections)
+            await exchange.finish()
+        except* (HTTPException, CutOff) as errors:
+            # A reply that has begun can only break off.
+            if not (exchange and exchange.has_replied):
+                error = errors.exceptions[0]
+                refusal = error if isinstance(error, HTTPException) else busy("Too many large replies are unread")
+                await _reply_to(Request(scope), refusal)(scope, receive, send)
+        except* ClientDisconnect:
+            pass
+        finally:
+            if exchange:
+                exchange.close()
+
+    async def _identify(self, http: Request) -> str:
+        """Name the user in the scope. Return whose share of the server the request counts against."""
+        scope, database = http.scope, self._services.database
+        # Only the program that the application is mounted in can have named the user already.
+        if scope.setdefault("auth", None) is not None or _is_open(scope):
+            return f"address {address_of(http)}"
+        token = token_of(http)
+        if scope["path"].startswith(EXECUTION):
+            scope["user"] = attempt_of(self._services.signing_key, token)
+            if scope["user"] is not None:
+                return f"DAG {await self._lookups.call(_dag_of_attempt, database, scope['user'])}"
+        elif user := await self._lookups.call(user_of, database, token):
+            scope["auth"], scope["user"] = user, user.username
+            return f"user {user.username}"
+        raise unauthorized("The token is not valid here, has expired or was revoked")
+
+    async def _admit(self, exchange: Exchange, http: Request) -> None:
+        serve = partial(self._serve, exchange, http)
+        if _UPLOAD.fullmatch(f"{http.method} {http.scope['path']}"):
+            await exchange.wait_for_turn()
+            await self._through_outage(partial(serve, None), may_repeat=False)
+            return
+        usual = self._services.settings.api.max_body_mib << 20, "[api] max_body_mib"
+        async with exchange.body(http, *(OPEN_BODY_BYTES, "this route") if _is_open(http.scope) else usual) as file:
+            body = file.read().removeprefix(BOM_UTF8)
+        if body:
+            await run_in_threadpool(check_json, body) if len(body) > SMALL_BYTES else check_json(body)
+            # `curl -d` labels its body as a form.
+            MutableHeaders(scope=http.scope)["content-type"] = "application/json"
+        await self._through_outage(partial(serve, body))
+
+    async def _serve(self, exchange: Exchange, http: Request, body: bytes | None) -> None:
+        """With no body, the route reads it."""
+        if exchange.has_replied:  # A stream has lost the database, and cannot begin again.
+            raise CutOff
+        unread: list[Message] = [] if body is None else [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await http.receive()
+
+        async def audit_and_send(message: Message) -> None:
+            if entry.is_due and message["type"] == "http.response.start" and message["status"] < 400:
+                await run_in_threadpool(self._record_alone)
+            await exchange.send(message)
+
+        with audit.auditing() as entry:
+            await self._app({**http.scope, "body": body or b""}, replay, audit_and_send)
+
+    def _record_alone(self) -> None:
+        """For a request that succeeded and found nothing to write. The empty transaction carries its entry."""
+        with self._services.database.write():
+            pass
+
+    async def _through_outage(self, step: Callable[[], Awaitable[T]], *, may_repeat: bool = True) -> T:
+        try:
+            return await step()
+        except LockedError:
+            detail = f"Someone else has had a lock on it for {LOCK_SECONDS} s, so nothing was changed. Try again."
+            raise HTTPException(503, detail, {"Retry-After": "1"}) from None
+        except OUTAGES as error:
+            if is_timeout(error):
+                raise HTTPException(400, f"A query took more than {READ_SECONDS} s. Narrow it with filters.") from None
+            # After a restart of the database, the first statement on a pooled connection finds it dead.
+            if may_repeat and error.connection_invalidated and error.statement:
+                return await self._through_outage(step, may_repeat=False)
+            log.warning("The database is unavailable: %s", str(error.orig).strip().partition("\n")[0])
+            raise HTTPException(503, "The database is unavailable. Try again shortly.", {"Retry-After": "1"}) from None
+
+
+def _is_open(scope: Scope) -> bool:
+    return scope["path"] in OPEN_PATHS or bool(scope["path"].startswith(STATIC))
+
+
+@lru_cache(maxsize=4096)
+def _dag_of_attempt(database: Database, attempt_id: int) -> str | None:
+    """However many attempts a DAG has, they are one client."""
+    with database.read() as conn:
+        return task_instances.dag_of_attempt(conn, attempt_id)
+
+
+def _flow_of(client: str, scope: Scope) -> FlowKey:
+    """The parts of a path are by turns a kind of thing and the name of one. The first name is the subject."""
+    parts = scope["path"][:LONGEST_FLOW].removeprefix("/api/v2").removeprefix("/execution").split("/")[1:]
+    return FlowKey(client, " ".join([scope["method"], *parts[::2]]), "".join(parts[1:2]))
+
+
+def wants_page(http: Request) -> bool:
+    is_for_programs = http.scope["path"].startswith(("/api/", EXECUTION))
+    return http.method == "GET" and not is_for_programs and "text/html" in http.headers.get("accept", "")
+
+
+def _reply_to(http: Request, refusal: HTTPException) -> Response:
+    if refusal.status_code == 401 and wants_page(http):
+        wanted = http.scope["raw_path"] + b"?" * bool(query := http.scope["query_string"]) + query
+        return RedirectResponse(f"{LOGIN_PAGE}?{urlencode({'next': wanted})}", 303)
+    return JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)
+
+
+def token_of(http: Request) -> str:
+    scheme, _, token = http.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return token
+    if SESSION_COOKIE not in http.cookies:
+        raise unauthorized("Send the header 'Authorization: Bearer TOKEN', with a token from POST /auth/token")
+    if http.method not in SAFE_METHODS:
+        require_own_origin(http)
+    return http.cookies[SESSION_COOKIE]
+
+
+def require_own_origin(http: Request) -> None:
+    """A browser adds its cookies to what any page asks for, even one on another port of this host."""
+    if "sec-fetch-site" in http.headers:
+        is_own = http.headers["sec-fetch-site"] == "same-origin"
+    else:  # Behind a proxy that ends TLS, the scheme that the browser used is unknown.
+        is_own = http.headers.get("origin", "").partition("://")[2] == http.headers.get("host")
+    if not is_own:
+        raise HTTPException(403, "A browser's session can change things only from Rayflow's own pages")

@@ -1,0 +1,153 @@
+"""`rayflow run`: one run, on a throwaway installation that has the real one's settings, variables and connections."""
+
+import os
+import shutil
+import signal
+import tempfile
+import time
+from contextlib import ExitStack, closing
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+
+from rayflow.bundles.projects import ProjectChoice
+from rayflow.model.dag_spec import DagHeader
+from rayflow.model.errors import InvalidError, NotFoundError, RayflowError
+from rayflow.model.protocol.planning import Inquiry, PlannedRun, Query
+from rayflow.model.protocol.ports import listen_for_api
+from rayflow.model.protocol.work import RunRequest
+from rayflow.model.states import RunState
+from rayflow.operations.runs import triggering
+from rayflow.operations.secrets.cipher import KEY_FILE, Cipher
+from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.processor.parsing.launcher import Launcher
+from rayflow.processor.parsing.parse import Parse, Result
+from rayflow.processor.recorder import Recorder
+from rayflow.settings import Settings
+from rayflow.standalone.run_display import Follower
+from rayflow.standalone.snapshot import ShippedFile, ship_file
+from rayflow.standalone.supervisor import COMPONENTS, Supervisor
+from rayflow.storage.files import Storage
+from rayflow.store.coordination import triggerers
+from rayflow.store.db import keyed_table
+from rayflow.store.db.database import Database, existing_database
+from rayflow.store.runs import live
+
+REFRESH_SECONDS = 0.1
+
+
+def run_file(
+    settings: Settings,
+    file: Path,
+    dag_id: str | None,
+    conf: dict[str, Any],
+    logical_date: datetime | None,
+    project: ProjectChoice = None,
+) -> int:
+    """Return the exit status."""
+    if not file.is_file():
+        raise NotFoundError(f"There is no file {file}")
+    file, dags_folder = Path(os.path.abspath(file)), settings.bundle_folders["dags"]  # noqa: PTH100
+    folder = dags_folder if file.is_relative_to(dags_folder) else file.parent
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    with ExitStack() as stack:
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rayflow-run-")))
+        source = existing_database(settings)
+        os.environ.update(_throwaway_settings(settings, home, folder))
+        output = stack.enter_context((home / "components.log").open("wb"))
+        components = [name for name in COMPONENTS if name not in ("dag-processor", "triggerer")]
+        supervisor = stack.enter_context(Supervisor(os.environ, output, components))
+        if source:
+            with source.read() as reader, supervisor.database.write() as conn:
+                keyed_table.copy_hand_kept(reader, conn)
+        supervisor.tend()
+        code = ship_file(settings, supervisor.settings, file, project)
+        parse = partial(_parse, supervisor.settings, supervisor.database, code)
+        dag_ids = [spec.header.dag_id for spec in parse(None).dags]
+        request = RunRequest(_choose(file, dag_ids, dag_id), conf=conf, logical_date=logical_date)
+        with supervisor.database.write() as conn:
+            for name in dag_ids:
+                triggering.set_paused(conn, name, False)
+
+        def ask(header: DagHeader, query: Query) -> list[PlannedRun]:
+            return parse(Inquiry(header.dag_id, query)).planned or []
+
+        run = triggering.launch(
+            supervisor.database,
+            request,
+            "cli",
+            date_by_default=True,
+            run_type=None,
+            ask=ask,
+            cipher=Cipher(supervisor.settings),
+        )
+        return int(_follow(supervisor, run.id, Path(output.name)) is not RunState.SUCCESS)
+
+
+def _throwaway_settings(settings: Settings, home: Path, folder: Path) -> dict[str, str]:
+    for name in (KEY_FILE, "rayflow.toml"):
+        if (settings.home / name).exists():
+            shutil.copy(settings.home / name, home)
+    with listen_for_api(settings.api.host, 0) as listener:
+        port = listener.getsockname()[1]
+    return {
+        "RAYFLOW_HOME": str(home),
+        "RAYFLOW__CORE__DAGS_FOLDER": str(folder),
+        "RAYFLOW__CORE__EXECUTION_API_SERVER_URL": f"{settings.api_url.rpartition(':')[0]}:{port}/execution",
+        "RAYFLOW__DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{home}/rayflow.db",
+        "RAYFLOW__API__PORT": str(port),
+        "RAYFLOW__RAY__DASHBOARD": "false",
+        "RAYFLOW__SCHEDULER__USE_JOB_SCHEDULE": "false",
+    }
+
+
+def _parse(settings: Settings, database: Database, code: ShippedFile, inquiry: Inquiry | None) -> Result:
+    """Parse this file alone, and register its DAGs."""
+    snapshot_id, root, file = code
+    with closing(Launcher()) as launcher:
+        ended: SimpleQueue[Parse] = SimpleQueue()
+        parse = Parse(root, file, settings, Vault(database, settings), database, inquiry)
+        parse.start(launcher, ended.put)
+        ended.get().release()
+    if parse.result is None or parse.result.error:
+        raise InvalidError(parse.result.error if parse.result else f"The process that loaded {file} was killed")
+    with database.write() as conn:
+        Recorder(conn, snapshot_id, datetime.now(UTC), False, (), cipher=Cipher(settings)).record(
+            file, parse.result, same_inputs=False
+        )
+    return parse.result
+
+
+def _choose(file: Path, dag_ids: list[str], wanted: str | None) -> str:
+    if wanted in dag_ids or (wanted is None and len(dag_ids) == 1):
+        return wanted or dag_ids[0]
+    if not dag_ids:
+        raise InvalidError(f"{file} defines no DAG. A function under @dag has to be called.")
+    raise InvalidError(f"Name one of the DAGs in {file}: {', '.join(dag_ids)}")
+
+
+def _follow(supervisor: Supervisor, run: int, component_log: Path) -> RunState:
+    console = Console(highlight=False, soft_wrap=True)
+    follower = Follower(run, Storage(supervisor.settings.storage_url), console)
+    with Live(follower, console=console, transient=True, auto_refresh=False) as display:
+        while True:
+            if stopped := supervisor.stopped():
+                raise RayflowError(f"The {stopped} has stopped:\n{component_log.read_text()[-2000:]}")
+            with supervisor.database.read() as conn:
+                (row,) = live.run_rows(conn, [run])
+                is_busy = follower.catch_up(conn)
+                if triggerers.has_unclaimed(conn):
+                    supervisor.add("triggerer")
+            if row.start_date and row.end_date and not is_busy:
+                break
+            display.refresh()
+            time.sleep(REFRESH_SECONDS)
+    seconds = (row.end_date - row.start_date).total_seconds()
+    console.print(f"{row.dag_id}: {row.state} in {seconds:.1f} s", style="bold", markup=False)
+    return row.state

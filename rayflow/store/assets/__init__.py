@@ -1,0 +1,1 @@
+"""Assets, their events, and their links to DAGs."""

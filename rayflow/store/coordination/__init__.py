@@ -1,0 +1,1 @@
+"""How components work together through the database: the lease, the outbox, RPC and heartbeats."""

@@ -1,0 +1,52 @@
+"""The small tables that people keep by hand, each row under a name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sqlalchemy import Connection, Table, delete, select
+
+from rayflow.store.db import dialects, schema
+from rayflow.store.db.paging import Page, Record, Selection, fetch_page
+
+
+class NamedRows:
+    def __init__(self, table: Table, aliases: tuple[str, ...] = (), listed: tuple[str, ...] = ()) -> None:
+        """Lists can filter and order by the name, which `aliases` also stand for, and by the `listed` columns."""
+        self._table = table
+        (self._name,) = table.primary_key
+        self.key = self._name.name
+        self._fields = dict.fromkeys(("id", self._name.name, *aliases), self._name) | {c: table.c[c] for c in listed}
+
+    def get(self, conn: Connection, name: str, *, lock: bool = False) -> Record | None:
+        query = select(self._table).where(self._name == name)
+        return conn.execute(query.with_for_update() if lock else query).first()
+
+    def page(self, conn: Connection, selection: Selection) -> Page:
+        return fetch_page(conn, select(self._table), selection, self._fields, [self._name])
+
+    def add(self, conn: Connection, row: Mapping[str, Any]) -> bool:
+        """False if the name is taken."""
+        statement = dialects.insert(conn, self._table).on_conflict_do_nothing().returning(self._name)
+        return conn.scalar(statement, dict(row)) is not None
+
+    def put(self, conn: Connection, row: Mapping[str, Any]) -> None:
+        """Add the row, or change those of its columns that are given."""
+        statement = dialects.insert(conn, self._table).values(dict(row))
+        conn.execute(statement.on_conflict_do_update(index_elements=[self._name], set_=dict(row)))
+
+    def remove(self, conn: Connection, name: str) -> bool:
+        return bool(conn.execute(delete(self._table).where(self._name == name)).rowcount)
+
+
+accounts = NamedRows(schema.account)
+uploads = NamedRows(schema.upload)
+connections = NamedRows(schema.connection, ("connection_id",), ("conn_type", "description", "host", "port"))
+pools = NamedRows(schema.pool, ("pool", "pool_name"), ("slots",))
+variables = NamedRows(schema.variable, ("variable_key",), ("description",))
+
+
+def copy_hand_kept(source: Connection, target: Connection) -> None:
+    """What DAG code may count on: variables and connections, still encrypted, their keys, and pools."""
+    for rows in (variables, connections, NamedRows(schema.data_key), pools):
+        for row in source.execute(select(rows._table)):
+            rows.put(target, row._asdict())

@@ -1,0 +1,1 @@
+"""What DAG files define: the files, their DAGs, each DAG's versions and its schedule."""

@@ -1,0 +1,92 @@
+"""What the scheduler reads and writes of DAGs in order to create their runs on time."""
+
+from collections.abc import Collection, Sequence
+
+import msgspec
+from msgspec import Struct
+from sqlalchemy import Connection, bindparam, select, update
+
+from rayflow.core.queueing.limits import PoolSize
+from rayflow.model.dag_spec import DagHeader
+from rayflow.model.protocol.planning import Forecast, PlannedRun, Span
+from rayflow.store.coordination import outbox
+from rayflow.store.db.paging import Record
+from rayflow.store.db.schema import backfill, dag, dag_file, dag_version, pool
+from rayflow.store.definitions.dags import CURRENT_SNAPSHOT
+
+
+class Entry(Struct):
+    header: DagHeader
+    version_id: int
+    is_paused: bool
+    is_stale: bool
+    last: Span | None
+    next: PlannedRun | None
+    forecast: Forecast | None
+
+
+def entries(conn: Connection, dag_ids: Collection[str] | None) -> dict[str, Entry]:
+    query = select(dag, dag_version.c.header).join(dag_version, dag_version.c.id == dag.c.version_id)
+    return {
+        row.dag_id: Entry(
+            msgspec.json.decode(row.header, type=DagHeader),
+            row.version_id,
+            row.is_paused,
+            row.is_stale,
+            row.last_interval_start and (row.last_interval_start, row.last_interval_end),
+            row.next_run_after and PlannedRun((row.next_interval_start, row.next_interval_end), row.next_run_after),
+            msgspec.json.decode(row.forecast or "null", type=Forecast | None),
+        )
+        for row in conn.execute(query if dag_ids is None else query.where(dag.c.dag_id.in_(dag_ids)))
+    }
+
+
+# Built once, since building them takes longer than running them.
+_SNAPSHOT_FOR_NEW_RUNS = (
+    select(CURRENT_SNAPSHOT)
+    .join_from(dag, dag_file, dag.c.file == dag_file.c.file)
+    .join(dag_version, dag_version.c.id == dag.c.version_id)
+    .where(dag.c.dag_id == bindparam("id"), dag.c.version_id == bindparam("version"), ~dag.c.is_paused, ~dag.c.is_stale)
+    .with_for_update(of=dag, key_share=True)
+)
+_SAVE = update(dag).where(dag.c.dag_id == bindparam("id"))
+
+
+def snapshot_for_new_runs(conn: Connection, entry: Entry) -> str | None:
+    """None if the DAG has changed or may not start runs, in which case a signal is on its way."""
+    wanted = {"id": entry.header.dag_id, "version": entry.version_id}
+    snapshot_id: str | None = conn.scalar(_SNAPSHOT_FOR_NEW_RUNS, wanted)
+    return snapshot_id
+
+
+def save(conn: Connection, entry: Entry) -> None:
+    last_start, last_end = entry.last or (None, None)
+    next_start, next_end = entry.next.interval if entry.next else (None, None)
+    values = {
+        "id": entry.header.dag_id,
+        "last_interval_start": last_start,
+        "last_interval_end": last_end,
+        "next_interval_start": next_start,
+        "next_interval_end": next_end,
+        "next_run_after": entry.next and entry.next.run_after,
+    }
+    conn.execute(_SAVE, values)
+
+
+def last_interval(conn: Connection, dag_id: str) -> Span | None:
+    row = conn.execute(select(dag.c.last_interval_start, dag.c.last_interval_end).where(dag.c.dag_id == dag_id)).first()
+    return (row.last_interval_start, row.last_interval_end) if row and row.last_interval_start else None
+
+
+def save_forecast(conn: Connection, dag_id: str, forecast: Forecast) -> None:
+    conn.execute(update(dag).where(dag.c.dag_id == dag_id).values(forecast=msgspec.json.encode(forecast).decode()))
+    outbox.send(conn, outbox.Subject.DAG, [dag_id])
+
+
+def pool_sizes(conn: Connection) -> dict[str, PoolSize]:
+    return {row.name: PoolSize(row.slots, row.include_deferred, row.counts_gpus) for row in conn.execute(select(pool))}
+
+
+def backfill_limits(conn: Connection, ids: Collection[int]) -> Sequence[Record]:
+    columns = backfill.c["id", "max_active_runs", "is_paused", "run_backwards"]
+    return conn.execute(select(*columns).where(backfill.c.id.in_(ids))).all()

@@ -1,0 +1,66 @@
+"""What a DAG's earlier runs mean for a later one."""
+
+from datetime import timedelta
+from typing import NamedTuple
+
+from sqlalchemy import Connection, exists, select
+
+from rayflow.core.runs.graph import Graph
+from rayflow.model.dag_spec import DeadlineSpec
+from rayflow.model.rows import RunRow
+from rayflow.model.states import RunState, RunType, TaskState
+from rayflow.store.db.schema import backfill_run, dag_run, task_instance
+from rayflow.store.runs.dag_runs import RUN_DATE
+
+run, instance, date = dag_run.c, task_instance.c, backfill_run.c
+BY_HAND = (RunType.MANUAL, RunType.OPERATOR_TRIGGERED, RunType.ASSET_MATERIALIZATION)
+GOOD_ENOUGH = (TaskState.SUCCESS, TaskState.SKIPPED, TaskState.REMOVED)
+
+
+class Blocker(NamedTuple):
+    """A task of the previous run that has to succeed first."""
+
+    run: int
+    run_id: str
+    task_id: str
+    state: str
+
+
+def blocker(conn: Connection, row: RunRow, graph: Graph, task_id: str) -> Blocker | None:
+    if row.logical_date is None:
+        return None
+    task = graph.tasks[task_id]
+    earlier = [run.dag_id == row.dag_id, run.logical_date < row.logical_date]
+    earlier_dates = exists().where(date.backfill_id == row.backfill_id, date.logical_date < row.logical_date)
+    if row.backfill_id and not conn.scalar(select(earlier_dates)):
+        return None  # A backfill has to start somewhere.
+    if graph.header.schedule.catchup:
+        earlier.append(run.run_type.not_in(BY_HAND))
+    latest = select(*run["id", "run_id", "logical_date"]).where(*earlier).order_by(run.logical_date.desc()).limit(1)
+    previous = conn.execute(latest).first()
+    if previous is None or previous.logical_date < (task.spec.start_date or previous.logical_date):
+        return None
+    needed = [task_id, *task.downstream] if task.spec.wait_for_downstream else [task_id]
+    query = select(instance.task_id, instance.state).where(instance.run == previous.id, instance.task_id.in_(needed))
+    found = conn.execute(query.distinct()).all()
+    if not task.spec.ignore_first_depends_on_past and all(name != task_id for name, _ in found):
+        return Blocker(previous.id, previous.run_id, task_id, "not part of that run")
+    unmet = (
+        Blocker(previous.id, previous.run_id, name, state or "waiting")
+        for name, state in found
+        if state not in GOOD_ENOUGH
+    )
+    return next(unmet, None)
+
+
+def have_all_failed(conn: Connection, dag_id: str, count: int) -> bool:
+    """Whether the DAG's latest finished runs are that many failures."""
+    query = select(run.state).where(run.dag_id == dag_id, run.end_date.is_not(None))
+    return conn.scalars(query.order_by(RUN_DATE.desc()).limit(count)).all() == [RunState.FAILED] * count
+
+
+def average_runtime(conn: Connection, dag_id: str, deadline: DeadlineSpec) -> timedelta | None:
+    query = select(run.start_date, run.end_date).where(run.dag_id == dag_id, run.state == RunState.SUCCESS)
+    latest = query.where(run.start_date.is_not(None)).order_by(run.run_after.desc()).limit(deadline.max_runs)
+    spans = [end - start for start, end in conn.execute(latest)]
+    return sum(spans, timedelta()) / len(spans) if len(spans) >= max(deadline.min_runs, 1) else None

@@ -1,0 +1,148 @@
+"""Reading task instances and their attempts."""
+
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, cast
+
+from sqlalchemy import Connection, Text, func, literal, null, select
+
+from rayflow.core.changes import InstanceKey
+from rayflow.model.states import TaskState
+from rayflow.store.catalog import VERSION_COLUMNS
+from rayflow.store.db.database import Database
+from rayflow.store.db.dialects import CHUNK, chunks
+from rayflow.store.db.paging import Fields, Page, Record, Selection, fetch_page, pages_by_key, seconds_between
+from rayflow.store.db.schema import attempt, dag, dag_run, dag_version, task_instance, trigger
+
+instance, run = task_instance.c, dag_run.c
+
+_WITH_RUN = task_instance.join(dag_run, run.id == instance.run).join(dag_version, dag_version.c.id == run.version_id)
+_SHARED = (
+    *(run[name] for name in ("dag_id", "run_id", "logical_date", "run_after", "version_id")),
+    *(instance[name] for name in ("run", "task_id", "map_index", "max_tries", "map_label", "reason", "note")),
+    instance.was_stopped,
+    *(attempt.c[name] for name in ("queued_at", "host", "executor", "cause", "error", "rendered", "cache_reason")),
+    *(trigger.c[name].label(f"trigger_{name}") for name in ("id", "classpath", "created_at", "owner")),
+    *VERSION_COLUMNS,
+)
+_ITS_WAIT = trigger.c.id == attempt.c.id
+# What a try has of its own, and an instance has of its latest.
+_PROGRESS = ("state", "try_number", "start_date", "end_date")
+_INSTANCES = select(*_SHARED, *(instance[name] for name in _PROGRESS)).select_from(
+    _WITH_RUN.outerjoin(attempt, attempt.c.id == instance.attempt_id).outerjoin(trigger, _ITS_WAIT)
+)
+_FIELDS: Fields = {
+    "dag_id": run.dag_id,
+    "run_id": run.run_id,
+    "logical_date": run.logical_date,
+    "run_after": run.run_after,
+    "id": instance.run,
+    "dag_run_id": run.run_id,
+    "duration": seconds_between(instance.start_date, instance.end_date),
+    "executor": attempt.c.executor,
+    "version_number": dag_version.c.number,
+    "task_and_label": instance.task_id + " " + func.coalesce(instance.map_label, ""),
+    "version_and_task": run.version_id.cast(Text) + "/" + instance.task_id,
+    **{name: instance[name] for name in ("task_id", "map_index", *_PROGRESS)},
+}
+
+
+def list_instances(conn: Connection, selection: Selection) -> Page:
+    return fetch_page(conn, _INSTANCES, selection, _FIELDS, list(task_instance.primary_key), whole=task_instance)
+
+
+def get_instance(conn: Connection, run_row: int, task_id: str, map_index: int) -> Record | None:
+    query = _INSTANCES.where(instance.run == run_row, instance.task_id == task_id, instance.map_index == map_index)
+    return conn.execute(query).first()
+
+
+def instances_of(database: Database, run_row: int) -> Iterator[Sequence[Record]]:
+    key = instance.task_id, instance.map_index
+    return pages_by_key(database, select(*key, *instance[_PROGRESS]).where(instance.run == run_row), key)
+
+
+def attempts_of(conn: Connection, run_row: int, task_id: str, map_index: int, rank: int = 0) -> Sequence[Record]:
+    """Oldest first. Those that ran only callbacks are not tries of the task."""
+    belongs = (attempt.c.run == instance.run) & (attempt.c.task_id == instance.task_id)
+    shared = (dag_version.c.id.label("version_id") if one is run.version_id else one for one in _SHARED)
+    query = (
+        select(attempt.c.id, *shared, *(attempt.c[name] for name in _PROGRESS))
+        .select_from(task_instance.join(dag_run, run.id == instance.run))
+        .join(attempt, belongs & (attempt.c.map_index == instance.map_index))
+        .join(dag_version, dag_version.c.id == attempt.c.version_id)
+        .outerjoin(trigger, _ITS_WAIT)
+        .where(instance.run == run_row, instance.task_id == task_id, instance.map_index == map_index)
+        .where(attempt.c.callback.is_(None), func.coalesce(attempt.c.rank, 0) == rank)
+    )
+    return conn.execute(query.order_by(attempt.c.try_number, attempt.c.id)).all()
+
+
+def short_log(conn: Connection, attempt_id: int) -> str | None:
+    log: str | None = conn.scalar(select(attempt.c.log).where(attempt.c.id == attempt_id))
+    return log
+
+
+def unfinished_attempt(conn: Connection, attempt_id: int) -> Record | None:
+    query = select(*attempt.c["run", "task_id", "map_index"])
+    return conn.execute(query.where(attempt.c.id == attempt_id, attempt.c.end_date.is_(None))).first()
+
+
+def is_awaited(conn: Connection, own: Record, attempt_id: int) -> bool:
+    """Whether an attempt, as `unfinished_attempt` gave it, is still the one that its task instance waits for.
+
+    It stays so until the transaction ends. Locking the run for that would have the scheduler read it all again.
+    """
+    query = select(instance.state).filter_by(**own._asdict(), attempt_id=attempt_id).with_for_update(read=True)
+    return conn.scalar(query) in (TaskState.QUEUED, TaskState.RUNNING)
+
+
+def dag_of_attempt(conn: Connection, attempt_id: int) -> str | None:
+    dag_id: str | None = conn.scalar(select(run.dag_id).where(run.id == attempt.c.run, attempt.c.id == attempt_id))
+    return dag_id
+
+
+def count_live(conn: Connection, states: Sequence[TaskState]) -> Sequence[Record]:
+    """Version, task id, state and count, over the runs that have not ended."""
+    groups = (run.version_id, instance.task_id, instance.state)
+    query = select(*groups, func.count()).join_from(dag_run, task_instance, run.id == instance.run)
+    return conn.execute(query.where(run.end_date.is_(None), instance.state.in_(states)).group_by(*groups)).all()
+
+
+def rendered_fields(conn: Connection, run_row: int, task_id: str) -> list[str]:
+    """Of the latest attempt of each of a task's instances."""
+    query = select(attempt.c.rendered).join_from(task_instance, attempt, attempt.c.id == instance.attempt_id)
+    return list(filter(None, conn.scalars(query.where(instance.run == run_row, instance.task_id == task_id))))
+
+
+def instances_at(conn: Connection, keys: Sequence[InstanceKey]) -> list[Record]:
+    """In the order of the keys. In a preview, some may have no row yet."""
+    indexes = {key[2] for key in keys}
+    # Postgres may take a list of indexes for a filter, and would then read the whole map for each part of it.
+    in_range = _INSTANCES.where(instance.map_index.between(min(indexes, default=0), max(indexes, default=0)))
+    queries = (in_range.where(instance.run.in_(some)) for some in chunks(list({key[0] for key in keys})))
+    wanted = ((instance.task_id, {key[1] for key in keys}), (instance.map_index, indexes))
+    narrowed = (query.where(*(column.in_(some) for column, some in wanted if len(some) < CHUNK)) for query in queries)
+    found = {(row.run, row.task_id, row.map_index): row for query in narrowed for row in conn.execute(query)}
+    new = [key for key in keys if key not in found]
+    found.update(zip(new, _instances_to_be(conn, new), strict=True))
+    return [found[key] for key in keys]
+
+
+def _instances_to_be(conn: Connection, keys: Sequence[InstanceKey]) -> list[Record]:
+    """Stand-ins for instances that moving their runs to the DAG's latest version would add."""
+    known: dict[str, Any] = {
+        "run": run.id,
+        "version_id": dag.c.version_id,
+        "try_number": literal(0),
+        "max_tries": literal(0),
+    }
+    known |= {
+        column.name: column for column in (*run["dag_id", "run_id", "logical_date", "run_after"], *VERSION_COLUMNS)
+    }
+    names = _INSTANCES.selected_columns.keys()
+    query = select(*(known.get(name, null()).label(name) for name in names))
+    query = query.select_from(dag_run.join(dag).join(dag_version, dag_version.c.id == dag.c.version_id))
+    ids = chunks(list({key[0] for key in keys}))
+    runs = {row.run: row._asdict() for some in ids for row in conn.execute(query.where(run.id.in_(some)))}
+    made = (SimpleNamespace(**runs[row] | {"task_id": task_id, "map_index": index}) for row, task_id, index in keys)
+    return cast(list[Record], list(made))

@@ -1,0 +1,75 @@
+"""The watchers of the assets that unpaused DAGs are scheduled on."""
+
+import itertools
+import logging
+import time
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+
+import msgspec
+
+from rayflow.model.assets import AssetSpec, AssetUpdate, EventSource, leaves_of
+from rayflow.model.dag_spec import DagHeader
+from rayflow.model.errors import RayflowError
+from rayflow.model.protocol.deferral import TriggerSpec
+from rayflow.store.db.paging import Record
+from rayflow.triggerer.messages import Ended, Job, Saw
+from rayflow.triggerer.runner_pool import Lanes
+
+log = logging.getLogger(__name__)
+
+SECONDS_AFTER_A_CRASH = 60
+
+
+@lru_cache(4096)
+def _watched_in(header: str) -> list[AssetSpec]:
+    condition = msgspec.json.decode(header, type=DagHeader).schedule.assets
+    return [leaf for leaf in leaves_of(condition) if isinstance(leaf, AssetSpec) and leaf.watchers] if condition else []
+
+
+class Watchers:
+    """However many DAGs and assets have the same trigger, it runs once, since it may consume what it sees."""
+
+    def __init__(self, lanes: Lanes, unseal: Callable[[str], str]) -> None:
+        self._lanes, self._unseal = lanes, unseal
+        self._keys = itertools.count(-1, -1)
+        self._jobs: dict[TriggerSpec, Job] = {}
+        # Kept after a watcher is stopped, since its last event may still be on its way.
+        self._assets: dict[int, list[AssetSpec]] = {}
+        self._not_before: dict[TriggerSpec, float] = {}
+
+    def follow(self, dags: Iterable[Record]) -> None:
+        wanted: dict[TriggerSpec, tuple[Job, dict[str, AssetSpec]]] = {}
+        for dag in dags:
+            for asset in _watched_in(dag.header):
+                for name, stored in asset.watchers.items():
+                    if (trigger := self._opened(name, stored)) is None:
+                        continue
+                    job = Job(0, trigger, dag.snapshot_id, None, f"the watcher {name!r} of the asset {asset.name!r}")
+                    wanted.setdefault(trigger, (job, {}))[1][asset.name] = asset
+        for trigger, job in list(self._jobs.items()):
+            if trigger not in wanted or self._lanes.code_of(wanted[trigger][0]) != self._lanes.code_of(job):
+                self._lanes.cancel(self._jobs.pop(trigger).key)
+        for trigger, (job, assets) in wanted.items():
+            if trigger not in self._jobs and time.monotonic() >= self._not_before.get(trigger, 0):
+                self._jobs[trigger] = msgspec.structs.replace(job, key=next(self._keys))
+                self._lanes.start(self._jobs[trigger])
+            if trigger in self._jobs:
+                self._assets[self._jobs[trigger].key] = list(assets.values())
+
+    def _opened(self, name: str, stored: TriggerSpec) -> TriggerSpec | None:
+        try:
+            return TriggerSpec(stored.classpath, self._unseal(stored.kwargs))
+        except RayflowError as error:
+            log.error("The watcher %r cannot be started. %s", name, error)
+            return None
+
+    def updates(self, seen: Saw) -> list[tuple[AssetUpdate, EventSource]]:
+        return [(AssetUpdate(asset, seen.extra), EventSource()) for asset in self._assets[seen.key]]
+
+    def on_crash(self, ended: Ended) -> None:
+        for trigger, job in list(self._jobs.items()):
+            if job.key == ended.key:
+                log.warning("%s will be started again in %d s. %s", job, SECONDS_AFTER_A_CRASH, ended.fired.error)
+                self._not_before[trigger] = time.monotonic() + SECONDS_AFTER_A_CRASH
+                del self._jobs[trigger]
