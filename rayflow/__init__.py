@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from rayflow.sdk import dag_extensions
+
 if TYPE_CHECKING:
     from rayflow.bundles.loading.dagbag import DagBag as DagBag
     from rayflow.client.failures import RunFailedError as RunFailedError
@@ -159,9 +161,20 @@ _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name 
 __all__ = sorted(_MODULES.keys() - {"ObjectStoragePath", "Client", "Run", "RunFailedError", "TaskFailedError"})
 
 
-def _test_dag(dag: "DAG", **arguments: Any) -> Any:
-    """What `DAG.test` calls. It needs the scheduler, which the SDK may not import."""
-    return import_module("rayflow.inprocess").run_dag(dag, **arguments)
+def _task_decorator(dag: "DAG") -> Any:
+    from rayflow.operators.decorators import TaskDecorator
+
+    return TaskDecorator(dag=dag)
+
+
+def _run_test(dag: "DAG", **arguments: Any) -> Any:
+    from rayflow.inprocess import run_dag
+
+    return run_dag(dag, **arguments)
+
+
+dag_extensions.task_decorator = _task_decorator
+dag_extensions.run_test = _run_test
 
 
 if not TYPE_CHECKING:

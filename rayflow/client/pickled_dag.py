@@ -32,7 +32,7 @@ from rayflow.operators.virtualenv import _OtherPythonOperator
 from rayflow.sdk import code_analysis
 from rayflow.sdk.definitions.assets import Asset, AssetAlias, AssetRef
 from rayflow.sdk.definitions.dag import DAG
-from rayflow.sdk.definitions.params import ArgNotSet
+from rayflow.sdk.placeholders import ArgNotSet
 from rayflow.sdk.serialization import serialize_dag
 from rayflow.sdk.values.reductions import lossless_reduction
 

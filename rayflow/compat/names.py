@@ -89,7 +89,7 @@ GROUPS: dict[str, dict[str, str]] = {
         "model.states": "DagRunState=RunState TaskInstanceState=TaskState",
         "sdk.definitions.options": "WeightRule",
     },
-    "not set": {"sdk.definitions.params": "NOTSET ArgNotSet", "compat.utilities": "SET_DURING_EXECUTION is_arg_set"},
+    "not set": {"sdk.placeholders": "NOTSET ArgNotSet", "compat.utilities": "SET_DURING_EXECUTION is_arg_set"},
     "version": {"compat.helpers": "__version__=AIRFLOW_VERSION"},
     "conf module": {
         "sdk.context.configuration": "get getboolean getint getfloat has_option",

@@ -16,8 +16,8 @@ from typing import Any
 
 from rayflow.sdk.context.configuration import conf
 from rayflow.sdk.definitions.abstract_operator import placement
-from rayflow.sdk.definitions.params import ArgNotSet
 from rayflow.sdk.exceptions import AirflowException
+from rayflow.sdk.placeholders import ArgNotSet
 from rayflow.sdk.providers import import_string
 
 log = logging.getLogger("rayflow.task")

@@ -12,7 +12,7 @@ from typing import Any, overload
 
 from rayflow.model.resources import Replicas
 from rayflow.operators.decorators import DecoratedOperator, TaskFunction
-from rayflow.sdk.cache.history import History
+from rayflow.sdk.cache.history import History, SharesHistory
 from rayflow.sdk.context.task_context import Context
 from rayflow.sdk.definitions.expansion import GroupArgument
 from rayflow.sdk.definitions.resources import seconds
@@ -97,7 +97,7 @@ class Actor:
         return Renderer(task, context).render(own_copy(self._arguments))
 
 
-class ActorMethod(DecoratedOperator):
+class ActorMethod(DecoratedOperator, SharesHistory):
     custom_operator_name = "@actor"
 
     @property

@@ -19,7 +19,7 @@ from rayflow.sdk.definitions.options import Callbacks, as_list, converted, durat
 from rayflow.sdk.definitions.params import Param, ParamsDict
 from rayflow.sdk.exceptions import AirflowException, AirflowFailException, TaskAwaitingInput
 from rayflow.sdk.execution.deferral import AGAIN, mask_field, with_secrets
-from rayflow.sdk.notifications.notifier import run_callbacks
+from rayflow.sdk.notifications.callbacks import run_callbacks
 from rayflow.settings import settings
 
 Answer = dict[str, Any]

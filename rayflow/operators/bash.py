@@ -15,11 +15,12 @@ from rayflow.operators.decorators import DecoratedOperator
 from rayflow.operators.shell.injection import JINJA_TAG, constants_of, find_authored, refuse_injection
 from rayflow.operators.shell.subprocesses import folder_for_commands, project_path, run_command
 from rayflow.sdk.bases.operator import BaseOperator
-from rayflow.sdk.context.task_context import Context, context_to_airflow_vars, running
+from rayflow.sdk.context.task_context import Context, context_to_airflow_vars, get_current_context
 from rayflow.sdk.context.trigger_input import TriggerText
 from rayflow.sdk.definitions.templating import Renderer, as_template, has_markers, strings_in
 from rayflow.sdk.definitions.xcom_arg import literal
 from rayflow.sdk.exceptions import AirflowException
+from rayflow.sdk.runtime import running
 from rayflow.storage.spills import unspilled
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ class BashOperator(BaseOperator):
         renderer = Renderer(self, context, template_ext=endings)
         self._is_script = isinstance(command, str) and command.endswith(endings)
         self._command_pieces = renderer.render_command(command)
-        self._trigger_texts = list(running[-1].dag_run.trigger_input.texts()) if running else []
+        self._trigger_texts = list(get_current_context().dag_run.trigger_input.texts()) if running else []
         return "".join(piece for piece, _ in self._command_pieces)
 
     def _script_endings(self) -> tuple[str, ...]:
@@ -95,7 +96,7 @@ class BashOperator(BaseOperator):
 
     def _check_command(self) -> None:
         if not self.allow_shell_from_trigger and running:
-            self._refuse_injection(running[-1])
+            self._refuse_injection(get_current_context())
 
     def _refuse_injection(self, context: Context) -> None:
         if self.bash_command != "".join(piece for piece, _ in self._command_pieces):

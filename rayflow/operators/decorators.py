@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial, update_wrapper
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Self, get_origin, is_typeddict, overload
+from typing import Any, Self, get_origin, is_typeddict, overload
 
 from rayflow.operators.python import BranchPythonOperator, PythonOperator, ShortCircuitOperator, parameters_of
 from rayflow.sdk.bases.operator import BaseOperator
@@ -16,9 +16,6 @@ from rayflow.sdk.definitions.expansion import Expansion, KeywordSets, Product
 from rayflow.sdk.definitions.xcom_arg import TaskOutput
 from rayflow.sdk.exceptions import AirflowSkipException
 from rayflow.sdk.providers import task_decorator
-
-if TYPE_CHECKING:
-    from rayflow.sdk.definitions.dag import DAG
 
 Function = Callable[..., Any]
 _DICT_ANNOTATION = re.compile(r"(\w+\.)*(dict|Dict|Mapping|MutableMapping|OrderedDict|defaultdict)(\[.*\])?")
@@ -197,9 +194,6 @@ class TaskDecorator:
             f"Neither Rayflow nor an installed provider has @task.{name}. "
             f"Rayflow has {', '.join(VARIANTS)}, run_if and skip_if"
         )
-
-    def in_dag(self, dag: "DAG") -> "TaskDecorator":
-        return TaskDecorator(dag=dag)
 
     @staticmethod
     def skip_if(condition: Function, skip_message: str | None = None) -> Callable[[TaskFunction], TaskFunction]:

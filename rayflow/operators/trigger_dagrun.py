@@ -15,7 +15,6 @@ from rayflow.sdk import timezone
 from rayflow.sdk.bases.operator import BaseOperator
 from rayflow.sdk.bases.sensor import deferrable_unless_said
 from rayflow.sdk.context.task_context import Context
-from rayflow.sdk.definitions.params import NOTSET
 from rayflow.sdk.exceptions import (
     AirflowException,
     AirflowSkipException,
@@ -23,6 +22,7 @@ from rayflow.sdk.exceptions import (
     DagRunAlreadyExists,
     DagRunNotFound,
 )
+from rayflow.sdk.placeholders import NOTSET
 from rayflow.sdk.runtime import TaskRuntime, task_runtime
 
 

@@ -13,8 +13,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal, NamedTuple
 
-import rayflow
-
+PACKAGE_FOLDER = f"{Path(__file__).parents[1]}/"
 # Ray's libraries, by what they need for their own tasks and actors.
 GPU_LIBRARIES, CPU_LIBRARIES = {"train", "tune", "rllib", "serve"}, {"data", "remote", "placement_group", "Pool"}
 
@@ -32,7 +31,7 @@ class Mentions(NamedTuple):
 @cache
 def _library_folders() -> tuple[str, ...]:
     folders = {sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()}
-    return (*(f"{folder}/" for folder in folders), f"{Path(rayflow.__file__).parent}/", "<frozen")
+    return (*(f"{folder}/" for folder in folders), PACKAGE_FOLDER, "<frozen")
 
 
 def is_own_file(file: str | None) -> bool:

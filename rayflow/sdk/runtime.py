@@ -1,6 +1,7 @@
 """How DAG code reaches the world. Whoever loads or runs that code supplies a runtime."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
@@ -12,6 +13,7 @@ from rayflow.model.protocol.work import (
     CurveEnd,
     InstanceSummary,
     Metric,
+    Order,
     Pushed,
     RunRequest,
     RunSummary,
@@ -42,12 +44,14 @@ class WorkingFolder(NamedTuple):
         return bool(self.import_paths)
 
 
-class Runtime(Protocol):
-    """What is available wherever DAG code runs, at import time too. It covers the store, not the environment."""
-
+class VariableStore(Protocol):
     def get_variable(self, key: str) -> str | None: ...
 
     def set_variable(self, key: str, value: str, description: str | None) -> None: ...
+
+
+class Runtime(VariableStore, Protocol):
+    """What is available wherever DAG code runs, at import time too. It covers the store, not the environment."""
 
     def delete_variable(self, key: str) -> None: ...
 
@@ -147,6 +151,20 @@ class TaskRuntime(Runtime, Protocol):
         """With no key, all that the owner has."""
 
 
+@dataclass(eq=False)
+class RunningAttempt:
+    """An attempt that this process is running, for the parts of the SDK that may not import `Context`."""
+
+    runtime: TaskRuntime
+    order: Order
+    # Unlike the runtime, it tracks which Variables hold trigger input.
+    variables: VariableStore
+    dag: Any
+    context: Any
+
+
+# Innermost last, since a task may call `dag.test()`. Process-wide, so that the threads of a task find it too.
+running: list[RunningAttempt] = []
 _current: Runtime | None = None
 
 
@@ -164,3 +182,14 @@ def current_runtime() -> Runtime | None:
 def task_runtime() -> TaskRuntime:
     """For code that runs only in a task or a trigger."""
     return cast(TaskRuntime, _current)
+
+
+def current_attempt() -> RunningAttempt | None:
+    """Return the running attempt, unless this process has taken another runtime since it began."""
+    return running[-1] if running and running[-1].runtime is _current else None
+
+
+def require_attempt() -> RunningAttempt:
+    if not running:
+        raise RuntimeError("get_current_context() works only while a task is running")
+    return running[-1]

@@ -21,8 +21,8 @@ from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.definitions.options import CONVERTERS, WeightRule, converted, whole_number
 from rayflow.sdk.definitions.params import Param
 from rayflow.sdk.definitions.setup_teardown import setups_by_task
+from rayflow.sdk.notifications.callbacks import on_failure
 from rayflow.sdk.notifications.deadlines import DeadlineAlert
-from rayflow.sdk.notifications.notifier import on_failure
 from rayflow.sdk.timezone import as_moment
 from rayflow.sdk.unsupported import warn_of_no_effect
 from rayflow.sdk.values.item_identity import ADDRESS

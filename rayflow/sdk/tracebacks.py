@@ -4,7 +4,7 @@ import functools
 import sys
 from traceback import StackSummary, TracebackException
 
-from rayflow.sdk.definitions.definition_context import PACKAGE_FOLDER
+from rayflow.sdk.code_analysis import PACKAGE_FOLDER
 
 LONGEST_SUMMARY = 1000
 _HIDDEN = (PACKAGE_FOLDER, "<frozen importlib", functools.__file__)

@@ -8,7 +8,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import rayflow
 from rayflow.operations.auth.accounts import ensure_admin
 from rayflow.settings import Settings, raw_settings
 from rayflow.standalone.supervisor import Supervisor
@@ -33,7 +32,7 @@ def main(settings: Settings) -> None:
 
 def _copy_examples(settings: Settings) -> Path:
     """A copy in the home, so that a newcomer can edit them and add to them."""
-    folder, package = settings.home / "dags", Path(rayflow.__file__).parent
+    folder, package = settings.home / "dags", Path(__file__).parents[1]
     if not folder.exists():
         settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         is_checkout = not (package / "example_dags").exists()

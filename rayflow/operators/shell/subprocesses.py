@@ -8,8 +8,8 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from rayflow.sdk.context.task_context import running
 from rayflow.sdk.exceptions import AirflowException, AirflowSkipException
+from rayflow.sdk.runtime import running
 
 log = logging.getLogger("rayflow.command")
 
@@ -25,7 +25,7 @@ class SubprocessResult(NamedTuple):
 @contextmanager
 def folder_for_commands() -> Iterator[str]:
     """A project's working folder. A DAG folder's commands get an empty one, which those written for Airflow expect."""
-    if running and (folder := running[-1].dag_run.runtime.working_folder()).is_project:
+    if running and (folder := running[-1].runtime.working_folder()).is_project:
         yield str(folder.path)
     else:
         with tempfile.TemporaryDirectory(prefix="rayflow-") as empty:
@@ -34,7 +34,7 @@ def folder_for_commands() -> Iterator[str]:
 
 def project_path() -> dict[str, str]:
     """For a command that inherits no PYTHONPATH, and would otherwise import an installed copy of the project."""
-    paths = running[-1].dag_run.runtime.working_folder().import_paths if running else ()
+    paths = running[-1].runtime.working_folder().import_paths if running else ()
     return {"PYTHONPATH": os.pathsep.join(paths)} if paths else {}
 
 

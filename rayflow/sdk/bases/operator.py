@@ -8,7 +8,6 @@ from functools import wraps
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from rayflow.model.dag_spec import RETURN_KEY
-from rayflow.sdk.cache.history import History
 from rayflow.sdk.code_analysis import mentions, uses_arguments
 from rayflow.sdk.context.task_context import Context
 from rayflow.sdk.definitions.abstract_operator import Task, defaults_for
@@ -62,9 +61,10 @@ def _taking_default_args(init: Callable[..., None]) -> Callable[..., None]:
             _rename(defaults, self._own_arguments)
         _rename(kwargs, self._own_arguments)
         self._pending_default_args = defaults
-        for name in names[len(args) :] if defaults else ():
-            if name in defaults:
-                kwargs.setdefault(name, defaults[name])
+        if defaults:
+            for name in names[len(args) :]:
+                if name in defaults:
+                    kwargs.setdefault(name, defaults[name])
         if gets_default_args:
             kwargs["default_args"] = defaults
         init(self, *args, **kwargs)
@@ -198,10 +198,6 @@ class BaseOperator(Task, Templater, LoggingMixin):
     def _own_code(self) -> tuple[Any, ...]:
         return (type(self),)
 
-    def _history(self) -> History | None:
-        """For one whose attempts share state, and so depend on what the earlier ones read."""
-        return None
-
     def _determinants(self, context: Context) -> dict[str, Any]:
         """What its result depends on, once its fields are rendered, by what the reason for a miss calls each."""
         bases = (base for base in type(self).__mro__ if not base.__module__.startswith("rayflow."))
@@ -226,6 +222,7 @@ class BaseOperator(Task, Templater, LoggingMixin):
         return [getattr(self, name, None) for name in self.template_fields]
 
     def _bind_to_attempt(self, context: Context) -> "BaseOperator":
+        """Turn an attempt's copy of the task into the operator that it executes."""
         # Mapping a decorated function varies only its arguments, so its task maps itself.
         if self._expansion:
             vars(self)["op_kwargs"] = {**vars(self)["op_kwargs"], **self._expansion.item(context)}

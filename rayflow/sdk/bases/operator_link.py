@@ -1,11 +1,9 @@
 """Links from a task instance to other systems, which are kept among its values."""
 
-from functools import partial
 from typing import Any
 
 from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED
-from rayflow.sdk.context.task_context import Context, get_current_context
-from rayflow.sdk.notifications.notifier import run_callbacks
+from rayflow.sdk.context.task_context import get_current_context
 
 
 class BaseOperatorLink:
@@ -45,19 +43,3 @@ class XCom:
         index = UNMAPPED if map_index is None else map_index
         ti = get_current_context().ti
         return ti.xcom_pull(task_id, dag_id, key, include_prior_dates, map_indexes=index, run_id=run_id)
-
-
-def publish_links(context: Context) -> None:
-    """However the attempt has ended. A link that fails is logged, and changes nothing else."""
-    # Some operators choose their links in a property, which may fail too.
-    if vars(context.ti.task).get("operator_extra_links") or type(context.ti.task).operator_extra_links:
-        run_callbacks(_publish_all, context)
-
-
-def _publish_all(context: Context) -> None:
-    run_callbacks([partial(_publish, link) for link in context.ti.task.operator_extra_links], context)
-
-
-def _publish(link: BaseOperatorLink, context: Context) -> None:
-    ti = context.ti
-    ti.xcom_push(link.xcom_key, link.get_link(ti.task, ti_key=ti.key))

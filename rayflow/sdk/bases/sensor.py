@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, NoReturn, TypeVar
 
 from rayflow.sdk.bases.operator import BaseOperator
-from rayflow.sdk.context.task_context import Context, running
+from rayflow.sdk.context.task_context import Context
 from rayflow.sdk.definitions.options import converted, duration
 from rayflow.sdk.exceptions import (
     AirflowException,
@@ -18,6 +18,7 @@ from rayflow.sdk.exceptions import (
     AirflowTaskTimeout,
     TaskDeferralTimeout,
 )
+from rayflow.sdk.runtime import running
 from rayflow.sdk.tracebacks import describe, summarize
 from rayflow.settings import settings
 
@@ -108,7 +109,7 @@ class BaseSensorOperator(BaseOperator):
 
     def _started_at(self) -> datetime:
         """`timeout` counts from the first attempt, unless this sensor is only a step of another task."""
-        ti = running[-1].ti if running else None
+        ti = running[-1].context.ti if running else None
         return (ti.order.first_started_at or ti.attempt_started_at) if ti and ti.task is self else datetime.now(UTC)
 
     def _deadline(self) -> datetime | None:

@@ -40,3 +40,10 @@ class History:
             yield
         finally:
             read_notes.listeners.pop()
+
+
+class SharesHistory:
+    """Marks an operator whose attempts share state, and so depend on what the earlier ones read."""
+
+    def _history(self) -> History:
+        raise NotImplementedError

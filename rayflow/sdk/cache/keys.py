@@ -11,14 +11,24 @@ from rayflow.sdk.cache.state.loaded_modules import LoadedModules
 from rayflow.sdk.cache.state.project import Project
 from rayflow.sdk.context.asset_events import InletEvents, OutletEvents, TriggeringEvents
 from rayflow.sdk.context.dag_run import DagRun
-from rayflow.sdk.context.state_stores import AssetStateStores, StateStore
+from rayflow.sdk.context.state_stores import AssetStateStore, AssetStateStores, TaskStateStore
 from rayflow.sdk.context.task_context import Context
 from rayflow.sdk.context.task_instance import TaskInstance
 from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.ml.checkpoints import Checkpoint
 
 # Through these, code can read anything about its run or add to it, so its result holds for that run alone.
-TIED_TO_RUN = (TaskInstance, DagRun, Context, StateStore, AssetStateStores, TriggeringEvents, InletEvents, OutletEvents)
+TIED_TO_RUN = (
+    TaskInstance,
+    DagRun,
+    Context,
+    TaskStateStore,
+    AssetStateStore,
+    AssetStateStores,
+    TriggeringEvents,
+    InletEvents,
+    OutletEvents,
+)
 PRESENCE = "the presence of "
 
 

@@ -14,7 +14,7 @@ from rayflow.sdk.bases.operator import BaseOperator
 from rayflow.sdk.cache import miss_reasons, outputs
 from rayflow.sdk.cache.dependencies import dependencies_of
 from rayflow.sdk.cache.entries import Digests, Entries, Entry, salted, unescape
-from rayflow.sdk.cache.history import History
+from rayflow.sdk.cache.history import History, SharesHistory
 from rayflow.sdk.cache.inputs import Inputs
 from rayflow.sdk.cache.keys import Key
 from rayflow.sdk.cache.state import outside_files
@@ -37,8 +37,8 @@ class TaskCache:
         """The task's fields must have been rendered."""
         ti, self._context, self._runtime = context.ti, context, context.dag_run.runtime
         self._entries, self._project = Entries(self._runtime.storage), Project(self._runtime)
-        self._custody = context.dag_run.custody
-        self._history = task._history() or History()
+        self._sealer = context.dag_run.sealer
+        self._history = task._history() if isinstance(task, SharesHistory) else History()
         self._loaded = self._history.loaded = self._history.loaded or LoadedModules(self._project)
         self._inputs = Inputs(context, self._project, self._loaded)
         self._load = recorded_load(self._runtime)
@@ -88,7 +88,7 @@ class TaskCache:
 
     def _opened(self, result: Reused) -> Reused | None:
         try:
-            values = tuple(replace(one, data=self._custody.receive(one.data)) for one in result.values)
+            values = tuple(replace(one, data=self._sealer.unseal(one.data)) for one in result.values)
         except (NotFoundError, ConflictError):
             return None
         return replace(result, values=values)
@@ -199,7 +199,7 @@ class TaskCache:
             self._entries.write_mark(marks[rank - 1], Digests.of(states))
             return
         result = Reused(
-            tuple(map(self._custody.hand_on_value, values)),
+            tuple(map(self._sealer.seal_value, values)),
             tuple(ti.skipped),
             f"{ti.dag_id}.{ti.task_id} in {ti.run_id}",
         )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from msgspec.structs import asdict, replace
 
@@ -17,7 +17,9 @@ from rayflow.model.envelopes import shown
 from rayflow.model.protocol.task_queries import EventFilter, SeenEvent
 from rayflow.model.states import RunType
 from rayflow.sdk import timezone
-from rayflow.sdk.context.value_sealer import current_custody
+from rayflow.sdk.context.dag_run import DagRun
+from rayflow.sdk.context.task_instance import TaskInstance
+from rayflow.sdk.context.value_sealer import current_sealer
 from rayflow.sdk.definitions.assets import (
     Asset,
     AssetAlias,
@@ -28,10 +30,8 @@ from rayflow.sdk.definitions.assets import (
     singles,
     specs_of,
 )
+from rayflow.sdk.placeholders import TemplateContext
 from rayflow.sdk.runtime import TaskRuntime
-
-if TYPE_CHECKING:
-    from rayflow.sdk.context.task_context import Context
 
 log = logging.getLogger("rayflow.task")
 
@@ -66,8 +66,8 @@ class AssetEvent:
     @cached_property
     def extra(self) -> Any:
         """Opened only now, since it may be trigger input, which counts against a task that reads it."""
-        custody = current_custody()
-        return json.loads(custody.receive(self._stored_extra) if custody else shown(self._stored_extra))
+        sealer = current_sealer()
+        return json.loads(sealer.unseal(self._stored_extra) if sealer else shown(self._stored_extra))
 
     def __getstate__(self) -> dict[str, Any]:
         """Whoever unpickles it may be in no attempt."""
@@ -114,16 +114,18 @@ class ByAsset(Mapping[Any, Value]):
 class TriggeringEvents(ByAsset[list[AssetEvent]]):
     """The events that started the run: by asset and alias or, as in Airflow 2, by URI."""
 
-    def __init__(self, context: "Context", *, by_uri: bool = False) -> None:
-        self._run, self._by_uri = context.dag_run, by_uri
+    def __init__(self, run: DagRun, *, by_uri: bool = False) -> None:
+        self._run, self._by_uri = run, by_uri
 
     @cached_property
     def _events(self) -> dict[Single, list[AssetEvent]]:
         found: dict[Single, list[AssetEvent]] = defaultdict(list)
         if self._run.run_type == RunType.ASSET_TRIGGERED:
             for event in map(AssetEvent, self._run.runtime.triggering_events(self._run.id)):
-                for key in [event.asset, *(() if self._by_uri else event.source_aliases)]:
-                    found[key].append(event)
+                found[event.asset].append(event)
+                if not self._by_uri:
+                    for alias in event.source_aliases:
+                        found[alias].append(event)
         return found
 
     def __getitem__(self, key: Any) -> list[AssetEvent]:
@@ -180,8 +182,8 @@ class PastEvents(Sequence[AssetEvent]):
 
 
 class InletEvents(ByAsset[PastEvents]):
-    def __init__(self, context: "Context") -> None:
-        self._runtime, self._inlets = context.dag_run.runtime, context.ti.task.inlets
+    def __init__(self, ti: TaskInstance) -> None:
+        self._runtime, self._inlets = ti.dag_run.runtime, ti.task.inlets
 
     def __getitem__(self, key: Any) -> PastEvents:
         inlet = self._inlets[key] if isinstance(key, int) else find_among(singles(self._inlets), key)
@@ -212,8 +214,8 @@ class OutletEvent:
 class OutletEvents(ByAsset[OutletEvent]):
     """The events that the task's success will record."""
 
-    def __init__(self, context: "Context") -> None:
-        self._ti = context.ti
+    def __init__(self, ti: TaskInstance) -> None:
+        self._ti = ti
         self._events: dict[Single, OutletEvent] = {}
 
     def __getitem__(self, key: Any) -> OutletEvent:
@@ -239,7 +241,7 @@ class OutletEvents(ByAsset[OutletEvent]):
         return tuple(updates.values())
 
 
-def take_metadata(generator: Generator[Any, Any, Any], context: "Context") -> Any:
+def take_metadata(generator: Generator[Any, Any, Any], context: TemplateContext) -> Any:
     """Run a task's function that yields, and return what it returns."""
     events = context["outlet_events"]
     while True:
@@ -253,5 +255,5 @@ def take_metadata(generator: Generator[Any, Any, Any], context: "Context") -> An
             events[item.asset].extra.update(item.extra)
         else:
             events[AssetAlias(item.alias) if isinstance(item.alias, str) else item.alias].add(item.asset, item.extra)
-            if find_among(singles(context.ti.task.outlets), item.asset):
+            if find_among(singles(context["ti"].task.outlets), item.asset):
                 events[item.asset].extra.update(item.extra)

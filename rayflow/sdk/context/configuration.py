@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from rayflow.sdk.context.plugins import import_paths
-from rayflow.sdk.definitions.params import NOTSET
 from rayflow.sdk.exceptions import AirflowConfigException
+from rayflow.sdk.placeholders import NOTSET
 from rayflow.sdk.providers import default_setting, import_string
 from rayflow.settings import raw_settings, settings
 

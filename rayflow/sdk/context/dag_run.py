@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.masking import may_hold_secrets
@@ -13,13 +13,14 @@ from rayflow.model.states import RunState, RunType
 from rayflow.sdk import timezone
 from rayflow.sdk.context.task_instance import TaskInstance
 from rayflow.sdk.context.trigger_input import TriggerInput
-from rayflow.sdk.context.value_sealer import Custody
+from rayflow.sdk.context.value_sealer import ValueSealer
+from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.runtime import TaskRuntime
 from rayflow.sdk.secrets.masking import mask_secret
 from rayflow.sdk.unsupported import without_database
 
-if TYPE_CHECKING:
-    from rayflow.sdk.definitions.dag import DAG
+# Those that Rayflow starts by itself.
+INTERNAL_RUN_TYPES = (RunType.SCHEDULED, RunType.BACKFILL_JOB, RunType.ASSET_TRIGGERED)
 
 
 def _moment(value: datetime | None) -> Any:
@@ -30,8 +31,8 @@ def _moment(value: datetime | None) -> Any:
 class Run:
     """What can be asked of any run of the DAG."""
 
-    def __init__(self, dag: "DAG", info: RunInfo | RunSummary, runtime: TaskRuntime, custody: Custody) -> None:
-        self.dag, self.info, self.runtime, self.custody = dag, info, runtime, custody
+    def __init__(self, dag: DAG, info: RunInfo | RunSummary, runtime: TaskRuntime, sealer: ValueSealer) -> None:
+        self.dag, self.info, self.runtime, self.sealer = dag, info, runtime, sealer
         self.dag_id: str = dag.dag_id
         self.run_id: str = info.run_id
         self.state = RunState.RUNNING
@@ -49,7 +50,7 @@ class Run:
     data_interval_end = property(lambda self: _moment(self.info.data_interval_end or self.nominal_date))
     start_date = property(lambda self: _moment(self.info.start_date))
 
-    def get_dag(self) -> "DAG":
+    def get_dag(self) -> DAG:
         return self.dag
 
     def get_state(self) -> RunState:
@@ -69,7 +70,7 @@ class Run:
     def get_previous_dagrun(self, state: str | None = None) -> "Run | None":
         if (summary := self.runtime.previous_run(self.dag_id, self.run_id, state)) is None:
             return None
-        run = Run(self.dag, summary, self.runtime, self.custody)
+        run = Run(self.dag, summary, self.runtime, self.sealer)
         run.state, run.end_date = RunState(summary.state), _moment(summary.end_date)
         return run
 
@@ -85,13 +86,14 @@ class DagRun(Run):
 
     info: RunInfo
 
-    def __init__(self, dag: "DAG", info: RunInfo, runtime: TaskRuntime) -> None:
-        self.trigger_input = TriggerInput(self)
-        super().__init__(dag, info, runtime, Custody(runtime, self.trigger_input))
+    def __init__(self, dag: DAG, info: RunInfo, runtime: TaskRuntime) -> None:
+        given_run_id = None if info.run_type in INTERNAL_RUN_TYPES else info.run_id
+        self.trigger_input = TriggerInput(dag, runtime, lambda: self.conf_text, given_run_id)
+        super().__init__(dag, info, runtime, ValueSealer(runtime, self.trigger_input))
 
     @cached_property
     def conf_text(self) -> str:
-        text = self.custody.receive(self.info.conf)
+        text = self.sealer.unseal(self.info.conf)
         if text is self.info.conf and may_hold_secrets(text):  # A test's, or one from before confs were sealed.
             mask_secret(json.loads(text))
         return text
@@ -113,4 +115,4 @@ class DagRun(Run):
 
     @property
     def external_trigger(self) -> bool:
-        return self.run_type not in (RunType.SCHEDULED, RunType.BACKFILL_JOB, RunType.ASSET_TRIGGERED)
+        return self.run_type not in INTERNAL_RUN_TYPES

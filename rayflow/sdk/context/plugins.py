@@ -6,8 +6,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from rayflow.sdk.context.task_context import running
 from rayflow.sdk.definitions import definition_context
+from rayflow.sdk.runtime import running
 
 
 class AirflowPlugin:
@@ -19,7 +19,7 @@ def import_paths() -> tuple[str, ...]:
     """The folders of the bundle whose code is running: that of its DAGs first, and its root last."""
     if definition_context.loading:
         return definition_context.loading.import_paths
-    return running[-1].dag_run.dag.import_paths if running else ()
+    return running[-1].dag.import_paths if running else ()
 
 
 def plugin_macros(name: str) -> SimpleNamespace | None:

@@ -1,36 +1,35 @@
 """Values that outlast an attempt: a task instance's, across its tries, and an asset's, across runs."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rayflow.model.protocol.task_queries import StateOwner
 from rayflow.sdk.context.asset_events import find_among
+from rayflow.sdk.context.task_instance import TaskInstance
 from rayflow.sdk.definitions.assets import AssetAlias, AssetUriRef, singles
 from rayflow.sdk.values.encoding import decode, encode
-
-if TYPE_CHECKING:
-    from rayflow.sdk.context.task_context import Context
 
 NEVER_EXPIRE = timedelta.max
 
 
 class StateStore:
-    def __init__(self, context: "Context", owner: StateOwner | None = None) -> None:
-        self._context, self._given_owner = context, owner
-        self._runtime = context.dag_run.runtime
+    """Keeps values by key for one owner: a task instance or an asset."""
+
+    def __init__(self, ti: TaskInstance) -> None:
+        self._ti, self._runtime, self._sealer = ti, ti.dag_run.runtime, ti.dag_run.sealer
 
     @property
     def _owner(self) -> StateOwner:
-        context, ti = self._context, self._context.ti
-        return self._given_owner or StateOwner(None, context.dag_run.id, ti.task_id, ti.map_index, context.item_key)
+        raise NotImplementedError
 
     def get(self, key: str, default: Any = None) -> Any:
         text = self._runtime.get_state(self._owner, key)
-        return default if text is None else decode(self._context.dag_run.custody.receive(text))
+        return default if text is None else decode(self._sealer.unseal(text))
 
     def set(self, key: str, value: Any, *, retention: timedelta | None = None) -> None:
         expires_at = None if retention is None or retention == NEVER_EXPIRE else datetime.now(UTC) + retention
-        self._runtime.set_state(self._owner, key, self._context.dag_run.custody.hand_on(encode(value), key), expires_at)
+        self._runtime.set_state(self._owner, key, self._sealer.seal(encode(value), key), expires_at)
 
     def delete(self, key: str) -> None:
         self._runtime.delete_state(self._owner, key)
@@ -52,6 +51,26 @@ for _name in ("get", "set", "delete", "clear"):
     setattr(StateStore, f"a{_name}", _in_a_thread(_name))
 
 
+class TaskStateStore(StateStore):
+    def __init__(self, ti: TaskInstance, run: int, item_key: Callable[[], str | None]) -> None:
+        super().__init__(ti)
+        self._run, self._item_key = run, item_key
+
+    @property
+    def _owner(self) -> StateOwner:
+        return StateOwner(None, self._run, self._ti.task_id, self._ti.map_index, self._item_key())
+
+
+class AssetStateStore(StateStore):
+    def __init__(self, ti: TaskInstance, asset: str) -> None:
+        super().__init__(ti)
+        self._asset = asset
+
+    @property
+    def _owner(self) -> StateOwner:
+        return StateOwner(self._asset)
+
+
 class AssetStateStores(StateStore):
     """Indexed by one of the task's inlets and outlets. With only one asset among them, it is that asset's store."""
 
@@ -60,8 +79,8 @@ class AssetStateStores(StateStore):
             raise KeyError(f"{key!r} is not an asset among the task's inlets and outlets")
         if isinstance(asset, AssetUriRef):
             found = self._runtime.find_asset(ref := asset.to_spec())
-            return StateStore(self._context, StateOwner(found.name if found else ref.value))
-        return StateStore(self._context, StateOwner(asset.name))  # type: ignore[union-attr]
+            return AssetStateStore(self._ti, found.name if found else ref.value)
+        return AssetStateStore(self._ti, asset.name)  # type: ignore[union-attr]
 
     @property
     def _owner(self) -> StateOwner:
@@ -70,5 +89,5 @@ class AssetStateStores(StateStore):
         return self[assets[0]]._owner
 
     def _assets(self) -> list[Any]:
-        task = self._context.ti.task
+        task = self._ti.task
         return [one for one in dict.fromkeys(singles(task.inlets + task.outlets)) if not isinstance(one, AssetAlias)]

@@ -5,32 +5,28 @@ import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from datetime import timedelta
 from functools import cache, cached_property
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.states import RunState
 from rayflow.sdk import read_notes, timezone
+from rayflow.sdk.code_analysis import PACKAGE_FOLDER
 from rayflow.sdk.context.asset_events import InletEvents, OutletEvents, TriggeringEvents
 from rayflow.sdk.context.dag_run import DagRun, Run
-from rayflow.sdk.context.state_stores import AssetStateStores, StateStore
+from rayflow.sdk.context.state_stores import AssetStateStores, TaskStateStore
 from rayflow.sdk.context.task_instance import TaskInstance
-from rayflow.sdk.definitions.definition_context import PACKAGE_FOLDER
+from rayflow.sdk.definitions.expansion import Expansion
 from rayflow.sdk.definitions.params import ParamsDict
 from rayflow.sdk.ml.checkpoints import Checkpoint
+from rayflow.sdk.runtime import require_attempt
 from rayflow.sdk.secrets.connections import ConnectionAccessor
 from rayflow.sdk.secrets.variables import VariableAccessor
-
-if TYPE_CHECKING:
-    from rayflow.sdk.cache.task_cache import TaskCache
-    from rayflow.sdk.definitions.expansion import Expansion
 
 Entries = dict[str, Callable[["Context"], Any]]
 
 
 class Context(MutableMapping[str, Any]):
-    # For a task with `cache=True`, once its fields are rendered.
-    task_cache: "TaskCache | None" = None
+    """The entries that an attempt's templates and callables are given, with `ti` and `dag_run` as attributes too."""
 
     def __init__(self, dag_run: DagRun, ti: TaskInstance) -> None:
         self.dag_run, self.ti = dag_run, ti
@@ -125,7 +121,25 @@ def _params(context: Context) -> dict[str, Any]:
     return run.trigger_input.watched(ParamsDict(params).overridden_by(dict.items(run.conf)))
 
 
-def _expansion(context: Context) -> "Expansion | None":
+def _macros(context: Context) -> Any:
+    from rayflow.sdk.context import macros  # Slow to import.
+
+    return macros
+
+
+def _conf(context: Context) -> Any:
+    from rayflow.sdk.context.configuration import conf  # Few tasks need it.
+
+    return conf
+
+
+def _checkpoint(context: Context) -> Checkpoint:
+    run, ti = context.dag_run, context.ti
+    keep = ti.task._policy.keep_checkpoints
+    return Checkpoint(run.runtime, run.info, ti.order, ti.task_id, keep, item_key=lambda: context.item_key)
+
+
+def _expansion(context: Context) -> Expansion | None:
     task = context.dag_run.dag.task_dict.get(context.ti.task_id)
     if task is None or context.ti.map_index == UNMAPPED:
         return None
@@ -182,22 +196,22 @@ ALWAYS: Entries = {
     "dag_run": lambda c: c.dag_run,
     "run_id": lambda c: c.dag_run.run_id,
     "params": _params,
-    "macros": lambda c: import_module("rayflow.sdk.context.macros"),
+    "macros": _macros,
     "var": lambda c: {"value": VariableAccessor(as_json=False), "json": VariableAccessor(as_json=True)},
     "conn": lambda c: ConnectionAccessor(),
     "inlets": lambda c: c.ti.task.inlets,
     "outlets": lambda c: c.ti.task.outlets,
     "map_index_template": lambda c: c.ti.task.map_index_template,
     "task_instance_key_str": lambda c: f"{c.ti.dag_id}__{c.ti.task_id}__{c.get('ds_nodash') or c.ti.run_id}",
-    "checkpoint": Checkpoint,
+    "checkpoint": _checkpoint,
     "test_mode": lambda c: False,
     "task_reschedule_count": lambda c: c.dag_run.runtime.count_reschedules() if c.ti.order.try_started_at else 0,
     "expanded_ti_count": _expanded_count,
-    "triggering_asset_events": TriggeringEvents,
-    "inlet_events": InletEvents,
-    "outlet_events": OutletEvents,
-    "task_state_store": StateStore,
-    "asset_state_store": AssetStateStores,
+    "triggering_asset_events": lambda c: TriggeringEvents(c.dag_run),
+    "inlet_events": lambda c: InletEvents(c.ti),
+    "outlet_events": lambda c: OutletEvents(c.ti),
+    "task_state_store": lambda c: TaskStateStore(c.ti, c.dag_run.id, lambda: c.item_key),
+    "asset_state_store": lambda c: AssetStateStores(c.ti),
     **FETCHED,
 }
 
@@ -219,8 +233,8 @@ AIRFLOW_2: Entries = {
     **_as_days("prev_", lambda c: c["prev_execution_date"]),
     **_as_days("yesterday_", lambda c: c.dag_run.nominal_date - timedelta(days=1)),  # type: ignore[operator]
     **_as_days("tomorrow_", lambda c: c.dag_run.nominal_date + timedelta(days=1)),  # type: ignore[operator]
-    "conf": lambda c: import_module("rayflow.sdk.context.configuration").conf,
-    "triggering_dataset_events": lambda c: TriggeringEvents(c, by_uri=True),
+    "conf": _conf,
+    "triggering_dataset_events": lambda c: TriggeringEvents(c.dag_run, by_uri=True),
 }
 
 # A task's function need not be given these: it gets them from the context.
@@ -232,17 +246,12 @@ def _entries(airflow_version: int | None, is_dated: bool) -> Entries:
     return ALWAYS | (DATED if is_dated else {}) | (AIRFLOW_2 if airflow_version == 2 else {})
 
 
-# Process-wide, so that the threads of a task find it too.
-running: list[Context] = []
-
-
 def get_current_context() -> Context:
-    if not running:
-        raise RuntimeError("get_current_context() works only while a task is running")
+    context: Context = require_attempt().context
     if read_notes.listeners and not sys._getframe(1).f_code.co_filename.startswith(PACKAGE_FOLDER):
         # Through the context, a cached task can read anything about its run.
         read_notes.note(read_notes.Kind.RUN, "")
-    return running[-1]
+    return context
 
 
 def context_merge(context: MutableMapping[str, Any], *args: Any, **kwargs: Any) -> None:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote
 
@@ -13,22 +12,23 @@ from rayflow.model.protocol.task_queries import RunFilter
 from rayflow.model.protocol.work import Order, Pushed
 from rayflow.model.states import TaskState
 from rayflow.sdk.context.trigger_input import unwatched
-from rayflow.sdk.context.value_sealer import Received, current_custody
-from rayflow.sdk.definitions.params import NOTSET
+from rayflow.sdk.context.value_sealer import current_sealer
+from rayflow.sdk.definitions.abstract_operator import Task
 from rayflow.sdk.exceptions import DagRunNotFound, UnsupportedFeature
 from rayflow.sdk.logs import LoggingMixin
-from rayflow.sdk.runtime import task_runtime
+from rayflow.sdk.placeholders import NOTSET
+from rayflow.sdk.runtime import require_attempt, task_runtime
 from rayflow.sdk.unsupported import NO_DATABASE, without_database
 from rayflow.sdk.values.encoding import COLLECTIONS, decode, encode
+from rayflow.sdk.values.received import ReceivedValues
 from rayflow.settings import settings
 
 if TYPE_CHECKING:
     from rayflow.sdk.context.dag_run import Run
-    from rayflow.sdk.definitions.abstract_operator import Task
 
 
-def to_pushed(task: "Task", key: str, value: Any) -> Pushed:
-    if (custody := current_custody()) and custody.trigger_input.has_lent_watched:
+def to_pushed(task: Task, key: str, value: Any) -> Pushed:
+    if (sealer := current_sealer()) and sealer.trigger_input.is_watching:
         value = unwatched(value)
     text = encode(value, by_item=key in task._split_keys)
     return Pushed(key, text, len(value) if isinstance(value, COLLECTIONS) else None)
@@ -50,7 +50,7 @@ class TaskInstance(LoggingMixin):
     # What people have answered to `request_input` in this try, by key.
     answers: Mapping[str, Any] = {}
 
-    def __init__(self, task: "Task", dag_run: Any = None, order: Order | None = None, **lookup: Any) -> None:
+    def __init__(self, task: Task, dag_run: Any = None, order: Order | None = None, **lookup: Any) -> None:
         if order is None:
             raise UnsupportedFeature(f"TaskInstance(...) would look up a row: {NO_DATABASE}")
         self.dag_run: Run = dag_run
@@ -173,7 +173,7 @@ class TaskInstance(LoggingMixin):
         return self.order.first_started_at
 
     def get_template_context(self) -> Any:
-        context = import_module("rayflow.sdk.context.task_context").get_current_context()
+        context = require_attempt().context
         if context.ti is not self:
             raise UnsupportedFeature(f"Only the running task instance has a context, and {self!r} is another")
         return context
@@ -182,7 +182,7 @@ class TaskInstance(LoggingMixin):
         return self.try_number <= self.max_tries
 
     def xcom_push(self, key: str, value: Any) -> None:
-        self.dag_run.runtime.push(self.dag_run.custody.hand_on_value(pushed := to_pushed(self.task, key, value)))
+        self.dag_run.runtime.push(self.dag_run.sealer.seal_value(pushed := to_pushed(self.task, key, value)))
         self.pushed[key] = pushed
 
     def xcom_pull(
@@ -246,5 +246,6 @@ class TaskInstance(LoggingMixin):
         else:
             texts = runtime.pull(dag_id, run_id, task_id, key, map_index)
         self.pulled.append(texts)
-        texts = Received(texts, self.dag_run.custody)
+        sealer = self.dag_run.sealer
+        texts = ReceivedValues(texts, sealer.unseal, sealer.peek)
         return dict(sorted({**texts, self.map_index: own.data}.items())) if own and map_index is None else texts

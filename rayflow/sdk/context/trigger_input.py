@@ -3,23 +3,20 @@
 import base64
 import json
 import math
-import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from rayflow.model.value_tags import STORED_PATH, TAG
-from rayflow.sdk.context.value_sealer import current_custody
+from rayflow.sdk.definitions.abstract_operator import Task
+from rayflow.sdk.definitions.dag import DAG
+from rayflow.sdk.definitions.params import Param
 from rayflow.sdk.definitions.templating import strings_in
+from rayflow.sdk.runtime import TaskRuntime
 from rayflow.sdk.values.encoding import inlined
 from rayflow.storage import packs
 from rayflow.storage.files import Storage
-
-if TYPE_CHECKING:
-    from rayflow.sdk.context.dag_run import DagRun
-    from rayflow.sdk.definitions.abstract_operator import Task
-    from rayflow.sdk.definitions.params import Param
 
 # What text these hold cannot be told from their JSON.
 OPAQUE_KINDS = ("bytes", "pickle", "stored", STORED_PATH)
@@ -35,29 +32,30 @@ class TriggerText(NamedTuple):
 
 
 class TriggerInput:
-    """One attempt's."""
+    """Tracks which trigger input one attempt has read."""
 
-    task: "Task | None" = None
+    task: Task | None = None
 
-    def __init__(self, run: "DagRun") -> None:
-        self._run = run
+    def __init__(self, dag: DAG, runtime: TaskRuntime, read_conf: Callable[[], str], given_run_id: str | None) -> None:
+        """`given_run_id` is the run's id if whoever triggered the run may have chosen it."""
+        self._dag, self._runtime, self._read_conf, self._given_run_id = dag, runtime, read_conf, given_run_id
         self.keys_read: set[str] = set()
         # The JSON of each untrusted value that it was given, with the input that this was made from.
         self.received: dict[str, str] = {}
-        self.has_lent_watched = False
+        self.is_watching = False
 
-    def declared(self) -> dict[str, "Param"]:
-        declared = self._run.dag.params.declared
+    def declared(self) -> dict[str, Param]:
+        declared = self._dag.params.declared
         return declared | dict(self.task._own_params) if self.task and self.task._own_params else declared
 
     def watched(self, values: dict[str, Any]) -> dict[str, Any]:
         """`conf` or `params`, for the task. Only a DAG that runs commands has a use for knowing which keys are read."""
         if not self._given:
             return values
-        if not any(task.runs_shell for task in self._run.dag.task_dict.values()):
+        if not any(task.runs_shell for task in self._dag.task_dict.values()):
             self.read_everything()
             return values
-        self.has_lent_watched = True
+        self.is_watching = True
         return WatchedDict(values, self.keys_read)
 
     def read_everything(self) -> None:
@@ -71,28 +69,29 @@ class TriggerInput:
 
     def origin(self) -> str | None:
         """What makes all that the attempt produces untrusted, whatever it has done to it."""
-        for key in sorted(self.keys_read) if self.keys_read else ():
+        for key in sorted(self.keys_read):
             # A lone number or flag carries no text.
             if isinstance(self._given.get(key), str | list | dict) or (key in self._given and not key.isidentifier()):
                 return f"conf[{key!a:.100}]"
         return next(iter(self.received.values()), None)
 
     def texts(self) -> Iterator[TriggerText]:
-        if self._run.external_trigger:
-            yield TriggerText("run_id", self._run.run_id)
-        declared = self.declared()
-        for key, value in self._given.items() if self.keys_read else ():
-            if key in self.keys_read:
-                for text in strings_in(value if key in declared else [key, value]):
-                    yield TriggerText(f"conf[{key!r}]", text)
+        if self._given_run_id is not None:
+            yield TriggerText("run_id", self._given_run_id)
+        if self.keys_read:
+            declared = self.declared()
+            for key, value in self._given.items():
+                if key in self.keys_read:
+                    for text in strings_in(value if key in declared else [key, value]):
+                        yield TriggerText(f"conf[{key!r}]", text)
         for whole, origin in list(self.received.items()):
-            value = json.loads(inlined(whole, self._run.runtime.storage), object_hook=_untagged)
-            yield from _texts_in(f"a value made from {origin}", value, self._run.runtime.storage)
+            value = json.loads(inlined(whole, self._runtime.storage), object_hook=_untagged)
+            yield from _texts_in(f"a value made from {origin}", value, self._runtime.storage)
 
     @cached_property
     def _given(self) -> dict[str, Any]:
         """A trigger form sends every param, also those that were left as the author wrote them."""
-        declared, conf = self.declared(), json.loads(self._run.conf_text)
+        declared, conf = self.declared(), json.loads(self._read_conf())
         return {key: value for key, value in conf.items() if not (key in declared and declared[key].foresees(value))}
 
 
@@ -129,15 +128,6 @@ def _texts_in(name: str, value: Any, storage: Storage) -> Iterator[TriggerText]:
         yield TriggerText(name, value)
     elif isinstance(value, _Opaque):
         yield TriggerText(name, None, value.raw(storage))
-
-
-def _read_all_before_a_fork() -> None:
-    """What the child reads could not be noted."""
-    if (custody := current_custody()) and custody.trigger_input.has_lent_watched:
-        custody.trigger_input.read_everything()
-
-
-os.register_at_fork(before=_read_all_before_a_fork)
 
 
 class WatchedDict(dict[str, Any]):

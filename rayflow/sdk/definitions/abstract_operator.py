@@ -8,22 +8,21 @@ from typing import TYPE_CHECKING, Any, Self
 from rayflow.model.dag_spec import Marker
 from rayflow.model.resources import ExecutionPolicy
 from rayflow.model.states import TriggerRule
-from rayflow.sdk.context.task_context import Context, running
 from rayflow.sdk.definitions import definition_context
 from rayflow.sdk.definitions.edges import Linkable, Linkables, link, linkables
+from rayflow.sdk.definitions.expansion import Expansion
 from rayflow.sdk.definitions.options import ATTRIBUTES, CONVERTERS, OPTIONS, Hook, TaskOptions, check_id, converted
 from rayflow.sdk.definitions.params import ParamsDict
 from rayflow.sdk.definitions.resources import DEFAULT_POLICY, NOTHING, read_request
 from rayflow.sdk.definitions.setup_teardown import SetupBlock
 from rayflow.sdk.definitions.xcom_arg import TaskOutput, outputs_in
 from rayflow.sdk.exceptions import AirflowException
+from rayflow.sdk.runtime import running
 from rayflow.sdk.unsupported import refuse_unsupported
 from rayflow.settings import settings
 
 if TYPE_CHECKING:
-    from rayflow.sdk.bases.operator import BaseOperator
     from rayflow.sdk.definitions.dag import DAG
-    from rayflow.sdk.definitions.expansion import Expansion
     from rayflow.sdk.definitions.task_group import TaskGroup
 
 
@@ -43,7 +42,7 @@ def defaults_for(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def _is_running(dag: "DAG") -> bool:
     """An operator that an attempt makes, to call its `execute`, must not change the graph that the next one sees."""
-    return bool(running) and running[-1].dag_run.dag is dag
+    return bool(running) and running[-1].dag is dag
 
 
 class Task(TaskOptions, Linkable):
@@ -62,7 +61,7 @@ class Task(TaskOptions, Linkable):
     _policy: ExecutionPolicy = DEFAULT_POLICY
     # Unless the author said what the task lends, its code tells.
     _lends_as_told = False
-    _expansion: "Expansion | None" = None
+    _expansion: Expansion | None = None
     # The keys of this task's values that some task expands over.
     _expanded_keys: frozenset[str] = frozenset()
     _own_params: Mapping[str, Any] = {}
@@ -237,10 +236,6 @@ class Task(TaskOptions, Linkable):
         if label is not None:
             dag.edge_labels[upstream.task_id, self.task_id] = label
 
-    def _bind_to_attempt(self, context: Context) -> "BaseOperator":
-        """Turn an attempt's copy of the task into the operator that it executes."""
-        raise NotImplementedError
-
     def _does_nothing(self) -> bool:
         return False
 
@@ -276,7 +271,7 @@ class Task(TaskOptions, Linkable):
         for output in self._outputs_read():
             self._add_upstream(output.operator)
 
-    def _map_over(self, expansion: "Expansion") -> None:
+    def _map_over(self, expansion: Expansion) -> None:
         if self.task_group and (group := self.task_group.mapped_group):
             raise NotImplementedError(
                 f"Task {self.task_id!r} cannot be mapped, since its group {group.group_id!r} is mapped already"

@@ -7,12 +7,11 @@ from contextlib import nullcontext
 from datetime import datetime, timedelta, tzinfo
 from functools import cached_property, partial, wraps
 from graphlib import CycleError, TopologicalSorter
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 
 from rayflow.model.states import RunType
-from rayflow.sdk import timezone
+from rayflow.sdk import dag_extensions, timezone
 from rayflow.sdk.definitions import definition_context
 from rayflow.sdk.definitions.abstract_operator import Task
 from rayflow.sdk.definitions.assets import BaseAsset, split_schedule
@@ -26,7 +25,7 @@ from rayflow.sdk.definitions.options import (
     refuse_unknown,
     whole_number,
 )
-from rayflow.sdk.definitions.params import NOTSET, DagParam, Param, ParamsDict
+from rayflow.sdk.definitions.params import DagParam, Param, ParamsDict
 from rayflow.sdk.definitions.task_group import TaskGroup
 from rayflow.sdk.exceptions import (
     AirflowDagCycleException,
@@ -35,13 +34,13 @@ from rayflow.sdk.exceptions import (
     TaskNotFound,
 )
 from rayflow.sdk.logs import LoggingMixin
+from rayflow.sdk.placeholders import NOTSET
 from rayflow.sdk.unsupported import DAG_ARGUMENTS, WITHOUT_EFFECT, refuse_unsupported, without_database
 from rayflow.settings import settings
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
-    from rayflow.sdk.notifications.deadlines import DeadlineAlert
     from rayflow.timetables import Timetable
 
 Other = TypeVar("Other", bound=Linkables)
@@ -49,8 +48,6 @@ Other = TypeVar("Other", bound=Linkables)
 AIRFLOW_MAX_ACTIVE_TASKS = 16
 DAILY = timedelta(days=1)
 _NUMBERED = re.compile(r"(.+)__(\d+)")
-# What `DAG.test` calls. It needs a scheduler, which the SDK may not import, so the `rayflow` package supplies it.
-test_runner: Callable[..., Any] = import_module("rayflow")._test_dag
 
 
 def _run_types(value: Any) -> tuple[RunType, ...]:
@@ -86,7 +83,7 @@ class DAG(LoggingMixin):
         max_active_runs: int | None = None,
         max_active_tasks: int | None = None,
         dagrun_timeout: timedelta | None = None,
-        deadline: "DeadlineAlert | Iterable[DeadlineAlert] | None" = None,
+        deadline: Any = None,
         max_consecutive_failed_dag_runs: int = 0,
         allowed_run_types: str | Iterable[str] | None = None,
         rerun_with_latest_version: bool | None = None,
@@ -147,7 +144,7 @@ class DAG(LoggingMixin):
         for name in ("max_active_runs", "max_active_tasks"):
             setattr(self, name, converted(owner, name, whole_number(0), getattr(self, name)))
         self.dagrun_timeout: timedelta | None = converted(owner, "dagrun_timeout", duration, dagrun_timeout)
-        self.deadline: list[DeadlineAlert] = as_list(deadline)
+        self.deadline = as_list(deadline)
         most_failures = converted(
             owner, "max_consecutive_failed_dag_runs", whole_number(0), max_consecutive_failed_dag_runs
         )
@@ -270,7 +267,7 @@ class DAG(LoggingMixin):
     @property
     def task(self) -> Any:
         """`@dag.task`, for tasks that are made outside a `with` block."""
-        return import_module("rayflow.operators.decorators").task.in_dag(self)
+        return dag_extensions.task_decorator(self)
 
     def has_task(self, task_id: str) -> bool:
         return task_id in self.task_dict
@@ -338,7 +335,7 @@ class DAG(LoggingMixin):
             logical_date = execution_date or timezone.utcnow()
         variables = read_variables(Path(variable_file_path), FileFormat.ENV) if variable_file_path else {}
         with self._code, definition_context.afresh(definition_context.loading):
-            return test_runner(
+            return dag_extensions.run_test(
                 self,
                 logical_date=logical_date and timezone.convert_to_utc(logical_date),
                 conf=run_conf or {},

@@ -8,6 +8,8 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Literal, TypeVar
 
+from rayflow.sdk.code_analysis import PACKAGE_FOLDER
+
 if TYPE_CHECKING:
     from rayflow.sdk.definitions.dag import DAG
     from rayflow.sdk.definitions.setup_teardown import SetupBlock
@@ -15,7 +17,6 @@ if TYPE_CHECKING:
 
 Error = TypeVar("Error", bound=BaseException)
 
-PACKAGE_FOLDER = str(Path(__file__).parents[2]) + "/"
 # Set by the loader among the globals of a module that imports what only Airflow 3 has.
 AIRFLOW_3_MARK = "__imports_airflow_3__"
 

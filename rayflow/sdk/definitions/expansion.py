@@ -5,16 +5,14 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from inspect import Parameter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rayflow.model.dag_spec import CombinedLength, FixedLength, Length
 from rayflow.sdk.definitions.task_copies import own_copy
 from rayflow.sdk.definitions.templating import Renderer
-from rayflow.sdk.definitions.xcom_arg import Items, LazyItems, Resolvable, TaskOutput, Verbatim, XComArg, outputs_in
+from rayflow.sdk.definitions.xcom_arg import Items, LazyItems, TaskOutput, Verbatim, XComArg, outputs_in
+from rayflow.sdk.placeholders import Resolvable, TemplateContext
 from rayflow.sdk.values.item_identity import identity_of_written
-
-if TYPE_CHECKING:
-    from rayflow.sdk.context.task_context import Context
 
 Source = XComArg | list[Any]
 
@@ -37,13 +35,13 @@ def _length(source: Source) -> Length:
     return source.length() if isinstance(source, XComArg) else FixedLength(len(source))
 
 
-def _items(source: Source, context: "Context") -> Items:
+def _items(source: Source, context: TemplateContext) -> Items:
     if isinstance(source, XComArg):
         return source.items_in(context)
     return LazyItems(len(source), source.__getitem__, partial(_written_identity, source, context))
 
 
-def _written_identity(items: list[Any], context: "Context", index: int) -> str:
+def _written_identity(items: list[Any], context: TemplateContext, index: int) -> str:
     return repr([identity_of_written(items, index), *(one.identity(context) for one in outputs_in(items[index]))])
 
 
@@ -62,30 +60,30 @@ class Expansion:
         parts = tuple(map(_length, self.sources))
         return parts[0] if len(parts) == 1 else CombinedLength("product", parts)
 
-    def count(self, context: "Context") -> int:
+    def count(self, context: TemplateContext) -> int:
         return math.prod(len(_items(source, context)) for source in self.sources)
 
     def outputs(self) -> Iterator[TaskOutput]:
         return outputs_in(self.sources)
 
-    def item_key(self, context: "Context") -> str:
+    def item_key(self, context: TemplateContext) -> str:
         """Stands for this attempt's item, at whichever index."""
         text = repr([items.identity(index) for items, index in self._picks(context)])
         # A path beside `__file__` starts differently in each worker.
-        for spelling in context.dag_run.runtime.working_folder().spellings:
+        for spelling in context["dag_run"].runtime.working_folder().spellings:
             text = text.replace(spelling, "")
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
-    def _picks(self, context: "Context") -> list[tuple[Items, int]]:
+    def _picks(self, context: TemplateContext) -> list[tuple[Items, int]]:
         """Each source's items, with the index of this attempt's among them. The last source varies fastest."""
-        rest, picks = context.ti.map_index, []
+        rest, picks = context["ti"].map_index, []
         for source in reversed(self.sources):
             items = _items(source, context)
             rest, index = divmod(rest, len(items))
             picks.append((items, index))
         return picks[::-1]
 
-    def item(self, context: "Context") -> dict[str, Any]:
+    def item(self, context: TemplateContext) -> dict[str, Any]:
         """This attempt's arguments. What the author wrote is still to be rendered, and what tasks gave is verbatim."""
         raise NotImplementedError
 
@@ -98,7 +96,7 @@ class Product(Expansion):
         self.names = list(mapped)
         self.sources = [_source(name, value) for name, value in mapped.items()]
 
-    def item(self, context: "Context") -> dict[str, Any]:
+    def item(self, context: TemplateContext) -> dict[str, Any]:
         return {
             name: Verbatim(items[index]) if isinstance(source, XComArg) else own_copy(items[index])
             for name, source, (items, index) in zip(self.names, self.sources, self._picks(context), strict=True)
@@ -111,13 +109,15 @@ class KeywordSets(Expansion):
             raise TypeError("expand_kwargs() takes a list of dicts, not one dict")
         self.sources = [_source("expand_kwargs", sets)]
         self._fixed = fixed
-        for one in () if isinstance(sets, XComArg) else sets:
+        if isinstance(sets, XComArg):
+            return
+        for one in sets:
             if not isinstance(one, XComArg):
                 self._check(one)
 
-    def item(self, context: "Context") -> dict[str, Any]:
+    def item(self, context: TemplateContext) -> dict[str, Any]:
         source = self.sources[0]
-        one = _items(source, context)[context.ti.map_index]
+        one = _items(source, context)[context["ti"].map_index]
         if isinstance(one, XComArg):
             one = one.resolve(context)
         elif not isinstance(source, XComArg):
@@ -142,8 +142,8 @@ class GroupArgument(Resolvable):
     def outputs(self) -> Iterator[TaskOutput]:
         return self.expansion.outputs()
 
-    def resolve(self, context: "Context") -> Any:
+    def resolve(self, context: TemplateContext) -> Any:
         arguments = self.expansion.item(context)
         if self.name not in arguments and self.default is Parameter.empty:
-            raise TypeError(f"Item {context.ti.map_index} of the group's expand_kwargs() lacks {self.name!r}")
-        return Renderer(context.ti.task, context).render(arguments.get(self.name, self.default))
+            raise TypeError(f"Item {context['ti'].map_index} of the group's expand_kwargs() lacks {self.name!r}")
+        return Renderer(context["ti"].task, context).render(arguments.get(self.name, self.default))

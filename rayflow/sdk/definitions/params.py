@@ -1,30 +1,13 @@
 """Params: values with a default and a JSON Schema, which a run's conf overrides."""
 
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rayflow.model.errors import InvalidError
 from rayflow.model.params import check_param
 from rayflow.sdk.definitions.task_copies import own_copy
-from rayflow.sdk.definitions.xcom_arg import Resolvable
 from rayflow.sdk.exceptions import ParamValidationError
-
-if TYPE_CHECKING:
-    from rayflow.sdk.context.task_context import Context
-
-
-class ArgNotSet:
-    """The type of `NOTSET`, which tells an argument that was left out from one that is None."""
-
-    def __repr__(self) -> str:
-        return "NOTSET"
-
-    def __reduce__(self) -> str:
-        """A copy must be `NOTSET` itself, or it would pass for a value."""
-        return "NOTSET"
-
-
-NOTSET: Any = ArgNotSet()
+from rayflow.sdk.placeholders import NOTSET, Resolvable, TemplateContext
 
 
 class Param:
@@ -105,5 +88,5 @@ class DagParam(Resolvable):
     def __str__(self) -> str:
         return f"{{{{ params[{self.name!r}] }}}}"
 
-    def resolve(self, context: "Context") -> Any:
+    def resolve(self, context: TemplateContext) -> Any:
         return context["params"][self.name]

@@ -4,15 +4,12 @@ import copy
 from datetime import date, timedelta
 from enum import Enum
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from rayflow.model.spec import Spec
 from rayflow.sdk.definitions.edges import Linkable
 
-if TYPE_CHECKING:
-    from rayflow.sdk.definitions.abstract_operator import Task
-
-AnyTask = TypeVar("AnyTask", bound="Task")
+AnyTask = TypeVar("AnyTask", bound=Linkable)
 
 SHARED = (str, int, float, bytes, type(None), date, timedelta, Enum, frozenset, Spec, Linkable)
 CODE = (type, FunctionType, BuiltinFunctionType, ModuleType)

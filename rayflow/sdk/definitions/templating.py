@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from rayflow.sdk.definitions.edges import Linkable
-from rayflow.sdk.definitions.xcom_arg import SCALARS, Resolvable, nested_fields
+from rayflow.sdk.definitions.xcom_arg import SCALARS, nested_fields
+from rayflow.sdk.placeholders import Resolvable
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
-    from rayflow.sdk.context.task_context import Context
     from rayflow.sdk.definitions.abstract_operator import Task
 
 
@@ -44,7 +44,7 @@ class Renderer:
         endings = task.template_ext if template_ext is None else template_ext
         self._endings = (endings,) if isinstance(endings, str) else tuple(endings or ())
         self._dag = dag = task.get_dag()
-        self._context = cast("Context", context)
+        self._context = context
         self._environment = environment
         # Strings that are data, by identity: those that were rendered already, and those that came from tasks.
         self._verbatim: dict[int, str] = getattr(context, "verbatim", {})

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, Self, TypeVa
 from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED, CombinedLength, Length, ValueLength, ValueRef
 from rayflow.model.protocol.task_queries import RunFilter
 from rayflow.model.states import TaskState
-from rayflow.sdk.context.value_sealer import Received
 from rayflow.sdk.definitions import definition_context
 from rayflow.sdk.definitions.edges import Linkable, Linkables
 from rayflow.sdk.definitions.setup_teardown import SetupBlock
 from rayflow.sdk.exceptions import XComNotFound
+from rayflow.sdk.placeholders import Resolvable, TemplateContext
 from rayflow.sdk.values.encoding import EncodedItems, decode, inlined, is_plain_collection
 from rayflow.sdk.values.item_identity import identity_of_text
+from rayflow.sdk.values.received import ReceivedValues
 from rayflow.storage.sealed_values import SealingStorage
 
 if TYPE_CHECKING:
-    from rayflow.sdk.context.task_context import Context
     from rayflow.sdk.definitions.abstract_operator import Task
 
 SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
@@ -52,24 +52,11 @@ class LazyItems:
         return self._item(index)
 
 
-class Resolvable:
-    """Replaced by its value when a task's fields are rendered. That value is data, and is never rendered itself."""
-
-    def resolve(self, context: "Context") -> Any:
-        raise NotImplementedError
-
-    def outputs(self) -> Iterator["TaskOutput"]:
-        return iter(())
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
-
-
 class Verbatim(Resolvable):
     def __init__(self, value: Any) -> None:
         self.value = value
 
-    def resolve(self, context: "Context") -> Any:
+    def resolve(self, context: TemplateContext) -> Any:
         return self.value
 
     def __deepcopy__(self, memo: Any) -> Self:
@@ -116,10 +103,10 @@ class XComArg(Resolvable, Linkable):
         """How the scheduler finds the number of items."""
         raise NotImplementedError
 
-    def items_in(self, context: "Context") -> Items:
+    def items_in(self, context: TemplateContext) -> Items:
         raise NotImplementedError
 
-    def resolve(self, context: "Context") -> Any:
+    def resolve(self, context: TemplateContext) -> Any:
         items = self.items_in(context)
         return [items[index] for index in range(len(items))]
 
@@ -172,7 +159,7 @@ class TaskOutput(XComArg):
     def length(self) -> Length:
         return ValueLength(self.ref)
 
-    def resolve(self, context: "Context") -> Any:
+    def resolve(self, context: TemplateContext) -> Any:
         ti, source = context["ti"], self.operator
         if (index := self._index_for(context)) is None:
             return [decode(text) for text in ti.fetch(source.task_id, self.key, None).values()]
@@ -185,21 +172,21 @@ class TaskOutput(XComArg):
             "To split a returned dict into named values, give that task multiple_outputs=True"
         )
 
-    def items_in(self, context: "Context") -> Items:
+    def items_in(self, context: TemplateContext) -> Items:
         ti, task_id, index = context["ti"], self.operator.task_id, self._index_for(context)
         texts = ti.fetch(task_id, self.key, index)
         if (pulled := texts if index is None else texts.get(index)) is not None:
             return _items_of(pulled) if isinstance(pulled, str) else _decoding(pulled)
-        seen = context.dag_run.runtime.find_instances(RunFilter(ti.dag_id, run_ids=[ti.run_id]), [task_id], None)
+        seen = ti.dag_run.runtime.find_instances(RunFilter(ti.dag_id, run_ids=[ti.run_id]), [task_id], None)
         if any(one.map_index in (index, UNMAPPED) and one.state is TaskState.SKIPPED for one in seen):
             return _decoding({})
         raise XComNotFound(f"Task {task_id!r} pushed no {self.key} to map over")
 
-    def identity(self, context: "Context") -> str:
+    def identity(self, context: TemplateContext) -> str:
         texts = context["ti"].fetch(self.operator.task_id, self.key, self._index_for(context)).values()
         return repr([identity_of_text([text], 0) for text in texts])
 
-    def _index_for(self, context: "Context") -> int | None:
+    def _index_for(self, context: TemplateContext) -> int | None:
         """Which of the task's instances the reader gets the value of. None is for all of them."""
         ti, source = context["ti"], self.operator
         group = source.task_group.mapped_group if source.task_group else None
@@ -236,11 +223,11 @@ def _split_once(pulled: Whole, split: Callable[[Whole], Parts]) -> Parts:
 
 
 def _decoding(by_index: Mapping[int, str]) -> Items:
-    indexes = _split_once(by_index.stored if isinstance(by_index, Received) else by_index, list[int])
+    indexes = _split_once(by_index.stored if isinstance(by_index, ReceivedValues) else by_index, list[int])
 
     def identity(index: int) -> str:
         # Telling an item from those before it is not reading them.
-        look = by_index.peek if isinstance(by_index, Received) else by_index.__getitem__
+        look = by_index.peek if isinstance(by_index, ReceivedValues) else by_index.__getitem__
         return identity_of_text(list(map(look, indexes[: index + 1])), index)
 
     return LazyItems(len(indexes), lambda index: decode(by_index[indexes[index]]), identity)
@@ -269,7 +256,7 @@ class Mapped(Derived):
         super().__init__([source])
         self.function = function
 
-    def items_in(self, context: "Context") -> Items:
+    def items_in(self, context: TemplateContext) -> Items:
         items = self.sources[0].items_in(context)
         return LazyItems(len(items), lambda index: self.function(items[index]), items.identity)
 
@@ -280,7 +267,7 @@ class Zipped(Derived):
         self.fillvalue = fillvalue
         self.how = "min" if fillvalue is _NO_FILL else "max"
 
-    def items_in(self, context: "Context") -> Items:
+    def items_in(self, context: TemplateContext) -> Items:
         columns = [source.items_in(context) for source in self.sources]
         return LazyItems(
             (min if self.how == "min" else max)(map(len, columns)),
@@ -290,7 +277,7 @@ class Zipped(Derived):
 
 
 class Concatenated(Derived):
-    def items_in(self, context: "Context") -> Items:
+    def items_in(self, context: TemplateContext) -> Items:
         parts = [source.items_in(context) for source in self.sources]
 
         def locate(index: int) -> tuple[int, int]:

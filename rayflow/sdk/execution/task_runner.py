@@ -6,17 +6,16 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from types import GeneratorType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rayflow.model.dag_spec import RETURN_KEY
 from rayflow.model.protocol.work import Order, Outcome, Pushed, Reused, RunInfo
 from rayflow.model.states import Callback, Cause, RunState, TaskState
-from rayflow.sdk.bases.operator import BaseOperator
-from rayflow.sdk.bases.operator_link import publish_links
+from rayflow.sdk.bases.operator import BaseOperator, MappedOperator
 from rayflow.sdk.bases.retry_policy import RetryAction
 from rayflow.sdk.context.asset_events import take_metadata
 from rayflow.sdk.context.dag_run import DagRun
-from rayflow.sdk.context.task_context import Context, context_to_airflow_vars, running
+from rayflow.sdk.context.task_context import Context, context_to_airflow_vars
 from rayflow.sdk.context.task_instance import TaskInstance, to_pushed
 from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.definitions.options import duration
@@ -34,137 +33,159 @@ from rayflow.sdk.exceptions import (
     UnsupportedFeature,
 )
 from rayflow.sdk.execution import deferral
+from rayflow.sdk.execution.extra_links import publish_links
 from rayflow.sdk.logs import attempt_log as log
+from rayflow.sdk.notifications.callbacks import on_failure, run_callbacks
 from rayflow.sdk.notifications.deadlines import missed_alert
-from rayflow.sdk.notifications.notifier import on_failure, run_callbacks
-from rayflow.sdk.runtime import TaskRuntime
+from rayflow.sdk.runtime import RunningAttempt, TaskRuntime, running
 from rayflow.sdk.timeouts import time_limit
 from rayflow.sdk.tracebacks import describe, summarize
 from rayflow.sdk.values.encoding import decode, encode_parts
 from rayflow.settings import settings
 
+if TYPE_CHECKING:
+    from rayflow.sdk.cache.task_cache import TaskCache
+
 NOT_RETRIED = (AirflowFailException, AirflowSensorTimeout, UnsupportedFeature, ParamValidationError)
+# What a probe gives in place of a result when the cache has none.
+CACHE_MISS = object()
 
 
 def run_attempt(dag: DAG, task_id: str, run: RunInfo, order: Order, runtime: TaskRuntime) -> Outcome:
     """Whatever the author's code does, this returns."""
     try:
         dag_run = DagRun(dag, run, runtime)
-        ti = TaskInstance(copy_task(dag.get_task(task_id)), dag_run, order) if task_id else _telling_instance(dag_run)
+        ti = (
+            TaskInstance(copy_task(dag.get_task(task_id)), dag_run, order)
+            if task_id
+            else _instance_for_dag_callback(dag_run)
+        )
     except BaseException as error:
         return _failure(order, error)
-    running.append(context := Context(dag_run, ti))
+    context = Context(dag_run, ti)
+    runner = TaskRunner(context, order)
+    running.append(RunningAttempt(runtime, order, dag_run.sealer, dag, context))
     try:
-        dag_run.custody.begin(order)
-        outcome = _run_ordered_callbacks(context, order) if order.callback else _run_task(context, order)
+        dag_run.sealer.begin(order)
+        outcome = _run_ordered_callbacks(context, order) if order.callback else runner.run()
+        if outcome.state is TaskState.SCHEDULED:
+            return outcome
     except BaseException as error:
         # Whatever keeps a probe from finding the result, the attempt that follows will meet and report.
         if order.cache == "probe" and not isinstance(error, AirflowSkipException):
             return Outcome(order.attempt_id, TaskState.SCHEDULED)
-        outcome = _end_badly(context, order, error)
+        outcome = _end_with_error(context, order, error)
     finally:
         if not (order.callback or order.cache == "probe" or (order.rank and order.rank.rank)):
             publish_links(context)
         running.pop()
-    outcome.cache_reason = context.task_cache.reason if context.task_cache else None
-    return dag_run.custody.end(outcome, ti.pushed.values())
+    outcome.cache_reason = runner.cache.reason if runner.cache else None
+    return dag_run.sealer.end(outcome, ti.pushed.values())
 
 
-def _run_task(context: Context, order: Order) -> Outcome:
-    ti = context.ti
-    for name, value in context_to_airflow_vars(context, in_env_var_format=True).items():
-        os.environ[name] = value
-    ti.task = task = ti.task._bind_to_attempt(context)
-    task._run_conf = lambda: context.dag_run.conf
-    if "params" in vars(task):
-        task.params.update(context.dag_run.conf)
-    try:
-        # The cache's recording takes in the storing of the result, which reads any file that the task returned.
-        with ExitStack() as recording:
-            result = _execute_in_time(task, context, order, recording)
-            values = result.values if isinstance(result, Reused) else _values(task, result)
-    except deferral.SUSPENSIONS as wait:
-        return deferral.suspend(context, order, wait)
-    if was_cached := isinstance(result, Reused):
-        ti.skipped = result.skip
-        is_wanted = task._post_execute_hook or type(task).post_execute is not BaseOperator.post_execute
-        result = next((decode(value.data) for value in values if is_wanted and value.key == RETURN_KEY), None)
-    produced = (*ti.pushed.values(), *values)
-    if task._split_keys:
-        _check_expandable(task, {**ti.pushed, **{value.key: value for value in values}})
-    if task._post_execute_hook:
-        task._post_execute_hook(context, result)
-    task.post_execute(context, result)
-    updates = context["outlet_events"].updates() if task.outlets else ()
-    if task.map_index_template:
-        _report_label(context)
-    # What a person has answered holds for this run alone.
-    if context.task_cache and not (was_cached or (order.resumption and order.resumption.is_question)):
-        context.task_cache.keep(produced)
-    if task.on_success_callback and not order.rank:
-        ti.state, ti.end_date = TaskState.SUCCESS, datetime.now(UTC)
-        # A success callback can pull what the task returned.
-        ti.pushed.update({value.key: value for value in values})
-        run_callbacks(task.on_success_callback, context)
-    return Outcome(
-        order.attempt_id, TaskState.SUCCESS, values, tuple(ti.skipped), asset_updates=updates, was_cached=was_cached
-    )
+class TaskRunner:
+    """Takes a task through one attempt: rendering its fields, the cache, `execute`, and storing its result."""
 
+    def __init__(self, context: Context, order: Order) -> None:
+        self._context, self._order = context, order
+        # For a task with `cache=True`, once its fields are rendered.
+        self.cache: TaskCache | None = None
 
-def _execute_in_time(task: BaseOperator, context: Context, order: Order, recording: ExitStack) -> Any:
-    # With no time left, a deferred task is told so when it resumes.
-    if task.execution_timeout and ((left := deferral.seconds_left(context, order)) > 0 or not order.resumption):
-        with time_limit(left, task._timeout_message()):
-            try:
-                return _execute(task, context, order, recording)
-            except deferral.SUSPENSIONS as error:
-                # Raised outside, since to defer is no way to get past the limit.
-                wait = error
-        raise wait
-    return _execute(task, context, order, recording)
+    def run(self) -> Outcome:
+        """Return the outcome of a task that succeeds or waits, or of a probe that misses. A failure is raised."""
+        context, order, ti = self._context, self._order, self._context.ti
+        assert isinstance(ti.task, BaseOperator | MappedOperator)
+        for name, value in context_to_airflow_vars(context, in_env_var_format=True).items():
+            os.environ[name] = value
+        ti.task = task = ti.task._bind_to_attempt(context)
+        task._run_conf = lambda: context.dag_run.conf
+        if "params" in vars(task):
+            task.params.update(context.dag_run.conf)
+        try:
+            # The cache's recording takes in the storing of the result, which reads any file that the task returned.
+            with ExitStack() as recording:
+                result = self._execute_in_time(task, recording)
+                if result is CACHE_MISS:
+                    return Outcome(order.attempt_id, TaskState.SCHEDULED)
+                values = result.values if isinstance(result, Reused) else _values(task, result)
+        except deferral.SUSPENSIONS as wait:
+            return deferral.suspend(context, order, wait)
+        if was_cached := isinstance(result, Reused):
+            ti.skipped = result.skip
+            is_wanted = task._post_execute_hook or type(task).post_execute is not BaseOperator.post_execute
+            result = next((decode(value.data) for value in values if is_wanted and value.key == RETURN_KEY), None)
+        produced = (*ti.pushed.values(), *values)
+        if task._split_keys:
+            _check_expandable(task, {**ti.pushed, **{value.key: value for value in values}})
+        if task._post_execute_hook:
+            task._post_execute_hook(context, result)
+        task.post_execute(context, result)
+        updates = context["outlet_events"].updates() if task.outlets else ()
+        if task.map_index_template:
+            _report_label(context)
+        # What a person has answered holds for this run alone.
+        if self.cache and not (was_cached or (order.resumption and order.resumption.is_question)):
+            self.cache.keep(produced)
+        if task.on_success_callback and not order.rank:
+            ti.state, ti.end_date = TaskState.SUCCESS, datetime.now(UTC)
+            # A success callback can pull what the task returned.
+            ti.pushed.update({value.key: value for value in values})
+            run_callbacks(task.on_success_callback, context)
+        return Outcome(
+            order.attempt_id, TaskState.SUCCESS, values, tuple(ti.skipped), asset_updates=updates, was_cached=was_cached
+        )
 
+    def _execute_in_time(self, task: BaseOperator, recording: ExitStack) -> Any:
+        context, order = self._context, self._order
+        # With no time left, a deferred task is told so when it resumes.
+        if task.execution_timeout and ((left := deferral.seconds_left(context, order)) > 0 or not order.resumption):
+            with time_limit(left, task._timeout_message()):
+                try:
+                    return self._execute(task, recording)
+                except deferral.SUSPENSIONS as error:
+                    # Raised outside, since to defer is no way to get past the limit.
+                    wait = error
+            raise wait
+        return self._execute(task, recording)
 
-def _execute(task: BaseOperator, context: Context, order: Order, recording: ExitStack) -> Any:
-    if task._own_params:
-        _check_own_params(task, context)
-    task.prepare_template()
-    task.render_template_fields(context)
-    # The report also starts the scheduler's clock, by which it kills code that no exception can end.
-    if task.template_fields or task.execution_timeout:
-        context.report_rendered({name: getattr(task, name, None) for name in task.template_fields})
-    if task._pre_execute_hook:
-        task._pre_execute_hook(context)
-    task.pre_execute(context)
-    if task._policy.cache and (reused := _look_in_cache(task, context, order)):
-        return reused
-    if task.on_execute_callback:
-        run_callbacks(task.on_execute_callback, context)
-    if context.task_cache:
-        recording.enter_context(context.task_cache.recording())
-    try:
-        if order.resumption:
-            return deferral.resume(task, context, order)
-        if task.start_from_trigger and task.start_trigger_args:
-            raise deferral.start_from_trigger(task)
-        result = task.execute(context)
-        is_generator = isinstance(result, GeneratorType) and inspect.isgeneratorfunction(task.execute)
-        return take_metadata(result, context) if is_generator else result
-    except SystemExit as error:
-        if error.code or task.dag.airflow_version == 3:
-            raise
-        return None
+    def _execute(self, task: BaseOperator, recording: ExitStack) -> Any:
+        context, order = self._context, self._order
+        if task._own_params:
+            _check_own_params(task, context)
+        task.prepare_template()
+        task.render_template_fields(context)
+        # The report also starts the scheduler's clock, by which it kills code that no exception can end.
+        if task.template_fields or task.execution_timeout:
+            context.report_rendered({name: getattr(task, name, None) for name in task.template_fields})
+        if task._pre_execute_hook:
+            task._pre_execute_hook(context)
+        task.pre_execute(context)
+        if task._policy.cache:
+            from rayflow.sdk.cache.task_cache import TaskCache  # Slow to import.
 
-
-def _look_in_cache(task: BaseOperator, context: Context, order: Order) -> Reused | None:
-    # Slow to import.
-    from rayflow.sdk.cache.task_cache import TaskCache
-
-    context.task_cache = cache = TaskCache(task, context)
-    reused = cache.find()
-    if order.cache == "probe" and not reused:
-        raise LookupError
-    log.info("Cache: %s", cache.reason)
-    return reused
+            self.cache = TaskCache(task, context)
+            reused = self.cache.find()
+            if order.cache == "probe" and not reused:
+                return CACHE_MISS
+            log.info("Cache: %s", self.cache.reason)
+            if reused:
+                return reused
+        if task.on_execute_callback:
+            run_callbacks(task.on_execute_callback, context)
+        if self.cache:
+            recording.enter_context(self.cache.recording())
+        try:
+            if order.resumption:
+                return deferral.resume(task, context, order)
+            if task.start_from_trigger and task.start_trigger_args:
+                raise deferral.start_from_trigger(task)
+            result = task.execute(context)
+            is_generator = isinstance(result, GeneratorType) and inspect.isgeneratorfunction(task.execute)
+            return take_metadata(result, context) if is_generator else result
+        except SystemExit as error:
+            if error.code or task.dag.airflow_version == 3:
+                raise
+            return None
 
 
 def _check_own_params(task: BaseOperator, context: Context) -> None:
@@ -203,7 +224,7 @@ def _check_expandable(task: BaseOperator, values: Mapping[str, Pushed]) -> None:
             raise ValueError(f"{subject}, which has {length} items. The limit, [core] max_map_length, is {most}")
 
 
-def _end_badly(context: Context, order: Order, error: BaseException) -> Outcome:
+def _end_with_error(context: Context, order: Order, error: BaseException) -> Outcome:
     ti, task = context.ti, context.ti.task
     ti.end_date = datetime.now(UTC)
     if isinstance(error, AirflowTaskTimeout | TaskTerminated) and isinstance(task, BaseOperator):
@@ -236,7 +257,8 @@ def _apply_retry_policy(context: Context, error: BaseException, outcome: Outcome
     elif decision.action is RetryAction.RETRY and decision.retry_delay is not None:
         outcome.due_at = datetime.now(UTC) + duration(decision.retry_delay)
     if decision.action is not RetryAction.DEFAULT:
-        log.info("The retry policy says to %s%s", decision.action.value, f": {decision.reason}" * bool(decision.reason))
+        reason = f": {decision.reason}" if decision.reason else ""
+        log.info("The retry policy says to %s%s", decision.action.value, reason)
 
 
 def _failure(order: Order, error: BaseException) -> Outcome:
@@ -278,7 +300,7 @@ def _run_ordered_callbacks(context: Context, order: Order) -> Outcome:
     return Outcome(order.attempt_id, TaskState.SUCCESS)
 
 
-def _telling_instance(run: DagRun) -> TaskInstance:
+def _instance_for_dag_callback(run: DagRun) -> TaskInstance:
     """A DAG's callbacks get a task instance too: one that failed, or else the last to end."""
     never = datetime.min.replace(tzinfo=UTC)
     if instances := run.get_task_instances():

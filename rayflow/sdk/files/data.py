@@ -10,9 +10,8 @@ from urllib.parse import urlsplit
 
 from rayflow.model.errors import InvalidError
 from rayflow.sdk import read_notes
-from rayflow.sdk.context.task_context import running
-from rayflow.sdk.definitions.xcom_arg import Resolvable
-from rayflow.sdk.runtime import task_runtime
+from rayflow.sdk.placeholders import Resolvable
+from rayflow.sdk.runtime import running, task_runtime
 
 if TYPE_CHECKING:
     from rayflow.sdk.files.downloads import Remote

@@ -11,9 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from rayflow.sdk.context.task_context import running
-from rayflow.sdk.context.task_instance import TaskInstance
-from rayflow.sdk.runtime import task_runtime
+from rayflow.sdk.runtime import RunningAttempt, running, task_runtime
 from rayflow.settings import settings
 from rayflow.storage.node_cache import NodeCache
 from rayflow.storage.packs import StoredPath
@@ -56,7 +54,7 @@ class Inbox:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-_of_attempts: dict[weakref.ref[TaskInstance], Inbox] = {}
+_of_attempts: dict[weakref.ref[RunningAttempt], Inbox] = {}
 _of_instances: dict[str, Inbox] = {}
 # The keys of the actors whose instances are being built.
 _building: list[str] = []
@@ -71,9 +69,9 @@ def current_inbox() -> Inbox:
             if _building[-1] not in _of_instances:
                 _of_instances[_building[-1]] = _new_inbox()
             return _of_instances[_building[-1]]
-        if (owner := weakref.ref(running[-1].ti)) not in _of_attempts:
+        if (owner := weakref.ref(running[-1])) not in _of_attempts:
             # A replica's scratch folder outlasts its attempts, and so does that of `dag.test()`.
-            for ended in [one for one in _of_attempts if all(one() is not context.ti for context in running)]:
+            for ended in [one for one in _of_attempts if one() not in running]:
                 _of_attempts.pop(ended).remove()
             _of_attempts[owner] = _new_inbox()
         return _of_attempts[owner]

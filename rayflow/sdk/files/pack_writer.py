@@ -9,12 +9,11 @@ from itertools import islice
 from pathlib import Path
 
 from rayflow.model.errors import InvalidError, NotFoundError
-from rayflow.sdk.context.task_context import running
 from rayflow.sdk.files.listings import aligned, real, scan
 from rayflow.sdk.files.local_copies import origin_of
 from rayflow.sdk.files.pack_reader import is_copy_of
 from rayflow.sdk.files.transfers import copy_range, in_parallel
-from rayflow.sdk.runtime import TaskRuntime
+from rayflow.sdk.runtime import TaskRuntime, running
 from rayflow.sdk.secrets.masking import hide_in_texts
 from rayflow.storage import packs
 from rayflow.storage.files import Storage
@@ -59,7 +58,7 @@ class Pack:
         self._added: dict[tuple[Path, str], StoredPath] = {}
         self._can_reuse = cache(lambda pack: pin_values(storage, [pack]))
         # A gang's value is that of rank 0, and its other ranks may well name a file that only rank 0 wrote.
-        rank = running[-1].ti.order.rank if running else None
+        rank = running[-1].order.rank if running else None
         self._is_dropped = bool(rank and rank.rank)
 
     def add(self, path: Path) -> StoredPath | Path:

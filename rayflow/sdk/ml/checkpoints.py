@@ -8,37 +8,44 @@ logs metrics leaves a file that says where their curves had got to.
 import hashlib
 import itertools
 import tarfile
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
-from rayflow.model.protocol.work import CurveEnd
-
-if TYPE_CHECKING:
-    from rayflow.sdk.context.task_context import Context
+from rayflow.model.protocol.work import CurveEnd, Order, RunInfo
+from rayflow.sdk.runtime import TaskRuntime
 
 FOLDER_ENDING, OBJECT_ENDING = ".tar", ".pickle"
 
 
 class Checkpoint:
-    def __init__(self, context: "Context") -> None:
-        run, order = context.dag_run.info, context.ti.order
-        self._context, self._runtime = context, context.dag_run.runtime
-        self._keep = context.ti.task._policy.keep_checkpoints
+    """Saves and loads a task instance's progress. A mapped task's is kept under its item, which `item_key` names."""
+
+    def __init__(
+        self,
+        runtime: TaskRuntime,
+        run: RunInfo,
+        order: Order,
+        task_id: str,
+        keep: int,
+        item_key: Callable[[], str | None],
+    ) -> None:
+        self._runtime, self._keep, self._item_key = runtime, keep, item_key
         self._rank = order.rank.rank if order.rank else 0
         self._attempt_id, self._after = order.attempt_id - self._rank, order.checkpoints_after
         self._numbers = itertools.count()
         self._is_gang, self._has_begun = order.rank is not None, False
         # Installations may share a storage root, so a run's number alone does not tell it from all others.
-        names = (run.dag_id, run.run_id, run.run_after.timestamp(), context.ti.task_id)
+        names = (run.dag_id, run.run_id, run.run_after.timestamp(), task_id)
         self._tasks_folder = f"checkpoints/{run.id}/{hashlib.sha256(repr(names).encode()).hexdigest()[:24]}"
         self._index_folder = f"{self._tasks_folder}/{order.map_index}"
 
     @cached_property
     def _folder(self) -> str:
-        item = self._context.item_key
+        item = self._item_key()
         return f"{self._tasks_folder}/{item}" if item else self._index_folder
 
     @property

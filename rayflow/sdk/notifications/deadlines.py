@@ -109,7 +109,7 @@ class DeadlineAlert:
 def missed_alert(context: Context, order: Order) -> DeadlineAlert:
     """Also gives the context the plain dicts that Airflow's callbacks read."""
     run = context.dag_run
-    alert = run.dag.deadline[order.map_index]
+    alert: DeadlineAlert = run.dag.deadline[order.map_index]
     now = run.runtime.get_run(run.dag_id, run.run_id)
     fields = {name: getattr(run, name) for name in RUN_FIELDS} | dict.fromkeys(("run_id", "dag_run_id"), run.run_id)
     fields |= {"state": now and now.state, "end_date": now and now.end_date}

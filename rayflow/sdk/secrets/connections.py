@@ -9,9 +9,9 @@ from msgspec.structs import asdict
 
 from rayflow.model.protocol.work import ConnectionRecord
 from rayflow.sdk import read_notes
-from rayflow.sdk.definitions.params import NOTSET
 from rayflow.sdk.exceptions import AirflowException, AirflowNotFoundException
 from rayflow.sdk.logs import LoggingMixin
+from rayflow.sdk.placeholders import NOTSET
 from rayflow.sdk.providers import ProvidersManager, import_string
 from rayflow.sdk.runtime import current_runtime
 from rayflow.sdk.secrets.masking import mask_secret

@@ -6,10 +6,9 @@ import os
 from typing import Any
 
 from rayflow.sdk import read_notes
-from rayflow.sdk.context.value_sealer import current_custody
-from rayflow.sdk.definitions.params import NOTSET
 from rayflow.sdk.exceptions import AirflowException, VariableNotFound
-from rayflow.sdk.runtime import Runtime, current_runtime
+from rayflow.sdk.placeholders import NOTSET
+from rayflow.sdk.runtime import Runtime, current_attempt, current_runtime
 from rayflow.sdk.secrets.masking import mask_secret
 
 log = logging.getLogger("rayflow.task")
@@ -21,8 +20,8 @@ def from_environment(kind: str, name: str) -> str | None:
 
 def look_up(key: str) -> str | None:
     text = from_environment("VAR", key)
-    if text is None and (custody := current_custody()):
-        text = custody.get_variable(key)
+    if text is None and (attempt := current_attempt()):
+        text = attempt.variables.get_variable(key)
     elif text is None and (runtime := current_runtime()):
         text = runtime.get_variable(key)
     read_notes.note(read_notes.Kind.VARIABLE, key, read_notes.state_of(text))
@@ -52,7 +51,8 @@ class Variable:
         mask_secret(text, key)
         if from_environment("VAR", key) is not None:
             log.warning("Variable %r is set in the environment too, and reads will still give that value", key)
-        (current_custody() or _store(key)).set_variable(key, text, description)
+        store = attempt.variables if (attempt := current_attempt()) else _store(key)
+        store.set_variable(key, text, description)
 
     @classmethod
     def setdefault(cls, key: str, default: Any, description: str | None = None, deserialize_json: bool = False) -> Any:

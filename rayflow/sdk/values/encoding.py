@@ -4,16 +4,14 @@ import base64
 import io
 import json
 import math
-import pkgutil
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rayflow.model.value_tags import STORED_PATH, STORED_PATH_MARK, TAG
+from rayflow.sdk.files.data import Data, Dir, File
 from rayflow.sdk.runtime import current_runtime, task_runtime
 from rayflow.sdk.secrets.masking import hide_in_objects
 from rayflow.sdk.values.item_identity import identity_of_encoded, identity_of_text
@@ -277,10 +275,9 @@ def _file(value: Any) -> dict[str, Any] | None:
         if not isinstance(found, Path):
             return _tagged(STORED_PATH, found._asdict())
         return _tagged("path", str(found)) if type(found) is type(Path()) else None
-    data = sys.modules.get("rayflow.sdk.files.data")
-    if data and isinstance(value, data.Data):
+    if isinstance(value, Data):
         place = _file(path) if (path := value._path_to_store()) else None
-        if (place and place[TAG] == STORED_PATH) or type(value) in (data.File, data.Dir):
+        if (place and place[TAG] == STORED_PATH) or type(value) in (File, Dir):
             facts = {"conn_id": value.conn_id} if value.conn_id else {}
             return _tagged("dir" if value.is_folder else "file", place or _flatten(value.url)) | facts
     return None
@@ -317,10 +314,6 @@ def _received(stored: dict[str, Any]) -> Path:
     return receive(StoredPath(**stored), _source())
 
 
-def _data(kind: str, place: str | Path, conn_id: str | None = None) -> Any:
-    return pkgutil.resolve_name(f"rayflow.sdk.files.data:{kind}")(place, conn_id)
-
-
 _READERS: dict[str, Callable[..., Any]] = {
     "float": float,
     "dict": dict,
@@ -332,8 +325,8 @@ _READERS: dict[str, Callable[..., Any]] = {
     "stored": _stored,
     "path": Path,
     STORED_PATH: _received,
-    "file": partial(_data, "File"),
-    "dir": partial(_data, "Dir"),
+    "file": File,
+    "dir": Dir,
     "stored_json": lambda name: decode(_source().read(name).decode()),
 }
 

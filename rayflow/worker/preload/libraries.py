@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-import rayflow
+from rayflow.sdk.code_analysis import PACKAGE_FOLDER
 
 # As the interpreter started, since a DAG file may add folders of its own.
 PACKAGE_FOLDERS = tuple(
@@ -18,8 +18,7 @@ PACKAGE_FOLDERS = tuple(
     for folder in dict.fromkeys([*sys.path, *site.getsitepackages()])
     if folder.endswith(("site-packages", "dist-packages")) and Path(folder).is_dir()
 )
-_RAYFLOW = f"{Path(rayflow.__file__).parent}/"
-_INSTALLED = (*(f"{folder}/" for folder in PACKAGE_FOLDERS), _RAYFLOW)
+_INSTALLED = (*(f"{folder}/" for folder in PACKAGE_FOLDERS), PACKAGE_FOLDER)
 _STANDARD = f"{sysconfig.get_path('stdlib')}/"
 
 
@@ -74,7 +73,7 @@ def is_installed_file(file: str) -> bool:
 
 
 def is_python_or_rayflow(file: str) -> bool:
-    return file.startswith(_RAYFLOW) or (file.startswith(_STANDARD) and not file.startswith(_INSTALLED))
+    return file.startswith(PACKAGE_FOLDER) or (file.startswith(_STANDARD) and not file.startswith(_INSTALLED))
 
 
 def installation_stamp() -> tuple[int, ...]:

@@ -189,7 +189,7 @@ def test_dag_test_hands_over_its_files_and_keeps_the_airflow_names_in_force(bund
     bundle.write("variables.json", '{"limits": {"top": 9}}')
     bundle.write("connections.env", "# comment\ndb=postgres://me@host/sales")
     monkeypatch.setattr(
-        "rayflow.sdk.definitions.dag.test_runner", lambda dag, **given: given | {"on": "airflow" in sys.modules}
+        "rayflow.sdk.dag_extensions.run_test", lambda dag, **given: given | {"on": "airflow" in sys.modules}
     )
     given = (
         DagBag(bundle.root / "dags")

@@ -7,7 +7,7 @@ import pytest
 
 from rayflow.bundles.loading.code_scope import CodeScope
 from rayflow.model.protocol.work import Order, Rank, RunInfo
-from rayflow.model.resources import ExecutionPolicy, ResourceRequest
+from rayflow.model.resources import ResourceRequest
 from rayflow.model.states import RunType
 from rayflow.sdk.execution.task_runner import run_attempt
 from rayflow.sdk.ml.checkpoints import Checkpoint
@@ -68,9 +68,7 @@ def test_a_checkpoint_argument_with_a_default_of_its_own_keeps_it(bundle):
 
 
 def checkpoint_of(bundle, order, keep):
-    run = SimpleNamespace(info=RunInfo(1, "d", "r", RunType.MANUAL, DATE), runtime=bundle.runtime)
-    ti = SimpleNamespace(task_id="t", order=order, task=SimpleNamespace(_policy=ExecutionPolicy(keep_checkpoints=keep)))
-    return Checkpoint(SimpleNamespace(dag_run=run, ti=ti, item_key=None))
+    return Checkpoint(bundle.runtime, RunInfo(1, "d", "r", RunType.MANUAL, DATE), order, "t", keep, lambda: None)
 
 
 @pytest.mark.parametrize("root", ["folder", "memory://checkpoints"])

@@ -7,7 +7,7 @@ from functools import cache
 from types import FrameType
 
 from rayflow.sdk import code_analysis
-from rayflow.sdk.definitions.definition_context import PACKAGE_FOLDER
+from rayflow.sdk.code_analysis import PACKAGE_FOLDER
 
 STANDARD = f"{sysconfig.get_path('stdlib')}/"
 # What these read has no bearing on a result: source lines for a warning, a place for temporary files, a proxy.

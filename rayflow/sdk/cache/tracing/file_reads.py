@@ -10,7 +10,7 @@ from typing import Any
 from rayflow.sdk.cache.state import outside_files
 from rayflow.sdk.cache.state.project import Project
 from rayflow.sdk.cache.tracing.callers import Caller, find_caller
-from rayflow.sdk.definitions.definition_context import PACKAGE_FOLDER
+from rayflow.sdk.code_analysis import PACKAGE_FOLDER
 from rayflow.sdk.read_notes import Kind
 from rayflow.sdk.runtime import TaskRuntime
 
