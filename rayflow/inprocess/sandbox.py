@@ -16,7 +16,7 @@ from rayflow.model.envelopes import DataKey
 from rayflow.model.masking import Masker
 from rayflow.model.protocol.task_queries import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance
 from rayflow.model.protocol.work import ConnectionRecord, CurveEnd, Metric, Pushed, RunRequest, RunSummary
-from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.operations.task_requests import TaskRequests
 from rayflow.sdk.runtime import WorkingFolder
 from rayflow.settings import settings
@@ -25,7 +25,7 @@ from rayflow.storage.sealed_values import SealingStorage
 from rayflow.storage.sealing import NAME_BYTES, Keyring
 from rayflow.storage.spills import unspilled
 from rayflow.store.db.database import existing_database, scratch_database
-from rayflow.store.definitions import dags
+from rayflow.store.definitions import dag_files, dags, versions
 
 log = logging.getLogger("rayflow.test")
 
@@ -45,9 +45,9 @@ class Sandbox(TaskRequests):
         # The finished run goes on reading from it.
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         database = scratch_database(f"{folder}/rayflow.db")
-        super().__init__(database, Vault(database, settings()), 0)
+        super().__init__(database, SecretsStore(database, settings()), 0)
         installed = existing_database(settings())
-        self._installation = TaskRequests(installed, Vault(installed, settings()), 0) if installed else None
+        self._installation = TaskRequests(installed, SecretsStore(installed, settings()), 0) if installed else None
         self._variables: dict[str, str | None] = dict(variables)
         self._connections = connections
         self._run_other = run_other
@@ -65,8 +65,8 @@ class Sandbox(TaskRequests):
         self._dag_ids.add(dag_id)
         with self.database.write() as conn:
             dags.add_dag(conn, dag_id, file, is_paused=False)
-            dags.activate(conn, dag_id, file, dags.add_version(conn, spec, 1, "", SNAPSHOT_ID, now))
-            dags.record_file(conn, file, SNAPSHOT_ID, None, self._dag_ids, now)
+            dags.activate(conn, dag_id, file, versions.add_version(conn, spec, 1, "", SNAPSHOT_ID, now))
+            dag_files.record_file(conn, file, SNAPSHOT_ID, None, self._dag_ids, now)
 
     def _home_of(self, dag_id: str) -> Any:
         return self._installation if self._installation and dag_id not in self._dag_ids else super()

@@ -5,9 +5,9 @@ from typing import NoReturn
 
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import NotFoundError
-from rayflow.store import catalog
 from rayflow.store.db.database import Connection
 from rayflow.store.db.paging import Record
+from rayflow.store.definitions import dags
 from rayflow.store.runs import dag_runs, task_instances
 
 # Programs poll for DAGs that are yet to appear, so a suggestion has to stay cheap.
@@ -19,12 +19,12 @@ def missing(kind: str, name: object, where: str = "") -> NoReturn:
 
 
 def missing_dag(conn: Connection, dag_id: str) -> NoReturn:
-    alike = get_close_matches(dag_id[:LONGEST_COMPARED], catalog.ids_near(conn, dag_id, MOST_COMPARED), 1, 0.75)
+    alike = get_close_matches(dag_id[:LONGEST_COMPARED], dags.ids_near(conn, dag_id, MOST_COMPARED), 1, 0.75)
     raise NotFoundError(f"There is no DAG {dag_id!r}" + "".join(f". Did you mean {name!r}?" for name in alike))
 
 
 def find_dag(conn: Connection, dag_id: str) -> Record:
-    return catalog.get_dag(conn, dag_id) or missing_dag(conn, dag_id)
+    return dags.get_dag(conn, dag_id) or missing_dag(conn, dag_id)
 
 
 def find_run(conn: Connection, dag_id: str, run_id: str) -> Record:

@@ -6,17 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rayflow.model.api import rest
+from rayflow.model.api.selection import Selection
 from rayflow.model.dag_spec import DEFAULT_POOL
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.states import TaskState
-from rayflow.operations.checks.stale_edits import version_of
+from rayflow.operations.checks.stale_edits import require_version, version_of
 from rayflow.operations.checks.text import check_name
 from rayflow.operations.lookups import missing
 from rayflow.operations.specs import SpecReader
+from rayflow.store import pools
 from rayflow.store.coordination import outbox
 from rayflow.store.db.database import Connection
-from rayflow.store.db.keyed_table import pools
-from rayflow.store.db.paging import Record, Selection
+from rayflow.store.db.paging import Record
 from rayflow.store.runs import task_instances
 
 UNLIMITED = -1
@@ -26,21 +27,20 @@ COUNTED = (TaskState.RUNNING, TaskState.QUEUED, TaskState.SCHEDULED, TaskState.D
 def add_pool(conn: Connection, name: str, slots: int, description: str | None, **flags: bool) -> None:
     check_name("A pool's name", name)
     row = {"name": name, "slots": slots, "description": description, **flags}
-    if not pools.add(conn, row):
+    if not pools.table.add(conn, row):
         raise ConflictError(f"The pool {name!r} already exists")
     outbox.send(conn, outbox.Subject.POOL, [name])
 
 
-def edit_pool(conn: Connection, name: str, changes: Mapping[str, Any]) -> None:
-    if pools.get(conn, name, lock=True) is None:
-        missing("pool", name)
+def edit_pool(conn: Connection, name: str, changes: Mapping[str, Any], version: str | None) -> None:
+    require_version(f"The pool {name!r}", pools.table.get(conn, name, lock=True) or missing("pool", name), version)
     put_pool(conn, name, changes)
 
 
 def put_pool(conn: Connection, name: str, changes: Mapping[str, Any]) -> None:
     """Only a description can be unset."""
-    stored = row._asdict() if (row := pools.get(conn, name)) else {"name": name}
-    pools.put(
+    stored = row._asdict() if (row := pools.table.get(conn, name)) else {"name": name}
+    pools.table.put(
         conn, stored | {key: value for key, value in changes.items() if value is not None or key == "description"}
     )
     outbox.send(conn, outbox.Subject.POOL, [name])
@@ -49,17 +49,17 @@ def put_pool(conn: Connection, name: str, changes: Mapping[str, Any]) -> None:
 def delete_pool(conn: Connection, name: str) -> None:
     if name == DEFAULT_POOL:
         raise InvalidError(f"{DEFAULT_POOL} cannot be deleted, since tasks that name no pool are in it")
-    if not pools.remove(conn, name):
+    if not pools.table.remove(conn, name):
         missing("pool", name)
     outbox.send(conn, outbox.Subject.POOL, [name])
 
 
 def show_pool(conn: Connection, name: str) -> rest.Pool:
-    return _with_usage(conn, [pools.get(conn, name) or missing("pool", name)])[0]
+    return _with_usage(conn, [pools.table.get(conn, name) or missing("pool", name)])[0]
 
 
 def list_pools(conn: Connection, selection: Selection) -> tuple[list[rest.Pool], int]:
-    rows, total = pools.page(conn, selection)
+    rows, total = pools.table.page(conn, selection)
     return _with_usage(conn, rows), total
 
 

@@ -22,13 +22,12 @@ from rayflow.operations.monitoring import curves
 from rayflow.operations.runs import approvals, clear_and_mark, triggering
 from rayflow.operations.runs.scopes import Scope
 from rayflow.operations.secrets import data_keys, run_environments
-from rayflow.operations.secrets.secrets_store import Vault
-from rayflow.store import catalog, sightings
+from rayflow.operations.secrets.secrets_store import SecretsStore
+from rayflow.store.assets import asset_catalog, asset_events
 from rayflow.store.db.database import Database
 from rayflow.store.db.paging import Record
-from rayflow.store.definitions import versions
-from rayflow.store.runs import dag_runs, metrics, state_store, xcoms
-from rayflow.store.runs import task_instances as instance_history
+from rayflow.store.definitions import dags, versions
+from rayflow.store.runs import attempts, dag_runs, metrics, state_store, task_instances, xcoms
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -64,7 +63,7 @@ class TaskRequests:
     """The methods are those of the SDK's `TaskRuntime`, which describes them."""
 
     database: Database
-    vault: Vault
+    secrets_store: SecretsStore
     attempt_id: int
     # Whether an earlier copy of the request may have been carried out.
     is_repeat: bool = False
@@ -79,35 +78,35 @@ class TaskRequests:
             return curves.next_steps(conn, self.attempt_id, earlier_id)
 
     def get_variable(self, key: str) -> str | None:
-        return self.vault.get_variable(key)
+        return self.secrets_store.get_variable(key)
 
     def get_variable_with_origin(self, key: str) -> tuple[str, str | None] | None:
-        return self.vault.get_variable_with_origin(key)
+        return self.secrets_store.get_variable_with_origin(key)
 
     def set_variable(self, key: str, value: str, description: str | None, origin: str | None = None) -> None:
-        self.vault.set_variable(key, value, description, origin)
+        self.secrets_store.set_variable(key, value, description, origin)
 
     def get_data_key(self, name: str | None) -> DataKey:
         """The key that a value was sealed with or, for None, the one to seal with."""
-        return data_keys.fetch(self.database, self.vault, name)
+        return data_keys.fetch(self.database, self.secrets_store, name)
 
     def delete_variable(self, key: str) -> None:
-        self.vault.delete_variable(key)
+        self.secrets_store.delete_variable(key)
 
     def get_connection(self, conn_id: str) -> ConnectionRecord | None:
-        return self.vault.get_connection(conn_id)
+        return self.secrets_store.get_connection(conn_id)
 
     def get_run_environment(self, run: int) -> dict[str, str]:
         """For the attempt's worker. Only the run's own attempts may ask."""
         with self.database.read() as conn:
-            return run_environments.unseal(self.vault, dag_runs.env_of(conn, run))
+            return run_environments.unseal(self.secrets_store, dag_runs.env_of(conn, run))
 
     def push_values(self, values: list[Pushed]) -> None:
         """For those of an attempt's values that its reports do not carry. Nothing is stored if it has been replaced."""
         with self.database.write() as conn:
-            if (own := instance_history.unfinished_attempt(conn, self.attempt_id)) is None:
+            if (own := attempts.unfinished_attempt(conn, self.attempt_id)) is None:
                 return
-            if instance_history.is_awaited(conn, own, self.attempt_id):
+            if task_instances.is_awaited(conn, own, self.attempt_id):
                 now = datetime.now(UTC)
                 rows = {
                     v.key: ValueRow(own.run, own.task_id, v.key, own.map_index, v.data, v.length, now) for v in values
@@ -133,7 +132,7 @@ class TaskRequests:
         triggered_by = f"operator:{self.attempt_id}"
         try:
             run = triggering.launch(
-                self.database, request, triggered_by, run_type=RunType.OPERATOR_TRIGGERED, cipher=self.vault
+                self.database, request, triggered_by, run_type=RunType.OPERATOR_TRIGGERED, cipher=self.secrets_store
             )
         except ConflictError:
             if self.is_repeat and request.run_after:
@@ -169,27 +168,27 @@ class TaskRequests:
     def task_instances(self, dag_id: str, run_id: str) -> Iterator[list[InstanceSummary]]:
         with self.database.read() as conn:
             run = find_run(conn, dag_id, run_id)
-        for rows in instance_history.instances_of(self.database, run.id):
+        for rows in task_instances.instances_of(self.database, run.id):
             yield [InstanceSummary(*row) for row in rows]
 
     @_paged_list
     def find_runs(self, wanted: RunFilter) -> Iterator[list[RunSummary]]:
-        return sightings.runs(self.database, wanted)
+        return dag_runs.summary_pages(self.database, wanted)
 
     @_paged_list
     def find_instances(
         self, wanted: RunFilter, task_ids: list[str] | None, group_id: str | None
     ) -> Iterator[list[SeenInstance]]:
         if group_id is None:
-            return sightings.instances(self.database, wanted, task_ids)
+            return task_instances.state_pages(self.database, wanted, task_ids)
         with self.database.read() as conn:
-            specs = (versions.get_spec(conn, version) for version in sightings.version_ids(conn, wanted))
+            specs = (versions.get_spec(conn, version) for version in dag_runs.version_ids(conn, wanted))
             members = {task_id for spec in specs for task_id in spec.members_of(group_id)}
-        return sightings.instances(self.database, wanted, members.union(task_ids or ()))
+        return task_instances.state_pages(self.database, wanted, members.union(task_ids or ()))
 
     def outline_dag(self, dag_id: str) -> DagOutline | None:
         with self.database.read() as conn:
-            if (dag := catalog.get_dag(conn, dag_id)) is None:
+            if (dag := dags.get_dag(conn, dag_id)) is None:
                 return None
             spec = versions.get_spec(conn, dag.version_id)
         task_ids, group_ids = [task.task_id for task in spec.tasks], [group.group_id for group in spec.groups]
@@ -197,23 +196,23 @@ class TaskRequests:
 
     def count_reschedules(self) -> int:
         with self.database.read() as conn:
-            return sightings.count_reschedules(conn, self.attempt_id)
+            return attempts.count_reschedules(conn, self.attempt_id)
 
     def close_question(self) -> str | None:
         with self.database.write() as conn:
-            return approvals.close_question(conn, self.vault, self.attempt_id)
+            return approvals.close_question(conn, self.secrets_store, self.attempt_id)
 
     def find_asset(self, ref: AssetRef) -> AssetSpec | None:
         with self.database.read() as conn:
-            return sightings.find_asset(conn, ref)
+            return asset_catalog.find_asset(conn, ref)
 
     @_paged_list
     def asset_events(self, wanted: EventFilter) -> Iterator[list[SeenEvent]]:
-        return sightings.events(self.database, wanted)
+        return asset_events.event_pages(self.database, wanted)
 
     @_paged_list
     def triggering_events(self, run: int) -> Iterator[list[SeenEvent]]:
-        return sightings.triggering_events(self.database, run)
+        return asset_events.triggering_events(self.database, run)
 
     def get_state(self, owner: StateOwner, key: str) -> str | None:
         with self.database.read() as conn:

@@ -14,10 +14,11 @@ from queue import Empty, SimpleQueue
 from rayflow.bundles.configured import Origin, configured_bundles
 from rayflow.bundles.snapshots.checkouts import Checkouts
 from rayflow.bundles.snapshots.content_cache import ContentCache
+from rayflow.model.api.selection import Selection
 from rayflow.model.bundles import DAG_FOLDER, DEPLOYED, SUBMITTED, split_key
 from rayflow.model.protocol.planning import Inquiry
 from rayflow.operations.maintenance.storage_gc import claim_storage
-from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.processor.bundle_sync import RETRY_SECONDS, Keeper
 from rayflow.processor.parse_queue import PATIENCE_SECONDS
 from rayflow.processor.parsing.launcher import Launcher
@@ -27,10 +28,8 @@ from rayflow.processor.sources.bundles import Bundle, Repository, Source, Upload
 from rayflow.processor.sources.git import GitMirror
 from rayflow.settings import Settings
 from rayflow.storage.files import Storage
-from rayflow.store.db import keyed_table
 from rayflow.store.db.database import OUTAGES, Database, open_database
-from rayflow.store.db.paging import Selection
-from rayflow.store.definitions import dags
+from rayflow.store.definitions import dag_files, uploads
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +54,7 @@ class Processor:
         self._database = database
         self._launcher = launcher
         self._events: SimpleQueue[Event] = SimpleQueue()
-        self._vault = Vault(database, settings)
+        self._secrets_store = SecretsStore(database, settings)
         self._keepers = {
             name: self._keep(name, self._open(name, origin)) for name, origin in configured_bundles(settings).items()
         }
@@ -98,7 +97,9 @@ class Processor:
         on_change = partial(self._events.put, name)
         if not origin.is_git:
             return Source(self._settings, on_change, name, origin)
-        mirror = GitMirror(origin, scratch_folder(self._settings) / ".git-bundles" / name, self._vault, on_change)
+        mirror = GitMirror(
+            origin, scratch_folder(self._settings) / ".git-bundles" / name, self._secrets_store, on_change
+        )
         return Repository(self._settings, name, origin, mirror)
 
     def _handle(self, event: Event) -> None:
@@ -127,7 +128,7 @@ class Processor:
         return [first, *(self._events.get() for _ in range(self._events.qsize()))]
 
     def _start(self, root: Path, file: str, inquiry: Inquiry | None = None) -> Parse:
-        parse = Parse(root, file, self._settings, self._vault, self._database, inquiry)
+        parse = Parse(root, file, self._settings, self._secrets_store, self._database, inquiry)
         parse.start(self._launcher, self._events.put)
         return parse
 
@@ -149,7 +150,7 @@ class Processor:
 
     def _follow_uploads(self) -> None:
         with self._database.read() as conn:
-            uploaded = {row.name: row.snapshot_id for row in keyed_table.uploads.page(conn, Selection()).rows}
+            uploaded = {row.name: row.snapshot_id for row in uploads.table.page(conn, Selection()).rows}
         for name in uploaded.keys() - self._keepers.keys():
             self._keepers[name] = self._keep(name, Upload(self._settings, name))
         for name, keeper in list(self._keepers.items()):
@@ -160,8 +161,8 @@ class Processor:
                 keeper.source.snapshot_id, keeper.look_at = uploaded[name], 0
         if not self._has_tidied:
             with self._database.write() as conn:
-                for gone in dags.bundles_with_files(conn) - {*self._keepers, SUBMITTED, DEPLOYED}:
-                    dags.keep_only_files(conn, gone, ())
+                for gone in dag_files.bundles_with_files(conn) - {*self._keepers, SUBMITTED, DEPLOYED}:
+                    dag_files.keep_only_files(conn, gone, ())
             self._has_tidied = True
 
     def _save_at(self) -> float:

@@ -14,7 +14,7 @@ from rayflow.processor.recorder import Recorder
 from rayflow.processor.sources.bundles import Revision
 from rayflow.store.coordination import heartbeats
 from rayflow.store.db.database import Database
-from rayflow.store.definitions import dags
+from rayflow.store.definitions import dag_files
 
 log = logging.getLogger(__name__)
 
@@ -111,9 +111,9 @@ class Ledger:
         with self._database.write() as conn:
             heartbeats.beat(conn, "dag_processor", now)
             if trouble:
-                dags.record_file(conn, whole, "", trouble, (), now)
+                dag_files.record_file(conn, whole, "", trouble, (), now)
             elif self._saved_trouble:
-                dags.remove_files(conn, [whole])
+                dag_files.remove_files(conn, [whole])
             if not (revision and self.has_news):
                 self._saved_trouble = trouble
                 return
@@ -121,9 +121,9 @@ class Ledger:
             unsaved, clashing = dict(self._unsaved), dict(self._clashing)
             if is_new := revision is not self._saved_revision:
                 files = [*revision.dag_files, *revision.problems, *[WHOLE_BUNDLE] * bool(trouble)]
-                dags.keep_only_files(conn, self._bundle, self._keys(files))
+                dag_files.keep_only_files(conn, self._bundle, self._keys(files))
                 unsettled = self._keys((revision.dag_files - self._settled.keys()) | unsaved.keys())
-                dags.move_to_snapshot(conn, self._bundle, revision.snapshot.id, but=unsettled)
+                dag_files.move_to_snapshot(conn, self._bundle, revision.snapshot.id, but=unsettled)
                 for file, problem in revision.problems.items():
                     recorder.record(file, Result([], problem), same_inputs=False)
             ended = _save_some(recorder, unsaved, clashing)
@@ -153,7 +153,7 @@ def _save_some(recorder: Recorder, unsaved: dict[str, _Saving], clashing: dict[s
         specs, left = saving.left[:DAGS_AT_ONCE], saving.left[DAGS_AT_ONCE:]
         room -= max(len(specs), 1)
         if left and len(saving.left) == len(saving.result.dags):
-            dags.begin_file(recorder.conn, file_key(recorder.bundle, file), recorder.snapshot_id, recorder.now)
+            dag_files.begin_file(recorder.conn, file_key(recorder.bundle, file), recorder.snapshot_id, recorder.now)
         to_revive = list(saving.to_revive) if left and saving.to_revive is not None else None
         clashes = recorder.register(file, saving.result, specs, same_inputs=saving.same_inputs, to_revive=to_revive)
         saving = unsaved[file] = replace(

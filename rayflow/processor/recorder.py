@@ -15,7 +15,7 @@ from rayflow.operations.secrets.cipher import Cipher
 from rayflow.processor.parsing.parse import Result
 from rayflow.settings import settings
 from rayflow.store.db.database import Connection
-from rayflow.store.definitions import dags, schedules, versions
+from rayflow.store.definitions import dag_files, dags, schedules, versions
 from rayflow.store.definitions.dags import Registration
 
 # How often the clock alone may give a DAG a new version.
@@ -85,7 +85,7 @@ class Recorder:
             messages.append(f"So are {len(clashes) - MOST_NAMED_CLASHES:,} more.")
         error = "\n".join(filter(None, [result.error, *messages])) or None
         accepted = {spec.header.dag_id for spec in result.dags} - clashes.keys()
-        dags.record_file(self.conn, file, self.snapshot_id, error, accepted, self.now)
+        dag_files.record_file(self.conn, file, self.snapshot_id, error, accepted, self.now)
 
     def _is_held(self, current: Registration) -> bool:
         """An id that was only ever tried out with the Python client goes to the first file that wants it."""

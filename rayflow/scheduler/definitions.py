@@ -11,10 +11,12 @@ from rayflow.model.rows import RunHead, RunRow
 from rayflow.scheduler.run_creation import RunCreator
 from rayflow.scheduler.runs.faults import Blaming
 from rayflow.settings import Settings
+from rayflow.store import pools
 from rayflow.store.coordination import outbox
 from rayflow.store.coordination.outbox import Subject
 from rayflow.store.db.database import Connection, Database
 from rayflow.store.definitions import schedules, versions
+from rayflow.store.runs import backfills
 
 CACHED_TASKS = 50_000
 
@@ -29,7 +31,7 @@ class Definitions:
         self._graphs = LRUCache[int, Graph](CACHED_TASKS, lambda graph: min(len(graph.tasks) + 1, CACHED_TASKS))
 
     def read_all(self, reader: Connection) -> None:
-        self._limits.set_pools(schedules.pool_sizes(reader))
+        self._limits.set_pools(pools.pool_sizes(reader))
         self._read_dags(reader, None)
 
     def hear(self, reader: Connection, heard: outbox.Pending) -> set[str]:
@@ -40,7 +42,7 @@ class Definitions:
         if keys[Subject.BACKFILL]:
             self._read_backfills(reader, set(map(int, keys[Subject.BACKFILL])))
         self.calendar.note_events(keys[Subject.ASSET])
-        return self._limits.set_pools(schedules.pool_sizes(reader)) if keys[Subject.POOL] else set()
+        return self._limits.set_pools(pools.pool_sizes(reader)) if keys[Subject.POOL] else set()
 
     def read_missing(self, reader: Connection, heads: Collection[RunHead]) -> None:
         """A run's signal may come before that of its DAG or backfill."""
@@ -70,5 +72,5 @@ class Definitions:
             self._turns.set_limit(deleted, 0)
 
     def _read_backfills(self, reader: Connection, ids: Collection[int]) -> None:
-        for row in schedules.backfill_limits(reader, ids):
+        for row in backfills.backfill_limits(reader, ids):
             self._turns.set_limit(row.id, 0 if row.is_paused else row.max_active_runs, is_backwards=row.run_backwards)

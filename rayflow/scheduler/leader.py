@@ -19,7 +19,7 @@ from rayflow.model.protocol.tokens import attempt_token
 from rayflow.model.protocol.work import Progress
 from rayflow.model.rows import RunRow
 from rayflow.operations.secrets import data_keys
-from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.scheduler.rpc.handler import RpcHandler
 from rayflow.scheduler.runs import saving
 from rayflow.scheduler.runs.faults import Blaming
@@ -60,7 +60,7 @@ class Leader:
         self._database = database
         self._conn = conn
         self._generation = generation
-        self._vault = Vault(database, settings)
+        self._secrets_store = SecretsStore(database, settings)
         self._read_data_key()
         with database.read() as reader:
             self._token_for = partial(attempt_token, get_installation(reader).signing_key)
@@ -71,7 +71,7 @@ class Leader:
         dashboard_url = settings.ray.dashboard_url or next(filter(None, own_urls), None)
         self._default_executor = next(iter(executors))
         self._admission = Admission(self.manager.placement, list(executors), settings.core.slots)
-        self._large_steps = LargeSteps(database, self._vault, generation, self.wake)
+        self._large_steps = LargeSteps(database, self._secrets_store, generation, self.wake)
         self._runs = LiveRuns(settings, database, self._admission, self._large_steps)
         self._obstacles = Obstacles(self._admission, self._runs)
         self._answers = RpcHandler(
@@ -171,7 +171,10 @@ class Leader:
         )
 
     def _read_data_key(self) -> None:
-        self._data_key, self._data_key_read_at = data_keys.fetch(self._database, self._vault, None), time.monotonic()
+        self._data_key, self._data_key_read_at = (
+            data_keys.fetch(self._database, self._secrets_store, None),
+            time.monotonic(),
+        )
 
     def _keep_calendar(self, now: datetime) -> None:
         """This transaction also renews the lease."""
@@ -222,7 +225,7 @@ class Leader:
         """Runs that someone else has changed or locked are left out, and the others go ahead."""
         steps = self._runs.steps
         for step in steps.values():
-            saving.seal_triggers(self._vault, step)
+            saving.seal_triggers(self._secrets_store, step)
         for tries in itertools.count(1):
             try:
                 self._try_to_commit(heard)

@@ -17,7 +17,7 @@ from rayflow.model.rows import RunHead, RunRow
 from rayflow.model.run_ids import default_run_id
 from rayflow.model.states import RunType
 from rayflow.settings import Scheduler
-from rayflow.store.assets import asset_events
+from rayflow.store.assets import asset_queue
 from rayflow.store.coordination import component_rpc, outbox
 from rayflow.store.db import dialects
 from rayflow.store.db.database import Connection, LockedError
@@ -184,7 +184,7 @@ class RunCreator:
         self._has_events.remove(dag_id := entry.header.dag_id)
         if not _has_enough_events(conn, entry):
             return None
-        if len(asset_events.queued(conn, dag_id, most=budget.ROWS + 1)) > budget.ROWS:
+        if len(asset_queue.event_ids(conn, dag_id, most=budget.ROWS + 1)) > budget.ROWS:
             self.with_many_events[dag_id] = entry
             return None
         return create_for_events(conn, entry, now)
@@ -192,12 +192,12 @@ class RunCreator:
 
 def _has_enough_events(conn: Connection, entry: schedules.Entry) -> bool:
     condition = entry.header.schedule.assets
-    return condition is not None and asset_events.has_enough_queued(conn, entry.header.dag_id, condition)
+    return condition is not None and asset_queue.has_enough_queued(conn, entry.header.dag_id, condition)
 
 
 def create_for_events(conn: Connection, entry: schedules.Entry, now: datetime) -> RunRow | None:
     dag_id = entry.header.dag_id
-    if not (_has_enough_events(conn, entry) and (events := asset_events.queued(conn, dag_id))):
+    if not (_has_enough_events(conn, entry) and (events := asset_queue.event_ids(conn, dag_id))):
         return None
     if (snapshot_id := schedules.snapshot_for_new_runs(conn, entry)) is None:
         return None
@@ -212,7 +212,7 @@ def create_for_events(conn: Connection, entry: schedules.Entry, now: datetime) -
         triggered_by="asset",
     )
     new_runs.create_run(conn, row, versions.get_spec(conn, entry.version_id))
-    asset_events.consume(conn, dag_id, row.id, events)
+    asset_queue.consume(conn, dag_id, row.id, events)
     return row
 
 

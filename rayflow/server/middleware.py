@@ -26,7 +26,7 @@ from rayflow.server.transport.exchange import SMALL_BYTES, Capacity, CutOff, Exc
 from rayflow.server.transport.flow_control import FlowKey, busy
 from rayflow.store.db.database import OUTAGES, Database, LockedError
 from rayflow.store.db.dialects import LOCK_SECONDS, is_timeout
-from rayflow.store.runs import task_instances
+from rayflow.store.runs import attempts
 
 log = logging.getLogger(__name__)
 
@@ -164,7 +164,7 @@ def _is_open(scope: Scope) -> bool:
 def _dag_of_attempt(database: Database, attempt_id: int) -> str | None:
     """However many attempts a DAG has, they are one client."""
     with database.read() as conn:
-        return task_instances.dag_of_attempt(conn, attempt_id)
+        return attempts.dag_of_attempt(conn, attempt_id)
 
 
 def _flow_of(client: str, scope: Scope) -> FlowKey:

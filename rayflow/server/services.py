@@ -6,7 +6,7 @@ from fastapi import Depends, Request
 
 from rayflow.model.access import Right, User
 from rayflow.operations.secrets.data_keys import standing_keyring
-from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.server.run_waiter import RunEndings
 from rayflow.settings import Settings
 from rayflow.storage.files import Storage
@@ -20,14 +20,14 @@ class Services:
         self.settings = settings
         self.database = database
         self.storage = Storage(settings.storage_url)
-        self.vault = Vault(database, settings)
+        self.secrets_store = SecretsStore(database, settings)
         self.masked_storage = MaskedStorage(settings.storage_url)
         self.endings = RunEndings(database)
         with database.read() as conn:
             self.signing_key = get_installation(conn).signing_key
 
     def whole_storage(self) -> SealingStorage:
-        return SealingStorage(self.settings.storage_url, standing_keyring(self.database, self.vault))
+        return SealingStorage(self.settings.storage_url, standing_keyring(self.database, self.secrets_store))
 
     def storage_for(self, user: User) -> Storage:
         """For files, which cannot be masked."""

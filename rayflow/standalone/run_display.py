@@ -11,9 +11,9 @@ from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.states import FINISHED, Cause, TaskState
 from rayflow.storage.files import Storage
 from rayflow.storage.logs import read_log
-from rayflow.store import progress
 from rayflow.store.db.database import Connection
 from rayflow.store.db.paging import Record
+from rayflow.store.runs import attempts, task_instances
 
 MOST_ROWS = 15
 STYLES = {"success": "green", "failed": "red", "upstream_failed": "red", "running": "cyan", "up_for_retry": "yellow"}
@@ -30,9 +30,9 @@ class Follower:
 
     def catch_up(self, conn: Connection) -> bool:
         """Return whether any attempt or callback is still out."""
-        counts = progress.state_counts(conn, self._run)
+        counts = task_instances.state_counts(conn, self._run)
         is_unbroken = True
-        for attempt in progress.attempts_with_output(conn, self._run, self._shown_up_to):
+        for attempt in attempts.attempts_with_output(conn, self._run, self._shown_up_to):
             self._show_output(attempt)
             if is_unbroken := is_unbroken and attempt.end_date is not None:
                 self._shown_up_to = attempt.id

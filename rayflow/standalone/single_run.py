@@ -24,7 +24,7 @@ from rayflow.model.protocol.work import RunRequest
 from rayflow.model.states import RunState
 from rayflow.operations.runs import triggering
 from rayflow.operations.secrets.cipher import KEY_FILE, Cipher
-from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.processor.parsing.launcher import Launcher
 from rayflow.processor.parsing.parse import Parse, Result
 from rayflow.processor.recorder import Recorder
@@ -33,8 +33,8 @@ from rayflow.standalone.run_display import Follower
 from rayflow.standalone.snapshot import ShippedFile, ship_file
 from rayflow.standalone.supervisor import COMPONENTS, Supervisor
 from rayflow.storage.files import Storage
+from rayflow.store import pools, secrets
 from rayflow.store.coordination import triggerers
-from rayflow.store.db import keyed_table
 from rayflow.store.db.database import Database, existing_database
 from rayflow.store.runs import live
 
@@ -65,7 +65,8 @@ def run_file(
         supervisor = stack.enter_context(Supervisor(os.environ, output, components))
         if source:
             with source.read() as reader, supervisor.database.write() as conn:
-                keyed_table.copy_hand_kept(reader, conn)
+                secrets.copy_secrets(reader, conn)
+                pools.table.copy(reader, conn)
         supervisor.tend()
         code = ship_file(settings, supervisor.settings, file, project)
         parse = partial(_parse, supervisor.settings, supervisor.database, code)
@@ -112,7 +113,7 @@ def _parse(settings: Settings, database: Database, code: ShippedFile, inquiry: I
     snapshot_id, root, file = code
     with closing(Launcher()) as launcher:
         ended: SimpleQueue[Parse] = SimpleQueue()
-        parse = Parse(root, file, settings, Vault(database, settings), database, inquiry)
+        parse = Parse(root, file, settings, SecretsStore(database, settings), database, inquiry)
         parse.start(launcher, ended.put)
         ended.get().release()
     if parse.result is None or parse.result.error:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 
-from sqlalchemy import Connection, delete, func, select, union
+from sqlalchemy import ColumnElement, Connection, delete, func, select, union
 
 from rayflow.model.states import RunState, RunType
 from rayflow.store.coordination import outbox
@@ -16,33 +16,47 @@ _VERSIONS_RUN = select(attempt.c.version_id).where(attempt.c.version_id.is_not(N
 _IS_BUSY = run.id.in_(_UNFINISHED)
 
 
+def _runs_of(dag_id: str, run_id: str | None) -> list[ColumnElement[bool]]:
+    conditions = [run.dag_id == dag_id]
+    if run_id:
+        conditions.append(run.run_id == run_id)
+    return conditions
+
+
 def lock_runs(conn: Connection, dag_id: str, run_id: str | None) -> Sequence[int]:
-    query = select(run.id).where(run.dag_id == dag_id, *[run.run_id == run_id] * bool(run_id))
+    query = select(run.id).where(*_runs_of(dag_id, run_id))
     return conn.scalars(query.order_by(run.id).with_for_update()).all()
 
 
 def running_run(conn: Connection, dag_id: str, run_id: str | None) -> str | None:
-    """Callbacks do not count. They are stopped when their run is gone."""
-    query = select(run.run_id).where(run.dag_id == dag_id, *[run.run_id == run_id] * bool(run_id))
+    """Return the id of a run that is running or has a task out.
+
+    Callbacks do not count. They are stopped when their run is gone.
+    """
+    query = select(run.run_id).where(*_runs_of(dag_id, run_id))
     has_tasks_out = run.id.in_(_UNFINISHED.where(attempt.c.callback.is_(None)))
     found: str | None = conn.scalar(query.where((run.state == RunState.RUNNING) | has_tasks_out).limit(1))
     return found
 
 
 def old_runs(conn: Connection, before: datetime, dag_ids: Collection[str], only: Sequence[int] = ()) -> Sequence[int]:
-    """Each DAG's last scheduled run stays, since the next may depend on it. With `only`, those are locked."""
+    """Return the runs that ended before a date and may be deleted. With `only`, look at those and lock them.
+
+    Each DAG's last scheduled run stays, since the next may depend on it.
+    """
     other = dag_run.alias().c
     later = select(other.id).where(other.dag_id == run.dag_id, other.run_type == run.run_type)
     is_last = (run.run_type == RunType.SCHEDULED) & ~later.where(other.logical_date > run.logical_date).exists()
     # An unfinished backfill counts its progress by its runs.
     is_needed = select(other.id).where(other.backfill_id == run.backfill_id, other.end_date.is_(None)).exists()
     query = select(run.id).where(run.end_date < before, run.deadline_at.is_(None), ~_IS_BUSY, ~is_last, ~is_needed)
-    query = query.where(run.dag_id.in_(dag_ids)) if dag_ids else query
+    if dag_ids:
+        query = query.where(run.dag_id.in_(dag_ids))
     return conn.scalars((query.where(run.id.in_(only)).with_for_update() if only else query).order_by(run.id)).all()
 
 
 def delete_runs(conn: Connection, ids: Sequence[int]) -> None:
-    """These tables have no foreign key to the run. The others follow it by themselves."""
+    """Delete runs, with their rows in the tables that have no foreign key to them. The other tables cascade."""
     for some in dialects.chunks(ids):
         attempts = select(attempt.c.id).where(attempt.c.run.in_(some))
         conn.execute(delete(schema.metric).where(schema.metric.c.attempt.in_(attempts)))
@@ -60,7 +74,10 @@ def delete_dag(conn: Connection, dag_id: str) -> None:
 
 
 def delete_old_records(conn: Connection, before: datetime, now: datetime) -> dict[str, int]:
-    """By table. An event stays while it is queued or a run has it, and a version while it is the latest or was run."""
+    """Delete old rows that belong to no run, and return their counts by table.
+
+    An event stays while it is queued or a run has it, and a version while it is the latest or was run.
+    """
     event, backfill, state = schema.asset_event.c, schema.backfill.c, schema.kept_state.c
     used_events = union(select(schema.asset_queue.c.event_id), select(schema.run_event.c.event_id))
     used_versions = union(select(dag.c.version_id), select(run.version_id), _VERSIONS_RUN)
@@ -81,6 +98,7 @@ def oldest_unfinished_attempt(conn: Connection) -> datetime | None:
 
 
 def existing(conn: Connection, table_name: str, ids: Collection[int]) -> set[int]:
+    """Return those of the ids that a table has."""
     column = schema.metadata.tables[table_name].c.id
     return {id for some in dialects.chunks(list(ids)) for id in conn.scalars(select(column).where(column.in_(some)))}
 
@@ -91,6 +109,7 @@ def snapshots_in_use(conn: Connection) -> set[str]:
 
 
 def texts_with_references(conn: Connection) -> Iterator[str]:
+    """Yield every stored text that may refer to a value in storage."""
     instance = schema.task_instance.c
     # In the order in which a reference moves from one to the next, so that it cannot slip between two queries.
     for column in (
@@ -104,5 +123,5 @@ def texts_with_references(conn: Connection) -> Iterator[str]:
 
 
 def trigger_arguments(conn: Connection) -> Sequence[str]:
-    """Encrypted."""
+    """Return the arguments of all triggers, still encrypted."""
     return conn.scalars(select(schema.trigger.c.kwargs).where(schema.trigger.c.kwargs.is_not(None))).all()

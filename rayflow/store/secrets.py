@@ -1,4 +1,4 @@
-"""Every column that is encrypted, and the key that signs tokens."""
+"""Variables, Connections and data keys, every other column that is encrypted, and the key that signs tokens."""
 
 import secrets
 from collections.abc import Callable
@@ -7,15 +7,19 @@ from datetime import datetime
 from sqlalchemy import Connection, delete, insert, select, update
 
 from rayflow.store.db import schema
+from rayflow.store.db.keyed_table import KeyedTable
 from rayflow.store.db.paging import Record
 
 ENCRYPTED = (
     *(schema.variable.c.value, schema.connection.c.password, schema.connection.c.extra),
     *(schema.trigger.c.kwargs, schema.dag_run.c.env, schema.data_key.c.key),
 )
+connections = KeyedTable(schema.connection, ("connection_id",), ("conn_type", "description", "host", "port"))
+variables = KeyedTable(schema.variable, ("variable_key",), ("description",))
 
 
 def rewrite_encrypted(conn: Connection, rewrite: Callable[[str], str]) -> int:
+    """Pass every encrypted text through `rewrite`, and return how many there were."""
     count = 0
     for column in ENCRYPTED:
         (key,) = column.table.primary_key
@@ -26,7 +30,7 @@ def rewrite_encrypted(conn: Connection, rewrite: Callable[[str], str]) -> int:
 
 
 def data_key(conn: Connection, name: str | None) -> Record | None:
-    """With no name, the newest."""
+    """Return the data key of that name or, with no name, the newest."""
     keys = schema.data_key
     query = select(keys).where(keys.c.name == name) if name else select(keys).order_by(keys.c.created_at.desc())
     return conn.execute(query.limit(1)).first()
@@ -37,6 +41,12 @@ def add_data_key(conn: Connection, name: str, encrypted: str, now: datetime) -> 
 
 
 def replace_signing_key(conn: Connection) -> None:
-    """People's tokens are not signed, so they have to be revoked."""
+    """Generate a new signing key, and delete people's tokens, which are not signed and so would stay valid."""
     conn.execute(delete(schema.api_token))
     conn.execute(update(schema.installation).values(signing_key=secrets.token_hex(32)))
+
+
+def copy_secrets(source: Connection, target: Connection) -> None:
+    """Copy the Variables and Connections, still encrypted, and the data keys."""
+    for table in (variables, connections, KeyedTable(schema.data_key)):
+        table.copy(source, target)

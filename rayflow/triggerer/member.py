@@ -28,7 +28,7 @@ from rayflow.triggerer.messages import Ended, Job, Logged, Saw, Waiter
 from rayflow.triggerer.runner_pool import Lanes
 
 if TYPE_CHECKING:
-    from rayflow.operations.secrets.secrets_store import Vault
+    from rayflow.operations.secrets.secrets_store import SecretsStore
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +152,7 @@ class Member:
         for row in triggerers.describe(reader, ids):
             self._waits[row.id] = row.due_at
             try:
-                trigger = TriggerSpec(row.classpath, self._vault.decrypt(row.kwargs))
+                trigger = TriggerSpec(row.classpath, self._secrets_store.decrypt(row.kwargs))
             except RayflowError as error:
                 self.lanes.news.append(Ended(row.id, Fired(error=str(error))))
                 continue
@@ -164,11 +164,11 @@ class Member:
     def _keyring(self) -> Keyring:
         from rayflow.operations.secrets.data_keys import standing_keyring
 
-        return standing_keyring(self._database, self._vault)
+        return standing_keyring(self._database, self._secrets_store)
 
     @cached_property
-    def _vault(self) -> "Vault":
+    def _secrets_store(self) -> "SecretsStore":
         # Large, and an installation with no waits never needs it.
-        from rayflow.operations.secrets.secrets_store import Vault
+        from rayflow.operations.secrets.secrets_store import SecretsStore
 
-        return Vault(self._database, self._settings)
+        return SecretsStore(self._database, self._settings)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from rayflow.model.errors import InvalidError
-from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.settings import settings
 from rayflow.store.db.database import open_database
 from tests.sdk.harness import states, value
@@ -50,9 +50,9 @@ def test_a_conf_that_breaks_the_params_is_refused(bundle):
 
 
 def test_files_come_before_the_installation_which_is_left_as_it_was(bundle, tmp_path):
-    vault = Vault(open_database(settings()), settings())
+    secrets_store = SecretsStore(open_database(settings()), settings())
     for key in ("both", "stored"):
-        vault.set_variable(key, "installation", None)
+        secrets_store.set_variable(key, "installation", None)
     (tmp_path / "variables.json").write_text('{"both": "file"}')
     (tmp_path / "connections.env").write_text("dw=postgres://me:secret@host/db")
     run = bundle.test(
@@ -68,7 +68,7 @@ def test_files_come_before_the_installation_which_is_left_as_it_was(bundle, tmp_
         conn_file_path=tmp_path / "connections.env",
     )
     assert value(run, "read") == ["file", "installation", "host", "changed"]
-    assert vault.get_variable("stored") == "installation"
+    assert secrets_store.get_variable("stored") == "installation"
 
 
 def test_sensors_and_triggers_leave_room_for_the_task_that_they_wait_for(bundle, tmp_path):

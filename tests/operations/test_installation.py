@@ -6,7 +6,7 @@ from rayflow.model.errors import ConflictError
 from rayflow.operations.auth import accounts
 from rayflow.operations.maintenance import installation
 from rayflow.operations.maintenance.storage_gc import Sweeper, claim_storage
-from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.settings import load_settings
 from rayflow.store.coordination import lease
 from rayflow.store.db import schema
@@ -29,7 +29,7 @@ def content(database):
 def test_a_copy_has_every_row_and_a_scheduler_goes_on_from_it(tmp_path, database_url):
     settings = settings_of(tmp_path)
     source = open_database(settings)
-    Vault(source, settings).set_variable("名前", "secret", None)
+    SecretsStore(source, settings).set_variable("名前", "secret", None)
     before = Scheduler(source, tmp_path, None)
     before.behaviour |= {"a": succeed([1, 2]), "b": HOLD}
     before.deploy("d", task("a"), task("b", "a"))
@@ -44,7 +44,7 @@ def test_a_copy_has_every_row_and_a_scheduler_goes_on_from_it(tmp_path, database
     installation.copy_database(settings, database_url)
     target = Database(database_url)
     assert content(target) == content(source)
-    assert Vault(target, settings).get_variable("名前") == "secret"
+    assert SecretsStore(target, settings).get_variable("名前") == "secret"
     with pytest.raises(ConflictError, match="not empty"):
         installation.copy_database(settings, database_url)
     after = Scheduler(target, tmp_path, None, executor=before.executor)
@@ -65,21 +65,21 @@ def test_only_the_new_database_may_sweep_after_a_copy(tmp_path):
 def test_a_generated_key_is_replaced_and_the_old_one_opens_nothing(tmp_path):
     settings = settings_of(tmp_path)
     database = open_database(settings)
-    Vault(database, settings).set_variable("name", "secret", None)
+    SecretsStore(database, settings).set_variable("name", "secret", None)
     old = (tmp_path / "fernet-key").read_text().strip()
     assert installation.rotate_fernet_key(settings) == 1
-    assert Vault(database, settings).get_variable("name") == "secret"
+    assert SecretsStore(database, settings).get_variable("name") == "secret"
     assert old not in (tmp_path / "fernet-key").read_text()
     with pytest.raises(ConflictError, match="another key"):
-        Vault(database, settings_of(tmp_path, core__fernet_key=old)).get_variable("name")
+        SecretsStore(database, settings_of(tmp_path, core__fernet_key=old)).get_variable("name")
 
 
 def test_with_keys_that_are_set_the_first_takes_over(tmp_path):
     old, new = (Fernet.generate_key().decode() for _ in range(2))
     database = open_database(settings_of(tmp_path))
-    Vault(database, settings_of(tmp_path, core__fernet_key=old)).set_variable("name", "secret", None)
+    SecretsStore(database, settings_of(tmp_path, core__fernet_key=old)).set_variable("name", "secret", None)
     installation.rotate_fernet_key(settings_of(tmp_path, core__fernet_key=f"{new},{old}"))
-    assert Vault(database, settings_of(tmp_path, core__fernet_key=new)).get_variable("name") == "secret"
+    assert SecretsStore(database, settings_of(tmp_path, core__fernet_key=new)).get_variable("name") == "secret"
 
 
 def test_changing_the_signing_key_also_revokes_peoples_tokens(tmp_path):

@@ -19,8 +19,9 @@ from rayflow.processor.parsing.parse import Result
 from rayflow.processor.recorder import Recorder
 from rayflow.scheduler.leader import Leader
 from rayflow.settings import load_settings
+from rayflow.store import pools
 from rayflow.store.coordination import lease, outbox
-from rayflow.store.db import keyed_table, schema
+from rayflow.store.db import schema
 from rayflow.timetables import from_schedule, to_spec
 
 DAY_1 = datetime(2024, 1, 1, tzinfo=UTC)
@@ -257,7 +258,7 @@ class Scheduler:
 
     def set_pool(self, name, slots, **fields):
         def put(conn):
-            keyed_table.pools.put(conn, {"name": name, "slots": slots} | fields)
+            pools.table.put(conn, {"name": name, "slots": slots} | fields)
             outbox.send(conn, outbox.Subject.POOL, [name])
 
         self.do(put)

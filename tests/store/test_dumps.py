@@ -10,7 +10,7 @@ from sqlalchemy import func, select
 
 from rayflow.model.dag_spec import ValueRef
 from rayflow.model.envelopes import read_envelope
-from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.settings import load_settings
 from rayflow.store.db import copying, schema
 from rayflow.store.db.database import Database, known_revisions
@@ -21,7 +21,7 @@ KEY = {"RAYFLOW__CORE__FERNET_KEY": "A" * 43 + "="}
 
 
 def vault_of(database, home):
-    return Vault(database, load_settings(KEY | {"RAYFLOW_HOME": str(home)}))
+    return SecretsStore(database, load_settings(KEY | {"RAYFLOW_HOME": str(home)}))
 
 
 @pytest.mark.parametrize("revision", known_revisions())

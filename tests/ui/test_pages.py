@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from rayflow.operations.secrets import confs
-from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.server.ui.pages_app import ROUTERS
 from rayflow.settings import load_settings
 from rayflow.store.db.database import Database
@@ -121,7 +121,7 @@ def test_the_password_field_keeps_replaces_or_removes_a_password_and_a_stale_dia
     body = {"connection_id": "typed", "conn_type": "http"}
     rayflow.call("POST", "/connections", body | {"password": "old secret"})
     with closing(Database(f"sqlite:///{rayflow.home}/rayflow.db")) as database:
-        vault = Vault(database, load_settings(rayflow.environ))
+        secrets_store = SecretsStore(database, load_settings(rayflow.environ))
         page.goto("/connections")
         for edit, password in (
             (lambda: page.locator("[name=host]").fill("here"), "old secret"),
@@ -132,7 +132,7 @@ def test_the_password_field_keeps_replaces_or_removes_a_password_and_a_stale_dia
             edit()
             press(page, "Save", "dialog")
             expect(page.locator("dialog")).to_be_hidden()
-            assert vault.get_connection("typed").password == password
+            assert secrets_store.get_connection("typed").password == password
     press(page, "Edit typed")
     expect(page.locator("[name=host]")).to_have_value("here")
     rayflow.call("PATCH", "/connections/typed", body | {"host": "a colleague's"})
@@ -151,7 +151,7 @@ def test_trigger_again_keeps_the_secrets_of_a_conf_that_it_never_shows(rayflow, 
     expect(page.locator("dialog")).to_be_hidden()
     with closing(Database(f"sqlite:///{rayflow.home}/rayflow.db")) as database, database.read() as conn:
         again = get_run(conn, "hollow", rayflow.runs("hollow")[-1].run_id)
-        whole = confs.whole(conn, Vault(database, load_settings(rayflow.environ)), again.conf)
+        whole = confs.whole(conn, SecretsStore(database, load_settings(rayflow.environ)), again.conf)
     assert (again.run_id != run.run_id, whole["api_key"]) == (True, "hidden key")
 
 

@@ -15,7 +15,7 @@ from rayflow.model.errors import InvalidError
 from rayflow.settings import settings
 
 if TYPE_CHECKING:
-    from rayflow.operations.secrets.secrets_store import Vault
+    from rayflow.operations.secrets.secrets_store import SecretsStore
 
 File = Annotated[Path, Argument(metavar="FILE", help="JSON, YAML or .env.", exists=True, dir_okay=False)]
 Target = Annotated[Path, Argument(metavar="FILE", help="- is standard output.", dir_okay=False, allow_dash=True)]
@@ -77,11 +77,11 @@ def import_pools(file: File, url: Url = None) -> None:
 
 def export_variables(file: Target) -> None:
     """Write all Variables to a JSON file, secrets included. It needs the database itself."""
-    from rayflow.store.db.paging import Selection
+    from rayflow.model.api.selection import Selection
 
-    vault, entries = _vault(), {}
-    for shown in vault.list_variables(Selection())[0]:
-        value = vault.get_variable(shown.key)
+    secrets_store, entries = _secrets_store(), {}
+    for shown in secrets_store.list_variables(Selection())[0]:
+        value = secrets_store.get_variable(shown.key)
         entries[shown.key] = {"value": value, "description": shown.description} if shown.description else value
     _write(file, json.dumps(entries, indent=4, ensure_ascii=False), count(len(entries), "variable"))
 
@@ -95,12 +95,15 @@ def export_connections(
     import yaml
     from msgspec.structs import asdict
 
+    from rayflow.model.api.selection import Selection
     from rayflow.sdk.secrets.connections import Connection
     from rayflow.sdk.secrets.entry_files import env_line
-    from rayflow.store.db.paging import Selection
 
-    vault, file_format = _vault(), file_format or format_of(file, FileFormat.JSON)
-    records = filter(None, (vault.get_connection(one.connection_id) for one in vault.list_connections(Selection())[0]))
+    secrets_store, file_format = _secrets_store(), file_format or format_of(file, FileFormat.JSON)
+    records = filter(
+        None,
+        (secrets_store.get_connection(one.connection_id) for one in secrets_store.list_connections(Selection())[0]),
+    )
     entries = {fields.pop("conn_id"): fields for fields in map(asdict, records)}
     if file_format is FileFormat.ENV:
         spell = Connection.get_uri if spelling is Spelling.URI else Connection.as_json
@@ -124,13 +127,13 @@ def _import(url: str | None, subject: str, entities: dict[str, dict[str, Any]], 
         print(f"Left as they were, since they exist: {', '.join(skipped)}")
 
 
-def _vault() -> "Vault":
-    from rayflow.operations.secrets.secrets_store import Vault
+def _secrets_store() -> "SecretsStore":
+    from rayflow.operations.secrets.secrets_store import SecretsStore
     from rayflow.store.db.database import open_database
 
     if os.environ.get("RAYFLOW_URL"):
         raise InvalidError("A server never gives out secrets. Unset RAYFLOW_URL, and run this where the database is.")
-    return Vault(open_database(settings()), settings())
+    return SecretsStore(open_database(settings()), settings())
 
 
 def _write(file: Path, text: str, what: str) -> None:

@@ -19,15 +19,16 @@ from rayflow.model.api.rest_assets import (
     StartedRun,
     TaskLink,
 )
+from rayflow.model.api.selection import Condition, Selection
 from rayflow.model.assets import AssetRef, AssetSpec, AssetUpdate, EventSource, leaves_of
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError
 from rayflow.model.masking import redact_text
 from rayflow.operations.lookups import missing
 from rayflow.operations.secrets.cipher import Cipher
 from rayflow.operations.xcoms import values
-from rayflow.store.assets import asset_catalog, asset_events
+from rayflow.store.assets import asset_catalog, asset_events, asset_links
 from rayflow.store.db.database import Connection
-from rayflow.store.db.paging import Condition, Record, Selection
+from rayflow.store.db.paging import Record
 from rayflow.store.definitions import versions
 
 LARGEST_EXTRA = 2**20
@@ -40,11 +41,11 @@ def find_asset(conn: Connection, asset_id: int) -> Record:
 def describe_assets(conn: Connection, rows: Sequence[Record]) -> list[Asset]:
     ids = [row.id for row in rows]
     links, aliases = defaultdict(list), defaultdict(list)
-    for link in asset_catalog.links_to(conn, list({key for row in rows for key in _keys(row)})):
+    for link in asset_links.links_to(conn, list({key for row in rows for key in _keys(row)})):
         links[link.key].append(link)
     for asset_id, name in asset_catalog.aliases_of(conn, ids):
         aliases[asset_id].append(describe_alias(name))
-    last = {event.asset_id: event for event in asset_catalog.last_events(conn, ids)}
+    last = {event.asset_id: event for event in asset_events.last_events(conn, ids)}
 
     def describe(row: Record) -> Asset:
         own = {(link.role, link.dag_id, link.task_id): link for key in _keys(row) for link in links[key]}.values()
@@ -75,7 +76,7 @@ def describe_alias(name: str) -> AssetAlias:
 
 def describe_events(conn: Connection, rows: Sequence[Record]) -> list[AssetEvent]:
     started = defaultdict(list)
-    for run in asset_catalog.runs_started_by(conn, [row.id for row in rows]):
+    for run in asset_events.runs_started_by(conn, [row.id for row in rows]):
         started[run.event_id].append(
             StartedRun(
                 dag_id=run.dag_id,
@@ -115,15 +116,13 @@ def post_event(conn: Connection, cipher: Cipher, asset_id: int, extra: Mapping[s
     stored = values.posted(conn, cipher, text, None, "the extra of an event that was posted through the API")
     update = AssetUpdate(AssetRef("name", find_asset(conn, asset_id).name), stored)
     (event_id,) = asset_events.record(conn, [(update, EventSource())], datetime.now(UTC))
-    return describe_events(conn, asset_catalog.list_events(conn, Selection([Condition("id", "is", event_id)])).rows)[0]
+    return describe_events(conn, asset_events.list_events(conn, Selection([Condition("id", "is", event_id)])).rows)[0]
 
 
 def producer_of(conn: Connection, asset_id: int) -> str:
     """The one DAG that has the asset as an outlet."""
     row = find_asset(conn, asset_id)
-    dag_ids: list[str] = sorted(
-        {one.dag_id for one in asset_catalog.links_to(conn, _keys(row)) if one.role == "outlet"}
-    )
+    dag_ids: list[str] = sorted({one.dag_id for one in asset_links.links_to(conn, _keys(row)) if one.role == "outlet"})
     if not dag_ids:
         raise NotFoundError(f"No DAG has the asset {row.name!r} as an outlet")
     if len(dag_ids) > 1:

@@ -6,16 +6,16 @@ from datetime import UTC, datetime, timedelta
 
 from pwdlib import PasswordHash
 
-from rayflow.model.access import ADMIN, Action, NewToken, Role, User
+from rayflow.model.access import ADMIN, Action, NewToken, Right, Role, TokenInfo, User
+from rayflow.model.api.selection import Condition, Selection
 from rayflow.model.errors import ConflictError, InvalidError, TooManyError, UnauthorizedError
 from rayflow.operations.auth import audit
 from rayflow.operations.checks.text import check_name
 from rayflow.operations.lookups import missing
 from rayflow.operations.secrets.generated import kept_secret
 from rayflow.settings import ApiAuth, Settings
-from rayflow.store import tokens
+from rayflow.store import accounts, audit_log
 from rayflow.store.db.database import Connection, Database
-from rayflow.store.db.keyed_table import accounts
 from rayflow.store.db.paging import Record
 
 SHORTEST_PASSWORD = 8
@@ -30,24 +30,29 @@ def ensure_admin(database: Database, settings: Settings) -> str:
     """Give the user admin the configured password, or else the one generated into the home, and return it."""
     password = settings.api.admin_password or kept_secret(settings.admin_password_file, lambda: secrets.token_hex(12))
     with database.read() as conn:
-        stored = accounts.get(conn, ADMIN)
+        stored = accounts.table.get(conn, ADMIN)
     if not (stored and _hasher.verify(password, stored.password_hash)):
         row = {"username": ADMIN, "password_hash": _hasher.hash(password), "role": Role.ADMIN, "may_submit": True}
         with database.write() as conn:
-            accounts.put(conn, row)
-            tokens.remove_tokens(conn, username=ADMIN)
+            accounts.table.put(conn, row)
+            accounts.remove_tokens(conn, username=ADMIN)
     return password
 
 
-def as_user(row: Record) -> User:
+def _as_user(row: Record) -> User:
     return User(row.username, row.role, row.may_submit)
+
+
+def list_users(conn: Connection, selection: Selection) -> tuple[list[User], int]:
+    rows, total = accounts.table.page(conn, selection)
+    return list(map(_as_user, rows)), total
 
 
 def add_user(database: Database, user: User, password: str) -> User:
     check_name("A user's name", user.username)
     row = vars(_checked(user)) | {"password_hash": _hash(password)}
     with database.write() as conn:
-        if user.username == ADMIN or not accounts.add(conn, row):
+        if user.username == ADMIN or not accounts.table.add(conn, row):
             raise ConflictError(f"The user {user.username!r} already exists")
     return user
 
@@ -57,18 +62,18 @@ def edit_user(database: Database, name: str, role: Role | None, may_submit: bool
     _refuse_admin(name)
     password_hash = None if password is None else _hash(password)
     with database.write() as conn:
-        stored = accounts.get(conn, name, lock=True) or missing("user", name)
+        stored = accounts.table.get(conn, name, lock=True) or missing("user", name)
         role = role or stored.role
         user = User(name, role, stored.may_submit and role is not Role.VIEWER if may_submit is None else may_submit)
-        accounts.put(conn, vars(_checked(user)) | {"password_hash": password_hash or stored.password_hash})
+        accounts.table.put(conn, vars(_checked(user)) | {"password_hash": password_hash or stored.password_hash})
         if password_hash:
-            tokens.remove_tokens(conn, username=name)
+            accounts.remove_tokens(conn, username=name)
     return user
 
 
 def delete_user(conn: Connection, name: str) -> None:
     _refuse_admin(name)
-    if not accounts.remove(conn, name):
+    if not accounts.table.remove(conn, name):
         missing("user", name)
 
 
@@ -76,8 +81,8 @@ def log_in(database: Database, limits: ApiAuth, username: str, password: str, ad
     check_name("A user's name", username)
     with database.read() as conn:
         since = datetime.now(UTC) - timedelta(seconds=limits.login_window)
-        failures = tokens.actors_since(conn, LOGIN_FAILED, since, username, address)
-        account = accounts.get(conn, username)
+        failures = audit_log.actors_since(conn, LOGIN_FAILED, since, username, address)
+        account = accounts.table.get(conn, username)
     # The narrow limit comes first, so that a stranger's guesses do not lock the user out.
     if max(failures.count((username, address)) * WIDER_LIMIT, len(failures)) >= limits.max_login_failures * WIDER_LIMIT:
         raise TooManyError(f"Too many failed logins. Try again in {limits.login_window:g} seconds.")
@@ -91,23 +96,40 @@ def log_in(database: Database, limits: ApiAuth, username: str, password: str, ad
 
 
 def issue_token(conn: Connection, username: str, name: str, lifetime: float) -> NewToken:
-    if accounts.get(conn, username) is None:
+    if accounts.table.get(conn, username) is None:
         missing("user", username)
     secret, now = f"rf_{secrets.token_urlsafe(32)}", datetime.now(UTC)
     dates = {"created_at": now, "expires_at": now + timedelta(seconds=lifetime)}
-    row = tokens.add_token(conn, {"digest": _digest(secret), "username": username, "name": name, **dates})
+    row = accounts.add_token(conn, {"digest": _digest(secret), "username": username, "name": name, **dates})
     return NewToken(**row._asdict(), access_token=secret)
 
 
 def user_of(database: Database, token: str) -> User | None:
     """None unless the token is genuine, and has neither expired nor been revoked."""
     with database.read() as conn:
-        row = tokens.holder_of(conn, _digest(token), datetime.now(UTC))
-    return as_user(row) if row else None
+        row = accounts.holder_of(conn, _digest(token), datetime.now(UTC))
+    return _as_user(row) if row else None
 
 
 def log_out(conn: Connection, token: str) -> None:
-    tokens.remove_tokens(conn, digest=_digest(token))
+    accounts.remove_tokens(conn, digest=_digest(token))
+
+
+def list_tokens(conn: Connection, user: User, selection: Selection) -> tuple[list[TokenInfo], int]:
+    """List the tokens in force that the user may manage."""
+    own = (Condition(column, "is", value) for column, value in _manageable_by(user).items())
+    rows, total = accounts.list_tokens(conn, selection.where(Condition("expires_at", "gt", datetime.now(UTC)), *own))
+    return [TokenInfo(*row) for row in rows], total
+
+
+def revoke_token(conn: Connection, user: User, token_id: int) -> None:
+    if not accounts.remove_tokens(conn, id=token_id, **_manageable_by(user)):
+        missing("token", token_id)
+
+
+def _manageable_by(user: User) -> dict[str, str]:
+    """The columns that a token must match. An admin manages everyone's tokens, and any other user their own."""
+    return {} if user.has(Right.ADMINISTER) else {"username": user.username}
 
 
 def _digest(token: str) -> str:

@@ -1,17 +1,19 @@
 """The audit log: who changed what."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
 from rayflow.model.access import Action, EventLog
+from rayflow.model.api.selection import Condition, Selection
 from rayflow.model.masking import MASK, redact, redact_text
 from rayflow.operations.checks.text import LONGEST_NAME
-from rayflow.store import tokens
-from rayflow.store.db.database import Connection, Rider, rider
+from rayflow.operations.lookups import missing
+from rayflow.store import audit_log
+from rayflow.store.db.database import Connection, PendingWrite, pending_write
 from rayflow.store.db.paging import Record
 
 LONGEST_EXTRA = 4000
@@ -33,11 +35,11 @@ def record(conn: Connection, action: Action) -> None:
         "map_index": int(index) if index.removeprefix("-").isdecimal() and len(index) < 10 else None,
         "extra": extra if len(extra) <= LONGEST_EXTRA else json.dumps({"begins_with": extra[:LONGEST_EXTRA]}),
     }
-    tokens.add_event(conn, row)
+    audit_log.add_event(conn, row)
 
 
 @contextmanager
-def auditing() -> Iterator[Rider]:
+def auditing() -> Iterator[PendingWrite]:
     """Within it, the action that `announce` names is recorded by the transaction that commits its change."""
     actions: list[Action] = []
 
@@ -45,15 +47,15 @@ def auditing() -> Iterator[Rider]:
         for action in actions:
             record(conn, action)
 
-    entry = Rider(write, is_due=False)
+    entry = PendingWrite(write, is_due=False)
     with ExitStack() as stack:
         stack.callback(_actions.reset, _actions.set(actions))
-        stack.callback(rider.reset, rider.set(entry))
+        stack.callback(pending_write.reset, pending_write.set(entry))
         yield entry
 
 
 def announce(action: Action) -> None:
-    if (actions := _actions.get()) is not None and (entry := rider.get()):
+    if (actions := _actions.get()) is not None and (entry := pending_write.get()):
         actions.append(action)
         entry.is_due = True
 
@@ -64,8 +66,18 @@ def note(**details: Any) -> None:
         action.details.update(details)
 
 
-def describe(row: Record) -> EventLog:
-    """An earlier Rayflow masked fewer names as it recorded."""
+def list_events(conn: Connection, selection: Selection, excluded: Sequence[str] = ()) -> tuple[list[EventLog], int]:
+    rows, total = audit_log.list_events(conn, selection, excluded)
+    return list(map(_describe, rows)), total
+
+
+def show_event(conn: Connection, event_id: int) -> EventLog:
+    found, _ = list_events(conn, Selection([Condition("id", "is", event_id)]))
+    return found[0] if found else missing("event log", event_id)
+
+
+def _describe(row: Record) -> EventLog:
+    # An earlier Rayflow masked fewer names as it recorded.
     fields: dict[str, Any] = row._asdict() | {"extra": row.extra and redact_text(row.extra)}
     return EventLog(event_log_id=fields.pop("id"), when=fields.pop("at"), **fields)
 

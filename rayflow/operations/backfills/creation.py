@@ -182,7 +182,7 @@ def _divide(
 def _rerun(conn: Connection, request: BackfillRequest, rows: Mapping[datetime, RunRow], pattern: RunRow) -> None:
     if not rows:
         return
-    backfills.keep_endings(conn, ids := [row.id for row in rows.values()])
+    backfills.save_outcomes(conn, ids := [row.id for row in rows.values()])
     if request.conf is not None:
         backfills.set_conf(conn, ids, pattern.conf)
     scope = Scope(request.dag_id, None, min(rows), max(rows), only_runs=set(ids))

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import structs
 
 from rayflow.bundles.configured import check_bundle_name, configured_bundles
+from rayflow.model.api.selection import Selection
 from rayflow.model.bundles import DEPLOYED, SUBMITTED, Bundle, Trial, file_key, split_key
 from rayflow.model.dag_spec import DagSpec, Schedule
 from rayflow.model.errors import ConflictError, InvalidError
@@ -23,10 +24,9 @@ from rayflow.store.assets import asset_links
 from rayflow.store.coordination import heartbeats
 from rayflow.store.db import dialects
 from rayflow.store.db.database import Connection, Database
-from rayflow.store.db.keyed_table import uploads
-from rayflow.store.db.paging import Selection
-from rayflow.store.definitions import dags, schedules
-from rayflow.store.definitions.dags import Provenance, Registration
+from rayflow.store.definitions import dag_files, dags, schedules, uploads, versions
+from rayflow.store.definitions.dags import Registration
+from rayflow.store.definitions.versions import Provenance
 from rayflow.timetables import to_spec
 from rayflow.timetables.simple import NullTimetable
 
@@ -38,8 +38,8 @@ def digest_of(spec: DagSpec) -> str:
 def add_latest_version(
     conn: Connection, spec: DagSpec, file: str, snapshot_id: str, now: datetime, provenance: Provenance | None = None
 ) -> int:
-    dag_id, number = spec.header.dag_id, dags.next_version_number(conn, spec.header.dag_id)
-    version_id = dags.add_version(conn, spec, number, digest_of(spec), snapshot_id, now, provenance)
+    dag_id, number = spec.header.dag_id, versions.next_version_number(conn, spec.header.dag_id)
+    version_id = versions.add_version(conn, spec, number, digest_of(spec), snapshot_id, now, provenance)
     asset_links.register(conn, spec, now)
     dags.activate(conn, dag_id, file, version_id)
     return version_id
@@ -73,8 +73,8 @@ def submit(
     if current and not current.is_stale and current.is_paused:
         raise ConflictError(f"The DAG {dag_id!r} is paused, so the run would not start. Unpause it, or use another id.")
     if current and not current.is_stale and split_key(current.file)[0] == DEPLOYED:
-        number, now = dags.next_version_number(conn, dag_id), datetime.now(UTC)
-        version_id = dags.add_version(
+        number, now = versions.next_version_number(conn, dag_id), datetime.now(UTC)
+        version_id = versions.add_version(
             conn, spec, number, digest_of(spec), snapshot_id, now, provenance, is_latest=False
         )
     else:
@@ -91,7 +91,7 @@ def deploy(conn: Connection, trial: Trial, snapshot_id: str, provenance: Provena
     current, displaced = _claim(conn, spec), None
     is_paused = bool(spec.header.is_paused_upon_creation)
     if current and split_key(current.file)[0] == DEPLOYED:
-        is_paused, owner = current.is_paused, dags.provenance_of(conn, current.version_id).author
+        is_paused, owner = current.is_paused, versions.provenance_of(conn, current.version_id).author
         displaced = _displace(f"The DAG {current.dag_id!r} was deployed", owner, provenance.author, replace=replace)
     _register(conn, spec, DEPLOYED, snapshot_id, provenance, current, is_paused=is_paused)
     for dag_id, forecast in trial.forecasts.items():
@@ -134,15 +134,15 @@ def _register(
     elif current.is_paused != is_paused:
         dags.set_paused(conn, dag_id, is_paused)
     version_id = add_latest_version(conn, spec, file, snapshot_id, now, provenance)
-    dags.record_file(conn, file, snapshot_id, None, [dag_id], now)
+    dag_files.record_file(conn, file, snapshot_id, None, [dag_id], now)
     if current and current.file != file and split_key(current.file)[0] == SUBMITTED:
-        dags.remove_files(conn, [current.file])
+        dag_files.remove_files(conn, [current.file])
     return version_id
 
 
 def list_bundles(conn: Connection, settings: Settings) -> list[Bundle]:
     configured = [Bundle(name, "git" if one.is_git else "folder") for name, one in configured_bundles(settings).items()]
-    return configured + [Bundle(row.name, "upload") for row in uploads.page(conn, Selection()).rows]
+    return configured + [Bundle(row.name, "upload") for row in uploads.table.page(conn, Selection()).rows]
 
 
 def check_upload_name(settings: Settings, name: str) -> None:
@@ -154,16 +154,16 @@ def check_upload_name(settings: Settings, name: str) -> None:
 def put_upload(conn: Connection, name: str, snapshot_id: str, user: str, *, replace: bool) -> str | None:
     """Return the other user whose bundle it has replaced, if any."""
     row, displaced = {"name": name, "snapshot_id": snapshot_id, "owner": user}, None
-    if not uploads.add(conn, row):
-        current = uploads.get(conn, name, lock=True)
+    if not uploads.table.add(conn, row):
+        current = uploads.table.get(conn, name, lock=True)
         owner = current.owner if current else None
         displaced = _displace(f"The bundle {name!r} was uploaded", owner, user, replace=replace)
-        uploads.put(conn, row)
+        uploads.table.put(conn, row)
     dialects.notify(conn, "processor")
     return displaced
 
 
 def delete_upload(conn: Connection, name: str) -> None:
-    if not uploads.remove(conn, name):
+    if not uploads.table.remove(conn, name):
         missing("uploaded bundle", name)
     dialects.notify(conn, "processor")

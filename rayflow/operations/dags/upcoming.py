@@ -3,14 +3,14 @@
 from datetime import UTC, datetime
 
 from rayflow.model.api.rest_backfills import ComingRun, UnpausePreview
+from rayflow.model.api.selection import Condition, Selection
 from rayflow.model.protocol.planning import Coming, PlannedRun
 from rayflow.model.states import LIVE
 from rayflow.operations.lookups import missing_dag
 from rayflow.operations.planning import plan
 from rayflow.settings import Settings
-from rayflow.store.assets import asset_events
+from rayflow.store.assets import asset_queue
 from rayflow.store.db.database import Database
-from rayflow.store.db.paging import Condition, Selection
 from rayflow.store.definitions import schedules
 from rayflow.store.runs import backfills, dag_runs
 
@@ -44,7 +44,7 @@ def on_unpause(database: Database, settings: Settings, dag_id: str) -> UnpausePr
             Condition("backfill", "is", None),
         ]
         waiting = dag_runs.list_runs(conn, Selection(unfinished, limit=1)).total
-        has_events = schedule.assets and asset_events.has_enough_queued(conn, dag_id, schedule.assets)
+        has_events = schedule.assets and asset_queue.has_enough_queued(conn, dag_id, schedule.assets)
         backfill_id = backfills.unfinished_of(conn, dag_id)
     new = [run for run in due[:most] if run.interval[0] not in taken]
     return UnpausePreview(

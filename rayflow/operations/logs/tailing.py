@@ -12,7 +12,7 @@ from rayflow.storage.files import Storage
 from rayflow.storage.logs import log_size, read_log
 from rayflow.store.db.database import Connection
 from rayflow.store.db.paging import Record
-from rayflow.store.runs import task_instances, waits
+from rayflow.store.runs import attempts, task_instances, waits
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Part:
 
     @cached_property
     def _short(self) -> bytes | None:
-        text = (waits.log_of if self.of_trigger else task_instances.short_log)(self.conn, self.attempt_id)
+        text = (waits.log_of if self.of_trigger else attempts.short_log)(self.conn, self.attempt_id)
         return None if text is None else text.encode()
 
     @cached_property

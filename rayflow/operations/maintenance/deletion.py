@@ -11,7 +11,7 @@ from rayflow.store import retention
 from rayflow.store.coordination import heartbeats
 from rayflow.store.db import dialects
 from rayflow.store.db.database import Connection, Database
-from rayflow.store.definitions import dags
+from rayflow.store.definitions import dag_files, dags
 
 
 def delete_run(conn: Connection, dag_id: str, run_id: str) -> None:
@@ -28,7 +28,7 @@ def delete_dag(conn: Connection, dag_id: str) -> None:
     dags.set_paused(conn, dag_id, True)
     _delete_runs(conn, dag_id, None)
     retention.delete_dag(conn, dag_id)
-    dags.remove_files(conn, [file] if split_key(file)[0] in (SUBMITTED, DEPLOYED) else [])
+    dag_files.remove_files(conn, [file] if split_key(file)[0] in (SUBMITTED, DEPLOYED) else [])
 
 
 def _delete_runs(conn: Connection, dag_id: str, run_id: str | None) -> None:

@@ -11,7 +11,7 @@ from rayflow.operations.liveness import is_dead
 from rayflow.operations.runs import approvals
 from rayflow.operations.secrets import data_keys
 from rayflow.operations.secrets.cipher import KEY_FILE
-from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.settings import Settings
 from rayflow.store import secrets
 from rayflow.store.coordination import heartbeats, lease
@@ -37,16 +37,16 @@ def rotate_fernet_key(settings: Settings) -> int:
         _require_stopped(settings, database, "it would go on using the old key")
         # Both are kept until the commit, so that no crash leaves a secret unreadable.
         _write_keys(settings, f"{Fernet.generate_key().decode()},{file.read_text().strip()}")
-    vault = Vault(database, settings)
+    secrets_store = SecretsStore(database, settings)
 
     def reencrypt(text: str) -> str:
-        return vault.encrypt(vault.decrypt(text))
+        return secrets_store.encrypt(secrets_store.decrypt(text))
 
     with database.write() as conn:
         count = secrets.rewrite_encrypted(conn, reencrypt) + approvals.rewrite_sealed(conn, reencrypt)
         # Whoever has the old key and a backup must not open what is sealed from now on.
         if secrets.data_key(conn, None):
-            data_keys.add(conn, vault)
+            data_keys.add(conn, secrets_store)
     if is_own:
         _write_keys(settings, file.read_text().partition(",")[0])
     return count

@@ -13,7 +13,7 @@ import msgspec
 from rayflow.bundles.snapshots.manifests import Manifest, content_name, manifest_name
 from rayflow.model.errors import ConflictError
 from rayflow.model.value_tags import STORED_FILE, STORED_NAME
-from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.settings import Settings
 from rayflow.storage import pins
 from rayflow.storage.files import Storage
@@ -53,7 +53,7 @@ def claim_storage(database: Database, settings: Settings) -> None:
 class Sweeper:
     def __init__(self, database: Database, settings: Settings, *, dry_run: bool) -> None:
         self._database, self._dry_run = database, dry_run
-        self._storage, self._vault = Storage(settings.storage_url), Vault(database, settings)
+        self._storage, self._secrets_store = Storage(settings.storage_url), SecretsStore(database, settings)
         with database.read() as conn:
             others = self._storage.sizes(OWNERS).keys() - {get_installation(conn).name}
             busy_since = retention.oldest_unfinished_attempt(conn)
@@ -91,7 +91,7 @@ class Sweeper:
         with self._database.read() as conn:
             texts = [
                 *retention.texts_with_references(conn),
-                *map(self._vault.decrypt, retention.trigger_arguments(conn)),
+                *map(self._secrets_store.decrypt, retention.trigger_arguments(conn)),
             ]
         texts += self._texts(cache_entries)
         in_use, followed = set[str](), set[str]()

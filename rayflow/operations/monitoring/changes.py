@@ -3,16 +3,16 @@
 from typing import Any
 
 from rayflow.model.states import LIVE
-from rayflow.store import overview
 from rayflow.store.db.database import Connection, Database
-from rayflow.store.runs import live
+from rayflow.store.definitions import dags
+from rayflow.store.runs import dag_runs, live, task_instances
 
 Facts = dict[str, Any]
 
 
 def task_counts(conn: Connection, run: int) -> dict[str, Facts]:
     tasks: dict[str, Facts] = {}
-    for task_id, state, count, tries in overview.task_counts(conn, run):
+    for task_id, state, count, tries in task_instances.task_counts(conn, run):
         task = tasks.setdefault(task_id, {"task_id": task_id, "counts": {}, "tries": 0})
         task["counts"][state or "none"] = count
         task["tries"] += int(tries)
@@ -29,10 +29,10 @@ class Observer:
 
     def news(self) -> list[tuple[str, Facts]]:
         with self._database.read() as conn:
-            newest = overview.last_run_row(conn)
+            newest = dag_runs.last_run_row(conn)
             # Runs before tasks, so that a run is never said to have ended before all its tasks are.
             runs = self._runs(conn, newest if self._newest is None else self._newest)
-            now = {("dag", row.dag_id): row._asdict() for row in overview.dag_states(conn, self._dag_id)}
+            now = {("dag", row.dag_id): row._asdict() for row in dags.dag_states(conn, self._dag_id)}
             now |= {("task", name): task for name, task in (task_counts(conn, self._run) if self._run else {}).items()}
         now |= runs
         news = [(key[0], facts) for key, facts in now.items() if self._seen.get(key) != facts]
@@ -49,7 +49,7 @@ class Observer:
         rows = (
             live.run_rows(conn, [self._run])
             if self._run
-            else overview.runs_of_interest(conn, self._dag_id, after, known)
+            else dag_runs.live_new_or_known(conn, self._dag_id, after, known)
         )
         return {
             ("run", row.id): {

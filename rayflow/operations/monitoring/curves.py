@@ -15,7 +15,8 @@ from rayflow.model.states import SUSPENDED, TaskState
 from rayflow.operations.lookups import find_run
 from rayflow.store.db.database import Connection, Database
 from rayflow.store.db.paging import Record
-from rayflow.store.runs import metrics, task_instances
+from rayflow.store.runs import metrics
+from rayflow.store.runs.attempts import unfinished_attempt
 from rayflow.store.runs.metrics import Point, Stretch
 
 WAITING = SUSPENDED | {TaskState.UP_FOR_RESCHEDULE}
@@ -110,7 +111,7 @@ def _long_pages(database: Database, curve: Curve, most: int | None) -> Iterator[
 
 def next_steps(conn: Connection, attempt_id: int, earlier_id: int | None) -> dict[str, int]:
     """Those of a running attempt's curves, or of an earlier attempt of the same task instance."""
-    own = task_instances.unfinished_attempt(conn, attempt_id)
+    own = unfinished_attempt(conn, attempt_id)
     attempts = metrics.attempts_of(conn, *own) if own else []
     rank = next((one.rank or 0 for one in attempts if one.id == attempt_id), 0)
     wanted = attempt_id if earlier_id is None else earlier_id + rank

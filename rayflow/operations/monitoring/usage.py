@@ -15,15 +15,15 @@ from rayflow.operations.specs import SpecReader
 from rayflow.store.coordination import heartbeats
 from rayflow.store.db.database import Connection
 from rayflow.store.db.paging import Record
-from rayflow.store.runs import attempts as usage
+from rayflow.store.runs import attempts
 
 USUAL_SPAN = timedelta(days=30)
 SCHEDULER_SILENCE = timedelta(seconds=30)
 
 
-def attempts(conn: Connection, dag_id: str, run_id: str, task_id: str, map_index: int) -> list[Attempt]:
+def list_attempts(conn: Connection, dag_id: str, run_id: str, task_id: str, map_index: int) -> list[Attempt]:
     found, now = [], _last_known(conn)
-    for row in usage.attempts_in_full(
+    for row in attempts.attempts_in_full(
         conn, find_instance(conn, dag_id, run_id, task_id, map_index).run, task_id, map_index
     ):
         duration = max(((row.end_date or now) - row.start_date).total_seconds(), 0) if row.start_date else None
@@ -44,7 +44,10 @@ def gpu_totals(conn: Connection, by: Grouping, since: datetime | None, until: da
     if since > until:
         raise InvalidError(f"The start date {since.isoformat()} is after the end date {until.isoformat()}")
     totals, measured, busy = dict[str, GpuTotal](), defaultdict[str, float](float), defaultdict[str, float](float)
-    for row in (*_charged(conn, usage.gpu_attempts(conn, since, until)), *usage.kept_gpu_usage(conn, since, until)):
+    for row in (
+        *_charged(conn, attempts.gpu_attempts(conn, since, until)),
+        *attempts.kept_gpu_usage(conn, since, until),
+    ):
         start, end = max(row.start_date, since), min(row.end_date or now, until)
         names = {"dag": row.dag_id, "owner": row.owner, "pool": row.pool}
         for name, span in _by_day(start, end) if by == "day" else [(names[by], end - start)]:
@@ -60,12 +63,12 @@ def gpu_totals(conn: Connection, by: Grouping, since: datetime | None, until: da
 
 def keep_gpu_usage(conn: Connection, run_ids: Sequence[int]) -> None:
     """For runs that are about to be deleted."""
-    usage.keep_gpu_usage(conn, list(_charged(conn, usage.gpu_attempts_of(conn, run_ids))))
+    attempts.keep_gpu_usage(conn, list(_charged(conn, attempts.gpu_attempts_of(conn, run_ids))))
 
 
-def _charged(conn: Connection, attempts: Iterable[Record]) -> Iterator[GpuUsageRow]:
+def _charged(conn: Connection, rows: Iterable[Record]) -> Iterator[GpuUsageRow]:
     specs = SpecReader(conn)
-    for row in attempts:
+    for row in rows:
         task = specs.task(row.version_id, row.task_id)
         yield GpuUsageRow(
             row.id, row.dag_id, task.owner, task.pool, row.gpus, row.start_date, row.end_date, row.gpu_utilization

@@ -16,7 +16,7 @@ from rayflow.model.questions import SEALED_IN, UNSEALED, is_required_field, is_s
 from rayflow.model.states import TaskState
 from rayflow.operations.checks.params import check_param
 from rayflow.operations.lookups import find_instance
-from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.store.db.database import Connection, Database
 from rayflow.store.db.paging import Record
 from rayflow.store.definitions import versions
@@ -44,7 +44,9 @@ def find_question(conn: Connection, instance: Record, try_number: int | None = N
     raise NotFoundError(f"The task {instance.task_id!r} has asked no question in {where}")
 
 
-def answer(conn: Connection, vault: Vault, names: tuple[str, str, str, int], reply: Reply) -> rest.Answer:
+def answer(
+    conn: Connection, secrets_store: SecretsStore, names: tuple[str, str, str, int], reply: Reply
+) -> rest.Answer:
     """`names` are the DAG id, run id, task id and map index."""
     # The lock keeps the scheduler from ending the wait between the check and the answer.
     live.run_rows(conn, [find_instance(conn, *names).run], lock=True)
@@ -74,7 +76,7 @@ def answer(conn: Connection, vault: Vault, names: tuple[str, str, str, int], rep
     secrets = {name: values.pop(name) for name in list(values) if is_secret_field(name, fields[name])}
     person = rest.Person(id=user, name=user)
     event = _event(options, values, person, now) | ({SEALED_IN: question.id} if secrets else {})
-    sealed = {SEALED: vault.encrypt(json.dumps(secrets))} if secrets else {}
+    sealed = {SEALED: secrets_store.encrypt(json.dumps(secrets))} if secrets else {}
     questions.record_answer(conn, question.id, _text(event | sealed), user, now)
     waits.fire(conn, {question.id: Fired(_text(event))})
     shown = _masked(fields, values)
@@ -104,7 +106,7 @@ def _may_be_for_an_earlier_one(conn: Connection, question: Record, user: str) ->
     return not (is_same and earlier.answered_by == user)
 
 
-def close_question(conn: Connection, vault: Vault, attempt_id: int) -> str | None:
+def close_question(conn: Connection, secrets_store: SecretsStore, attempt_id: int) -> str | None:
     """For the task itself: the answer to its last question, which is its defaults if nobody has answered in time."""
     *earlier, last = questions.of_attempt(conn, attempt_id)
     details, text, now = json.loads(last.details), last.answer, datetime.now(UTC)
@@ -115,7 +117,7 @@ def close_question(conn: Connection, vault: Vault, attempt_id: int) -> str | Non
         text = _text(_event(details["defaults"], _checked_params(fields, {}), None, now))
         questions.record_answer(conn, last.id, text, None, now)
     *_, latest = answers = [json.loads(one) for one in (*(row.answer for row in earlier), text) if one]
-    unsealed = {one[SEALED_IN]: json.loads(vault.decrypt(one.pop(SEALED))) for one in answers if SEALED in one}
+    unsealed = {one[SEALED_IN]: json.loads(secrets_store.decrypt(one.pop(SEALED))) for one in answers if SEALED in one}
     return json.dumps(latest | {UNSEALED: unsealed})
 
 

@@ -21,7 +21,7 @@ from rayflow.operations.runs.scopes import Choice, Chooser, Scope
 from rayflow.store.coordination import outbox
 from rayflow.store.db import dialects
 from rayflow.store.db.database import Connection
-from rayflow.store.runs import depends_on_past, live, xcoms
+from rayflow.store.runs import dag_runs, live, xcoms
 
 # The slowest that an edit may work in memory before its transaction is taken for an idle one.
 INSTANCES_A_SECOND = 5000
@@ -122,7 +122,7 @@ class Edit:
             deadlines.arm(
                 run.row,
                 run.graph.header.deadlines,
-                partial(depends_on_past.average_runtime, self._conn, run.row.dag_id),
+                partial(dag_runs.average_runtime, self._conn, run.row.dag_id),
             )
 
     def _skip_again(self, run: Run) -> None:

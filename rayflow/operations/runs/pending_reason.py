@@ -14,11 +14,11 @@ from rayflow.core.runs.trigger_rules import WAIT, verdict
 from rayflow.model.rows import InstanceRow, RunRow
 from rayflow.model.states import FINISHED, RunState, TaskState
 from rayflow.operations.lookups import find_dag, find_instance
+from rayflow.store import pools
 from rayflow.store.coordination import component_rpc
-from rayflow.store.db import keyed_table
 from rayflow.store.db.database import Connection, Database
-from rayflow.store.definitions import schedules, versions
-from rayflow.store.runs import dag_runs, depends_on_past, live, waits
+from rayflow.store.definitions import versions
+from rayflow.store.runs import backfills, dag_runs, depends_on_past, live, waits
 
 SCHEDULER_PATIENCE = 2
 MOST_NAMED = 5
@@ -52,7 +52,7 @@ def why(database: Database, dag_id: str, run_id: str, task_id: str, map_index: i
 
 def _of_run(conn: Connection, row: RunRow) -> Iterator[Reason]:
     if row.backfill_id:
-        (backfill,) = schedules.backfill_limits(conn, [row.backfill_id])
+        (backfill,) = backfills.backfill_limits(conn, [row.backfill_id])
         limit, owner, is_paused = backfill.max_active_runs, f"backfill {backfill.id}", backfill.is_paused
         is_paused &= row.state is RunState.QUEUED
     else:
@@ -84,7 +84,7 @@ def _of_instance(conn: Connection, run: Run, instance: InstanceRow) -> Iterator[
             ):
                 where = f"the previous run, {blocker.run_id}, where it is {blocker.state}"
                 yield Reason("Previous run", f"It needs {blocker.task_id!r} to succeed in {where}.")
-        case TaskState.SCHEDULED if not keyed_table.pools.get(conn, node.spec.pool):
+        case TaskState.SCHEDULED if not pools.table.get(conn, node.spec.pool):
             yield Reason("Pool", missing_pool(node.spec.pool))
         case TaskState.SCHEDULED if instance.reason:
             yield Reason("Resources", instance.reason)

@@ -138,8 +138,8 @@ class Chooser:
         """A submitted run's is the latest that its own user submitted. No other run ever gets submitted code."""
         if self._latest is False:
             return None
-        if (own := dags.provenance_of(self._conn, own_version)).is_submission and own.author:
-            latest = dags.latest_submission(self._conn, dag_id, own.author)
+        if (own := versions.provenance_of(self._conn, own_version)).is_submission and own.author:
+            latest = versions.latest_submission(self._conn, dag_id, own.author)
             return latest if latest and self._is_latest_wanted(latest[0]) else None
         found = dags.launchable(self._conn, dag_id)
         assert found is not None

@@ -66,7 +66,7 @@ def code_for(conn: Connection, dag_id: str, run_type: RunType | None, user: str 
         why = "has an import error" if found.error else "no longer defines it" if found.snapshot_id else "is gone"
         refusal = InvalidError if found.error else NotFoundError
         raise refusal(f"The DAG {dag_id!r} starts no new runs, since its file {found.file} {why}")
-    own = user and split_key(found.file)[0] == SUBMITTED and dags.latest_submission(conn, dag_id, user)
+    own = user and split_key(found.file)[0] == SUBMITTED and versions.latest_submission(conn, dag_id, user)
     version_id, snapshot_id = own or (found.version_id, found.snapshot_id)
     spec = versions.get_spec(conn, version_id)
     if run_type and (allowed := spec.header.allowed_run_types) is not None and run_type not in allowed:

@@ -27,7 +27,7 @@ def fetch(database: Database, cipher: Cipher, name: str | None) -> DataKey:
     with database.read() as conn:
         if key := _find(conn, cipher, name):
             return key
-    with database.write_aside() as conn:
+    with database.write_unaudited() as conn:
         return _find(conn, cipher, None) or add(conn, cipher)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from rayflow.model.errors import InvalidError, TooLargeError
-from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.operations.secrets.secrets_store import SecretsStore
 
 # Linux takes 128 KiB in one variable.
 MOST_BYTES = 100_000
@@ -14,7 +14,7 @@ _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _RESERVED = re.compile(r"CUDA_VISIBLE_DEVICES|PWD|AIRFLOW_CTX_.*|RAYFLOW_(?:HOME|WORKER.*)")
 
 
-def seal(vault: Vault, env: Mapping[str, str]) -> str | None:
+def seal(secrets_store: SecretsStore, env: Mapping[str, str]) -> str | None:
     """No error has a value in it."""
     for name, value in env.items():
         if not _NAME.fullmatch(name):
@@ -25,8 +25,8 @@ def seal(vault: Vault, env: Mapping[str, str]) -> str | None:
             raise InvalidError(f"The variable {name} of env cannot contain a NUL character")
     if len((text := json.dumps(env, ensure_ascii=False)).encode()) > MOST_BYTES:
         raise TooLargeError(f"env is larger than {MOST_BYTES:,} bytes")
-    return vault.encrypt(text) if env else None
+    return secrets_store.encrypt(text) if env else None
 
 
-def unseal(vault: Vault, sealed: str | None) -> dict[str, str]:
-    return json.loads(vault.decrypt(sealed)) if sealed else {}
+def unseal(secrets_store: SecretsStore, sealed: str | None) -> dict[str, str]:
+    return json.loads(secrets_store.decrypt(sealed)) if sealed else {}

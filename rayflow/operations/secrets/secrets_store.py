@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 
 from rayflow.model import envelopes
 from rayflow.model.api import rest
+from rayflow.model.api.selection import Selection
 from rayflow.model.errors import ConflictError
 from rayflow.model.masking import MASK, redact_text
 from rayflow.model.masking.restoring import refuse_masks, restore
@@ -19,8 +20,9 @@ from rayflow.operations.secrets import data_keys
 from rayflow.operations.secrets.cipher import Cipher
 from rayflow.settings import Settings
 from rayflow.store.db.database import Connection, Database
-from rayflow.store.db.keyed_table import NamedRows, connections, variables
-from rayflow.store.db.paging import Record, Selection
+from rayflow.store.db.keyed_table import KeyedTable
+from rayflow.store.db.paging import Record
+from rayflow.store.secrets import connections, variables
 
 # The columns of either table that are encrypted.
 SECRET_COLUMNS = ("value", "password", "extra")
@@ -29,7 +31,7 @@ ADDRESS_COLUMNS = ("host", "schema", "login")
 MASKED_COLUMNS = (*SECRET_COLUMNS, *ADDRESS_COLUMNS)
 
 
-class Vault(Cipher):
+class SecretsStore(Cipher):
     """The `get_` methods are for DAG code and give secrets in the clear. Whatever returns a reply masks them."""
 
     def __init__(self, database: Database, settings: Settings) -> None:
@@ -97,28 +99,28 @@ class Vault(Cipher):
             rows, total = connections.page(conn, selection)
         return list(map(self._shown_connection, rows)), total
 
-    def _find(self, table: NamedRows, kind: str, name: str) -> Record | None:
+    def _find(self, table: KeyedTable, kind: str, name: str) -> Record | None:
         check_text(f"A {kind}'s name", name)
         with self._database.read() as conn:
             return table.get(conn, name)
 
-    def _remove(self, table: NamedRows, kind: str, name: str) -> bool:
+    def _remove(self, table: KeyedTable, kind: str, name: str) -> bool:
         check_text(f"A {kind}'s name", name)
         with self._database.write() as conn:
             return table.remove(conn, name)
 
-    def _add(self, table: NamedRows, kind: str, name: str, row: Mapping[str, Any]) -> None:
+    def _add(self, table: KeyedTable, kind: str, name: str, row: Mapping[str, Any]) -> None:
         check_name(f"A {kind}'s name", name)
         with self._database.write() as conn:
             if not table.add(conn, self._sealed(conn, self._restored(conn, name, row, {}))):
                 raise ConflictError(f"The {kind} {name!r} already exists")
 
-    def _edit(self, table: NamedRows, kind: str, name: str, changes: Mapping[str, Any], version: str | None) -> None:
+    def _edit(self, table: KeyedTable, kind: str, name: str, changes: Mapping[str, Any], version: str | None) -> None:
         with self._database.write() as conn:
             require_version(f"The {kind} {name!r}", table.get(conn, name, lock=True) or missing(kind, name), version)
             self.put(conn, table, name, changes)
 
-    def put(self, conn: Connection, table: NamedRows, name: str, changes: Mapping[str, Any]) -> None:
+    def put(self, conn: Connection, table: KeyedTable, name: str, changes: Mapping[str, Any]) -> None:
         """Add or change a row. A mask stands for the secret that is stored."""
         stored = row._asdict() if (row := table.get(conn, name)) else {table.key: name}
         restored = self._restored(conn, name, changes, stored)

@@ -26,7 +26,7 @@ from rayflow.model.protocol.planning import Forecast, Inquiry, PlannedRun
 from rayflow.model.protocol.work import ConnectionRecord
 from rayflow.operations.checks.text import check_name
 from rayflow.operations.secrets.run_environments import unseal
-from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.processor.parsing.launcher import Launcher
 from rayflow.processor.parsing.messages import (
     Answer,
@@ -108,7 +108,7 @@ class Parse:
         root: Path,
         file: str,
         settings: Settings,
-        vault: Vault,
+        secrets_store: SecretsStore,
         database: Database,
         inquiry: Inquiry | None = None,
     ) -> None:
@@ -122,7 +122,7 @@ class Parse:
         self.missed: list[Change] = []
         self._timeout, self._most_memory = settings.core.dagbag_import_timeout, settings.dag_processor.max_parse_mib
         self._next_weighing = 0.0
-        self._vault = vault
+        self._secrets_store = secrets_store
         self._database = database
         self._inquiry = inquiry
         self._pid: int | None = None
@@ -177,7 +177,7 @@ class Parse:
 
     def _converse(self) -> Loaded:
         try:
-            env = unseal(self._vault, self._inquiry.env if self._inquiry else None)
+            env = unseal(self._secrets_store, self._inquiry.env if self._inquiry else None)
         except RayflowError as error:
             return Loaded([], str(error))
         for value in env.values():
@@ -251,15 +251,15 @@ class Parse:
         try:
             match question.method:
                 case "get_variable":
-                    value = self._vault.get_variable(question.key)
+                    value = self._secrets_store.get_variable(question.key)
                 case "get_connection":
-                    value = self._vault.get_connection(question.key)
+                    value = self._secrets_store.get_connection(question.key)
                     if value and value.password:
                         self._masker.add(value.password)
                 case "set_variable":
-                    self._vault.set_variable(question.key, question.value, question.description)
+                    self._secrets_store.set_variable(question.key, question.value, question.description)
                 case "delete_variable":
-                    self._vault.delete_variable(question.key)
+                    self._secrets_store.delete_variable(question.key)
         except RayflowError as error:
             return Answer(error=str(error))
         return Answer(value)

@@ -13,7 +13,7 @@ from rayflow.bundles.configured import Origin
 from rayflow.model.errors import RayflowError
 from rayflow.model.masking import Masker
 from rayflow.operations.lookups import missing
-from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.settings import project_folders
 
 GIT_SECONDS = 300
@@ -21,8 +21,8 @@ RETRY_SECONDS = 10
 
 
 class GitMirror:
-    def __init__(self, origin: Origin, place: Path, vault: Vault, on_change: Callable[[], None]) -> None:
-        self._origin, self._place, self._vault, self._on_change = origin, place, vault, on_change
+    def __init__(self, origin: Origin, place: Path, secrets_store: SecretsStore, on_change: Callable[[], None]) -> None:
+        self._origin, self._place, self._secrets_store, self._on_change = origin, place, secrets_store, on_change
         self._checkouts: list[Path] = []
         self._closed = threading.Event()
         self._masker = Masker()
@@ -78,7 +78,7 @@ class GitMirror:
         """Credentials go by the environment, since anyone can read a command line."""
         url, login, password = self._origin.repo_url or "", None, None
         if conn_id := self._origin.git_conn_id:
-            found = self._vault.get_connection(conn_id) or missing("connection", conn_id)
+            found = self._secrets_store.get_connection(conn_id) or missing("connection", conn_id)
             url, login, password = url or found.host or "", found.login, found.password
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.username:

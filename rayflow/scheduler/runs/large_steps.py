@@ -17,7 +17,7 @@ from rayflow.core.runs.graph import Graph
 from rayflow.core.runs.run import Run
 from rayflow.model.rows import RunHead, RunRow
 from rayflow.operations.runs.edits import provisional_ids
-from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.scheduler.run_creation import create_for_events
 from rayflow.scheduler.runs import saving
 from rayflow.scheduler.runs.faults import Blaming
@@ -41,9 +41,11 @@ class Done(NamedTuple):
 class LargeSteps:
     """The result of each is None if someone else has changed or locked the run, and then nothing is written."""
 
-    def __init__(self, database: Database, vault: Vault, generation: int, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, database: Database, secrets_store: SecretsStore, generation: int, wake: Callable[[], None]
+    ) -> None:
         self._database = database
-        self._vault = vault
+        self._secrets_store = secrets_store
         self._generation = generation
         self._wake = wake
         self._thread = ThreadPoolExecutor(1, "large-steps")
@@ -91,7 +93,7 @@ class LargeSteps:
 
     def _commit(self, step: Step) -> bool:
         row = step.run.row
-        saving.seal_triggers(self._vault, step)
+        saving.seal_triggers(self._secrets_store, step)
         with self._database.write() as conn:
             dialects.limit_lock_waits(conn, LOCK_SECONDS, only_this_one=True)
             if live.revisions(conn, [row.id], lock=True) != {row.id: row.revision}:

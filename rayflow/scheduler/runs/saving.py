@@ -7,21 +7,21 @@ from rayflow.core.changes import rows_of_all
 from rayflow.core.runs.run import Run
 from rayflow.model.states import RunState
 from rayflow.operations.runs.triggering import set_paused
-from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.scheduler.runs.faults import Blaming
 from rayflow.scheduler.runs.steps import Step
 from rayflow.store.db import dialects
 from rayflow.store.db.database import Connection, LockedError
-from rayflow.store.runs import depends_on_past, live
+from rayflow.store.runs import dag_runs, live
 
 log = logging.getLogger(__name__)
 
 TRIAL_LOCK_SECONDS = 0.005
 
 
-def seal_triggers(vault: Vault, step: Step) -> None:
+def seal_triggers(secrets_store: SecretsStore, step: Step) -> None:
     for trigger in step.changes.triggers.values():
-        trigger.kwargs = trigger.kwargs and vault.encrypt(trigger.kwargs)
+        trigger.kwargs = trigger.kwargs and secrets_store.encrypt(trigger.kwargs)
 
 
 def save(conn: Connection, steps: Sequence[Step]) -> None:
@@ -48,6 +48,6 @@ def find_blocked(conn: Connection, steps: Iterable[Step]) -> list[int]:
 
 def _pause_if_failing(conn: Connection, run: Run) -> None:
     dag_id, most = run.row.dag_id, run.graph.header.max_consecutive_failed_dag_runs
-    if most and run.row.state is RunState.FAILED and depends_on_past.have_all_failed(conn, dag_id, most):
+    if most and run.row.state is RunState.FAILED and dag_runs.have_all_failed(conn, dag_id, most):
         set_paused(conn, dag_id, True)
         log.warning("Pausing %s, since its last %d runs have failed", dag_id, most)

@@ -8,17 +8,17 @@ from fastapi import APIRouter, Query, Request
 
 from rayflow.model.api import rest
 from rayflow.model.api.rest_assets import Asset, AssetAlias, AssetEvent, QueuedEvent
+from rayflow.model.api.selection import Selection
 from rayflow.model.errors import NotFoundError
 from rayflow.model.states import RunType
-from rayflow.operations.assets import catalog as assets
+from rayflow.operations.assets import catalog
 from rayflow.operations.lookups import find_dag, find_run, missing
 from rayflow.operations.specs import SpecReader
 from rayflow.server.api.inputs import Body, Id, Listing, MapIndex, Moment, Pattern, Words
 from rayflow.server.api.runs.dag_runs import TriggerBody, start_run
 from rayflow.server.services import Context, Services
-from rayflow.store.assets import asset_catalog
+from rayflow.store.assets import asset_catalog, asset_events, asset_queue
 from rayflow.store.db.database import Connection
-from rayflow.store.db.paging import Selection
 
 router = APIRouter(tags=["Asset"])
 
@@ -87,20 +87,20 @@ def get_assets(services: Context, query: Annotated[AssetListing, Query()]) -> As
     with services.database.read() as conn:
         selection = query.selection(services)
         rows, total = asset_catalog.list_assets(conn, selection, query.dag_ids, only_active=query.only_active)
-        return Assets(assets.describe_assets(conn, rows), total)
+        return Assets(catalog.describe_assets(conn, rows), total)
 
 
 @router.get("/assets/aliases")
 def get_asset_aliases(services: Context, query: Annotated[NamedListing, Query()]) -> Aliases:
     with services.database.read() as conn:
         rows, total = asset_catalog.list_aliases(conn, query.selection(services))
-    return Aliases([assets.describe_alias(row.name) for row in rows], total)
+    return Aliases([catalog.describe_alias(row.name) for row in rows], total)
 
 
 @router.get("/assets/aliases/{asset_alias_id}")
 def get_asset_alias(services: Context, asset_alias_id: int) -> AssetAlias:
     with services.database.read() as conn:
-        aliases = (assets.describe_alias(row.name) for row in asset_catalog.list_aliases(conn, Selection()).rows)
+        aliases = (catalog.describe_alias(row.name) for row in asset_catalog.list_aliases(conn, Selection()).rows)
     found = (alias for alias in aliases if alias.id == asset_alias_id)
     return next(found, None) or missing("alias with the id", asset_alias_id)
 
@@ -108,34 +108,34 @@ def get_asset_alias(services: Context, asset_alias_id: int) -> AssetAlias:
 @router.get("/assets/events")
 def get_asset_events(services: Context, query: Annotated[EventListing, Query()]) -> Events:
     with services.database.read() as conn:
-        rows, total = asset_catalog.list_events(conn, query.selection(services))
-        return Events(assets.describe_events(conn, rows), total)
+        rows, total = asset_events.list_events(conn, query.selection(services))
+        return Events(catalog.describe_events(conn, rows), total)
 
 
 @router.post("/assets/events")
 def create_asset_event(services: Context, body: EventBody) -> AssetEvent:
     with services.database.write() as conn:
-        return assets.post_event(conn, services.vault, body.asset_id, body.extra)
+        return catalog.post_event(conn, services.secrets_store, body.asset_id, body.extra)
 
 
 @router.get("/assets/{asset_id}")
 def get_asset(services: Context, asset_id: Id) -> Asset:
     with services.database.read() as conn:
-        return assets.describe_assets(conn, [assets.find_asset(conn, asset_id)])[0]
+        return catalog.describe_assets(conn, [catalog.find_asset(conn, asset_id)])[0]
 
 
 @router.post("/assets/{asset_id}/materialize")
 def materialize_asset(services: Context, http: Request, asset_id: Id, body: TriggerBody | None = None) -> rest.DagRun:
     with services.database.read() as conn:
-        dag_id = assets.producer_of(conn, asset_id)
+        dag_id = catalog.producer_of(conn, asset_id)
     return start_run(services, http.auth, dag_id, body or TriggerBody(), RunType.ASSET_MATERIALIZATION)
 
 
 @router.get("/dags/{dag_id}/dagRuns/{dag_run_id}/upstreamAssetEvents", tags=["DagRun"])
 def get_upstream_asset_events(services: Context, dag_id: str, dag_run_id: str) -> Events:
     with services.database.read() as conn:
-        rows, total = asset_catalog.list_events(conn, Selection(), started=find_run(conn, dag_id, dag_run_id).id)
-        return Events(assets.describe_events(conn, rows), total)
+        rows, total = asset_events.list_events(conn, Selection(), started=find_run(conn, dag_id, dag_run_id).id)
+        return Events(catalog.describe_events(conn, rows), total)
 
 
 @router.get("/assets/{asset_id}/queuedEvents")
@@ -180,7 +180,7 @@ def _queued(services: Services, dag_id: str | None, asset_id: int | None, before
             QueuedEvent(
                 dag_id=row.dag_id, dag_display_name=name(row.version_id), asset_id=row.asset_id, created_at=row.at
             )
-            for row in asset_catalog.queued(conn, dag_id, asset_id, before)
+            for row in asset_queue.list_queued(conn, dag_id, asset_id, before)
         ]
     return QueuedEvents(events, len(events))
 
@@ -188,7 +188,7 @@ def _queued(services: Services, dag_id: str | None, asset_id: int | None, before
 def _unqueue(services: Services, dag_id: str | None, asset_id: int | None, before: datetime | None) -> None:
     with services.database.write() as conn:
         _check_path(conn, dag_id, asset_id)
-        if not asset_catalog.unqueue(conn, dag_id, asset_id, before):
+        if not asset_queue.unqueue(conn, dag_id, asset_id, before):
             raise NotFoundError(NOTHING_QUEUED)
 
 
@@ -196,4 +196,4 @@ def _check_path(conn: Connection, dag_id: str | None, asset_id: int | None) -> N
     if dag_id is not None:
         find_dag(conn, dag_id)
     if asset_id is not None:
-        assets.find_asset(conn, asset_id)
+        catalog.find_asset(conn, asset_id)

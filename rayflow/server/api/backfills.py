@@ -7,8 +7,7 @@ from fastapi import APIRouter, Query, Request
 from pydantic import Field
 
 from rayflow.model.api.rest_backfills import Backfill, BackfillPreview, Reprocess
-from rayflow.operations.backfills import control as backfills
-from rayflow.operations.backfills import creation
+from rayflow.operations.backfills import control, creation
 from rayflow.operations.lookups import find_dag
 from rayflow.server.api.inputs import LARGEST_INT, Body, Id, Listing, Moment, Text
 from rayflow.server.services import Context
@@ -56,12 +55,12 @@ def list_backfills(services: Context, query: Annotated[BackfillListing, Query()]
         rows, total = page(conn, query.selection(services))
         if query.dag_id and not total:
             find_dag(conn, query.dag_id)
-        return Backfills([backfills.describe(conn, row) for row in rows], total)
+        return Backfills([control.describe(conn, row) for row in rows], total)
 
 
 @router.post("")
 def create_backfill(services: Context, http: Request, body: BackfillBody) -> Backfill:
-    return get_backfill(services, creation.create(services.database, body.request(), http.user, services.vault))
+    return get_backfill(services, creation.create(services.database, body.request(), http.user, services.secrets_store))
 
 
 @router.post("/dry_run")
@@ -73,25 +72,25 @@ def create_backfill_dry_run(services: Context, body: BackfillBody) -> BackfillPr
 @router.get("/{backfill_id}")
 def get_backfill(services: Context, backfill_id: Id) -> Backfill:
     with services.database.read() as conn:
-        return backfills.show(conn, backfill_id)
+        return control.show(conn, backfill_id)
 
 
 @router.put("/{backfill_id}/pause")
 def pause_backfill(services: Context, backfill_id: Id) -> Backfill:
     with services.database.write() as conn:
-        backfills.set_paused(conn, backfill_id, True)
-        return backfills.show(conn, backfill_id)
+        control.set_paused(conn, backfill_id, True)
+        return control.show(conn, backfill_id)
 
 
 @router.put("/{backfill_id}/unpause")
 def unpause_backfill(services: Context, backfill_id: Id) -> Backfill:
     with services.database.write() as conn:
-        backfills.set_paused(conn, backfill_id, False)
-        return backfills.show(conn, backfill_id)
+        control.set_paused(conn, backfill_id, False)
+        return control.show(conn, backfill_id)
 
 
 @router.put("/{backfill_id}/cancel")
 def cancel_backfill(services: Context, http: Request, backfill_id: Id) -> Backfill:
     with services.database.write() as conn:
-        backfills.cancel(conn, backfill_id, http.user)
-        return backfills.show(conn, backfill_id)
+        control.cancel(conn, backfill_id, http.user)
+        return control.show(conn, backfill_id)

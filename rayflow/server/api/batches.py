@@ -1,30 +1,26 @@
 """Lists whose filters come in a body, and many changes in one request."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from fastapi import APIRouter
 from pydantic import Field
 
 from rayflow.model.access import Right
-from rayflow.model.errors import ConflictError, InvalidError
+from rayflow.model.api.selection import ANY, Condition
 from rayflow.model.states import RunState, TaskState
-from rayflow.operations import pools, serializers
-from rayflow.operations.checks.stale_edits import require_version
-from rayflow.operations.checks.text import check_name
-from rayflow.operations.lookups import missing
+from rayflow.operations import serializers
+from rayflow.operations.bulk_edits import BulkEdit, Kind
 from rayflow.operations.specs import SpecReader
 from rayflow.server.api.connections import ConnectionBody
-from rayflow.server.api.inputs import ANY, MOST_VALUES, Body, Bounds, Edit, Number, Text
+from rayflow.server.api.inputs import MOST_VALUES, Body, Bounds, Edit, Number, Text
 from rayflow.server.api.pools import PoolBody
 from rayflow.server.api.runs.dag_runs import DagRuns, RunListing
 from rayflow.server.api.runs.task_instances import InstanceListing, TaskInstances, page_of
 from rayflow.server.api.variables import VariableBody
 from rayflow.server.auth.permissions import needs, only_reads
 from rayflow.server.services import Context, Services
-from rayflow.store.db import keyed_table
-from rayflow.store.db.database import Connection
-from rayflow.store.db.paging import Condition
 from rayflow.store.runs import dag_runs
 
 router = APIRouter(tags=["Batch"])
@@ -32,7 +28,7 @@ router = APIRouter(tags=["Batch"])
 Entity = TypeVar("Entity", bound=Body)
 Names = Annotated[list[Text], Field(max_length=MOST_VALUES)] | None
 MOST_ENTITIES = 10_000
-TABLES = {"variable": keyed_table.variables, "connection": keyed_table.connections, "pool": keyed_table.pools}
+NAME_FIELDS = {"variable": "key", "connection": "connection_id", "pool": "name"}
 
 
 class Batch(Bounds):  # type: ignore[misc]
@@ -120,39 +116,24 @@ def bulk_pools(services: Context, body: Bulk[PoolBody]) -> dict[str, BulkResult]
     return _apply(services, "pool", body)
 
 
-def _apply(services: Services, kind: str, bulk: Bulk[Any]) -> dict[str, BulkResult]:
-    """All of it or none."""
+def _apply(services: Services, kind: Kind, bulk: Bulk[Any]) -> dict[str, BulkResult]:
+    """Apply all of the actions, or none."""
     results: dict[str, BulkResult] = {}
     with services.database.write() as conn:
         for action in bulk.actions:
             done = results.setdefault(action.action, BulkResult()).success
+            edit = BulkEdit(kind, action.action, action.action_on_existence, action.action_on_non_existence)
             for entity in action.entities:
-                done += _apply_one(services, conn, kind, action, entity)
+                if isinstance(entity, str):
+                    name, version, changes = entity, None, None
+                else:
+                    fields = entity.model_dump(by_alias=True, exclude={"team_name", "version"})
+                    name, version = fields.pop(NAME_FIELDS[kind]), entity.version
+                    changes = partial(_changes, action, entity, fields)
+                if edit.apply(conn, services.secrets_store, name, version, changes):
+                    done.append(name)
     return results
 
 
-def _apply_one(
-    services: Services, conn: Connection, kind: str, action: BulkAction[Any], entity: Edit | str
-) -> list[str]:
-    fields = {} if isinstance(entity, str) else entity.model_dump(by_alias=True, exclude={"team_name", "version"})
-    name = (
-        entity if isinstance(entity, str) else fields.pop(next(iter(fields.keys() & {"key", "connection_id", "name"})))
-    )
-    check_name(f"A {kind}'s name", name)
-    exists = (row := TABLES[kind].get(conn, name, lock=True)) is not None
-    if action.action == "create" and exists and action.action_on_existence != "overwrite":
-        if action.action_on_existence == "fail":
-            raise ConflictError(f"The {kind} {name!r} already exists, so nothing was changed")
-        return []
-    if action.action != "create" and not exists:
-        return [] if action.action_on_non_existence == "skip" else missing(kind, name)
-    if row and not isinstance(entity, str):
-        require_version(f"The {kind} {name!r}", row, entity.version)
-    if action.action == "delete":
-        pools.delete_pool(conn, name) if kind == "pool" else TABLES[kind].remove(conn, name)
-    elif isinstance(entity, str):
-        raise InvalidError(f"To {action.action} the {kind} {name!r}, give its fields")
-    else:
-        changes = entity.changes(action.update_mask, list(fields)) if action.action == "update" else fields
-        pools.put_pool(conn, name, changes) if kind == "pool" else services.vault.put(conn, TABLES[kind], name, changes)
-    return [name]
+def _changes(action: BulkAction[Any], entity: Edit, fields: dict[str, Any]) -> dict[str, Any]:
+    return entity.changes(action.update_mask, list(fields)) if action.action == "update" else fields

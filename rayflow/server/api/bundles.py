@@ -30,7 +30,7 @@ from rayflow.server.services import Context, Services
 from rayflow.server.transport import exchange
 from rayflow.server.transport.streaming import streamed
 from rayflow.storage.pins import pin
-from rayflow.store.definitions.dags import Provenance
+from rayflow.store.definitions.versions import Provenance
 
 router = APIRouter(tags=["Bundle"])
 
@@ -153,13 +153,20 @@ def get_code_file(services: Context, http: Request, dag_id: str, snapshot_id: Sn
 @needs(Right.SUBMIT)
 def submit_dag(services: Context, http: Request, body: SubmissionBody) -> rest.Submission:
     audit.note(env=sorted(body.env))
-    env = run_environments.seal(services.vault, body.env)
+    env = run_environments.seal(services.secrets_store, body.env)
     trial = _try_out(services, body, env)
     (spec,), provenance = trial.dags, body.provenance(http.user, is_submission=True)
     with services.database.write() as conn:
         request = body.request(conn, services, http.auth, spec.header)
         run = shipping.submit(
-            conn, spec, body.snapshot_id, provenance, request, env, services.vault, date_by_default=body.is_undated
+            conn,
+            spec,
+            body.snapshot_id,
+            provenance,
+            request,
+            env,
+            services.secrets_store,
+            date_by_default=body.is_undated,
         )
         reply = serializers.run(find_run(conn, run.dag_id, run.run_id), SpecReader(conn))
     return rest.Submission(run=reply, warnings=trial.warnings)
@@ -183,5 +190,5 @@ def _try_out(services: Services, body: CodeBody, env: str | None) -> Trial:
         raise InvalidError(f"The snapshot has no DAG file {body.file!r} from the Python client")
     trial = shipping.try_out(services.database, body.snapshot_id, body.file, env)
     check_workers(services.database, trial)
-    with services.database.write_aside() as conn:
-        return replace(trial, dags=[version_secrets.sealed(conn, services.vault, spec) for spec in trial.dags])
+    with services.database.write_unaudited() as conn:
+        return replace(trial, dags=[version_secrets.sealed(conn, services.secrets_store, spec) for spec in trial.dags])

@@ -10,16 +10,17 @@ from fastapi.responses import PlainTextResponse
 from rayflow.bundles.snapshots.manifests import read_content, read_manifest
 from rayflow.model.access import Right
 from rayflow.model.api import rest
+from rayflow.model.api.selection import ANY
 from rayflow.model.states import RunState
 from rayflow.operations import serializers
 from rayflow.operations.configuration import shown_settings
 from rayflow.operations.lookups import find_dag, missing
 from rayflow.operations.specs import SpecReader
-from rayflow.server.api.inputs import ANY, MOST_VALUES, Listing, Number, Pattern
+from rayflow.server.api.inputs import MOST_VALUES, Listing, Number, Pattern
 from rayflow.server.auth.permissions import needs
 from rayflow.server.services import Context, Services
-from rayflow.store import overview
-from rayflow.store.definitions import versions
+from rayflow.store.definitions import dags, versions
+from rayflow.store.runs import dag_runs
 
 router = APIRouter(tags=["DAG"])
 
@@ -77,7 +78,7 @@ def get_dag_versions(services: Context, dag_id: str, query: Annotated[VersionLis
     with services.database.read() as conn:
         if dag_id != ANY:
             find_dag(conn, dag_id)
-        (rows, total), specs = overview.list_versions(conn, query.selection(services, dag_id=dag_id)), SpecReader(conn)
+        (rows, total), specs = versions.list_versions(conn, query.selection(services, dag_id=dag_id)), SpecReader(conn)
         return DagVersions([serializers.version(row, specs.dag_name(row.version_id)) for row in rows], total)
 
 
@@ -113,7 +114,7 @@ def get_dag_source(
 @router.get("/dagTags")
 def get_dag_tags(services: Context, query: Annotated[TagListing, Query()]) -> Tags:
     with services.database.read() as conn:
-        rows, total = overview.list_tags(conn, query.selection(services))
+        rows, total = dags.list_tags(conn, query.selection(services))
     return Tags([row.name for row in rows], total)
 
 
@@ -122,7 +123,7 @@ def get_dag_stats(
     services: Context, dag_ids: Annotated[list[str] | None, Query(max_length=MOST_VALUES)] = None
 ) -> AllStats:
     with services.database.read() as conn:
-        rows = overview.runs_by_state(conn, dag_ids or ())
+        rows = dag_runs.count_by_state(conn, dag_ids or ())
     names = {dag_id: serializers.header_of(header).display_name or dag_id for dag_id, header, _, _ in rows}
     counts = {(dag_id, state): count for dag_id, _, state, count in rows}
     dags = [DagStats(id, name, [StateCount(s, counts.get((id, s), 0)) for s in RunState]) for id, name in names.items()]

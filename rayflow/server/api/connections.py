@@ -57,19 +57,19 @@ class Connections:
 @router.get("")
 @needs(Right.OPERATE)
 def get_connections(services: Context, query: Annotated[ConnectionListing, Query()]) -> Connections:
-    return Connections(*services.vault.list_connections(query.selection(services)))
+    return Connections(*services.secrets_store.list_connections(query.selection(services)))
 
 
 @router.post("", status_code=201)
 @needs(Right.CONFIGURE)
 def post_connection(services: Context, body: ConnectionBody) -> rest.Connection:
-    return services.vault.add_connection(ConnectionRecord(body.connection_id, **body.changes(None, EDITABLE)))
+    return services.secrets_store.add_connection(ConnectionRecord(body.connection_id, **body.changes(None, EDITABLE)))
 
 
 @router.get("/{connection_id}")
 @needs(Right.OPERATE)
 def get_connection(services: Context, connection_id: str) -> rest.Connection:
-    return services.vault.show_connection(connection_id)
+    return services.secrets_store.show_connection(connection_id)
 
 
 @router.patch("/{connection_id}")
@@ -82,11 +82,11 @@ def patch_connection(
 ) -> rest.Connection:
     if body.connection_id != connection_id:
         raise InvalidError("The id in the body differs from the one in the URL. A connection cannot be renamed.")
-    return services.vault.edit_connection(connection_id, body.changes(update_mask, EDITABLE), body.version)
+    return services.secrets_store.edit_connection(connection_id, body.changes(update_mask, EDITABLE), body.version)
 
 
 @router.delete("/{connection_id}", status_code=204)
 @needs(Right.CONFIGURE)
 def delete_connection(services: Context, connection_id: str) -> None:
-    if not services.vault.delete_connection(connection_id):
+    if not services.secrets_store.delete_connection(connection_id):
         missing("connection", connection_id)

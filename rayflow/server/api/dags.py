@@ -10,6 +10,7 @@ from fastapi import APIRouter, Query
 from rayflow.model.access import Right
 from rayflow.model.api import rest
 from rayflow.model.api.rest_backfills import ComingRuns, UnpausePreview
+from rayflow.model.api.selection import Condition, Selection
 from rayflow.model.bundles import split_key
 from rayflow.model.states import RunState
 from rayflow.operations import serializers
@@ -20,9 +21,8 @@ from rayflow.operations.runs.triggering import set_paused
 from rayflow.server.api.inputs import Body, Listing, Pattern, Words
 from rayflow.server.auth.permissions import needs
 from rayflow.server.services import Context, Services
-from rayflow.store import catalog
-from rayflow.store.db.paging import Condition, Record, Selection
-from rayflow.store.definitions import versions
+from rayflow.store.db.paging import Record
+from rayflow.store.definitions import dag_files, dags, versions
 
 router = APIRouter(tags=["DAG"])
 
@@ -82,7 +82,7 @@ def get_dags(services: Context, query: Annotated[DagListing, Query()]) -> Dags:
     labels = [*(("tag", tags) for tags in tag_sets), ("owner", query.owners)]
     fresh = [Condition("is_stale", "is", False)] if query.exclude_stale else []
     with services.database.read() as conn:
-        rows, total = catalog.list_dags(
+        rows, total = dags.list_dags(
             conn, query.selection(services, *fresh), [item for item in labels if item[1]], query.bundle_name
         )
     return Dags([serializers.dag(row, services.settings) for row in rows], total)
@@ -157,14 +157,14 @@ def get_task(services: Context, dag_id: str, task_id: str) -> rest.Task:
 @router.get("/importErrors", tags=["Import Error"])
 def get_import_errors(services: Context, query: Annotated[ImportErrorListing, Query()]) -> ImportErrors:
     with services.database.read() as conn:
-        rows, total = catalog.list_import_errors(conn, query.selection(services), query.bundle_name)
+        rows, total = dag_files.list_import_errors(conn, query.selection(services), query.bundle_name)
     return ImportErrors(list(map(_import_error, rows)), total)
 
 
 @router.get("/importErrors/{import_error_id}", tags=["Import Error"])
 def get_import_error(services: Context, import_error_id: int) -> rest.ImportProblem:
     with services.database.read() as conn:
-        errors = map(_import_error, catalog.list_import_errors(conn, Selection()).rows)
+        errors = map(_import_error, dag_files.list_import_errors(conn, Selection()).rows)
     found = (error for error in errors if error.import_error_id == import_error_id)
     return next(found, None) or missing("import error", import_error_id)
 

@@ -6,13 +6,11 @@ from typing import Annotated, Any, ClassVar, cast, get_args
 
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, create_model
 
+from rayflow.model.api.selection import ANY, Comparison, Condition, Selection
 from rayflow.model.errors import InvalidError
 from rayflow.operations.runs.triggering import in_utc
 from rayflow.server.services import Services
-from rayflow.store.db.paging import Condition, Selection, Test
 
-# In a path, this stands for every DAG, run or task.
-ANY = "~"
 LARGEST_INT = 2**31 - 1
 MOST_VALUES = 200
 LONGEST_PATTERN = 500
@@ -87,10 +85,10 @@ class Listing(BaseModel):
                     raise InvalidError(f"Cannot filter by {name!r}. Choose from {', '.join(type(self).model_fields)}.")
                 prefixes = "|".join(value if isinstance(value, list) else [value])[:LONGEST_PATTERN]
                 conditions += [Condition(field.removesuffix("_prefix"), "prefix", prefixes)] * (prefixes != ANY)
-            elif suffix not in get_args(Test):
+            elif suffix not in get_args(Comparison):
                 conditions.append(Condition(name, "in" if isinstance(value, list) else "is", value))
             elif value != ANY:
-                conditions.append(Condition(field, cast(Test, suffix), value))
+                conditions.append(Condition(field, cast(Comparison, suffix), value))
         limit = min(self.limit, services.settings.api.maximum_page_limit)
         return Selection(conditions, self.order_by, limit, self.offset)
 

@@ -9,10 +9,8 @@ from pydantic import Field
 from rayflow.model.api import rest
 from rayflow.model.errors import InvalidError
 from rayflow.operations import pools
-from rayflow.operations.checks.stale_edits import require_version
 from rayflow.server.api.inputs import LARGEST_INT, Edit, Listing, Pattern, Text
 from rayflow.server.services import Context
-from rayflow.store.db import keyed_table
 
 router = APIRouter(prefix="/pools", tags=["Pool"])
 
@@ -74,9 +72,7 @@ def patch_pool(
         raise InvalidError("The name in the body differs from the one in the URL. A pool cannot be renamed.")
     changes = body.changes(update_mask, ["slots", "description", "include_deferred", "counts_gpus"])
     with services.database.write() as conn:
-        if row := keyed_table.pools.get(conn, pool_name, lock=True):
-            require_version(f"The pool {pool_name!r}", row, body.version)
-        pools.edit_pool(conn, pool_name, changes)
+        pools.edit_pool(conn, pool_name, changes, body.version)
         return pools.show_pool(conn, pool_name)
 
 

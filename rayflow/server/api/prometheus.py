@@ -9,12 +9,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from rayflow.model.api.selection import Selection
 from rayflow.operations.pools import list_pools
 from rayflow.server.services import Context
-from rayflow.store import overview
 from rayflow.store.coordination import heartbeats
 from rayflow.store.db.database import Connection
-from rayflow.store.db.paging import Selection
+from rayflow.store.definitions import dag_files
+from rayflow.store.runs import attempts, dag_runs, task_instances
 
 router = APIRouter(tags=["Monitor"])
 
@@ -35,17 +36,19 @@ class _Readings(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         conn, by_state = self._conn, ("dag_id", "state")
-        yield _gauge("dag_runs", "Runs that have not ended.", by_state, overview.live_runs(conn))
-        yield _gauge("task_instances", "Task instances of those runs.", by_state, overview.live_instances(conn))
-        endings = overview.last_endings(conn, datetime.now(UTC) - RECENT)
+        yield _gauge("dag_runs", "Runs that have not ended.", by_state, dag_runs.count_live(conn))
+        yield _gauge(
+            "task_instances", "Task instances of those runs.", by_state, task_instances.count_live_by_dag(conn)
+        )
+        endings = dag_runs.last_end_dates(conn, datetime.now(UTC) - RECENT)
         yield _gauge("last_run_end_timestamp_seconds", "When a run last ended in a state.", by_state, endings)
         beats = heartbeats.latest(conn).items()
         yield _gauge("heartbeat_timestamp_seconds", "When a component was last heard.", ["component"], beats)
         pools = list_pools(conn, Selection())[0]
         slots = ((p.name, use, getattr(p, f"{use}_slots")) for p in pools for use in ("open", "occupied", "scheduled"))
         yield _gauge("pool_slots", "Slots by use. -1 is unlimited.", ("pool", "use"), slots)
-        yield _gauge("import_errors", "Files that do not load.", (), [[overview.count_import_errors(conn)]])
-        yield _gauge("gpus_held", "GPUs that attempts hold.", (), [[overview.gpus_held(conn)]])
+        yield _gauge("import_errors", "Files that do not load.", (), [[dag_files.count_import_errors(conn)]])
+        yield _gauge("gpus_held", "GPUs that attempts hold.", (), [[attempts.gpus_held(conn)]])
 
 
 @router.get("/metrics", response_class=Response)

@@ -1,22 +1,18 @@
 """Users, their tokens, and the audit log."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
 from rayflow.model.access import EventLog, NewToken, Right, Role, TokenInfo, User
+from rayflow.model.api.selection import Condition
 from rayflow.operations.auth import accounts, audit
-from rayflow.operations.lookups import missing
 from rayflow.server.api.inputs import Body, Id, Listing, MapIndex, Moment, Pattern, Text, Words
 from rayflow.server.auth.permissions import needs
 from rayflow.server.middleware import SESSION_COOKIE, token_of
 from rayflow.server.services import Context
-from rayflow.store import tokens as access
-from rayflow.store.db import keyed_table
-from rayflow.store.db.paging import Condition, Selection
 
 router = APIRouter(tags=["Access"])
 
@@ -99,8 +95,7 @@ def logout(services: Context, http: Request, response: Response) -> None:
 @needs(Right.ADMINISTER)
 def get_users(services: Context, query: Annotated[Listing, Query()]) -> Users:
     with services.database.read() as conn:
-        rows, total = keyed_table.accounts.page(conn, query.selection(services))
-    return Users(list(map(accounts.as_user, rows)), total)
+        return Users(*accounts.list_users(conn, query.selection(services)))
 
 
 @router.post("/users", status_code=201)
@@ -125,11 +120,8 @@ def delete_user(services: Context, username: str) -> None:
 @router.get("/tokens")
 def get_tokens(services: Context, http: Request, query: Annotated[Listing, Query()]) -> Tokens:
     """The caller's own or, for an admin, everyone's."""
-    own = (Condition(column, "is", value) for column, value in _own(http).items())
-    selection = query.selection(services, Condition("expires_at", "gt", datetime.now(UTC)), *own)
     with services.database.read() as conn:
-        rows, total = access.list_tokens(conn, selection)
-    return Tokens([TokenInfo(*row) for row in rows], total)
+        return Tokens(*accounts.list_tokens(conn, http.auth, query.selection(services)))
 
 
 @router.post("/tokens", status_code=201)
@@ -144,8 +136,7 @@ def post_token(services: Context, body: TokenBody) -> NewToken:
 @needs(Right.VIEW)
 def revoke_token(services: Context, http: Request, id: Id) -> None:
     with services.database.write() as conn:
-        if not access.remove_tokens(conn, id=id, **_own(http)):
-            missing("token", id)
+        accounts.revoke_token(conn, http.auth, id)
 
 
 @router.get("/eventLogs", tags=["Event Log"])
@@ -158,17 +149,11 @@ def get_event_logs(services: Context, query: Annotated[EventListing, Query()]) -
     )
     selection = query.selection(services, *(test for test in tests if test.value))
     with services.database.read() as conn:
-        rows, total = access.list_events(conn, selection, query.excluded_events)
-    return EventLogs(list(map(audit.describe, rows)), total)
+        return EventLogs(*audit.list_events(conn, selection, query.excluded_events))
 
 
 @router.get("/eventLogs/{event_log_id}", tags=["Event Log"])
 @needs(Right.ADMINISTER)
 def get_event_log(services: Context, event_log_id: Id) -> EventLog:
     with services.database.read() as conn:
-        rows, _ = access.list_events(conn, Selection([Condition("id", "is", event_log_id)]))
-    return audit.describe(rows[0] if rows else missing("event log", event_log_id))
-
-
-def _own(http: Request) -> dict[str, str]:
-    return {} if http.auth.has(Right.ADMINISTER) else {"username": http.user}
+        return audit.show_event(conn, event_log_id)

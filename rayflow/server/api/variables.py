@@ -42,19 +42,19 @@ class Variables:
 @router.get("")
 @needs(Right.OPERATE)
 def get_variables(services: Context, query: Annotated[VariableListing, Query()]) -> Variables:
-    return Variables(*services.vault.list_variables(query.selection(services)))
+    return Variables(*services.secrets_store.list_variables(query.selection(services)))
 
 
 @router.post("", status_code=201)
 @needs(Right.CONFIGURE)
 def post_variable(services: Context, body: VariableBody) -> rest.Variable:
-    return services.vault.add_variable(body.key, body.value, body.description)
+    return services.secrets_store.add_variable(body.key, body.value, body.description)
 
 
 @router.get("/{variable_key:path}")
 @needs(Right.OPERATE)
 def get_variable(services: Context, variable_key: str) -> rest.Variable:
-    return services.vault.show_variable(variable_key)
+    return services.secrets_store.show_variable(variable_key)
 
 
 @router.patch("/{variable_key:path}")
@@ -64,11 +64,13 @@ def patch_variable(
 ) -> rest.Variable:
     if body.key != variable_key:
         raise InvalidError("The key in the body differs from the one in the URL. A variable cannot be renamed.")
-    return services.vault.edit_variable(variable_key, body.changes(update_mask, ["value", "description"]), body.version)
+    return services.secrets_store.edit_variable(
+        variable_key, body.changes(update_mask, ["value", "description"]), body.version
+    )
 
 
 @router.delete("/{variable_key:path}", status_code=204)
 @needs(Right.CONFIGURE)
 def delete_variable(services: Context, variable_key: str) -> None:
-    if not services.vault.delete_variable(variable_key):
+    if not services.secrets_store.delete_variable(variable_key):
         missing("variable", variable_key)

@@ -19,7 +19,7 @@ from rayflow.server.services import Context
 from rayflow.server.transport.streaming import JSON, members, streamed
 from rayflow.store.coordination import triggerers
 from rayflow.store.db.paging import Record
-from rayflow.store.runs import task_instances
+from rayflow.store.runs import attempts
 
 router = APIRouter(prefix="/execution", include_in_schema=False)
 
@@ -39,7 +39,7 @@ PAGED_DICTS = ("pull", "pull_prior")
 def serve(services: Context, http: Request, method: str, body: Annotated[dict[str, Any], Body()]) -> Response:
     with services.database.read() as conn:
         # Triggers call with their triggerer's token, since they outlast the attempts that began them.
-        attempt = task_instances.unfinished_attempt(conn, http.user)
+        attempt = attempts.unfinished_attempt(conn, http.user)
         if not (attempt or triggerers.is_member(conn, http.user)):
             raise unauthorized("This token's attempt has ended")
     try:
@@ -51,7 +51,7 @@ def serve(services: Context, http: Request, method: str, body: Annotated[dict[st
         _check_reach(attempt, arguments)
     elif method == "get_run_environment":
         raise ForbiddenError("Only a run's own attempts may read its variables")
-    requests = TaskRequests(services.database, services.vault, http.user, REPEAT_HEADER in http.headers)
+    requests = TaskRequests(services.database, services.secrets_store, http.user, REPEAT_HEADER in http.headers)
     reply = unwrap(getattr(TaskRequests, method))(requests, **msgspec.structs.asdict(arguments))
     if not isinstance(reply, Iterator):
         return Response(msgspec.json.encode(reply), media_type=JSON)

@@ -9,10 +9,10 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rayflow.model.access import Right
+from rayflow.model.api.selection import Condition, Selection
 from rayflow.model.states import TaskState
 from rayflow.server.services import Services
 from rayflow.server.ui import current_request, formats, links, states
-from rayflow.store.db.paging import Condition, Selection
 from rayflow.store.runs import questions
 
 HEADERS = {

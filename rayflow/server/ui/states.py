@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
-from rayflow.store import overview
 from rayflow.store.db.database import Connection
+from rayflow.store.runs import task_instances
 
 Counts = Mapping[str, int]
 
@@ -42,7 +42,7 @@ def total(parts: Iterable[Counts]) -> Counter[str]:
 
 def by_task(conn: Connection, run: int, task_ids: list[str] | None = None) -> dict[str, dict[str, int]]:
     counts: dict[str, dict[str, int]] = defaultdict(dict)
-    for task_id, state, count, _ in overview.task_counts(conn, run, task_ids):
+    for task_id, state, count, _ in task_instances.task_counts(conn, run, task_ids):
         counts[task_id][state or "none"] = count
     return dict(counts)
 

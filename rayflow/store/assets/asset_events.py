@@ -1,35 +1,56 @@
-"""Recording the events of assets, and handing them to the DAGs that are scheduled on them."""
+"""The events of assets: recording them, queueing them for the DAGs that are scheduled on them, and reading them."""
 
+import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
+from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, Select, func, insert, select
 
-from rayflow.model.assets import AssetCondition, AssetLike, AssetSpec, AssetUpdate, EventSource, is_met
+from rayflow.model.api.selection import Selection
+from rayflow.model.assets import AssetSpec, AssetUpdate, EventSource
+from rayflow.model.protocol.task_queries import EventFilter, SeenEvent
+from rayflow.model.protocol.work import RunSummary
+from rayflow.store.assets.asset_catalog import find_or_add, is_asset
 from rayflow.store.coordination import outbox
-from rayflow.store.db import dialects
-from rayflow.store.db.dialects import chunks
-from rayflow.store.db.paging import Record
-from rayflow.store.db.schema import asset, asset_event, asset_event_alias, asset_link, asset_queue, dag, run_event
+from rayflow.store.db.database import Database
+from rayflow.store.db.dialects import chunks, size_of
+from rayflow.store.db.paging import Fields, Page, Record, count_fitting, fetch_page
+from rayflow.store.db.schema import (
+    asset,
+    asset_event,
+    asset_event_alias,
+    asset_link,
+    asset_queue,
+    dag,
+    dag_run,
+    run_event,
+)
+from rayflow.store.runs.dag_runs import SUMMARY_COLUMNS
 
+run, event = dag_run.c, asset_event.c
 
-def find_or_add(conn: Connection, wanted: AssetLike, now: datetime) -> Record:
-    """An asset that nothing has declared comes into being with its first event."""
-    spec = wanted if isinstance(wanted, AssetSpec) else AssetSpec(wanted.value, wanted.value)
-    named = asset.c.name == spec.name
-    query = select(asset).order_by(asset.c.id)
-    if found := conn.execute(query.where(named if wanted.key == spec.key else asset.c.uri == spec.uri)).first():
-        return found
-    extra = msgspec.json.encode(spec.extra).decode()
-    row = {"name": spec.name, "uri": spec.uri, "group": spec.group, "extra": extra, "created_at": now}
-    conn.execute(dialects.insert(conn, asset).on_conflict_do_nothing(), row)
-    return conn.execute(query.where(named)).one()
+_EVENTS = select(asset_event, *asset.c["name", "uri", "group"]).join_from(asset_event, asset)
+_FIELDS: Fields = {
+    "timestamp": event.at,
+    "name": asset.c.name,
+    **{column.name: column for column in event if column.name.startswith("source_") or column.name.endswith("id")},
+}
+EVENTS_ON_A_PAGE = 1000
+_EVENTS_WITH_SOURCE = (
+    select(asset_event, *asset.c["name", "uri", "group"], asset.c.extra.label("asset_extra"), *SUMMARY_COLUMNS)
+    .join_from(asset_event, asset)
+    .outerjoin(dag_run, (run.dag_id == event.source_dag_id) & (run.run_id == event.source_run_id))
+)
 
 
 def record(conn: Connection, updates: Sequence[tuple[AssetUpdate, EventSource]], now: datetime) -> Sequence[int]:
-    """Return the events' ids. As in Airflow, a DAG misses the events that come while it is paused."""
+    """Insert events, queue them for the DAGs that are scheduled on their assets, and return their ids.
+
+    As in Airflow, a DAG misses the events that come while it is paused.
+    """
     distinct = {update.asset.key: update.asset for update, _ in updates}
     assets = {key: find_or_add(conn, wanted, now) for key, wanted in distinct.items()}
     rows = [
@@ -60,18 +81,76 @@ def record(conn: Connection, updates: Sequence[tuple[AssetUpdate, EventSource]],
     return ids
 
 
-def has_enough_queued(conn: Connection, dag_id: str, condition: AssetCondition) -> bool:
-    keys = select(asset_queue.c.key).where(asset_queue.c.dag_id == dag_id)
-    return is_met(condition, set(conn.scalars(keys.distinct())))
+def last_events(conn: Connection, asset_ids: Sequence[int]) -> list[Record]:
+    own = asset_event.alias()
+    latest = select(select(func.max(own.c.id)).where(own.c.asset_id == asset.c.id).scalar_subquery())
+    queries = (latest.select_from(asset).where(asset.c.id.in_(some)) for some in chunks(asset_ids))
+    return [row for ids in queries for row in conn.execute(select(asset_event).where(event.id.in_(ids)))]
 
 
-def queued(conn: Connection, dag_id: str, most: int | None = None) -> Sequence[int]:
-    return conn.scalars(
-        select(asset_queue.c.event_id).where(asset_queue.c.dag_id == dag_id).distinct().limit(most)
-    ).all()
+def list_events(conn: Connection, selection: Selection, *, started: int | None = None) -> Page:
+    """Return a page of events or, with `started`, of those that started that run."""
+    query = _EVENTS.join(run_event, run_event.c.event_id == event.id).where(run_event.c.run == started)
+    return fetch_page(conn, _EVENTS if started is None else query, selection, _FIELDS, [event.id])
 
 
-def consume(conn: Connection, dag_id: str, run: int, event_ids: Sequence[int]) -> None:
-    conn.execute(insert(run_event), [{"run": run, "event_id": event_id} for event_id in event_ids])
-    for some in chunks(event_ids):
-        conn.execute(delete(asset_queue).where(asset_queue.c.dag_id == dag_id, asset_queue.c.event_id.in_(some)))
+def runs_started_by(conn: Connection, event_ids: Sequence[int]) -> list[Record]:
+    query = select(run_event.c.event_id, dag_run).join_from(run_event, dag_run).order_by(dag_run.c.id)
+    return [row for some in chunks(event_ids) for row in conn.execute(query.where(run_event.c.event_id.in_(some)))]
+
+
+def event_pages(database: Database, wanted: EventFilter) -> Iterator[list[SeenEvent]]:
+    """Yield the events that a task asks for, in pages of bounded size."""
+    if wanted.of.by == "alias":
+        query = _EVENTS_WITH_SOURCE.join(asset_event_alias).where(asset_event_alias.c.alias == wanted.of.value)
+    else:
+        query = _EVENTS_WITH_SOURCE.where(is_asset(wanted.of))
+    if wanted.after:
+        query = query.where(event.at >= wanted.after)
+    if wanted.before:
+        query = query.where(event.at <= wanted.before)
+    return _pages(database, query, wanted.limit, ascending=wanted.ascending)
+
+
+def triggering_events(database: Database, run_row: int) -> Iterator[list[SeenEvent]]:
+    """Yield the events that started a run, in pages of bounded size."""
+    started = _EVENTS_WITH_SOURCE.join(run_event, run_event.c.event_id == event.id).where(run_event.c.run == run_row)
+    return _pages(database, started, None, ascending=True)
+
+
+def _pages(database: Database, query: Select[Any], limit: int | None, *, ascending: bool) -> Iterator[list[SeenEvent]]:
+    left = sys.maxsize if limit is None else limit
+    page = ordered = query.order_by(event.id if ascending else event.id.desc())
+    while left > 0:
+        with database.read() as conn:
+            sizes = page.with_only_columns(
+                event.id, size_of(conn, event.extra) + size_of(conn, asset.c.extra), maintain_column_froms=True
+            )
+            found = conn.execute(sizes.limit(min(left, EVENTS_ON_A_PAGE))).all()
+            events = _read_events(conn, page.limit(count_fitting(size for _, size in found))) if found else []
+        if not events:
+            return
+        yield events
+        left -= len(events)
+        page = ordered.where(event.id > events[-1].id if ascending else event.id < events[-1].id)
+
+
+def _read_events(conn: Connection, query: Select[Any]) -> list[SeenEvent]:
+    rows = conn.execute(query).all()
+    aliases: dict[int, list[str]] = defaultdict(list)
+    for ids in chunks([row.id for row in rows]):
+        for alias, event_id in conn.execute(select(asset_event_alias).where(asset_event_alias.c.event_id.in_(ids))):
+            aliases[event_id].append(alias)
+    return [_event(row, aliases[row.id]) for row in rows]
+
+
+def _event(row: Record, aliases: list[str]) -> SeenEvent:
+    return SeenEvent(
+        row.id,
+        AssetSpec(row.name, row.uri, row.group, msgspec.json.decode(row.asset_extra)),
+        row.extra,
+        row.at,
+        aliases,
+        EventSource(row.source_dag_id, row.source_run_id, row.source_task_id, row.source_map_index),
+        RunSummary(*row[-len(SUMMARY_COLUMNS) :]) if row.run_id else None,
+    )

@@ -1,4 +1,4 @@
-"""Asking another component for something that only it knows."""
+"""Request and reply between components, through the table `inquiry`."""
 
 import time
 from collections.abc import Collection, Mapping
@@ -14,12 +14,12 @@ from rayflow.store.db.schema import inquiry
 
 Component = Literal["scheduler", "processor"]
 # The row of an asker that was killed stays no longer than this.
-FORGOTTEN_AFTER = timedelta(hours=1)
+EXPIRES_AFTER = timedelta(hours=1)
 
 
-def post(conn: Connection, component: Component, question: str) -> int:
-    """The component's channel has its name."""
-    row = {"component": component, "question": question, "asked_at": datetime.now(UTC)}
+def post(conn: Connection, component: Component, request: str) -> int:
+    """Insert a request, wake the component that is to answer it, and return the request's id."""
+    row = {"component": component, "question": request, "asked_at": datetime.now(UTC)}
     inquiry_id: int = conn.execute(insert(inquiry).returning(inquiry.c.id), row).scalar_one()
     if component == "scheduler":
         outbox.send(conn, outbox.Subject.INQUIRY, [""])
@@ -28,19 +28,19 @@ def post(conn: Connection, component: Component, question: str) -> int:
     return inquiry_id
 
 
-def ask(database: Database, component: Component, question: str, patience: float) -> str | None:
-    """None if no answer comes in time."""
+def ask(database: Database, component: Component, request: str, timeout: float) -> str | None:
+    """Send a request and wait for its answer. Return None if none comes in time."""
     now = datetime.now(UTC)
-    with database.write_aside() as conn:
-        asked = inquiry.c.id == post(conn, component, question)
+    with database.write_unaudited() as conn:
+        asked = inquiry.c.id == post(conn, component, request)
     answer: str | None = None
-    deadline, pause = time.monotonic() + patience, 0.002
+    deadline, pause = time.monotonic() + timeout, 0.002
     while answer is None and time.monotonic() < deadline:
         time.sleep(pause := min(pause * 1.3, 0.05))
         with database.read() as conn:
             answer = conn.scalar(select(inquiry.c.answer).where(asked))
-    with database.write_aside() as conn:
-        conn.execute(delete(inquiry).where(asked | (inquiry.c.asked_at < now - FORGOTTEN_AFTER)))
+    with database.write_unaudited() as conn:
+        conn.execute(delete(inquiry).where(asked | (inquiry.c.asked_at < now - EXPIRES_AFTER)))
     return answer
 
 
@@ -50,13 +50,13 @@ def unanswered(conn: Connection, component: Component) -> dict[int, str]:
 
 
 def answer(conn: Connection, answers: Mapping[int, str]) -> None:
-    """An asker that has its row locked is deleting it."""
+    """Write answers, by the id of their request. A request that is locked is skipped, since its sender is deleting it."""
     for inquiry_id, text in answers.items():
         free = select(inquiry.c.id).where(inquiry.c.id == inquiry_id).with_for_update(skip_locked=True)
         conn.execute(update(inquiry).where(inquiry.c.id.in_(free)).values(answer=text))
 
 
 def remove(conn: Connection, ids: Collection[int]) -> None:
-    """For those whose askers wait for no answer."""
+    """Delete requests whose senders wait for no answer."""
     for some in dialects.chunks(list(ids)):
         conn.execute(delete(inquiry).where(inquiry.c.id.in_(some)))

@@ -1,4 +1,4 @@
-"""Signs of life, for the health route."""
+"""When each kind of component was last known to be alive."""
 
 from datetime import datetime
 from typing import Literal
@@ -12,7 +12,7 @@ Component = Literal["scheduler", "dag_processor", "triggerer"]
 
 
 def beat(conn: Connection, component: Component, now: datetime) -> None:
-    """This also locks the component's row, so transactions that begin with it take turns."""
+    """Record that a component is alive. This locks its row, so transactions that begin with it run one at a time."""
     statement = dialects.insert(conn, heartbeat).values(component=component, at=now)
     conn.execute(statement.on_conflict_do_update(index_elements=[heartbeat.c.component], set_={"at": now}))
 
@@ -22,5 +22,5 @@ def latest(conn: Connection) -> dict[str, datetime]:
 
 
 def lock(conn: Connection, component: Component) -> None:
-    """Take turns with the transactions that begin with a beat."""
+    """Lock a component's row, and so wait for any transaction that began with its heartbeat."""
     conn.execute(select(heartbeat.c.at).where(heartbeat.c.component == component).with_for_update())

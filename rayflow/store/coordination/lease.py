@@ -31,7 +31,7 @@ def take(conn: Connection, seen: Lease, leader: str) -> int | None:
 
 
 def renew(conn: Connection, generation: int) -> None:
-    """Also holds off any takeover until the transaction ends."""
+    """Renew the lease, which holds off any takeover until the transaction ends. Raise if it has changed hands."""
     renewed = conn.execute(update(installation).where(columns.generation == generation).values(beat=columns.beat + 1))
     if not renewed.rowcount:
         raise LeaseLostError

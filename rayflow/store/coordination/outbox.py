@@ -1,4 +1,7 @@
-"""Telling the scheduler what someone else changed."""
+"""The outbox, which is the table `signal`: whoever changes what the scheduler holds in memory adds a row that says so.
+
+The row commits with the change. A notification only wakes the scheduler.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -28,7 +31,7 @@ class Subject(StrEnum):
     BACKFILL = "backfill"  # Its limit has changed, or it was paused or resumed.
     TRIGGER = "trigger"  # It has fired.
     ASSET = "asset"  # The key is a DAG for which an event was queued.
-    INQUIRY = "inquiry"
+    INQUIRY = "inquiry"  # An RPC request waits for the scheduler.
 
 
 def send(conn: Connection, subject: Subject, keys: Iterable[object]) -> None:

@@ -41,14 +41,14 @@ def join(conn: Connection, process: str) -> int:
 
 
 def beat(conn: Connection, member: int) -> bool:
-    """False if the others have given it up for dead."""
+    """Record that a triggerer is alive. Return False if the others have already removed it as dead."""
     return bool(
         conn.execute(update(triggerer).where(triggerer.c.id == member).values(beat=triggerer.c.beat + 1)).rowcount
     )
 
 
 def members(conn: Connection) -> Sequence[Record]:
-    """Oldest first."""
+    """Return the triggerers, oldest first."""
     return conn.execute(select(triggerer).order_by(triggerer.c.id)).all()
 
 
@@ -57,14 +57,14 @@ def is_member(conn: Connection, member: int) -> bool:
 
 
 def remove(conn: Connection, member: int) -> None:
-    """Its waits are free for the others to claim."""
+    """Remove a triggerer, and free its waits for the others to claim."""
     conn.execute(delete(triggerer).where(triggerer.c.id == member))
     conn.execute(update(trigger).where(wait.owner == str(member)).values(owner=None))
     dialects.notify(conn, outbox.TRIGGERS_CHANNEL)
 
 
 def share(rank: int, among: int, overdue: datetime) -> ColumnElement[bool]:
-    """The waits that a triggerer is to claim: its own part, and any that another has left lying."""
+    """The condition for the waits that a triggerer is to claim: its own part, and any that another is late to claim."""
     return (wait.id % among == rank) | (wait.created_at < overdue)
 
 
@@ -90,7 +90,7 @@ def describe(conn: Connection, ids: Collection[int]) -> list[Record]:
 
 
 def add_to_logs(conn: Connection, texts: Mapping[int, str]) -> None:
-    """The run of a wait may have been deleted by now."""
+    """Append to the logs of waits, skipping those whose run has been deleted."""
     for some in chunks(list(texts)):
         kept = select(attempt.c.id, attempt.c.run).join(dag_run, dag_run.c.id == attempt.c.run)
         found = conn.execute(kept.where(attempt.c.id.in_(some)))

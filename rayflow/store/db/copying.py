@@ -14,7 +14,7 @@ SEEDED = (schema.installation, schema.pool)
 
 
 def copy_all(source: Database, target: Database) -> dict[str, int]:
-    """All or nothing. Return how many rows each table has."""
+    """Copy every table in one transaction, and return how many rows each has."""
     counts = {}
     with dialects.snapshot_isolation(source.engine).begin() as reader, target.write() as conn:
         # Each waits for the other, for as long as a table takes.

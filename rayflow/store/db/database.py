@@ -25,10 +25,10 @@ __all__ = [
     "Connection",
     "Database",
     "LockedError",
-    "Rider",
+    "PendingWrite",
     "existing_database",
     "open_database",
-    "rider",
+    "pending_write",
     "scratch_database",
 ]
 
@@ -40,22 +40,27 @@ OUTAGES = (OperationalError, InterfaceError, InternalError)
 
 
 @dataclass
-class Rider:
+class PendingWrite:
     """Rows that must commit with a change or not at all, whichever code makes that change."""
 
     write: Callable[[Connection], None]
     is_due: bool = True
 
 
-rider: ContextVar[Rider | None] = ContextVar("rider", default=None)
+pending_write: ContextVar[PendingWrite | None] = ContextVar("pending_write", default=None)
 
 
 def known_revisions() -> list[str]:
-    """Oldest first. Each migration's file is named after its revision, so that no start has to import Alembic."""
+    """List the schema's revisions, oldest first.
+
+    They are read from the names of the migrations' files, so that no start has to import Alembic.
+    """
     return sorted(path.name.partition("_")[0] for path in (MIGRATIONS / "versions").glob("[0-9]*.py"))
 
 
 class Database:
+    """The connection pools of one database: one for transactions and one for reads."""
+
     def __init__(self, url: str) -> None:
         try:
             self.engine = dialects.make_engine(url)
@@ -68,31 +73,38 @@ class Database:
         self._reader.dispose()
 
     def write(self) -> AbstractContextManager[Connection]:
-        """A transaction, committed when the block ends. It carries the current `rider`, if that has not gone yet."""
-        waiting = rider.get()
-        return self._write_with(waiting) if waiting and waiting.is_due else self.engine.begin()
+        """Open a transaction, which commits when the block ends. It includes the current `pending_write`, if that is
+        due.
+        """
+        pending = pending_write.get()
+        return self._write_with(pending) if pending and pending.is_due else self.engine.begin()
 
-    def write_aside(self) -> AbstractContextManager[Connection]:
-        """A transaction for what only prepares a change, such as a question to another component."""
+    def write_unaudited(self) -> AbstractContextManager[Connection]:
+        """Open a transaction that leaves the `pending_write` to a later one.
+
+        It is for what only prepares a change, such as a request to another component.
+        """
         return self.engine.begin()
 
     @contextmanager
-    def _write_with(self, waiting: Rider) -> Iterator[Connection]:
+    def _write_with(self, pending: PendingWrite) -> Iterator[Connection]:
         with self.engine.begin() as conn:
             yield conn
-            waiting.write(conn)
-        waiting.is_due = False
+            pending.write(conn)
+        pending.is_due = False
 
     def read(self) -> AbstractContextManager[Connection]:
-        """A connection that takes no locks. Each statement sees what is committed at that moment."""
+        """Open a connection that takes no locks. Each statement sees what is committed at that moment."""
         return self._reader.connect()
 
     def limit_reads(self, seconds: float) -> None:
-        """From now on, a statement of `read` that takes longer raises an error for which `is_timeout` holds."""
+        """Limit the time of each statement of `read`. One that takes longer raises an error for which `is_timeout`
+        holds.
+        """
         dialects.limit_statements(self._reader, seconds)
 
     def close_idle_connections(self) -> None:
-        """One to Postgres keeps buffers for the longest row that it has ever carried."""
+        """Close the idle connections to Postgres, since each keeps buffers for the longest row that it has carried."""
         for pool in (self.engine.pool, self._reader.pool):
             if dialects.is_postgres(self.engine) and isinstance(pool, QueuePool):
                 # Not `dispose`, which would leave those that are in use to the garbage collector.
@@ -167,6 +179,9 @@ def scratch_database(file: str) -> Database:
 
 
 def existing_database(settings: Settings) -> Database | None:
-    """For commands that need no installation, and so must not make one."""
+    """Open the configured database, or return None if there is none yet.
+
+    It is for commands that need no installation, and so must not make one.
+    """
     exists = settings.database.sql_alchemy_conn or Path(settings.database_url.removeprefix("sqlite:///")).exists()
     return open_database(settings) if exists else None

@@ -79,7 +79,7 @@ def chunks(items: Sequence[T], size: int = CHUNK) -> Iterator[Sequence[T]]:
 
 
 def among(conn: Connection, column: ColumnElement[Any], values: Collection[Any]) -> ColumnElement[bool]:
-    """For a list that has no bound on its length and cannot be split. psycopg2 takes any number of values."""
+    """Build an `IN` condition for a list of any length, which SQLite could not bind. psycopg2 takes any number."""
     if is_postgres(conn) or len(values) <= CHUNK:
         return column.in_(values)
     return column.in_(func.json_each(msgspec.json.encode(list(values)).decode()).table_valued("value").select())
@@ -97,7 +97,10 @@ def is_postgres(conn: Connection | Engine) -> bool:
 
 
 def make_reader(engine: Engine) -> Engine:
-    """For statements outside any transaction. Switching a Postgres connection over and back costs two round trips."""
+    """Make an engine for statements outside any transaction.
+
+    Postgres gets a pool of its own, since switching a connection over and back costs two round trips.
+    """
     if is_postgres(engine):
         return make_engine(engine.url, isolation_level="AUTOCOMMIT")
     return engine.execution_options(isolation_level="AUTOCOMMIT")
@@ -149,7 +152,10 @@ def _set_limits(driver: Any, _: object) -> None:
 
 
 def _as_outage(context: ExceptionContext) -> OperationalError | None:
-    """psycopg2 reports some lost connections as a bare DatabaseError, which would pass for a fault of ours."""
+    """Turn a lock timeout into `LockedError`, and any lost connection into `OperationalError`.
+
+    psycopg2 reports some lost connections as a bare DatabaseError, which would pass for a fault of ours.
+    """
     if isinstance(context.original_exception, LockNotAvailable):
         return LockedError(context.statement, None, context.original_exception)
     if not (context.is_disconnect and context.sqlalchemy_exception):
@@ -164,18 +170,18 @@ def lock_for_migration(conn: Connection) -> None:
 
 
 def limit_idle_transactions(conn: Connection, seconds: float, *, only_this_one: bool = False) -> None:
-    """In place of `IDLE_SECONDS`. 0 is no limit."""
+    """Set how long a transaction may be idle, in place of `IDLE_SECONDS`. 0 is no limit."""
     _set_time(conn, "idle_in_transaction_session_timeout", seconds, only_this_one)
 
 
 def limit_lock_waits(conn: Connection, seconds: float, *, only_this_one: bool = False) -> None:
-    """In place of `LOCK_SECONDS`. 0 is no limit."""
+    """Set how long a statement waits for a lock, in place of `LOCK_SECONDS`. 0 is no limit."""
     _set_time(conn, "lock_timeout", seconds, only_this_one)
 
 
 @contextmanager
 def brief_lock_waits(conn: Connection, seconds: float) -> Iterator[None]:
-    """For a part of a transaction, whose commit may have to wait for others that notify."""
+    """Shorten the wait for locks within the block only, since the commit may have to wait for others that notify."""
     limit_lock_waits(conn, seconds, only_this_one=True)
     yield
     limit_lock_waits(conn, LOCK_SECONDS, only_this_one=True)
@@ -187,7 +193,7 @@ def _set_time(conn: Connection, setting: str, seconds: float, only_this_one: boo
 
 
 def limit_statements(engine: Engine, seconds: float) -> None:
-    """For an engine whose connections are in no transaction."""
+    """Limit the time of each statement of an engine whose connections are in no transaction."""
     if is_postgres(engine):
         statement = f"SET statement_timeout = {seconds * 1000:.0f}"
         event.listen(engine, "connect", lambda driver, _: driver.cursor().execute(statement))
@@ -199,7 +205,7 @@ def is_timeout(error: DBAPIError) -> bool:
 
 
 def size_of(conn: Connection | Engine, column: ColumnElement[str]) -> ColumnElement[int]:
-    """Postgres knows this of a long text without reading it."""
+    """The size of a text, which Postgres knows without reading it."""
     return func.octet_length(column) if is_postgres(conn) else func.length(column)
 
 
@@ -233,7 +239,10 @@ def _by_column(row: msgspec.Struct) -> dict[str, Any]:
 
 
 def delete_of_instances(conn: Connection, table: Table, keys: Sequence[tuple[int, str, int]]) -> None:
-    """By run, task id and map index. A long `IN` list of such keys is not planned as one index lookup for each."""
+    """Delete a table's rows of some task instances, each given as run, task id and map index.
+
+    A long `IN` list of such keys is not planned as one index lookup for each.
+    """
     match = "run = {} AND task_id = {} AND map_index = {}"
     for some in map(list, chunks(keys, LARGEST_WRITE)):
         if is_postgres(conn):
@@ -260,7 +269,7 @@ def lock_runs(conn: Connection, generation: int, ids: list[int]) -> dict[int, in
 
 
 def _prepare(conn: Connection, signature: str, statement: str) -> None:
-    """For the statements of every commit, which take longer to plan than to run for a few rows."""
+    """Prepare a statement once on each connection. For a few rows, those of a commit take longer to plan than to run."""
     if signature not in (prepared := conn.info.setdefault("prepared", set())):
         conn.exec_driver_sql(f"PREPARE {signature} AS {statement}")
         prepared.add(signature)
@@ -322,5 +331,5 @@ def continue_numbering(conn: Connection, table: Table) -> None:
 
 
 def snapshot_isolation(engine: Engine) -> Engine:
-    """For a transaction whose statements all see the same moment. SQLite's do already."""
+    """Return an engine on which a transaction's statements all see the same moment, as SQLite's do already."""
     return engine.execution_options(isolation_level="REPEATABLE READ") if is_postgres(engine) else engine

@@ -1,4 +1,4 @@
-"""The database's own identity."""
+"""The installation's name and signing key, which are generated with the database."""
 
 from msgspec import Struct
 from sqlalchemy import Connection, select

@@ -1,15 +1,16 @@
-"""The small tables that people keep by hand, each row under a name."""
+"""Reading and writing a table whose primary key is a name, such as that of pools or of Variables."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from sqlalchemy import Connection, Table, delete, select
 
-from rayflow.store.db import dialects, schema
-from rayflow.store.db.paging import Page, Record, Selection, fetch_page
+from rayflow.model.api.selection import Selection
+from rayflow.store.db import dialects
+from rayflow.store.db.paging import Page, Record, fetch_page
 
 
-class NamedRows:
+class KeyedTable:
     def __init__(self, table: Table, aliases: tuple[str, ...] = (), listed: tuple[str, ...] = ()) -> None:
         """Lists can filter and order by the name, which `aliases` also stand for, and by the `listed` columns."""
         self._table = table
@@ -25,7 +26,7 @@ class NamedRows:
         return fetch_page(conn, select(self._table), selection, self._fields, [self._name])
 
     def add(self, conn: Connection, row: Mapping[str, Any]) -> bool:
-        """False if the name is taken."""
+        """Insert a row, and return False if its name is taken."""
         statement = dialects.insert(conn, self._table).on_conflict_do_nothing().returning(self._name)
         return conn.scalar(statement, dict(row)) is not None
 
@@ -37,16 +38,6 @@ class NamedRows:
     def remove(self, conn: Connection, name: str) -> bool:
         return bool(conn.execute(delete(self._table).where(self._name == name)).rowcount)
 
-
-accounts = NamedRows(schema.account)
-uploads = NamedRows(schema.upload)
-connections = NamedRows(schema.connection, ("connection_id",), ("conn_type", "description", "host", "port"))
-pools = NamedRows(schema.pool, ("pool", "pool_name"), ("slots",))
-variables = NamedRows(schema.variable, ("variable_key",), ("description",))
-
-
-def copy_hand_kept(source: Connection, target: Connection) -> None:
-    """What DAG code may count on: variables and connections, still encrypted, their keys, and pools."""
-    for rows in (variables, connections, NamedRows(schema.data_key), pools):
-        for row in source.execute(select(rows._table)):
-            rows.put(target, row._asdict())
+    def copy(self, source: Connection, target: Connection) -> None:
+        for row in source.execute(select(self._table)):
+            self.put(target, row._asdict())

@@ -1,41 +1,23 @@
 """Filtering, ordering and paging, the same for every list."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, Select, Table, extract, func, literal, or_, select, tuple_
 
+from rayflow.model.api.selection import Comparison, Selection
 from rayflow.model.errors import InvalidError
 from rayflow.store.db.database import Database
 from rayflow.store.db.dialects import among, size_of
 
 Record = Row[*tuple[Any, ...]]
 Fields = Mapping[str, ColumnElement[Any]]
-Test = Literal["is", "in", "pattern", "prefix", "gte", "gt", "lte", "lt"]
 
 PAGE_ROWS, PAGE_BYTES = 5000, 1 << 20
 # The columns in which users can put much, and what a page of a list may have of them.
 LONG_TEXTS = ("conf", "note", "value", "extra", "description", "rendered", "header")
 LIST_BYTES, LONGEST_CHARACTER = 16 << 20, 4
-
-
-class Condition(NamedTuple):
-    field: str
-    test: Test
-    value: Any
-
-
-@dataclass(frozen=True)
-class Selection:
-    conditions: Sequence[Condition] = ()
-    # Field names, each with a minus sign for descending order.
-    order_by: Sequence[str] = ()
-    limit: int | None = None
-    offset: int = 0
-    # Long columns that the reader has no use for.
-    omitted: Collection[str] = ()
 
 
 class Page(NamedTuple):
@@ -51,8 +33,13 @@ def fetch_page(
     unique: Sequence[ColumnElement[Any]],
     whole: Table | None = None,
 ) -> Page:
-    """`unique` settles ties, so that no row is on two pages. With no filter, counting `whole` spares the joins."""
-    query = query.where(*(_clause(conn, fields[field], test, value) for field, test, value in selection.conditions))
+    """Run a query for the page that a selection asks for, and count all the rows that match.
+
+    `unique` settles ties, so that no row is on two pages. With no filter, counting `whole` spares the joins.
+    """
+    query = query.where(
+        *(_clause(conn, fields[field], comparison, value) for field, comparison, value in selection.conditions)
+    )
     order = [_ordering(name, fields) for name in selection.order_by]
     page = query.order_by(*order, *unique).limit(selection.limit).offset(selection.offset)
     if any(name in page.selected_columns for name in selection.omitted):
@@ -69,7 +56,7 @@ def fetch_page(
 
 
 def _within_bytes(conn: Connection, page: Select[*tuple[Any, ...]]) -> tuple[Sequence[Record], bool]:
-    """Its rows up to the one with which their long texts reach `LIST_BYTES`, and whether they may have."""
+    """Fetch a page's rows until their long texts reach `LIST_BYTES`. Also return whether that may have cut it short."""
     if not (names := [name for name in LONG_TEXTS if name in page.selected_columns]):
         return conn.execute(page).all(), False
     whole = page.subquery()
@@ -84,7 +71,7 @@ def _within_bytes(conn: Connection, page: Select[*tuple[Any, ...]]) -> tuple[Seq
 def pages_by_key(
     database: Database, query: Select[*tuple[Any, ...]], key: Sequence[ColumnElement[Any]], *, size: int = PAGE_ROWS
 ) -> Iterator[Sequence[Record]]:
-    """All the rows, in the order of a unique key that they include. No connection is held between two pages."""
+    """Yield all the rows in pages, ordered by a unique key that they include. No connection is held between pages."""
     page = query = query.order_by(*key).limit(size)
     while True:
         with database.read() as conn:
@@ -108,14 +95,15 @@ def _ordering(name: str, fields: Fields) -> ColumnElement[Any]:
     return column.desc().nulls_first() if name.startswith("-") else column.asc().nulls_last()
 
 
-def _clause(conn: Connection, column: ColumnElement[Any], test: Test, value: Any) -> ColumnElement[bool]:
+def _clause(conn: Connection, column: ColumnElement[Any], comparison: Comparison, value: Any) -> ColumnElement[bool]:
     clause: ColumnElement[bool]
-    match test:
+    match comparison:
         case "is":
             clause = column == value
         case "in":
             clause = among(conn, column, [item for item in value if item is not None])
-            clause = clause | column.is_(None) if None in value else clause
+            if None in value:
+                clause = clause | column.is_(None)
         case "pattern":
             clause = or_(*(column.ilike(f"%{part.strip()}%", escape="\\") for part in value.split("|")))
         case "prefix":
@@ -132,5 +120,5 @@ def _clause(conn: Connection, column: ColumnElement[Any], test: Test, value: Any
 
 
 def seconds_between(start: ColumnElement[Any], end: ColumnElement[Any]) -> ColumnElement[Any]:
-    """Whole seconds, in SQLite."""
+    """The seconds between two times. SQLite gives whole ones."""
     return extract("epoch", end) - extract("epoch", start)

@@ -1,17 +1,59 @@
-"""DAGs, their versions and the files that define them."""
+"""DAGs: which version of each is the latest, whether it is paused or stale, and lists of them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from datetime import datetime
+from typing import Any
 
-import msgspec
 from msgspec import Struct
-from sqlalchemy import ColumnElement, Connection, case, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, case, func, insert, select, update
 
-from rayflow.model.bundles import DAG_FOLDER, GitState, file_key, split_key
-from rayflow.model.dag_spec import DagSpec
+from rayflow.model.api.selection import Selection
+from rayflow.model.states import RunState
 from rayflow.store.coordination import outbox
-from rayflow.store.db import dialects
-from rayflow.store.db.schema import dag, dag_file, dag_label, dag_version
+from rayflow.store.db.dialects import json_field
+from rayflow.store.db.paging import Fields, Page, Record, fetch_page
+from rayflow.store.db.schema import dag, dag_file, dag_label, dag_run, dag_version
+from rayflow.store.definitions.dag_files import HAS_ERROR, in_bundle
+from rayflow.store.definitions.versions import VERSION_COLUMNS
+
+
+def _of_last_run(column: ColumnElement[Any]) -> ColumnElement[Any]:
+    return (
+        select(column)
+        .where(dag_run.c.dag_id == dag.c.dag_id)
+        .order_by(dag_run.c.run_after.desc())
+        .limit(1)
+        .scalar_subquery()
+    )
+
+
+_IS_RUNNING = dag_run.c.end_date.is_(None) & (dag_run.c.state == RunState.RUNNING)
+_DAGS = select(
+    dag,
+    dag_version.c.header,
+    *VERSION_COLUMNS,
+    dag_file.c.parsed_at,
+    dag_file.c.snapshot_id,
+    HAS_ERROR.label("has_error"),
+).select_from(
+    dag.join(dag_version, dag_version.c.id == dag.c.version_id).outerjoin(dag_file, dag_file.c.file == dag.c.file)
+)
+_FIELDS: Fields = {
+    "dag_id": dag.c.dag_id,
+    "paused": dag.c.is_paused,
+    "is_stale": dag.c.is_stale,
+    "has_import_errors": HAS_ERROR,
+    "is_gone": dag.c.is_stale & ~HAS_ERROR,
+    "is_running": dag.c.dag_id.in_(select(dag_run.c.dag_id).where(_IS_RUNNING)),
+    "id_and_name": dag.c.dag_id + " " + func.coalesce(json_field(dag_version.c.header, "display_name"), ""),
+    "next_dagrun": dag.c.next_interval_start,
+    "dag_display_name": func.coalesce(json_field(dag_version.c.header, "display_name"), dag.c.dag_id),
+    "bundle_version": dag_file.c.snapshot_id,
+    "last_dag_run_state": _of_last_run(dag_run.c.state),
+    "last_run_state": _of_last_run(dag_run.c.state),
+    "last_run_start_date": _of_last_run(dag_run.c.start_date),
+    "last_parsed_time": dag_file.c.parsed_at,
+}
 
 
 class Registration(Struct, frozen=True):
@@ -35,15 +77,6 @@ class Launchable(Struct, frozen=True):
     # None when the file is gone.
     snapshot_id: str | None
     error: str | None
-
-
-class Provenance(Struct, frozen=True):
-    """Where a version came from, if from the Python client."""
-
-    author: str | None = None
-    # It was sent for one run, and not deployed.
-    is_submission: bool = False
-    git: GitState | None = None
 
 
 # What a DAG's new runs execute, from `dag_file` and its latest `dag_version`. A large file's DAGs are saved in parts
@@ -76,66 +109,11 @@ def registrations(conn: Connection, dag_ids: Collection[str]) -> dict[str, Regis
     return {row.dag_id: Registration(*row) for row in conn.execute(query)}
 
 
-def provenance_of(conn: Connection, version_id: int) -> Provenance:
-    version = dag_version.c
-    author, is_submission = conn.execute(
-        select(version.author, version.is_submission).where(version.id == version_id)
-    ).one()
-    return Provenance(author, bool(is_submission))
-
-
-def latest_submission(conn: Connection, dag_id: str, author: str) -> tuple[int, str] | None:
-    """Its version's id and its snapshot."""
-    version = dag_version.c
-    own = select(version.id, version.snapshot_id).where(version.dag_id == dag_id, version.author == author)
-    found = conn.execute(own.where(version.is_submission).order_by(version.number.desc()).limit(1)).first()
-    return (found.id, found.snapshot_id) if found else None
-
-
 def add_dag(conn: Connection, dag_id: str, file: str, *, is_paused: bool) -> None:
-    """It must get its first version in the same transaction."""
+    """Insert a DAG, which must get its first version in the same transaction."""
     conn.execute(
         insert(dag), {"dag_id": dag_id, "file": file, "version_id": 0, "is_paused": is_paused, "is_stale": True}
     )
-
-
-def next_version_number(conn: Connection, dag_id: str) -> int:
-    """It holds until the transaction ends."""
-    conn.execute(select(dag.c.dag_id).where(dag.c.dag_id == dag_id).with_for_update(key_share=True))
-    return (conn.scalar(select(func.max(dag_version.c.number)).where(dag_version.c.dag_id == dag_id)) or 0) + 1
-
-
-def add_version(
-    conn: Connection,
-    spec: DagSpec,
-    number: int,
-    digest: str,
-    snapshot_id: str,
-    now: datetime,
-    provenance: Provenance | None = None,
-    *,
-    is_latest: bool = True,
-) -> int:
-    header = spec.header
-    version: dict[str, object] = {
-        "dag_id": header.dag_id,
-        "number": number,
-        "digest": digest,
-        "spec": msgspec.json.encode(spec).decode(),
-        "header": msgspec.json.encode(header).decode(),
-        "snapshot_id": snapshot_id,
-        "created_at": now,
-    }
-    if provenance:
-        version |= {"author": provenance.author, "is_submission": provenance.is_submission}
-    if provenance and provenance.git:
-        version |= {"git_commit": provenance.git.commit, "git_dirty": provenance.git.is_dirty}
-    if is_latest:
-        conn.execute(delete(dag_label).where(dag_label.c.dag_id == header.dag_id))
-    if is_latest and (labels := {("tag", tag) for tag in header.tags} | {("owner", owner) for owner in header.owners}):
-        conn.execute(insert(dag_label), [{"dag_id": header.dag_id, "kind": k, "name": name} for k, name in labels])
-    version_id: int = conn.execute(insert(dag_version).returning(dag_version.c.id), version).scalar_one()
-    return version_id
 
 
 def activate(conn: Connection, dag_id: str, file: str, version_id: int) -> None:
@@ -144,58 +122,46 @@ def activate(conn: Connection, dag_id: str, file: str, version_id: int) -> None:
 
 
 def set_paused(conn: Connection, dag_id: str, is_paused: bool) -> bool:
-    """False if there is no such DAG."""
+    """Pause or unpause a DAG, and return False if there is none of that id."""
     found = conn.scalars(update(dag).where(dag.c.dag_id == dag_id).values(is_paused=is_paused).returning(dag.c.dag_id))
     outbox.send(conn, outbox.Subject.DAG, dag_ids := found.all())
     return bool(dag_ids)
 
 
-def begin_file(conn: Connection, file: str, snapshot_id: str, now: datetime) -> None:
-    """Before the first part of its DAGs. A file that is new or was broken has no code yet for them to run."""
-    if not conn.scalar(select(dag.c.dag_id).where(dag.c.file == file, ~dag.c.is_stale).limit(1)):
-        record_file(conn, file, snapshot_id, None, (), now)
+def get_dag(conn: Connection, dag_id: str) -> Record | None:
+    return conn.execute(_DAGS.where(dag.c.dag_id == dag_id)).first()
 
 
-def record_file(
-    conn: Connection, file: str, snapshot_id: str, error: str | None, dag_ids: Collection[str], now: datetime
-) -> None:
-    """Any other DAG that the file used to define becomes stale."""
-    values = {"snapshot_id": snapshot_id, "parsed_at": now, "error": error}
-    statement = dialects.insert(conn, dag_file).on_conflict_do_update(index_elements=[dag_file.c.file], set_=values)
-    conn.execute(statement, {"file": file, **values})
-    if gone := set(conn.scalars(select(dag.c.dag_id).where(dag.c.file == file, ~dag.c.is_stale))).difference(dag_ids):
-        _make_stale(conn, dag.c.file == file, dag.c.dag_id.in_(gone))
+def ids_near(conn: Connection, dag_id: str, most: int) -> list[str]:
+    """Return some DAG ids that begin or end as the given one does."""
+    is_near = dag.c.dag_id.istartswith(dag_id[:3], autoescape=True) | dag.c.dag_id.iendswith(
+        dag_id[-3:], autoescape=True
+    )
+    return list(conn.scalars(select(dag.c.dag_id).where(is_near).limit(most)))
 
 
-def bundles_with_files(conn: Connection) -> set[str]:
-    return {split_key(file)[0] for file in conn.scalars(select(dag_file.c.file))}
+def list_dags(
+    conn: Connection,
+    selection: Selection,
+    labels: Collection[tuple[str, Collection[str]]] = (),
+    bundle: str | None = None,
+) -> Page:
+    """Return a page of DAGs. Each of `labels` is a kind, "tag" or "owner", and names of which a DAG must have one."""
+    query = _DAGS.where(*(_has_label(kind, names) for kind, names in labels))
+    if bundle:
+        query = query.where(in_bundle(dag.c.file, bundle))
+    return fetch_page(conn, query, selection, _FIELDS, [dag.c.dag_id])
 
 
-def keep_only_files(conn: Connection, bundle: str, files: Iterable[str]) -> None:
-    remove_files(conn, set(conn.scalars(select(dag_file.c.file).where(_is_in(bundle)))).difference(files))
+def _has_label(kind: str, names: Collection[str]) -> ColumnElement[bool]:
+    return dag.c.dag_id.in_(select(dag_label.c.dag_id).where(dag_label.c.kind == kind, dag_label.c.name.in_(names)))
 
 
-def remove_files(conn: Connection, files: Collection[str]) -> None:
-    if files:
-        conn.execute(delete(dag_file).where(dag_file.c.file.in_(files)))
-        _make_stale(conn, dag.c.file.in_(files))
+def list_tags(conn: Connection, selection: Selection) -> Page:
+    tags = select(dag_label.c.name).where(dag_label.c.kind == "tag").distinct().subquery()
+    return fetch_page(conn, select(tags), selection, dict.fromkeys(("name", "tag_name"), tags.c.name), [tags.c.name])
 
 
-def move_to_snapshot(conn: Connection, bundle: str, snapshot_id: str, *, but: Collection[str]) -> None:
-    conn.execute(update(dag_file).where(_is_in(bundle), dag_file.c.file.not_in(but)).values(snapshot_id=snapshot_id))
-
-
-def _is_in(bundle: str) -> ColumnElement[bool]:
-    return in_bundle(dag_file.c.file, bundle)
-
-
-def in_bundle(file: ColumnElement[str], bundle: str) -> ColumnElement[bool]:
-    # Not LIKE, which in SQLite ignores case.
-    prefix = file_key(bundle, "") or "@"
-    matches = func.substr(file, 1, len(prefix)) == prefix
-    return ~matches if bundle == DAG_FOLDER else matches
-
-
-def _make_stale(conn: Connection, *conditions: ColumnElement[bool]) -> None:
-    statement = update(dag).where(~dag.c.is_stale, *conditions).values(is_stale=True).returning(dag.c.dag_id)
-    outbox.send(conn, outbox.Subject.DAG, conn.scalars(statement).all())
+def dag_states(conn: Connection, dag_id: str | None) -> Sequence[Record]:
+    query = select(*dag.c["dag_id", "is_paused", "is_stale", "version_id"])
+    return conn.execute(query.where(dag.c.dag_id == dag_id) if dag_id else query).all()

@@ -1,21 +1,21 @@
-"""What the scheduler reads and writes of DAGs in order to create their runs on time."""
+"""Where each DAG stands in its schedule: its last and next run, and its custom timetable's forecast."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import msgspec
 from msgspec import Struct
 from sqlalchemy import Connection, bindparam, select, update
 
-from rayflow.core.queueing.limits import PoolSize
 from rayflow.model.dag_spec import DagHeader
 from rayflow.model.protocol.planning import Forecast, PlannedRun, Span
 from rayflow.store.coordination import outbox
-from rayflow.store.db.paging import Record
-from rayflow.store.db.schema import backfill, dag, dag_file, dag_version, pool
+from rayflow.store.db.schema import dag, dag_file, dag_version
 from rayflow.store.definitions.dags import CURRENT_SNAPSHOT
 
 
 class Entry(Struct):
+    """A DAG, with all that is needed to create its runs on time."""
+
     header: DagHeader
     version_id: int
     is_paused: bool
@@ -53,7 +53,10 @@ _SAVE = update(dag).where(dag.c.dag_id == bindparam("id"))
 
 
 def snapshot_for_new_runs(conn: Connection, entry: Entry) -> str | None:
-    """None if the DAG has changed or may not start runs, in which case a signal is on its way."""
+    """Lock a DAG and return the snapshot that its new runs get.
+
+    Return None if it has changed or may not start runs. The outbox then has a row that says so.
+    """
     wanted = {"id": entry.header.dag_id, "version": entry.version_id}
     snapshot_id: str | None = conn.scalar(_SNAPSHOT_FOR_NEW_RUNS, wanted)
     return snapshot_id
@@ -81,12 +84,3 @@ def last_interval(conn: Connection, dag_id: str) -> Span | None:
 def save_forecast(conn: Connection, dag_id: str, forecast: Forecast) -> None:
     conn.execute(update(dag).where(dag.c.dag_id == dag_id).values(forecast=msgspec.json.encode(forecast).decode()))
     outbox.send(conn, outbox.Subject.DAG, [dag_id])
-
-
-def pool_sizes(conn: Connection) -> dict[str, PoolSize]:
-    return {row.name: PoolSize(row.slots, row.include_deferred, row.counts_gpus) for row in conn.execute(select(pool))}
-
-
-def backfill_limits(conn: Connection, ids: Collection[int]) -> Sequence[Record]:
-    columns = backfill.c["id", "max_active_runs", "is_paused", "run_backwards"]
-    return conn.execute(select(*columns).where(backfill.c.id.in_(ids))).all()

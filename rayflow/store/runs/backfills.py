@@ -1,15 +1,16 @@
 """Backfills. One is unfinished for as long as any run that counts against it is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
 from sqlalchemy import Connection, case, func, insert, select, update
 
+from rayflow.model.api.selection import Selection
 from rayflow.model.states import RunState
 from rayflow.store.coordination import outbox
 from rayflow.store.db import dialects
-from rayflow.store.db.paging import Fields, Page, Record, Selection, fetch_page
+from rayflow.store.db.paging import Fields, Page, Record, fetch_page
 from rayflow.store.db.schema import backfill, backfill_run, dag, dag_run, dag_version
 
 run, date = dag_run.c, backfill_run.c
@@ -19,7 +20,10 @@ _FIELDS: Fields = {name: backfill.c[name] for name in ("id", "dag_id", "from_dat
 
 
 def lock_dag(conn: Connection, dag_id: str) -> None:
-    """Against other backfills. The DAG's own row would do, but its scheduled runs would wait for that one."""
+    """Lock a DAG against other backfills, by the row of its first version.
+
+    The DAG's own row would do, but its scheduled runs would wait for that one.
+    """
     first_version = select(dag_version.c.id).where(dag_version.c.dag_id == dag_id).order_by(dag_version.c.id).limit(1)
     conn.execute(first_version.with_for_update(key_share=True))
 
@@ -37,7 +41,7 @@ def add_dates(conn: Connection, backfill_id: int, runs: Mapping[datetime, int], 
         )
 
 
-def keep_endings(conn: Connection, run_ids: Sequence[int]) -> None:
+def save_outcomes(conn: Connection, run_ids: Sequence[int]) -> None:
     """Have earlier backfills remember how these runs ended, before they run again."""
     statement = update(backfill_run).where(date.run == run.id, date.ended_as.is_(None))
     for some in dialects.chunks(run_ids):
@@ -69,7 +73,7 @@ def change(conn: Connection, backfill_id: int, **values: Any) -> None:
 
 
 def tally(conn: Connection, backfill_id: int) -> Sequence[Record]:
-    """Its dates counted by `left_because`, and by their runs' `state` and `backfill_id`."""
+    """Count a backfill's dates by `left_because`, and by their runs' `state` and `backfill_id`."""
     groups = (date.left_because, func.coalesce(date.ended_as, run.state).label("state"), run.backfill_id)
     own_ending = func.coalesce(date.ended_at, case((run.backfill_id == date.backfill_id, run.end_date)))
     query = select(*groups, func.count().label("dates"), func.max(own_ending).label("ended_at"))
@@ -84,7 +88,7 @@ def earliest_unfinished(conn: Connection, row: Record) -> int | None:
 
 
 def fail_queued_runs(conn: Connection, row: Record, note: str, now: datetime) -> None:
-    """Their tasks keep their states, so that nothing takes the dates for done."""
+    """Fail a backfill's queued runs. Their tasks keep their states, so that nothing takes the dates for done."""
     queued = (run.dag_id == row.dag_id, run.end_date.is_(None), run.backfill_id == row.id, run.state == RunState.QUEUED)
     # In the order in which an edit locks them.
     locked = select(run.id).where(*queued).order_by(run.id).with_for_update(key_share=True)
@@ -93,3 +97,8 @@ def fail_queued_runs(conn: Connection, row: Record, note: str, now: datetime) ->
     statement = statement.values(**ending, revision=run.revision + 1, note=func.coalesce(run.note, note))
     outbox.send(conn, outbox.Subject.RUN, conn.scalars(statement.returning(run.id)).all())
     dialects.notify(conn, outbox.RUNS_CHANNEL)
+
+
+def backfill_limits(conn: Connection, ids: Collection[int]) -> Sequence[Record]:
+    columns = backfill.c["id", "max_active_runs", "is_paused", "run_backwards"]
+    return conn.execute(select(*columns).where(backfill.c.id.in_(ids))).all()

@@ -1,15 +1,21 @@
-"""Reading runs."""
+"""Reading DAG runs."""
 
-from collections.abc import Collection
-from datetime import datetime
+from collections.abc import Collection, Iterator, Sequence
+from datetime import datetime, timedelta
 
-from sqlalchemy import Connection, bindparam, func, select
+from sqlalchemy import ColumnElement, Connection, bindparam, func, or_, select
 
+from rayflow.model.api.selection import Selection
+from rayflow.model.dag_spec import DeadlineSpec
+from rayflow.model.protocol.task_queries import RunFilter
+from rayflow.model.protocol.work import RunSummary
 from rayflow.model.rows import RunRow
 from rayflow.model.states import RunState
-from rayflow.store.catalog import VERSION_COLUMNS
-from rayflow.store.db.paging import Fields, Page, Record, Selection, fetch_page, seconds_between
-from rayflow.store.db.schema import dag_run, dag_version
+from rayflow.store.db.database import Database
+from rayflow.store.db.dialects import among
+from rayflow.store.db.paging import Fields, Page, Record, fetch_page, pages_by_key, seconds_between
+from rayflow.store.db.schema import dag, dag_run, dag_version
+from rayflow.store.definitions.versions import VERSION_COLUMNS
 
 run = dag_run.c
 # Where a run stands among its DAG's others. A manual run may have no logical date.
@@ -35,6 +41,14 @@ _FIELDS: Fields = {
     "bundle_version": run.snapshot_id,
     "triggering_user_name": func.replace(run.triggered_by, "rest_api:", ""),
 }
+_RECENT = (
+    select(*run["id", "run_id", "run_type", "state", "version_id", "run_after", "start_date", "end_date"])
+    .where(run.dag_id == bindparam("dag_id"))
+    .order_by(run.run_after.desc(), run.id.desc())
+    .limit(bindparam("limit"))
+    .offset(bindparam("offset"))
+)
+SUMMARY_COLUMNS = [run[name] for name in RunSummary.__struct_fields__]
 
 
 def get_run(conn: Connection, dag_id: str, run_id: str) -> Record | None:
@@ -51,6 +65,7 @@ def run_at(conn: Connection, dag_id: str, logical_date: datetime) -> Record | No
 
 
 def made_by(conn: Connection, dag_id: str, triggered_by: str, run_id: str | None, run_after: datetime) -> Record | None:
+    """Find the run that a trigger request has made, by its run id or, with none, by when it was due."""
     is_the_one = run.run_id == run_id if run_id else run.run_after == run_after
     return conn.execute(_RUNS.where(run.dag_id == dag_id, run.triggered_by == triggered_by, is_the_one)).first()
 
@@ -61,7 +76,8 @@ def list_runs(conn: Connection, selection: Selection) -> Page:
 
 def previous_run(conn: Connection, current: Record, state: RunState | None) -> Record | None:
     query = _RUNS.where(run.dag_id == current.dag_id, (current.logical_date or current.run_after) > RUN_DATE)
-    query = query.where(run.state == state) if state else query
+    if state:
+        query = query.where(run.state == state)
     return conn.execute(query.order_by(RUN_DATE.desc()).limit(1)).first()
 
 
@@ -73,8 +89,10 @@ def finished_among(conn: Connection, runs: Collection[int]) -> list[int]:
 
 def rows_between(conn: Connection, dag_id: str, start: datetime | None, end: datetime | None) -> list[RunRow]:
     query = select(dag_run).where(run.dag_id == dag_id)
-    query = query.where(start <= RUN_DATE) if start else query
-    query = query.where(end >= RUN_DATE) if end else query
+    if start:
+        query = query.where(start <= RUN_DATE)
+    if end:
+        query = query.where(end >= RUN_DATE)
     return [RunRow(**row._asdict()) for row in conn.execute(query)]
 
 
@@ -87,3 +105,70 @@ def running_beside(conn: Connection, row: RunRow) -> list[str]:
     same_line = (run.dag_id == row.dag_id, run.backfill_id.is_not_distinct_from(row.backfill_id))
     query = select(run.run_id).where(*same_line, run.end_date.is_(None), run.state == RunState.RUNNING)
     return list(conn.scalars(query.order_by(RUN_DATE)))
+
+
+def count_by_state(conn: Connection, dag_ids: Collection[str]) -> Sequence[Record]:
+    """Count the runs of some DAGs or, with no ids, of all. Each row is a DAG id, its header, a state and a count."""
+    version = dag_version.c
+    query = select(dag.c.dag_id, version.header, run.state, func.count(run.id))
+    query = query.select_from(
+        dag.join(dag_version, version.id == dag.c.version_id).outerjoin(dag_run, run.dag_id == dag.c.dag_id)
+    )
+    query = query.group_by(dag.c.dag_id, version.id, run.state).order_by(dag.c.dag_id)
+    return conn.execute(query.where(dag.c.dag_id.in_(dag_ids)) if dag_ids else query).all()
+
+
+def last_run_row(conn: Connection) -> int:
+    return conn.scalar(select(func.max(run.id))) or 0
+
+
+def live_new_or_known(conn: Connection, dag_id: str | None, after: int, known: Collection[int]) -> Sequence[Record]:
+    """Return the runs that have not ended, whose row id is above `after`, or that are in `known`."""
+    wanted = or_(run.end_date.is_(None), run.id > after, among(conn, run.id, known))
+    query = select(*run["id", "dag_id", "run_id", "state", "revision"]).where(wanted)
+    return conn.execute(query.where(run.dag_id == dag_id) if dag_id else query).all()
+
+
+def count_live(conn: Connection) -> Sequence[Record]:
+    query = select(run.dag_id, run.state, func.count()).where(run.end_date.is_(None))
+    return conn.execute(query.group_by(run.dag_id, run.state)).all()
+
+
+def last_end_dates(conn: Connection, since: datetime) -> Sequence[Record]:
+    """Return, for each DAG and state, when a run last ended in it."""
+    is_recent: ColumnElement[bool] = run.end_date > since
+    query = select(run.dag_id, run.state, func.max(run.end_date)).where(is_recent)
+    return conn.execute(query.group_by(run.dag_id, run.state)).all()
+
+
+def recent_runs(conn: Connection, dag_id: str, limit: int, offset: int = 0) -> Sequence[Record]:
+    """Return a few columns of a DAG's latest runs, newest first."""
+    return conn.execute(_RECENT, {"dag_id": dag_id, "limit": limit, "offset": offset}).all()
+
+
+def have_all_failed(conn: Connection, dag_id: str, count: int) -> bool:
+    """Whether the DAG's latest finished runs are that many failures."""
+    query = select(run.state).where(run.dag_id == dag_id, run.end_date.is_not(None))
+    return conn.scalars(query.order_by(RUN_DATE.desc()).limit(count)).all() == [RunState.FAILED] * count
+
+
+def average_runtime(conn: Connection, dag_id: str, deadline: DeadlineSpec) -> timedelta | None:
+    query = select(run.start_date, run.end_date).where(run.dag_id == dag_id, run.state == RunState.SUCCESS)
+    latest = query.where(run.start_date.is_not(None)).order_by(run.run_after.desc()).limit(deadline.max_runs)
+    spans = [end - start for start, end in conn.execute(latest)]
+    return sum(spans, timedelta()) / len(spans) if len(spans) >= max(deadline.min_runs, 1) else None
+
+
+def matching(wanted: RunFilter) -> list[ColumnElement[bool]]:
+    lists = ((run.logical_date, wanted.logical_dates), (run.run_id, wanted.run_ids))
+    return [run.dag_id == wanted.dag_id, *(column.in_(values) for column, values in lists if values is not None)]
+
+
+def summary_pages(database: Database, wanted: RunFilter) -> Iterator[list[RunSummary]]:
+    """Yield the runs that a task asks for, in pages."""
+    for rows in pages_by_key(database, select(run.id, *SUMMARY_COLUMNS).where(*matching(wanted)), [run.id]):
+        yield [RunSummary(*row[1:]) for row in rows]
+
+
+def version_ids(conn: Connection, wanted: RunFilter) -> Sequence[int]:
+    return conn.scalars(select(run.version_id).where(*matching(wanted)).distinct()).all()

@@ -1,16 +1,13 @@
-"""What a DAG's earlier runs mean for a later one."""
+"""Finding what a task with `depends_on_past` waits for in the previous run."""
 
-from datetime import timedelta
 from typing import NamedTuple
 
 from sqlalchemy import Connection, exists, select
 
 from rayflow.core.runs.graph import Graph
-from rayflow.model.dag_spec import DeadlineSpec
 from rayflow.model.rows import RunRow
-from rayflow.model.states import RunState, RunType, TaskState
+from rayflow.model.states import RunType, TaskState
 from rayflow.store.db.schema import backfill_run, dag_run, task_instance
-from rayflow.store.runs.dag_runs import RUN_DATE
 
 run, instance, date = dag_run.c, task_instance.c, backfill_run.c
 BY_HAND = (RunType.MANUAL, RunType.OPERATOR_TRIGGERED, RunType.ASSET_MATERIALIZATION)
@@ -51,16 +48,3 @@ def blocker(conn: Connection, row: RunRow, graph: Graph, task_id: str) -> Blocke
         if state not in GOOD_ENOUGH
     )
     return next(unmet, None)
-
-
-def have_all_failed(conn: Connection, dag_id: str, count: int) -> bool:
-    """Whether the DAG's latest finished runs are that many failures."""
-    query = select(run.state).where(run.dag_id == dag_id, run.end_date.is_not(None))
-    return conn.scalars(query.order_by(RUN_DATE.desc()).limit(count)).all() == [RunState.FAILED] * count
-
-
-def average_runtime(conn: Connection, dag_id: str, deadline: DeadlineSpec) -> timedelta | None:
-    query = select(run.start_date, run.end_date).where(run.dag_id == dag_id, run.state == RunState.SUCCESS)
-    latest = query.where(run.start_date.is_not(None)).order_by(run.run_after.desc()).limit(deadline.max_runs)
-    spans = [end - start for start, end in conn.execute(latest)]
-    return sum(spans, timedelta()) / len(spans) if len(spans) >= max(deadline.min_runs, 1) else None

@@ -1,4 +1,4 @@
-"""Loading runs for the core, and saving what it changed."""
+"""Loading live runs into the core's objects, and saving what the core has changed."""
 
 import sys
 from collections import defaultdict
@@ -32,7 +32,7 @@ def highest_attempt_id(conn: Connection) -> int:
 
 
 def live_run_ids(conn: Connection) -> list[int]:
-    """Runs that have not ended, or that still have a deadline ahead, or an attempt or a callback out."""
+    """Return the runs that have not ended, or that still have a deadline ahead, or an attempt or a callback out."""
     unfinished = select(dag_run.c.id).where(dag_run.c.end_date.is_(None))
     with_deadline = select(dag_run.c.id).where(dag_run.c.deadline_at.is_not(None))
     return list(
@@ -42,7 +42,8 @@ def live_run_ids(conn: Connection) -> list[int]:
 
 def run_rows(conn: Connection, ids: Collection[int], *, lock: bool = False) -> list[RunRow]:
     query = select(dag_run).order_by(dag_run.c.id)
-    query = query.with_for_update(key_share=True) if lock else query
+    if lock:
+        query = query.with_for_update(key_share=True)
     found = (conn.execute(query.where(dag_run.c.id.in_(some))) for some in chunks(sorted(ids)))
     return [RunRow(**row._asdict()) for row in chain.from_iterable(found)]
 
@@ -67,9 +68,10 @@ def _heads_query(engine: Engine) -> Executable:
 
 
 def revisions(conn: Connection, ids: Sequence[int], *, lock: bool = False) -> dict[int, int]:
-    """With `lock`, only of the runs that nobody else has locked."""
+    """Return runs' revisions by id. With `lock`, lock them, and leave out those that someone else has locked."""
     query = select(dag_run.c.id, dag_run.c.revision)
-    query = query.with_for_update(key_share=True, skip_locked=True) if lock else query
+    if lock:
+        query = query.with_for_update(key_share=True, skip_locked=True)
     return {id: revision for some in chunks(ids) for id, revision in conn.execute(query.where(dag_run.c.id.in_(some)))}
 
 
@@ -111,7 +113,7 @@ def load_runs(conn: Connection, wanted: Sequence[tuple[RunRow, Graph, Sequence[A
 
 
 def load_values(conn: Connection, run: Run) -> None:
-    """The data of no more of them than a run keeps."""
+    """Load the XComs that a run's tasks are known to need. Data is loaded only up to the size that a run keeps."""
     if not any(instance.attempt_id for instance in run.instances()):
         return
     needed = [(task_id, key) for task_id, node in run.task_runs.items() for key in node.values]
@@ -164,7 +166,7 @@ def save(conn: Connection, changes: Changes) -> None:
 
 
 def change_runs(conn: Connection, ids: Sequence[int], **values: Any) -> None:
-    """For what the core has no part in. It locks the runs, and has the scheduler read them again."""
+    """Set columns in which the core has no part. This locks the runs, and has the scheduler read them again."""
     for some in chunks(ids):
         conn.execute(update(dag_run).where(dag_run.c.id.in_(some)).values(**values, revision=dag_run.c.revision + 1))
     outbox.send(conn, outbox.Subject.RUN, ids)

@@ -34,7 +34,7 @@ def save(conn: Connection, attempt_id: int, batch: Iterable[Metric]) -> None:
 
 
 def attempts_of(conn: Connection, run: int, task_id: str, map_index: int | None) -> Sequence[Record]:
-    """Oldest first, each with its task instance's label and `checkpoints_after`."""
+    """Return a task's attempts, oldest first, each with its task instance's label and `checkpoints_after`."""
     own, instance = attempt.c, task_instance.c
     same = (instance.run == own.run, instance.task_id == own.task_id, instance.map_index == own.map_index)
     query = (
@@ -48,14 +48,14 @@ def attempts_of(conn: Connection, run: int, task_id: str, map_index: int | None)
 
 
 def continuations(conn: Connection, attempt_ids: Sequence[int]) -> Iterator[Record]:
-    """Attempt, and the earlier one that it says it continues."""
+    """Yield pairs of an attempt and the earlier one that it says it continues."""
     query = select(point.attempt, point.step).where(point.name == CONTINUES)
     for some in dialects.chunks(attempt_ids):
         yield from conn.execute(query.where(point.attempt.in_(some)))
 
 
 def extents(conn: Connection, attempt_ids: Sequence[int], name: str | None, most: int) -> Iterator[Stretch]:
-    """All that each attempt has logged under each name, or under one. It stops after `most`."""
+    """Yield the whole stretch that each attempt has logged under each name, or under one. Stop after `most`."""
     query = select(point.attempt, point.name, func.count(), func.min(point.step), func.max(point.step))
     query = query.where(point.name != CONTINUES if name is None else point.name == name)
     for some in dialects.chunks(attempt_ids):
@@ -66,7 +66,7 @@ def extents(conn: Connection, attempt_ids: Sequence[int], name: str | None, most
 
 
 def short_stretches(conn: Connection, stretches: Sequence[Stretch]) -> dict[Stretch, list[Point]]:
-    """The points of many, with one query."""
+    """Read the points of many stretches with one query."""
     logged: dict[tuple[int, str], list[Point]] = {(one.attempt, one.name): [] for one in stretches}
     # The first two conditions let SQLite use the index.
     query = select(point.attempt, point.name, point.step, point.value).where(
@@ -85,7 +85,7 @@ def pages(database: Database, stretch: Stretch) -> Iterator[list[Point]]:
 
 
 def outline(conn: Connection, stretch: Stretch, most: int) -> list[Point]:
-    """About `most` points that look the same in a plot: the extremes of each of some spans of steps, and the last."""
+    """Return about `most` points that look like the whole in a plot: the extremes of each span of steps, and the last."""
     width = 2 * (stretch.last - stretch.first) // most + 1
     ends = func.min(point.step), func.min(point.value), func.max(point.step), func.max(point.value)
     span = (point.step - literal_column(str(stretch.first))) // literal_column(str(width), BigInteger)

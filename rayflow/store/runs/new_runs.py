@@ -17,7 +17,7 @@ from rayflow.store.coordination import outbox
 from rayflow.store.db import dialects
 from rayflow.store.db.dialects import CHUNK, LARGEST_WRITE, chunks
 from rayflow.store.db.schema import dag_run, task_instance
-from rayflow.store.runs import depends_on_past
+from rayflow.store.runs import dag_runs
 
 
 def create_run(conn: Connection, run: RunRow, spec: DagSpec) -> bool:
@@ -28,7 +28,10 @@ def create_run(conn: Connection, run: RunRow, spec: DagSpec) -> bool:
 
 
 def insert_planned(conn: Connection, pattern: RunRow, planned: Sequence[PlannedRun], spec: DagSpec) -> list[RunRow]:
-    """Return the runs whose logical dates were free, each like the pattern. The scheduler is not told of them."""
+    """Insert planned runs, each like the pattern, and return those whose logical dates were free.
+
+    The scheduler is not told of them.
+    """
     usual_ids = [dated_run_id(pattern.run_type, spec.header, one) for one in planned]
     runs = [
         msgspec.structs.replace(
@@ -55,7 +58,7 @@ def _spare_id(run_type: RunType, logical_date: datetime) -> str:
 
 
 def _insert(conn: Connection, runs: Sequence[RunRow], spec: DagSpec) -> None:
-    average_runtime = cache(partial(depends_on_past.average_runtime, conn, spec.header.dag_id))
+    average_runtime = cache(partial(dag_runs.average_runtime, conn, spec.header.dag_id))
     statement = dialects.insert(conn, dag_run).on_conflict_do_nothing()
     statement = statement.returning(*dag_run.c["id", "run_id", "logical_date"])  # type: ignore[assignment]
     rows_of_each = len(spec.tasks) + max((len(run.conf) for run in runs), default=0) // CHARACTERS_IN_A_ROW

@@ -5,8 +5,9 @@ from datetime import datetime
 
 from sqlalchemy import Connection, and_, select, update
 
+from rayflow.model.api.selection import Selection
 from rayflow.store.db.dialects import json_field
-from rayflow.store.db.paging import Fields, Page, Record, Selection, fetch_page
+from rayflow.store.db.paging import Fields, Page, Record, fetch_page
 from rayflow.store.db.schema import attempt, dag_run, question, task_instance
 
 asked, instance = question.c, task_instance.c
@@ -32,7 +33,7 @@ _FIELDS: Fields = {
 
 
 def page(conn: Connection, selection: Selection) -> Page:
-    """The latest question of each task instance."""
+    """Return a page of questions, with only the latest of each task instance."""
     return fetch_page(conn, _QUESTIONS.where(_IS_LATEST), selection, _FIELDS, [asked.id])
 
 
@@ -56,13 +57,13 @@ def with_predecessors(conn: Connection, ids: Collection[int], *, lock: bool = Fa
 
 
 def of_attempt(conn: Connection, attempt_id: int) -> Sequence[Record]:
-    """All that its task instance has asked, oldest first. They are locked."""
+    """Lock and return all the questions of an attempt's task instance, oldest first."""
     query = select(question).where(attempt.c.id == attempt_id, *(asked[n] == attempt.c[n] for n in _INSTANCE_KEY))
     return conn.execute(query.order_by(asked.id).with_for_update(of=question)).all()
 
 
 def of_run(conn: Connection, run: int) -> Sequence[Record]:
-    """Task id and details, oldest first."""
+    """Return the task id and details of each question of a run, oldest first."""
     return conn.execute(select(asked.task_id, asked.details).where(asked.run == run).order_by(asked.id)).all()
 
 

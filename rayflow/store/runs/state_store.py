@@ -13,7 +13,10 @@ entry = kept_state.c
 
 
 def _names(owner: StateOwner) -> list[str]:
-    """Entries are written under the first. Release 0.1.0 has left an item's under its index."""
+    """List the names that an owner's entries may have.
+
+    They are written under the first. Release 0.1.0 has left an item's under its index.
+    """
     places = [owner.item, owner.map_index] if owner.item else [owner.map_index]
     return [msgspec.json.encode((owner.asset, owner.run, owner.task_id, place)).decode() for place in places]
 
@@ -36,6 +39,6 @@ def put(conn: Connection, owner: StateOwner, key: str, value: str, expires_at: d
 
 
 def remove(conn: Connection, owner: StateOwner, key: str | None) -> None:
-    """With no key, all that the owner has."""
+    """Delete one entry or, with no key, all that the owner has."""
     statement = delete(kept_state).where(entry.owner.in_(_names(owner)))
     conn.execute(statement if key is None else statement.where(entry.key == key))

@@ -1,18 +1,21 @@
-"""Reading task instances and their attempts."""
+"""Reading task instances and their tries."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, cast
 
 from sqlalchemy import Connection, Text, func, literal, null, select
 
 from rayflow.core.changes import InstanceKey
+from rayflow.model.api.selection import Selection
+from rayflow.model.protocol.task_queries import RunFilter, SeenInstance
 from rayflow.model.states import TaskState
-from rayflow.store.catalog import VERSION_COLUMNS
 from rayflow.store.db.database import Database
-from rayflow.store.db.dialects import CHUNK, chunks
-from rayflow.store.db.paging import Fields, Page, Record, Selection, fetch_page, pages_by_key, seconds_between
+from rayflow.store.db.dialects import CHUNK, among, chunks
+from rayflow.store.db.paging import Fields, Page, Record, fetch_page, pages_by_key, seconds_between
 from rayflow.store.db.schema import attempt, dag, dag_run, dag_version, task_instance, trigger
+from rayflow.store.definitions.versions import VERSION_COLUMNS
+from rayflow.store.runs.dag_runs import matching
 
 instance, run = task_instance.c, dag_run.c
 
@@ -62,7 +65,9 @@ def instances_of(database: Database, run_row: int) -> Iterator[Sequence[Record]]
 
 
 def attempts_of(conn: Connection, run_row: int, task_id: str, map_index: int, rank: int = 0) -> Sequence[Record]:
-    """Oldest first. Those that ran only callbacks are not tries of the task."""
+    """Return a task instance as each of its attempts had it, oldest first. Attempts that ran only callbacks are left
+    out.
+    """
     belongs = (attempt.c.run == instance.run) & (attempt.c.task_id == instance.task_id)
     shared = (dag_version.c.id.label("version_id") if one is run.version_id else one for one in _SHARED)
     query = (
@@ -77,16 +82,6 @@ def attempts_of(conn: Connection, run_row: int, task_id: str, map_index: int, ra
     return conn.execute(query.order_by(attempt.c.try_number, attempt.c.id)).all()
 
 
-def short_log(conn: Connection, attempt_id: int) -> str | None:
-    log: str | None = conn.scalar(select(attempt.c.log).where(attempt.c.id == attempt_id))
-    return log
-
-
-def unfinished_attempt(conn: Connection, attempt_id: int) -> Record | None:
-    query = select(*attempt.c["run", "task_id", "map_index"])
-    return conn.execute(query.where(attempt.c.id == attempt_id, attempt.c.end_date.is_(None))).first()
-
-
 def is_awaited(conn: Connection, own: Record, attempt_id: int) -> bool:
     """Whether an attempt, as `unfinished_attempt` gave it, is still the one that its task instance waits for.
 
@@ -96,26 +91,21 @@ def is_awaited(conn: Connection, own: Record, attempt_id: int) -> bool:
     return conn.scalar(query) in (TaskState.QUEUED, TaskState.RUNNING)
 
 
-def dag_of_attempt(conn: Connection, attempt_id: int) -> str | None:
-    dag_id: str | None = conn.scalar(select(run.dag_id).where(run.id == attempt.c.run, attempt.c.id == attempt_id))
-    return dag_id
-
-
 def count_live(conn: Connection, states: Sequence[TaskState]) -> Sequence[Record]:
-    """Version, task id, state and count, over the runs that have not ended."""
+    """Count task instances by version, task id and state, over the runs that have not ended."""
     groups = (run.version_id, instance.task_id, instance.state)
     query = select(*groups, func.count()).join_from(dag_run, task_instance, run.id == instance.run)
     return conn.execute(query.where(run.end_date.is_(None), instance.state.in_(states)).group_by(*groups)).all()
 
 
 def rendered_fields(conn: Connection, run_row: int, task_id: str) -> list[str]:
-    """Of the latest attempt of each of a task's instances."""
+    """Return the rendered fields of the latest attempt of each of a task's instances."""
     query = select(attempt.c.rendered).join_from(task_instance, attempt, attempt.c.id == instance.attempt_id)
     return list(filter(None, conn.scalars(query.where(instance.run == run_row, instance.task_id == task_id))))
 
 
 def instances_at(conn: Connection, keys: Sequence[InstanceKey]) -> list[Record]:
-    """In the order of the keys. In a preview, some may have no row yet."""
+    """Return task instances in the order of their keys. In a preview, some may have no row yet."""
     indexes = {key[2] for key in keys}
     # Postgres may take a list of indexes for a filter, and would then read the whole map for each part of it.
     in_range = _INSTANCES.where(instance.map_index.between(min(indexes, default=0), max(indexes, default=0)))
@@ -146,3 +136,51 @@ def _instances_to_be(conn: Connection, keys: Sequence[InstanceKey]) -> list[Reco
     runs = {row.run: row._asdict() for some in ids for row in conn.execute(query.where(run.id.in_(some)))}
     made = (SimpleNamespace(**runs[row] | {"task_id": task_id, "map_index": index}) for row, task_id, index in keys)
     return cast(list[Record], list(made))
+
+
+def state_pages(
+    database: Database, wanted: RunFilter, task_ids: Collection[str] | None
+) -> Iterator[list[SeenInstance]]:
+    """Yield the states of the task instances that a task asks for, in pages."""
+    key = instance.run, instance.task_id, instance.map_index
+    query = select(run.run_id, *key, instance.state)
+    query = query.join_from(dag_run, task_instance, instance.run == run.id).where(*matching(wanted))
+    queries = [query] if task_ids is None else [query.where(instance.task_id.in_(some)) for some in chunks([*task_ids])]
+    for query in queries:
+        for rows in pages_by_key(database, query, key):
+            yield [SeenInstance(run_id, *rest) for run_id, _, *rest in rows]
+
+
+def task_counts(conn: Connection, run_row: int, task_ids: Collection[str] | None = None) -> Sequence[Record]:
+    """Count a run's instances by task id and state. Each row ends in a sum of try numbers, which a retry changes."""
+    query = select(instance.task_id, instance.state, func.count(), func.sum(instance.try_number))
+    if task_ids is not None:
+        query = query.where(among(conn, instance.task_id, task_ids))
+    return conn.execute(query.where(instance.run == run_row).group_by(instance.task_id, instance.state)).all()
+
+
+def count_live_by_dag(conn: Connection) -> Sequence[Record]:
+    query = select(run.dag_id, instance.state, func.count()).join_from(dag_run, task_instance, run.id == instance.run)
+    return conn.execute(query.where(run.end_date.is_(None)).group_by(run.dag_id, instance.state)).all()
+
+
+def first_failure(conn: Connection, run_row: int) -> Record | None:
+    """Return the task id and map index of the first instance of a run that failed."""
+    query = select(instance.task_id, instance.map_index).where(
+        instance.run == run_row, instance.state == TaskState.FAILED
+    )
+    return conn.execute(query.order_by(instance.end_date.nulls_last()).limit(1)).first()
+
+
+def last_reason(conn: Connection, run_row: int) -> str | None:
+    """Return the reason of the instance that ended last, among those of a run that have one."""
+    query = select(instance.reason).where(instance.run == run_row, instance.reason.is_not(None))
+    reason: str | None = conn.scalar(query.order_by(instance.end_date.desc().nulls_last()).limit(1))
+    return reason
+
+
+def state_counts(conn: Connection, run: int) -> Sequence[Record]:
+    """Count a run's instances by task id and state. Each row ends in one of their reasons."""
+    groups = (task_instance.c.task_id, task_instance.c.state)
+    query = select(*groups, func.count(), func.max(task_instance.c.reason)).where(task_instance.c.run == run)
+    return conn.execute(query.group_by(*groups)).all()

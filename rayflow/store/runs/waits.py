@@ -1,4 +1,4 @@
-"""Ending the waits of suspended tasks."""
+"""The waits of suspended tasks, which are the table `trigger`: ending them, and reading their events and logs."""
 
 from collections.abc import Collection, Iterator, Mapping
 
@@ -13,9 +13,10 @@ from rayflow.store.db.schema import trigger, wait_log
 
 
 def fire(conn: Connection, endings: Mapping[int, Fired], triggerer: int | None = None) -> None:
-    """Only the first ending of a wait counts, and a wait that is gone has none.
+    """Record how waits ended, and tell the scheduler.
 
-    Nor does one that has moved to another triggerer, which would take its end for a kill and call `on_kill`.
+    Only the first ending of a wait counts, and a wait that is gone has none. Nor does one that has moved to another
+    triggerer, which would take its end for a kill and call `on_kill`.
     """
     is_not_anothers = trigger.c.owner.is_(None) | (trigger.c.owner == str(triggerer))
     statement = update(trigger).where(trigger.c.id == bindparam("wait"), trigger.c.fired.is_(None), is_not_anothers)

@@ -5,12 +5,13 @@ from itertools import groupby
 
 from sqlalchemy import ColumnElement, Connection, delete, func, select, tuple_
 
+from rayflow.model.api.selection import Selection
 from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED
 from rayflow.model.rows import ValueRow
 from rayflow.model.states import TaskState
 from rayflow.store.db import dialects
 from rayflow.store.db.database import Database
-from rayflow.store.db.paging import Fields, Page, Record, Selection, count_fitting, fetch_page
+from rayflow.store.db.paging import Fields, Page, Record, count_fitting, fetch_page
 from rayflow.store.db.schema import dag_run, task_instance, xcom
 from rayflow.store.runs.dag_runs import RUN_DATE
 
@@ -55,7 +56,10 @@ def get_entry(conn: Connection, run_row: int, task_id: str, key: str, map_index:
 def value_pages(
     database: Database, run_row: int, task_id: str | None, key: str, map_index: int | None
 ) -> Iterator[dict[int, str]]:
-    """By map index, in order. With no task id, the one value that was pushed last. An empty key stands for any."""
+    """Yield a task's values in pages, by map index and in order.
+
+    With no task id, yield the one value that was pushed last. An empty key stands for any.
+    """
     matches = [entry.run == run_row, IS_CURRENT if map_index is None else entry.map_index == map_index]
     if key:
         matches.append(entry.key == key)
@@ -83,11 +87,12 @@ def value_pages(
 def _next_page(
     conn: Connection, matches: list[ColumnElement[bool]], *, has_one_key: bool
 ) -> tuple[dict[int, str], int | None]:
-    """With its last index, if more may follow."""
+    """Read one page of values. Also return its last index, if more may follow."""
     sizes = select(entry.map_index, entry.key, dialects.size_of(conn, entry.data).label("size")).where(*matches)
-    rows = conn.execute(
-        sizes.order_by(entry.map_index, *() if has_one_key else _LATEST_FIRST).limit(VALUES_ON_A_PAGE)
-    ).all()
+    sizes = sizes.order_by(entry.map_index)
+    if not has_one_key:
+        sizes = sizes.order_by(*_LATEST_FIRST)
+    rows = conn.execute(sizes.limit(VALUES_ON_A_PAGE)).all()
     latest = [next(same) for _, same in groupby(rows, lambda row: row.map_index)]
     if not (chosen := latest[: count_fitting(row.size for row in latest)]):
         return {}, None
@@ -99,7 +104,7 @@ def _next_page(
 
 
 def values_of(conn: Connection, run_row: int, task_id: str, key: str, map_index: int | None) -> dict[int, str]:
-    """By map index, all at once, and so for values that are known to be small."""
+    """Return a task's values by map index. It reads all at once, so they must be known to be small."""
     query = select(entry.map_index, entry.data).filter_by(run=run_row, task_id=task_id, key=key)
     query = query.where(IS_CURRENT if map_index is None else entry.map_index == map_index)
     return {row.map_index: row.data for row in conn.execute(query)}
@@ -113,7 +118,7 @@ def latest_run_with(conn: Connection, up_to: Record, task_id: str, key: str) -> 
 
 
 def under_key(conn: Connection, run_row: int, key: str) -> Sequence[Record]:
-    """Task id, map index and data."""
+    """Return the task id, map index and data of each value of a run that has this key."""
     return conn.execute(
         select(*xcom.c["task_id", "map_index", "data"]).where(xcom.c.run == run_row, xcom.c.key == key)
     ).all()

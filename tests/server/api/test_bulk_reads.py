@@ -8,6 +8,7 @@ import pytest
 from sqlalchemy import event
 
 from rayflow.client.execution_api import ExecutionApi
+from rayflow.model.api.selection import Condition, Selection
 from rayflow.model.assets import AssetRef
 from rayflow.model.protocol.task_queries import EventFilter, RunFilter
 from rayflow.model.protocol.tokens import attempt_token
@@ -15,11 +16,11 @@ from rayflow.model.protocol.work import Metric, Pushed
 from rayflow.model.rows import InstanceRow, ValueRow
 from rayflow.operations.monitoring import curves
 from rayflow.server.ui.charts import plot_of
-from rayflow.store import sightings
+from rayflow.store.assets import asset_events
 from rayflow.store.db import dialects, paging, schema
 from rayflow.store.db.installation import get_installation
-from rayflow.store.db.paging import PAGE_BYTES, PAGE_ROWS, Condition, Selection
-from rayflow.store.runs import dag_runs, metrics, xcoms
+from rayflow.store.db.paging import PAGE_BYTES, PAGE_ROWS
+from rayflow.store.runs import dag_runs, metrics, task_instances, xcoms
 from tests.server.history import add_try, end_run
 
 NOW = datetime.now(UTC)
@@ -67,7 +68,7 @@ def test_task_instances_are_read_in_pages(site, run, api):
         rows = [InstanceRow(run.row, "map", index, None, 0, 0) for index in range(PAGE_ROWS + 5)]
         dialects.upsert(conn, (schema.task_instance, rows))
     wanted = RunFilter("bulk", run_ids=[run.run_id])
-    assert list(map(len, sightings.instances(site.database, wanted, ["map"]))) == [PAGE_ROWS, 5]
+    assert list(map(len, task_instances.state_pages(site.database, wanted, ["map"]))) == [PAGE_ROWS, 5]
     assert [one.map_index for one in api.task_instances("bulk", run.run_id)] == [*range(PAGE_ROWS + 5), -1]
 
 
@@ -76,7 +77,7 @@ def test_asset_events_are_read_in_pages_of_bounded_bytes(site, api):
     body = {"asset_id": asset_id, "extra": {"text": "x" * 400_000}}
     ids = [site.call("POST", "/assets/events", body)["id"] for _ in range(4)]
     wanted = EventFilter(AssetRef("name", "big"), ascending=False, limit=3)
-    assert list(map(len, sightings.events(site.database, wanted))) == [2, 1]
+    assert list(map(len, asset_events.event_pages(site.database, wanted))) == [2, 1]
     assert [one.id for one in api.asset_events(wanted)] == ids[:0:-1]
 
 

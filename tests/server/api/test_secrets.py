@@ -12,10 +12,10 @@ from rayflow.model.protocol.deferral import TriggerSpec
 from rayflow.model.rows import ValueRow
 from rayflow.operations.lookups import find_dag
 from rayflow.operations.secrets import confs, data_keys, version_secrets
-from rayflow.operations.secrets.secrets_store import Vault
+from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.settings import load_settings
 from rayflow.store.db import schema
-from rayflow.store.definitions import dags, versions
+from rayflow.store.definitions import versions
 from rayflow.store.runs import xcoms
 from rayflow.store.runs.dag_runs import get_run
 
@@ -28,8 +28,8 @@ VARIABLES = {
 }
 
 
-def vault(site, **environ):
-    return Vault(site.database, load_settings({"RAYFLOW_HOME": str(site.home)} | environ))
+def secrets_store(site, **environ):
+    return SecretsStore(site.database, load_settings({"RAYFLOW_HOME": str(site.home)} | environ))
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -57,7 +57,7 @@ def test_values_are_encrypted_with_a_key_that_only_its_owner_can_read(site):
 def test_sending_a_masked_reply_back_keeps_its_secrets(site):
     shown = site.get("/connections/dw")
     site.call("PATCH", "/connections/dw", shown | {"host": "new", "extra": shown["extra"].replace("eu", "us")})
-    stored = vault(site).get_connection("dw")
+    stored = secrets_store(site).get_connection("dw")
     assert (stored.host, stored.password) == ("new", "hidden-password")
     assert json.loads(stored.extra) == EXTRA | {"region": "us"}
 
@@ -69,9 +69,9 @@ def test_stars_are_plain_text_where_nothing_was_masked(site):
 
 def test_old_key_still_decrypts_after_a_new_one_is_put_first(site):
     old, new = (site.home / "fernet-key").read_text(), Fernet.generate_key().decode()
-    assert vault(site, RAYFLOW__CORE__FERNET_KEY=f"{new},{old}").get_variable("db_password") == "hidden-value"
+    assert secrets_store(site, RAYFLOW__CORE__FERNET_KEY=f"{new},{old}").get_variable("db_password") == "hidden-value"
     with pytest.raises(ConflictError, match="another key"):
-        vault(site, RAYFLOW__CORE__FERNET_KEY=new).get_variable("db_password")
+        secrets_store(site, RAYFLOW__CORE__FERNET_KEY=new).get_variable("db_password")
 
 
 def test_a_mask_that_could_stand_for_another_secret_is_refused_on_every_way_in(site):
@@ -89,7 +89,10 @@ def test_a_mask_that_could_stand_for_another_secret_is_refused_on_every_way_in(s
     ):
         reply = site.http.request(method, path, json=body)
         assert (reply.status_code, "the whole secret" in reply.text) == (400, True), path
-    assert (vault(site).get_variable("hosts"), vault(site).get_connection("dw").password) == (hosts, "hidden-password")
+    assert (secrets_store(site).get_variable("hosts"), secrets_store(site).get_connection("dw").password) == (
+        hosts,
+        "hidden-password",
+    )
 
 
 @pytest.mark.parametrize(
@@ -116,7 +119,7 @@ def run(site):
 
 def whole_conf(site, run_id):
     with site.database.read() as conn:
-        return confs.whole(conn, vault(site), get_run(conn, "conf", run_id).conf)
+        return confs.whole(conn, secrets_store(site), get_run(conn, "conf", run_id).conf)
 
 
 def test_an_edit_of_a_stale_note_is_a_conflict(site, run):
@@ -149,7 +152,7 @@ def test_a_posted_xcom_is_masked_sealed_and_marked_as_untrusted(site, run):
         assert site.http.patch(f"{path}/k", json={"value": shown | edit}).status_code == 400
     with site.database.read() as conn:
         stored = conn.scalar(select(schema.xcom.c.data).filter_by(key="k"))
-        text, envelope, _ = data_keys.keyring(conn, vault(site)).open(stored)
+        text, envelope, _ = data_keys.keyring(conn, secrets_store(site)).open(stored)
     assert ("hidden" in stored, "hidden-xcom" in text, "posted" in envelope.origin) == (False, True, True)
 
 
@@ -169,9 +172,9 @@ def test_watchers_arguments_are_sealed_once_and_in_earlier_versions_too(site, ru
     with site.database.write() as conn:
         spec = versions.get_spec(conn, find_dag(conn, "conf").version_id)
         spec = replace(spec, header=replace(spec.header, schedule=replace(spec.header.schedule, assets=watched)))
-        earlier = dags.add_version(conn, spec, 99, "", "", datetime.now(UTC), is_latest=False)
-        sealed = version_secrets.sealed(conn, vault(site), spec)
-        assert version_secrets.sealed(conn, vault(site), spec) == sealed == versions.get_spec(conn, earlier)
+        earlier = versions.add_version(conn, spec, 99, "", "", datetime.now(UTC), is_latest=False)
+        sealed = version_secrets.sealed(conn, secrets_store(site), spec)
+        assert version_secrets.sealed(conn, secrets_store(site), spec) == sealed == versions.get_spec(conn, earlier)
         assert "hidden-watcher" not in str(conn.execute(select(schema.dag_version)).all())
         arguments = sealed.header.schedule.assets.watchers["w"].kwargs
-        assert data_keys.keyring(conn, vault(site)).open(arguments).text == '{"queue":"hidden-watcher"}'
+        assert data_keys.keyring(conn, secrets_store(site)).open(arguments).text == '{"queue":"hidden-watcher"}'

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request
 
 from rayflow.model.api import rest
+from rayflow.model.api.selection import Condition
 from rayflow.operations import serializers
 from rayflow.operations.lookups import find_instance
 from rayflow.operations.runs import approvals
@@ -13,7 +14,6 @@ from rayflow.operations.specs import SpecReader
 from rayflow.server.api.inputs import Body, MapIndex, Moment, Number, Pattern, Text, Words
 from rayflow.server.api.runs.task_instances import StateListing, check_path, get_task_instance_try_details
 from rayflow.server.services import Context, Services
-from rayflow.store.db.paging import Condition
 from rayflow.store.runs import questions, task_instances
 
 router = APIRouter(prefix="/dags/{dag_id}/dagRuns/{dag_run_id}", tags=["Task Instance"])
@@ -118,4 +118,4 @@ def update_hitl_detail(
     names = (dag_id, dag_run_id, task_id, map_index)
     reply = approvals.Reply(http.user, body.chosen_options, body.params_input, body.question_id)
     with services.database.write() as conn:
-        return approvals.answer(conn, services.vault, names, reply)
+        return approvals.answer(conn, services.secrets_store, names, reply)

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from rayflow.core.changes import InstanceKey
 from rayflow.model.api import rest
+from rayflow.model.api.selection import ANY
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.states import FAILURES, RunState, TaskState
@@ -21,14 +22,14 @@ from rayflow.operations.runs import clear_and_mark
 from rayflow.operations.runs.pending_reason import why
 from rayflow.operations.runs.scopes import Scope
 from rayflow.operations.specs import SpecReader
-from rayflow.server.api.inputs import ANY, Body, MapIndex, Moment, Number, Text
+from rayflow.server.api.inputs import Body, MapIndex, Moment, Number, Text
 from rayflow.server.api.runs.dag_runs import DagRuns
 from rayflow.server.auth.permissions import previews_by_default
 from rayflow.server.services import Context
 from rayflow.server.transport import streaming
 from rayflow.store.db.database import Connection
 from rayflow.store.db.dialects import chunks
-from rayflow.store.runs import task_instances as instance_history
+from rayflow.store.runs import task_instances
 
 router = APIRouter(prefix="/dags/{dag_id}", tags=["Task Instance"])
 
@@ -266,7 +267,7 @@ def _listed(conn: Connection, changed: Mapping[InstanceKey, rest.Change], limit:
     specs = SpecReader(conn)
 
     def page(keys: Sequence[InstanceKey]) -> list[rest.ChangedInstance]:
-        instances = (serializers.instance(row, specs) for row in instance_history.instances_at(conn, keys))
+        instances = (serializers.instance(row, specs) for row in task_instances.instances_at(conn, keys))
         return [
             rest.ChangedInstance(**vars(one), change=changed[key]) for key, one in zip(keys, instances, strict=True)
         ]

@@ -15,6 +15,7 @@ from pydantic import Field
 
 from rayflow.model.access import User
 from rayflow.model.api import rest
+from rayflow.model.api.selection import ANY
 from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED, DagHeader
 from rayflow.model.protocol.work import RunRequest
 from rayflow.model.states import LIVE, RunState, RunType
@@ -25,13 +26,12 @@ from rayflow.operations.runs.triggering import code_for, launch
 from rayflow.operations.secrets import confs
 from rayflow.operations.specs import SpecReader
 from rayflow.operations.xcoms.values import json_pieces
-from rayflow.server.api.inputs import ANY, Body, DatedListing, Moment, Number, Pattern, Text
+from rayflow.server.api.inputs import Body, DatedListing, Moment, Number, Pattern, Text
 from rayflow.server.services import Context, Services
 from rayflow.server.transport import exchange
 from rayflow.server.transport.streaming import gathered, joined
 from rayflow.store.db.database import OUTAGES, Connection
-from rayflow.store.runs import dag_runs as run_history
-from rayflow.store.runs import xcoms
+from rayflow.store.runs import dag_runs, xcoms
 
 router = APIRouter(prefix="/dags/{dag_id}/dagRuns", tags=["DagRun"])
 
@@ -65,7 +65,7 @@ class TriggerBody(Body):
 
     def request(self, conn: Connection, services: Services, user: User, header: DagHeader) -> RunRequest:
         like = find_run(conn, header.dag_id, self.secrets_from) if self.secrets_from else None
-        conf = confs.restored(conn, services.vault, user, header.params, self.conf or {}, like)
+        conf = confs.restored(conn, services.secrets_store, user, header.params, self.conf or {}, like)
         dates = (self.logical_date, self.run_after, self.data_interval_start, self.data_interval_end)
         return RunRequest(header.dag_id, self.dag_run_id, *dates, conf, self.note)
 
@@ -88,7 +88,13 @@ def start_run(services: Services, user: User, dag_id: str, body: TriggerBody, ru
         request = body.request(conn, services, user, code.spec.header)
     by, is_undated = f"rest_api:{user.username}", body.is_undated
     run = launch(
-        services.database, request, by, date_by_default=is_undated, run_type=run_type, code=code, cipher=services.vault
+        services.database,
+        request,
+        by,
+        date_by_default=is_undated,
+        run_type=run_type,
+        code=code,
+        cipher=services.secrets_store,
     )
     with services.database.read() as conn:
         return serializers.run(find_run(conn, dag_id, run.run_id), SpecReader(conn))
@@ -97,7 +103,7 @@ def start_run(services: Services, user: User, dag_id: str, body: TriggerBody, ru
 @router.get("")
 def get_dag_runs(services: Context, dag_id: str, query: Annotated[RunListing, Query()]) -> DagRuns:
     with services.database.read() as conn:
-        rows, total = run_history.list_runs(conn, query.selection(services, dag_id=dag_id))
+        rows, total = dag_runs.list_runs(conn, query.selection(services, dag_id=dag_id))
         if not total and dag_id != ANY:
             find_dag(conn, dag_id)
         specs = SpecReader(conn)

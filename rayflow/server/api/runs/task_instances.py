@@ -7,19 +7,18 @@ import msgspec
 from fastapi import APIRouter, Header, Query, Response
 
 from rayflow.model.api import rest
+from rayflow.model.api.selection import ANY, Condition, Selection
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.states import TaskState
 from rayflow.operations import serializers
 from rayflow.operations.logs.tailing import read_try
 from rayflow.operations.lookups import find_dag, find_instance, find_run, missing
 from rayflow.operations.specs import SpecReader
-from rayflow.server.api.inputs import ANY, DatedListing, Listing, MapIndex, Number, Pattern, Words
+from rayflow.server.api.inputs import DatedListing, Listing, MapIndex, Number, Pattern, Words
 from rayflow.server.services import Context, Services
-from rayflow.store import overview
 from rayflow.store.db.database import Connection
-from rayflow.store.db.paging import Condition, Selection
 from rayflow.store.definitions import versions
-from rayflow.store.runs import task_instances as instance_history
+from rayflow.store.runs import task_instances
 
 router = APIRouter(prefix="/dags/{dag_id}/dagRuns/{dag_run_id}/taskInstances", tags=["Task Instance"])
 
@@ -65,7 +64,7 @@ class InstanceListing(MappedListing):
             return []
         keys = []
         with services.database.read() as conn:
-            for version_id in overview.versions_with_runs(conn, None if dag_id == ANY else dag_id):
+            for version_id in versions.versions_with_runs(conn, None if dag_id == ANY else dag_id):
                 spec = versions.get_spec(conn, version_id)
                 members = set(spec.members_of(self.task_group_id)) if self.task_group_id else None
                 fitting = (task for task in spec.tasks if all(getattr(task, f) in wanted[f] for f in wanted))
@@ -139,7 +138,7 @@ def get_task_instance_tries(
 ) -> TaskInstances:
     with services.database.read() as conn:
         instance = find_instance(conn, dag_id, dag_run_id, task_id, map_index)
-        latest = {row.try_number: row for row in instance_history.attempts_of(conn, instance.run, task_id, map_index)}
+        latest = {row.try_number: row for row in task_instances.attempts_of(conn, instance.run, task_id, map_index)}
         specs = SpecReader(conn)
         return TaskInstances([serializers.instance(row, specs) for row in latest.values()], len(latest))
 
@@ -184,7 +183,7 @@ def get_mapped_task_instance(
 
 def page_of(services: Services, dag_id: str, run_id: str, selection: Selection) -> TaskInstances:
     with services.database.read() as conn:
-        rows, total = instance_history.list_instances(conn, selection)
+        rows, total = task_instances.list_instances(conn, selection)
         if not total:
             check_path(conn, dag_id, run_id)
         specs = SpecReader(conn)

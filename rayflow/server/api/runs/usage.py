@@ -45,7 +45,7 @@ def get_attempts(
 ) -> Attempts:
     """Every dispatch, oldest first. A try can span several, and each rank of a gang has its own."""
     with services.database.read() as conn:
-        return Attempts(usage.attempts(conn, dag_id, dag_run_id, task_id, map_index))
+        return Attempts(usage.list_attempts(conn, dag_id, dag_run_id, task_id, map_index))
 
 
 @router.get(INSTANCE + "/metrics", response_model=Metrics)

@@ -94,7 +94,7 @@ def _as_string(pieces: Iterator[bytes]) -> Iterator[bytes]:
 def create_xcom_entry(services: Context, dag_id: str, dag_run_id: str, task_id: str, body: XComBody) -> Response:
     names = dag_id, dag_run_id, task_id, body.map_index
     with services.database.write() as conn:
-        values.put(conn, services.vault, services.storage, names, body.key, body.value, is_new=True)
+        values.put(conn, services.secrets_store, services.storage, names, body.key, body.value, is_new=True)
     reply = get_xcom_entry(services, dag_id, dag_run_id, task_id, body.key, body.map_index)
     reply.status_code = 201
     return reply
@@ -106,7 +106,7 @@ def update_xcom_entry(
 ) -> Response:
     names = dag_id, dag_run_id, task_id, body.map_index
     with services.database.write() as conn:
-        values.put(conn, services.vault, services.storage, names, xcom_key, body.value, is_new=False)
+        values.put(conn, services.secrets_store, services.storage, names, xcom_key, body.value, is_new=False)
     return get_xcom_entry(services, dag_id, dag_run_id, task_id, xcom_key, body.map_index)
 
 

@@ -3,14 +3,13 @@
 from fastapi import APIRouter, Request, Response
 
 from rayflow.model.access import Right
+from rayflow.model.api.selection import Condition
 from rayflow.operations import pools
 from rayflow.operations.auth import audit
 from rayflow.server.auth.permissions import needs
 from rayflow.server.services import Context
 from rayflow.server.ui.paging import Paging
 from rayflow.server.ui.rendering import fragment, page
-from rayflow.store import tokens
-from rayflow.store.db.paging import Condition
 
 router = APIRouter()
 
@@ -25,14 +24,14 @@ def pools_page(services: Context, http: Request, pager: Paging) -> Response:
 @router.get("/variables")
 @needs(Right.OPERATE)
 def variables_page(services: Context, http: Request, pager: Paging) -> Response:
-    rows, total = services.vault.list_variables(pager.selection(searched="variable_key"))
+    rows, total = services.secrets_store.list_variables(pager.selection(searched="variable_key"))
     return page(services, http, "variables.html", pager=pager, rows=rows, total=total)
 
 
 @router.get("/connections")
 @needs(Right.OPERATE)
 def connections_page(services: Context, http: Request, pager: Paging) -> Response:
-    rows, total = services.vault.list_connections(pager.selection(searched="connection_id"))
+    rows, total = services.secrets_store.list_connections(pager.selection(searched="connection_id"))
     return page(services, http, "connections.html", pager=pager, rows=rows, total=total)
 
 
@@ -41,8 +40,8 @@ def connections_page(services: Context, http: Request, pager: Paging) -> Respons
 def audit_page(services: Context, http: Request, pager: Paging, owner: str = "", dag_id: str = "") -> Response:
     narrowed = (Condition(name, "is", value) for name, value in (("owner", owner), ("dag_id", dag_id)) if value)
     with services.database.read() as conn:
-        rows, total = tokens.list_events(conn, pager.selection(*narrowed, searched="event", order_by=["-id"]), [])
-    return page(services, http, "audit.html", pager=pager, rows=list(map(audit.describe, rows)), total=total)
+        rows, total = audit.list_events(conn, pager.selection(*narrowed, searched="event", order_by=["-id"]))
+    return page(services, http, "audit.html", pager=pager, rows=rows, total=total)
 
 
 @router.get("/dialogs/pool")
@@ -55,10 +54,10 @@ def pool_dialog(services: Context, http: Request, name: str | None = None) -> Re
 @router.get("/dialogs/variable")
 @needs(Right.CONFIGURE)
 def variable_dialog(services: Context, http: Request, name: str | None = None) -> Response:
-    return fragment(http, "dialogs/variable.html", variable=name and services.vault.show_variable(name))
+    return fragment(http, "dialogs/variable.html", variable=name and services.secrets_store.show_variable(name))
 
 
 @router.get("/dialogs/connection")
 @needs(Right.CONFIGURE)
 def connection_dialog(services: Context, http: Request, name: str | None = None) -> Response:
-    return fragment(http, "dialogs/connection.html", connection=name and services.vault.show_connection(name))
+    return fragment(http, "dialogs/connection.html", connection=name and services.secrets_store.show_connection(name))

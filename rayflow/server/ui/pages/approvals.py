@@ -5,9 +5,9 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 
 from rayflow.model.api import rest
+from rayflow.model.api.selection import ANY
 from rayflow.model.questions import is_secret_field
 from rayflow.model.states import TaskState
-from rayflow.server.api.inputs import ANY
 from rayflow.server.api.runs.approvals import QuestionListing, list_questions
 from rayflow.server.services import Context
 from rayflow.server.ui.fields import Field, field_for, secret_field

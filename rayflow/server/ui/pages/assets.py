@@ -4,6 +4,7 @@ from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 
+from rayflow.model.api.selection import Selection
 from rayflow.operations.assets import catalog
 from rayflow.server.api.assets import EventListing, get_asset, get_asset_events, get_asset_queued_events
 from rayflow.server.api.inputs import MOST_VALUES, Id
@@ -12,7 +13,6 @@ from rayflow.server.ui.graphs import asset_graph
 from rayflow.server.ui.paging import Paging
 from rayflow.server.ui.rendering import page
 from rayflow.store.assets import asset_catalog
-from rayflow.store.db.paging import Selection
 
 router = APIRouter()
 

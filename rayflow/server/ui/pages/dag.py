@@ -8,6 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from msgspec.structs import replace
 
 from rayflow.model.access import User
+from rayflow.model.api.selection import Condition, Selection
 from rayflow.model.dag_spec import DagSpec
 from rayflow.model.states import RunState
 from rayflow.operations.dags import run_code
@@ -23,9 +24,8 @@ from rayflow.server.ui.graphs import task_graph
 from rayflow.server.ui.outline import Outline
 from rayflow.server.ui.paging import Pager, Paging
 from rayflow.server.ui.rendering import page
-from rayflow.store import catalog, glances
-from rayflow.store.db.paging import Condition, Record, Selection
-from rayflow.store.definitions import versions
+from rayflow.store.db.paging import Record
+from rayflow.store.definitions import dag_files, versions
 from rayflow.store.runs import dag_runs
 
 router = APIRouter()
@@ -44,7 +44,7 @@ class _Dag:
 
     def grid(self, older: int, folded: list[str]) -> dict[str, Any]:
         with self.services.database.read() as conn:
-            runs = glances.recent_runs(conn, self.row.dag_id, GRID_RUNS + 1, older * GRID_RUNS)
+            runs = dag_runs.recent_runs(conn, self.row.dag_id, GRID_RUNS + 1, older * GRID_RUNS)
             shown = runs[:GRID_RUNS][::-1]
             tasks = {task.task_id: task for task in self.spec.tasks}
             for version_id in sorted({run.version_id for run in shown} - {self.row.version_id}):
@@ -120,8 +120,8 @@ def dag_page(
     with services.database.read() as conn:
         row = find_dag(conn, dag_id)
         dag = _Dag(services, row, versions.get_spec(conn, row.version_id), pager)
-        broken = catalog.list_import_errors(conn, Selection([Condition("filename", "is", row.file)])).rows
-        latest = glances.recent_runs(conn, dag_id, 1)
+        broken = dag_files.list_import_errors(conn, Selection([Condition("filename", "is", row.file)])).rows
+        latest = dag_runs.recent_runs(conn, dag_id, 1)
     # Each takes its own connection. To wait for one while holding another could exhaust the pool.
     views: dict[str, Callable[[], dict[str, Any]]] = {
         "grid": lambda: dag.grid(older, flip or []),

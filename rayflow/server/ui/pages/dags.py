@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
+from rayflow.model.api.selection import Condition, Selection
 from rayflow.model.states import RunState
 from rayflow.operations import serializers
 from rayflow.server.api.inputs import MOST_VALUES
@@ -12,8 +13,8 @@ from rayflow.server.api.monitor import health_of
 from rayflow.server.services import Context
 from rayflow.server.ui.paging import Paging
 from rayflow.server.ui.rendering import page
-from rayflow.store import catalog, glances, overview
-from rayflow.store.db.paging import Condition, Selection
+from rayflow.store.definitions import dag_files, dags
+from rayflow.store.runs import dag_runs
 
 router = APIRouter()
 
@@ -43,23 +44,24 @@ def dags_page(
         for name, conditions in TABS.items()
     }
     with services.database.read() as conn:
-        rows = catalog.list_dags(conn, selections[tab], labels).rows
+        rows = dags.list_dags(conn, selections[tab], labels).rows
         totals = {
-            name: catalog.list_dags(conn, replace(selection, limit=0), labels).total
+            name: dags.list_dags(conn, replace(selection, limit=0), labels).total
             for name, selection in selections.items()
         }
-        dags = [
-            (row, serializers.header_of(row.header), glances.recent_runs(conn, row.dag_id, RECENT_RUNS)) for row in rows
+        listed = [
+            (row, serializers.header_of(row.header), dag_runs.recent_runs(conn, row.dag_id, RECENT_RUNS))
+            for row in rows
         ]
-        tags = [row.name for row in overview.list_tags(conn, Selection()).rows]
-        broken = catalog.list_import_errors(conn, Selection()).rows
+        tags = [row.name for row in dags.list_tags(conn, Selection()).rows]
+        broken = dag_files.list_import_errors(conn, Selection()).rows
     return page(
         services,
         http,
         "dags.html",
         tab=tab,
         pager=pager,
-        dags=dags,
+        dags=listed,
         totals=totals,
         tags=tags,
         chosen=chosen,

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 
+from rayflow.model.api.selection import Condition
 from rayflow.model.states import RunState, TaskState
 from rayflow.operations.lookups import find_dag, find_run
 from rayflow.operations.secrets import confs
@@ -15,11 +16,10 @@ from rayflow.server.ui.graphs import task_graph
 from rayflow.server.ui.pages.dag import Groups
 from rayflow.server.ui.paging import Pager, Paging
 from rayflow.server.ui.rendering import page
-from rayflow.store import glances
 from rayflow.store.db.database import Connection
-from rayflow.store.db.paging import Condition, Record
+from rayflow.store.db.paging import Record
 from rayflow.store.definitions import versions
-from rayflow.store.runs import task_instances
+from rayflow.store.runs import attempts, task_instances
 
 router = APIRouter()
 
@@ -48,15 +48,15 @@ def run_page(
         run = find_run(conn, dag_id, run_id)
         spec, counts = versions.get_spec(conn, run.version_id), states.by_task(conn, run.id)
         overall = states.total(counts.values())
-        first = glances.first_failure(conn, run.id) if overall["failed"] else None
+        first = task_instances.first_failure(conn, run.id) if overall["failed"] else None
         context: dict[str, Any] = {
             "dag": find_dag(conn, dag_id),
             "failure": first and task_instances.get_instance(conn, run.id, *first),
-            "cause": glances.last_reason(conn, run.id) if run.state == RunState.FAILED and not first else None,
+            "cause": task_instances.last_reason(conn, run.id) if run.state == RunState.FAILED and not first else None,
         }
         match tab:
             case "gantt":
-                axis, lines = gantt(run, spec, glances.attempt_spans(conn, run.id), counts)
+                axis, lines = gantt(run, spec, attempts.attempt_spans(conn, run.id), counts)
                 found = [line for line in lines if pager.finds(line.task_id)]
                 context |= {"axis": axis, "lines": pager.cut(found), "total": len(found)}
             case "tasks":

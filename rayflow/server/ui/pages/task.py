@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 
+from rayflow.model.api.selection import Condition
 from rayflow.model.dag_spec import UNMAPPED, TaskSpec
 from rayflow.model.errors import NotFoundError
 from rayflow.model.states import FINISHED, TaskState
@@ -28,7 +29,7 @@ from rayflow.server.ui.rendering import page
 from rayflow.storage.files import Storage
 from rayflow.storage.spills import unspilled
 from rayflow.store.db.database import Connection
-from rayflow.store.db.paging import Condition, Record
+from rayflow.store.db.paging import Record
 from rayflow.store.runs import task_instances, xcoms
 
 router = APIRouter(prefix="/dags/{dag_id}/runs/{run_id}/tasks/{task_id}")
@@ -67,7 +68,7 @@ def task_page(
             context |= instance_list(conn, run, pager, state, Condition("task_id", "is", task_id))
         else:
             tab = "log" if tab == "instances" else tab
-            instance, attempts = find_instance(conn, *names, map_index), usage.attempts(conn, *names, map_index)
+            instance, attempts = find_instance(conn, *names, map_index), usage.list_attempts(conn, *names, map_index)
             context |= {"instance": instance, "attempts": attempts, "rank": rank}
             context |= {
                 "shown_try": try_number or instance.try_number,

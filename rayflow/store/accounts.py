@@ -1,15 +1,19 @@
-"""Tokens and the audit log."""
+"""Users' accounts and their API tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, insert, select
 
-from rayflow.store.db.paging import Fields, Page, Record, Selection, fetch_page
-from rayflow.store.db.schema import account, api_token, event_log
+from rayflow.model.api.selection import Selection
+from rayflow.store.db.keyed_table import KeyedTable
+from rayflow.store.db.paging import Page, Record, fetch_page
+from rayflow.store.db.schema import account, api_token
 
-token, event = api_token.c, event_log.c
+token = api_token.c
+
+table = KeyedTable(account)
 
 _TOKEN_COLUMNS = token["id", "username", "name", "created_at", "expires_at"]
 _HOLDER = (
@@ -17,15 +21,16 @@ _HOLDER = (
     .join(api_token)
     .where(token.digest == bindparam("digest"), token.expires_at > bindparam("now"))
 )
-_EVENT_FIELDS: Fields = dict(event.items()) | {"when": event.at, "dttm": event.at, "event_log_id": event.id}
 
 
 def add_token(conn: Connection, row: Mapping[str, Any]) -> Record:
+    """Insert a token and return its row. Tokens that have expired are deleted on the way."""
     conn.execute(delete(api_token).where(token.expires_at < row["created_at"]))
     return conn.execute(insert(api_token).returning(*_TOKEN_COLUMNS), dict(row)).one()
 
 
 def holder_of(conn: Connection, digest: str, now: datetime) -> Record | None:
+    """Return the account that has an unexpired token with this digest."""
     return conn.execute(_HOLDER, {"digest": digest, "now": now}).first()
 
 
@@ -35,17 +40,3 @@ def list_tokens(conn: Connection, selection: Selection) -> Page:
 
 def remove_tokens(conn: Connection, **columns: object) -> int:
     return conn.execute(delete(api_token).filter_by(**columns)).rowcount
-
-
-def add_event(conn: Connection, row: Mapping[str, Any]) -> None:
-    conn.execute(insert(event_log), dict(row))
-
-
-def list_events(conn: Connection, selection: Selection, excluded: Sequence[str] = ()) -> Page:
-    return fetch_page(conn, select(event_log).where(event.event.not_in(excluded)), selection, _EVENT_FIELDS, [event.id])
-
-
-def actors_since(conn: Connection, name: str, since: datetime, owner: str, address: str | None) -> Sequence[Record]:
-    """Owner and address of each such event that has either."""
-    either = (event.owner == owner) | (event.address == address)
-    return conn.execute(select(event.owner, event.address).where(event.event == name, event.at > since, either)).all()
