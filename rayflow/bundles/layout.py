@@ -9,6 +9,19 @@ import msgspec
 
 from rayflow.model.bundles import OPTIONS_FILE, BundleOptions
 
+# How the DAG file of a pickled DAG starts.
+LOADER = (
+    "from rayflow.stable_names import load as _load\n\n"
+    '_dag = _load("rayflow.bundles.parcels", "unpack")(globals())\n'  # stored name
+)
+# As release 0.1.0 wrote it. It is run as the one above.
+OLD_LOADER = "from rayflow.bundles.parcels import unpack as _unpack\n\n_dag = _unpack(globals())\n"  # stored name
+
+
+def loads_a_pickle(file: Path) -> bool:
+    """Return whether it is the DAG file of a pickled DAG."""
+    return file.read_text().startswith((LOADER, OLD_LOADER))
+
 
 def read_options(root: Path) -> BundleOptions:
     try:

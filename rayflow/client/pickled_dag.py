@@ -19,8 +19,9 @@ from typing import Any
 import cloudpickle
 import msgspec
 
+from rayflow.bundles.layout import LOADER
 from rayflow.bundles.loading.code_scope import CodeScope
-from rayflow.bundles.loading.pickled_dag import LOADER, Contents, Label, named_classes
+from rayflow.bundles.loading.pickled_dag import Contents, Label, named_classes
 from rayflow.bundles.projects import LocalFile
 from rayflow.client import imports
 from rayflow.client.relocation import Relocation
@@ -35,6 +36,7 @@ from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.placeholders import ArgNotSet
 from rayflow.sdk.serialization import serialize_dag
 from rayflow.sdk.values.reductions import lossless_reduction
+from rayflow.stable_names import stable_name, stable_reduction
 
 LONGEST_STEM = 50
 MOST_WARNINGS = 5
@@ -50,13 +52,17 @@ class Parcel:
 
 
 class _Verbatim:
-    """Is unpickled as the value, with no path in it moved."""
+    """Is unpickled as the text, with no path in it moved."""
 
-    def __init__(self, value: Any) -> None:
-        self._pickled = pickle.dumps(value)
+    def __init__(self, text: str) -> None:
+        self._pickled = pickle.dumps(text)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (self._pickled,)
+
+
+def _verbatim(value: Any) -> Any:
+    return _Verbatim(value) if type(value) is str else value
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -69,7 +75,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.functions: list[FunctionType] = []
         self.modules: set[str] = set()
         self._sentinels = {
-            id(value): f"{name}:{key}"
+            id(value): ":".join(stable_name(name, key))
             for name, module in list(sys.modules.items())
             if name.startswith("rayflow.")
             for key, value in vars(module).items()
@@ -85,9 +91,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) in (PosixPath, PurePosixPath):  # Before Python 3.12 it would go in parts.
             return type(value), (str(value),)
         if isinstance(value, ResourceRequest):  # Its `runtime_env` is for Ray, which knows of no working folder.
-            return _Verbatim(value).__reduce__()
+            return ResourceRequest, tuple(map(_verbatim, msgspec.structs.astuple(value)))
         if isinstance(value, Asset | AssetRef | AssetAlias):  # Its name has to be the same everywhere.
-            state = {key: _Verbatim(one) if type(one) is str else one for key, one in vars(value).items()}
+            state = {key: _verbatim(one) for key, one in vars(value).items()}
             return object.__new__, (type(value),), state
         if isinstance(value, CodeScope):
             return nullcontext, ()
@@ -104,7 +110,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.classes.append(value)
             # With its tracking id, every load in one worker would share one class, and so its state.
             return (reduced[0], (*reduced[1][:-2], None, reduced[1][-1]), *reduced[2:])
-        return reduced
+        return stable_reduction(value) if reduced is NotImplemented else reduced
 
 
 def pack(dag: DAG, shipment: Shipment, include: Iterable[str | Path], limits: SnapshotLimits) -> Parcel:

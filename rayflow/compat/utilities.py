@@ -18,6 +18,7 @@ from rayflow.sdk.context.configuration import conf
 from rayflow.sdk.definitions.abstract_operator import placement
 from rayflow.sdk.exceptions import AirflowException
 from rayflow.sdk.placeholders import ArgNotSet
+from rayflow.stable_names import load, stable_name
 from rayflow.sdk.providers import import_string
 
 log = logging.getLogger("rayflow.task")
@@ -26,6 +27,9 @@ log = logging.getLogger("rayflow.task")
 class _SetDuringExecution(ArgNotSet):
     def __repr__(self) -> str:
         return "(set when the task runs)"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load, stable_name(__name__, "SET_DURING_EXECUTION")
 
 
 SET_DURING_EXECUTION = _SetDuringExecution()

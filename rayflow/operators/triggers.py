@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rayflow.sdk import timezone
-from rayflow.sdk.triggers import BaseEventTrigger, BaseTrigger, TaskSuccessEvent, TriggerEvent
+from rayflow.sdk.triggers import BaseEventTrigger, BaseTrigger, TaskSuccessEvent, TriggerEvent, classpath_of
 
 # The loop's clock stands still while the machine is suspended, and does not follow when the time is set.
 LONGEST_SLEEP = 600
@@ -35,7 +35,7 @@ class DateTimeTrigger(BaseTrigger):
         self.end_from_trigger = end_from_trigger
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return f"{__name__}.DateTimeTrigger", {"moment": self.moment, "end_from_trigger": self.end_from_trigger}
+        return classpath_of(DateTimeTrigger), {"moment": self.moment, "end_from_trigger": self.end_from_trigger}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         while (left := self.moment.timestamp() - datetime.now(UTC).timestamp()) > 0:

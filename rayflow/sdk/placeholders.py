@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
+from rayflow.stable_names import load, stable_name
+
 # An attempt's context, as definitions see it: the names that a template can use.
 TemplateContext = Mapping[str, Any]
 
@@ -13,9 +15,9 @@ class ArgNotSet:
     def __repr__(self) -> str:
         return "NOTSET"
 
-    def __reduce__(self) -> str:
-        """A copy must be `NOTSET` itself, or it would pass for a value."""
-        return "NOTSET"
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Make a copy `NOTSET` itself, since another instance would pass for a value."""
+        return load, stable_name(__name__, "NOTSET")
 
 
 NOTSET: Any = ArgNotSet()

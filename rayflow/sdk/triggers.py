@@ -7,7 +7,6 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from importlib import import_module
 from typing import Any, ClassVar
 
 from rayflow.model.protocol.deferral import Fired, TriggerSpec
@@ -16,6 +15,7 @@ from rayflow.sdk.logs import LoggingMixin
 from rayflow.sdk.secrets import masking
 from rayflow.sdk.tracebacks import describe, summarize
 from rayflow.sdk.values.encoding import decode, encode
+from rayflow.stable_names import load, stable_name
 from rayflow.storage.files import Storage
 
 log = logging.getLogger("rayflow.trigger")
@@ -89,7 +89,7 @@ class BaseTrigger(LoggingMixin):
     def _serialize_as(self, kind: type) -> tuple[str, dict[str, Any]]:
         if lost := [name for name in _argument_names(kind) if not hasattr(self, name)]:
             raise TypeError(f"{kind.__name__} must keep its argument {lost[0]!r} as an attribute, or define serialize")
-        return _path_of(kind), {name: getattr(self, name) for name in _argument_names(kind)}
+        return classpath_of(kind), {name: getattr(self, name) for name in _argument_names(kind)}
 
     def run(self) -> AsyncIterator[TriggerEvent]:
         raise NotImplementedError(f"{type(self).__name__} has no run method")
@@ -122,8 +122,8 @@ def _argument_names(kind: type) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
 
 
-def _path_of(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__name__}"
+def classpath_of(kind: type) -> str:
+    return ".".join(stable_name(kind.__module__, kind.__name__))
 
 
 def sized(what: str, text: str) -> str:
@@ -141,7 +141,7 @@ def pack_trigger(trigger: BaseTrigger, *, with_secrets: bool = True) -> TriggerS
         if kind.__qualname__ != kind.__name__:
             raise TypeError(f"The triggerer cannot import {kind.__qualname__}. Define it at the top level of a file")
         # Wherever the author thinks that the class is, this is where it was found.
-        classpath = _path_of(kind)
+        classpath = classpath_of(kind)
     text = sized(f"The arguments of {kind.__name__}", encode(kwargs))
     if with_secrets and (
         held := [secret for secret in masking.known if encode(secret)[1:-1] in text or "values/" in text]
@@ -152,7 +152,7 @@ def pack_trigger(trigger: BaseTrigger, *, with_secrets: bool = True) -> TriggerS
 
 def trigger_class(classpath: str) -> Any:
     module, _, name = classpath.rpartition(".")
-    return getattr(import_module(module), name)
+    return load(module, name)
 
 
 def unpack_trigger(spec: TriggerSpec, storage: Storage | None = None) -> BaseTrigger:

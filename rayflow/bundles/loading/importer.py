@@ -8,6 +8,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from urllib.parse import quote, unquote
 
+from rayflow.bundles.layout import LOADER, OLD_LOADER
 from rayflow.compat.importer import find_airflow_module
 from rayflow.compat.missing import explain_module
 from rayflow.sdk.definitions.definition_context import AIRFLOW_3_MARK
@@ -35,7 +36,10 @@ def _imported_names(code: CodeType) -> Iterator[str]:
 
 @lru_cache(maxsize=2048)
 def _compiled(path: str, version: tuple[int, int]) -> tuple[CodeType, bool]:
-    code = compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
+    source = Path(path).read_bytes()
+    if source.startswith(OLD_LOADER.encode()):
+        source = LOADER.encode()
+    code = compile(source, path, "exec", dont_inherit=True)
     return code, any(f"{name}.".startswith(AIRFLOW_3_PACKAGES) for name in _imported_names(code))
 
 

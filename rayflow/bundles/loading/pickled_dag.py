@@ -6,8 +6,6 @@ Beside the file lie its pickle and a label that says what the pickle needs.
 import importlib.metadata
 import json
 import linecache
-import pickle
-import pkgutil
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -22,8 +20,9 @@ from rayflow.model.bundles import PROJECT
 from rayflow.model.errors import InvalidError
 from rayflow.sdk.definitions import definition_context
 from rayflow.sdk.definitions.dag import DAG
+from rayflow.sdk.placeholders import NOTSET
+from rayflow.stable_names import RENAMED_TASK_ATTRIBUTES, Unpickler, load
 
-LOADER = "from rayflow.bundles.loading.pickled_dag import unpack as _unpack\n\n_dag = _unpack(globals())\n"
 # Among the file's globals once it is loaded: the modules whose functions and classes its pickle names.
 REFERENCES = "_references"
 # There too: the globals of the functions in its pickle. Each of those says under `HOME` where it is listed.
@@ -51,7 +50,7 @@ class Contents(Struct):
     namespaces: list[dict[str, Any]]
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(Unpickler):
     def __init__(self, stream: IO[bytes], project: Path) -> None:
         super().__init__(stream)
         self._project = str(project)
@@ -65,7 +64,9 @@ class _Unpickler(pickle.Unpickler):
         """One of Rayflow's sentinels by name, or a text in pieces that had the project's folder between them."""
         if isinstance(reference, bytes):
             return self._project.join(json.loads(reference))
-        return pkgutil.resolve_name(reference)
+        module, name = reference.split(":")
+        # It is named by any one of the modules that had imported it.
+        return NOTSET if name == "NOTSET" else load(module, name)
 
 
 def read_label(file: Path) -> Label:
@@ -93,8 +94,8 @@ def check(label: Label) -> list[str]:
     return warnings
 
 
-def unpack(module: dict[str, Any]) -> DAG:
-    """Given the globals of the DAG file."""
+def load_dag(module: dict[str, Any]) -> DAG:
+    """Unpickle the DAG that lies beside the DAG file with these globals."""
     file = Path(module["__file__"])
     label, root = read_label(file), file.parents[1]
     script = str(root / label.script if label.script else file)
@@ -105,6 +106,7 @@ def unpack(module: dict[str, Any]) -> DAG:
         unpickler = _Unpickler(stream, root / PROJECT)
         dag: DAG = unpickler.load()
         contents: Contents = unpickler.load()
+    _rename_attributes(dag)
     refuse_searches_in(root / PROJECT, label.unshipped)
     # As members of this module, classes are pickled by name.
     for name, cls in named_classes(contents.classes).items():
@@ -121,6 +123,13 @@ def unpack(module: dict[str, Any]) -> DAG:
         definition_context.loading.code,
     )
     return dag
+
+
+def _rename_attributes(dag: DAG) -> None:
+    for state in map(vars, dag.tasks):
+        for old, new in RENAMED_TASK_ATTRIBUTES.items():
+            if old in state:
+                state[new] = state.pop(old)
 
 
 def named_classes(classes: list[type]) -> dict[str, type]:

@@ -17,6 +17,7 @@ from typing import IO, Any
 import cloudpickle
 
 from rayflow.sdk.values.reductions import lossless_reduction
+from rayflow.stable_names import loads, stable_reduction
 
 # How many parts follow, and then the size of each: the pickle first, and then the buffers that it refers to.
 COUNT = struct.Struct("<Q")
@@ -84,7 +85,7 @@ def unpickle(file: IO[bytes], file_at: Callable[[int], Any]) -> Any:
     stream, *buffers = (_read_exactly(file, size) for size in sizes)
     token = _files.set(file_at)
     try:
-        return pickle.loads(stream, buffers=buffers)
+        return loads(stream, buffers)
     finally:
         _files.reset(token)
 
@@ -138,9 +139,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if torch and torch.is_storage(value):
             # Of any other tensor. PyTorch's own way to load it insists on the writer's device.
             return _tensor_storage, value.__reduce__()[1]
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        return stable_reduction(value) if reduced is NotImplemented else reduced
 
 
+# Stored pickles call `_file`, `_tensor` and `_tensor_storage` by name, so their arguments must stay as they are.
 def _file(position: int) -> Any:
     return _files.get()(position)
 

@@ -12,6 +12,8 @@ from types import MemberDescriptorType
 from typing import Any
 from zoneinfo import ZoneInfo
 
+from rayflow.stable_names import locate, stable_name
+
 LONGEST_BYTES = 64 * 1024
 PICKLING_HOOKS = (
     *("__new__", "__reduce__", "__reduce_ex__"),
@@ -39,7 +41,7 @@ def readable_form(value: Any) -> tuple[str, Any] | None:
     if dataclasses.is_dataclass(kind) and _is_only_its_attributes(kind):
         state: Any = object.__getstate__(value)
         attributes, slots = state if isinstance(state, tuple) else (state, None)
-        return "dataclass", [kind.__module__, kind.__name__, {**(attributes or {}), **(slots or {})}]
+        return "dataclass", [*stable_name(kind.__module__, kind.__name__), {**(attributes or {}), **(slots or {})}]
     return None
 
 
@@ -67,6 +69,7 @@ def _pendulum(moment: str, zone: str, fold: int | None = None) -> datetime:
 
 
 def _dataclass(module: str, name: str, state: dict[str, Any]) -> Any:
+    module, name = locate(module, name)
     __import__(module)
     instance = object.__new__(kind := getattr(sys.modules[module], name))
     for field, value in state.items():

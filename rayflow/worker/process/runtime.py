@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from rayflow.bundles.loading.pickled_dag import LOADER
+from rayflow.bundles.layout import loads_a_pickle
 from rayflow.bundles.snapshots.manifests import read_manifest
 from rayflow.client.execution_api import ExecutionApi
 from rayflow.model.bundles import BundleOptions
@@ -161,7 +161,7 @@ class WorkerRuntime(ExecutionApi):
         run = self._assignment.run
         files = {name: entry.digest for name, entry in read_manifest(self.storage, run.snapshot_id).items()}
         stem = run.file.removesuffix(".py")
-        if f"{stem}.pickle" in files and (self._alias / run.file).read_text().startswith(LOADER):
+        if f"{stem}.pickle" in files and loads_a_pickle(self._alias / run.file):
             return {name: digest for name, digest in files.items() if name.rpartition(".")[0] != stem}
         return files
 

@@ -30,7 +30,8 @@ from typing import Any
 
 import pendulum
 
-from rayflow.bundles.loading.pickled_dag import LOADER, REFERENCES
+from rayflow.bundles.layout import loads_a_pickle
+from rayflow.bundles.loading.pickled_dag import REFERENCES
 from rayflow.operators import decorators
 from rayflow.sdk import timezone
 from rayflow.sdk.code_analysis import is_own, is_own_file
@@ -154,7 +155,7 @@ class LoadProof:
         for code, namespace, lines in self._executed.values():
             if not code.co_filename.startswith(self._root):
                 raise Unproved(f"it runs {code.co_filename}, which is not in its snapshot")
-            if REFERENCES in namespace and Path(code.co_filename).read_text().startswith(LOADER):
+            if REFERENCES in namespace and loads_a_pickle(Path(code.co_filename)):
                 _check_pickle(namespace[REFERENCES])
                 continue
             found = operations(code)

@@ -22,6 +22,7 @@ from rayflow.sdk.cache.state.project import Project
 from rayflow.sdk.definitions.edges import Linkable
 from rayflow.sdk.files.data import Data
 from rayflow.sdk.values.item_identity import ADDRESS
+from rayflow.stable_names import stable_name
 
 SCALARS = frozenset({type(None), bool, int, float, complex, type(...)})
 KNOWN_BY_REPR = frozenset({range, Decimal, date, time, timedelta})
@@ -286,4 +287,4 @@ def _hash(*parts: str | bytes | bytearray | memoryview) -> bytes:
 
 
 def _library(module: str, name: str) -> bytes:
-    return _hash("library", module, name, packages.version_of(module.partition(".")[0]))
+    return _hash("library", *stable_name(module, name), packages.version_of(module.partition(".")[0]))

@@ -1,0 +1,2 @@
+from tests.sdk.conftest import bundle as bundle
+from tests.sdk.conftest import configure as configure
