@@ -36,10 +36,10 @@ def _to_database() -> Client:
     # Nearly all that a command allocates is modules, which last until it exits, so looking for garbage is wasted.
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
+    from rayflow.operations.transactions import open_database
     from rayflow.server.api import subjects_for
     from rayflow.server.app import create_app
     from rayflow.server.services import Services
-    from rayflow.store.db.database import open_database
 
     app_with = cache(partial(create_app, Services(settings(), open_database(settings()))))
 

@@ -137,6 +137,6 @@ app.command()(maintenance.rotate_signing_key)
 @db.command()
 def migrate() -> None:
     """Create the tables, or bring them up to date."""
-    from rayflow.store.db.database import open_database
+    from rayflow.operations.transactions import open_database
 
     print(f"{open_database(settings(), migrate=True).engine.url} is up to date")

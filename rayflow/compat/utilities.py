@@ -18,8 +18,8 @@ from rayflow.sdk.context.configuration import conf
 from rayflow.sdk.definitions.abstract_operator import placement
 from rayflow.sdk.exceptions import AirflowException
 from rayflow.sdk.placeholders import ArgNotSet
-from rayflow.stable_names import load, stable_name
 from rayflow.sdk.providers import import_string
+from rayflow.stable_names import load, stable_name
 
 log = logging.getLogger("rayflow.task")
 

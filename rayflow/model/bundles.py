@@ -77,3 +77,12 @@ def file_key(bundle: str, file: str) -> str:
 def split_key(key: str) -> tuple[str, str]:
     bundle, _, file = key.partition("/")
     return (bundle[1:], file) if key.startswith("@") else (DAG_FOLDER, key)
+
+
+class Provenance(Struct, frozen=True):
+    """Where a version came from, if from the Python client."""
+
+    author: str | None = None
+    # It was sent for one run, and not deployed.
+    is_submission: bool = False
+    git: GitState | None = None

@@ -1,6 +1,6 @@
 """Asking a DAG's timetable about its runs. A custom one is DAG code, so the processor asks it for us."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 import msgspec
 
@@ -14,7 +14,6 @@ from rayflow.timetables.planner import Planner
 
 # Above the default time limit of a parse, so that a timetable that hangs is reported with its stack.
 PROCESSOR_PATIENCE = 45
-LONGEST_SILENCE = timedelta(seconds=30)
 # A schedule that seldom fires takes long over each run.
 FEW_RUNS, BUILT_IN_SECONDS, SECONDS_PER_RUN = 10, 2, 0.0005
 
@@ -47,7 +46,7 @@ def ask_processor(database: Database, inquiry: Inquiry, why: str) -> str:
     with database.read() as conn:
         beat = heartbeats.latest(conn).get("dag_processor")
     question = msgspec.json.encode(inquiry).decode()
-    is_alive = beat and datetime.now(UTC) - beat < LONGEST_SILENCE
+    is_alive = beat and datetime.now(UTC) - beat < heartbeats.LONGEST_SILENCE
     if not (is_alive and (answer := component_rpc.ask(database, "processor", question, PROCESSOR_PATIENCE))):
         raise NoProcessorError(
             f"{why}, which takes a DAG processor, and none is answering. Start one: rayflow dag-processor"

@@ -1,6 +1,7 @@
 """From stored rows to the replies of the REST API."""
 
 import json
+import zlib
 from collections import defaultdict
 from datetime import timedelta
 from functools import lru_cache
@@ -241,6 +242,16 @@ def version(row: Record, dag_name: str) -> rest.DagVersion:
         created_at=row.version_created_at,
         bundle_name=split_key(row.version_file)[0],
         bundle_version=row.version_snapshot_id,
+    )
+
+
+def import_error(row: Record) -> rest.ImportProblem:
+    return rest.ImportProblem(
+        import_error_id=zlib.crc32(row.file.encode()),
+        filename=relative_path(row.file),
+        bundle_name=split_key(row.file)[0],
+        timestamp=row.parsed_at,
+        stack_trace=row.error,
     )
 
 

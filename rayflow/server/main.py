@@ -16,6 +16,7 @@ from rayflow.executors.daemons import API_SERVERS
 from rayflow.model.access import ADMIN
 from rayflow.model.protocol.ports import listen_for_api
 from rayflow.operations.auth.accounts import ensure_admin
+from rayflow.operations.transactions import open_database
 from rayflow.server.api import SUBJECTS, prometheus
 from rayflow.server.app import create_app
 from rayflow.server.auth import login
@@ -27,7 +28,6 @@ from rayflow.server.transport.flow_control import MOST_OPEN
 from rayflow.server.transport.http_protocol import BoundedProtocol
 from rayflow.server.ui.pages_app import add_pages
 from rayflow.settings import Settings
-from rayflow.store.db.database import open_database
 
 log = logging.getLogger(__name__)
 

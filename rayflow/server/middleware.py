@@ -4,7 +4,7 @@ import logging
 import re
 from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import TypeVar
 from urllib.parse import urlencode
 
@@ -15,18 +15,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rayflow.model.protocol.tokens import attempt_of
 from rayflow.operations.auth import audit
 from rayflow.operations.auth.accounts import user_of
+from rayflow.operations.transactions import LOCK_SECONDS, OUTAGES, LockedError, is_timeout
 from rayflow.server.auth.permissions import SAFE_METHODS, address_of
+from rayflow.server.auth.sessions import token_of, unauthorized
 from rayflow.server.services import Services
 from rayflow.server.shared_lookups import SharedLookups
 from rayflow.server.transport.bodies import check_json
 from rayflow.server.transport.exchange import SMALL_BYTES, Capacity, CutOff, Exchange, current
 from rayflow.server.transport.flow_control import FlowKey, busy
-from rayflow.store.db.database import OUTAGES, Database, LockedError
-from rayflow.store.db.dialects import LOCK_SECONDS, is_timeout
-from rayflow.store.runs import attempts
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +38,8 @@ LONGEST_FLOW = 1000
 LONG_ROW_BYTES = 6 << 20
 # For each statement that only reads.
 READ_SECONDS = 30
-SESSION_COOKIE = "rayflow_session"
 # These read a zip themselves, once the sender is known to have the right.
 _UPLOAD = re.compile(r"PUT /api/v2/bundles/[^/]+|POST /api/v2/snapshots")
-
-
-def unauthorized(detail: str) -> HTTPException:
-    return HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
 
 
 class Gate:
@@ -95,9 +88,10 @@ class Gate:
             return f"address {address_of(http)}"
         token = token_of(http)
         if scope["path"].startswith(EXECUTION):
-            scope["user"] = attempt_of(self._services.signing_key, token)
+            scope["user"] = self._services.task_tokens.holder_id(token)
             if scope["user"] is not None:
-                return f"DAG {await self._lookups.call(_dag_of_attempt, database, scope['user'])}"
+                # However many attempts a DAG has, they are one client.
+                return f"DAG {await self._lookups.call(self._services.task_tokens.dag_of, scope['user'])}"
         elif user := await self._lookups.call(user_of, database, token):
             scope["auth"], scope["user"] = user, user.username
             return f"user {user.username}"
@@ -160,13 +154,6 @@ def _is_open(scope: Scope) -> bool:
     return scope["path"] in OPEN_PATHS or bool(scope["path"].startswith(STATIC))
 
 
-@lru_cache(maxsize=4096)
-def _dag_of_attempt(database: Database, attempt_id: int) -> str | None:
-    """However many attempts a DAG has, they are one client."""
-    with database.read() as conn:
-        return attempts.dag_of_attempt(conn, attempt_id)
-
-
 def _flow_of(client: str, scope: Scope) -> FlowKey:
     """The parts of a path are by turns a kind of thing and the name of one. The first name is the subject."""
     parts = scope["path"][:LONGEST_FLOW].removeprefix("/api/v2").removeprefix("/execution").split("/")[1:]
@@ -180,27 +167,8 @@ def wants_page(http: Request) -> bool:
 
 def _reply_to(http: Request, refusal: HTTPException) -> Response:
     if refusal.status_code == 401 and wants_page(http):
-        wanted = http.scope["raw_path"] + b"?" * bool(query := http.scope["query_string"]) + query
+        wanted = http.scope["raw_path"]
+        if query := http.scope["query_string"]:
+            wanted += b"?" + query
         return RedirectResponse(f"{LOGIN_PAGE}?{urlencode({'next': wanted})}", 303)
     return JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)
-
-
-def token_of(http: Request) -> str:
-    scheme, _, token = http.headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer":
-        return token
-    if SESSION_COOKIE not in http.cookies:
-        raise unauthorized("Send the header 'Authorization: Bearer TOKEN', with a token from POST /auth/token")
-    if http.method not in SAFE_METHODS:
-        require_own_origin(http)
-    return http.cookies[SESSION_COOKIE]
-
-
-def require_own_origin(http: Request) -> None:
-    """A browser adds its cookies to what any page asks for, even one on another port of this host."""
-    if "sec-fetch-site" in http.headers:
-        is_own = http.headers["sec-fetch-site"] == "same-origin"
-    else:  # Behind a proxy that ends TLS, the scheme that the browser used is unknown.
-        is_own = http.headers.get("origin", "").partition("://")[2] == http.headers.get("host")
-    if not is_own:
-        raise HTTPException(403, "A browser's session can change things only from Rayflow's own pages")

@@ -22,6 +22,7 @@ from rayflow.model.protocol.planning import Inquiry, PlannedRun, Query
 from rayflow.model.protocol.ports import listen_for_api
 from rayflow.model.protocol.work import RunRequest
 from rayflow.model.states import RunState
+from rayflow.operations.dags import catalog
 from rayflow.operations.runs import triggering
 from rayflow.operations.secrets.cipher import KEY_FILE, Cipher
 from rayflow.operations.secrets.secrets_store import SecretsStore
@@ -74,7 +75,7 @@ def run_file(
         request = RunRequest(_choose(file, dag_ids, dag_id), conf=conf, logical_date=logical_date)
         with supervisor.database.write() as conn:
             for name in dag_ids:
-                triggering.set_paused(conn, name, False)
+                catalog.set_paused(conn, name, False)
 
         def ask(header: DagHeader, query: Query) -> list[PlannedRun]:
             return parse(Inquiry(header.dag_id, query)).planned or []

@@ -22,6 +22,7 @@ from rayflow.store.coordination import heartbeats, triggerers
 from rayflow.store.db import dialects
 from rayflow.store.db.database import Connection, Database
 from rayflow.store.db.installation import get_installation
+from rayflow.store.definitions import dags
 from rayflow.store.runs import waits
 from rayflow.triggerer.asset_watchers import Watchers
 from rayflow.triggerer.messages import Ended, Job, Logged, Saw, Waiter
@@ -97,9 +98,9 @@ class Member:
     def follow_watchers(self) -> None:
         """The oldest triggerer runs them all."""
         with self._database.read() as reader:
-            dags = triggerers.watching_dags(reader)
-            is_oldest = bool(dags) and [member.id for member in triggerers.members(reader)][:1] == [self._id]
-        self._watchers.follow(dags if is_oldest else ())
+            watching = dags.with_watchers(reader)
+            is_oldest = bool(watching) and [member.id for member in triggerers.members(reader)][:1] == [self._id]
+        self._watchers.follow(watching if is_oldest else ())
 
     def record(self) -> None:
         """Write all that the runners have reported, in one transaction."""

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 import pytest
 
 from rayflow.model.assets import AssetGroup, AssetRef, AssetSpec, AssetUpdate, EventSource
-from rayflow.operations.runs import triggering
+from rayflow.operations.dags import catalog
 from rayflow.store.assets import asset_events
 from tests.scheduler.harness import HOLD, day, every, task
 
@@ -57,9 +57,9 @@ def test_asset_or_time_gives_runs_of_both_kinds(scheduler):
 def test_a_paused_consumer_misses_events_and_keeps_those_it_had(scheduler):
     consume(scheduler, AssetGroup("all", (A, B)))
     update(scheduler, A)
-    scheduler.do(triggering.set_paused, "d", True)
+    scheduler.do(catalog.set_paused, "d", True)
     update(scheduler, B)
-    scheduler.do(triggering.set_paused, "d", False)
+    scheduler.do(catalog.set_paused, "d", False)
     assert events_by_run(scheduler) == []
     update(scheduler, B)
     assert events_by_run(scheduler) == [[1, 3]]

@@ -5,7 +5,8 @@ from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.states import RunType
 from rayflow.operations.backfills import control, creation
 from rayflow.operations.backfills.creation import BackfillRequest
-from rayflow.operations.runs import clear_and_mark, triggering
+from rayflow.operations.dags import catalog
+from rayflow.operations.runs import clear_and_mark
 from rayflow.operations.runs.scopes import Scope
 from rayflow.store.coordination import outbox
 from tests.scheduler.harness import HOLD, day, every, fail, succeed, task
@@ -73,7 +74,7 @@ def test_the_reprocess_rule_says_which_finished_runs_run_again(scheduler, reproc
     assert [run.logical_date.day for run in scheduler.runs("d") if run.run_type == "backfill"] == expected
 
 
-@pytest.mark.parametrize("operation, key", [(control.set_paused, 1), (triggering.set_paused, "d")])
+@pytest.mark.parametrize("operation, key", [(control.set_paused, 1), (catalog.set_paused, "d")])
 def test_pausing_a_backfill_or_its_dag_starts_no_more_of_its_runs(scheduler, operation, key):
     scheduler.behaviour["a"] = HOLD
     scheduler.deploy("d", task("a"), schedule=LATER)

@@ -16,8 +16,9 @@ from rayflow.model.dag_spec import FixedLength, ValueRef
 from rayflow.model.states import RunState
 from rayflow.operations.backfills import creation
 from rayflow.operations.backfills.creation import BackfillRequest
+from rayflow.operations.dags import catalog
 from rayflow.operations.maintenance import deletion
-from rayflow.operations.runs import clear_and_mark, triggering
+from rayflow.operations.runs import clear_and_mark
 from rayflow.operations.runs.scopes import Scope
 from rayflow.store.assets import asset_events
 from rayflow.store.coordination import outbox
@@ -100,7 +101,7 @@ def test_many_runs_that_start_together_are_spread_over_passes(scheduler, passes)
     scheduler.deploy("d", waiting_map(8), *(task(f"t{n}", "wide") for n in range(5)), max_active_runs=50, paused=True)
     for number in range(30):
         scheduler.launch("d", run_id=f"r{number}")
-    scheduler.do(triggering.set_paused, "d", False)
+    scheduler.do(catalog.set_paused, "d", False)
     assert len(scheduler.rows("task_instance", state="scheduled")) == 30 * 8
     assert max(passes) <= 3 * ROWS
 

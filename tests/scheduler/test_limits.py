@@ -2,7 +2,7 @@ import pytest
 
 from rayflow.model.dag_spec import FixedLength
 from rayflow.model.resources import ResourceRequest
-from rayflow.operations.runs import triggering
+from rayflow.operations.dags import catalog
 from rayflow.scheduler.runs import timers
 from tests.scheduler.harness import HOLD, day, every, task
 
@@ -96,12 +96,12 @@ def test_pausing_holds_back_tasks_and_runs(scheduler):
     scheduler.behaviour["a"] = HOLD
     scheduler.deploy("d", task("a"), task("b", "a"))
     first = scheduler.trigger("d")
-    scheduler.do(triggering.set_paused, "d", True)
+    scheduler.do(catalog.set_paused, "d", True)
     second = scheduler.trigger("d")
     scheduler.end("a")
     assert (scheduler.started(), scheduler.state(second)) == (["a"], "queued")
     assert scheduler.why(first, "b") == "The DAG 'd' is paused."
-    scheduler.do(triggering.set_paused, "d", False)
+    scheduler.do(catalog.set_paused, "d", False)
     assert (scheduler.state(first), scheduler.state(second)) == ("success", "running")
 
 

@@ -10,8 +10,9 @@ from rayflow.model.errors import WorkerError
 from rayflow.model.protocol.cluster import NodeInfo
 from rayflow.model.resources import Replicas, ResourceRequest
 from rayflow.model.states import Cause, TaskState
+from rayflow.operations.dags import catalog
 from rayflow.operations.monitoring.cluster import CLUSTER_QUESTION
-from rayflow.operations.runs import clear_and_mark, triggering
+from rayflow.operations.runs import clear_and_mark
 from rayflow.operations.runs.scopes import Scope
 from rayflow.scheduler.workers import demand
 from tests.deployment import eventually
@@ -31,7 +32,7 @@ def test_a_paused_dags_many_tasks_do_not_strand_anothers(scheduler):
     scheduler.deploy("many", *(task(f"t{number}", request=GPU, priority_weight=5) for number in range(300)))
     scheduler.deploy("other", task("other", request=GPU))
     *_, other = map(scheduler.trigger, ("hog", "many", "other"))
-    scheduler.do(triggering.set_paused, "many", True)
+    scheduler.do(catalog.set_paused, "many", True)
     assert queue(scheduler)["t0"] == "The DAG 'many' is paused."
     scheduler.end("hog")
     assert scheduler.state(other) == "success"

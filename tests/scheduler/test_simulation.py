@@ -21,7 +21,8 @@ from rayflow.model.protocol.deferral import Deferral, Fired, Resumption, Trigger
 from rayflow.model.resources import Replicas, ResourceRequest
 from rayflow.model.states import FAILURES, FINISHED, IN_FLIGHT, Cause, RunState, TaskState, TriggerRule
 from rayflow.operations import pools
-from rayflow.operations.runs import clear_and_mark, triggering
+from rayflow.operations.dags import catalog
+from rayflow.operations.runs import clear_and_mark
 from rayflow.operations.runs.scopes import Scope
 from rayflow.store.db import schema
 from rayflow.store.runs import waits
@@ -166,7 +167,7 @@ class World:
 
     def pause_or_unpause(self):
         with self.scheduler.database.write() as conn:
-            triggering.set_paused(conn, self.dag_id, not self.scheduler.rows("dag")[0].is_paused)
+            catalog.set_paused(conn, self.dag_id, not self.scheduler.rows("dag")[0].is_paused)
 
     def change_the_pool(self):
         if self.scheduler.rows("pool", name="small") and self.pick([True, False, False]):
@@ -247,7 +248,7 @@ class World:
     def finish(self):
         """Left alone, with every attempt succeeding, each run must end and leave nothing behind."""
         self.scheduler.set_pool("small", POOL_SLOTS)
-        self.scheduler.do(triggering.set_paused, self.dag_id, False)
+        self.scheduler.do(catalog.set_paused, self.dag_id, False)
         for _ in range(200):
             self.wait_a_minute()
             if not self.scheduler.rows("dag_run", end_date=None) and not self.scheduler.rows("attempt", end_date=None):

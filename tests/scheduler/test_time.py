@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 from rayflow.model.dag_spec import DeadlineSpec
 from rayflow.model.protocol.deferral import Deferral, Fired, Resumption, TriggerSpec
 from rayflow.model.states import TaskState
-from rayflow.operations.runs import triggering
+from rayflow.operations.dags import catalog
 from rayflow.store.runs import waits
 from tests.scheduler.harness import HOLD, day, every, fail, succeed, task
 
@@ -26,9 +26,9 @@ def test_a_run_is_created_once_when_its_interval_ends(scheduler):
 def test_without_catch_up_a_pause_leaves_only_the_latest_run(scheduler):
     scheduler.deploy("d", task("a"), schedule=every("@daily", catchup=False))
     scheduler.settle()
-    scheduler.do(triggering.set_paused, "d", True)
+    scheduler.do(catalog.set_paused, "d", True)
     scheduler.advance(days=5)
-    scheduler.do(triggering.set_paused, "d", False)
+    scheduler.do(catalog.set_paused, "d", False)
     assert dates(scheduler) == [9, 14]
 
 

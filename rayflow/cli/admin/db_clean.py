@@ -21,7 +21,7 @@ def clean(
     from rayflow.operations.maintenance.deletion import delete_history
     from rayflow.operations.maintenance.storage_gc import Sweeper
     from rayflow.operations.runs.triggering import in_utc
-    from rayflow.store.db.database import open_database
+    from rayflow.operations.transactions import open_database
 
     moment, database = in_utc(cast(datetime, read_date(before))), open_database(settings())
     names = [name.strip() for name in dag_ids.split(",") if name.strip()]

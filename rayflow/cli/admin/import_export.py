@@ -129,7 +129,7 @@ def _import(url: str | None, subject: str, entities: dict[str, dict[str, Any]], 
 
 def _secrets_store() -> "SecretsStore":
     from rayflow.operations.secrets.secrets_store import SecretsStore
-    from rayflow.store.db.database import open_database
+    from rayflow.operations.transactions import open_database
 
     if os.environ.get("RAYFLOW_URL"):
         raise InvalidError("A server never gives out secrets. Unset RAYFLOW_URL, and run this where the database is.")

@@ -62,7 +62,7 @@ def delete(key: str, url: Url = None) -> None:
 def _stored_value(key: str) -> str:
     from rayflow.operations.lookups import missing
     from rayflow.operations.secrets.secrets_store import SecretsStore
-    from rayflow.store.db.database import open_database
+    from rayflow.operations.transactions import open_database
 
     value = SecretsStore(open_database(settings()), settings()).get_variable(key)
     return missing("variable", key) if value is None else value

@@ -29,3 +29,7 @@ class Selection:
     def where(self, *conditions: Condition) -> "Selection":
         """Narrow it by further conditions."""
         return replace(self, conditions=[*conditions, *self.conditions])
+
+    def within(self, **path: str) -> "Selection":
+        """Narrow it to the DAG, run or task that a path names, by field."""
+        return self.where(*(Condition(field, "is", name) for field, name in path.items() if name != ANY))

@@ -1,50 +1,63 @@
-"""Showing assets and their events, posting events, and running the DAG that makes an asset."""
+"""Reading assets and their aliases."""
 
 import json
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
+from collections.abc import Collection, Sequence
 from typing import Any
-
-import msgspec
 
 from rayflow.model.api.rest_assets import (
     Asset,
     AssetAlias,
-    AssetEvent,
     AssetWatcher,
     DagLink,
     LastEvent,
-    StartedRun,
     TaskLink,
 )
-from rayflow.model.api.selection import Condition, Selection
-from rayflow.model.assets import AssetRef, AssetSpec, AssetUpdate, EventSource, leaves_of
-from rayflow.model.errors import ConflictError, InvalidError, NotFoundError
+from rayflow.model.api.selection import Selection
+from rayflow.model.assets import AssetRef, AssetSpec, leaves_of
+from rayflow.model.errors import ConflictError, NotFoundError
 from rayflow.model.masking import redact_text
 from rayflow.operations.lookups import missing
-from rayflow.operations.secrets.cipher import Cipher
 from rayflow.operations.xcoms import values
 from rayflow.store.assets import asset_catalog, asset_events, asset_links
 from rayflow.store.db.database import Connection
 from rayflow.store.db.paging import Record
 from rayflow.store.definitions import versions
 
-LARGEST_EXTRA = 2**20
-
 
 def find_asset(conn: Connection, asset_id: int) -> Record:
     return asset_catalog.get_asset(conn, asset_id) or missing("asset with the id", asset_id)
 
 
-def describe_assets(conn: Connection, rows: Sequence[Record]) -> list[Asset]:
+def show_asset(conn: Connection, asset_id: int) -> Asset:
+    return _describe(conn, [find_asset(conn, asset_id)])[0]
+
+
+def list_assets(
+    conn: Connection, selection: Selection, dag_ids: Collection[str] = (), *, only_active: bool = True
+) -> tuple[list[Asset], int]:
+    rows, total = asset_catalog.list_assets(conn, selection, dag_ids, only_active=only_active)
+    return _describe(conn, rows), total
+
+
+def list_aliases(conn: Connection, selection: Selection) -> tuple[list[AssetAlias], int]:
+    rows, total = asset_catalog.list_aliases(conn, selection)
+    return [_describe_alias(row.name) for row in rows], total
+
+
+def show_alias(conn: Connection, alias_id: int) -> AssetAlias:
+    aliases, _ = list_aliases(conn, Selection())
+    return next((alias for alias in aliases if alias.id == alias_id), None) or missing("alias with the id", alias_id)
+
+
+def _describe(conn: Connection, rows: Sequence[Record]) -> list[Asset]:
     ids = [row.id for row in rows]
     links, aliases = defaultdict(list), defaultdict(list)
     for link in asset_links.links_to(conn, list({key for row in rows for key in _keys(row)})):
         links[link.key].append(link)
     for asset_id, name in asset_catalog.aliases_of(conn, ids):
-        aliases[asset_id].append(describe_alias(name))
+        aliases[asset_id].append(_describe_alias(name))
     last = {event.asset_id: event for event in asset_events.last_events(conn, ids)}
 
     def describe(row: Record) -> Asset:
@@ -56,7 +69,7 @@ def describe_assets(conn: Connection, rows: Sequence[Record]) -> list[Asset]:
             name=redact_text(row.name),
             uri=redact_text(row.uri),
             group=row.group,
-            extra=_shown(row.extra),
+            extra=shown_extra(row.extra),
             created_at=row.created_at,
             updated_at=max([row.created_at, *(link.created_at for link in own)]),
             scheduled_dags=[DagLink(**_link(link)) for link in consumers],
@@ -70,53 +83,8 @@ def describe_assets(conn: Connection, rows: Sequence[Record]) -> list[Asset]:
     return list(map(describe, rows))
 
 
-def describe_alias(name: str) -> AssetAlias:
+def _describe_alias(name: str) -> AssetAlias:
     return AssetAlias(id=zlib.crc32(name.encode()), name=name)
-
-
-def describe_events(conn: Connection, rows: Sequence[Record]) -> list[AssetEvent]:
-    started = defaultdict(list)
-    for run in asset_events.runs_started_by(conn, [row.id for row in rows]):
-        started[run.event_id].append(
-            StartedRun(
-                dag_id=run.dag_id,
-                run_id=run.run_id,
-                state=run.state,
-                logical_date=run.logical_date,
-                data_interval_start=run.data_interval_start,
-                data_interval_end=run.data_interval_end,
-                start_date=run.start_date or run.queued_at,
-                end_date=run.end_date,
-            )
-        )
-    return [
-        AssetEvent(
-            id=row.id,
-            asset_id=row.asset_id,
-            name=redact_text(row.name),
-            uri=redact_text(row.uri),
-            group=row.group,
-            extra=_shown(row.extra),
-            source_dag_id=row.source_dag_id,
-            source_run_id=row.source_run_id,
-            source_task_id=row.source_task_id,
-            source_map_index=row.source_map_index,
-            timestamp=row.at,
-            created_dagruns=started[row.id],
-        )
-        for row in rows
-    ]
-
-
-def post_event(conn: Connection, cipher: Cipher, asset_id: int, extra: Mapping[str, Any]) -> AssetEvent:
-    # Airflow adds the same key, and DAGs test for it.
-    text = msgspec.json.encode({**extra, "from_rest_api": True}).decode()
-    if len(text) > LARGEST_EXTRA:
-        raise InvalidError(f"An event's extra can have {LARGEST_EXTRA:,} characters, and this has {len(text):,}")
-    stored = values.posted(conn, cipher, text, None, "the extra of an event that was posted through the API")
-    update = AssetUpdate(AssetRef("name", find_asset(conn, asset_id).name), stored)
-    (event_id,) = asset_events.record(conn, [(update, EventSource())], datetime.now(UTC))
-    return describe_events(conn, asset_events.list_events(conn, Selection([Condition("id", "is", event_id)])).rows)[0]
 
 
 def producer_of(conn: Connection, asset_id: int) -> str:
@@ -130,7 +98,7 @@ def producer_of(conn: Connection, asset_id: int) -> str:
     return dag_ids[0]
 
 
-def _shown(extra: str) -> Any:
+def shown_extra(extra: str) -> Any:
     return json.loads(values.shown(None, extra))
 
 
@@ -146,8 +114,11 @@ def _watchers(conn: Connection, name: str, consumers: Sequence[Record]) -> list[
     found = {}
     for link in consumers:
         condition = versions.get_spec(conn, link.version_id).header.schedule.assets
-        for leaf in leaves_of(condition) if condition else ():
-            for watcher, trigger in leaf.watchers.items() if isinstance(leaf, AssetSpec) and leaf.name == name else ():
-                trigger_id = zlib.crc32(f"{name}/{watcher}/{trigger.classpath}".encode())
-                found[watcher] = AssetWatcher(name=watcher, trigger_id=trigger_id, created_date=link.created_at)
+        if condition is None:
+            continue
+        for leaf in leaves_of(condition):
+            if isinstance(leaf, AssetSpec) and leaf.name == name:
+                for watcher, trigger in leaf.watchers.items():
+                    trigger_id = zlib.crc32(f"{name}/{watcher}/{trigger.classpath}".encode())
+                    found[watcher] = AssetWatcher(name=watcher, trigger_id=trigger_id, created_date=link.created_at)
     return list(found.values())

@@ -7,9 +7,10 @@ from rayflow.core.runs.advance import is_stalled
 from rayflow.core.runs.graph import Graph
 from rayflow.core.runs.run import Run
 from rayflow.model.api.rest_backfills import Backfill, BackfillProgress, LeftAlone
+from rayflow.model.api.selection import Selection
 from rayflow.model.errors import ConflictError
 from rayflow.model.states import LIVE, RunState
-from rayflow.operations.lookups import missing
+from rayflow.operations.lookups import find_dag, missing
 from rayflow.operations.secrets import confs
 from rayflow.operations.specs import SpecReader
 from rayflow.store.db.database import Connection
@@ -19,10 +20,18 @@ from rayflow.store.runs import backfills, depends_on_past, live
 
 
 def show(conn: Connection, backfill_id: int) -> Backfill:
-    return describe(conn, backfills.get(conn, backfill_id) or missing("backfill", backfill_id))
+    return _describe(conn, backfills.get(conn, backfill_id) or missing("backfill", backfill_id))
 
 
-def describe(conn: Connection, row: Record) -> Backfill:
+def list_backfills(conn: Connection, selection: Selection, dag_id: str | None) -> tuple[list[Backfill], int]:
+    """List backfills. `dag_id` is the DAG that the selection names, if any, which is looked for if it has none."""
+    rows, total = backfills.page(conn, selection)
+    if dag_id and not total:
+        find_dag(conn, dag_id)
+    return [_describe(conn, row) for row in rows], total
+
+
+def _describe(conn: Connection, row: Record) -> Backfill:
     groups = backfills.tally(conn, row.id)
     counts: Counter[str] = Counter()
     for group in groups:

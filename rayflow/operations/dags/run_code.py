@@ -2,12 +2,15 @@
 
 from contextlib import closing
 from dataclasses import dataclass
+from importlib.util import decode_source
 
 import msgspec
 
 from rayflow.bundles.snapshots.manifests import manifest_name, read_content, read_manifest
 from rayflow.model.access import Right, User
+from rayflow.model.api import rest
 from rayflow.model.dag_spec import DagHeader
+from rayflow.operations.dags.catalog import find_snapshot
 from rayflow.operations.lookups import find_dag, missing
 from rayflow.storage.files import Storage
 from rayflow.store.db.database import Database
@@ -41,3 +44,12 @@ def read_file(storage: Storage, code: CodeFiles, path: str, user: User) -> bytes
         user.require(Right.SUBMIT)
     entry = read_manifest(storage, code.snapshot_id).get(path) or missing("file", path, "the snapshot")
     return read_content(storage, entry.digest)
+
+
+def read_source(database: Database, storage: Storage, dag_id: str, number: int | None) -> tuple[rest.DagVersion, str]:
+    """Return a version of a DAG and the text of its file. With no number, that is the file as new runs get it."""
+    with database.read() as conn:
+        version, snapshot_id = find_snapshot(conn, dag_id, number)
+        file = versions.get_spec(conn, version.id.int).header.file
+    entry = read_manifest(storage, snapshot_id).get(file) or missing("file", file)
+    return version, decode_source(read_content(storage, entry.digest))

@@ -7,26 +7,30 @@ import msgspec
 from msgspec import structs
 
 from rayflow.bundles.configured import check_bundle_name, configured_bundles
+from rayflow.bundles.snapshots.manifests import manifest_name, read_manifest
 from rayflow.model.api.selection import Selection
-from rayflow.model.bundles import DEPLOYED, SUBMITTED, Bundle, Trial, file_key, split_key
+from rayflow.model.bundles import DEPLOYED, SUBMITTED, Bundle, Provenance, Trial, file_key, split_key
 from rayflow.model.dag_spec import DagSpec, Schedule
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.protocol.planning import Inquiry
 from rayflow.model.protocol.work import RunRequest
 from rayflow.model.rows import RunRow
 from rayflow.operations.checks.params import check_conf
+from rayflow.operations.dags.packages import check_workers
 from rayflow.operations.lookups import missing
 from rayflow.operations.planning import ask_processor
 from rayflow.operations.runs import triggering
+from rayflow.operations.secrets import version_secrets
 from rayflow.operations.secrets.cipher import Cipher
 from rayflow.settings import Settings
+from rayflow.storage.files import Storage
+from rayflow.storage.pins import pin
 from rayflow.store.assets import asset_links
 from rayflow.store.coordination import heartbeats
 from rayflow.store.db import dialects
 from rayflow.store.db.database import Connection, Database
 from rayflow.store.definitions import dag_files, dags, schedules, uploads, versions
 from rayflow.store.definitions.dags import Registration
-from rayflow.store.definitions.versions import Provenance
 from rayflow.timetables import to_spec
 from rayflow.timetables.simple import NullTimetable
 
@@ -45,13 +49,22 @@ def add_latest_version(
     return version_id
 
 
-def try_out(database: Database, snapshot_id: str, file: str, env: str | None) -> Trial:
+def try_out(
+    database: Database, storage: Storage, cipher: Cipher, snapshot_id: str, file: str, env: str | None
+) -> Trial:
+    """Have the processor load shipped code, check that workers can run it, and return its DAG with secrets sealed."""
+    pin(storage, [manifest_name(snapshot_id)])
+    label = file.removesuffix(".py") + ".json"
+    if not {file, label} <= read_manifest(storage, snapshot_id).keys():
+        raise InvalidError(f"The snapshot has no DAG file {file!r} from the Python client")
     inquiry = Inquiry("", trial=(snapshot_id, file), env=env)
     answer = ask_processor(database, inquiry, "Submitted code has to be loaded")
     trial = msgspec.json.decode(answer, type=Trial)
     if trial.error or len(trial.dags) != 1:
         raise InvalidError("\n".join([trial.error or f"{file} must define one DAG", *trial.warnings]))
-    return trial
+    check_workers(database, trial)
+    with database.write_unaudited() as conn:
+        return structs.replace(trial, dags=[version_secrets.sealed(conn, cipher, spec) for spec in trial.dags])
 
 
 def submit(

@@ -10,7 +10,7 @@ from rayflow.store.runs import dag_runs, live, task_instances
 Facts = dict[str, Any]
 
 
-def task_counts(conn: Connection, run: int) -> dict[str, Facts]:
+def _task_facts(conn: Connection, run: int) -> dict[str, Facts]:
     tasks: dict[str, Facts] = {}
     for task_id, state, count, tries in task_instances.task_counts(conn, run):
         task = tasks.setdefault(task_id, {"task_id": task_id, "counts": {}, "tries": 0})
@@ -33,7 +33,7 @@ class Observer:
             # Runs before tasks, so that a run is never said to have ended before all its tasks are.
             runs = self._runs(conn, newest if self._newest is None else self._newest)
             now = {("dag", row.dag_id): row._asdict() for row in dags.dag_states(conn, self._dag_id)}
-            now |= {("task", name): task for name, task in (task_counts(conn, self._run) if self._run else {}).items()}
+            now |= {("task", name): task for name, task in (_task_facts(conn, self._run) if self._run else {}).items()}
         now |= runs
         news = [(key[0], facts) for key, facts in now.items() if self._seen.get(key) != facts]
         gone = ((key, facts) for key, facts in self._seen.items() if key not in now)

@@ -25,6 +25,9 @@ MOST_CURVES = 200_000
 # Short curves are read together, up to this many and this many points.
 CURVES_AT_ONCE, POINTS_AT_ONCE = 300, 5000
 
+# The points of one curve, in order.
+Pages = Iterable[list[Point]]
+
 
 class Curve(NamedTuple):
     """A `Series`, with where its points are in place of them."""
@@ -65,9 +68,7 @@ def find(
     return sorted(found, key=lambda one: (one.name, one.map_index, one.rank or 0))
 
 
-def with_points(
-    database: Database, curves: Iterable[Curve], most: int | None = None
-) -> Iterator[tuple[Curve, Iterable[list[Point]]]]:
+def with_points(database: Database, curves: Iterable[Curve], most: int | None = None) -> Iterator[tuple[Curve, Pages]]:
     """Each with the pages of its points, in order. With `most`, a longer stretch is given in outline."""
     for batch in _batches(curves):
         if batch[0].size > POINTS_AT_ONCE:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 from datetime import UTC, datetime, time, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from rayflow.model.api.usage import Attempt, GpuTotal, Grouping
@@ -18,7 +18,6 @@ from rayflow.store.db.paging import Record
 from rayflow.store.runs import attempts
 
 USUAL_SPAN = timedelta(days=30)
-SCHEDULER_SILENCE = timedelta(seconds=30)
 
 
 def list_attempts(conn: Connection, dag_id: str, run_id: str, task_id: str, map_index: int) -> list[Attempt]:
@@ -35,6 +34,21 @@ def list_attempts(conn: Connection, dag_id: str, run_id: str, task_id: str, map_
         )
         found.append(Attempt(**{field.name: values[field.name] for field in fields(Attempt)}))
     return found
+
+
+class Timeline(NamedTuple):
+    # When the run started or, if an attempt was queued before that, as after a clear, when that was.
+    origin: datetime
+    # By task id, oldest first: when each attempt was queued, started and ended.
+    spans: dict[str, list[Record]]
+
+
+def timeline_of(conn: Connection, run: Record) -> Timeline:
+    rows = attempts.attempt_spans(conn, run.id)
+    spans = defaultdict(list)
+    for row in rows:
+        spans[row.task_id].append(row)
+    return Timeline(min([run.start_date or run.queued_at, *(row.queued_at for row in rows)]), dict(spans))
 
 
 def gpu_totals(conn: Connection, by: Grouping, since: datetime | None, until: datetime | None) -> list[GpuTotal]:
@@ -79,7 +93,7 @@ def _last_known(conn: Connection) -> datetime:
     """Until when unfinished attempts are known to have run. With no scheduler, they may have died long ago."""
     now = datetime.now(UTC)
     heard = heartbeats.latest(conn).get("scheduler", now)
-    return heard if now - heard > SCHEDULER_SILENCE else now
+    return heard if now - heard > heartbeats.LONGEST_SILENCE else now
 
 
 def _by_day(start: datetime, end: datetime) -> Iterator[tuple[str, timedelta]]:

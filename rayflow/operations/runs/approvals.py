@@ -9,23 +9,28 @@ from typing import Any
 import msgspec
 
 from rayflow.model.api import rest
-from rayflow.model.errors import ConflictError, ForbiddenError, InvalidError, NotFoundError
+from rayflow.model.api.selection import ANY, Condition, Selection
+from rayflow.model.errors import ConflictError, InvalidError, NotFoundError
 from rayflow.model.masking import MASK
 from rayflow.model.protocol.deferral import Fired
 from rayflow.model.questions import SEALED_IN, UNSEALED, is_required_field, is_secret_field
 from rayflow.model.states import TaskState
+from rayflow.operations import serializers
 from rayflow.operations.checks.params import check_param
-from rayflow.operations.lookups import find_instance
+from rayflow.operations.lookups import InstanceName, check_path, find_instance
+from rayflow.operations.runs.assigned_users import check_may_answer
+from rayflow.operations.runs.instances import show_try
 from rayflow.operations.secrets.secrets_store import SecretsStore
+from rayflow.operations.specs import SpecReader
 from rayflow.store.db.database import Connection, Database
 from rayflow.store.db.paging import Record
-from rayflow.store.definitions import versions
-from rayflow.store.runs import live, questions, waits
+from rayflow.store.runs import live, questions, task_instances, waits
 
 # In a stored answer: its sensitive fields, encrypted.
 SEALED = "sealed"
 # In a stored question: who has fetched it through the API.
 READERS = "readers"
+OPEN = (Condition("state", "is", TaskState.AWAITING_INPUT), Condition("response_received", "is", False))
 
 
 @dataclass
@@ -37,21 +42,46 @@ class Reply:
     question_id: str | None
 
 
-def find_question(conn: Connection, instance: Record, try_number: int | None = None, *, lock: bool = False) -> Record:
+def list_questions(
+    conn: Connection, selection: Selection, dag_id: str = ANY, run_id: str = ANY
+) -> tuple[list[rest.Question], int]:
+    """List the latest question of each task instance."""
+    rows, total = questions.page(conn, selection.within(dag_id=dag_id, run_id=run_id))
+    if not total:
+        check_path(conn, dag_id, run_id)
+    asked, specs = {(row.run, row.task_id, row.map_index): row for row in rows}, SpecReader(conn)
+    askers = task_instances.instances_at(conn, list(asked))
+    return [
+        _describe(asked[one.run, one.task_id, one.map_index], serializers.instance(one, specs)) for one in askers
+    ], total
+
+
+def count_open(conn: Connection) -> int:
+    """Count the questions that wait for an answer."""
+    return questions.page(conn, Selection(OPEN, limit=0)).total
+
+
+def show_question(conn: Connection, name: InstanceName, try_number: int | None = None) -> rest.Question:
+    """Return a task instance's latest question, or the latest of one try."""
+    that_try = None if try_number is None else show_try(conn, name, try_number)
+    instance = find_instance(conn, *name)
+    question = _find_question(conn, instance, try_number)
+    return _describe(question, that_try or serializers.instance(instance, SpecReader(conn)))
+
+
+def _find_question(conn: Connection, instance: Record, try_number: int | None = None, *, lock: bool = False) -> Record:
     if found := questions.latest_of(conn, instance, try_number, lock=lock):
         return found
     where = f"run {instance.run_id!r}" if try_number is None else f"try {try_number}"
     raise NotFoundError(f"The task {instance.task_id!r} has asked no question in {where}")
 
 
-def answer(
-    conn: Connection, secrets_store: SecretsStore, names: tuple[str, str, str, int], reply: Reply
-) -> rest.Answer:
-    """`names` are the DAG id, run id, task id and map index."""
+def answer(conn: Connection, secrets_store: SecretsStore, name: InstanceName, reply: Reply) -> rest.Answer:
+    """Check and record a person's answer, and end the task's wait."""
     # The lock keeps the scheduler from ending the wait between the check and the answer.
-    live.run_rows(conn, [find_instance(conn, *names).run], lock=True)
-    instance = find_instance(conn, *names)
-    question = find_question(conn, instance, lock=True)
+    live.run_rows(conn, [find_instance(conn, *name).run], lock=True)
+    instance = find_instance(conn, *name)
+    question = _find_question(conn, instance, lock=True)
     details, now, user = json.loads(question.details), datetime.now(UTC), reply.user
     if reply.question_id not in (None, str(question.id)):
         raise ConflictError(
@@ -64,8 +94,7 @@ def answer(
     if instance.state is not TaskState.AWAITING_INPUT:
         state = instance.state or "waiting to run"
         raise ConflictError(f"The task {instance.task_id!r} no longer waits for an answer. It is {state}.")
-    if (assigned := details.get("assigned_users")) and user not in {one["id"] for one in assigned}:
-        raise ForbiddenError(f"Only {', '.join(one['name'] for one in assigned)} may answer this question")
+    check_may_answer(details, user)
     if reply.question_id is None and _may_be_for_an_earlier_one(conn, question, user):
         raise ConflictError(
             f"The task {instance.task_id!r} has asked again, so the answer may be for its earlier question. It now "
@@ -73,10 +102,12 @@ def answer(
         )
     fields = details.get("params") or {}
     options, values = _checked_options(details, reply.options), _checked_params(fields, reply.params)
-    secrets = {name: values.pop(name) for name in list(values) if is_secret_field(name, fields[name])}
+    secrets = {key: values.pop(key) for key in list(values) if is_secret_field(key, fields[key])}
     person = rest.Person(id=user, name=user)
-    event = _event(options, values, person, now) | ({SEALED_IN: question.id} if secrets else {})
-    sealed = {SEALED: secrets_store.encrypt(json.dumps(secrets))} if secrets else {}
+    event, sealed = _event(options, values, person, now), {}
+    if secrets:
+        event[SEALED_IN] = question.id
+        sealed[SEALED] = secrets_store.encrypt(json.dumps(secrets))
     questions.record_answer(conn, question.id, _text(event | sealed), user, now)
     waits.fire(conn, {question.id: Fired(_text(event))})
     shown = _masked(fields, values)
@@ -130,17 +161,6 @@ def rewrite_sealed(conn: Connection, rewrite: Callable[[str], str]) -> int:
     return len(sealed)
 
 
-def refuse_editing_values(conn: Connection, instance: Record) -> None:
-    """The tasks that follow take these values for what the assigned users have answered."""
-    tasks = versions.get_spec(conn, instance.version_id).tasks
-    is_assigned = any(task.assigned_users for task in tasks if task.task_id == instance.task_id)
-    asked = questions.latest_of(conn, instance)
-    if is_assigned or (asked and json.loads(asked.details).get("assigned_users")):
-        raise ForbiddenError(
-            f"The values of {instance.task_id!r} come from its assigned users. Clear the task to ask them again."
-        )
-
-
 def _event(options: list[str], values: dict[str, Any], person: rest.Person | None, now: datetime) -> dict[str, Any]:
     return {"chosen_options": options, "params_input": values, "responded_by_user": person, "responded_at": now}
 
@@ -149,7 +169,7 @@ def _text(event: Mapping[str, Any]) -> str:
     return msgspec.json.encode(event).decode()
 
 
-def describe(question: Record, instance: rest.TaskInstance) -> rest.Question:
+def _describe(question: Record, instance: rest.TaskInstance) -> rest.Question:
     details, given = json.loads(question.details), json.loads(question.answer or "{}")
     fields = details.get("params") or {}
     return rest.Question(

@@ -1,7 +1,8 @@
 """Keeping marks from standing in for the answer of the people whom a question is assigned to."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from rayflow.core.runs.relatives import widen
 from rayflow.core.runs.run import Run
@@ -11,12 +12,22 @@ from rayflow.model.errors import ForbiddenError
 from rayflow.model.rows import InstanceRow
 from rayflow.model.states import TaskState
 from rayflow.store.db.database import Connection
+from rayflow.store.db.paging import Record
+from rayflow.store.definitions import versions
 from rayflow.store.runs import questions, xcoms
+
+
+def check_may_answer(details: Mapping[str, Any], user: str) -> None:
+    """Refuse an answer to a question that is assigned to other users."""
+    if (assigned := _assigned_in(details)) and user not in assigned:
+        raise ForbiddenError(f"Only {', '.join(assigned.values())} may answer this question")
 
 
 def check_may_pass(conn: Connection, run: Run, marked: Collection[InstanceRow], state: TaskState, user: str) -> None:
     """Refuse a mark by which work could go ahead, or count as done, without the answer of other users."""
-    for task_id, assigned in _assigned(conn, run).items() if state is not TaskState.FAILED else ():
+    if state is TaskState.FAILED:
+        return
+    for task_id, assigned in _assigned(conn, run).items():
         if user in assigned:
             continue
         held = _held_back_by(conn, run, task_id)
@@ -32,6 +43,22 @@ def check_may_pass(conn: Connection, run: Run, marked: Collection[InstanceRow], 
                 )
 
 
+def check_may_edit_values(conn: Connection, instance: Record) -> None:
+    """The tasks that follow take these values for what the assigned users have answered."""
+    tasks = versions.get_spec(conn, instance.version_id).tasks
+    is_assigned = any(task.assigned_users for task in tasks if task.task_id == instance.task_id)
+    asked = questions.latest_of(conn, instance)
+    if is_assigned or (asked and _assigned_in(json.loads(asked.details))):
+        raise ForbiddenError(
+            f"The values of {instance.task_id!r} come from its assigned users. Clear the task to ask them again."
+        )
+
+
+def _assigned_in(details: Mapping[str, Any]) -> dict[str, str]:
+    """The names of the users whom a stored question is assigned to, by their id."""
+    return {person["id"]: person["name"] for person in details.get("assigned_users") or ()}
+
+
 def _runs_after_a_skip(run: Run, task_id: str) -> bool:
     task = run.graph.tasks[task_id].spec
     return not task.is_teardown and verdict(task.trigger_rule, SKIPPED | SUCCEEDED) is RUN
@@ -41,8 +68,8 @@ def _assigned(conn: Connection, run: Run) -> dict[str, set[str]]:
     """By task: those of its latest question that names any, or else those that its DAG names."""
     assigned = {name: set(node.spec.assigned_users) for name, node in run.task_runs.items()}
     for task_id, details in questions.of_run(conn, run.row.id):
-        if people := json.loads(details).get("assigned_users"):
-            assigned[task_id] = {person["id"] for person in people}
+        if people := _assigned_in(json.loads(details)):
+            assigned[task_id] = set(people)
     return {name: users for name, users in assigned.items() if users and name in run.task_runs}
 
 

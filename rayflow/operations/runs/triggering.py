@@ -24,7 +24,7 @@ from rayflow.operations.secrets import confs
 from rayflow.operations.secrets.cipher import Cipher
 from rayflow.store.db.database import Connection, Database
 from rayflow.store.definitions import dags, versions
-from rayflow.store.runs import backfills, dag_runs
+from rayflow.store.runs import dag_runs
 from rayflow.store.runs.new_runs import create_run
 from rayflow.timetables.planner import Planner
 
@@ -156,14 +156,6 @@ def trigger(
         raise ConflictError(f"The DAG {run.dag_id!r} already has a run with the id {run.run_id!r}")
     audit.note(dag_id=run.dag_id, dag_run_id=run.run_id, **({"conf": confs.shown(run.conf)} if request.conf else {}))
     return run
-
-
-def set_paused(conn: Connection, dag_id: str, is_paused: bool) -> None:
-    """Its unfinished backfill pauses or resumes with it."""
-    if not dags.set_paused(conn, dag_id, is_paused):
-        missing_dag(conn, dag_id)
-    if backfill_id := backfills.unfinished_of(conn, dag_id):
-        backfills.change(conn, backfill_id, is_paused=is_paused)
 
 
 def _plan_here(header: DagHeader, query: ByHand, *, is_named: bool) -> PlannedRun:

@@ -11,24 +11,21 @@ import msgspec
 
 from rayflow.model.errors import NotFoundError
 from rayflow.model.value_tags import STORED_NAME, STORED_PATH, STORED_PATH_MARK, TAG
-from rayflow.operations.lookups import find_run, missing
-from rayflow.operations.xcoms.values import Names, whole_text
+from rayflow.operations.lookups import InstanceName, missing
+from rayflow.operations.xcoms.values import find_xcom, whole_text
 from rayflow.operations.xcoms.values import shown as shown_value
 from rayflow.storage import packs
 from rayflow.storage.files import Storage
 from rayflow.storage.packs import Entry, StoredPath
 from rayflow.storage.spills import unspilled
 from rayflow.store.db.database import Connection
-from rayflow.store.runs import xcoms
 
 _TAR_TYPES = {"file": tarfile.REGTYPE, "folder": tarfile.DIRTYPE, "link": tarfile.SYMTYPE}
 
 
-def find_value(conn: Connection, storage: Storage, names: Names, key: str) -> str:
-    dag_id, run_id, task_id, map_index = names
-    row = xcoms.get_entry(conn, find_run(conn, dag_id, run_id).id, task_id, key, map_index)
-    row = row or missing("XCom", key, f"task {task_id!r} at map index {map_index}")
-    return shown_value(key, unspilled(storage, row.data))
+def find_value(conn: Connection, storage: Storage, name: InstanceName, key: str) -> str:
+    """Return the text of an XCom as it is shown."""
+    return shown_value(key, unspilled(storage, find_xcom(conn, name, key).data))
 
 
 def paths_in(storage: Storage, text: str) -> list[StoredPath]:

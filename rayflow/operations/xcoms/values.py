@@ -1,35 +1,77 @@
 """Tasks' values, as people read and change them."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from rayflow.model import envelopes
-from rayflow.model.dag_spec import SKIPPED_KEY
+from rayflow.model.api import rest
+from rayflow.model.api.selection import Condition, Selection
+from rayflow.model.dag_spec import RETURN_KEY, SKIPPED_KEY, TaskSpec
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError, TooLargeError
 from rayflow.model.masking import Redactor, is_sensitive, may_hold_secrets, redact_throughout
 from rayflow.model.masking.restoring import UncertainMaskError, has_mask, refuse_damaged_masks, refuse_masks
 from rayflow.model.rows import ValueRow
 from rayflow.model.value_tags import STORED_NAME, TAG, escaped, unescaped
+from rayflow.operations import serializers
 from rayflow.operations.checks.text import check_name
-from rayflow.operations.lookups import find_instance, missing
-from rayflow.operations.runs.approvals import refuse_editing_values
+from rayflow.operations.lookups import InstanceName, check_path, find_instance, find_run, missing
+from rayflow.operations.runs.assigned_users import check_may_edit_values
 from rayflow.operations.secrets import data_keys
 from rayflow.operations.secrets.cipher import Cipher
+from rayflow.operations.specs import SpecReader
 from rayflow.storage.files import Storage
 from rayflow.storage.sealed_values import MaskedStorage
 from rayflow.storage.spills import unspilled
-from rayflow.store.db.database import Connection
+from rayflow.store.db.database import Connection, Database
+from rayflow.store.db.paging import Record
 from rayflow.store.runs import live, xcoms
-
-# DAG id, run id, task id and map index.
-Names = tuple[str, str, str, int]
 
 PIECE_BYTES, OVERLAP_BYTES = 1 << 20, 32 << 10
 # Masking a value takes many times its size in memory.
 LARGEST_CHANGED = 16 << 20
+# How the JSON of a web address begins.
+WEB = ('"http://', '"https://')
+
+
+def list_xcoms(
+    conn: Connection, dag_id: str, run_id: str, task_id: str, selection: Selection
+) -> tuple[list[rest.XCom], int]:
+    rows, total = xcoms.list_entries(conn, selection.within(dag_id=dag_id, run_id=run_id, task_id=task_id))
+    if not total:
+        check_path(conn, dag_id, run_id)
+    specs = SpecReader(conn)
+    return [serializers.xcom(row, specs) for row in rows], total
+
+
+def xcom_rows(conn: Connection, name: InstanceName, selection: Selection) -> tuple[Sequence[Record], int]:
+    """List one task instance's XComs as they are stored, without their data."""
+    own = (Condition(field, "is", value) for field, value in name._asdict().items())
+    return xcoms.list_entries(conn, selection.where(*own))
+
+
+def find_xcom(conn: Connection, name: InstanceName, key: str) -> Record:
+    row = xcoms.get_entry(conn, find_run(conn, name.dag_id, name.run_id).id, name.task_id, key, name.map_index)
+    return row or _missing_xcom(name, key)
+
+
+def _missing_xcom(name: InstanceName, key: str) -> NoReturn:
+    missing("XCom", key, f"task {name.task_id!r} at map index {name.map_index}")
+
+
+def return_values(database: Database, run_row: int, task_id: str) -> Iterator[dict[int, str]]:
+    """Yield what a task's instances returned, as it is stored, in pages by map index."""
+    return xcoms.value_pages(database, run_row, task_id, RETURN_KEY, None)
+
+
+def extra_links(conn: Connection, storage: Storage, instance: Record, task: TaskSpec) -> Iterator[tuple[str, str]]:
+    """Yield the name and address of an instance's extra links. A task chooses them, so only web addresses count."""
+    for name, key in task.links:
+        entry = xcoms.get_entry(conn, instance.run, instance.task_id, key, instance.map_index)
+        if entry and (address := shown(None, unspilled(storage, entry.data))).lower().startswith(WEB):
+            yield name, json.loads(address)
 
 
 def shown(key: str | None, stored: str) -> str:
@@ -111,12 +153,12 @@ def _gone(name: str) -> NotFoundError:
 
 
 def put(
-    conn: Connection, cipher: Cipher, storage: Storage, names: Names, key: str, value: Any, *, is_new: bool
+    conn: Connection, cipher: Cipher, storage: Storage, name: InstanceName, key: str, value: Any, *, is_new: bool
 ) -> None:
     """A mask stands for the secret that is stored, while all else stays as it was shown."""
-    run, text = _open(conn, names, key, is_new=is_new), json.dumps(escaped(value), separators=(",", ":"))
+    run, text = _open(conn, name, key, is_new=is_new), json.dumps(escaped(value), separators=(",", ":"))
     if "*" in text:
-        row = xcoms.get_entry(conn, run, names[2], key, names[3])
+        row = xcoms.get_entry(conn, run, name.task_id, key, name.map_index)
         old = unspilled(storage, row.data) if row else None
         if old and (envelopes.is_sealed(old) or shown(key, old) != envelopes.shown(old)):
             if (seen := json.loads(shown(key, old))) == json.loads(text):
@@ -128,7 +170,7 @@ def put(
         refuse_masks("The value", value, key)
     stored = posted(conn, cipher, text, key, f"the XCom {key!a:.100} that was posted through the API")
     length = len(value) if isinstance(value, list | dict) else None
-    xcoms.put(conn, ValueRow(run, names[2], key, names[3], stored, length, datetime.now(UTC)))
+    xcoms.put(conn, ValueRow(run, name.task_id, key, name.map_index, stored, length, datetime.now(UTC)))
 
 
 def posted(conn: Connection, cipher: Cipher, text: str, name: str | None, origin: str) -> str:
@@ -137,22 +179,22 @@ def posted(conn: Connection, cipher: Cipher, text: str, name: str | None, origin
     return data_keys.keyring(conn, cipher).enclose(text, masked, secrets, origin)
 
 
-def delete(conn: Connection, names: Names, key: str) -> None:
-    xcoms.remove(conn, _open(conn, names, key, is_new=False), names[2], key, names[3])
+def delete(conn: Connection, name: InstanceName, key: str) -> None:
+    xcoms.remove(conn, _open(conn, name, key, is_new=False), name.task_id, key, name.map_index)
 
 
-def _open(conn: Connection, names: Names, key: str, *, is_new: bool) -> int:
+def _open(conn: Connection, name: InstanceName, key: str, *, is_new: bool) -> int:
     """Lock the run, and have the scheduler read its values again."""
     check_name("An XCom's key", key)
     if key == SKIPPED_KEY:
         raise InvalidError(f"The key {key!r} is Rayflow's own")
-    instance = find_instance(conn, *names)
-    refuse_editing_values(conn, instance)
+    instance = find_instance(conn, *name)
+    check_may_edit_values(conn, instance)
     run: int = instance.run
     live.change_runs(conn, [run])
-    exists = xcoms.get_entry(conn, run, names[2], key, names[3]) is not None
+    exists = xcoms.get_entry(conn, run, name.task_id, key, name.map_index) is not None
     if exists and is_new:
-        raise ConflictError(f"The task {names[2]!r} already has an XCom {key!r}")
+        raise ConflictError(f"The task {name.task_id!r} already has an XCom {key!r}")
     if not (exists or is_new):
-        missing("XCom", key, f"task {names[2]!r} at map index {names[3]}")
+        _missing_xcom(name, key)
     return run

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from rayflow.core.changes import rows_of_all
 from rayflow.core.runs.run import Run
 from rayflow.model.states import RunState
-from rayflow.operations.runs.triggering import set_paused
+from rayflow.operations.dags.catalog import set_paused
 from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.scheduler.runs.faults import Blaming
 from rayflow.scheduler.runs.steps import Step

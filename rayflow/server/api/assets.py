@@ -8,21 +8,13 @@ from fastapi import APIRouter, Query, Request
 
 from rayflow.model.api import rest
 from rayflow.model.api.rest_assets import Asset, AssetAlias, AssetEvent, QueuedEvent
-from rayflow.model.api.selection import Selection
-from rayflow.model.errors import NotFoundError
 from rayflow.model.states import RunType
-from rayflow.operations.assets import catalog
-from rayflow.operations.lookups import find_dag, find_run, missing
-from rayflow.operations.specs import SpecReader
-from rayflow.server.api.inputs import Body, Id, Listing, MapIndex, Moment, Pattern, Words
+from rayflow.operations.assets import catalog, events
 from rayflow.server.api.runs.dag_runs import TriggerBody, start_run
+from rayflow.server.inputs import Body, Id, Listing, MapIndex, Moment, Pattern, Words
 from rayflow.server.services import Context, Services
-from rayflow.store.assets import asset_catalog, asset_events, asset_queue
-from rayflow.store.db.database import Connection
 
 router = APIRouter(tags=["Asset"])
-
-NOTHING_QUEUED = "No such event is queued"
 
 
 class NamedListing(Listing):
@@ -85,43 +77,39 @@ class QueuedEvents:
 @router.get("/assets")
 def get_assets(services: Context, query: Annotated[AssetListing, Query()]) -> Assets:
     with services.database.read() as conn:
-        selection = query.selection(services)
-        rows, total = asset_catalog.list_assets(conn, selection, query.dag_ids, only_active=query.only_active)
-        return Assets(catalog.describe_assets(conn, rows), total)
+        return Assets(
+            *catalog.list_assets(conn, query.selection(services), query.dag_ids, only_active=query.only_active)
+        )
 
 
 @router.get("/assets/aliases")
 def get_asset_aliases(services: Context, query: Annotated[NamedListing, Query()]) -> Aliases:
     with services.database.read() as conn:
-        rows, total = asset_catalog.list_aliases(conn, query.selection(services))
-    return Aliases([catalog.describe_alias(row.name) for row in rows], total)
+        return Aliases(*catalog.list_aliases(conn, query.selection(services)))
 
 
 @router.get("/assets/aliases/{asset_alias_id}")
 def get_asset_alias(services: Context, asset_alias_id: int) -> AssetAlias:
     with services.database.read() as conn:
-        aliases = (catalog.describe_alias(row.name) for row in asset_catalog.list_aliases(conn, Selection()).rows)
-    found = (alias for alias in aliases if alias.id == asset_alias_id)
-    return next(found, None) or missing("alias with the id", asset_alias_id)
+        return catalog.show_alias(conn, asset_alias_id)
 
 
 @router.get("/assets/events")
 def get_asset_events(services: Context, query: Annotated[EventListing, Query()]) -> Events:
     with services.database.read() as conn:
-        rows, total = asset_events.list_events(conn, query.selection(services))
-        return Events(catalog.describe_events(conn, rows), total)
+        return Events(*events.list_events(conn, query.selection(services)))
 
 
 @router.post("/assets/events")
 def create_asset_event(services: Context, body: EventBody) -> AssetEvent:
     with services.database.write() as conn:
-        return catalog.post_event(conn, services.secrets_store, body.asset_id, body.extra)
+        return events.post_event(conn, services.secrets_store, body.asset_id, body.extra)
 
 
 @router.get("/assets/{asset_id}")
 def get_asset(services: Context, asset_id: Id) -> Asset:
     with services.database.read() as conn:
-        return catalog.describe_assets(conn, [catalog.find_asset(conn, asset_id)])[0]
+        return catalog.show_asset(conn, asset_id)
 
 
 @router.post("/assets/{asset_id}/materialize")
@@ -134,8 +122,8 @@ def materialize_asset(services: Context, http: Request, asset_id: Id, body: Trig
 @router.get("/dags/{dag_id}/dagRuns/{dag_run_id}/upstreamAssetEvents", tags=["DagRun"])
 def get_upstream_asset_events(services: Context, dag_id: str, dag_run_id: str) -> Events:
     with services.database.read() as conn:
-        rows, total = asset_events.list_events(conn, Selection(), started=find_run(conn, dag_id, dag_run_id).id)
-        return Events(catalog.describe_events(conn, rows), total)
+        found = events.list_upstream_events(conn, dag_id, dag_run_id)
+    return Events(found, len(found))
 
 
 @router.get("/assets/{asset_id}/queuedEvents")
@@ -152,9 +140,8 @@ def get_dag_asset_queued_events(services: Context, dag_id: str, before: Moment |
 def get_dag_asset_queued_event(
     services: Context, dag_id: str, asset_id: Id, before: Moment | None = None
 ) -> QueuedEvent:
-    if not (found := _queued(services, dag_id, asset_id, before).queued_events):
-        raise NotFoundError(NOTHING_QUEUED)
-    return found[0]
+    with services.database.read() as conn:
+        return events.show_queued(conn, dag_id, asset_id, before)
 
 
 @router.delete("/assets/{asset_id}/queuedEvents", status_code=204)
@@ -174,26 +161,10 @@ def delete_dag_asset_queued_event(services: Context, dag_id: str, asset_id: Id, 
 
 def _queued(services: Services, dag_id: str | None, asset_id: int | None, before: datetime | None) -> QueuedEvents:
     with services.database.read() as conn:
-        _check_path(conn, dag_id, asset_id)
-        name = SpecReader(conn).dag_name
-        events = [
-            QueuedEvent(
-                dag_id=row.dag_id, dag_display_name=name(row.version_id), asset_id=row.asset_id, created_at=row.at
-            )
-            for row in asset_queue.list_queued(conn, dag_id, asset_id, before)
-        ]
-    return QueuedEvents(events, len(events))
+        found = events.list_queued(conn, dag_id, asset_id, before)
+    return QueuedEvents(found, len(found))
 
 
 def _unqueue(services: Services, dag_id: str | None, asset_id: int | None, before: datetime | None) -> None:
     with services.database.write() as conn:
-        _check_path(conn, dag_id, asset_id)
-        if not asset_queue.unqueue(conn, dag_id, asset_id, before):
-            raise NotFoundError(NOTHING_QUEUED)
-
-
-def _check_path(conn: Connection, dag_id: str | None, asset_id: int | None) -> None:
-    if dag_id is not None:
-        find_dag(conn, dag_id)
-    if asset_id is not None:
-        catalog.find_asset(conn, asset_id)
+        events.unqueue(conn, dag_id, asset_id, before)

@@ -8,10 +8,8 @@ from pydantic import Field
 
 from rayflow.model.api.rest_backfills import Backfill, BackfillPreview, Reprocess
 from rayflow.operations.backfills import control, creation
-from rayflow.operations.lookups import find_dag
-from rayflow.server.api.inputs import LARGEST_INT, Body, Id, Listing, Moment, Text
+from rayflow.server.inputs import LARGEST_INT, Body, Id, Listing, Moment, Text
 from rayflow.server.services import Context
-from rayflow.store.runs.backfills import page
 
 router = APIRouter(prefix="/backfills", tags=["Backfill"])
 
@@ -52,10 +50,7 @@ class Backfills:
 @router.get("")
 def list_backfills(services: Context, query: Annotated[BackfillListing, Query()]) -> Backfills:
     with services.database.read() as conn:
-        rows, total = page(conn, query.selection(services))
-        if query.dag_id and not total:
-            find_dag(conn, query.dag_id)
-        return Backfills([control.describe(conn, row) for row in rows], total)
+        return Backfills(*control.list_backfills(conn, query.selection(services), query.dag_id))
 
 
 @router.post("")

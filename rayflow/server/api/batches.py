@@ -10,18 +10,16 @@ from pydantic import Field
 from rayflow.model.access import Right
 from rayflow.model.api.selection import ANY, Condition
 from rayflow.model.states import RunState, TaskState
-from rayflow.operations import serializers
 from rayflow.operations.bulk_edits import BulkEdit, Kind
-from rayflow.operations.specs import SpecReader
+from rayflow.operations.runs import history, instances
 from rayflow.server.api.connections import ConnectionBody
-from rayflow.server.api.inputs import MOST_VALUES, Body, Bounds, Edit, Number, Text
 from rayflow.server.api.pools import PoolBody
 from rayflow.server.api.runs.dag_runs import DagRuns, RunListing
-from rayflow.server.api.runs.task_instances import InstanceListing, TaskInstances, page_of
+from rayflow.server.api.runs.task_instances import InstanceListing, TaskInstances
 from rayflow.server.api.variables import VariableBody
 from rayflow.server.auth.permissions import needs, only_reads
+from rayflow.server.inputs import MOST_VALUES, Body, Bounds, Edit, Number, Text
 from rayflow.server.services import Context, Services
-from rayflow.store.runs import dag_runs
 
 router = APIRouter(tags=["Batch"])
 
@@ -82,10 +80,9 @@ def _among(**columns: list[Any] | None) -> list[Condition]:
 @only_reads
 def get_list_dag_runs_batch(services: Context, dag_id: str, body: RunBatch) -> DagRuns:
     conditions = _among(dag_id=body.dag_ids, state=body.states)
-    selection = RunListing(**body.as_query()).selection(services, *conditions, dag_id=dag_id)
+    selection = RunListing(**body.as_query()).selection(services, *conditions).within(dag_id=dag_id)
     with services.database.read() as conn:
-        (rows, total), specs = dag_runs.list_runs(conn, selection), SpecReader(conn)
-        return DagRuns([serializers.run(row, specs) for row in rows], total)
+        return DagRuns(*history.list_runs(conn, selection))
 
 
 @router.post("/dags/{dag_id}/dagRuns/{dag_run_id}/taskInstances/list")
@@ -95,8 +92,9 @@ def get_task_instances_batch(services: Context, dag_id: str, dag_run_id: str, bo
     conditions = _among(
         dag_id=body.dag_ids, run_id=body.dag_run_ids, task_id=body.task_ids, state=body.state, executor=body.executor
     )
-    selection = query.selection(services, *conditions, *query.tasks(services, ANY), dag_id=dag_id, run_id=dag_run_id)
-    return page_of(services, dag_id, dag_run_id, selection)
+    selection = query.selection(services, *conditions, *query.tasks(services, ANY))
+    with services.database.read() as conn:
+        return TaskInstances(*instances.list_instances(conn, dag_id, dag_run_id, selection))
 
 
 @router.patch("/variables")

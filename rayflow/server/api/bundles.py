@@ -5,32 +5,26 @@ from dataclasses import dataclass
 from typing import IO, Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
-from msgspec.structs import replace
 from pydantic import Field
 
 from rayflow.bundles import uploads
 from rayflow.bundles.listing.limits import limits_of
 from rayflow.bundles.snapshots import archives
-from rayflow.bundles.snapshots.manifests import manifest_name, read_manifest
 from rayflow.model.access import Right
 from rayflow.model.api import rest
-from rayflow.model.bundles import Bundle, BundleOptions, GitState, SnapshotLimits, SnapshotReply, Trial
-from rayflow.model.errors import InvalidError
+from rayflow.model.bundles import Bundle, BundleOptions, GitState, Provenance, SnapshotLimits, SnapshotReply
 from rayflow.operations import serializers
 from rayflow.operations.auth import audit
 from rayflow.operations.dags import run_code, shipping
-from rayflow.operations.dags.packages import check_workers
-from rayflow.operations.lookups import find_dag, find_run
-from rayflow.operations.secrets import run_environments, version_secrets
-from rayflow.operations.specs import SpecReader
-from rayflow.server.api.inputs import Body, Text
+from rayflow.operations.lookups import find_dag
+from rayflow.operations.runs import history
+from rayflow.operations.secrets import run_environments
 from rayflow.server.api.runs.dag_runs import TriggerBody
 from rayflow.server.auth.permissions import needs, only_reads
-from rayflow.server.services import Context, Services
+from rayflow.server.inputs import Body, Text
+from rayflow.server.services import Context
 from rayflow.server.transport import exchange
 from rayflow.server.transport.streaming import streamed
-from rayflow.storage.pins import pin
-from rayflow.store.definitions.versions import Provenance
 
 router = APIRouter(tags=["Bundle"])
 
@@ -154,7 +148,9 @@ def get_code_file(services: Context, http: Request, dag_id: str, snapshot_id: Sn
 def submit_dag(services: Context, http: Request, body: SubmissionBody) -> rest.Submission:
     audit.note(env=sorted(body.env))
     env = run_environments.seal(services.secrets_store, body.env)
-    trial = _try_out(services, body, env)
+    trial = shipping.try_out(
+        services.database, services.storage, services.secrets_store, body.snapshot_id, body.file, env
+    )
     (spec,), provenance = trial.dags, body.provenance(http.user, is_submission=True)
     with services.database.write() as conn:
         request = body.request(conn, services, http.auth, spec.header)
@@ -168,7 +164,7 @@ def submit_dag(services: Context, http: Request, body: SubmissionBody) -> rest.S
             services.secrets_store,
             date_by_default=body.is_undated,
         )
-        reply = serializers.run(find_run(conn, run.dag_id, run.run_id), SpecReader(conn))
+        reply = history.show_run(conn, run.dag_id, run.run_id)
     return rest.Submission(run=reply, warnings=trial.warnings)
 
 
@@ -176,19 +172,13 @@ def submit_dag(services: Context, http: Request, body: SubmissionBody) -> rest.S
 @needs(Right.SUBMIT)
 def deploy_dag(services: Context, http: Request, body: DeploymentBody) -> rest.Deployment:
     """Taking the place of another user's deployment needs `replace`."""
-    trial, provenance = _try_out(services, body, None), body.provenance(http.user, is_submission=False)
+    trial, provenance = (
+        shipping.try_out(
+            services.database, services.storage, services.secrets_store, body.snapshot_id, body.file, None
+        ),
+        body.provenance(http.user, is_submission=False),
+    )
     with services.database.write() as conn:
         displaced = shipping.deploy(conn, trial, body.snapshot_id, provenance, replace=body.replace)
         audit.note(dag_id=(dag_id := trial.dags[0].header.dag_id), replaced_user=displaced)
         return rest.Deployment(dag=serializers.dag(find_dag(conn, dag_id), services.settings), warnings=trial.warnings)
-
-
-def _try_out(services: Services, body: CodeBody, env: str | None) -> Trial:
-    pin(services.storage, [manifest_name(body.snapshot_id)])
-    label = body.file.removesuffix(".py") + ".json"
-    if not {body.file, label} <= read_manifest(services.storage, body.snapshot_id).keys():
-        raise InvalidError(f"The snapshot has no DAG file {body.file!r} from the Python client")
-    trial = shipping.try_out(services.database, body.snapshot_id, body.file, env)
-    check_workers(services.database, trial)
-    with services.database.write_unaudited() as conn:
-        return replace(trial, dags=[version_secrets.sealed(conn, services.secrets_store, spec) for spec in trial.dags])

@@ -12,8 +12,8 @@ from rayflow.model.api import rest
 from rayflow.model.errors import InvalidError
 from rayflow.model.protocol.work import ConnectionRecord
 from rayflow.operations.lookups import missing
-from rayflow.server.api.inputs import Edit, Listing, Pattern, Text
 from rayflow.server.auth.permissions import needs
+from rayflow.server.inputs import Edit, Listing, Pattern, Text
 from rayflow.server.services import Context
 
 router = APIRouter(prefix="/connections", tags=["Connection"])

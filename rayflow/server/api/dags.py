@@ -1,6 +1,5 @@
 """DAGs, their tasks, and the files that failed to give any."""
 
-import zlib
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Annotated, Literal
@@ -10,19 +9,15 @@ from fastapi import APIRouter, Query
 from rayflow.model.access import Right
 from rayflow.model.api import rest
 from rayflow.model.api.rest_backfills import ComingRuns, UnpausePreview
-from rayflow.model.api.selection import Condition, Selection
-from rayflow.model.bundles import split_key
+from rayflow.model.api.selection import Condition
 from rayflow.model.states import RunState
 from rayflow.operations import serializers
-from rayflow.operations.dags import upcoming
+from rayflow.operations.dags import catalog, upcoming
 from rayflow.operations.lookups import find_dag, missing
 from rayflow.operations.maintenance import deletion
-from rayflow.operations.runs.triggering import set_paused
-from rayflow.server.api.inputs import Body, Listing, Pattern, Words
 from rayflow.server.auth.permissions import needs
+from rayflow.server.inputs import Body, Listing, Pattern, Words
 from rayflow.server.services import Context, Services
-from rayflow.store.db.paging import Record
-from rayflow.store.definitions import dag_files, dags, versions
 
 router = APIRouter(tags=["DAG"])
 
@@ -79,13 +74,11 @@ class ImportErrors:
 @router.get("/dags")
 def get_dags(services: Context, query: Annotated[DagListing, Query()]) -> Dags:
     tag_sets = [[tag] for tag in query.tags] if query.tags_match_mode == "all" else [query.tags]
-    labels = [*(("tag", tags) for tags in tag_sets), ("owner", query.owners)]
-    fresh = [Condition("is_stale", "is", False)] if query.exclude_stale else []
+    selection = query.selection(services)
+    if query.exclude_stale:
+        selection = selection.where(Condition("is_stale", "is", False))
     with services.database.read() as conn:
-        rows, total = dags.list_dags(
-            conn, query.selection(services, *fresh), [item for item in labels if item[1]], query.bundle_name
-        )
-    return Dags([serializers.dag(row, services.settings) for row in rows], total)
+        return Dags(*catalog.list_dags(conn, services.settings, selection, tag_sets, query.owners, query.bundle_name))
 
 
 @router.patch("/dags")
@@ -95,7 +88,7 @@ def patch_dags(services: Context, body: DagPatch, query: Annotated[DagsToPatch, 
     found = get_dags(services, query) if is_asked else Dags([], 0)
     with services.database.write() as conn:
         for dag in found.dags:
-            set_paused(conn, dag.dag_id, body.is_paused)
+            catalog.set_paused(conn, dag.dag_id, body.is_paused)
             dag.is_paused = body.is_paused
     return found
 
@@ -125,7 +118,7 @@ def patch_dag(
     services: Context, dag_id: str, body: DagPatch, update_mask: Annotated[list[str] | None, Query()] = None
 ) -> rest.Dag:
     with services.database.write() as conn:
-        set_paused(conn, dag_id, **body.changes(update_mask, ["is_paused"]))
+        catalog.set_paused(conn, dag_id, **body.changes(update_mask, ["is_paused"]))
         return serializers.dag(find_dag(conn, dag_id), services.settings)
 
 
@@ -157,28 +150,15 @@ def get_task(services: Context, dag_id: str, task_id: str) -> rest.Task:
 @router.get("/importErrors", tags=["Import Error"])
 def get_import_errors(services: Context, query: Annotated[ImportErrorListing, Query()]) -> ImportErrors:
     with services.database.read() as conn:
-        rows, total = dag_files.list_import_errors(conn, query.selection(services), query.bundle_name)
-    return ImportErrors(list(map(_import_error, rows)), total)
+        return ImportErrors(*catalog.list_import_errors(conn, query.selection(services), query.bundle_name))
 
 
 @router.get("/importErrors/{import_error_id}", tags=["Import Error"])
 def get_import_error(services: Context, import_error_id: int) -> rest.ImportProblem:
     with services.database.read() as conn:
-        errors = map(_import_error, dag_files.list_import_errors(conn, Selection()).rows)
-    found = (error for error in errors if error.import_error_id == import_error_id)
-    return next(found, None) or missing("import error", import_error_id)
+        return catalog.show_import_error(conn, import_error_id)
 
 
 def _tasks(services: Services, dag_id: str) -> list[rest.Task]:
     with services.database.read() as conn:
-        return serializers.tasks(versions.get_spec(conn, find_dag(conn, dag_id).version_id))
-
-
-def _import_error(row: Record) -> rest.ImportProblem:
-    return rest.ImportProblem(
-        import_error_id=zlib.crc32(row.file.encode()),
-        filename=serializers.relative_path(row.file),
-        bundle_name=split_key(row.file)[0],
-        timestamp=row.parsed_at,
-        stack_trace=row.error,
-    )
+        return catalog.list_tasks(conn, dag_id)

@@ -9,7 +9,7 @@ from pydantic import Field
 from rayflow.model.api import rest
 from rayflow.model.errors import InvalidError
 from rayflow.operations import pools
-from rayflow.server.api.inputs import LARGEST_INT, Edit, Listing, Pattern, Text
+from rayflow.server.inputs import LARGEST_INT, Edit, Listing, Pattern, Text
 from rayflow.server.services import Context
 
 router = APIRouter(prefix="/pools", tags=["Pool"])

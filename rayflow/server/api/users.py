@@ -9,9 +9,9 @@ from pydantic import Field
 from rayflow.model.access import EventLog, NewToken, Right, Role, TokenInfo, User
 from rayflow.model.api.selection import Condition
 from rayflow.operations.auth import accounts, audit
-from rayflow.server.api.inputs import Body, Id, Listing, MapIndex, Moment, Pattern, Text, Words
 from rayflow.server.auth.permissions import needs
-from rayflow.server.middleware import SESSION_COOKIE, token_of
+from rayflow.server.auth.sessions import SESSION_COOKIE, token_of
+from rayflow.server.inputs import Body, Id, Listing, MapIndex, Moment, Pattern, Text, Words
 from rayflow.server.services import Context
 
 router = APIRouter(tags=["Access"])

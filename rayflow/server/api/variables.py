@@ -11,8 +11,8 @@ from rayflow.model.access import Right
 from rayflow.model.api import rest
 from rayflow.model.errors import InvalidError
 from rayflow.operations.lookups import missing
-from rayflow.server.api.inputs import Edit, Listing, Pattern, Text
 from rayflow.server.auth.permissions import needs
+from rayflow.server.inputs import Edit, Listing, Pattern, Text
 from rayflow.server.services import Context
 
 router = APIRouter(prefix="/variables", tags=["Variable"])

@@ -8,9 +8,9 @@ from fastapi import APIRouter, Request, Response
 
 from rayflow.model.access import NewToken
 from rayflow.operations.auth import accounts
-from rayflow.server.api.inputs import Body, Text
 from rayflow.server.auth.permissions import address_of
-from rayflow.server.middleware import SESSION_COOKIE, require_own_origin
+from rayflow.server.auth.sessions import SESSION_COOKIE, require_own_origin
+from rayflow.server.inputs import Body, Text
 from rayflow.server.services import Context
 
 router = APIRouter(tags=["Login"])

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from rayflow.model.api.usage import Series
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.operations.monitoring import curves
+from rayflow.operations.transactions import Database
 from rayflow.server.ui import formats
-from rayflow.store.db.database import Database
 
 MOST_CURVES = 200
 # A plot's curves share these.

@@ -1,15 +1,15 @@
 """When each task of a run waited, and when it ran."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from rayflow.model.dag_spec import DagSpec
 from rayflow.model.states import FINISHED
+from rayflow.operations.monitoring.usage import Timeline
+from rayflow.operations.transactions import Record
 from rayflow.server.ui import states
 from rayflow.server.ui.charts import Axis
-from rayflow.store.db.paging import Record
 
 WAITING = "waiting"
 
@@ -33,22 +33,19 @@ class Line(NamedTuple):
 
 
 def gantt(
-    run: Record, spec: DagSpec, attempts: Sequence[Record], counts: Mapping[str, states.Counts]
+    run: Record, spec: DagSpec, timeline: Timeline, counts: Mapping[str, states.Counts]
 ) -> tuple[Axis, list[Line]]:
     """A task waits from when its upstream tasks, or its own previous attempt, ended."""
-    origin: datetime = min([run.start_date or run.queued_at, *(attempt.queued_at for attempt in attempts)])
     latest: datetime = run.end_date or datetime.now(UTC)
 
     def at(moment: datetime | None) -> float:
-        return ((moment or latest) - origin).total_seconds()
+        return ((moment or latest) - timeline.origin).total_seconds()
 
-    own, ends, lines = defaultdict(list), dict[str, float](), []
-    for attempt in attempts:
-        own[attempt.task_id].append(attempt)
+    ends, lines = dict[str, float](), []
     for task in (task for task in spec.tasks if task.task_id in counts):
         state, spans = states.overall(counts[task.task_id]), list[Span]()
         freed = [at(run.start_date), *(ends[name] for name in task.upstream if name in ends)]
-        for attempt in own[task.task_id]:
+        for attempt in timeline.spans.get(task.task_id, ()):
             start, end = at(attempt.start_date or attempt.end_date), at(None if attempt.is_open else attempt.end_date)
             ready = max((moment for moment in freed if moment <= start), default=at(attempt.queued_at))
             spans.append(Span(WAITING, ready, start))

@@ -9,11 +9,11 @@ from typing import Generic, NamedTuple, TypeVar
 from rayflow.model.api.rest_assets import Asset
 from rayflow.model.dag_spec import DagSpec
 from rayflow.operations.checks import sandbox
+from rayflow.operations.specs import SpecReader
+from rayflow.operations.transactions import Database
 from rayflow.server.ui import links
 from rayflow.server.ui.layout import Edge, Layout, Point, arrange, curve
 from rayflow.server.ui.outline import Item, Outline
-from rayflow.store.db.database import Database
-from rayflow.store.definitions import versions
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ class Thing(NamedTuple):
 def task_graph(database: Database, version_id: int, flipped: frozenset[str]) -> Drawing[Item] | None:
     """`flipped` are the groups that a person has folded or unfolded. None if there is too much to draw."""
     with database.read() as conn:
-        spec = versions.get_spec(conn, version_id)
+        spec = SpecReader(conn).dag(version_id)
     if len(spec.tasks) + sum(len(task.upstream) for task in spec.tasks) <= FEW_PARTS:
         return _draw_tasks(spec, flipped)
     try:

@@ -8,7 +8,7 @@ from typing import Annotated, TypeVar
 from fastapi import Depends, Query
 
 from rayflow.model.api.selection import Condition, Selection
-from rayflow.server.api.inputs import LONGEST_PATTERN
+from rayflow.server.inputs import LONGEST_PATTERN
 
 T = TypeVar("T")
 

@@ -9,11 +9,9 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rayflow.model.access import Right
-from rayflow.model.api.selection import Condition, Selection
-from rayflow.model.states import TaskState
+from rayflow.operations.runs import approvals
 from rayflow.server.services import Services
 from rayflow.server.ui import current_request, formats, links, states
-from rayflow.store.runs import questions
 
 HEADERS = {
     "Content-Security-Policy": (
@@ -24,7 +22,6 @@ HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
-UNANSWERED = (Condition("state", "is", TaskState.AWAITING_INPUT), Condition("response_received", "is", False))
 
 _templates = Environment(
     loader=PackageLoader(__package__),
@@ -49,5 +46,5 @@ def fragment(http: Request, template: str, status_code: int = 200, /, **context:
 
 def page(services: Services, http: Request, template: str, /, **context: Any) -> HTMLResponse:
     with services.database.read() as conn:
-        waiting = questions.page(conn, Selection(UNANSWERED, limit=0)).total
+        waiting = approvals.count_open(conn)
     return fragment(http, template, questions=waiting, **context)

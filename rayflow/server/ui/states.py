@@ -1,10 +1,7 @@
 """Showing the states of many task instances as one."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping
-
-from rayflow.store.db.database import Connection
-from rayflow.store.runs import task_instances
 
 Counts = Mapping[str, int]
 
@@ -38,13 +35,6 @@ def total(parts: Iterable[Counts]) -> Counter[str]:
     for part in parts:
         counts.update(part)
     return counts
-
-
-def by_task(conn: Connection, run: int, task_ids: list[str] | None = None) -> dict[str, dict[str, int]]:
-    counts: dict[str, dict[str, int]] = defaultdict(dict)
-    for task_id, state, count, _ in task_instances.task_counts(conn, run, task_ids):
-        counts[task_id][state or "none"] = count
-    return dict(counts)
 
 
 def of_tasks(counts: Mapping[str, Counts], task_ids: list[str]) -> Counts:

@@ -19,6 +19,7 @@ from rayflow.store.db.database import Database
 from rayflow.store.db.dialects import chunks, size_of
 from rayflow.store.db.paging import Fields, Page, Record, count_fitting, fetch_page
 from rayflow.store.db.schema import (
+    RUN_SUMMARY_COLUMNS,
     asset,
     asset_event,
     asset_event_alias,
@@ -28,7 +29,6 @@ from rayflow.store.db.schema import (
     dag_run,
     run_event,
 )
-from rayflow.store.runs.dag_runs import SUMMARY_COLUMNS
 
 run, event = dag_run.c, asset_event.c
 
@@ -40,7 +40,7 @@ _FIELDS: Fields = {
 }
 EVENTS_ON_A_PAGE = 1000
 _EVENTS_WITH_SOURCE = (
-    select(asset_event, *asset.c["name", "uri", "group"], asset.c.extra.label("asset_extra"), *SUMMARY_COLUMNS)
+    select(asset_event, *asset.c["name", "uri", "group"], asset.c.extra.label("asset_extra"), *RUN_SUMMARY_COLUMNS)
     .join_from(asset_event, asset)
     .outerjoin(dag_run, (run.dag_id == event.source_dag_id) & (run.run_id == event.source_run_id))
 )
@@ -152,5 +152,5 @@ def _event(row: Record, aliases: list[str]) -> SeenEvent:
         row.at,
         aliases,
         EventSource(row.source_dag_id, row.source_run_id, row.source_task_id, row.source_map_index),
-        RunSummary(*row[-len(SUMMARY_COLUMNS) :]) if row.run_id else None,
+        RunSummary(*row[-len(RUN_SUMMARY_COLUMNS) :]) if row.run_id else None,
     )

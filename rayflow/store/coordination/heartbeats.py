@@ -1,6 +1,6 @@
 """When each kind of component was last known to be alive."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal
 
 from sqlalchemy import Connection, select
@@ -9,6 +9,8 @@ from rayflow.store.db import dialects
 from rayflow.store.db.schema import heartbeat
 
 Component = Literal["scheduler", "dag_processor", "triggerer"]
+# A component that has not been heard for so long counts as down.
+LONGEST_SILENCE = timedelta(seconds=30)
 
 
 def beat(conn: Connection, component: Component, now: datetime) -> None:

@@ -10,18 +10,13 @@ from rayflow.store.db import dialects
 from rayflow.store.db.dialects import chunks
 from rayflow.store.db.paging import Record
 from rayflow.store.db.schema import (
-    asset_link,
     attempt,
-    dag,
-    dag_file,
     dag_run,
-    dag_version,
     task_instance,
     trigger,
     triggerer,
     wait_log,
 )
-from rayflow.store.definitions.dags import CURRENT_SNAPSHOT
 
 wait = trigger.c
 
@@ -96,15 +91,3 @@ def add_to_logs(conn: Connection, texts: Mapping[int, str]) -> None:
         found = conn.execute(kept.where(attempt.c.id.in_(some)))
         if rows := [{"wait": id, "run": run, "text": texts[id]} for id, run in found]:
             conn.execute(insert(wait_log), rows)
-
-
-def watching_dags(conn: Connection) -> Sequence[Record]:
-    """The header and snapshot of each active DAG whose schedule may have an asset with watchers."""
-    on_assets = select(asset_link.c.dag_id).where(asset_link.c.role == "schedule")
-    query = (
-        select(dag_version.c.header, CURRENT_SNAPSHOT)
-        .join_from(dag, dag_version, dag_version.c.id == dag.c.version_id)
-        .join(dag_file, dag_file.c.file == dag.c.file)
-        .where(dag.c.dag_id.in_(on_assets), ~dag.c.is_paused, ~dag.c.is_stale)
-    )
-    return conn.execute(query.where(dag_version.c.header.contains('"watchers":')).order_by(dag.c.dag_id)).all()

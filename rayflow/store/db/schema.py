@@ -22,6 +22,7 @@ from sqlalchemy import (
 )
 
 from rayflow.model.access import Role
+from rayflow.model.protocol.work import RunSummary
 from rayflow.model.states import Callback, Cause, RunState, RunType, TaskState
 from rayflow.store.db.dialects import NOT_REPLACED, Id, Moment
 
@@ -517,3 +518,7 @@ event_log = Table(
 
 # The bundles that people have uploaded.
 upload = Table("upload", metadata, key("name", Text), required("snapshot_id", Text), Column("owner", Text))
+
+
+# What tasks may know of a run.
+RUN_SUMMARY_COLUMNS = [dag_run.c[name] for name in RunSummary.__struct_fields__]

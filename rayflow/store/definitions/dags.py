@@ -12,7 +12,7 @@ from rayflow.model.states import RunState
 from rayflow.store.coordination import outbox
 from rayflow.store.db.dialects import json_field
 from rayflow.store.db.paging import Fields, Page, Record, fetch_page
-from rayflow.store.db.schema import dag, dag_file, dag_label, dag_run, dag_version
+from rayflow.store.db.schema import asset_link, dag, dag_file, dag_label, dag_run, dag_version
 from rayflow.store.definitions.dag_files import HAS_ERROR, in_bundle
 from rayflow.store.definitions.versions import VERSION_COLUMNS
 
@@ -165,3 +165,15 @@ def list_tags(conn: Connection, selection: Selection) -> Page:
 def dag_states(conn: Connection, dag_id: str | None) -> Sequence[Record]:
     query = select(*dag.c["dag_id", "is_paused", "is_stale", "version_id"])
     return conn.execute(query.where(dag.c.dag_id == dag_id) if dag_id else query).all()
+
+
+def with_watchers(conn: Connection) -> Sequence[Record]:
+    """The header and snapshot of each active DAG whose schedule may have an asset with watchers."""
+    on_assets = select(asset_link.c.dag_id).where(asset_link.c.role == "schedule")
+    query = (
+        select(dag_version.c.header, CURRENT_SNAPSHOT)
+        .join_from(dag, dag_version, dag_version.c.id == dag.c.version_id)
+        .join(dag_file, dag_file.c.file == dag.c.file)
+        .where(dag.c.dag_id.in_(on_assets), ~dag.c.is_paused, ~dag.c.is_stale)
+    )
+    return conn.execute(query.where(dag_version.c.header.contains('"watchers":')).order_by(dag.c.dag_id)).all()

@@ -6,11 +6,10 @@ from datetime import datetime
 
 import msgspec
 from cachetools import LRUCache
-from msgspec import Struct
 from sqlalchemy import Connection, ScalarResult, bindparam, delete, func, insert, select, update
 
 from rayflow.model.api.selection import Selection
-from rayflow.model.bundles import GitState
+from rayflow.model.bundles import Provenance
 from rayflow.model.dag_spec import DagSpec
 from rayflow.store.db.paging import Fields, Page, fetch_page
 from rayflow.store.db.schema import dag, dag_label, dag_run, dag_version
@@ -78,15 +77,6 @@ def headers(conn: Connection, dag_id: str, *, first: str) -> ScalarResult[str]:
     """
     order = (version.snapshot_id == first).desc(), version.number.desc()
     return conn.scalars(select(version.header).where(version.dag_id == dag_id).order_by(*order))
-
-
-class Provenance(Struct, frozen=True):
-    """Where a version came from, if from the Python client."""
-
-    author: str | None = None
-    # It was sent for one run, and not deployed.
-    is_submission: bool = False
-    git: GitState | None = None
 
 
 def provenance_of(conn: Connection, version_id: int) -> Provenance:

@@ -14,7 +14,7 @@ from rayflow.model.states import RunState
 from rayflow.store.db.database import Database
 from rayflow.store.db.dialects import among
 from rayflow.store.db.paging import Fields, Page, Record, fetch_page, pages_by_key, seconds_between
-from rayflow.store.db.schema import dag, dag_run, dag_version
+from rayflow.store.db.schema import RUN_SUMMARY_COLUMNS, dag, dag_run, dag_version
 from rayflow.store.definitions.versions import VERSION_COLUMNS
 
 run = dag_run.c
@@ -48,7 +48,6 @@ _RECENT = (
     .limit(bindparam("limit"))
     .offset(bindparam("offset"))
 )
-SUMMARY_COLUMNS = [run[name] for name in RunSummary.__struct_fields__]
 
 
 def get_run(conn: Connection, dag_id: str, run_id: str) -> Record | None:
@@ -166,7 +165,7 @@ def matching(wanted: RunFilter) -> list[ColumnElement[bool]]:
 
 def summary_pages(database: Database, wanted: RunFilter) -> Iterator[list[RunSummary]]:
     """Yield the runs that a task asks for, in pages."""
-    for rows in pages_by_key(database, select(run.id, *SUMMARY_COLUMNS).where(*matching(wanted)), [run.id]):
+    for rows in pages_by_key(database, select(run.id, *RUN_SUMMARY_COLUMNS).where(*matching(wanted)), [run.id]):
         yield [RunSummary(*row[1:]) for row in rows]
 
 

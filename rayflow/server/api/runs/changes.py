@@ -12,11 +12,12 @@ from fastapi.responses import StreamingResponse
 from rayflow.model.errors import InvalidError
 from rayflow.operations.auth.accounts import user_of
 from rayflow.operations.lookups import find_dag, find_run
-from rayflow.operations.monitoring.changes import Observer, task_counts
-from rayflow.server.middleware import token_of
+from rayflow.operations.monitoring.changes import Observer
+from rayflow.operations.runs.instances import count_states
+from rayflow.operations.transactions import OUTAGES
+from rayflow.server.auth.sessions import token_of
 from rayflow.server.services import Context
 from rayflow.server.transport import exchange
-from rayflow.store.db.database import OUTAGES
 
 router = APIRouter(tags=["Changes"])
 
@@ -30,7 +31,7 @@ CHECK_SECONDS = 10
 def get_task_counts(services: Context, dag_id: str, dag_run_id: str) -> dict[str, dict[str, int]]:
     """For each task, how many of its instances have each state."""
     with services.database.read() as conn:
-        return {task: one["counts"] for task, one in task_counts(conn, find_run(conn, dag_id, dag_run_id).id).items()}
+        return count_states(conn, find_run(conn, dag_id, dag_run_id).id)
 
 
 @router.get("/changes", response_class=StreamingResponse)

@@ -1,9 +1,9 @@
 """Clearing and marking tasks and runs, and asking why a task waits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from typing import Annotated, Any, Literal, Self
 
 from fastapi import APIRouter, Query, Request, Response
@@ -15,21 +15,17 @@ from rayflow.model.api.selection import ANY
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.states import FAILURES, RunState, TaskState
-from rayflow.operations import serializers
 from rayflow.operations.checks.stale_edits import require_note
-from rayflow.operations.lookups import find_instance, find_run
-from rayflow.operations.runs import clear_and_mark
+from rayflow.operations.lookups import find_instance
+from rayflow.operations.runs import clear_and_mark, history, instances
 from rayflow.operations.runs.pending_reason import why
 from rayflow.operations.runs.scopes import Scope
-from rayflow.operations.specs import SpecReader
-from rayflow.server.api.inputs import Body, MapIndex, Moment, Number, Text
+from rayflow.operations.transactions import Connection
 from rayflow.server.api.runs.dag_runs import DagRuns
 from rayflow.server.auth.permissions import previews_by_default
+from rayflow.server.inputs import Body, MapIndex, Moment, Number, Text
 from rayflow.server.services import Context
 from rayflow.server.transport import streaming
-from rayflow.store.db.database import Connection
-from rayflow.store.db.dialects import chunks
-from rayflow.store.runs import task_instances
 
 router = APIRouter(prefix="/dags/{dag_id}", tags=["Task Instance"])
 
@@ -39,7 +35,6 @@ GROUP = RUN + "/taskGroupInstances/{task_id}"
 UpdateMask = Annotated[list[str] | None, Query()]
 Listed = Annotated[Number | None, Query(description="The most task instances to list. All are changed and counted.")]
 MOST_RUNS = 1000
-LISTED_AT_ONCE = 500
 
 
 def _lower(value: object) -> object:
@@ -184,10 +179,10 @@ def clear_dag_runs(services: Context, http: Request, dag_id: str, body: ClearRun
         cleared = {key: change for name in names for key, change in clear(conn, Scope(*name)).items()}
         if body.dry_run:
             return _listed(conn, cleared)
-        for name in names if body.note is not None else ():
-            clear_and_mark.mark_run(conn, *name, None, http.user, body.note)
-        specs = SpecReader(conn)
-        return DagRuns([serializers.run(find_run(conn, *name), specs) for name in names], len(names))
+        if body.note is not None:
+            for name in names:
+                clear_and_mark.mark_run(conn, *name, None, http.user, body.note)
+        return DagRuns([history.show_run(conn, *name) for name in names], len(names))
 
 
 @router.patch(RUN, tags=["DagRun"])
@@ -201,7 +196,7 @@ def patch_dag_run(
     with services.database.write() as conn:
         require_note(conn, body.previous_note, dag_id, dag_run_id)
         clear_and_mark.mark_run(conn, dag_id, dag_run_id, state, http.user, note)
-        return serializers.run(find_run(conn, dag_id, dag_run_id), SpecReader(conn))
+        return history.show_run(conn, dag_id, dag_run_id)
 
 
 @router.patch(INSTANCE + "/dry_run", response_model=ChangedInstances)
@@ -263,15 +258,7 @@ def get_task_instance_dependencies_by_map_index(
 
 
 def _listed(conn: Connection, changed: Mapping[InstanceKey, rest.Change], limit: int | None = None) -> Response:
-    """`ChangedInstances`, as this transaction leaves them."""
-    specs = SpecReader(conn)
-
-    def page(keys: Sequence[InstanceKey]) -> list[rest.ChangedInstance]:
-        instances = (serializers.instance(row, specs) for row in task_instances.instances_at(conn, keys))
-        return [
-            rest.ChangedInstance(**vars(one), change=changed[key]) for key, one in zip(keys, instances, strict=True)
-        ]
-
-    pages = map(page, chunks(list(islice(changed, limit)), LISTED_AT_ONCE))
+    """Make the `ChangedInstances` reply now, while the transaction is open."""
+    pages = instances.changed_pages(conn, changed, limit)
     start = streaming.open_object({"total_entries": len(changed)}, "task_instances")
     return streaming.spooled(chain([start, b"["], streaming.members(pages), [b"]}"]))

@@ -15,23 +15,20 @@ from pydantic import Field
 
 from rayflow.model.access import User
 from rayflow.model.api import rest
-from rayflow.model.api.selection import ANY
 from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED, DagHeader
 from rayflow.model.protocol.work import RunRequest
 from rayflow.model.states import LIVE, RunState, RunType
-from rayflow.operations import serializers
-from rayflow.operations.lookups import find_dag, find_run
+from rayflow.operations.lookups import find_run
 from rayflow.operations.maintenance.deletion import delete_run
+from rayflow.operations.runs import history
 from rayflow.operations.runs.triggering import code_for, launch
 from rayflow.operations.secrets import confs
-from rayflow.operations.specs import SpecReader
-from rayflow.operations.xcoms.values import json_pieces
-from rayflow.server.api.inputs import Body, DatedListing, Moment, Number, Pattern, Text
+from rayflow.operations.transactions import OUTAGES, Connection
+from rayflow.operations.xcoms.values import json_pieces, return_values
+from rayflow.server.inputs import Body, DatedListing, Moment, Number, Pattern, Text
 from rayflow.server.services import Context, Services
 from rayflow.server.transport import exchange
 from rayflow.server.transport.streaming import gathered, joined
-from rayflow.store.db.database import OUTAGES, Connection
-from rayflow.store.runs import dag_runs, xcoms
 
 router = APIRouter(prefix="/dags/{dag_id}/dagRuns", tags=["DagRun"])
 
@@ -97,23 +94,19 @@ def start_run(services: Services, user: User, dag_id: str, body: TriggerBody, ru
         cipher=services.secrets_store,
     )
     with services.database.read() as conn:
-        return serializers.run(find_run(conn, dag_id, run.run_id), SpecReader(conn))
+        return history.show_run(conn, dag_id, run.run_id)
 
 
 @router.get("")
 def get_dag_runs(services: Context, dag_id: str, query: Annotated[RunListing, Query()]) -> DagRuns:
     with services.database.read() as conn:
-        rows, total = dag_runs.list_runs(conn, query.selection(services, dag_id=dag_id))
-        if not total and dag_id != ANY:
-            find_dag(conn, dag_id)
-        specs = SpecReader(conn)
-        return DagRuns([serializers.run(row, specs) for row in rows], total)
+        return DagRuns(*history.list_runs(conn, query.selection(services), dag_id))
 
 
 @router.get("/{dag_run_id}")
 def get_dag_run(services: Context, dag_id: str, dag_run_id: str) -> rest.DagRun:
     with services.database.read() as conn:
-        return serializers.run(find_run(conn, dag_id, dag_run_id), SpecReader(conn))
+        return history.show_run(conn, dag_id, dag_run_id)
 
 
 @router.delete("/{dag_run_id}", status_code=204)
@@ -137,7 +130,7 @@ def wait_dag_run_until_finished(
     own = exchange.current.get()
 
     async def lines() -> AsyncIterator[bytes]:
-        with services.endings.watch(run.id) as ended:
+        with services.run_waiter.watch(run.id) as ended:
             while True:
                 ended.clear()
                 try:
@@ -153,7 +146,7 @@ def wait_dag_run_until_finished(
                 if state not in LIVE:
                     return
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(ended.wait(), max(interval, services.endings.shortest_interval()))
+                    await asyncio.wait_for(ended.wait(), max(interval, services.run_waiter.shortest_interval()))
 
     return StreamingResponse(lines(), media_type="application/x-ndjson")
 
@@ -168,11 +161,11 @@ def _with_results(services: Services, run_row: int, state: RunState, wanted: lis
     yield msgspec.json.encode({"state": state})[:-1]
     has_any = False
     for task_id in dict.fromkeys(wanted):
-        pages = xcoms.value_pages(services.database, run_row, task_id, RETURN_KEY, None)
+        pages = return_values(services.database, run_row, task_id)
         if not (first := next(pages, None)):
             continue
         yield (b"," if has_any else b',"results":{') + msgspec.json.encode(task_id) + b":"
-        has_any, as_json = True, partial(json_pieces, services.masked_storage, RETURN_KEY)
+        has_any, as_json = True, partial(json_pieces, services.values.masked, RETURN_KEY)
         if UNMAPPED in first:
             yield from as_json(first[UNMAPPED])
         else:

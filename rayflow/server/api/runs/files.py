@@ -8,8 +8,9 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import StreamingResponse
 
 from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED
+from rayflow.operations.lookups import InstanceName
 from rayflow.operations.xcoms import files
-from rayflow.server.api.inputs import MapIndex, Number
+from rayflow.server.inputs import MapIndex, Number
 from rayflow.server.services import Context
 from rayflow.server.transport.streaming import streamed
 from rayflow.storage.files import Storage
@@ -46,7 +47,7 @@ class FolderEntries:
 
 
 async def _storage(services: Context, http: Request) -> Storage:
-    return services.storage_for(http.auth)
+    return services.values.storage_for(http.auth)
 
 
 UsersStorage = Annotated[Storage, Depends(_storage)]
@@ -56,8 +57,8 @@ def _paths(
     services: Context, dag_id: str, dag_run_id: str, task_id: str, key: str = RETURN_KEY, map_index: MapIndex = UNMAPPED
 ) -> list[StoredPath]:
     with services.database.read() as conn:
-        text = files.find_value(conn, services.storage, (dag_id, dag_run_id, task_id, map_index), key)
-    return files.paths_in(services.masked_storage, text)
+        text = files.find_value(conn, services.storage, InstanceName(dag_id, dag_run_id, task_id, map_index), key)
+    return files.paths_in(services.values.masked, text)
 
 
 Paths = Annotated[list[StoredPath], Depends(_paths)]

@@ -9,7 +9,7 @@ from rayflow.model.dag_spec import UNMAPPED
 from rayflow.operations.logs.browsing import Matches, WholeLog, Window
 from rayflow.operations.logs.tailing import parts_of
 from rayflow.operations.lookups import find_instance
-from rayflow.server.api.inputs import LONGEST_PATTERN, Id, MapIndex, Number
+from rayflow.server.inputs import LONGEST_PATTERN, Id, MapIndex, Number
 from rayflow.server.services import Context
 from rayflow.server.transport.streaming import streamed
 

@@ -7,18 +7,14 @@ import msgspec
 from fastapi import APIRouter, Header, Query, Response
 
 from rayflow.model.api import rest
-from rayflow.model.api.selection import ANY, Condition, Selection
+from rayflow.model.api.selection import Condition
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.states import TaskState
-from rayflow.operations import serializers
 from rayflow.operations.logs.tailing import read_try
-from rayflow.operations.lookups import find_dag, find_instance, find_run, missing
-from rayflow.operations.specs import SpecReader
-from rayflow.server.api.inputs import DatedListing, Listing, MapIndex, Number, Pattern, Words
+from rayflow.operations.lookups import InstanceName, find_instance
+from rayflow.operations.runs import instances
+from rayflow.server.inputs import DatedListing, Listing, MapIndex, Number, Pattern, Words
 from rayflow.server.services import Context, Services
-from rayflow.store.db.database import Connection
-from rayflow.store.definitions import versions
-from rayflow.store.runs import task_instances
 
 router = APIRouter(prefix="/dags/{dag_id}/dagRuns/{dag_run_id}/taskInstances", tags=["Task Instance"])
 
@@ -62,14 +58,8 @@ class InstanceListing(MappedListing):
         wanted = {name: values for name in TASK_FILTERS if (values := getattr(self, name))}
         if not (wanted or self.task_group_id):
             return []
-        keys = []
         with services.database.read() as conn:
-            for version_id in versions.versions_with_runs(conn, None if dag_id == ANY else dag_id):
-                spec = versions.get_spec(conn, version_id)
-                members = set(spec.members_of(self.task_group_id)) if self.task_group_id else None
-                fitting = (task for task in spec.tasks if all(getattr(task, f) in wanted[f] for f in wanted))
-                keys += [f"{version_id}/{t.task_id}" for t in fitting if members is None or t.task_id in members]
-        return [Condition("version_and_task", "in", keys)]
+            return [instances.of_tasks_with(conn, dag_id, wanted, self.task_group_id)]
 
 
 @dataclass
@@ -78,34 +68,22 @@ class TaskInstances:
     total_entries: int
 
 
-def check_path(conn: Connection, dag_id: str, run_id: str) -> None:
-    """Tell a list that is empty from one whose path names nothing."""
-    if ANY not in (dag_id, run_id):
-        find_run(conn, dag_id, run_id)
-    elif dag_id != ANY:
-        find_dag(conn, dag_id)
-
-
 @router.get("")
 def get_task_instances(
     services: Context, dag_id: str, dag_run_id: str, query: Annotated[InstanceListing, Query()]
 ) -> TaskInstances:
-    selection = query.selection(
-        services, *query.states(), *query.tasks(services, dag_id), dag_id=dag_id, run_id=dag_run_id
-    )
-    return page_of(services, dag_id, dag_run_id, selection)
+    selection = query.selection(services, *query.states(), *query.tasks(services, dag_id))
+    with services.database.read() as conn:
+        return TaskInstances(*instances.list_instances(conn, dag_id, dag_run_id, selection))
 
 
 @router.get("/{task_id}/listMapped")
 def get_mapped_task_instances(
     services: Context, dag_id: str, dag_run_id: str, task_id: str, query: Annotated[MappedListing, Query()]
 ) -> TaskInstances:
+    selection = query.selection(services, *query.states())
     with services.database.read() as conn:
-        if SpecReader(conn).task(find_run(conn, dag_id, dag_run_id).version_id, task_id).expansion is None:
-            missing("mapped task", task_id, f"DAG {dag_id!r}")
-    conditions = (*query.states(), Condition("map_index", "gte", 0))
-    selection = query.selection(services, *conditions, dag_id=dag_id, run_id=dag_run_id, task_id=task_id)
-    return page_of(services, dag_id, dag_run_id, selection)
+        return TaskInstances(*instances.list_mapped(conn, dag_id, dag_run_id, task_id, selection))
 
 
 @router.get("/{task_id}/logs/{try_number}", response_model=rest.Log)
@@ -137,10 +115,8 @@ def get_task_instance_tries(
     services: Context, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex = UNMAPPED
 ) -> TaskInstances:
     with services.database.read() as conn:
-        instance = find_instance(conn, dag_id, dag_run_id, task_id, map_index)
-        latest = {row.try_number: row for row in task_instances.attempts_of(conn, instance.run, task_id, map_index)}
-        specs = SpecReader(conn)
-        return TaskInstances([serializers.instance(row, specs) for row in latest.values()], len(latest))
+        tries = instances.list_tries(conn, InstanceName(dag_id, dag_run_id, task_id, map_index))
+    return TaskInstances(tries, len(tries))
 
 
 @router.get("/{task_id}/{map_index}/tries")
@@ -154,9 +130,8 @@ def get_mapped_task_instance_tries(
 def get_task_instance_try_details(
     services: Context, dag_id: str, dag_run_id: str, task_id: str, try_number: Number, map_index: MapIndex = UNMAPPED
 ) -> rest.TaskInstance:
-    tries = get_task_instance_tries(services, dag_id, dag_run_id, task_id, map_index).task_instances
-    found = (one for one in tries if one.try_number == try_number)
-    return next(found, None) or missing("try", try_number, f"task {task_id!r}")
+    with services.database.read() as conn:
+        return instances.show_try(conn, InstanceName(dag_id, dag_run_id, task_id, map_index), try_number)
 
 
 @router.get("/{task_id}/{map_index}/tries/{try_number}")
@@ -171,7 +146,7 @@ def get_task_instance(
     services: Context, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex = UNMAPPED
 ) -> rest.TaskInstance:
     with services.database.read() as conn:
-        return serializers.instance(find_instance(conn, dag_id, dag_run_id, task_id, map_index), SpecReader(conn))
+        return instances.show_instance(conn, InstanceName(dag_id, dag_run_id, task_id, map_index))
 
 
 @router.get("/{task_id}/{map_index}")
@@ -179,12 +154,3 @@ def get_mapped_task_instance(
     services: Context, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex
 ) -> rest.TaskInstance:
     return get_task_instance(services, dag_id, dag_run_id, task_id, map_index)
-
-
-def page_of(services: Services, dag_id: str, run_id: str, selection: Selection) -> TaskInstances:
-    with services.database.read() as conn:
-        rows, total = task_instances.list_instances(conn, selection)
-        if not total:
-            check_path(conn, dag_id, run_id)
-        specs = SpecReader(conn)
-        return TaskInstances([serializers.instance(row, specs) for row in rows], total)

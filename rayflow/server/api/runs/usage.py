@@ -1,6 +1,6 @@
 """Rayflow's own routes for attempts, metrics and GPU use."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, starmap
 from tempfile import SpooledTemporaryFile
@@ -14,10 +14,9 @@ from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import ConflictError
 from rayflow.operations.monitoring import curves, usage
 from rayflow.operations.monitoring.cluster import cluster_view
-from rayflow.server.api.inputs import MapIndex, Moment, Number, Text
+from rayflow.server.inputs import MapIndex, Moment, Number, Text
 from rayflow.server.services import Context
 from rayflow.server.transport.streaming import PIECE_BYTES, joined, open_object, streamed
-from rayflow.store.runs.metrics import Point
 
 router = APIRouter(tags=["Usage"])
 
@@ -65,14 +64,15 @@ def get_metrics(
     return streamed(chain([b'{"metrics":['], joined(each), [b"]}"]))
 
 
-def _series_json(curve: curves.Curve, pages: Iterable[list[Point]]) -> Iterator[bytes]:
+def _series_json(curve: curves.Curve, pages: curves.Pages) -> Iterator[bytes]:
     """The values come after all the steps, and wait for that on disk if they are many."""
     facts = curve._asdict()
     del facts["stretches"]
     yield open_object(facts, "steps") + b"["
     with SpooledTemporaryFile(PIECE_BYTES) as held:
         for number, page in enumerate(filter(None, pages)):
-            steps, values = (b"," * bool(number) + msgspec.json.encode(one)[1:-1] for one in zip(*page, strict=True))
+            comma = b"," if number else b""
+            steps, values = (comma + msgspec.json.encode(one)[1:-1] for one in zip(*page, strict=True))
             held.write(values)
             yield steps
         yield b'],"values":['

@@ -12,14 +12,12 @@ from fastapi import APIRouter, Query, Response
 from rayflow.model.api import rest
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.operations import serializers
-from rayflow.operations.lookups import find_run, missing
+from rayflow.operations.lookups import InstanceName
 from rayflow.operations.specs import SpecReader
 from rayflow.operations.xcoms import values
-from rayflow.server.api.inputs import Body, Listing, MapIndex, Moment, Pattern, Text
-from rayflow.server.api.runs.task_instances import check_path
+from rayflow.server.inputs import Body, Listing, MapIndex, Moment, Pattern, Text
 from rayflow.server.services import Context
 from rayflow.server.transport.streaming import open_object, streamed
-from rayflow.store.runs import xcoms
 
 router = APIRouter(prefix="/dags/{dag_id}/dagRuns/{dag_run_id}/taskInstances/{task_id}/xcomEntries", tags=["XCom"])
 
@@ -55,13 +53,8 @@ class XComEntries:
 def get_xcom_entries(
     services: Context, dag_id: str, dag_run_id: str, task_id: str, query: Annotated[XComListing, Query()]
 ) -> XComEntries:
-    selection = query.selection(services, dag_id=dag_id, run_id=dag_run_id, task_id=task_id)
     with services.database.read() as conn:
-        rows, total = xcoms.list_entries(conn, selection)
-        if not total:
-            check_path(conn, dag_id, dag_run_id)
-        specs = SpecReader(conn)
-        return XComEntries([serializers.xcom(row, specs) for row in rows], total)
+        return XComEntries(*values.list_xcoms(conn, dag_id, dag_run_id, task_id, query.selection(services)))
 
 
 @router.get("/{xcom_key:path}", response_model=rest.XComValue)
@@ -75,10 +68,9 @@ def get_xcom_entry(
     stringify: bool = False,
 ) -> Response:
     with services.database.read() as conn:
-        row = xcoms.get_entry(conn, find_run(conn, dag_id, dag_run_id).id, task_id, xcom_key, map_index)
-        row = row or missing("XCom", xcom_key, f"task {task_id!r} at map index {map_index}")
+        row = values.find_xcom(conn, InstanceName(dag_id, dag_run_id, task_id, map_index), xcom_key)
         entry = serializers.xcom(row, SpecReader(conn))
-    value = values.json_pieces(services.masked_storage, xcom_key, row.data)
+    value = values.json_pieces(services.values.masked, xcom_key, row.data)
     return streamed(chain([open_object(vars(entry), "value")], _as_string(value) if stringify else value, [b"}"]))
 
 
@@ -92,9 +84,9 @@ def _as_string(pieces: Iterator[bytes]) -> Iterator[bytes]:
 
 @router.post("", status_code=201, response_model=rest.XComValue)
 def create_xcom_entry(services: Context, dag_id: str, dag_run_id: str, task_id: str, body: XComBody) -> Response:
-    names = dag_id, dag_run_id, task_id, body.map_index
+    name = InstanceName(dag_id, dag_run_id, task_id, body.map_index)
     with services.database.write() as conn:
-        values.put(conn, services.secrets_store, services.storage, names, body.key, body.value, is_new=True)
+        values.put(conn, services.secrets_store, services.storage, name, body.key, body.value, is_new=True)
     reply = get_xcom_entry(services, dag_id, dag_run_id, task_id, body.key, body.map_index)
     reply.status_code = 201
     return reply
@@ -104,9 +96,9 @@ def create_xcom_entry(services: Context, dag_id: str, dag_run_id: str, task_id: 
 def update_xcom_entry(
     services: Context, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, body: XComPatch
 ) -> Response:
-    names = dag_id, dag_run_id, task_id, body.map_index
+    name = InstanceName(dag_id, dag_run_id, task_id, body.map_index)
     with services.database.write() as conn:
-        values.put(conn, services.secrets_store, services.storage, names, xcom_key, body.value, is_new=False)
+        values.put(conn, services.secrets_store, services.storage, name, xcom_key, body.value, is_new=False)
     return get_xcom_entry(services, dag_id, dag_run_id, task_id, xcom_key, body.map_index)
 
 
@@ -115,4 +107,4 @@ def delete_xcom_entry(
     services: Context, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, map_index: MapIndex = UNMAPPED
 ) -> None:
     with services.database.write() as conn:
-        values.delete(conn, (dag_id, dag_run_id, task_id, map_index), xcom_key)
+        values.delete(conn, InstanceName(dag_id, dag_run_id, task_id, map_index), xcom_key)

@@ -5,10 +5,9 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 
 from rayflow.model.api import rest
-from rayflow.model.api.selection import ANY
+from rayflow.model.api.selection import Condition
 from rayflow.model.questions import is_secret_field
-from rayflow.model.states import TaskState
-from rayflow.server.api.runs.approvals import QuestionListing, list_questions
+from rayflow.operations.runs import approvals
 from rayflow.server.services import Context
 from rayflow.server.ui.fields import Field, field_for, secret_field
 from rayflow.server.ui.paging import Paging
@@ -35,9 +34,11 @@ def approvals_page(
     services: Context, http: Request, pager: Paging, tab: Literal["waiting", "answered"] = "waiting"
 ) -> Response:
     if tab == "waiting":
-        query = QuestionListing(state=[TaskState.AWAITING_INPUT], response_received=False, offset=pager.offset)
+        selection = pager.selection(*approvals.OPEN)
     else:
-        query = QuestionListing(response_received=True, order_by=["-responded_at"], offset=pager.offset)
-    found = list_questions(services, ANY, ANY, query)
-    asked = list(map(with_fields, found.hitl_details))
-    return page(services, http, "approvals.html", tab=tab, pager=pager, asked=asked, total=found.total_entries)
+        selection = pager.selection(Condition("response_received", "is", True), order_by=["-responded_at"])
+    with services.database.read() as conn:
+        found, total = approvals.list_questions(conn, selection)
+    return page(
+        services, http, "approvals.html", tab=tab, pager=pager, asked=list(map(with_fields, found)), total=total
+    )

@@ -1,20 +1,17 @@
 """The list of DAGs, with import errors and the health of each component."""
 
-from dataclasses import replace
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
 from rayflow.model.api.selection import Condition, Selection
 from rayflow.model.states import RunState
-from rayflow.operations import serializers
-from rayflow.server.api.inputs import MOST_VALUES
-from rayflow.server.api.monitor import health_of
+from rayflow.operations.dags import catalog, overview
+from rayflow.operations.monitoring.health import health_of
+from rayflow.server.inputs import MOST_VALUES
 from rayflow.server.services import Context
 from rayflow.server.ui.paging import Paging
 from rayflow.server.ui.rendering import page
-from rayflow.store.definitions import dag_files, dags
-from rayflow.store.runs import dag_runs
 
 router = APIRouter()
 
@@ -38,23 +35,15 @@ def dags_page(
     tag: Annotated[list[str] | None, Query(max_length=MOST_VALUES)] = None,
 ) -> Response:
     chosen = [name for name in tag or () if name]
-    labels = [("tag", [name]) for name in chosen]
     selections = {
         name: pager.selection(Condition("is_gone", "is", False), *conditions, searched="id_and_name")
         for name, conditions in TABS.items()
     }
     with services.database.read() as conn:
-        rows = dags.list_dags(conn, selections[tab], labels).rows
-        totals = {
-            name: dags.list_dags(conn, replace(selection, limit=0), labels).total
-            for name, selection in selections.items()
-        }
-        listed = [
-            (row, serializers.header_of(row.header), dag_runs.recent_runs(conn, row.dag_id, RECENT_RUNS))
-            for row in rows
-        ]
-        tags = [row.name for row in dags.list_tags(conn, Selection()).rows]
-        broken = dag_files.list_import_errors(conn, Selection()).rows
+        listed = overview.list_with_runs(conn, selections[tab], chosen, RECENT_RUNS)
+        totals = overview.count_each(conn, selections, chosen)
+        tags, _ = catalog.list_tags(conn, Selection())
+        errors = overview.broken_files(conn)
     return page(
         services,
         http,
@@ -65,7 +54,7 @@ def dags_page(
         totals=totals,
         tags=tags,
         chosen=chosen,
-        errors=[(serializers.relative_path(row.file), row) for row in broken],
+        errors=errors,
         health=health_of(services.database),
         folder=services.settings.bundle_folders["dags"],
     )

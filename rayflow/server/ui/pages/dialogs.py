@@ -9,15 +9,14 @@ from rayflow.model.access import Right
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.operations import serializers
 from rayflow.operations.dags import upcoming
-from rayflow.operations.lookups import find_dag, find_run
+from rayflow.operations.lookups import find_dag, find_run, instance_in
 from rayflow.operations.secrets import confs
-from rayflow.server.api.inputs import MapIndex
+from rayflow.operations.specs import SpecReader
 from rayflow.server.auth.permissions import needs
+from rayflow.server.inputs import MapIndex
 from rayflow.server.services import Context
 from rayflow.server.ui.fields import field_for
 from rayflow.server.ui.rendering import fragment
-from rayflow.store.definitions import versions
-from rayflow.store.runs import task_instances
 
 router = APIRouter(prefix="/dialogs")
 
@@ -76,8 +75,8 @@ def rerun_dialog(
     """For a task, a run or, to clear, a DAG."""
     name = http.url.path.rpartition("/")[2]
     with services.database.read() as conn:
-        header = versions.get_spec(conn, find_dag(conn, dag_id).version_id).header
+        header = SpecReader(conn).dag(find_dag(conn, dag_id).version_id).header
         run = None if name == "clear" and run_id is None else find_run(conn, dag_id, run_id or "")
-        instance = task_instances.get_instance(conn, run.id, task_id, map_index) if run and task_id else None
+        instance = instance_in(conn, run, task_id, map_index) if run and task_id else None
     context = {"header": header, "run": run, "task_id": task_id, "map_index": map_index, "instance": instance}
     return fragment(http, f"dialogs/{name}.html", **context)

@@ -1,6 +1,5 @@
 """A task instance, or all the instances of a mapped task."""
 
-import json
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, Literal
@@ -8,33 +7,26 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 
 from rayflow.model.api.selection import Condition
-from rayflow.model.dag_spec import UNMAPPED, TaskSpec
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import NotFoundError
 from rayflow.model.states import FINISHED, TaskState
 from rayflow.operations import serializers
-from rayflow.operations.lookups import find_instance, find_run
+from rayflow.operations.lookups import InstanceName, find_instance, find_run, is_expanded
 from rayflow.operations.monitoring import curves, usage
+from rayflow.operations.runs import approvals, instances
 from rayflow.operations.runs.pending_reason import why
 from rayflow.operations.specs import SpecReader
 from rayflow.operations.xcoms import files, values
-from rayflow.server.api.inputs import MapIndex, Number
-from rayflow.server.api.runs.approvals import latest_question
+from rayflow.server.inputs import MapIndex, Number
 from rayflow.server.services import Context, Services
-from rayflow.server.ui import formats, states, stored_files
+from rayflow.server.ui import formats, stored_files
 from rayflow.server.ui.charts import plot_of
 from rayflow.server.ui.pages.approvals import with_fields
 from rayflow.server.ui.pages.run import StateFilter, instance_list
 from rayflow.server.ui.paging import Paging
 from rayflow.server.ui.rendering import page
-from rayflow.storage.files import Storage
-from rayflow.storage.spills import unspilled
-from rayflow.store.db.database import Connection
-from rayflow.store.db.paging import Record
-from rayflow.store.runs import task_instances, xcoms
 
 router = APIRouter(prefix="/dags/{dag_id}/runs/{run_id}/tasks/{task_id}")
-
-WEB = ('"http://', '"https://')
 
 
 @router.get("")
@@ -54,51 +46,51 @@ def task_page(
     key: str | None = None,
     number: Number | None = None,
 ) -> Response:
-    names = (dag_id, run_id, task_id)
+    name = InstanceName(dag_id, run_id, task_id, map_index)
     with services.database.read() as conn:
         run, specs = find_run(conn, dag_id, run_id), SpecReader(conn)
         task = specs.task(run.version_id, task_id)
         context: dict[str, Any] = {"run": run, "task": task, "dag_name": specs.dag_name(run.version_id), "pager": pager}
-        is_whole_map = map_index == UNMAPPED and bool(task_instances.get_instance(conn, run.id, task_id, 0))
+        is_whole_map = map_index == UNMAPPED and is_expanded(conn, run, task_id)
         if tab == "metrics":
-            found = curves.find(conn, *names, None if is_whole_map else map_index, None, try_number)
+            found = curves.find(conn, dag_id, run_id, task_id, None if is_whole_map else map_index, None, try_number)
         if is_whole_map:
             tab = "metrics" if tab == "metrics" else "instances"
-            context |= {"instance": None, "counts": states.by_task(conn, run.id, [task_id]).get(task_id, {})}
+            context |= {"instance": None, "counts": instances.count_states(conn, run.id, [task_id]).get(task_id, {})}
             context |= instance_list(conn, run, pager, state, Condition("task_id", "is", task_id))
         else:
             tab = "log" if tab == "instances" else tab
-            instance, attempts = find_instance(conn, *names, map_index), usage.list_attempts(conn, *names, map_index)
+            instance, attempts = find_instance(conn, *name), usage.list_attempts(conn, *name)
             context |= {"instance": instance, "attempts": attempts, "rank": rank}
             context |= {
                 "shown_try": try_number or instance.try_number,
-                "outside": list(_links(conn, services.storage, instance, task)),
+                "outside": list(values.extra_links(conn, services.storage, instance, task)),
             }
             context["rendered"] = serializers.rendered_fields(instance)
             if tab == "values" and key is not None:
-                value = files.find_value(conn, services.storage, (*names, map_index), key)
+                value = files.find_value(conn, services.storage, name, key)
             elif tab == "values":
-                own = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "map_index": map_index}
-                selection = pager.selection(*(Condition(name, "is", value) for name, value in own.items()))
-                context["entries"], context["total"] = xcoms.list_entries(conn, selection)
+                context["entries"], context["total"] = values.xcom_rows(conn, name, pager.selection())
     if not is_whole_map:
         is_held_back = instance.state not in {*FINISHED, TaskState.RUNNING} - {TaskState.UPSTREAM_FAILED}
-        context["reasons"] = why(services.database, *names, map_index) if is_held_back else []
-        is_asking = instance.state is TaskState.AWAITING_INPUT
-        context["asking"] = with_fields(latest_question(services, *names, map_index)) if is_asking else None
+        context["reasons"] = why(services.database, *name) if is_held_back else []
+        context["asking"] = None
+        if instance.state is TaskState.AWAITING_INPUT:
+            with services.database.read() as conn:
+                context["asking"] = with_fields(approvals.show_question(conn, name))
     # Storage may be slow, so it is read after the connection has been given back.
     if tab == "values" and key is not None:
-        listing = stored_files.page_of(services.storage_for(http.auth), value, number, pager)
+        listing = stored_files.page_of(services.values.storage_for(http.auth), value, number, pager)
         return page(services, http, "task/files.html", tab=tab, key=key, listing=listing, **context)
     if tab == "values":
-        context |= _previews(services, (*names, map_index), [entry.key for entry in context["entries"]])
+        context |= _previews(services, name, [entry.key for entry in context["entries"]])
     if tab == "metrics":
         by_name = [list(same) for _, same in groupby(found, lambda curve: curve.name)]
         context |= {"plots": (plot_of(services.database, same) for same in pager.cut(by_name)), "total": len(by_name)}
     return page(services, http, f"task/{tab}.html", tab=tab, **context)
 
 
-def _previews(services: Services, names: values.Names, keys: list[str]) -> dict[str, Any]:
+def _previews(services: Services, name: InstanceName, keys: list[str]) -> dict[str, Any]:
     """One value at a time, since each may be large."""
     texts: dict[str, str] = {}
 
@@ -106,19 +98,11 @@ def _previews(services: Services, names: values.Names, keys: list[str]) -> dict[
         for key in keys:
             try:
                 with services.database.read() as conn:
-                    text = files.find_value(conn, services.storage, names, key)
+                    text = files.find_value(conn, services.storage, name, key)
             except NotFoundError as error:
                 texts[key] = str(error)
                 continue
             texts[key] = formats.stored_value(text, key)
             yield key, text
 
-    return {"listings": stored_files.previews(services.masked_storage, each_shown()), "texts": texts}
-
-
-def _links(conn: Connection, storage: Storage, instance: Record, task: TaskSpec) -> Iterator[tuple[str, str]]:
-    """A task chooses their addresses, so only those of the web are offered."""
-    for name, key in task.links:
-        entry = xcoms.get_entry(conn, instance.run, instance.task_id, key, instance.map_index)
-        if entry and (address := values.shown(None, unspilled(storage, entry.data))).lower().startswith(WEB):
-            yield name, json.loads(address)
+    return {"listings": stored_files.previews(services.values.masked, each_shown()), "texts": texts}

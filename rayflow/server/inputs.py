@@ -74,8 +74,8 @@ class Listing(BaseModel):
     offset: Number = 0
     order_by: Words = []
 
-    def selection(self, services: Services, *extra: Condition, **path: str) -> Selection:
-        conditions = [*extra, *(Condition(name, "is", value) for name, value in path.items() if value != ANY)]
+    def selection(self, services: Services, *extra: Condition) -> Selection:
+        conditions = list(extra)
         for name, value in self:
             if value is None or value == [] or name in Listing.model_fields or name in self.special:
                 continue
@@ -84,7 +84,8 @@ class Listing(BaseModel):
                 if name.replace("_prefix_pattern", "_pattern") not in type(self).model_fields:
                     raise InvalidError(f"Cannot filter by {name!r}. Choose from {', '.join(type(self).model_fields)}.")
                 prefixes = "|".join(value if isinstance(value, list) else [value])[:LONGEST_PATTERN]
-                conditions += [Condition(field.removesuffix("_prefix"), "prefix", prefixes)] * (prefixes != ANY)
+                if prefixes != ANY:
+                    conditions.append(Condition(field.removesuffix("_prefix"), "prefix", prefixes))
             elif suffix not in get_args(Comparison):
                 conditions.append(Condition(name, "in" if isinstance(value, list) else "is", value))
             elif value != ANY:

@@ -12,7 +12,7 @@ from rayflow.store.runs import dag_runs
 MOST_REPORTS_A_SECOND = 200
 
 
-class RunEndings:
+class RunWaiter:
     """One query for each wake-up serves every waiting request."""
 
     def __init__(self, database: Database) -> None:
