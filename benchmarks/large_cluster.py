@@ -10,7 +10,9 @@ from rayflow.model.dag_spec import FixedLength
 from rayflow.model.protocol.cluster import NodeInfo
 from rayflow.model.resources import ResourceRequest
 from rayflow.store.db.database import Database
-from tests.scheduler.harness import HOLD, Scheduler, succeed, task
+from tests.core.harness import task
+from tests.scheduler.fake_executor import HOLD, succeed
+from tests.scheduler.harness import Scheduler
 
 NODES, GPUS, WAITING, HOLD_SECONDS = 1000, 8, 10_000, 10
 WRITTEN = text("SELECT pg_current_wal_insert_lsn() - '0/0', pg_database_size(current_database())")

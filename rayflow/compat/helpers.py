@@ -26,7 +26,7 @@ class ParsingContext(NamedTuple):
 def get_parsing_context() -> ParsingContext:
     """A load that serves many tasks is asked for all that the file defines."""
     wanted = definition_context.loading and definition_context.loading.wanted
-    return ParsingContext(wanted[0], wanted[1] or None) if wanted else ParsingContext()
+    return ParsingContext(*wanted) if wanted else ParsingContext()
 
 
 def apply_defaults(init: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from rayflow.core.timers import Timer
 from rayflow.model.assets import AssetUpdate, EventSource
 from rayflow.model.rows import AttemptRow, InstanceRow, MetricRow, QuestionRow, RunRow, TriggerRow, ValueRow
 
@@ -16,13 +17,16 @@ def key_of(row: InstanceRow | AttemptRow | ValueRow) -> InstanceKey:
 
 
 class OverBudgetError(Exception):
-    """Raised before the step changes anything."""
+    """A step would change more task instances than the pass allows. It has changed nothing yet."""
 
 
 @dataclass(slots=True)
 class Changes:
+    """Collects what steps do to a run. The steps themselves touch nothing but memory."""
+
     now: datetime
-    attempt_ids: Iterator[int]
+    # From `callbacks.placeholder_ids`.
+    callback_ids: Iterator[int]
     # `advance.settle` stops short of a step that would change more instances than this in all.
     most_instances: float = math.inf
 
@@ -43,7 +47,7 @@ class Changes:
 
     # A crash loses these, so `advance.resume` can work each of them out again from the rows.
     ready: list[InstanceRow | AttemptRow] = field(default_factory=list)
-    timers: list[tuple[datetime, int, InstanceRow | None]] = field(default_factory=list)
+    timers: list[Timer] = field(default_factory=list)
     stops: list[AttemptRow] = field(default_factory=list)
     # The tasks, by run, that need to know how they fared in the run before.
     past_questions: list[tuple[int, str]] = field(default_factory=list)
@@ -54,6 +58,10 @@ class Changes:
 
     def save(self, instance: InstanceRow) -> None:
         self.instances[instance.run, instance.task_id, instance.map_index] = instance
+
+    def wake_when_due(self, instance: InstanceRow) -> None:
+        if instance.due_at:
+            self.timers.append(Timer(instance.due_at, instance.run, instance))
 
     def delete_instance(self, instance: InstanceRow) -> None:
         self.instances.pop(key_of(instance), None)

@@ -16,7 +16,7 @@ class Executor(Protocol):
 
     dashboard_url: str | None
 
-    def machines(self) -> Future[list[NodeInfo]]:
+    def list_nodes(self) -> Future[list[NodeInfo]]:
         """The nodes that are alive."""
 
     def start_worker(self, node: str, spec: WorkerSpec) -> Future[bytes]:
@@ -29,7 +29,7 @@ class Executor(Protocol):
         """Give up what the executor holds for a worker. Its node agent then ends whatever processes are left."""
 
     def ask_agent(self, node: str, request: bytes) -> Future[bytes]:
-        """Starts the node's node agent if need be."""
+        """Starts the node's agent if need be."""
 
     def end_agent(self, node: str) -> None:
         """The node has no workers, and an autoscaler removes it only once nothing at all runs there."""

@@ -1,11 +1,8 @@
-"""Taking a run to its end with the scheduler's own steps, one attempt at a time."""
+"""`dag.test()`: taking a run to its end in this process."""
 
-import heapq
 import itertools
 import logging
 import os
-import socket
-from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import UTC, datetime
@@ -13,23 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from rayflow.bundles.loading.dagbag import DagBag
-from rayflow.core.changes import Changes
-from rayflow.core.cluster import orders
 from rayflow.core.cluster.workers import Worker
-from rayflow.core.runs import advance, attempts
+from rayflow.core.runs import instances, orders
 from rayflow.core.runs.graph import Graph
 from rayflow.core.runs.run import Run
+from rayflow.core.sequential import SequentialRun
 from rayflow.inprocess.sandbox import Sandbox
 from rayflow.inprocess.waits import InlineTriggers
-from rayflow.model.dag_spec import UNMAPPED, DagHeader, DagSpec
+from rayflow.model.dag_spec import DagHeader, DagSpec, instance_name
 from rayflow.model.errors import NotFoundError, RayflowError
 from rayflow.model.masking import Masker
 from rayflow.model.protocol.cluster import SchedulingClass, WorkerReady
 from rayflow.model.protocol.deferral import Fired
 from rayflow.model.protocol.planning import PlannedRun, Query
-from rayflow.model.protocol.work import ConnectionRecord, Outcome, Progress, RunRequest, RunSummary
-from rayflow.model.rows import AttemptRow, InstanceRow
-from rayflow.model.states import SUSPENDED, TaskState
+from rayflow.model.protocol.ports import LOOPBACK, listen_on
+from rayflow.model.protocol.work import Assignment, ConnectionRecord, Outcome, RunRequest, RunSummary
+from rayflow.model.rows import InstanceRow
+from rayflow.model.states import TaskState
 from rayflow.operations.runs import triggering
 from rayflow.sdk.context.dag_run import DagRun
 from rayflow.sdk.definitions import definition_context
@@ -56,7 +53,7 @@ def run_dag(
     session = Session(dag, variables, connections)
     with ExitStack() as stack:
         stack.callback(use_runtime, use_runtime(session.sandbox))
-        stack.enter_context(_logging_to_the_terminal(session.sandbox.masker))
+        stack.enter_context(logging_to_the_terminal(session.sandbox.masker))
         date = logical_date and datetime.fromisoformat(logical_date.isoformat())
         run = session.run(RunRequest(dag.dag_id, logical_date=date, conf=conf))
     finished = DagRun(dag, orders.run_info(run), session.sandbox)
@@ -117,95 +114,85 @@ class Session:
 
 
 class Driver:
+    """Runs a run's attempts and triggers in this process, and saves its rows to the scratch database."""
+
     def __init__(self, session: Session, dag: DAG, run: Run, triggers: InlineTriggers) -> None:
         self._sandbox, self._dag, self._run, self._triggers = session.sandbox, dag, run, triggers
-        self._changes = Changes(datetime.now(UTC), session.attempt_ids)
-        self._ready: deque[InstanceRow | AttemptRow] = deque()
-        # Sensors that sleep go last, since what they wait for may be another task's work.
-        self._poking: deque[InstanceRow | AttemptRow] = deque()
-        self._timers: list[tuple[datetime, int, InstanceRow | None]] = []
-        self._order = itertools.count()
+        self._steps = SequentialRun(run, session.attempt_ids, datetime.now(UTC))
 
     def drive(self) -> None:
-        run = self._run
-        for node in run.task_runs.values():
-            node.is_past_met = True
-        advance.start(run, self._changes)
-        while self._commit() or not run.row.end_date:
-            if not (queue := self._ready or self._poking):
+        while True:
+            assignment = self._steps.start_next(datetime.now(UTC))
+            self._save()
+            if assignment:
+                self._attempt(assignment)
+            elif self._run.row.end_date:
+                return
+            else:
                 self._wait()
-            elif (item := queue.popleft()).state is TaskState.SCHEDULED:
-                self._attempt(item)
-
-    def _commit(self) -> bool:
-        """Return whether anything is ready to run."""
-        changes = self._changes
-        changes.now = datetime.now(UTC)
-        while self._timers and self._timers[0][0] <= changes.now:
-            advance.on_timer(self._run, heapq.heappop(self._timers)[2], changes)
-        advance.settle(self._run, changes)
-        for wait in changes.deleted_triggers:
-            self._triggers.cancel(wait)
-        for item in changes.ready:
-            pokes = isinstance(item, InstanceRow) and self._run.task_runs[item.task_id].spec.pokes
-            (self._poking if pokes else self._ready).append(item)
-        for moment, _, instance in changes.timers:
-            heapq.heappush(self._timers, (moment, next(self._order), instance))
-        self._save()
-        return bool(self._ready or self._poking)
 
     def _save(self) -> None:
-        self._changes.triggers.clear()  # Their arguments may hold credentials, and no triggerer will read them.
+        changes = self._steps.take_changes()
+        for trigger_id in changes.deleted_triggers:
+            self._triggers.cancel(trigger_id)
+        changes.triggers.clear()  # Their arguments may hold credentials, and no triggerer will read them.
         with self._sandbox.database.write() as conn:
-            live.save(conn, self._changes)
-        self._changes = Changes(datetime.now(UTC), self._changes.attempt_ids)
+            live.save(conn, changes)
 
     def _wait(self) -> None:
-        seconds = (self._timers[0][0] - datetime.now(UTC)).total_seconds() if self._timers else None
-        if seconds is None and not self._triggers:
+        moment = self._steps.timers.next_moment
+        if moment is None and not self._triggers:
             raise RayflowError(f"The run of {self._dag.dag_id} can go no further")
-        for instance, wait, fired in self._triggers.wait(seconds):
-            if instance.state in SUSPENDED and instance.attempt_id == wait:
-                advance.on_fired(self._run, instance, fired, self._changes)
+        seconds = (moment - datetime.now(UTC)).total_seconds() if moment else None
+        for instance, trigger_id, fired in self._triggers.wait(seconds):
+            instances.on_fired(self._run, instance, trigger_id, fired, self._steps.changes)
 
-    def _attempt(self, item: InstanceRow | AttemptRow) -> None:
-        run, sandbox = self._run, self._sandbox
-        worker = Worker("test", SchedulingClass("test"), "this process")
-        (attempt,) = attempts.queue(run, item, worker, self._changes)
-        assignment = orders.assignment(run, [attempt], str)
-        attempts.on_progress(run, Progress(attempt.id, datetime.now(UTC)), self._changes)
-        self._save()
-        name = attempt.callback or attempt.task_id + f"[{attempt.map_index}]" * (attempt.map_index != UNMAPPED)
+    def _attempt(self, assignment: Assignment) -> None:
+        sandbox, task_id, (order,) = self._sandbox, assignment.task_id, assignment.orders
+        attempt = self._run.attempts[order.attempt_id]
+        name = attempt.callback or instance_name(attempt.task_id, attempt.map_index)
         log.info("Running %s", name)
         sandbox.attempt_id, sandbox.pushed = attempt.id, []
-        environment = dict(os.environ)
-        if attempt.task_id and run.task_runs[attempt.task_id].spec.request.num_workers:
-            # A gang of one, since a debugger can follow only one process.
-            with socket.create_server(("127.0.0.1", 0)) as spare:
-                worker.gang, worker.ready = [worker], WorkerReady(address="127.0.0.1", port=spare.getsockname()[1])
-            os.environ.update({name: value for name, value in orders.rank_of(worker).environment.items() if value})
-        assignment.orders[0].cache = "use"
-        outcome = run_attempt(self._dag, attempt.task_id, assignment.run, assignment.orders[0], sandbox)
-        for variable in os.environ.keys() - environment.keys():
-            del os.environ[variable]
-        os.environ.update(environment)
+        with _restoring_the_environment():
+            if task_id and self._run.task_runs[task_id].spec.request.num_workers:
+                os.environ.update(_variables_of_a_lone_rank(attempt.id))
+            outcome = run_attempt(self._dag, task_id, assignment.run, order, sandbox)
         if (outcome.error or "").startswith(("KeyboardInterrupt", "BdbQuit")):
             raise KeyboardInterrupt
         log.info("%s: %s", name, outcome.state)
-        self._record(item, outcome)
+        self._record(self._run.instance_of(attempt), outcome)
 
-    def _record(self, item: InstanceRow | AttemptRow, outcome: Outcome) -> None:
-        outcome.values = (*self._sandbox.pushed, *outcome.values)
-        self._changes.now = datetime.now(UTC)
+    def _record(self, instance: InstanceRow | None, outcome: Outcome) -> None:
+        outcome.values, now = (*self._sandbox.pushed, *outcome.values), datetime.now(UTC)
         if outcome.state is TaskState.FAILED:
-            outcome.due_at = self._changes.now
-        attempts.on_outcome(self._run, outcome, self._changes)
-        if outcome.deferral and isinstance(item, InstanceRow):
-            if outcome.deferral.trigger:
-                self._triggers.start(item, outcome.attempt_id, outcome.deferral.trigger)
-            else:
-                log.warning("Nobody can answer in a test, so the question is treated as out of time")
-                advance.on_fired(self._run, item, Fired(timed_out=True), self._changes)
+            outcome.due_at = now
+        self._steps.on_outcome(outcome, now)
+        if not (instance and outcome.deferral):
+            return
+        if outcome.deferral.trigger:
+            self._triggers.start(instance, outcome.attempt_id, outcome.deferral.trigger)
+        else:
+            log.warning("Nobody can answer in a test, so the question is treated as out of time")
+            instances.on_fired(self._run, instance, outcome.attempt_id, Fired(timed_out=True), self._steps.changes)
+
+
+def _variables_of_a_lone_rank(gang_id: int) -> dict[str, str]:
+    """What `torchrun` would set for a gang of one, since a debugger can follow only one process."""
+    worker = Worker("test", SchedulingClass("test"), "this process")
+    with listen_on(LOOPBACK, 0) as spare:
+        worker.gang, worker.ready = [worker], WorkerReady(address=LOOPBACK, port=spare.getsockname()[1])
+    return {name: value for name, value in orders.rank_of(worker, gang_id).environment.items() if value}
+
+
+@contextmanager
+def _restoring_the_environment() -> Iterator[None]:
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 class MaskingFormatter(logging.Formatter):
@@ -218,8 +205,8 @@ class MaskingFormatter(logging.Formatter):
 
 
 @contextmanager
-def _logging_to_the_terminal(masker: Masker) -> Iterator[None]:
-    """A program that has set up logging keeps its own handlers."""
+def logging_to_the_terminal(masker: Masker) -> Iterator[None]:
+    """Shows tasks' logs, masked. A program that has set up logging keeps its own handlers."""
     root, handler = logging.getLogger(), logging.StreamHandler()
     level = root.level
     handler.setFormatter(MaskingFormatter(masker))

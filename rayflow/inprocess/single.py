@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rayflow.core.cluster import orders
+from rayflow.core.runs import orders
 from rayflow.core.runs.graph import Graph
-from rayflow.inprocess.driver import Session, _logging_to_the_terminal, log
+from rayflow.inprocess.driver import Session, log, logging_to_the_terminal
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import InvalidError
 from rayflow.model.masking import secrets_in
@@ -66,7 +66,7 @@ def run_task(
                 xcoms.copy_run(reader, real.id, conn, row.id)
                 sandbox.storage = _Overlay(sandbox.storage, Storage(settings().storage_url))
         stack.callback(use_runtime, use_runtime(sandbox))
-        stack.enter_context(_logging_to_the_terminal(sandbox.masker))
+        stack.enter_context(logging_to_the_terminal(sandbox.masker))
 
         def stop_here(context: Any) -> None:
             for name in context.ti.task.template_fields:

@@ -21,6 +21,11 @@ UNMAPPED = -1
 SKIPPED_KEY = "skipmixin_key"
 
 
+def instance_name(task_id: str, map_index: int) -> str:
+    """How a task instance is named to people: `train`, or `train[3]` if it is mapped."""
+    return task_id if map_index == UNMAPPED else f"{task_id}[{map_index}]"
+
+
 class ValueRef(Spec, frozen=True):
     task_id: str
     key: str = RETURN_KEY

@@ -5,13 +5,15 @@ from datetime import datetime
 from msgspec import Struct, field
 
 from rayflow.model.dag_spec import UNMAPPED
-from rayflow.model.states import Callback, Cause, RunState, RunType, TaskState
+from rayflow.model.states import CallbackKind, Cause, RunState, RunType, TaskState
 
 # Reading or writing this much text takes about as long as a row does.
 CHARACTERS_IN_A_ROW = 2000
 
 
 class RunRow(Struct, kw_only=True):
+    """A DAG run."""
+
     id: int = 0
     dag_id: str
     run_id: str
@@ -63,9 +65,18 @@ class RunHead(Struct, gc=False):
 
     @classmethod
     def of(cls, row: RunRow, instances: int) -> "RunHead":
-        size = instances + len(row.conf) // CHARACTERS_IN_A_ROW
-        times = row.logical_date, row.run_after, row.deadline_at
-        return cls(row.id, row.dag_id, row.backfill_id, row.state, row.revision, row.version_id, *times, size)
+        return cls(
+            id=row.id,
+            dag_id=row.dag_id,
+            backfill_id=row.backfill_id,
+            state=row.state,
+            revision=row.revision,
+            version_id=row.version_id,
+            logical_date=row.logical_date,
+            run_after=row.run_after,
+            deadline_at=row.deadline_at,
+            size=instances + len(row.conf) // CHARACTERS_IN_A_ROW,
+        )
 
 
 class InstanceRow(Struct, gc=False):
@@ -114,7 +125,7 @@ class AttemptRow(Struct, gc=False):
     state: TaskState
     snapshot_id: str
     queued_at: datetime
-    callback: Callback | None = None
+    callback: CallbackKind | None = None
     executor: str | None = None
     node: str | None = None
     worker: str | None = field(default=None, name="host")
@@ -124,7 +135,7 @@ class AttemptRow(Struct, gc=False):
     error: str | None = None
     rendered: str | None = None
     log: str | None = None
-    # The attempts of a gang have consecutive ids, and its task instance refers to rank 0.
+    # Its place in its gang. None for an attempt that is in none.
     rank: int | None = None
     # What it reserved, unset for nothing. `devices` are its node's GPUs, by number.
     cpus: float | None = None
@@ -144,7 +155,15 @@ class AttemptRow(Struct, gc=False):
 
     @property
     def lead_id(self) -> int:
-        return self.id - (self.rank or 0)
+        return lead_id(self.id, self.rank)
+
+
+def lead_id(attempt_id: int, rank: int | None) -> int:
+    """The id by which a task instance knows an attempt: that of rank 0 for a gang, and otherwise the attempt's own.
+
+    No column holds it, since the ranks of a gang are stored under consecutive ids.
+    """
+    return attempt_id - (rank or 0)
 
 
 class GpuUsageRow(Struct, gc=False):

@@ -83,14 +83,12 @@ class Cause(StrEnum):
 INFRASTRUCTURE = frozenset({Cause.NODE_LOST, Cause.PREEMPTED, Cause.EVICTED})
 
 
-class Callback(StrEnum):
-    """User callbacks that the scheduler has to order, because no attempt is there to run them."""
+class CallbackKind(StrEnum):
+    """Which of its user's callbacks a row of `attempt` stands for. `core/runs/callbacks.py` has the rest of the row."""
 
-    # Of a gang, since no rank knows whether the others will succeed.
     TASK_SUCCESS = "task_success"
     TASK_FAILURE = "task_failure"
     TASK_RETRY = "task_retry"
     DAG_SUCCESS = "dag_success"
     DAG_FAILURE = "dag_failure"
-    # The order's map index says which of the DAG's deadlines was missed, and its error when that was due.
     DEADLINE = "deadline"

@@ -9,7 +9,7 @@ from rayflow.core.queueing.run_queue import RunQueues
 from rayflow.core.runs.graph import Graph
 from rayflow.model.rows import RunHead, RunRow
 from rayflow.scheduler.run_creation import RunCreator
-from rayflow.scheduler.runs.faults import Blaming
+from rayflow.scheduler.runs.error_boundary import RunErrorBoundary
 from rayflow.settings import Settings
 from rayflow.store import pools
 from rayflow.store.coordination import outbox
@@ -22,55 +22,59 @@ CACHED_TASKS = 50_000
 
 
 class Definitions:
-    def __init__(self, settings: Settings, database: Database, limits: ConcurrencyLimits, turns: RunQueues) -> None:
+    def __init__(
+        self, settings: Settings, database: Database, limits: ConcurrencyLimits, run_queues: RunQueues
+    ) -> None:
         self._settings = settings
         self._database = database
         self._limits = limits
-        self._turns = turns
-        self.calendar = RunCreator(settings.scheduler, turns)
+        self._run_queues = run_queues
+        self.run_creator = RunCreator(settings.scheduler, run_queues)
         self._graphs = LRUCache[int, Graph](CACHED_TASKS, lambda graph: min(len(graph.tasks) + 1, CACHED_TASKS))
 
     def read_all(self, reader: Connection) -> None:
         self._limits.set_pools(pools.pool_sizes(reader))
         self._read_dags(reader, None)
 
-    def hear(self, reader: Connection, heard: outbox.Pending) -> set[str]:
-        """Return the pools that now count their tasks differently."""
-        keys = heard.keys
+    def on_signals(self, reader: Connection, signals: outbox.Pending) -> set[str]:
+        """Reads what others have changed, and returns the pools that now count their tasks differently."""
+        keys = signals.keys
         if keys[Subject.DAG]:
             self._read_dags(reader, keys[Subject.DAG])
         if keys[Subject.BACKFILL]:
             self._read_backfills(reader, set(map(int, keys[Subject.BACKFILL])))
-        self.calendar.note_events(keys[Subject.ASSET])
+        self.run_creator.note_events(keys[Subject.ASSET])
         return self._limits.set_pools(pools.pool_sizes(reader)) if keys[Subject.POOL] else set()
 
     def read_missing(self, reader: Connection, heads: Collection[RunHead]) -> None:
-        """A run's signal may come before that of its DAG or backfill."""
-        if unknown := {head.dag_id for head in heads if not self.calendar.knows(head.dag_id)}:
+        """Reads these runs' DAGs and backfills if they are unknown, since a run's signal may come before theirs."""
+        if unknown := {head.dag_id for head in heads if not self.run_creator.knows(head.dag_id)}:
             self._read_dags(reader, unknown)
         if backfills := {
-            one.backfill_id for one in heads if one.backfill_id and not self._turns.knows(one.backfill_id)
+            one.backfill_id for one in heads if one.backfill_id and not self._run_queues.knows(one.backfill_id)
         }:
             self._read_backfills(reader, backfills)
 
     def graph_of(self, run: RunRow | RunHead) -> Graph:
         if (graph := self._graphs.get(run.version_id)) is None:
-            with Blaming(run.id), self._database.read() as reader:
+            with RunErrorBoundary(run.id), self._database.read() as reader:
                 graph = Graph(versions.get_spec(reader, run.version_id), self._settings.core.max_map_length)
             self._graphs[run.version_id] = graph
         return graph
 
     def _read_dags(self, reader: Connection, dag_ids: Collection[str] | None) -> None:
         entries = schedules.entries(reader, dag_ids)
-        self.calendar.update(entries)
+        self.run_creator.update(entries)
         for dag_id, entry in entries.items():
             self._limits.set_paused(dag_id, entry.is_paused)
-            self._turns.set_limit(dag_id, 0 if entry.is_paused else entry.header.max_active_runs)
+            self._run_queues.set_limit(dag_id, 0 if entry.is_paused else entry.header.max_active_runs)
         for deleted in set(dag_ids or ()) - entries.keys():
-            self.calendar.remove(deleted)
+            self.run_creator.remove(deleted)
             self._limits.set_paused(deleted, False)
-            self._turns.set_limit(deleted, 0)
+            self._run_queues.set_limit(deleted, 0)
 
     def _read_backfills(self, reader: Connection, ids: Collection[int]) -> None:
         for row in backfills.backfill_limits(reader, ids):
-            self._turns.set_limit(row.id, 0 if row.is_paused else row.max_active_runs, is_backwards=row.run_backwards)
+            self._run_queues.set_limit(
+                row.id, 0 if row.is_paused else row.max_active_runs, is_backwards=row.run_backwards
+            )

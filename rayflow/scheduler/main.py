@@ -11,7 +11,7 @@ from rayflow.executors import Executor, open_executors
 from rayflow.model.protocol.cluster import NodeConfig
 from rayflow.scheduler.election import lease_seconds, wait_for_lease
 from rayflow.scheduler.leader import Leader
-from rayflow.scheduler.runs.faults import RunFaultError
+from rayflow.scheduler.runs.error_boundary import RunFaultError
 from rayflow.settings import Settings
 from rayflow.storage.files import Storage
 from rayflow.store.coordination import lease, outbox
@@ -69,7 +69,7 @@ class Scheduler:
             try:
                 leader.lead(self._stopping.is_set)
             except RunFaultError as fault:
-                log.exception("Failing run number %d, and starting over without it", fault.run_id)
+                log.exception("Failing run number %d, and restarting without it", fault.run_id)
                 with self._database.write() as own:
                     lease.renew(own, generation)
                     live.abandon(own, fault.run_id, str(fault), datetime.now(UTC))
@@ -77,8 +77,9 @@ class Scheduler:
             leader.manager.end_idle_workers()
             self._is_idle = leader.manager.is_idle
             # Before a standby can take over and start workers of its own.
-            for executor in self._executors.values() if self._is_idle else ():
-                executor.end_all()
+            if self._is_idle:
+                for executor in self._executors.values():
+                    executor.end_all()
             with conn.begin():
                 lease.give_up(conn, generation)
 

@@ -35,9 +35,11 @@ LOCKED_FOR = timedelta(seconds=0.5)
 
 
 class RunCreator:
-    def __init__(self, settings: Scheduler, turns: RunQueues) -> None:
+    """Keeps track of which DAGs are due for a run, and creates those runs a few at a time."""
+
+    def __init__(self, settings: Scheduler, run_queues: RunQueues) -> None:
         self._settings = settings
-        self._turns = turns
+        self._run_queues = run_queues
         self._entries: dict[str, schedules.Entry] = {}
         self._timers: list[tuple[datetime, str]] = []
         self._wakes_at: dict[str, datetime] = {}
@@ -75,7 +77,7 @@ class RunCreator:
             self.look_at(dag_id)
 
     def on_events_taken(self, dag_id: str, now: datetime) -> None:
-        """Its large step is over. That may have met a lock, and more events may have come."""
+        """Looks at a DAG again after its large step, which may have met a lock. More events may have come too."""
         del self.with_many_events[dag_id]
         if self.knows(dag_id):
             self._has_events.add(dag_id)
@@ -104,7 +106,7 @@ class RunCreator:
         return bool(self._due or self._out_of_forecast)
 
     def create_due_runs(self, conn: Connection, now: datetime) -> list[RunHead]:
-        """One run each for the DAGs that `has_writes` found due. If the commit fails, this calendar is spoilt."""
+        """Creates one run for each DAG that `has_writes` found due. If the commit fails, this object is of no use."""
         while self._out_of_forecast:
             component_rpc.post(conn, "processor", msgspec.json.encode(Inquiry(self._out_of_forecast.pop())).decode())
         due, self._due, created = self._due, {}, list[RunHead]()
@@ -133,7 +135,8 @@ class RunCreator:
                     schedules.save(conn, entry)
         except LockedError:
             entry.last, entry.next = last, planned
-            self._has_events.update([dag_id] if has_events else ())
+            if has_events:
+                self._has_events.add(dag_id)
             heapq.heappush(self._timers, (now + LOCKED_FOR, dag_id))
             return None
         self._unsaved.discard(dag_id)
@@ -148,7 +151,7 @@ class RunCreator:
 
     def _wants_run(self, entry: schedules.Entry, now: datetime) -> bool:
         dag_id = entry.header.dag_id
-        if entry.is_paused or entry.is_stale or self._turns.active(dag_id) >= entry.header.max_active_runs:
+        if entry.is_paused or entry.is_stale or self._run_queues.active(dag_id) >= entry.header.max_active_runs:
             return False
         if dag_id in self.with_many_events:
             return False

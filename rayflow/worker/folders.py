@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 import stat
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from msgspec import Struct
 from rayflow.model.errors import RayflowError
 from rayflow.model.protocol.cluster import NodeConfig
 
-LAST_WORDS = 1500
+LAST_OUTPUT = 1500
 
 
 def scratch_folder(name: str) -> Path:
@@ -90,8 +91,8 @@ class NodeFolder:
         self.profiles = self.workers.with_suffix(".profiles")
         self.gangs = self.workers.with_suffix(".gangs")
         self.trash = self.workers.with_suffix(".trash")
-        self.load_turns = self.workers.with_suffix(".loads")
-        for folder in (self.templates, self.profiles, self.gangs, self.trash, self.load_turns):
+        self.load_slots = self.workers.with_suffix(".loads")
+        for folder in (self.templates, self.profiles, self.gangs, self.trash, self.load_slots):
             folder.mkdir(exist_ok=True)
 
     def worker(self, worker_id: str) -> "WorkerFolder":
@@ -133,9 +134,9 @@ class TemplateFolder:
             return self.path.stat().st_mtime
         return 0
 
-    def last_words(self) -> str:
+    def last_output(self) -> str:
         with suppress(FileNotFoundError):
-            return self.log.read_text(errors="replace")[-LAST_WORDS:]
+            return self.log.read_text(errors="replace")[-LAST_OUTPUT:]
         return ""
 
     def retire_if_of(self, pid: int) -> None:
@@ -152,7 +153,7 @@ class WorkerFolder:
         self.path = path
         self.id = path.name
         self.journal = path / "journal"
-        self.floor = path / "floor"
+        self.fencing_token = path / "fencing-token"
         self.output = path / "output"
         self.secrets = path / "secrets"
         self.socket = path / "socket"
@@ -165,14 +166,32 @@ class WorkerFolder:
         self.gang = path / "gang"
         # What an attempt held when the node was last short of memory.
         self.holding = path / "holding"
-        self.lifeline = path / "lifeline"
+        self.liveness_lock = path / "liveness-lock"
         # How the running attempt's child processes reach the Task Execution API.
         self.access = path / "access"
+
+    def create(self, term: int) -> None:
+        """Makes the folder unless it exists. It comes with its term in it, so nobody takes it for an older one."""
+        draft = Path(tempfile.mkdtemp(dir=self.path.parent.parent))
+        (draft / "term").write_text(str(term))
+        try:
+            draft.rename(self.path)
+        except OSError:
+            shutil.rmtree(draft)
+            if not self.path.is_dir():
+                raise
+
+    def read_term(self) -> int:
+        """The term of the leader that started the worker, or 0 if the folder does not say."""
+        try:
+            return int((self.path / "term").read_text())
+        except FileNotFoundError:
+            return 0
 
     def has_processes(self) -> bool:
         """Whether the worker lives, or anything that its attempts started."""
         try:
-            with self.lifeline.open() as file:
+            with self.liveness_lock.open() as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
@@ -181,8 +200,8 @@ class WorkerFolder:
         return False
 
     def last_sign_of_life(self) -> float:
-        """The node agent touches the lifeline for as long as that is held."""
-        return max(file.stat().st_mtime for file in (self.journal, self.output, self.lifeline) if file.exists())
+        """The node agent touches the liveness_lock for as long as that is held."""
+        return max(file.stat().st_mtime for file in (self.journal, self.output, self.liveness_lock) if file.exists())
 
     def stubs(self, runner_pid: int) -> Path:
         return self.path / f"stubs-{runner_pid}.zip"

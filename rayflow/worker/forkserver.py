@@ -1,7 +1,7 @@
 """A warmed-up process that forks children on request, and leaves nothing of them behind.
 
-Each request brings three descriptors: the child's line to the client, a file, and a leash. The server sends the
-child's pid along the leash, and kills the child when the client lets go. Once the child and all its descendants have
+Each request brings three descriptors: the child's line to the client, a file, and a control. The server sends the
+child's pid along the control, and kills the child when the client lets go. Once the child and all its descendants have
 ended, it sends the exit code and closes the file. So a client that dies, however it dies, leaves no process.
 """
 
@@ -23,7 +23,7 @@ LOOK_SECONDS = 1
 @dataclass
 class Child:
     file: int
-    leash: Connection
+    control: Connection
     # Until its client lets go, or it ends.
     is_held: bool = True
     exit_code: int | None = None
@@ -51,9 +51,9 @@ class ForkServer:
 
     def _take_events(self) -> bool:
         held = {pid: child for pid, child in self._children.items() if child.is_held}
-        ready = wait([self._requests, self._deaths, *(child.leash for child in held.values())], LOOK_SECONDS)
+        ready = wait([self._requests, self._deaths, *(child.control for child in held.values())], LOOK_SECONDS)
         for pid, child in held.items():
-            if child.leash in ready:
+            if child.control in ready:
                 children.kill_group(pid)
                 child.is_held = False
         if self._deaths in ready:
@@ -65,15 +65,15 @@ class ForkServer:
             self._fork(*descriptors)
         return True
 
-    def _fork(self, line: int, file: int, leash: int) -> None:
+    def _fork(self, line: int, file: int, control: int) -> None:
         for descriptor in (line, file):
             os.set_inheritable(descriptor, False)
         if (pid := os.fork()) == 0:
-            os.close(leash)
+            os.close(control)
             self._become_child(line, file)
         os.close(line)
-        self._children[pid] = Child(file, Connection(leash))
-        _send_number(self._children[pid].leash, pid)
+        self._children[pid] = Child(file, Connection(control))
+        _send_number(self._children[pid].control, pid)
 
     def _become_child(self, line: int, file: int) -> NoReturn:
         exit_now = os._exit
@@ -85,7 +85,7 @@ class ForkServer:
             for inherited in (self._requests, self._deaths, self._death_alarm):
                 inherited.close()
             for sibling in self._children.values():
-                sibling.leash.close()
+                sibling.control.close()
                 os.close(sibling.file)
             self._run_child(Connection(line), file)
         except BaseException:
@@ -102,10 +102,10 @@ class ForkServer:
         if ended and not children.kill_own_children(spare=self._children):
             for child in map(self._children.pop, ended):
                 os.close(child.file)
-                with child.leash:
-                    _send_number(child.leash, child.exit_code or 0)
+                with child.control:
+                    _send_number(child.control, child.exit_code or 0)
 
 
-def _send_number(leash: Connection, number: int) -> None:
+def _send_number(control: Connection, number: int) -> None:
     with suppress(OSError):  # The client has let go.
-        leash.send_bytes(b"%d" % number)
+        control.send_bytes(b"%d" % number)

@@ -1,7 +1,8 @@
 """Fetching a mapped task's large inputs once for a worker, where each of its forks would otherwise fetch them all."""
 
-from collections import OrderedDict
 from contextlib import suppress
+
+from cachetools import FIFOCache
 
 from rayflow.client.execution_api import ExecutionApi
 from rayflow.model.dag_spec import UNMAPPED
@@ -28,11 +29,13 @@ class LargeInputs:
     def __init__(self, api_url: str, storage: Storage) -> None:
         self._api = ExecutionApi(api_url)
         self._storage = storage
-        self._kept: OrderedDict[InputKey, Input] = OrderedDict()
+        self._kept = FIFOCache[InputKey, Input](KEPT_INPUTS)
 
     def of(self, assignment: Assignment) -> dict[InputKey, Input]:
+        if assignment.orders[0].map_index == UNMAPPED:
+            return {}
         found = {}
-        for sent in assignment.inputs if assignment.orders[0].map_index != UNMAPPED else ():
+        for sent in assignment.inputs:
             if sent.values is None or _is_in_storage(sent.values.get(UNMAPPED, "")):
                 key = input_key(assignment.run, sent)
                 with suppress(Exception):  # The attempt will ask for it itself, and report what goes wrong.
@@ -50,6 +53,4 @@ class LargeInputs:
             envelope, inner = read_envelope(text)
             values[UNMAPPED] = envelope.around(inlined(inner, self._storage))
         self._kept[key] = Input(sent.task_id, sent.key, sent.stamp, values)
-        if len(self._kept) > KEPT_INPUTS:
-            self._kept.popitem(last=False)
         return self._kept[key]

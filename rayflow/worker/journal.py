@@ -3,8 +3,8 @@
 The scheduler sends a worker its next batch only after committing the last one's outcomes, so a batch may start
 the journal afresh. It does once the journal has grown, since truncating a file costs as much as a short attempt.
 
-The floor lets the node agent take attempts back without a lock: none with an id at or below it may start. A worker
-records a start and then reads the floor; the node agent raises the floor and then reads the journal. So either
+The fencing token lets the node agent revoke attempts without a lock: none with an id at or below it may start. A
+worker records a start and then reads the token; the node agent raises the token and then reads the journal. So either
 the worker sees that it must not start, or the node agent sees that it has.
 """
 
@@ -39,7 +39,7 @@ HEADER = struct.Struct("<BqI")
 # The time, and the pid of the process that writes it.
 START = struct.Struct("<dI")
 FORK = struct.Struct("<II")
-FLOOR_BYTES = 8
+FENCING_TOKEN_BYTES = 8
 SMALL_BYTES = 8192
 # The node agent reads all of it at each look. Past this, what an attempt pushes waits for its outcome.
 LARGEST_PROGRESS = 2**20
@@ -50,7 +50,7 @@ class Journal:
 
     def __init__(self, folder: WorkerFolder) -> None:
         self._file = os.open(folder.journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        self._floor = os.open(folder.floor, os.O_RDONLY | os.O_CREAT, 0o600)
+        self._fencing_token = os.open(folder.fencing_token, os.O_RDONLY | os.O_CREAT, 0o600)
 
     def make_room(self) -> None:
         if os.lseek(self._file, 0, os.SEEK_END) > SMALL_BYTES:
@@ -71,7 +71,7 @@ class Journal:
         return False
 
     def is_revoked(self, attempt_id: int) -> bool:
-        return attempt_id <= int.from_bytes(os.pread(self._floor, FLOOR_BYTES, 0))
+        return attempt_id <= int.from_bytes(os.pread(self._fencing_token, FENCING_TOKEN_BYTES, 0))
 
     def note_fork(self, attempt_id: int) -> None:
         self.append(Entry.FORKED, attempt_id, FORK.pack(os.getppid(), os.getpid()))
@@ -83,10 +83,10 @@ class Journal:
         return msgspec.Raw(encoded)
 
 
-def raise_floor(folder: WorkerFolder, attempt_id: int) -> None:
-    with folder.floor.open("r+b", buffering=0) as file:
-        if attempt_id > int.from_bytes(file.read(FLOOR_BYTES)):
-            os.pwrite(file.fileno(), attempt_id.to_bytes(FLOOR_BYTES), 0)
+def raise_fencing_token(folder: WorkerFolder, attempt_id: int) -> None:
+    with folder.fencing_token.open("r+b", buffering=0) as file:
+        if attempt_id > int.from_bytes(file.read(FENCING_TOKEN_BYTES)):
+            os.pwrite(file.fileno(), attempt_id.to_bytes(FENCING_TOKEN_BYTES), 0)
 
 
 @dataclass

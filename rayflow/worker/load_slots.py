@@ -14,19 +14,19 @@ PAUSE_SECONDS = 0.01
 LOCK_NAME_LENGTH = 3
 
 
-class NoTurn(Exception):
+class NoLoadSlot(Exception):
     """Other workers are loading the file, so this one is of more use for other DAGs."""
 
 
 @contextmanager
-def turn_to_load(folder: Path, name: str) -> Iterator[None]:
+def load_slot(folder: Path, name: str) -> Iterator[None]:
     """A file may be loading, or a snapshot being copied, on half of the node's cores. `name` is its digest."""
     turns = max(len(os.sched_getaffinity(0)) // 2, 1)
     locks = [folder / f"{name[:LOCK_NAME_LENGTH]}-{number}" for number in range(turns)]
     with ExitStack() as held:
         while not any(_try_lock(lock, held) for lock in locks):
             if time.time() - max(lock.stat().st_mtime for lock in locks) > PATIENCE_SECONDS:
-                raise NoTurn
+                raise NoLoadSlot
             time.sleep(PAUSE_SECONDS)
         yield
 

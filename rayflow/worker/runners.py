@@ -17,7 +17,7 @@ from rayflow.model.protocol.work import Assignment
 from rayflow.settings import settings
 from rayflow.worker.folders import NodeFolder, TemplateFolder, WorkerFolder
 from rayflow.worker.inputs import KEPT_INPUTS, InputKey
-from rayflow.worker.load_slots import turn_to_load
+from rayflow.worker.load_slots import load_slot
 from rayflow.worker.preload import profiles
 from rayflow.worker.process.messages import Done, FileProfile, Imports, Loaded, RunnerSpec, Work, task_key
 from rayflow.worker.template_pool import TemplatePool, digest
@@ -39,22 +39,22 @@ decode_done = msgspec.msgpack.Decoder(Done).decode
 
 
 class RunnerLink:
-    def __init__(self, template: TemplateFolder, requests: socket.socket, lifeline: int, spec: RunnerSpec) -> None:
+    def __init__(self, template: TemplateFolder, requests: socket.socket, liveness_lock: int, spec: RunnerSpec) -> None:
         """Raises `EOFError` or `OSError` if the template has ended or does not answer."""
         self.template, self.watched = template, spec.watched
         # The large inputs that it has been sent.
         self.inputs: deque[InputKey] = deque(maxlen=KEPT_INPUTS)
         self._used_at = 0.0
-        (self._line, their_line), (self._leash, their_leash) = Pipe(), Pipe()
-        with requests, their_line, their_leash:
+        (self._connection, their_connection), (self._control, their_control) = Pipe(), Pipe()
+        with requests, their_connection, their_control:
             requests.settimeout(TEMPLATE_SECONDS)
-            socket.send_fds(requests, [b"."], [their_line.fileno(), lifeline, their_leash.fileno()])
-        self._line.send_bytes(msgspec.msgpack.encode(spec))
-        self.pid = int(_receive(self._leash, TEMPLATE_SECONDS))
+            socket.send_fds(requests, [b"."], [their_connection.fileno(), liveness_lock, their_control.fileno()])
+        self._connection.send_bytes(msgspec.msgpack.encode(spec))
+        self.pid = int(_receive(self._control, TEMPLATE_SECONDS))
 
     def await_load(self, slowness: float = 1) -> Loaded:
         try:
-            answer = _receive(self._line, slowness * settings().core.dagbag_import_timeout)
+            answer = _receive(self._connection, slowness * settings().core.dagbag_import_timeout)
         except (EOFError, OSError):
             return Loaded(is_shared=False)
         return msgspec.msgpack.decode(answer, type=Loaded)
@@ -69,18 +69,18 @@ class RunnerLink:
     def call(self, work: Work) -> Done | None:
         """None if the runner has ended."""
         try:
-            self._line.send_bytes(msgspec.msgpack.encode(work))
-            return decode_done(self._line.recv_bytes())
+            self._connection.send_bytes(msgspec.msgpack.encode(work))
+            return decode_done(self._connection.recv_bytes())
         except (EOFError, OSError):
             return None
 
     def end(self) -> int | None:
         """Return its exit code once its descendants have ended too, or None if its template is not there to tell."""
-        with self._line, self._leash, suppress(EOFError, OSError):
-            if not self._leash.poll():
-                with socket.fromfd(self._leash.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as leash:
-                    leash.shutdown(socket.SHUT_WR)
-            return int(_receive(self._leash, ENDING_SECONDS))
+        with self._connection, self._control, suppress(EOFError, OSError):
+            if not self._control.poll():
+                with socket.fromfd(self._control.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as control:
+                    control.shutdown(socket.SHUT_WR)
+            return int(_receive(self._control, ENDING_SECONDS))
         return None
 
 
@@ -101,8 +101,8 @@ class Runners:
         self._links: OrderedDict[LinkKey, RunnerLink] = OrderedDict()
         self._never_preloaded: set[Imports] = set()
         # Templates keep this open, and so locked, for as long as any process of this worker's attempts lives.
-        self._lifeline = folder.lifeline.open("a")
-        fcntl.flock(self._lifeline, fcntl.LOCK_SH)
+        self._liveness_lock = folder.liveness_lock.open("a")
+        fcntl.flock(self._liveness_lock, fcntl.LOCK_SH)
         self._place: tuple[tuple[str, str, str], Path] | None = None
 
     def warm_up(self, imports: Imports = ()) -> None:
@@ -112,15 +112,16 @@ class Runners:
     def find(
         self, assignment: Assignment, env: dict[str, str], *, preload: bool, may_hand_back: bool
     ) -> tuple[RunnerLink, FileProfile]:
-        """Without `preload`, its attempts and all later ones with the same libraries do their own importing.
+        """The runner for an assignment, which is started if need be, and the profile of its file.
 
-        With `may_hand_back`, it raises `NoTurn` in place of loading a slow file that enough other workers are loading.
+        Without `preload`, its attempts and all later ones with the same libraries do their own importing. With
+        `may_hand_back`, it raises `NoLoadSlot` in place of loading a slow file that enough other workers are loading.
         """
         if env != self._spec.run_environment:
             self._pool, self._spec = self._plain_pool.with_variables(env), replace(self._spec, run_environment=env)
 
         def turn(name: str, *, is_needed: bool = True) -> AbstractContextManager[None]:
-            return turn_to_load(self._node.load_turns, name) if may_hand_back and is_needed else nullcontext()
+            return load_slot(self._node.load_slots, name) if may_hand_back and is_needed else nullcontext()
 
         # Even for a runner that has loaded it, since its copy may have gone to another snapshot meanwhile.
         with turn(assignment.run.snapshot_id, is_needed=not self._code.has(assignment.run.snapshot_id)):
@@ -225,6 +226,6 @@ class Runners:
             template = self._pool.find(key, preloaded)
             with suppress(EOFError, OSError):
                 if requests := self._pool.connect(key, preloaded):
-                    link = self._links[place] = RunnerLink(template, requests, self._lifeline.fileno(), spec)
+                    link = self._links[place] = RunnerLink(template, requests, self._liveness_lock.fileno(), spec)
                     return link
-        raise RayflowError(f"Its Python process failed as it started:\n{template.last_words()}")
+        raise RayflowError(f"Its Python process failed as it started:\n{template.last_output()}")

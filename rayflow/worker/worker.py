@@ -1,4 +1,4 @@
-"""A worker: the worker process that holds a request, and sees its batches of attempts through, one after another.
+"""A worker: the process that holds one resource request, and runs batches of attempts, one after another.
 
 It runs no DAG code. Its runners do, and it finishes what they leave to it: long logs, and attempts whose process ended.
 """
@@ -32,7 +32,7 @@ from rayflow.worker.executor_context import ExecutorContext
 from rayflow.worker.folders import Identity, NodeFolder
 from rayflow.worker.inputs import LargeInputs
 from rayflow.worker.journal import Journal, Reading, read_journal
-from rayflow.worker.load_slots import NoTurn
+from rayflow.worker.load_slots import NoLoadSlot
 from rayflow.worker.process import rendezvous
 from rayflow.worker.process.messages import Done, FileProfile, Result, RunnerSpec, Work, task_key
 from rayflow.worker.reachability import what_is_unreachable
@@ -56,7 +56,7 @@ class Worker:
         adopt_environment(config.environment)
         self._node = NodeFolder(config, context.node_id)
         self.folder = self._node.worker(spec.id)
-        self.folder.path.mkdir(exist_ok=True)
+        self.folder.create(spec.term)
         self._problem = what_is_unreachable(config, self._node)
         self._spec, self._config, self._context = spec, config, context
         self._request = spec.sched_class.request
@@ -83,7 +83,7 @@ class Worker:
         signal.signal(signal.SIGTERM, self._on_sigterm)
         self.folder.write_identity(Identity.of_this_process(self._request.memory))
 
-    def greet(self) -> bytes:
+    def get_ready(self) -> bytes:
         address, port = self._context.address, 0
         if self._request.num_workers:
             self._kept_port = reserve_port()
@@ -102,7 +102,7 @@ class Worker:
             if (rank := assignment.orders[0].rank) and self._kept_port:
                 self._kept_port.close()
                 self._runners = self._new_runners(rank)
-            if not self._see_through(assignment, outcomes):
+            if not self._run_assignment(assignment, outcomes):
                 break
         self._context.show_work(None)
         return msgspec.msgpack.encode(EncodedReply(outcomes, self._is_reusable, self._handed_back))
@@ -134,7 +134,7 @@ class Worker:
         )
         return Runners(self._node, self.folder, self._working_folders, pool, spec)
 
-    def _see_through(self, assignment: Assignment, outcomes: list[Raw]) -> bool:
+    def _run_assignment(self, assignment: Assignment, outcomes: list[Raw]) -> bool:
         """Add the outcomes of its attempts. Return False if none may follow: by a revocation, or a full reply."""
         is_restart, fruitless = False, 0
         while assignment.orders and self._is_reusable:
@@ -149,7 +149,7 @@ class Worker:
                 # A worker with a request of its own keeps no other DAG waiting by being slow to load.
                 may_hand_back = self._spec.sched_class.is_plain and not is_restart
                 link, profile = self._runners.find(assignment, env, preload=preload, may_hand_back=may_hand_back)
-            except NoTurn:
+            except NoLoadSlot:
                 self._handed_back += (order.attempt_id for order in assignment.orders)
                 break
             except Exception as error:

@@ -15,6 +15,7 @@ from pathlib import Path
 from rayflow.bundles.layout import read_options
 from rayflow.bundles.snapshots.checkouts import Checkout, Checkouts, remove_path
 from rayflow.bundles.snapshots.content_cache import ContentCache
+from rayflow.model.phrases import first_few
 from rayflow.model.protocol.work import Assignment
 from rayflow.storage.files import Storage
 from rayflow.worker.folders import NodeFolder, WorkerFolder
@@ -24,8 +25,7 @@ MOST_NAMED = 10
 
 
 def describe_removal(written: list[str]) -> str:
-    others = f" and {len(written) - MOST_NAMED} more" * (len(written) > MOST_NAMED)
-    return f"Removed with the working folder: {', '.join(written[:MOST_NAMED])}{others}. Returned paths are kept.\n"
+    return f"Removed with the working folder: {first_few(written, MOST_NAMED)}. Returned paths are kept.\n"
 
 
 def move_to_attempt(root: Path, folder: WorkerFolder, attempt_id: int) -> None:
@@ -49,7 +49,7 @@ class WorkingFolders:
         """Return the root of its copy of the snapshot."""
         snapshot_id, order = assignment.run.snapshot_id, assignment.orders[0]
         if order.rank:
-            return self._join_gang(snapshot_id, order.attempt_id - order.rank.rank)
+            return self._join_gang(snapshot_id, order.rank.gang_id)
         if self._root is None or self._root.name != snapshot_id:
             self._root = None
             self._root = self._with_extra_files(self._checkouts.get(snapshot_id).path)
@@ -82,9 +82,9 @@ class WorkingFolders:
             shutil.copytree(self._extra_files, root / read_options(root).working_folder, dirs_exist_ok=True)
         return root
 
-    def _join_gang(self, snapshot_id: str, lead_id: int) -> Path:
+    def _join_gang(self, snapshot_id: str, gang_id: int) -> Path:
         """As under `torchrun`, a node's ranks share a folder, in which one of them often prepares for the others."""
-        shared = self._node.gangs / str(lead_id)
+        shared = self._node.gangs / str(gang_id)
         with _locked(self._node.gangs):
             shared.mkdir(exist_ok=True)
             self._folder.gang.write_text(shared.name)

@@ -11,7 +11,9 @@ from rayflow.settings import load_settings
 from rayflow.store.coordination import lease
 from rayflow.store.db import schema
 from rayflow.store.db.database import Database, open_database
-from tests.scheduler.harness import HOLD, Scheduler, succeed, task
+from tests.core.harness import task
+from tests.scheduler.fake_executor import HOLD, succeed
+from tests.scheduler.harness import Scheduler
 
 
 def settings_of(home, **more):

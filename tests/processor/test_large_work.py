@@ -17,7 +17,8 @@ from rayflow.processor.parsing.parse import Reads, Result
 from rayflow.processor.sources.bundles import Revision
 from rayflow.store.db import schema
 from rayflow.store.definitions import dags
-from tests.scheduler.harness import every, task
+from tests.core.harness import task
+from tests.scheduler.harness import every
 from tests.server.site import Site
 
 

@@ -1,17 +1,14 @@
 """The real leader on a real database, stepped by hand, with a fake executor and a clock that tests move."""
 
-import json
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
-import msgspec
 from sqlalchemy import select
 
-from rayflow.model.dag_spec import DagHeader, DagSpec, Schedule, TaskSpec
-from rayflow.model.protocol.cluster import AgentReply, AgentRequest, NodeInfo, Reply, WorkerReady, WorkerStatus
-from rayflow.model.protocol.work import Assignment, Outcome, Progress, Pushed, RunRequest
-from rayflow.model.states import Cause, TaskState
+from rayflow.model.dag_spec import DagHeader, DagSpec, Schedule, instance_name
+from rayflow.model.protocol.work import RunRequest
+from rayflow.model.states import TaskState
 from rayflow.operations.runs import clear_and_mark, triggering
 from rayflow.operations.runs.pending_reason import why
 from rayflow.operations.runs.scopes import Scope
@@ -23,17 +20,13 @@ from rayflow.store import pools
 from rayflow.store.coordination import lease, outbox
 from rayflow.store.db import schema
 from rayflow.timetables import from_schedule, to_spec
+from tests.scheduler.fake_executor import FakeExecutor, succeed
 
 DAY_1 = datetime(2024, 1, 1, tzinfo=UTC)
-HOLD = object()
 
 
 def day(number):
     return DAY_1 + timedelta(days=number - 1)
-
-
-def task(task_id, *upstream, **fields):
-    return TaskSpec(task_id, "Test", upstream, **fields)
 
 
 def every(schedule, start=DAY_1, end=None, catchup=True, **fields):
@@ -41,111 +34,7 @@ def every(schedule, start=DAY_1, end=None, catchup=True, **fields):
     return Schedule(to_spec(timetable), start_date=start, end_date=end, catchup=catchup, **fields)
 
 
-def succeed(value=None, **fields):
-    values = (
-        ()
-        if value is None
-        else (Pushed("return_value", json.dumps(value), len(value) if isinstance(value, list) else None),)
-    )
-    return {"state": TaskState.SUCCESS, "values": values} | fields
-
-
-def fail(**fields):
-    return {"state": TaskState.FAILED, "cause": Cause.EXCEPTION, "error": "it failed"} | fields
-
-
-def done(result):
-    future = Future()
-    future.set_result(result)
-    return future
-
-
-class Attempt:
-    def __init__(self, assignment, order, worker):
-        self.run, self.task_id, self.order, self.worker = assignment.run, assignment.task_id, order, worker
-        self.inputs = assignment.inputs
-        self.name = self.task_id + f"[{order.map_index}]" * (order.map_index >= 0)
-        self.outcome = None
-
-    def end(self, fields):
-        now = datetime.now(UTC)
-        # A second long, so that each attempt gets a batch of its own.
-        self.outcome = Outcome(
-            self.order.attempt_id, **{"started_at": now - timedelta(seconds=1), "ended_at": now} | fields
-        )
-        if not self.worker.reply.done():
-            self.worker.reply.set_result(msgspec.msgpack.encode(Reply([self.outcome], True)))
-
-
-class FakeWorker:
-    def __init__(self, node, spec):
-        self.node, self.spec = node, spec
-        self.attempt, self.reply, self.is_alive = None, None, True
-
-
-class FakeExecutor:
-    """`behaviour` maps a task id to the fields of its outcome, to HOLD, or to a function of the attempt."""
-
-    dashboard_url = None
-
-    def __init__(self):
-        self.nodes = [NodeInfo("node", {"CPU": 4, "GPU": 2, "memory": 2**34})]
-        self.behaviour, self.workers, self.started, self.demand = {}, {}, [], []
-        self.obeys_stops, self.of_callbacks = True, succeed()
-
-    def machines(self):
-        return done(list(self.nodes))
-
-    def start_worker(self, node, spec):
-        self.workers[spec.id] = FakeWorker(node, spec)
-        return done(msgspec.msgpack.encode(WorkerReady(address="127.0.0.1")))
-
-    def call_worker(self, node, worker_id, batch):
-        worker = self.workers[worker_id]
-        worker.reply = Future()
-        for assignment in msgspec.msgpack.decode(batch, type=list[Assignment]):
-            (order,) = assignment.orders
-            self.started.append(attempt := Attempt(assignment, order, worker))
-            worker.attempt = attempt
-            planned = self.of_callbacks if order.callback else self.behaviour.get(attempt.task_id, succeed())
-            if (fields := planned(attempt) if callable(planned) else planned) is not HOLD:
-                attempt.end(fields)
-        return worker.reply
-
-    def end_worker(self, worker_id):
-        self.workers.pop(worker_id, None)
-        return done(None)
-
-    def ask_agent(self, node, request):
-        inquiries = msgspec.msgpack.decode(request, type=AgentRequest).inquiries
-        return done(msgspec.msgpack.encode(AgentReply(list(map(self._inspect, inquiries)), [], False)))
-
-    def _inspect(self, inquiry):
-        if (worker := self.workers.get(inquiry.worker)) is None:
-            return WorkerStatus(inquiry.worker, is_alive=False)
-        attempt, status = worker.attempt, WorkerStatus(inquiry.worker, worker.is_alive, is_sleeping=True)
-        if attempt is None or attempt.order.attempt_id not in inquiry.attempt_ids:
-            status.revoked = inquiry.attempt_ids
-            return status
-        if not worker.is_alive:
-            status.exit, status.casualty = "it was killed", Outcome(attempt.order.attempt_id, TaskState.FAILED)
-            return status
-        if attempt.order.attempt_id in inquiry.stop and self.obeys_stops:
-            attempt.end(fail(cause=Cause.STOPPED))
-        if attempt.outcome:
-            status.outcomes = [attempt.outcome]
-        elif inquiry.known_size != status.journal_size or inquiry.stop:
-            status.progress = Progress(attempt.order.attempt_id, datetime.now(UTC))
-        return status
-
-    def show_demand(self, sched_classes):
-        self.demand = sched_classes
-
-    def end_agent(self, node):
-        pass
-
-
-class Backlog:
+class ManualThread:
     """In place of the thread for large steps, which then run only when a test says so."""
 
     def __init__(self):
@@ -172,7 +61,7 @@ class Scheduler:
         self.behaviour = self.executor.behaviour
         self._conn = database.engine.connect()
         self._snapshots = 0
-        self.large_steps = Backlog()
+        self.large_steps = ManualThread()
         self.restart()
 
     def restart(self):
@@ -187,10 +76,16 @@ class Scheduler:
 
     def step(self):
         self.leader.wake()
-        while not self.leader._inbox.empty():
-            self.leader._inbox.get()()
-        self.leader.manager._next_round = self.leader._answers._rests_until = 0
+        self.handle_events()
+        self.batches._next_round = self.leader._rpc._rests_until = 0
         self.leader._pass()
+
+    def handle_events(self):
+        self.leader._handle_events(timeout=0)
+
+    @property
+    def batches(self):
+        return self.leader.manager.batches
 
     def settle(self, with_large_steps=True):
         """Run until nothing more happens without the clock or a held attempt."""
@@ -198,10 +93,9 @@ class Scheduler:
         while quiet < 2:
             while with_large_steps and self.large_steps.waiting:
                 self.large_steps.run_one()
-            for call in self.leader.manager._calls.values():
-                call.next_look = (
-                    0 if call.running is None or call.to_stop or call.failure or not quiet else call.next_look
-                )
+            for batch in self.batches.in_flight.values():
+                if not (quiet and batch.running) or batch.stopping or batch.dying:
+                    batch.polling.next_at = 0
             self.leader._runs._locked = dict.fromkeys(self.leader._runs._locked, 0)
             before = len(self.executor.started), len(self.executor.workers)
             had_news = self.rows("signal")
@@ -287,10 +181,10 @@ class Scheduler:
 
     def states(self, run):
         rows = self.rows("task_instance", run=run.id)
-        return {row.task_id + f"[{row.map_index}]" * (row.map_index >= 0): row.state for row in rows}
+        return {instance_name(row.task_id, row.map_index): row.state for row in rows}
 
     def answer(self, question):
-        return self.leader._answers.of_this_moment()(question)
+        return self.leader._rpc.of_this_moment()(question)
 
     def why(self, run, task_id, map_index=-1):
         with ThreadPoolExecutor(1) as asker:

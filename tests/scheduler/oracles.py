@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from unittest import mock
 
+from rayflow.model.dag_spec import instance_name
 from rayflow.model.states import FAILURES, FINISHED, IN_FLIGHT, TriggerRule
 from rayflow.operations.runs.pending_reason import why
 from rayflow.store.coordination import component_rpc
@@ -18,7 +19,7 @@ def tasks_of(scheduler, run):
 
 
 def name_of(row):
-    return row.task_id + f"[{row.map_index}]" * (row.map_index >= 0)
+    return instance_name(row.task_id, row.map_index)
 
 
 def check_green_run(scheduler, run, ever_skipped):

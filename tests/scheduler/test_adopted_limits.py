@@ -1,12 +1,14 @@
 """A new leader goes on with the clocks that end a hung attempt, and does not start them again."""
 
+import math
 import time
 
 import pytest
 
 from rayflow.model.resources import ExecutionPolicy
 from rayflow.model.states import Cause
-from tests.scheduler.harness import HOLD, task
+from tests.core.harness import task
+from tests.scheduler.fake_executor import HOLD
 
 HOUR = 3600
 
@@ -25,8 +27,8 @@ def test_time_under_earlier_leaders_counts(scheduler, monkeypatch, limit, age, c
     inspect = scheduler.executor._inspect
 
     def seconds_left_after(seconds):
-        def aged(inquiry):
-            setattr(status := inspect(inquiry), age, seconds)
+        def aged(query):
+            setattr(status := inspect(query), age, seconds)
             if status.progress:
                 status.progress.rendered = "{}"
             return status
@@ -34,8 +36,9 @@ def test_time_under_earlier_leaders_counts(scheduler, monkeypatch, limit, age, c
         monkeypatch.setattr(scheduler.executor, "_inspect", aged)
         scheduler.restart()
         scheduler.settle()
-        (call,) = scheduler.leader.manager._calls.values()
-        return call.kill_at - time.monotonic(), call.verdict and call.verdict[0]
+        (batch,) = scheduler.batches.in_flight.values()
+        deadline = batch.kill_deadline
+        return (deadline.at - time.monotonic(), deadline.verdict.cause) if deadline else (math.inf, None)
 
     assert seconds_left_after(HOUR / 2)[0] > HOUR / 3
     left, verdict = seconds_left_after(2 * HOUR)

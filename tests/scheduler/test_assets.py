@@ -5,7 +5,9 @@ import pytest
 from rayflow.model.assets import AssetGroup, AssetRef, AssetSpec, AssetUpdate, EventSource
 from rayflow.operations.dags import catalog
 from rayflow.store.assets import asset_events
-from tests.scheduler.harness import HOLD, day, every, task
+from tests.core.harness import task
+from tests.scheduler.fake_executor import HOLD
+from tests.scheduler.harness import day, every
 
 A, B, C = (AssetSpec(name, f"s3://{name}") for name in "abc")
 

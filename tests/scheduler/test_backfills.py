@@ -9,7 +9,9 @@ from rayflow.operations.dags import catalog
 from rayflow.operations.runs import clear_and_mark
 from rayflow.operations.runs.scopes import Scope
 from rayflow.store.coordination import outbox
-from tests.scheduler.harness import HOLD, day, every, fail, succeed, task
+from tests.core.harness import task
+from tests.scheduler.fake_executor import HOLD, fail, succeed
+from tests.scheduler.harness import day, every
 
 # The present is noon on day 10, so this makes no runs of its own.
 LATER = every("@daily", start=day(20))

@@ -24,7 +24,9 @@ from rayflow.store.assets import asset_events
 from rayflow.store.coordination import outbox
 from rayflow.store.db import dialects
 from rayflow.store.runs import live, xcoms
-from tests.scheduler.harness import DAY_1, HOLD, day, every, fail, succeed, task
+from tests.core.harness import task
+from tests.scheduler.fake_executor import HOLD, fail, succeed
+from tests.scheduler.harness import DAY_1, day, every
 
 ROWS, SIZE = 40, 300
 
@@ -197,4 +199,4 @@ def test_nothing_is_kept_of_a_run_that_ends_at_a_missing_pool_or_of_a_deleted_da
     gc.collect()
     assert (in_memory(), list(leader._admission.limits._pools)) == (None, [])
     scheduler.do(deletion.delete_dag, "d")
-    assert not (leader._runs.calendar.knows("d") or leader._runs._turns._lines)
+    assert not (leader._runs.run_creator.knows("d") or leader._runs._run_queues._queues)

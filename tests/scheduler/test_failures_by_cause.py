@@ -1,12 +1,12 @@
-import msgspec
 import pytest
 
 from rayflow.model.dag_spec import FixedLength
 from rayflow.model.errors import NotFoundError, WorkerError
-from rayflow.model.protocol.cluster import NodeInfo, Reply
+from rayflow.model.protocol.cluster import NodeInfo
 from rayflow.model.resources import ExecutionPolicy, ResourceRequest
 from rayflow.model.states import Cause
-from tests.scheduler.harness import HOLD, fail, succeed, task
+from tests.core.harness import task
+from tests.scheduler.fake_executor import HOLD, fail, succeed
 
 GIB = 2**30
 
@@ -38,7 +38,7 @@ def test_a_worker_that_rays_monitor_kills_costs_its_attempt_no_retry(scheduler):
     scheduler.trigger("d")
     (attempt,) = scheduler.held()
     attempt.worker.is_alive = False
-    attempt.worker.reply.set_exception(WorkerError("Ray killed it", Cause.OUT_OF_MEMORY))
+    attempt.worker.replies.pop().set_exception(WorkerError("Ray killed it", Cause.OUT_OF_MEMORY))
     scheduler.settle()
     assert [(row.try_number, row.cause) for row in scheduler.rows("attempt")] == [(1, "evicted"), (1, None)]
 
@@ -153,15 +153,15 @@ def test_a_mistyped_dag_id_gets_a_suggestion(scheduler):
 
 
 def test_an_attempt_that_its_worker_hands_back_rests_and_then_runs_at_no_cost(scheduler, monkeypatch):
-    monkeypatch.setattr("rayflow.scheduler.workers.manager.HANDED_BACK_SECONDS", 3600)
+    monkeypatch.setattr("rayflow.scheduler.workers.batch_tracker.HANDED_BACK_SECONDS", 3600)
     scheduler.behaviour["a"] = HOLD
     scheduler.deploy("d", task("a"))
     run = scheduler.trigger("d")
     (first,), scheduler.behaviour["a"] = scheduler.held(), succeed()
-    first.worker.reply.set_result(msgspec.msgpack.encode(Reply([], True, [first.order.attempt_id])))
+    first.worker.return_unstarted(handed_back=[first.order.attempt_id])
     scheduler.settle()
     assert len(scheduler.started()) == 1
-    resting = scheduler.leader.manager._handed_back
+    resting = scheduler.batches._handed_back
     resting.append((0, resting.pop()[1]))
     scheduler.settle()
     assert scheduler.state(run) == "success" and len(scheduler.rows("attempt")) == 1

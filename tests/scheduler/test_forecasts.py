@@ -5,7 +5,8 @@ from datetime import UTC, datetime
 from rayflow.model.dag_spec import Schedule, TimetableSpec
 from rayflow.model.protocol.planning import Forecast, PlannedRun
 from rayflow.store.definitions import schedules
-from tests.scheduler.harness import day, task
+from tests.core.harness import task
+from tests.scheduler.harness import day
 
 
 def deploy(scheduler, catchup):

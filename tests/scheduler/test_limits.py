@@ -1,10 +1,12 @@
 import pytest
 
+from rayflow.core import timers
 from rayflow.model.dag_spec import FixedLength
 from rayflow.model.resources import ResourceRequest
 from rayflow.operations.dags import catalog
-from rayflow.scheduler.runs import timers
-from tests.scheduler.harness import HOLD, day, every, task
+from tests.core.harness import task
+from tests.scheduler.fake_executor import HOLD
+from tests.scheduler.harness import day, every
 
 
 def mapped(task_id, count, **fields):

@@ -11,8 +11,10 @@ from rayflow.operations.runs import clear_and_mark
 from rayflow.operations.runs.scopes import Scope
 from rayflow.store.db import dialects
 from rayflow.store.db.database import Database
+from tests.core.harness import task
 from tests.deployment import eventually
-from tests.scheduler.harness import HOLD, day, every, succeed, task
+from tests.scheduler.fake_executor import HOLD, succeed
+from tests.scheduler.harness import day, every
 
 
 @pytest.fixture

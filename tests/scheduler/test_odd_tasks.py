@@ -2,15 +2,15 @@
 
 from datetime import UTC, datetime
 
-import msgspec
 import pytest
 
 from rayflow.model.dag_spec import DeadlineSpec, FixedLength, ValueRef
-from rayflow.model.protocol.cluster import Reply
 from rayflow.model.protocol.deferral import Deferral, Resumption
 from rayflow.model.resources import ExecutionPolicy, ResourceRequest
 from rayflow.model.states import TaskState
-from tests.scheduler.harness import HOLD, every, fail, succeed, task
+from tests.core.harness import task
+from tests.scheduler.fake_executor import HOLD, fail, succeed
+from tests.scheduler.harness import every
 from tests.sdk.harness import Bundle
 
 
@@ -98,7 +98,7 @@ def test_a_clear_hides_checkpoints_even_if_the_last_attempt_never_started(schedu
         if attempt.order.try_number == 1:
             return fail()
         attempt.outcome = "revoked"
-        attempt.worker.reply.set_result(msgspec.msgpack.encode(Reply([], True)))
+        attempt.worker.return_unstarted()
         scheduler.leader._admission.limits.set_paused("d", True)
         return HOLD
 

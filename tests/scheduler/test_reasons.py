@@ -15,8 +15,9 @@ from rayflow.operations.monitoring.cluster import CLUSTER_QUESTION
 from rayflow.operations.runs import clear_and_mark
 from rayflow.operations.runs.scopes import Scope
 from rayflow.scheduler.workers import demand
+from tests.core.harness import task
 from tests.deployment import eventually
-from tests.scheduler.harness import HOLD, fail, task
+from tests.scheduler.fake_executor import HOLD, fail
 
 GPU = ResourceRequest(num_gpus=1)
 
@@ -82,7 +83,7 @@ def test_no_node_has_it_is_taken_back_when_one_joins(scheduler):
     scheduler.deploy("d", task("item", request=ResourceRequest(num_gpus=4), expansion=FixedLength(2)))
     run = scheduler.trigger("d")
     assert scheduler.why(run, "item", 1).startswith("No node has 4 GPU")
-    scheduler.leader.manager.placement.set_machines("RayExecutor", [NodeInfo("big", {"CPU": 4, "GPU": 4})])
+    scheduler.leader.manager.placement.set_nodes("RayExecutor", [NodeInfo("big", {"CPU": 4, "GPU": 4})])
     scheduler.executor.nodes = [NodeInfo("big", {"CPU": 4, "GPU": 4})]
     scheduler.settle()
     assert scheduler.why(run, "item", 1).startswith("It waits for 4 GPU to be free, held by d.item[0]")

@@ -2,13 +2,15 @@
 
 import pytest
 
+from rayflow.model.protocol.callbacks import DagCallback
 from rayflow.model.protocol.cluster import NodeInfo
 from rayflow.model.resources import ResourceRequest
 from rayflow.model.states import Cause, RunState
 from rayflow.operations.maintenance import deletion
 from rayflow.operations.monitoring import usage
 from rayflow.operations.runs import clear_and_mark
-from tests.scheduler.harness import HOLD, fail, succeed, task
+from tests.core.harness import task
+from tests.scheduler.fake_executor import HOLD, fail, succeed
 
 
 @pytest.fixture
@@ -25,10 +27,10 @@ def gpu_hours(scheduler, by="dag"):
 
 
 def test_a_callback_whose_node_is_lost_is_called_again(scheduler, calling_back):
-    scheduler.end("", fail(cause=Cause.NODE_LOST, error="The node was lost."))
+    scheduler.end(None, fail(cause=Cause.NODE_LOST, error="The node was lost."))
     (again,) = scheduler.held()
-    assert (again.order.callback, again.order.error) == ("dag_failure", "task_failure")
-    scheduler.end("", fail())
+    assert again.order.callback == DagCallback(RunState.FAILED, "task_failure")
+    scheduler.end(None, fail())
     assert not scheduler.held()
 
 

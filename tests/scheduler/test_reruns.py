@@ -2,10 +2,13 @@ import pytest
 
 from rayflow.model.dag_spec import Marker, ValueLength, ValueRef
 from rayflow.model.errors import InvalidError, NotFoundError
+from rayflow.model.protocol.callbacks import DagCallback
 from rayflow.model.states import FAILURES, RunState
 from rayflow.operations.runs import clear_and_mark
 from rayflow.operations.runs.scopes import Scope
-from tests.scheduler.harness import HOLD, day, every, fail, succeed, task
+from tests.core.harness import task
+from tests.scheduler.fake_executor import HOLD, fail, succeed
+from tests.scheduler.harness import day, every
 
 CHAIN = (task("a"), task("b", "a"), task("c", "b"))
 
@@ -155,7 +158,7 @@ def test_marking_the_only_failed_leaf_judges_the_run_again(scheduler):
     run = scheduler.trigger("d")
     scheduler.mark(run, "c", "success")
     assert scheduler.state(run) == "success"
-    assert scheduler.executor.started[-1].order.callback == "dag_success"
+    assert scheduler.executor.started[-1].order.callback == DagCallback(RunState.SUCCESS, "success")
 
 
 def test_marking_a_running_task_stops_it_and_its_late_outcome_changes_nothing(scheduler):
@@ -183,7 +186,7 @@ def test_an_outcome_survives_a_clear_that_races_with_its_commit(scheduler):
     with scheduler.database.write() as conn:
         clear_and_mark.clear(conn, Scope("d", run.run_id, tasks=[("quick", None)]))
     scheduler.held()[0].end(succeed())
-    scheduler.leader._inbox.get()()
+    scheduler.handle_events()
     scheduler.leader._pass()
     assert scheduler.states(run)["slow"] == "running"
     scheduler.settle()

@@ -18,7 +18,9 @@ from rayflow.core.cluster.workers import Worker
 from rayflow.model.dag_spec import FixedLength, ValueLength, ValueRef
 from rayflow.model.errors import NotFoundError
 from rayflow.model.protocol.deferral import Deferral, Fired, Resumption, TriggerSpec
+from rayflow.model.protocol.work import Progress, Revoked
 from rayflow.model.resources import Replicas, ResourceRequest
+from rayflow.model.rows import lead_id
 from rayflow.model.states import FAILURES, FINISHED, IN_FLIGHT, Cause, RunState, TaskState, TriggerRule
 from rayflow.operations import pools
 from rayflow.operations.dags import catalog
@@ -26,8 +28,10 @@ from rayflow.operations.runs import clear_and_mark
 from rayflow.operations.runs.scopes import Scope
 from rayflow.store.db import schema
 from rayflow.store.runs import waits
+from tests.core.harness import task
 from tests.scheduler import oracles
-from tests.scheduler.harness import HOLD, Scheduler, day, fail, succeed, task
+from tests.scheduler.fake_executor import HOLD, fail, succeed
+from tests.scheduler.harness import Scheduler, day
 
 EXAMPLES = int(os.environ.get("SIMULATIONS", 25))
 POOL_SLOTS = 2
@@ -60,7 +64,7 @@ def dags(draw):
     tasks = []
     for name in "abcdef"[: draw(st.integers(1, 6))]:
         upstream = sorted(draw(st.sets(st.sampled_from([one.task_id for one in tasks]), max_size=2))) if tasks else []
-        lengths = [None, None, FixedLength(2), *(ValueLength(ValueRef(source)) for source in upstream)]
+        lengths = [None, None, FixedLength(2), FixedLength(5), *(ValueLength(ValueRef(source)) for source in upstream)]
         fields = {
             "trigger_rule": draw(st.just(TriggerRule.ALL_SUCCESS) | st.sampled_from(TriggerRule)),
             "expansion": draw(st.sampled_from(lengths)),
@@ -86,7 +90,15 @@ class World:
         scheduler.behaviour |= dict.fromkeys("abcdefg", self.on_start)
         scheduler.set_pool("small", POOL_SLOTS, counts_gpus=False, include_deferred=False)
         self.redeploy()
+        if self.pick([True, False]):
+            self.have_quick_tasks()
         self.trigger()
+
+    def have_quick_tasks(self):
+        """Attempts then share batches, and one that is held has the rest of its batch revoked."""
+        self.scheduler.executor.attempt_seconds = 0
+        for name in "abcdefg":
+            self.scheduler.leader._admission.durations.observe(self.dag_id, name, 0)
 
     def pick(self, choices):
         return self.draw(st.sampled_from(choices)) if choices else None
@@ -129,11 +141,22 @@ class World:
         self.scheduler.settle()
         if attempt := self.pick([one for one in self.scheduler.executor.started if one.outcome]):
             before = self.scheduler.rows("task_instance") + self.scheduler.rows("xcom")
-            news = self.pick([attempt.outcome, None])
+            event = self.pick([attempt.outcome, Revoked(attempt.id), Progress(attempt.id, datetime.now(UTC))])
             worker = Worker(attempt.worker.spec.id, attempt.worker.spec.sched_class, attempt.worker.node)
-            self.scheduler.leader.manager.reports.append(Report(attempt.run.id, attempt.order.attempt_id, news, worker))
+            self.scheduler.batches.reports.append(Report(attempt.run.id, event, worker))
             self.scheduler.settle()
             assert self.scheduler.rows("task_instance") + self.scheduler.rows("xcom") == before
+
+    def end_an_attempt_during_a_poll(self):
+        """Its node agent's word that it is running then comes after its outcome."""
+        executor = self.scheduler.executor
+        executor.late_answers = []
+        for batch in self.scheduler.batches.in_flight.values():
+            batch.polling.next_at, batch.polling.journal_size = 0, None
+        self.scheduler.step()
+        self.end_an_attempt()
+        self.scheduler.step()
+        executor.deliver_late_answers()
 
     def fire_a_trigger(self):
         if wait := self.pick(self.scheduler.rows("task_trigger")):
@@ -185,8 +208,7 @@ class World:
 
     def step_unwarned(self):
         """A pass that has not heard the latest signals."""
-        while not self.scheduler.leader._inbox.empty():
-            self.scheduler.leader._inbox.get()()
+        self.scheduler.handle_events()
         self.scheduler.leader._pass()
 
     def settle(self):
@@ -230,14 +252,15 @@ class World:
             load.update(dict.fromkeys(attempt.worker.spec.devices, attempt.worker.spec.sched_class.request.num_gpus))
             load["cpus"] += attempt.worker.spec.sched_class.request.num_cpus / 4
         assert max(load.values(), default=0) <= 1
-        out = {row.id - (row.rank or 0) for row in scheduler.rows("attempt", end_date=None)}
+        out = {lead_id(row.id, row.rank) for row in scheduler.rows("attempt", end_date=None)}
         instances = scheduler.rows("task_instance")
         assert all(row.attempt_id in out for row in instances if row.state in IN_FLIGHT | {TaskState.RESTARTING})
         assert {row.attempt_id for row in instances if row.state == "deferred"} == {
             row.id for row in scheduler.rows("task_trigger")
         }
         for row in instances:
-            self.ever_skipped[row.run].update([row.task_id] * (row.state == "skipped"))
+            if row.state == "skipped":
+                self.ever_skipped[row.run].add(row.task_id)
         for run in scheduler.rows("dag_run", state="success"):
             if (run.id, run.clear_number) not in self.marked_green:
                 oracles.check_green_run(scheduler, run, self.ever_skipped[run.id])
@@ -266,7 +289,7 @@ STEPS = [World.end_an_attempt] * 5 + [World.settle] * 3
 STEPS += [World.crash, World.step_unwarned, World.clear, World.mark, World.mark_a_run, World.kill_a_worker]
 STEPS += [World.trigger, World.redeploy, World.repeat_a_report, World.fire_a_trigger, World.wait_a_minute]
 STEPS += [World.clear_what_failed, World.pause_or_unpause, World.change_the_pool, *[World.ask_why] * 3]
-STEPS += [World.settle_during_large_steps, World.end_a_large_step] * 2
+STEPS += [World.settle_during_large_steps, World.end_a_large_step, World.end_an_attempt_during_a_poll] * 2
 # The second makes large steps of small runs' changes.
 BUDGETS = [{"ROWS": budget.ROWS}, {"ROWS": 2, "FEW_ROWS": 1, "RUNS": 1}]
 

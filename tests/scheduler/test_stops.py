@@ -8,7 +8,9 @@ from rayflow.model.states import FAILURES, RunState, TaskState, TriggerRule
 from rayflow.operations.runs import clear_and_mark
 from rayflow.operations.runs.scopes import Scope
 from rayflow.store.runs import xcoms
-from tests.scheduler.harness import HOLD, day, fail, succeed, task
+from tests.core.harness import task
+from tests.scheduler.fake_executor import HOLD, fail, succeed
+from tests.scheduler.harness import day
 
 
 def teardown(task_id, *upstream, **fields):

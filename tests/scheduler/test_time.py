@@ -1,11 +1,14 @@
 from datetime import UTC, datetime, timedelta
 
 from rayflow.model.dag_spec import DeadlineSpec
+from rayflow.model.protocol.callbacks import DeadlineCallback
 from rayflow.model.protocol.deferral import Deferral, Fired, Resumption, TriggerSpec
 from rayflow.model.states import TaskState
 from rayflow.operations.dags import catalog
 from rayflow.store.runs import waits
-from tests.scheduler.harness import HOLD, day, every, fail, succeed, task
+from tests.core.harness import task
+from tests.scheduler.fake_executor import HOLD, fail, succeed
+from tests.scheduler.harness import day, every
 
 
 def dates(scheduler, dag_id="d"):
@@ -99,7 +102,8 @@ def test_a_deferral_times_out_and_frees_a_pool_that_counts_it(scheduler):
 
 
 def alerts(scheduler):
-    return [(one.run.id, one.order.map_index) for one in scheduler.executor.started if one.order.callback == "deadline"]
+    requests = ((one.run.id, one.order.callback) for one in scheduler.executor.started)
+    return [(run_id, request.number) for run_id, request in requests if isinstance(request, DeadlineCallback)]
 
 
 def test_only_success_calls_off_a_deadline(scheduler):

@@ -10,7 +10,9 @@ from rayflow.core.cluster.placement import LARGEST_POOL, MOST_SPARES
 from rayflow.core.queueing.admission import TURN_SECONDS
 from rayflow.model.dag_spec import FixedLength
 from rayflow.model.resources import ResourceRequest
-from tests.scheduler.harness import HOLD, day, every, succeed, task
+from tests.core.harness import task
+from tests.scheduler.fake_executor import HOLD, succeed
+from tests.scheduler.harness import day, every
 
 
 def many(task_id, count, *upstream, **fields):

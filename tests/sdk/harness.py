@@ -1,8 +1,8 @@
 """Real DAG files, loaded and run one attempt at a time against a runtime that keeps everything in memory."""
 
 import hashlib
+import itertools
 import json
-import math
 import os
 import textwrap
 from collections import defaultdict
@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from rayflow import DagBag
 from rayflow.bundles.loading.code_scope import CodeScope, parse_file
-from rayflow.model.dag_spec import FixedLength, ValueLength
+from rayflow.core.sequential import SequentialRun
+from rayflow.model.dag_spec import instance_name
 from rayflow.model.envelopes import DataKey
 from rayflow.model.errors import ConflictError
 from rayflow.model.masking import Masker
@@ -25,6 +26,7 @@ from rayflow.sdk.runtime import WorkingFolder, use_runtime
 from rayflow.sdk.values.encoding import decode
 from rayflow.storage.sealed_values import SealingStorage
 from rayflow.storage.sealing import Keyring
+from tests.core.harness import new_run
 
 DATE = datetime(2024, 2, 28, 6, 30, tzinfo=UTC)
 KEYRING = Keyring(lambda _: DataKey("0" * 16, bytes(32)))
@@ -35,7 +37,6 @@ class MemoryRuntime:
     def __init__(self, bundle):
         self.bundle, self.run_environment = bundle, {}
         self.values = defaultdict(dict)
-        self.lengths = {}
         self.variables, self.connections, self.runs = {}, {}, {}
         self.hidden, self.origins = set(), {}
         self.requests, self.instances = [], []
@@ -94,7 +95,7 @@ class MemoryRuntime:
 
     def push(self, value):
         self.values[self.task_id, value.key][self.map_index] = value.data
-        self.lengths[self.task_id, value.key] = value.length if self.map_index < 0 else None
+        self.pushed.append(value)
 
     def report_rendered(self, fields, map_label):
         self.rendered, self.map_label = fields, map_label
@@ -155,45 +156,35 @@ class Bundle:
         return DagBag(self.root / "dags/main.py").get_dag("d").test(**{"logical_date": DATE} | options)
 
     def run_dag(self, spec, *, conf=None, try_number=1, only=None, callback=None, order=None, **fields):
-        """Attempt every task once, upstream first, unless a branch has ruled it out or an upstream did not succeed."""
+        """Attempt once each task instance that the scheduler's steps release, or else run only the given callback."""
         defaults = {"run_id": "run_1", "run_type": RunType.MANUAL, "run_after": DATE, "logical_date": DATE}
         info = RunInfo(1, spec.header.dag_id, conf=json.dumps(conf or {}), **defaults | fields)
-        run, ruled_out = Run(self.runtime), set()
         environment, previous = dict(os.environ), use_runtime(self.runtime)
         try:
             with CodeScope(self.root) as scope:
                 with recording_load(self.runtime) if any(task.policy.cache for task in spec.tasks) else nullcontext():
                     dag = scope.load(spec.header.file)[info.dag_id]
                 if callback:
-                    return run_attempt(dag, only, info, Order(1, -1, 1, 0, "", callback, "it died"), self.runtime)
-                for task in spec.tasks:
-                    if task.task_id in ruled_out or (
-                        task.trigger_rule == "all_success" and ruled_out & {*task.upstream}
-                    ):
-                        ruled_out.add(task.task_id)
-                        continue
-                    for index in range(self.length(task.expansion)) if task.expansion else [-1]:
-                        self.runtime.task_id, self.runtime.map_index = task.task_id, index
-                        ordered = replace(Order(1, index, try_number, task.retries), **order or {})
-                        outcome = run_attempt(dag, task.task_id, info, ordered, self.runtime)
-                        run.outcomes[task.task_id if index < 0 else f"{task.task_id}[{index}]"] = outcome
-                        for value in outcome.values:
-                            self.runtime.push(value)
-                        ruled_out.update(outcome.skip, [task.task_id] * (outcome.state != TaskState.SUCCESS))
+                    return run_attempt(dag, only, info, Order(1, -1, 1, 0, callback=callback), self.runtime)
+                return self._attempt_all(dag, spec, info, {"attempt_id": 1, "try_number": try_number} | (order or {}))
         finally:
             use_runtime(previous)
             for name in os.environ.keys() - environment.keys():
                 del os.environ[name]
-        return run
 
-    def length(self, length):
-        if isinstance(length, FixedLength):
-            return length.length
-        if isinstance(length, ValueLength):
-            source = (length.source.task_id, length.source.key)
-            known = self.runtime.lengths.get(source)
-            return len(self.runtime.values[source]) if known is None else known
-        return {"product": math.prod, "sum": sum, "min": min, "max": max}[length.how](map(self.length, length.parts))
+    def _attempt_all(self, dag, spec, info, order_fields):
+        run, runtime = Run(self.runtime), self.runtime
+        steps = SequentialRun(new_run(spec), itertools.count(1), DATE)
+        while assignment := steps.start_next(DATE):
+            task_id, (order,) = assignment.task_id, assignment.orders
+            if order.callback or (name := instance_name(task_id, order.map_index)) in run.outcomes:
+                continue
+            runtime.task_id, runtime.map_index, runtime.pushed = task_id, order.map_index, []
+            outcome = run.outcomes[name] = run_attempt(dag, task_id, info, replace(order, **order_fields), runtime)
+            for value in outcome.values:
+                runtime.push(value)
+            steps.on_outcome(replace(outcome, attempt_id=order.attempt_id, values=tuple(runtime.pushed)), DATE)
+        return run
 
 
 class Run:
@@ -215,7 +206,7 @@ class Run:
 
 
 def states(finished):
-    return {ti.task_id + f"[{ti.map_index}]" * (ti.map_index >= 0): ti.state for ti in finished.get_task_instances()}
+    return {instance_name(ti.task_id, ti.map_index): ti.state for ti in finished.get_task_instances()}
 
 
 def value(finished, task_id, key="return_value"):

@@ -14,7 +14,9 @@ from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.settings import load_settings
 from rayflow.store.db import copying, schema
 from rayflow.store.db.database import Database, known_revisions
-from tests.scheduler.harness import Scheduler, fail, succeed, task
+from tests.core.harness import task
+from tests.scheduler.fake_executor import fail, succeed
+from tests.scheduler.harness import Scheduler
 
 DUMPS = Path(__file__).parent / "dumps"
 KEY = {"RAYFLOW__CORE__FERNET_KEY": "A" * 43 + "="}

@@ -183,11 +183,11 @@ def test_a_file_that_is_loaded_for_each_attempt_is_told_which_dag_is_wanted(rayf
 
 def test_a_worker_does_not_join_those_that_have_long_been_loading_a_file(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
-    with load_slots.turn_to_load(tmp_path, "large"):
+    with load_slots.load_slot(tmp_path, "large"):
         monkeypatch.setattr(time, "time", lambda: 2**40)
-        with load_slots.turn_to_load(tmp_path, "other"), pytest.raises(load_slots.NoTurn):
-            load_slots.turn_to_load(tmp_path, "large").__enter__()
-    with load_slots.turn_to_load(tmp_path, "large"):
+        with load_slots.load_slot(tmp_path, "other"), pytest.raises(load_slots.NoLoadSlot):
+            load_slots.load_slot(tmp_path, "large").__enter__()
+    with load_slots.load_slot(tmp_path, "large"):
         pass
 
 

@@ -112,7 +112,7 @@ class CodeScope:
         ):
             yield loading
 
-    def load(self, file: str, wanted: tuple[str, str] | None = None) -> dict[str, DAG]:
+    def load(self, file: str, wanted: tuple[str, str | None] | None = None) -> dict[str, DAG]:
         """Execute a file afresh, given by its path from the root, and return its DAGs by id.
 
         `wanted` tells the file that only one DAG and task are needed.

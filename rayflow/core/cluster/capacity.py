@@ -16,9 +16,9 @@ def units_of(request: ResourceRequest) -> dict[str, int]:
 
 
 class Capacity:
-    def __init__(self, machine: NodeInfo) -> None:
-        self._free = Counter({name: round(amount * UNIT) for name, amount in machine.resources.items()})
-        self._devices = [UNIT] * machine.gpus
+    def __init__(self, node: NodeInfo) -> None:
+        self._free = Counter({name: round(amount * UNIT) for name, amount in node.resources.items()})
+        self._devices = [UNIT] * node.gpus
         # Devices that others hold, and until when they are taken to.
         self._withheld: dict[int, float] = {}
         # Requests that this node has no room for. On a full cluster, every pass asks every node.

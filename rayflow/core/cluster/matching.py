@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from rayflow.core.cluster.capacity import Capacity
 from rayflow.model.protocol.cluster import DEFAULT_QUEUE, NodeInfo, SchedulingClass
@@ -21,31 +22,41 @@ def selects(selector: str, value: str | None) -> bool:
     return (value in ([one] if several is None else [part.strip() for part in several.split(",")])) != bool(negated)
 
 
-def queues_of(machine: NodeInfo) -> set[str]:
+def queues_of(node: NodeInfo) -> set[str]:
     """A label holds one value, so a node that serves several queues has a label `queue.NAME` for each."""
-    names = {key.removeprefix("queue.") for key in machine.labels if key.startswith("queue.")}
-    return names | {machine.labels["queue"]} if "queue" in machine.labels else names or {DEFAULT_QUEUE}
+    names = {key.removeprefix("queue.") for key in node.labels if key.startswith("queue.")}
+    return names | {node.labels["queue"]} if "queue" in node.labels else names or {DEFAULT_QUEUE}
 
 
 def _conditions(sched_class: SchedulingClass) -> Iterator[Condition]:
-    request = sched_class.request
-    yield f"the label queue={sched_class.queue}", lambda m: m.serves_every_queue or sched_class.queue in queues_of(m)
+    """All that a node has to have, each with its description."""
+    request, queue = sched_class.request, sched_class.queue
+    yield f"the label queue={queue}", lambda node: node.serves_every_queue or queue in queues_of(node)
     if kind := request.accelerator_type:
-        yield (
-            f"the accelerator {kind}",
-            lambda m: f"accelerator_type:{kind}" in m.resources or m.labels.get(ACCELERATOR_LABEL) == kind,
-        )
+        yield f"the accelerator {kind}", partial(_has_accelerator, kind)
     for key, selector in request.label_selector:
-        yield f"the label {key}={selector}", lambda m, k=key, s=selector: selects(s, m.labels.get(k))  # type: ignore[misc]
+        yield f"the label {key}={selector}", partial(_has_label, key, selector)
     if not (request.num_gpus or request.resources):
         # That is how a head keeps tasks off itself.
-        yield "any CPUs", lambda m: m.cpus > 0
+        yield "any CPUs", lambda node: node.cpus > 0
     for name, amount in request.amounts.items():
-        yield describe_amount(name, amount), lambda m, n=name, a=amount: m.resources.get(n, 0) >= a  # type: ignore[misc]
+        yield describe_amount(name, amount), partial(_has_resource, name, amount)
 
 
-def suits(machine: NodeInfo, sched_class: SchedulingClass) -> bool:
-    return all(holds(machine) for _, holds in _conditions(sched_class))
+def _has_accelerator(kind: str, node: NodeInfo) -> bool:
+    return f"accelerator_type:{kind}" in node.resources or node.labels.get(ACCELERATOR_LABEL) == kind
+
+
+def _has_label(key: str, selector: str, node: NodeInfo) -> bool:
+    return selects(selector, node.labels.get(key))
+
+
+def _has_resource(name: str, amount: float, node: NodeInfo) -> bool:
+    return node.resources.get(name, 0) >= amount
+
+
+def suits(node: NodeInfo, sched_class: SchedulingClass) -> bool:
+    return all(holds(node) for _, holds in _conditions(sched_class))
 
 
 def ranks_per_node(request: ResourceRequest, room: Sequence[int]) -> list[int] | None:
@@ -64,18 +75,19 @@ def ranks_per_node(request: ResourceRequest, room: Sequence[int]) -> list[int] |
     return counts if sum(counts) == size else None
 
 
-def why_impossible(sched_class: SchedulingClass, machines: Sequence[NodeInfo]) -> str | None:
+def why_impossible(sched_class: SchedulingClass, nodes: Sequence[NodeInfo]) -> str | None:
     request = sched_class.request
-    if not machines:
+    if not nodes:
         return f"{sched_class.executor} has no nodes."
     met: list[str] = []
     for wanted, holds in _conditions(sched_class):
-        if not (left := [machine for machine in machines if holds(machine)]):
-            among = f" with {' and '.join(met)}" * bool(met)
-            return f"No node{among} has {wanted}.{_most(wanted, request, machines)}"
-        met += [wanted] * (len(left) < len(machines))
-        machines = left
-    room = [Capacity(machine).fits(request, request.processes) for machine in machines]
+        if not (left := [node for node in nodes if holds(node)]):
+            among = f" with {' and '.join(met)}" if met else ""
+            return f"No node{among} has {wanted}.{_most(wanted, request, nodes)}"
+        if len(left) < len(nodes):
+            met.append(wanted)
+        nodes = left
+    room = [Capacity(node).fits(request, request.processes) for node in nodes]
     if ranks_per_node(request, room) is None:
         return (
             f"It asks for {request}, placed as {request.placement_strategy}. The {len(room)} nodes that suit it "
@@ -84,8 +96,8 @@ def why_impossible(sched_class: SchedulingClass, machines: Sequence[NodeInfo]) -
     return None
 
 
-def _most(wanted: str, request: ResourceRequest, machines: Sequence[NodeInfo]) -> str:
+def _most(wanted: str, request: ResourceRequest, nodes: Sequence[NodeInfo]) -> str:
     for name, amount in request.amounts.items():
-        if describe_amount(name, amount) == wanted and (most := max(m.resources.get(name, 0) for m in machines)):
+        if describe_amount(name, amount) == wanted and (most := max(node.resources.get(name, 0) for node in nodes)):
             return f" The most is {describe_amount(name, most)}."
     return ""

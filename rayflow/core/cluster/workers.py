@@ -1,16 +1,26 @@
-"""Every attempt runs in a worker: a process that holds one request, and may be reused for others of the same scheduling class."""
+"""What the scheduler keeps track of for each worker and each node."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec import Struct
 
 from rayflow.core.cluster.capacity import Capacity, units_of
 from rayflow.model.protocol.cluster import NodeInfo, SchedulingClass, WorkerReady
 
 
+class NodeKey(Struct, frozen=True, gc=False):
+    executor: str
+    node_id: str
+
+
 @dataclass(slots=True, eq=False)
 class Worker:
+    """A process that holds one resource request, and runs attempts of its scheduling class one after another."""
+
     id: str
     sched_class: SchedulingClass
-    node: str
+    node_id: str
     devices: tuple[int, ...] = ()
     # All the workers of its gang, by rank. Only the first is ever idle, and it stands for them all.
     gang: list["Worker"] = field(default_factory=list)
@@ -19,11 +29,15 @@ class Worker:
     # Since when it has been starting, or idle.
     since: float = 0
     # Its attempt sleeps or is a long one, so it no longer counts against the node's cores.
-    is_parked: bool = False
+    is_blocked: bool = False
     # Its attempt is a sensor's, which waits for something that other workers may have to do.
     pokes: bool = False
     # The seconds of work that its next batch can still take.
-    budget: float = 0
+    seconds_left: float = 0
+
+    @property
+    def node_key(self) -> NodeKey:
+        return NodeKey(self.sched_class.executor, self.node_id)
 
     @property
     def members(self) -> list["Worker"]:
@@ -34,43 +48,50 @@ class Worker:
         return any(member.ready is None for member in self.members)
 
 
+class Reservation(NamedTuple):
+    """Keeps what becomes free on a node for a request that waits, or smaller requests would starve it."""
+
+    # By Ray's names.
+    resources: frozenset[str]
+    # The scheduling classes that may still take them: its own, and more urgent ones.
+    exempt: frozenset[SchedulingClass]
+
+
 @dataclass(slots=True, eq=False)
 class NodeState:
     """A node and its workers."""
 
-    machine: NodeInfo
+    info: NodeInfo
     free: Capacity
     workers: set[Worker] = field(default_factory=set)
+    reservation: Reservation | None = None
     is_short_of_memory: bool = False
-    # Its node agent does not answer, so it may be lost, though Ray has yet to say so.
+    # A worker has failed to start here, so other nodes go first for a while.
+    is_suspect: bool = False
+    # Its agent does not answer, so it may be lost, though Ray has yet to say so.
     is_silent: bool = False
-    # Since when a question to its node agent has had no answer.
+    # Since when a request to its agent has had no answer.
     asked_at: float | None = None
-    # When its node agent was last needed. None once that has been ended, and before it is first asked.
-    watched_at: float | None = None
+    # When its agent was last needed. None once that has been ended, and before it is first asked.
+    agent_needed_at: float | None = None
     # Whether it has each package that it was asked about, and when it said so.
     packages: dict[str, tuple[bool, float]] = field(default_factory=dict)
     is_asked_for_packages: bool = False
     # How many more times to look here for earlier leaders' workers, some of which may still be starting.
-    sweeps_owed: int = 4
-    # A worker has failed to start here, so other nodes go first for a while.
-    is_suspect: bool = False
-    # What a waiting request is short of here, and the scheduling classes that need not give it up: itself and more urgent ones.
-    scarce: frozenset[str] = frozenset()
-    entitled: frozenset[SchedulingClass] = frozenset()
+    sweeps_left: int = 4
 
     @property
     def is_open(self) -> bool:
-        return not (self.is_silent or self.machine.is_draining)
+        return not (self.is_silent or self.info.is_draining)
 
-    def must_yield(self, sched_class: SchedulingClass) -> bool:
-        return (
-            bool(self.scarce)
-            and sched_class not in self.entitled
-            and not self.scarce.isdisjoint(units_of(sched_class.request))
-        )
+    def reserved_against(self, sched_class: SchedulingClass) -> frozenset[str]:
+        """What a scheduling class needs here, and has to leave to a more urgent one."""
+        if self.reservation is None or sched_class in self.reservation.exempt:
+            return frozenset()
+        return self.reservation.resources.intersection(units_of(sched_class.request))
 
     def is_taken_by_others(self, sched_class: SchedulingClass) -> bool:
         """Whether work that Rayflow did not place seems to hold what the scheduling class needs."""
-        available = self.machine.available
-        return available is not None and any(available.get(n, 0) < a for n, a in sched_class.request.amounts.items())
+        if (available := self.info.available) is None:
+            return False
+        return any(available.get(name, 0) < amount for name, amount in sched_class.request.amounts.items())

@@ -2,104 +2,17 @@
 
 import heapq
 import itertools
-from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
 
-from rayflow.core.runs.run import Run
+from rayflow.core.queueing.ready_queue import FileShare, Place, Rank, ReadyQueue, Share
 from rayflow.model.protocol.cluster import SchedulingClass
-from rayflow.model.rows import AttemptRow, InstanceRow
-
-if TYPE_CHECKING:
-    from rayflow.core.queueing.limits import ConcurrencyLimit, SlotCosts
-
-# Lower goes first. No two ready queues have the same rank.
-Rank = tuple[float, ...]
-Place = tuple[int, int, float, Rank]
-ReadyKey = tuple[str, int | None, bool] | int
-
 
 T = TypeVar("T")
 
 
-@dataclass(eq=False)
-class FileShare:
-    """The DAGs of one file. They get one turn between them, or a file that generates thousands would get them all."""
-
-    # On a clock that each turn moves on by what it costs, as in self-clocked fair queueing.
-    last_turn: float
-    # The clock of its own shares' turns.
-    clock: float = 0
-    # How many of its usages have attempts in flight.
-    busy: Counter[SchedulingClass] = field(default_factory=Counter)
-
-
-@dataclass(eq=False)
-class Share:
-    """What takes turns within a file: a backfill's runs, or all the other runs of a DAG."""
-
-    file: FileShare
-    last_turn: float
-    queues: set["FairQueue"] = field(default_factory=set)
-
-
-@dataclass(eq=False)
-class Usage:
-    """A share's attempts of one scheduling class in one pool. What it holds elsewhere must not count against it here."""
-
-    share: Share
-    sched_class: SchedulingClass
-    in_flight: int = 0
-
-    def add(self) -> None:
-        if not self.in_flight:
-            self.share.file.busy[self.sched_class] += 1
-        self.in_flight += 1
-
-    def remove(self) -> None:
-        self.in_flight -= 1
-        if not self.in_flight:
-            self.share.file.busy -= Counter([self.sched_class])
-
-
-@dataclass(slots=True, eq=False)
-class ReadyQueue:
-    run: Run
-    # A task id with the scheduling class of these instances of it, or the id of a callback's order.
-    key: ReadyKey
-    sched_class: SchedulingClass
-    usage: Usage
-    # The first counts against other DAGs, and the second within its own.
-    priority: int
-    rank: Rank
-    costs: "SlotCosts"
-    # What a turn for one of its items is expected to cost.
-    seconds: float
-    items: deque[InstanceRow | AttemptRow] = field(default_factory=deque)
-    queue: "FairQueue | None" = None
-
-    @property
-    def closed_limit(self) -> "ConcurrencyLimit | None":
-        """The limit that holds it back, if any does."""
-        for limit, slots in self.costs.items():
-            if limit.room < slots:
-                return limit
-        return None
-
-    @property
-    def place_in_file(self) -> Place:
-        """Among the best ready queues of its file's shares."""
-        return -self.priority, self.usage.in_flight, self.usage.share.last_turn + self.seconds, self.rank
-
-    @property
-    def place(self) -> Place:
-        """Among the best ready queues of all files."""
-        return -self.priority, self.usage.in_flight, self.usage.share.file.last_turn + self.seconds, self.rank
-
-
 class _LazyHeap(Generic[T]):
-    """An item's place may become a later one without notice."""
+    """A priority queue in which an item's place may become a later one without notice."""
 
     def __init__(self) -> None:
         self.places: dict[T, Place] = {}
@@ -125,7 +38,10 @@ class _LazyHeap(Generic[T]):
 
 
 class FairQueue:
-    """The heaps hold no ready queues, so one that is removed takes its run along at once."""
+    """Orders ready queues in three levels: the files, each file's shares, and each share's ready queues by rank.
+
+    The heaps hold no ready queues, so one that is removed no longer keeps its run in memory.
+    """
 
     def __init__(self) -> None:
         self._ready_queues: dict[Share, dict[Rank, ReadyQueue]] = {}
@@ -137,7 +53,7 @@ class FairQueue:
         return bool(self._ready_queues)
 
     def __iter__(self) -> Iterator[ReadyQueue]:
-        """In no particular order."""
+        """Yields the ready queues in no particular order."""
         return (ready_queue for ready_queues in self._ready_queues.values() for ready_queue in ready_queues.values())
 
     def push(self, ready_queue: ReadyQueue) -> None:
@@ -173,7 +89,10 @@ class FairQueue:
         return self._best_in(self._files.first(lambda file: self._best_in(file).place))
 
     def first_without_attempts(self, sched_class: SchedulingClass, crowd: int) -> ReadyQueue | None:
-        """A file is left out if `crowd` of its DAGs wait here, or as many have attempts of that scheduling class."""
+        """The best ready queue of a DAG that has no attempts in flight.
+
+        A file is left out if `crowd` of its DAGs wait here, or as many have attempts of that scheduling class.
+        """
 
         def is_crowded(file: FileShare) -> bool:
             return max(file.busy[sched_class], len(self._shares[file].places)) >= crowd
@@ -193,7 +112,7 @@ class FairQueue:
         return min(idle, key=lambda ready_queue: ready_queue.place, default=None)
 
     def reconsider(self, share: Share) -> None:
-        """To be called whenever its place may have become an earlier one."""
+        """Sorts a share in again. To be called whenever its place may have become an earlier one."""
         self._shares[share.file].put(share, self._best_of(share).place_in_file)
         self._files.put(share.file, self._best_in(share.file).place)
 

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from rayflow.core.queueing.fair_queue import FairQueue
 from rayflow.core.runs.run import Run
 from rayflow.model.dag_spec import TaskSpec
 
@@ -18,11 +17,14 @@ class PoolSize(NamedTuple):
     counts_gpus: bool = False
 
 
+# A pool that does not exist has no slots.
 NO_POOL = PoolSize(0)
 
 
 @dataclass(eq=False)
 class ConcurrencyLimit:
+    """A number of slots: a pool's, or those that a setting such as `max_active_tasks` allows."""
+
     name: str
     capacity: float
     used: float = 0
@@ -30,10 +32,7 @@ class ConcurrencyLimit:
     counts_deferred: bool = False
     counts_gpus: bool = False
     # Why it lets nothing through, if it is not a limit that can fill up.
-    why_shut: str | None = None
-    parked: FairQueue = field(default_factory=FairQueue)
-    # Ready queues that need more than its whole capacity, kept apart so that they hold up no others.
-    oversized: FairQueue = field(default_factory=FairQueue)
+    why_closed: str | None = None
 
     @property
     def room(self) -> float:
@@ -49,6 +48,8 @@ def missing_pool(name: str) -> str:
 
 
 class ConcurrencyLimits:
+    """Knows which limits each task is under, and how large they are."""
+
     def __init__(self, parallelism: int) -> None:
         self._everything = ConcurrencyLimit("[core] parallelism", parallelism or math.inf)
         self._pool_sizes: Mapping[str, PoolSize] = {}
@@ -60,7 +61,7 @@ class ConcurrencyLimits:
         self._resized: set[ConcurrencyLimit] = set()
 
     def set_pools(self, sizes: Mapping[str, PoolSize]) -> set[str]:
-        """A pool that does not exist has no slots. Return the pools that now count their tasks differently."""
+        """Takes the sizes of all pools, and returns the pools that now count their tasks differently."""
         before, self._pool_sizes = self._pool_sizes, sizes
         for name, limit in list(self._pools.items()):
             self._fit_to_pool(limit, name)
@@ -78,16 +79,17 @@ class ConcurrencyLimits:
     def counts_deferred(self, pool: str) -> bool:
         return self._pool_sizes.get(pool, NO_POOL).include_deferred
 
-    def take_reopened(self) -> list[FairQueue]:
-        """What waits at the limits whose capacity has changed."""
+    def take_resized(self) -> set[ConcurrencyLimit]:
+        """The limits whose capacity has changed since the last call."""
         resized, self._resized = self._resized, set()
-        return [queue for limit in resized for queue in (limit.parked, limit.oversized)]
+        return resized
 
     def costs(self, run: Run, task: TaskSpec) -> SlotCosts:
         header, run_id = run.graph.header, run.row.id
         costs: SlotCosts = {self._everything: 1}
         pool = self._pool(task.pool)
-        if slots := task.request.num_gpus * task.request.processes if pool.counts_gpus else task.pool_slots:
+        slots = task.request.num_gpus * task.request.processes if pool.counts_gpus else task.pool_slots
+        if slots:
             costs[pool] = slots
         # A backfill is asked for by name and has a switch of its own.
         if run.row.backfill_id is None:
@@ -112,14 +114,14 @@ class ConcurrencyLimits:
 
     def _fit_to_pool(self, limit: ConcurrencyLimit, name: str) -> None:
         slots, limit.counts_deferred, limit.counts_gpus = self._pool_sizes.get(name, NO_POOL)
-        limit.why_shut = None if name in self._pool_sizes else missing_pool(name)
+        limit.why_closed = None if name in self._pool_sizes else missing_pool(name)
         self._resize(limit, math.inf if slots == -1 else slots)
 
     def _pause_limit(self, dag_id: str) -> ConcurrencyLimit:
         if (limit := self._paused.get(dag_id)) is None:
             capacity = 0 if dag_id in self._paused_dags else math.inf
             limit = self._paused[dag_id] = ConcurrencyLimit(
-                "the DAG", capacity, why_shut=f"The DAG {dag_id!r} is paused."
+                "the DAG", capacity, why_closed=f"The DAG {dag_id!r} is paused."
             )
         return limit
 

@@ -1,118 +1,152 @@
 """The life of an attempt, from being queued to its outcome. A late, repeated or stale report changes nothing."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import assert_never
 
 import msgspec
 
 from rayflow.core.changes import Changes, key_of
 from rayflow.core.cluster.workers import Worker
-from rayflow.core.runs import advance, failures
+from rayflow.core.runs import callbacks, failures, gangs, instances
 from rayflow.core.runs.run import Run
 from rayflow.model.assets import EventSource
 from rayflow.model.dag_spec import SKIPPED_KEY
-from rayflow.model.protocol.work import Outcome, Progress, Pushed
+from rayflow.model.protocol.work import AttemptEvent, Outcome, Progress, Pushed, Revoked
 from rayflow.model.rows import AttemptRow, InstanceRow, MetricRow, QuestionRow, TriggerRow, ValueRow
-from rayflow.model.states import FINISHED, INFRASTRUCTURE, Callback, Cause, TaskState
-
-MOST_CALLBACK_RERUNS = 10
+from rayflow.model.states import FINISHED, INFRASTRUCTURE, Cause, TaskState
 
 
-def queue(run: Run, waiting: InstanceRow | AttemptRow, worker: Worker, changes: Changes) -> list[AttemptRow]:
-    """Make the attempt for a scheduled task instance or callback or, for a gang, one for each rank."""
+def queue(
+    run: Run, waiting: InstanceRow | AttemptRow, worker: Worker, attempt_ids: Iterator[int], changes: Changes
+) -> list[AttemptRow]:
+    """Makes the attempt for a scheduled task instance or callback or, for a gang, one for each rank.
+
+    Each of `attempt_ids` has to be higher than any before it, since a fencing token revokes all ids up to its own.
+    """
     made = []
-    run.has_gangs |= bool(worker.gang)
     for rank, member in enumerate(worker.members):
-        # Each dispatch needs an id of its own, higher than any before it.
-        attempt_id = next(changes.attempt_ids)
+        attempt_id = next(attempt_ids)
         if isinstance(waiting, InstanceRow):
             attempt = AttemptRow(
-                attempt_id, *key_of(waiting), waiting.try_number, TaskState.QUEUED, run.row.snapshot_id, changes.now
+                id=attempt_id,
+                run=waiting.run,
+                task_id=waiting.task_id,
+                map_index=waiting.map_index,
+                try_number=waiting.try_number,
+                state=TaskState.QUEUED,
+                snapshot_id=run.row.snapshot_id,
+                queued_at=changes.now,
             )
         else:
             attempt = msgspec.structs.replace(waiting, id=attempt_id, state=TaskState.QUEUED)
-        attempt.rank, attempt.version_id = rank if worker.gang else None, run.row.version_id
+        attempt.rank = rank if worker.gang else None
+        attempt.version_id = run.row.version_id
         _locate(attempt, member)
-        run.attempts[attempt_id] = changes.attempts[attempt_id] = attempt
+        run.add_attempt(attempt)
+        changes.attempts[attempt_id] = attempt
         made.append(attempt)
     if isinstance(waiting, InstanceRow):
         waiting.attempt_id, waiting.due_at = made[0].id, None
         run.set_state(waiting, TaskState.QUEUED, changes)
     else:
-        del run.attempts[waiting.id]
-        changes.delete_attempt(waiting)
+        _erase(run, waiting, changes)
     return made
 
 
 def _locate(attempt: AttemptRow, worker: Worker) -> None:
     request = worker.sched_class.request
-    attempt.executor, attempt.node, attempt.worker = worker.sched_class.executor, worker.node, worker.id
+    attempt.executor, attempt.node, attempt.worker = worker.sched_class.executor, worker.node_id, worker.id
     attempt.ray_actor_id = worker.ready.ray_actor_id if worker.ready else None
-    attempt.cpus, attempt.gpus, attempt.memory = (
-        request.num_cpus or None,
-        request.num_gpus or None,
-        request.memory or None,
-    )
+    attempt.cpus = request.num_cpus or None
+    attempt.gpus = request.num_gpus or None
+    attempt.memory = request.memory or None
     if worker.devices:
         attempt.devices = ",".join(map(str, worker.devices))
 
 
-def on_revoked(run: Run, attempt_id: int, changes: Changes) -> None:
-    """The attempt never started and never will, so it leaves no trace and costs no try."""
-    attempt = run.attempts.get(attempt_id)
-    if attempt is None or attempt.state is TaskState.SCHEDULED:
+def is_wanted(run: Run, attempt: AttemptRow) -> bool:
+    """Whether an unfinished attempt should go on, or else be stopped."""
+    if attempt.callback:
+        return attempt.cause is not Cause.STOPPED
+    if (instance := run.instance_of(attempt)) is None:
+        return False
+    gang_outcome = gangs.outcome_so_far(instance)
+    return gang_outcome is None or gang_outcome.state is TaskState.SUCCESS
+
+
+def on_event(run: Run, event: AttemptEvent, changes: Changes) -> None:
+    """Applies what has been learned of an attempt."""
+    if (attempt := run.attempts.get(event.attempt_id)) is None:
         return
+    if isinstance(event, Outcome):
+        if event.is_cache_miss:
+            _on_cache_miss(run, attempt, changes)
+        else:
+            _on_outcome(run, attempt, event, changes)
+    elif isinstance(event, Progress):
+        _on_progress(run, attempt, event, changes)
+    elif isinstance(event, Revoked):
+        _on_revoked(run, attempt, changes)
+    else:
+        assert_never(event)
+
+
+def _on_progress(run: Run, attempt: AttemptRow, progress: Progress, changes: Changes) -> None:
+    attempt.state = TaskState.RUNNING
+    if instance := _record(run, attempt, progress, changes):
+        run.set_state(instance, TaskState.RUNNING, changes)
+
+
+def _on_revoked(run: Run, attempt: AttemptRow, changes: Changes) -> None:
     if attempt.rank is not None:
         # One that was told to stop is not to blame for what another rank did.
-        cause = Cause.NODE_LOST if advance.is_wanted(run, attempt) else Cause.STOPPED
-        on_outcome(run, Outcome(attempt_id, TaskState.FAILED, cause=cause, error="It never started.", log=""), changes)
-        return
-    if attempt.callback:
+        cause = Cause.NODE_LOST if is_wanted(run, attempt) else Cause.STOPPED
+        outcome = Outcome(attempt.id, TaskState.FAILED, cause=cause, error="It never started.", log="")
+        _on_outcome(run, attempt, outcome, changes)
+    elif not attempt.callback:
+        _queue_again(run, attempt, changes)
+    elif attempt.state is not TaskState.SCHEDULED:
         attempt.state = TaskState.SCHEDULED
-        changes.attempts[attempt_id] = attempt
+        changes.attempts[attempt.id] = attempt
         changes.ready.append(attempt)
-        return
-    del run.attempts[attempt_id]
-    changes.delete_attempt(attempt)
-    if instance := advance.instance_of(run, attempt):
+
+
+def _on_cache_miss(run: Run, probe: AttemptRow, changes: Changes) -> None:
+    """Queues the task instance for the resources that it really needs, as though it had never started."""
+    if instance := run.instance_of(probe):
+        run.task_runs[probe.task_id].cache_misses.add(probe.map_index)
+        instance.start_date = instance.first_start = None
+    _queue_again(run, probe, changes)
+
+
+def _queue_again(run: Run, attempt: AttemptRow, changes: Changes) -> None:
+    """Undoes an attempt that ran none of its task's code, so that it leaves no trace and costs no try."""
+    _erase(run, attempt, changes)
+    if instance := run.instance_of(attempt):
         # It keeps the attempt's id, by which a clear tells the checkpoints of all its earlier attempts.
-        advance.make_ready(run, instance, changes)
+        instances.make_ready(run, instance, changes)
     else:
         _on_unwanted_gone(run, attempt, changes)
 
 
-def on_progress(run: Run, progress: Progress, changes: Changes) -> None:
-    if attempt := run.attempts.get(progress.attempt_id):
-        attempt.state = TaskState.RUNNING
-        if instance := _record(run, attempt, progress, changes):
-            run.set_state(instance, TaskState.RUNNING, changes)
+def _erase(run: Run, attempt: AttemptRow, changes: Changes) -> None:
+    run.remove_attempt(attempt)
+    changes.delete_attempt(attempt)
 
 
-def on_outcome(run: Run, outcome: Outcome, changes: Changes) -> None:
-    if outcome.state is TaskState.SCHEDULED and (probe := run.attempts.get(outcome.attempt_id)):
-        if instance := advance.instance_of(run, probe):
-            run.task_runs[probe.task_id].missed_cache.add(probe.map_index)
-            instance.start_date = instance.first_start = None
-        on_revoked(run, probe.id, changes)
-    attempt = run.attempts.pop(outcome.attempt_id, None)
-    if attempt is None:
-        return
+def _on_outcome(run: Run, attempt: AttemptRow, outcome: Outcome, changes: Changes) -> None:
+    run.remove_attempt(attempt)
     if attempt.callback and outcome.cause in INFRASTRUCTURE and attempt.cause is not Cause.STOPPED:
-        _order_again(run, attempt, changes)
-    attempt.state, attempt.end_date = outcome.state, outcome.ended_at or changes.now
-    attempt.cause, attempt.error, attempt.log = outcome.cause, outcome.error, outcome.log
-    attempt.was_cached, attempt.cache_reason = outcome.was_cached or None, outcome.cache_reason
-    if usage := outcome.usage:
-        attempt.peak_memory, attempt.cpu_seconds = usage.peak_memory, usage.cpu_seconds
-        attempt.gpu_utilization, attempt.peak_gpu_memory = usage.gpu_utilization, usage.peak_gpu_memory
-    changes.metrics += (MetricRow(attempt.id, *msgspec.structs.astuple(metric)) for metric in outcome.metrics)
+        callbacks.order_again(run, attempt, changes)
+    _record_end(attempt, outcome, changes)
     instance = _record(run, attempt, outcome, changes)
     if instance is None:
         _on_unwanted_gone(run, attempt, changes)
         return
     if attempt.rank is not None:
-        if (verdict := _gang_outcome(run, instance, attempt.rank, outcome, changes)) is None:
+        if (of_gang := gangs.on_rank_ended(run, instance, attempt, outcome, changes)) is None:
             return
-        outcome = verdict
+        outcome = of_gang
     instance.end_date = attempt.end_date
     # A rerun goes on from where the task was resumed.
     if outcome.cause not in INFRASTRUCTURE:
@@ -122,50 +156,18 @@ def on_outcome(run: Run, outcome: Outcome, changes: Changes) -> None:
     elif outcome.state in FINISHED:
         _finish(run, instance, outcome, changes)
     else:
-        _set_aside(run, instance, outcome, changes)
+        _suspend(run, instance, outcome, changes)
 
 
-def _order_again(run: Run, lost: AttemptRow, changes: Changes) -> None:
-    """Nobody can say whether a callback whose node is gone has told anyone, and twice is better than never."""
-    assert lost.callback is not None
-    run.callback_reruns[key := (lost.task_id, lost.map_index, lost.callback)] += 1
-    if run.callback_reruns[key] <= MOST_CALLBACK_RERUNS:
-        again = AttemptRow(
-            next(changes.attempt_ids),
-            *key_of(lost),
-            lost.try_number,
-            TaskState.SCHEDULED,
-            lost.snapshot_id,
-            changes.now,
-        )
-        again.callback, again.error = lost.callback, lost.error
-        run.attempts[again.id] = changes.attempts[again.id] = again
-        changes.ready.append(again)
-
-
-def _gang_outcome(run: Run, instance: InstanceRow, rank: int, outcome: Outcome, changes: Changes) -> Outcome | None:
-    """Rank 0's if all succeed. Otherwise the others are stopped, and it is that of the rank that was to blame."""
-    verdict = msgspec.json.decode(instance.verdict, type=Outcome) if instance.verdict else None
-    was_sound = verdict is None or verdict.state is TaskState.SUCCESS
-    if outcome.state is TaskState.SUCCESS:
-        decides = was_sound and rank == 0
-    else:
-        # When a node goes, the ranks on other nodes often fail before its loss is known.
-        decides = was_sound or (verdict is not None and _blame(outcome) > _blame(verdict))
-    others = run.attempts_of(instance)
-    if decides:
-        error = outcome.error and f"Rank {rank}: {outcome.error}"
-        verdict = msgspec.structs.replace(outcome, values=(), metrics=(), log=None, error=error, notified=False)
-        verdict.attempt_id -= rank
-        if was_sound and outcome.state is not TaskState.SUCCESS:
-            changes.stops += others
-    instance.verdict = msgspec.json.encode(verdict).decode() if others and verdict else None
-    changes.save(instance)
-    return None if others else verdict
-
-
-def _blame(outcome: Outcome) -> int:
-    return 2 if outcome.cause in INFRASTRUCTURE else 1 if outcome.cause is Cause.OUT_OF_MEMORY else 0
+def _record_end(attempt: AttemptRow, outcome: Outcome, changes: Changes) -> None:
+    attempt.state, attempt.end_date = outcome.state, outcome.ended_at or changes.now
+    attempt.cause, attempt.error, attempt.log = outcome.cause, outcome.error, outcome.log
+    attempt.was_cached, attempt.cache_reason = outcome.was_cached or None, outcome.cache_reason
+    if usage := outcome.usage:
+        attempt.peak_memory, attempt.cpu_seconds = usage.peak_memory, usage.cpu_seconds
+        attempt.gpu_utilization, attempt.peak_gpu_memory = usage.gpu_utilization, usage.peak_gpu_memory
+    for metric in outcome.metrics:
+        changes.metrics.append(MetricRow(attempt.id, metric.name, metric.step, metric.value, metric.at))
 
 
 def _record(run: Run, attempt: AttemptRow, report: Progress | Outcome, changes: Changes) -> InstanceRow | None:
@@ -175,7 +177,7 @@ def _record(run: Run, attempt: AttemptRow, report: Progress | Outcome, changes: 
         attempt.end_date = max(attempt.end_date, attempt.start_date)
     attempt.rendered = report.rendered or attempt.rendered
     changes.attempts[attempt.id] = attempt
-    if instance := advance.instance_of(run, attempt):
+    if instance := run.instance_of(attempt):
         instance.start_date = instance.start_date or attempt.start_date
         instance.first_start = instance.first_start or attempt.start_date
         instance.map_label = report.map_label or instance.map_label
@@ -223,30 +225,29 @@ def _finish(run: Run, instance: InstanceRow, outcome: Outcome, changes: Changes)
         and outcome.state is TaskState.SUCCESS
         and run.task_runs[instance.task_id].spec.notifies_on_success
     ):
-        advance.order_callback(run, instance, Callback.TASK_SUCCESS, None, changes)
+        callbacks.order_for_task(run, instance, None, changes)
 
 
-def _set_aside(run: Run, instance: InstanceRow, outcome: Outcome, changes: Changes) -> None:
-    """It was rescheduled or has deferred, and its try goes on without a worker."""
+def _suspend(run: Run, instance: InstanceRow, outcome: Outcome, changes: Changes) -> None:
+    """Lets the try of an instance that was rescheduled or has deferred go on without a worker."""
     instance.end_date, instance.due_at = None, outcome.due_at
     run.set_state(instance, outcome.state, changes)
-    if instance.due_at:
-        changes.timers.append((instance.due_at, run.row.id, instance))
+    changes.wake_when_due(instance)
     if deferral := outcome.deferral:
         instance.resumption = msgspec.json.encode(deferral.resumption).decode()
-        # Not the outcome's id, which in a gang may be that of any rank.
-        assert instance.attempt_id is not None
-        wait = (instance.attempt_id, *key_of(instance))
+        wait = (outcome.attempt_id, *key_of(instance))
         classpath, kwargs = (deferral.trigger.classpath, deferral.trigger.kwargs) if deferral.trigger else (None, None)
-        changes.triggers[instance.attempt_id] = TriggerRow(*wait, run.row.snapshot_id, classpath, kwargs, changes.now)
+        changes.triggers[outcome.attempt_id] = TriggerRow(*wait, run.row.snapshot_id, classpath, kwargs, changes.now)
         if deferral.question:
             changes.questions.append(QuestionRow(*wait, deferral.question, changes.now))
 
 
 def skip(run: Run, branch: InstanceRow, task_ids: Iterable[str], changes: Changes) -> None:
+    """Skips the tasks that a branch or a short circuit has ruled out."""
     task = run.task_runs[branch.task_id].task
     for task_run in run.present(task_ids):
-        for index in [branch.map_index] if task_run.task.aligned_with(task) else task_run.instances:
+        indexes = [branch.map_index] if task_run.task.aligned_with(task) else task_run.instances.keys()
+        for index in indexes:
             instance = task_run.instances.get(index)
             if instance and instance.state in (None, TaskState.SCHEDULED):
                 run.set_state(instance, TaskState.SKIPPED, changes, f"{branch.task_id!r} ruled it out.")

@@ -6,6 +6,7 @@ from functools import cache
 from rayflow.core.changes import Changes
 from rayflow.core.runs import advance
 from rayflow.core.runs.graph import Graph
+from rayflow.core.runs.instances import interrupt, refund_unused_try, stop
 from rayflow.core.runs.run import Run
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.rows import InstanceRow, RunRow
@@ -15,9 +16,9 @@ UNDER_WAY = IN_FLIGHT | SUSPENDED | {TaskState.UP_FOR_RESCHEDULE, TaskState.REST
 
 
 def clear(run: Run, instances: Iterable[InstanceRow], changes: Changes, *, resume: bool = False) -> None:
-    """Their earlier attempts stay, and their retries are renewed. An attempt that is out has to end first.
+    """Resets task instances so that they run again, with their retries renewed. Their earlier attempts stay.
 
-    Unless they are to resume, they no longer see their checkpoints.
+    An attempt that is in flight has to end first. Unless they are to resume, they no longer see their checkpoints.
     """
 
     # Of all a task's instances, since an item may have another index after the clear.
@@ -27,15 +28,16 @@ def clear(run: Run, instances: Iterable[InstanceRow], changes: Changes, *, resum
         return max(one.attempt_id or one.checkpoints_after or 0 for one in own) or None
 
     for instance in instances:
-        advance.give_back_unused_try(instance)
+        refund_unused_try(instance)
         # What has yet to run for the first time may still take its result from the cache.
-        instance.clears += not (instance.was_stopped and instance.attempt_id is None)
+        if not (instance.was_stopped and instance.attempt_id is None):
+            instance.clears += 1
         instance.infra_retries, instance.memory, instance.verdict = 0, None, None
         if not resume:
             instance.checkpoints_after = last_attempt(instance.task_id)
         instance.max_tries = instance.try_number + run.task_runs[instance.task_id].spec.retries
         instance.start_date = instance.end_date = instance.due_at = instance.first_start = instance.resumption = None
-        run.set_state(instance, TaskState.RESTARTING if run.attempts_of(instance) else None, changes)
+        run.override_state(instance, TaskState.RESTARTING if run.attempts_of(instance) else None, changes)
 
 
 def left_undone(run: Run) -> list[InstanceRow]:
@@ -62,17 +64,17 @@ def reopen(run: Run, changes: Changes) -> None:
 
 
 def mark_run(run: Run, state: RunState, reason: str, changes: Changes) -> None:
-    """Tasks under way get its state, those that wait are skipped, and those that have finished stay as they are.
+    """Marks a run a success or a failure. Tasks under way get its state, and those that wait are skipped.
 
     Teardowns that have yet to run are left to run, and the run then ends by itself. A failure stops callbacks too.
     """
     for instance in run.instances():
-        if instance.state in FINISHED or _is_owed(run, instance):
+        if instance.state in FINISHED or _must_still_run(run, instance):
             continue
         if instance.state in UNDER_WAY:
-            advance.interrupt(run, instance, TaskState(state), reason, changes)
+            interrupt(run, instance, TaskState(state), reason, changes)
         else:
-            advance.stop(run, instance, reason, changes)
+            stop(run, instance, reason, changes)
     for attempt in run.attempts.values():
         if attempt.callback and attempt.state is TaskState.RUNNING and state is RunState.FAILED:
             attempt.cause, changes.attempts[attempt.id] = Cause.STOPPED, attempt
@@ -82,7 +84,7 @@ def mark_run(run: Run, state: RunState, reason: str, changes: Changes) -> None:
         run.row.verdict = state
 
 
-def _is_owed(run: Run, instance: InstanceRow) -> bool:
+def _must_still_run(run: Run, instance: InstanceRow) -> bool:
     return run.row.state is RunState.RUNNING and run.task_runs[instance.task_id].spec.is_teardown
 
 

@@ -6,11 +6,11 @@ from datetime import datetime, timedelta
 import msgspec
 
 from rayflow.core.changes import Changes
-from rayflow.core.runs import advance
+from rayflow.core.runs import callbacks
 from rayflow.core.runs.run import Run
 from rayflow.model.dag_spec import DeadlineSpec
+from rayflow.model.protocol.callbacks import DeadlineCallback
 from rayflow.model.rows import RunRow
-from rayflow.model.states import Callback
 
 Average = Callable[[DeadlineSpec], timedelta | None]
 
@@ -26,7 +26,7 @@ def on_timer(run: Run, changes: Changes) -> None:
     for number, time in enumerate(times):
         if time and time <= changes.now:
             times[number] = None
-            advance.order_callback(run, None, Callback.DEADLINE, time.isoformat(), changes, number)
+            callbacks.order(run, DeadlineCallback(number, time), changes)
             changes.runs[run.row.id] = run.row
     _set(run.row, times)
 
@@ -40,10 +40,12 @@ def _due_at(row: RunRow, deadline: DeadlineSpec, average_runtime: Average) -> da
     if deadline.reference == "average_runtime":
         average = average_runtime(deadline)
         reference = None if average is None else row.queued_at + average
+    elif deadline.reference == "queued_at":
+        reference = row.queued_at
+    elif deadline.reference == "logical_date":
+        reference = row.logical_date
     else:
-        reference = {"queued_at": row.queued_at, "logical_date": row.logical_date}.get(
-            deadline.reference, deadline.moment
-        )
+        reference = deadline.moment
     try:
         return reference and reference + timedelta(seconds=deadline.interval)
     except OverflowError:

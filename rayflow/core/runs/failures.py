@@ -4,12 +4,12 @@ import zlib
 from datetime import timedelta
 
 from rayflow.core.changes import Changes, key_of
-from rayflow.core.runs import advance
+from rayflow.core.runs import callbacks, instances
 from rayflow.core.runs.run import Run
 from rayflow.model.dag_spec import TaskSpec
 from rayflow.model.protocol.work import Outcome
 from rayflow.model.rows import InstanceRow
-from rayflow.model.states import INFRASTRUCTURE, Callback, Cause, TaskState
+from rayflow.model.states import INFRASTRUCTURE, Cause, TaskState
 
 LONGEST_BACKOFF = 24 * 3600
 LONGEST_EVICTION_PAUSE = 300
@@ -35,27 +35,27 @@ def on_failure(run: Run, instance: InstanceRow, outcome: Outcome, changes: Chang
     elif outcome.retryable and instance.try_number <= instance.max_tries:
         instance.due_at = outcome.due_at or (instance.end_date or changes.now) + retry_delay(task, instance)
         run.set_state(instance, TaskState.UP_FOR_RETRY, changes)
-        changes.timers.append((instance.due_at, run.row.id, instance))
+        changes.wake_when_due(instance)
         if task.notifies_on_retry and not outcome.notified:
-            advance.order_callback(run, instance, Callback.TASK_RETRY, outcome.error, changes)
+            callbacks.order_for_task(run, instance, outcome.error, changes)
     else:
-        advance.fail(run, instance, outcome.error, changes, notify=not outcome.notified)
+        instances.fail(run, instance, outcome.error, changes, notify=not outcome.notified)
 
 
 def _rerun(run: Run, instance: InstanceRow, changes: Changes) -> None:
     instance.end_date, instance.start_date = None, instance.start_date or changes.now
     if instance.resumption is None:
         run.drop_values(instance, changes)
-    advance.make_ready(run, instance, changes)
+    instances.make_ready(run, instance, changes)
 
 
 def _rerun_later(run: Run, instance: InstanceRow, changes: Changes) -> None:
-    """A node may stay full for minutes, and reruns that came at once would all be spent within seconds."""
+    """Backs off, since a node may stay full for minutes, and reruns at once would all be spent within seconds."""
     pause = timedelta(seconds=min(2 ** (instance.infra_retries - 1), LONGEST_EVICTION_PAUSE))
     instance.end_date, instance.due_at = None, changes.now + pause
     reason = "Its node ran out of memory through no fault of its own."
     run.set_state(instance, TaskState.UP_FOR_RESCHEDULE, changes, reason)
-    changes.timers.append((instance.due_at, run.row.id, instance))
+    changes.wake_when_due(instance)
 
 
 def retry_delay(task: TaskSpec, instance: InstanceRow) -> timedelta:

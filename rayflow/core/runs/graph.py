@@ -2,11 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import or_
 
+from rayflow.model import task_sets
 from rayflow.model.dag_spec import CombinedLength, DagSpec, Length, TaskSpec, ValueLength, ValueRef
 from rayflow.model.states import TriggerRule
 
@@ -15,6 +16,8 @@ DEFAULT_WEIGHT = 1
 
 @dataclass(slots=True, eq=False)
 class Task:
+    """A task with its links to the others, in both directions."""
+
     spec: TaskSpec
     priority: int = 0
     # What counts against other DAGs. A sum would put every long DAG before every short one, though nobody said so.
@@ -45,7 +48,10 @@ class Graph:
         self.header = spec.header
         self.tasks = {task.task_id: Task(task) for task in spec.tasks}
         self.mapped_groups: dict[str, list[str]] = defaultdict(list)
-        scopes = _teardown_scopes(spec.tasks)
+        for task in self.tasks.values():
+            for name in task.spec.upstream:
+                self.tasks[name].downstream.append(task.spec.task_id)
+        scopes = self._teardown_scopes()
         for task in self.tasks.values():
             task.awaited = tuple(dict.fromkeys((*task.spec.upstream, *scopes.get(task.spec.task_id, ()))))
             self._link(task)
@@ -61,8 +67,6 @@ class Graph:
         spec = task.spec
         refs = list(_value_refs(spec.expansion))
         task.sources = tuple(dict.fromkeys(ref.task_id for ref in refs))
-        for name in spec.upstream:
-            self.tasks[name].downstream.append(spec.task_id)
         for name in task.awaited:
             self.tasks[name].awaited_by.append(spec.task_id)
         for name in spec.setups:
@@ -75,36 +79,46 @@ class Graph:
         if spec.mapped_group:
             self.mapped_groups[spec.mapped_group].append(spec.task_id)
 
+    def _ancestors(self, bits: dict[str, int]) -> dict[str, int]:
+        return task_sets.reachable(self.tasks, lambda name: self.tasks[name].spec.upstream, bits)
+
+    def _descendants(self, bits: dict[str, int]) -> dict[str, int]:
+        return task_sets.reachable(reversed(self.tasks), lambda name: self.tasks[name].downstream, bits)
+
+    def _teardown_scopes(self) -> dict[str, list[str]]:
+        """For each teardown, the tasks between its setups and itself. One without setups has all its ancestors."""
+        rule = TriggerRule.ALL_DONE_SETUP_SUCCESS
+        teardowns = [task for task in self.spec.tasks if task.is_teardown and task.trigger_rule is rule]
+        if not teardowns:
+            return {}
+        names, bits = list(self.tasks), task_sets.bits_of(self.tasks)
+        ancestors, descendants = self._ancestors(bits), self._descendants(bits)
+        scopes = {}
+        for teardown in teardowns:
+            scope = ancestors[teardown.task_id]
+            if teardown.setups:
+                scope &= reduce(or_, (descendants[name] for name in teardown.setups))
+            scopes[teardown.task_id] = task_sets.members(scope, names)
+        return scopes
+
     def _set_priorities(self) -> None:
-        tasks = list(self.tasks.values())
-        for task in tasks:
+        """Adds to each task's weight those of the relatives that its `weight_rule` names."""
+        bits, with_weight = task_sets.bits_of(self.tasks), defaultdict[int, int](int)
+        for name, task in self.tasks.items():
             task.priority = task.stated_priority = task.spec.priority_weight
-        _add_weights_of_relatives("downstream", tasks[::-1], lambda task: task.downstream)
-        _add_weights_of_relatives("upstream", tasks, lambda task: task.spec.upstream)
+            with_weight[task.spec.priority_weight] |= bits[name]
+        for rule, find_relatives in (("downstream", self._descendants), ("upstream", self._ancestors)):
+            if tasks := [task for task in self.tasks.values() if task.spec.weight_rule == rule]:
+                relatives = find_relatives(bits)
+                for task in tasks:
+                    _add_weights(task, relatives[task.spec.task_id], with_weight)
 
 
-def _teardown_scopes(tasks: Sequence[TaskSpec]) -> dict[str, list[str]]:
-    """For each teardown, the tasks between its setups and itself. One without setups has all that comes before it."""
-    teardowns = [task for task in tasks if task.trigger_rule is TriggerRule.ALL_DONE_SETUP_SUCCESS and task.is_teardown]
-    if not teardowns:
-        return {}
-    # Sets of tasks are bit masks, or a long chain would be slow.
-    bit = {task.task_id: 1 << position for position, task in enumerate(tasks)}
-    before, after = dict.fromkeys(bit, 0), dict.fromkeys(bit, 0)
-    for task in tasks:
-        for name in task.upstream:
-            before[task.task_id] |= before[name] | bit[name]
-    for task in reversed(tasks):
-        for name in task.upstream:
-            after[name] |= after[task.task_id] | bit[task.task_id]
-    scopes: dict[str, list[str]] = defaultdict(list)
-    for task in teardowns:
-        scope = before[task.task_id] & (reduce(or_, (after[name] for name in task.setups)) if task.setups else ~0)
-        while scope:
-            position = scope.bit_length() - 1
-            scopes[task.task_id].append(tasks[position].task_id)
-            scope ^= 1 << position
-    return scopes
+def _add_weights(task: Task, relatives: int, with_weight: dict[int, int]) -> None:
+    counts = {weight: (relatives & mask).bit_count() for weight, mask in with_weight.items()}
+    task.priority += sum(weight * count for weight, count in counts.items())
+    weights = {task.spec.priority_weight, *(weight for weight, count in counts.items() if count)}
+    task.stated_priority = max(weights - {DEFAULT_WEIGHT}, default=DEFAULT_WEIGHT)
 
 
 def _value_refs(length: Length | None) -> Iterator[ValueRef]:
@@ -113,22 +127,3 @@ def _value_refs(length: Length | None) -> Iterator[ValueRef]:
     elif isinstance(length, CombinedLength):
         for part in length.parts:
             yield from _value_refs(part)
-
-
-def _add_weights_of_relatives(rule: str, tasks: list[Task], neighbours: Callable[[Task], Sequence[str]]) -> None:
-    """`tasks` lists each task after its neighbours. Sets of tasks are bit masks, or a long chain would be slow."""
-    if not any(task.spec.weight_rule == rule for task in tasks):
-        return
-    with_weight: dict[int, int] = defaultdict(int)
-    closure: dict[str, int] = {}
-    for position, task in enumerate(tasks):
-        relatives = 0
-        for name in neighbours(task):
-            relatives |= closure[name]
-        if task.spec.weight_rule == rule:
-            counts = {weight: (relatives & mask).bit_count() for weight, mask in with_weight.items()}
-            task.priority += sum(weight * count for weight, count in counts.items())
-            weights = {task.spec.priority_weight, *(weight for weight, count in counts.items() if count)}
-            task.stated_priority = max(weights - {DEFAULT_WEIGHT}, default=DEFAULT_WEIGHT)
-        closure[task.spec.task_id] = relatives | 1 << position
-        with_weight[task.spec.priority_weight] |= 1 << position

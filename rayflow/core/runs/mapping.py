@@ -30,17 +30,17 @@ def expand(run: Run, task_run: TaskRunState, changes: Changes) -> None:
     members = run.present(run.graph.mapped_groups[group]) if group else [task_run]
     changes.afford(sum(max(count, len(member.instances)) for member in members))
     for member in members:
-        if stand_in := member.instances.get(UNMAPPED):
-            if stand_in.state and stand_in.state not in FINISHED:
+        if placeholder := member.instances.get(UNMAPPED):
+            if placeholder.state and placeholder.state not in FINISHED:
                 # It began under a version of the DAG that did not map it.
-                changes.stops += run.attempts_of(stand_in)
-                stand_in.due_at = None
-                run.set_state(stand_in, None, changes)
-            if stand_in.state is None and stand_in.attempt_id:
-                run.drop_values(stand_in, changes)
-            _add_missing(run, member, stand_in, count, changes)
-            run.remove(stand_in)
-            changes.delete_instance(stand_in)
+                changes.stops += run.attempts_of(placeholder)
+                placeholder.due_at = None
+                run.override_state(placeholder, None, changes)
+            if placeholder.state is None and placeholder.attempt_id:
+                run.drop_values(placeholder, changes)
+            _add_missing(run, member, placeholder, count, changes)
+            run.remove(placeholder)
+            changes.delete_instance(placeholder)
         else:
             _resize(run, member, count, changes)
         member.is_counted = True
@@ -49,10 +49,11 @@ def expand(run: Run, task_run: TaskRunState, changes: Changes) -> None:
 
 def give_up(run: Run, task_run: TaskRunState, state: TaskState, reason: str, changes: Changes) -> None:
     """End a task that cannot be expanded. Of any instances from before a clear, one is kept to say why."""
-    for position, instance in enumerate([i for i in task_run.instances.values() if i.state is None]):
-        if not position:
-            run.drop_values(instance, changes)
-        run.set_state(instance, TaskState.REMOVED if position else state, changes, reason)
+    first, *others = (instance for instance in task_run.instances.values() if instance.state is None)
+    run.drop_values(first, changes)
+    run.set_state(first, state, changes, reason)
+    for instance in others:
+        run.set_state(instance, TaskState.REMOVED, changes, reason)
 
 
 def _resize(run: Run, task_run: TaskRunState, count: int, changes: Changes) -> None:
@@ -63,7 +64,7 @@ def _resize(run: Run, task_run: TaskRunState, count: int, changes: Changes) -> N
     hidden_up_to = max(instance.checkpoints_after or 0 for instance in task_run.instances.values()) or None
     for index, instance in task_run.instances.items():
         if index >= count and instance.state is not TaskState.REMOVED and not run.attempts_of(instance):
-            run.set_state(instance, TaskState.REMOVED, changes, f"Its input now has only {count} items.")
+            run.override_state(instance, TaskState.REMOVED, changes, f"Its input now has only {count} items.")
         elif index < count and instance.state is TaskState.REMOVED:
             instance.max_tries, instance.checkpoints_after = instance.try_number + task_run.spec.retries, hidden_up_to
             run.set_state(instance, None, changes)
@@ -106,7 +107,9 @@ def _measure_value(run: Run, ref: ValueRef) -> int:
     if source is None:
         raise NoLengthError(TaskState.SKIPPED, f"It expands over {ref.task_id!r}, which is not part of this run.")
     values, is_mapped = source.values[ref.key], source.spec.expansion is not None
-    if (count := len(values) or None if is_mapped else values.length_at(UNMAPPED)) is not None:
+    if is_mapped and len(values):
+        return len(values)
+    if not is_mapped and (count := values.length_at(UNMAPPED)) is not None:
         return count
     if source.own.states & ANY_FAILURE:
         raise NoLengthError(TaskState.UPSTREAM_FAILED, f"It expands over {ref.task_id!r}, which failed.")

@@ -19,11 +19,12 @@ def widen(graph: Graph, targets: Iterable[Target], *, upstream: bool, downstream
 
 
 def with_setups_and_teardowns(graph: Graph, targets: set[Target]) -> set[Target]:
-    """A task cannot run again without what its setups made, which their teardowns have since removed."""
+    """Adds the tasks' setups and their teardowns, since those have removed what the tasks need to run again."""
 
     def setups(task: Task) -> Iterable[str]:
-        related = () if task.spec.is_teardown else (*task.spec.upstream, *task.spec.setups)
-        return (name for name in related if graph.tasks[name].spec.is_setup)
+        if task.spec.is_teardown:
+            return ()
+        return (name for name in (*task.spec.upstream, *task.spec.setups) if graph.tasks[name].spec.is_setup)
 
     def teardowns(task: Task) -> Iterable[str]:
         return (name for name in task.downstream if task.spec.is_setup and graph.tasks[name].spec.is_teardown)

@@ -6,19 +6,21 @@ from collections.abc import Iterable, Iterator
 from rayflow.core.changes import Changes
 from rayflow.core.runs.graph import Graph, Task
 from rayflow.core.runs.kept_values import Allowance, KeptValues
+from rayflow.core.runs.transitions import OVERRIDES, TRANSITIONS, IllegalTransitionError
 from rayflow.core.runs.trigger_rules import BIT, PENDING, SKIPPED, Tally
+from rayflow.model.protocol.callbacks import CallbackRequest
 from rayflow.model.rows import AttemptRow, InstanceRow, RunRow
-from rayflow.model.states import FINISHED, SUSPENDED, Callback, TaskState
+from rayflow.model.states import FINISHED, IN_FLIGHT, SUSPENDED, TaskState
 
 
 class TaskRunState:
     """One task within one run."""
 
     __slots__ = (
+        "cache_misses",
         "instances",
         "is_counted",
         "is_past_met",
-        "missed_cache",
         "obstacle",
         "own",
         "setups",
@@ -45,7 +47,7 @@ class TaskRunState:
         # Why no worker can be had for it, as last seen.
         self.obstacle: str | None = None
         # The map indexes that a probe has looked up in vain.
-        self.missed_cache: set[int] = set()
+        self.cache_misses: set[int] = set()
         # Whether the previous run lets it go ahead. None until that has been asked.
         self.is_past_met: bool | None = None if task.spec.depends_on_past else True
 
@@ -55,18 +57,22 @@ class TaskRunState:
 
 
 class Run:
+    """A DAG run with its task instances and its unfinished attempts."""
+
     def __init__(
         self, row: RunRow, graph: Graph, instances: Iterable[InstanceRow], attempts: Iterable[AttemptRow] = ()
     ) -> None:
         self.row = row
         self.graph = graph
-        # Only the unfinished ones.
-        self.attempts = {attempt.id: attempt for attempt in attempts}
-        self.has_gangs = any(attempt.rank is not None for attempt in self.attempts.values())
-        # How often each callback has been ordered again, by its task, its index and its kind.
-        self.callback_reruns = Counter[tuple[str, int, Callback]]()
+        # Only the unfinished ones, by id. And those of each gang, by its id.
+        self.attempts: dict[int, AttemptRow] = {}
+        self._gangs: dict[int, list[AttemptRow]] = {}
+        for attempt in attempts:
+            self.add_attempt(attempt)
+        # How often each callback has been ordered again, since its node was lost.
+        self.callback_retries = Counter[CallbackRequest]()
         self.everything = Tally()
-        # Whose dependencies to look at again: a node's instance or, for None, all of them.
+        # Whose dependencies to look at again: one instance of a task or, for None, all of them.
         self.to_review: deque[tuple[TaskRunState, int | None]] = deque()
         rows = [instance for instance in instances if instance.task_id in graph.tasks]
         allowance = Allowance()
@@ -93,11 +99,34 @@ class Run:
             if instance.state not in FINISHED
         )
 
+    def add_attempt(self, attempt: AttemptRow) -> None:
+        self.attempts[attempt.id] = attempt
+        if attempt.rank is not None:
+            self._gangs.setdefault(attempt.lead_id, []).append(attempt)
+
+    def remove_attempt(self, attempt: AttemptRow) -> None:
+        del self.attempts[attempt.id]
+        if attempt.rank is not None:
+            self._gangs[attempt.lead_id].remove(attempt)
+            if not self._gangs[attempt.lead_id]:
+                del self._gangs[attempt.lead_id]
+
+    def is_in_flight(self, lead_id: int) -> bool:
+        """Whether an attempt, or any rank of a gang, has yet to end."""
+        return lead_id in self.attempts or lead_id in self._gangs
+
     def attempts_of(self, instance: InstanceRow) -> list[AttemptRow]:
         """Its unfinished attempt or, for a gang, those of its ranks."""
-        if self.has_gangs:
-            return [attempt for attempt in self.attempts.values() if attempt.lead_id == instance.attempt_id]
+        if instance.attempt_id in self._gangs:
+            return list(self._gangs[instance.attempt_id])
         return [self.attempts[instance.attempt_id]] if instance.attempt_id in self.attempts else []
+
+    def instance_of(self, attempt: AttemptRow) -> InstanceRow | None:
+        """The task instance that is waiting for this attempt, unless it has moved on."""
+        instance = self.instance(attempt.task_id, attempt.map_index)
+        if instance and instance.attempt_id == attempt.lead_id and instance.state in IN_FLIGHT:
+            return instance
+        return None
 
     def stopped(self) -> list[InstanceRow]:
         """The instances that are skipped only because the run was stopped."""
@@ -118,14 +147,13 @@ class Run:
     def needs_probe(self, instance: InstanceRow) -> bool:
         """Whether to look in the cache before waiting for resources that a hit would not need."""
         task_run = self.task_runs[instance.task_id]
+        if not task_run.spec.policy.cache:
+            return False
+        if instance.clears or instance.first_start or instance.map_index in task_run.cache_misses:
+            return False
         request = task_run.spec.request
         # Outside its own environment, a task's key could not be worked out. A gang has no other way to a hit.
-        is_worth_it = task_run.spec.policy.cache and (
-            request.num_workers or (request.amounts and not request.runtime_env)
-        )
-        return bool(is_worth_it) and not (
-            instance.clears or instance.first_start or instance.map_index in task_run.missed_cache
-        )
+        return bool(request.num_workers or (request.amounts and not request.runtime_env))
 
     def present(self, task_ids: Iterable[str]) -> list[TaskRunState]:
         """Those of the tasks that this run has."""
@@ -134,22 +162,42 @@ class Run:
     def add(self, instance: InstanceRow) -> None:
         task_run = self.task_runs[instance.task_id]
         task_run.instances[instance.map_index] = instance
-        task_run.waiting += instance.state is None
+        if instance.state is None:
+            task_run.waiting += 1
         self._count(task_run, 0, BIT[instance.state])
 
     def remove(self, instance: InstanceRow) -> None:
         task_run = self.task_runs[instance.task_id]
         del task_run.instances[instance.map_index]
-        task_run.waiting -= instance.state is None
+        if instance.state is None:
+            task_run.waiting -= 1
         self._count(task_run, BIT[instance.state], 0)
 
     def set_state(
         self, instance: InstanceRow, state: TaskState | None, changes: Changes, reason: str | None = None
     ) -> None:
-        """Every change of a task instance's state goes through here."""
+        """Moves a task instance on, as `transitions.py` allows."""
+        if state not in TRANSITIONS[instance.state]:
+            raise IllegalTransitionError(instance.task_id, instance.state, state)
+        self._change_state(instance, state, changes, reason)
+
+    def override_state(
+        self, instance: InstanceRow, state: TaskState | None, changes: Changes, reason: str | None = None
+    ) -> None:
+        """Gives a task instance a state from outside, whichever it has."""
+        if state not in OVERRIDES:
+            raise IllegalTransitionError(instance.task_id, instance.state, state)
+        self._change_state(instance, state, changes, reason)
+
+    def _change_state(
+        self, instance: InstanceRow, state: TaskState | None, changes: Changes, reason: str | None
+    ) -> None:
         task_run, old = self.task_runs[instance.task_id], instance.state
         instance.state, instance.reason, instance.was_stopped = state, reason, None
-        task_run.waiting += (state is None) - (old is None)
+        if old is None:
+            task_run.waiting -= 1
+        if state is None:
+            task_run.waiting += 1
         changes.save(instance)
         if old in SUSPENDED:
             changes.delete_trigger(instance)

@@ -13,13 +13,13 @@ import psutil
 
 from rayflow.core.cluster.matching import ACCELERATOR_LABEL
 from rayflow.executors.daemons import Daemon
-from rayflow.executors.links import GREET, Link
+from rayflow.executors.links import GET_READY, Link, WorkerLinks
 from rayflow.executors.local.wire import NODE, SPAWN, agent_socket
 from rayflow.model.errors import WorkerError
 from rayflow.model.protocol.cluster import NodeConfig, NodeInfo, SchedulingClass, WorkerSpec
 from rayflow.model.states import Cause
 from rayflow.settings import Settings
-from rayflow.worker.folders import make_private, scratch_folder, worker_socket
+from rayflow.worker.folders import make_private, scratch_folder
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ def _done(result: T) -> Future[T]:
 
 @cache
 def _accelerator_type() -> str | None:
-    """By Ray's name for it, so that one request serves on both executors."""
+    """The kind of this machine's GPUs, by Ray's name for it, so that one request serves on both executors."""
     from ray._private.accelerators import NvidiaGPUAcceleratorManager
     from ray._private.thirdparty.pynvml import NVMLError
 
@@ -55,7 +55,7 @@ class LocalExecutor:
         self._daemon = agent_daemon(settings)
         self._daemon.use()
         self._agent = Link(agent_socket(config), self._start_agent)
-        self._workers: dict[str, Link] = {}
+        self._links = WorkerLinks(config)
         self._start_agent()
 
     def _start_agent(self) -> None:
@@ -67,7 +67,7 @@ class LocalExecutor:
         )
         self._daemon.wait_until(socket.exists)
 
-    def machines(self) -> Future[list[NodeInfo]]:
+    def list_nodes(self) -> Future[list[NodeInfo]]:
         declared, visible = self._settings.ray, os.environ.get("CUDA_VISIBLE_DEVICES")
         found_gpus = len(
             list(Path("/dev").glob("nvidia[0-9]*") if visible is None else filter(None, visible.split(",")))
@@ -87,30 +87,27 @@ class LocalExecutor:
             )
             return refused
         spawned = self._agent.call(SPAWN + msgspec.msgpack.encode(spec))
-        self._workers[spec.id] = Link(worker_socket(self._config, node, spec.id), spawned.result)
-        return self.call_worker(node, spec.id, GREET)
+        return self._links.open(node, spec.id, before_connecting=spawned.result).call(GET_READY)
 
     def call_worker(self, node: str, worker_id: str, batch: bytes) -> Future[bytes]:
-        if worker_id not in self._workers:
-            self._workers[worker_id] = Link(worker_socket(self._config, node, worker_id))
-        return self._workers[worker_id].call(batch)
+        link = self._links.get(worker_id) or self._links.open(node, worker_id)
+        return link.call(batch)
 
     def end_worker(self, worker_id: str) -> Future[None]:
-        if link := self._workers.pop(worker_id, None):
-            link.close()
+        self._links.close(worker_id)
         return _done(None)
 
     def ask_agent(self, node: str, request: bytes) -> Future[bytes]:
         return self._agent.call(request)
 
     def end_agent(self, node: str) -> None:
-        """It stays, since it is what makes new workers quick."""
+        """Leaves the agent running, since it is what makes new workers quick."""
 
     def show_demand(self, sched_classes: list[SchedulingClass]) -> None:
-        """One machine cannot grow."""
+        """Does nothing, since one machine cannot grow."""
 
     def end_all(self) -> None:
-        """Its workers end with its node agent, which `close` stops."""
+        """Does nothing, since the workers end with their node agent, which `close` stops."""
 
     def close(self, *, is_idle: bool) -> None:
         if is_idle and not self._daemon.has_other_users():

@@ -1,7 +1,7 @@
 """The Local executor's node agent, which is also the parent of its workers.
 
-It has a single thread and has already imported the worker, so a new worker is one quick and safe fork. Its chores
-need threads, so a child does them.
+It has a single thread and has already imported the worker, so a new worker is one quick and safe fork. Its maintenance
+needs threads, so a child does that.
 """
 
 import gc
@@ -17,13 +17,14 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 
 import msgspec
+from cachetools import FIFOCache
 
 from rayflow.executors.daemons import keep_lock
 from rayflow.executors.links import WorkerEnd, accept, listen
 from rayflow.executors.local.wire import NODE, SPAWN, agent_socket
 from rayflow.model.protocol.cluster import NodeConfig, WorkerSpec
-from rayflow.worker.agent.maintenance import start_chores
-from rayflow.worker.agent.node_agent import TENDING_SECONDS, NodeAgent
+from rayflow.worker.agent.maintenance import start_maintenance
+from rayflow.worker.agent.node_agent import TICK_SECONDS, NodeAgent
 from rayflow.worker.children import describe_exit, end_with_parent
 from rayflow.worker.executor_context import ExecutorContext
 from rayflow.worker.worker import Worker
@@ -31,43 +32,43 @@ from rayflow.worker.worker import Worker
 REMEMBERED_EXITS = 1000
 
 
-class Parent:
+class LocalNodeAgent:
     def __init__(self, config: NodeConfig) -> None:
         self._config = config
         self._lock = keep_lock()
-        self._exits: dict[int, int] = {}
+        self._exits = FIFOCache[int, int](REMEMBERED_EXITS)
         self._agent = NodeAgent(config, NODE, self._exit_of)
         agent_socket(config).unlink(missing_ok=True)
         self._listener = listen(agent_socket(config))
         self._clients: list[Connection] = []
-        self._chores_pid: int | None = None
+        self._maintenance_pid: int | None = None
 
     def serve(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-        next_tending = 0.0
+        next_tick = 0.0
         try:
             while True:
-                for ready in wait([self._listener, *self._clients], TENDING_SECONDS):
+                for ready in wait([self._listener, *self._clients], TICK_SECONDS):
                     if isinstance(ready, Connection):
                         self._answer(ready)
                     else:
                         self._clients.append(accept(self._listener))
-                if time.monotonic() > next_tending:
-                    self._tend()
-                    next_tending = time.monotonic() + TENDING_SECONDS
+                if time.monotonic() > next_tick:
+                    self._tick()
+                    next_tick = time.monotonic() + TICK_SECONDS
         except SystemExit:
             self._agent.release_all()
 
-    def _tend(self) -> None:
+    def _tick(self) -> None:
         self._reap()
-        self._agent.tend()
-        if self._chores_pid is None:
-            self._chores_pid = self._fork(self._do_chores)
+        self._agent.tick()
+        if self._maintenance_pid is None:
+            self._maintenance_pid = self._fork(self._maintain)
 
-    def _do_chores(self) -> None:
+    def _maintain(self) -> None:
         end_with_parent()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        start_chores(self._config, self._agent.node)
+        start_maintenance(self._config, self._agent.node)
         threading.Event().wait()
 
     def _answer(self, client: Connection) -> None:
@@ -86,7 +87,7 @@ class Parent:
 
     def _spawn(self, spec: WorkerSpec) -> None:
         folder = self._agent.node.worker(spec.id)
-        folder.path.mkdir()
+        folder.create(spec.term)
         with listen(folder.socket) as listener:
             self._fork(lambda: self._serve_as_worker(spec, listener))
 
@@ -113,10 +114,8 @@ class Parent:
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 self._exits[ended[0]] = os.waitstatus_to_exitcode(ended[1])
-                if ended[0] == self._chores_pid:
-                    self._chores_pid = None
-                if len(self._exits) > REMEMBERED_EXITS:
-                    del self._exits[next(iter(self._exits))]
+                if ended[0] == self._maintenance_pid:
+                    self._maintenance_pid = None
 
     def _exit_of(self, pid: int) -> str | None:
         self._reap()
@@ -127,4 +126,4 @@ class Parent:
 if __name__ == "__main__":
     # Workers share these objects' memory only as long as no collection writes to them.
     gc.freeze()
-    Parent(msgspec.json.decode(sys.argv[1], type=NodeConfig)).serve()
+    LocalNodeAgent(msgspec.json.decode(sys.argv[1], type=NodeConfig)).serve()

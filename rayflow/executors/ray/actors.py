@@ -34,8 +34,8 @@ class RayflowWorker:
         # None if the call has raised.
         self._last_reply: bytes | None = None
 
-    def greet(self, _: bytes) -> bytes:
-        return self._worker.greet()
+    def get_ready(self, _: bytes) -> bytes:
+        return self._worker.get_ready()
 
     def serve(self, call: NumberedCall) -> bytes:
         """Take batches over a socket, for as long as a scheduler on this machine keeps it open."""
@@ -59,8 +59,8 @@ class RayflowNodeAgent:
     def __init__(self, config: NodeConfig) -> None:
         from rayflow.executors.ray.gpu_leases import GpuLeases
         from rayflow.executors.ray.log_files import remove_old_logs
-        from rayflow.worker.agent.maintenance import repeat, start_chores
-        from rayflow.worker.agent.node_agent import TENDING_SECONDS, NodeAgent
+        from rayflow.worker.agent.maintenance import repeat, start_maintenance
+        from rayflow.worker.agent.node_agent import TICK_SECONDS, NodeAgent
 
         self._node_id = ray.get_runtime_context().get_node_id()
         # The raylet is the workers' parent, and reports their end to the caller.
@@ -68,8 +68,8 @@ class RayflowNodeAgent:
         self._leases = GpuLeases(self._agent.node, self._node_id)
         self._has_new_claims = threading.Event()
         self._raylet = os.getppid()
-        start_chores(config, self._agent.node)
-        repeat("note signs of life", self._agent.tend, TENDING_SECONDS)
+        start_maintenance(config, self._agent.node)
+        repeat("note signs of life", self._agent.tick, TICK_SECONDS)
         repeat("lease GPUs", self._keep_leases)
         logs = Path(worker.global_worker.node.get_logs_dir_path())  # type: ignore[union-attr]
         repeat("remove Ray's logs of ended workers", lambda: remove_old_logs(logs), TIDYING_SECONDS)
@@ -92,7 +92,7 @@ class RayflowNodeAgent:
 
     def _keep_leases(self) -> None:
         self._has_new_claims.clear()
-        self._has_new_claims.wait(BUSY_LEASE_SECONDS if self._leases.tend() else LEASE_SECONDS)
+        self._has_new_claims.wait(BUSY_LEASE_SECONDS if self._leases.tick() else LEASE_SECONDS)
 
     def _watch_for_draining(self) -> None:
         if self._node_id in state.state.get_draining_nodes():

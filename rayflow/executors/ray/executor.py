@@ -15,7 +15,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rayflow.executors.links import Link
+from rayflow.executors.links import WorkerLinks
 from rayflow.executors.ray.cluster import PrivateCluster
 from rayflow.executors.ray.gateway_process import GatewayProcess
 from rayflow.model.errors import RayflowError
@@ -37,11 +37,10 @@ class RayExecutor:
         self._address = lambda: cluster.addresses().gcs if cluster else str(settings.ray.address)
         self._gateway = GatewayProcess(self._config, self._address)
         self.dashboard_url = self._gateway.joined.dashboard_url
-        self._machines: dict[str, NodeInfo] = {}
-        # The gateway that is starting each worker, which alone can call that off. None once it has been called.
-        self._starters: dict[str, GatewayProcess | None] = {}
-        # For each worker on this machine, its socket and the call in which it serves that.
-        self._links: dict[str, tuple[Link, Future[bytes]] | None] = {}
+        self._nodes: dict[str, NodeInfo] = {}
+        # For each worker that has had no batch yet, the gateway that started it, which alone can call that off.
+        self._starters: dict[str, GatewayProcess] = {}
+        self._links = WorkerLinks(self._config)
         # With these, a worker knows a call that is repeated.
         self._caller, self._call_numbers = uuid.uuid4().hex, itertools.count()
         self._ended_workers = 0
@@ -49,12 +48,12 @@ class RayExecutor:
         # Held while a request is given to the gateway, so that none goes to one that is being closed.
         self._lock = threading.Lock()
 
-    def machines(self) -> Future[list[NodeInfo]]:
+    def list_nodes(self) -> Future[list[NodeInfo]]:
         def note(found: Future[list[NodeInfo]]) -> None:
             if not found.exception():
-                self._machines = {machine.id: machine for machine in found.result()}
+                self._nodes = {node.id: node for node in found.result()}
 
-        (future := self._ask("machines")).add_done_callback(note)
+        (future := self._ask("list_nodes")).add_done_callback(note)
         return future
 
     def start_worker(self, node: str, spec: WorkerSpec) -> Future[bytes]:
@@ -63,32 +62,16 @@ class RayExecutor:
             return self._gateway.ask("start_worker", node, spec)
 
     def call_worker(self, node: str, worker_id: str, batch: bytes) -> Future[bytes]:
-        if worker_id not in self._links:
-            socket = worker_socket(self._config, node, worker_id)
-            # Ray's call costs more than all the rest of a short attempt, so a worker on this machine is spared it.
-            machine = self._machines.get(node)
-            has_our_address = machine is not None and self._gateway.joined.own_address in machine.resources
-            is_near = has_our_address and worker_id in self._starters and os.access(socket, os.W_OK)
-            self._links[worker_id] = (Link(socket), self._call_worker(worker_id, "serve", b"")) if is_near else None
-            self._starters[worker_id] = None
-        if (near := self._links[worker_id]) is None:
-            return self._call_worker(worker_id, "run", batch)
-        link, serving = near
-        result: Future[bytes] = Future()
-
-        def pass_on(reply: Future[bytes]) -> None:
-            if error := reply.exception():
-                # Only Ray knows why the worker died.
-                serving.add_done_callback(lambda ended: result.set_exception(ended.exception() or error))
-            else:
-                result.set_result(reply.result())
-
-        link.call(batch).add_done_callback(pass_on)
-        return result
+        # Ray's call costs more than all the rest of a short attempt, so a worker on this machine is spared it.
+        if self._starters.pop(worker_id, None) and self._is_local(node, worker_id):
+            # Only Ray knows why a worker died, and says so as the call in which it serves its socket fails.
+            self._links.open(node, worker_id).supervised_by = self._call_worker(worker_id, "serve", b"")
+        if link := self._links.get(worker_id):
+            return link.call(batch)
+        return self._call_worker(worker_id, "run", batch)
 
     def end_worker(self, worker_id: str) -> Future[None]:
-        if near := self._links.pop(worker_id, None):
-            near[0].close()
+        self._links.close(worker_id)
         self._ended_workers += 1
         if self._ended_workers >= MOST_ENDED_WORKERS and not (self._replacing and self._replacing.is_alive()):
             self._ended_workers = 0
@@ -114,10 +97,14 @@ class RayExecutor:
         with self._lock:
             self._gateway.stop_taking()
         self._gateway.close()
-        for link, _ in filter(None, self._links.values()):
-            link.close()
+        self._links.close_all()
         if is_idle and self._cluster and not self._cluster.daemon.has_other_users():
             self._cluster.stop()
+
+    def _is_local(self, node: str, worker_id: str) -> bool:
+        info = self._nodes.get(node)
+        has_our_address = info is not None and self._gateway.joined.own_address in info.resources
+        return has_our_address and os.access(worker_socket(self._config, node, worker_id), os.W_OK)
 
     def _call_worker(self, worker_id: str, method: str, payload: bytes) -> Future[bytes]:
         return self._ask("call_worker", worker_id, method, (self._caller, next(self._call_numbers), payload))
@@ -127,7 +114,7 @@ class RayExecutor:
             return self._gateway.ask(method, *arguments)
 
     def _replace_gateway(self) -> None:
-        """Calls to workers may last for days, so they are repeated through the new one. All others are waited for."""
+        """Moves to a new gateway. Calls to workers may last for days, so they are repeated. Others are waited for."""
         try:
             new = GatewayProcess(self._config, self._address)
         except RayflowError as error:

@@ -9,7 +9,7 @@ from ray._private import worker
 
 from rayflow.executors.ray import gpu_leases
 from rayflow.executors.ray.in_task.driver_spec import DriverSpec
-from rayflow.model.dag_spec import UNMAPPED
+from rayflow.model.dag_spec import instance_name
 from rayflow.model.protocol.cluster import WorkerSpec
 from rayflow.model.protocol.work import Assignment
 from rayflow.worker.executor_context import ExecutorContext
@@ -64,6 +64,6 @@ class RayExecutorContext(ExecutorContext):
         title = "ray::RayflowWorker"
         if assignment:
             run, order = assignment.run, assignment.orders[0]
-            index = "" if order.map_index == UNMAPPED else f"[{order.map_index}]"
-            title = f"{title}:{run.dag_id}.{assignment.task_id}{index} {run.run_id} try {order.try_number}"
+            name = instance_name(assignment.task_id or "", order.map_index)
+            title = f"{title}:{run.dag_id}.{name} {run.run_id} try {order.try_number}"
         ray._raylet.setproctitle(title)  # type: ignore[attr-defined]

@@ -28,15 +28,16 @@ from rayflow.model.protocol.cluster import NodeConfig, NodeInfo, SchedulingClass
 from rayflow.model.states import Cause
 
 LONGEST_ACCOUNT = 1500
+AGENT_PREFIX = "agent-"
 
 
 class Gateway:
-    """No method blocks."""
+    """Makes the calls that `RayExecutor` asks for. No method blocks."""
 
     def __init__(self, config: NodeConfig, address: str) -> None:
         self._config = config
         self._namespace = f"rayflow-{config.name}"
-        self._machines: dict[str, NodeInfo] = {}
+        self._nodes: dict[str, NodeInfo] = {}
         # It would print a page about each worker or node that dies, which attempts' records say in a line.
         worker.listen_error_messages = lambda *_: None
         try:
@@ -54,11 +55,11 @@ class Gateway:
         self._background = ThreadPoolExecutor(1)
         self._survey()
 
-    def machines(self) -> Future[list[NodeInfo]]:
+    def list_nodes(self) -> Future[list[NodeInfo]]:
         return self._background.submit(self._survey)
 
     def start_worker(self, node: str, spec: WorkerSpec) -> Future[bytes]:
-        options = nodes.actor_options(spec.sched_class, self._machines.get(node))
+        options = nodes.actor_options(spec.sched_class, self._nodes.get(node))
 
         def create() -> Any:
             if spec.id not in self._wanted:
@@ -71,7 +72,7 @@ class Gateway:
         if spec.devices:
             self._call_agent(node, "claim_gpus", msgspec.msgpack.encode(spec))
         self._wanted.add(spec.id)
-        start = partial(self._call, spec.id, create, "greet", b"")
+        start = partial(self._call, spec.id, create, "get_ready", b"")
         return self._probes.start(start, node, options["runtime_env"]) if options["runtime_env"] else start()
 
     def call_worker(self, worker_id: str, method: str, call: NumberedCall) -> Future[bytes]:
@@ -82,13 +83,13 @@ class Gateway:
         return self._background.submit(self._kill, worker_id)
 
     def end_agent(self, node: str) -> Future[None]:
-        return self._background.submit(self._kill, f"node agent-{node}")
+        return self._background.submit(self._kill, AGENT_PREFIX + node)
 
     def ask_agent(self, node: str, request: bytes) -> Future[bytes]:
         return self._call_agent(node, "answer", request)
 
     def _call_agent(self, node: str, method: str, payload: bytes) -> Future[bytes]:
-        name = f"node agent-{node}"
+        name = AGENT_PREFIX + node
 
         def create() -> Any:
             options = self._agent_class.options(**nodes.pinned(name, node), num_cpus=0, get_if_exists=True)
@@ -100,8 +101,8 @@ class Gateway:
         return self._background.submit(nodes.request_nodes, sched_classes)
 
     def _survey(self) -> list[NodeInfo]:
-        found = nodes.live_machines(is_private=not self._config.is_remote)
-        self._machines = {machine.id: machine for machine in found}
+        found = nodes.live_nodes(is_private=not self._config.is_remote)
+        self._nodes = {node.id: node for node in found}
         return found
 
     def end_all(self) -> Future[None]:
@@ -111,10 +112,12 @@ class Gateway:
         self._background.shutdown()
 
     def _kill_all(self) -> None:
+        names = ray.util.list_named_actors()
         # Node agents first, or they would replace their leases.
-        for name in sorted(ray.util.list_named_actors(), reverse=True):
-            if name.startswith(("node agent-", "worker-", gpu_leases.PREFIX)):
-                self._kill(name)
+        for prefix in (AGENT_PREFIX, "worker-", gpu_leases.PREFIX):
+            for name in names:
+                if name.startswith(prefix):
+                    self._kill(name)
 
     def _call(self, name: str, find_actor: Callable[[], Any], method: str, payload: object) -> Future[bytes]:
         result: Future[bytes] = Future()
@@ -148,7 +151,7 @@ class Gateway:
 
 
 def _worker_error(error: BaseException) -> WorkerError:
-    """Ray's account of a death is long, and has the cause at its end."""
+    """Sums up Ray's account of a death, which is long and has the cause at its end."""
     text = str(error).strip()
     if isinstance(error, RuntimeEnvSetupError) or "Failed to set up runtime environment" in text:
         return WorkerError(f"its runtime_env could not be set up.\n{text[-LONGEST_ACCOUNT:]}", Cause.EXCEPTION)

@@ -38,7 +38,7 @@ class Request(NamedTuple):
 class GatewayProcess:
     def __init__(self, config: NodeConfig, address: Callable[[], str]) -> None:
         """Returns once it has joined the cluster. `address` may wait for that to come up, while Ray is imported."""
-        self._line, theirs = Pipe()
+        self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "rayflow.executors.ray.gateway", str(theirs.fileno())],
@@ -79,12 +79,12 @@ class GatewayProcess:
             self._process.wait(CLOSING_SECONDS)
         self._kill()
         self._reader.join()
-        self._line.close()
+        self._connection.close()
 
     def _join(self, config: NodeConfig, address: Callable[[], str]) -> Joined:
         try:
-            self._line.send((config, address()))
-            joined: Joined | RayflowError = self._line.recv()
+            self._connection.send((config, address()))
+            joined: Joined | RayflowError = self._connection.recv()
         except (EOFError, OSError):
             joined = RayflowError("The process that talks to Ray ended as it started")
         except RayflowError as error:
@@ -101,16 +101,19 @@ class GatewayProcess:
     def _write(self) -> None:
         with suppress(OSError):
             while True:
-                self._line.send(message := self._outbox.get())
+                self._connection.send(message := self._outbox.get())
                 if message is None:
                     break
 
     def _read(self) -> None:
         with suppress(EOFError, OSError):
             while True:
-                number, result, error = self._line.recv()
+                number, result, error = self._connection.recv()
                 answer = self._unanswered.pop(number).answer
-                answer.set_exception(error) if error else answer.set_result(result)
+                if error:
+                    answer.set_exception(error)
+                else:
+                    answer.set_result(result)
         if self.is_open:
             # Ray ends its clients when its head is gone. The next scheduler adopts whatever still runs.
             log.error("The process that talks to Ray has ended, and so the scheduler does too. Running tasks go on.")

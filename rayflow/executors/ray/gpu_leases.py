@@ -1,7 +1,7 @@
 """Keeping Ray's other users off the GPUs that Rayflow has chosen on a node.
 
 Ray cannot be asked for a particular device, and packs fractions its own way. So workers reserve no GPU themselves.
-The node's node agent holds a lease for each device that has a worker: an actor with one whole GPU. Ray gives each the
+The node's agent holds a lease for each device that has a worker: an actor with one whole GPU. Ray gives each the
 lowest free device, so the node agent takes leases until it has the wanted ones, and gives back the rest.
 
 Workers file their claims in their folders and leases are detached, so the node agent can be replaced at any moment.
@@ -39,7 +39,7 @@ class Claim(NamedTuple):
 
 
 def file_claim(folder: WorkerFolder, spec: WorkerSpec) -> None:
-    folder.path.mkdir(exist_ok=True)
+    folder.create(spec.term)
     _publish(folder, "gpu-claim", Claim(frozenset(spec.devices), spec.sched_class.request.lend == "all"))
 
 
@@ -98,7 +98,7 @@ class GpuLeases:
         self._next_check = 0.0
         self._has_inherited = False
 
-    def tend(self) -> bool:
+    def tick(self) -> bool:
         """Take one step towards what is claimed. Return whether there is more to wait for."""
         claims = read_claims(self._node.all_workers())
         self._inherit()

@@ -15,7 +15,7 @@ from rayflow.model.protocol.cluster import DEFAULT_QUEUE, NodeInfo, SchedulingCl
 ACCELERATOR_SHARE = 0.001
 
 
-def live_machines(*, is_private: bool) -> list[NodeInfo]:
+def live_nodes(*, is_private: bool) -> list[NodeInfo]:
     nodes = [node for node in ray.nodes() if node["Alive"]]
     draining = {} if is_private else state.state.get_draining_nodes()
     available = state.available_resources_per_node() if len(nodes) > 1 else {}
@@ -39,10 +39,10 @@ def pinned(name: str, node: str) -> dict[str, Any]:
     return {"name": name, "lifetime": "detached", "max_restarts": 0, "scheduling_strategy": strategy}
 
 
-def actor_options(sched_class: SchedulingClass, machine: NodeInfo | None) -> dict[str, Any]:
+def actor_options(sched_class: SchedulingClass, node: NodeInfo | None) -> dict[str, Any]:
     """A worker's GPUs are not among them, since its node's leases hold those."""
     request, resources = sched_class.request, dict(sched_class.request.resources)
-    if machine and (accelerator := f"accelerator_type:{request.accelerator_type}") in machine.resources:
+    if node and (accelerator := f"accelerator_type:{request.accelerator_type}") in node.resources:
         resources[accelerator] = ACCELERATOR_SHARE
     return {
         "num_cpus": request.num_cpus if request.lend == "nothing" else 0,

@@ -31,12 +31,12 @@ class StartProbes:
     def __init__(self) -> None:
         # Both are by node and `runtime_env`. What trying Python has shown is kept only if that worked.
         self._tried: dict[tuple[str, str], Future[str | None]] = {}
-        # The greetings that each probe is for.
+        # The starts that each probe is for.
         self._waiting: dict[tuple[str, str], list[Future[bytes]]] = {}
         self._lock = threading.Lock()
 
     def start(self, create: Callable[[], Future[bytes]], node: str, runtime_env: dict[str, Any]) -> Future[bytes]:
-        """The greeting of the worker that `create` makes, unless it turns out that it would never come."""
+        """The `WorkerReady` of the worker that `create` makes, unless it turns out that it would never come."""
         result: Future[bytes] = Future()
 
         def go_ahead() -> None:
@@ -78,8 +78,9 @@ class StartProbes:
         finally:
             with self._lock:
                 waiting = self._waiting.pop(key)
-        for result in waiting if error else ():
-            _settle(result, error)
+        if error:
+            for result in waiting:
+                _settle(result, error)
 
 
 def _on_node(function: Callable[..., Any], node: str, **options: Any) -> Any:

@@ -1,4 +1,6 @@
-"""Nodes, the workers that run attempts on them, and what the scheduler asks of a node's node agent."""
+"""Nodes, the workers that run attempts on them, and what the scheduler asks of a node's agent."""
+
+from typing import NamedTuple
 
 from msgspec import Raw, Struct
 
@@ -8,13 +10,21 @@ from rayflow.model.states import Cause
 
 DEFAULT_QUEUE = "default"
 
-# Why an attempt died, and what to tell its user.
-Verdict = tuple[Cause, str]
+
+class Verdict(NamedTuple):
+    """Why an attempt died, and what to tell its user."""
+
+    cause: Cause
+    error: str
+
+
 # On an attempt that nothing shows to have exceeded its share.
-EVICTED: Verdict = Cause.EVICTED, "The attempt's worker was killed, since its node ran out of memory."
+EVICTED = Verdict(Cause.EVICTED, "The attempt's worker was killed, since its node ran out of memory.")
 
 
 class NodeInfo(Struct, frozen=True):
+    """A node, as its executor lists it."""
+
     id: str
     # By Ray's names, such as CPU, GPU and memory.
     resources: dict[str, float]
@@ -61,7 +71,7 @@ class SchedulingClass(Struct, frozen=True, cache_hash=True):
 
 
 class NodeConfig(Struct, frozen=True):
-    """All that a node's node agent and workers are told. There are no credentials in it."""
+    """All that a node's agent and workers are told. There are no credentials in it."""
 
     # The installation's, which keeps its files and actors apart from any other's.
     name: str
@@ -79,8 +89,12 @@ class NodeConfig(Struct, frozen=True):
 
 
 class WorkerSpec(Struct, frozen=True):
+    """A worker to start."""
+
     id: str
     sched_class: SchedulingClass
+    # That of the leader which starts it. Each leader has a higher one than all before it.
+    term: int
     devices: tuple[int, ...] = ()
 
 
@@ -116,14 +130,14 @@ class EncodedReply(Struct, array_like=True):
     handed_back: list[int]
 
 
-class Inquiry(Struct):
-    """Asks what became of a worker's attempts. Those behind a running one are taken back, to run elsewhere."""
+class WorkerQuery(Struct):
+    """Asks what became of a worker's attempts. Those behind a running one are revoked, to run elsewhere."""
 
     worker: str
     attempt_ids: list[int]
     # The `journal_size` of the last answer, which spares repeating what it said.
-    known_size: int = -1
-    # Take back whatever has not started, even if nothing has.
+    known_size: int | None = None
+    # Revoke whatever has not started, even if nothing has.
     revoke: bool = False
     # Send SIGTERM if one of these is running.
     stop: list[int] = []
@@ -131,6 +145,8 @@ class Inquiry(Struct):
 
 
 class WorkerStatus(Struct):
+    """A node agent's answer to a `WorkerQuery`."""
+
     worker: str
     is_alive: bool
     is_stopped: bool = False
@@ -156,7 +172,7 @@ class WorkerStatus(Struct):
 
 
 class AgentRequest(Struct):
-    inquiries: list[Inquiry] = []
+    queries: list[WorkerQuery] = []
     # Workers whose outcomes are all committed: end them and delete their files.
     release: list[str] = []
     list_workers: bool = False
@@ -165,7 +181,8 @@ class AgentRequest(Struct):
 
 class AgentReply(Struct):
     statuses: list[WorkerStatus]
-    workers: list[str]
+    # If they were asked for: the term of each worker on the node, by its id.
+    workers: dict[str, int]
     is_short_of_memory: bool
     # Whether the node has each that was asked about.
     packages: dict[str, bool] = {}

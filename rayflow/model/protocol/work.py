@@ -7,11 +7,15 @@ from msgspec import Struct
 
 from rayflow.model.assets import AssetUpdate
 from rayflow.model.envelopes import DataKey
+from rayflow.model.protocol.callbacks import CallbackRequest
 from rayflow.model.protocol.deferral import Deferral, Resumption
-from rayflow.model.states import Callback, Cause, RunType, TaskState
+from rayflow.model.states import Cause, RunType, TaskState
 
 # A worker starts no more of a batch once its outcomes come to this.
 REPLY_BYTES = 1 << 20
+
+# A task that was cleared refreshes its result. A probe only looks it up, and holds no resources.
+CacheMode = Literal["use", "refresh", "probe"]
 
 
 class RunInfo(Struct, frozen=True):
@@ -37,12 +41,16 @@ class RunInfo(Struct, frozen=True):
 class Rank(Struct, frozen=True):
     """An attempt's place in its gang."""
 
+    # The same for all its ranks: the id of the attempt of rank 0.
+    gang_id: int
     rank: int
     # The variables that `torchrun` would set.
     environment: dict[str, str]
 
 
 class Usage(Struct, array_like=True, gc=False):
+    """What an attempt used of its node."""
+
     peak_memory: int
     cpu_seconds: float
     # The mean over the attempt's devices and its duration, from 0 to 1.
@@ -81,9 +89,8 @@ class Order(Struct, array_like=True, gc=False):
     max_tries: int
     # Opens the Task Execution API while the attempt lasts.
     token: str = ""
-    # When set, these callbacks run in place of the task, and `error` says what led to them.
-    callback: Callback | None = None
-    error: str | None = None
+    # When set, it runs in place of the task.
+    callback: CallbackRequest | None = None
     # When the first attempt since the last clear started, and the first of this try. None if that is this one.
     first_started_at: datetime | None = None
     try_started_at: datetime | None = None
@@ -91,9 +98,13 @@ class Order(Struct, array_like=True, gc=False):
     rank: Rank | None = None
     # Checkpoints up to this attempt are from before a clear.
     checkpoints_after: int = 0
-    # A task that was cleared computes its result again. A probe only looks it up, and holds no resources.
     # None for a task that is not cached.
-    cache: Literal["use", "refresh", "probe"] | None = None
+    cache: CacheMode | None = None
+
+    @property
+    def lead_id(self) -> int:
+        """The id by which its task instance knows it: its gang's, or else its own."""
+        return self.rank.gang_id if self.rank else self.attempt_id
 
 
 class Input(Struct, array_like=True):
@@ -110,10 +121,11 @@ class Input(Struct, array_like=True):
 
 
 class Assignment(Struct, array_like=True):
-    """Attempts of one task in one run. The task id is empty for a DAG's callbacks."""
+    """Attempts of one task in one run."""
 
     run: RunInfo
-    task_id: str
+    # None for a callback of the run itself.
+    task_id: str | None
     inputs: list[Input]
     orders: list[Order]
     # To seal values with, so that an attempt can end while the API server is down.
@@ -123,6 +135,8 @@ class Assignment(Struct, array_like=True):
 
 
 class Pushed(Struct, array_like=True, gc=False):
+    """An XCom that an attempt has pushed."""
+
     key: str
     data: str
     # Set for a list or a dict, so the scheduler can expand over it without decoding it.
@@ -139,7 +153,7 @@ class Reused(Struct):
 
 
 class Outcome(Struct, array_like=True, gc=False):
-    """How an attempt ended. A probe that finds nothing in the cache ends as scheduled."""
+    """How an attempt ended."""
 
     attempt_id: int
     state: TaskState
@@ -169,6 +183,12 @@ class Outcome(Struct, array_like=True, gc=False):
     was_cached: bool = False
     # Why a cached task's result was or was not reused.
     cache_reason: str | None = None
+    is_cache_miss: bool = False
+
+    @classmethod
+    def cache_miss(cls, attempt_id: int) -> "Outcome":
+        """How a probe ends that has found nothing in the cache. Its task instance is still to be run."""
+        return cls(attempt_id, TaskState.SCHEDULED, is_cache_miss=True)
 
 
 class Progress(Struct, array_like=True):
@@ -179,6 +199,16 @@ class Progress(Struct, array_like=True):
     values: tuple[Pushed, ...] = ()
     rendered: str | None = None
     map_label: str | None = None
+
+
+class Revoked(Struct, array_like=True, gc=False):
+    """An attempt that never started, and never will."""
+
+    attempt_id: int
+
+
+# All that the scheduler can learn of an attempt.
+AttemptEvent = Progress | Outcome | Revoked
 
 
 class ConnectionRecord(Struct, frozen=True):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from rayflow.model.api.usage import Series
 from rayflow.model.errors import InvalidError
+from rayflow.model.rows import lead_id
 from rayflow.model.states import SUSPENDED, TaskState
 from rayflow.operations.lookups import find_run
 from rayflow.store.db.database import Connection, Database
@@ -159,8 +160,8 @@ def _continued(conn: Connection, attempts: Sequence[Record]) -> dict[int, list[i
     unread = list(ranks)
     while unread:
         marks, unread = list(metrics.continuations(conn, unread)), []
-        for attempt_id, lead_id in marks:
-            continued[attempt_id].append(earlier := lead_id + ranks[attempt_id])
+        for attempt_id, gang_id in marks:
+            continued[attempt_id].append(earlier := gang_id + ranks[attempt_id])
             if earlier not in ranks:
                 ranks[earlier] = ranks[attempt_id]
                 unread.append(earlier)
@@ -191,7 +192,7 @@ def _resumed_by_own_means(conn: Connection, attempts: Sequence[Record]) -> Itera
 
 
 def _is_since_clear(attempt: Record) -> bool:
-    return bool(attempt.id - (attempt.rank or 0) > (attempt.checkpoints_after or 0))
+    return bool(lead_id(attempt.id, attempt.rank) > (attempt.checkpoints_after or 0))
 
 
 def _lineage(attempt_id: int, continued: dict[int, list[int]]) -> set[int]:

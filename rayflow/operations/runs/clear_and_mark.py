@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from rayflow.core.changes import InstanceKey, key_of
 from rayflow.core.runs import advance, clear_and_mark
+from rayflow.core.runs.instances import interrupt
 from rayflow.core.runs.relatives import widen
 from rayflow.core.runs.run import Run
 from rayflow.model.api.rest import Change
@@ -95,7 +96,7 @@ def mark_run(
 
 def _mark_instances(edit: Edit, run: Run, instances: list[InstanceRow], state: TaskState, reason: str) -> None:
     for instance in instances:
-        advance.interrupt(run, instance, state, reason, edit.changes)
+        interrupt(run, instance, state, reason, edit.changes)
     marked = {(instance.task_id, instance.map_index) for instance in instances}
     after = Choice(run.graph, 0, None, widen(run.graph, marked, upstream=False, downstream=True))
     undone = (i for i in run.instances() if i.state in FAILURES or (i.was_stopped and state not in FAILURES))
@@ -105,4 +106,4 @@ def _mark_instances(edit: Edit, run: Run, instances: list[InstanceRow], state: T
     if released and not is_settled:
         edit.clear(run, released)
     elif run.row.end_date and not is_settled:
-        advance.judge(run, edit.changes)
+        advance.finish_if_done(run, edit.changes)

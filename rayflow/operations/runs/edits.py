@@ -1,7 +1,5 @@
 """Changing runs from outside the scheduler: lock them, take the core's steps, and tell the scheduler."""
 
-import itertools
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from functools import partial
@@ -10,7 +8,7 @@ import msgspec
 
 from rayflow.core import budget
 from rayflow.core.changes import Changes, InstanceKey, key_of
-from rayflow.core.runs import attempts, clear_and_mark, deadlines
+from rayflow.core.runs import attempts, callbacks, clear_and_mark, deadlines
 from rayflow.core.runs.run import Run
 from rayflow.core.runs.trigger_rules import SUCCEEDED
 from rayflow.model.api.rest import Change
@@ -27,11 +25,6 @@ from rayflow.store.runs import dag_runs, live, xcoms
 INSTANCES_A_SECOND = 5000
 
 
-def provisional_ids() -> Iterator[int]:
-    """A callback gets its real id when it is dispatched. Until then, one of these is no attempt's."""
-    return itertools.count(-time.time_ns(), -1)
-
-
 class Edit:
     """One change to any number of runs, in the caller's transaction."""
 
@@ -40,7 +33,7 @@ class Edit:
         self._chooser = chooser
         self._choices: Mapping[int, Choice] = chooser.choose(scope)
         self._dry_run = dry_run
-        self.changes = Changes(datetime.now(UTC), provisional_ids())
+        self.changes = Changes(datetime.now(UTC), callbacks.placeholder_ids())
         # Every task instance that it changes, whether or not that was asked for by name.
         self.changed: dict[InstanceKey, Change] = {}
         self._added: set[InstanceKey] = set()
@@ -61,7 +54,7 @@ class Edit:
             if not self._dry_run:
                 live.save(self._conn, self.changes)
                 changed_runs += self.changes.runs
-            self.changes = Changes(self.changes.now, self.changes.attempt_ids)
+            self.changes = Changes(self.changes.now, self.changes.callback_ids)
         outbox.send(self._conn, outbox.Subject.RUN, changed_runs)
 
     def _in_groups(self, rows: list[RunRow]) -> Iterator[list[RunRow]]:

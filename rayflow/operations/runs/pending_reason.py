@@ -7,7 +7,6 @@ from typing import NamedTuple
 import msgspec
 
 from rayflow.core.queueing.limits import missing_pool
-from rayflow.core.runs import advance
 from rayflow.core.runs.graph import Graph
 from rayflow.core.runs.run import Run, TaskRunState
 from rayflow.core.runs.trigger_rules import WAIT, verdict
@@ -77,7 +76,7 @@ def _of_instance(conn: Connection, run: Run, instance: InstanceRow) -> Iterator[
         case None:
             yield from _upstream(run, node, instance.map_index)
             stopping = run.still_stopping(node, instance.map_index) if node.spec.is_teardown else ()
-            if names := sorted({repr(one.task_id) for one in stopping if not advance.instance_of(run, one)}):
+            if names := sorted({repr(one.task_id) for one in stopping if not run.instance_of(one)}):
                 yield Reason("Upstream", f"It waits for {_some(names)} to stop.")
             if node.spec.depends_on_past and (
                 blocker := depends_on_past.blocker(conn, run.row, run.graph, instance.task_id)

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from typing import Literal
 
 from rayflow.core.cluster.placement import Placement
 from rayflow.core.cluster.workers import NodeState, Worker
-from rayflow.core.queueing.fair_queue import ReadyQueue
+from rayflow.core.queueing.ready_queue import ReadyQueue
 from rayflow.core.runs.run import Run
 from rayflow.model.api.cluster_view import ClusterView, InstanceName, Node, Waiting
 from rayflow.model.api.cluster_view import Worker as WorkerView
@@ -22,7 +23,7 @@ def view(
     for run in runs.values():
         for attempt in run.attempts.values():
             running.setdefault(attempt.worker, _name(run, attempt))
-    nodes = [_node(executor, site, running) for (executor, _), site in placement.sites.items()]
+    nodes = [_node(key.executor, node, running) for key, node in placement.nodes.items()]
     ready_queues = [
         ready_queue for ready_queue in reasons.ready_queues if isinstance(ready_queue.items[0], InstanceRow)
     ]
@@ -34,24 +35,28 @@ def _name(run: Run, row: InstanceRow | AttemptRow) -> InstanceName:
     return InstanceName(run.row.dag_id, run.row.run_id, row.task_id, row.map_index)
 
 
-def _node(executor: str, site: NodeState, running: Mapping[str | None, InstanceName]) -> Node:
-    machine, reserved = site.machine, Counter[str]()
-    workers = [_worker(worker, running.get(worker.id)) for worker in sorted(site.workers, key=lambda worker: worker.id)]
+def _node(executor: str, node: NodeState, running: Mapping[str | None, InstanceName]) -> Node:
+    info, reserved = node.info, Counter[str]()
+    workers = [_worker(worker, running.get(worker.id)) for worker in sorted(node.workers, key=lambda worker: worker.id)]
     for worker in workers:
         reserved.update(worker.reserved)
     resources = {
-        name: amount for name, amount in machine.resources.items() if not name.startswith(("node:", "object_store"))
+        name: amount for name, amount in info.resources.items() if not name.startswith(("node:", "object_store"))
     }
-    node = Node(machine.id, machine.name, executor, "ready", resources, dict(reserved), machine.labels, workers)
-    node.state = "draining" if machine.is_draining else "silent" if site.is_silent else "ready"
-    return node
+    shown = Node(info.id, info.name, executor, "ready", resources, dict(reserved), info.labels, workers)
+    if info.is_draining:
+        shown.state = "draining"
+    elif node.is_silent:
+        shown.state = "silent"
+    return shown
 
 
 def _worker(worker: Worker, running: InstanceName | None) -> WorkerView:
     request = worker.sched_class.request
+    activity: Literal["busy", "idle"] = "busy" if running else "idle"
     return WorkerView(
         worker.id,
-        "starting" if worker.is_starting else "busy" if running else "idle",
+        "starting" if worker.is_starting else activity,
         request.amounts,
         list(worker.devices),
         worker.ready.devices.split(",") if worker.ready and worker.ready.devices else [],

@@ -81,6 +81,6 @@ class RpcHandler:
             if question == CLUSTER_QUESTION:
                 return msgspec.json.encode(cluster_view.view(runs, reasons, placement, self._dashboard_url)).decode()
             run_id, task_id, map_index = msgspec.json.decode(question)
-            return self._runs.why_away(run_id) or reasons.explain(run_id, task_id, map_index)
+            return self._runs.why_unavailable(run_id) or reasons.explain(run_id, task_id, map_index)
 
         return answer

@@ -9,20 +9,22 @@ from rayflow.core.cluster.capacity import units_of
 from rayflow.core.cluster.placement import Placement
 from rayflow.core.cluster.workers import NodeState, Worker
 from rayflow.core.queueing.admission import Admission
-from rayflow.core.queueing.fair_queue import ReadyQueue, Share
 from rayflow.core.queueing.limits import ConcurrencyLimit
+from rayflow.core.queueing.ready_queue import ReadyQueue, Share
 from rayflow.core.runs.run import Run
-from rayflow.model.dag_spec import UNMAPPED
+from rayflow.model.dag_spec import instance_name
+from rayflow.model.phrases import first_few
 from rayflow.model.protocol.cluster import SchedulingClass
 from rayflow.model.resources import describe_amount
 from rayflow.model.rows import AttemptRow, InstanceRow
 from rayflow.model.states import TaskState
 
 MOST_NAMED = 3
+ABOUT_TO_START = "It is about to start."
 
 
 class PendingReasons:
-    """For one moment. It looks at the whole queue, so it is only for when a person asks."""
+    """Explains the queue as it is at one moment. It looks at all of it, so it is only for when a person asks."""
 
     def __init__(self, runs: Mapping[int, Run], admission: Admission, placement: Placement) -> None:
         self._runs = runs
@@ -34,7 +36,7 @@ class PendingReasons:
 
     @cached_property
     def ready_queues(self) -> list[ReadyQueue]:
-        """In the order in which they would get their first turns."""
+        """All ready queues, in the order in which they would get their first turns."""
         by_share, rounds = defaultdict(list), {}
         for ready_queue in sorted(self._admission.ready_queues(), key=lambda ready_queue: ready_queue.rank):
             by_share[ready_queue.usage.share].append(ready_queue)
@@ -53,20 +55,23 @@ class PendingReasons:
 
     def explain(self, run_id: int, task_id: str, map_index: int) -> str:
         instance = self._runs[run_id].instance(task_id, map_index) if run_id in self._runs else None
-        for ready_queue in self.ready_queues if instance and instance.state is TaskState.SCHEDULED else ():
+        if instance is None or instance.state is not TaskState.SCHEDULED:
+            return ABOUT_TO_START
+        for ready_queue in self.ready_queues:
             if ready_queue.run.row.id == run_id and ready_queue.items[0].task_id == task_id:
                 before = list(itertools.takewhile(lambda item: item is not instance, ready_queue.items))
                 if len(before) < len(ready_queue.items):
                     return self.of_ready_queue(ready_queue, sum(item.state is TaskState.SCHEDULED for item in before))
-        return "It is about to start."
+        return ABOUT_TO_START
 
     def of_ready_queue(self, ready_queue: ReadyQueue, position: int = 0) -> str:
         limit = _decisive_limit(ready_queue)
-        if limit and limit.why_shut:
-            return limit.why_shut
+        if limit and limit.why_closed:
+            return limit.why_closed
         if limit and ready_queue.costs[limit] > limit.capacity:
             unit = "GPUs" if limit.counts_gpus else "slots"
-            return f"It needs {ready_queue.costs[limit]:g} of the {unit} of {limit.name}, which has only {limit.capacity:g}."
+            needed = ready_queue.costs[limit]
+            return f"It needs {needed:g} of the {unit} of {limit.name}, which has only {limit.capacity:g}."
         earlier = list(itertools.takewhile(lambda other: other is not ready_queue, self.ready_queues))
         if limit:
             rivals = (other for other in earlier if _decisive_limit(other) is limit and _can_fit(other))
@@ -87,10 +92,11 @@ class PendingReasons:
             if self._compete(ready_queue.sched_class, sched_class)
             for one in self._admission.waiting_for(sched_class)
         )
-        return f"{self._for_worker(ready_queue.sched_class)} {_place(alike + self._ahead(ready_queue, 0, filter(_is_movable, others)))}"
+        ahead = alike + self._ahead(ready_queue, 0, filter(_is_movable, others))
+        return f"{self._for_worker(ready_queue.sched_class)} {_place(ahead)}"
 
     def _ahead(self, ready_queue: ReadyQueue, position: int, earlier: Iterable[ReadyQueue]) -> int:
-        """Another DAG of the same priority gets only one turn for each of this DAG's."""
+        """How many go first. Another DAG of the same priority gets only one turn for each of this DAG's."""
         own, higher, equal = position, 0, Counter[Share]()
         for other in earlier:
             if other.usage.share is ready_queue.usage.share:
@@ -114,13 +120,11 @@ class PendingReasons:
     def _for_worker(self, sched_class: SchedulingClass) -> str:
         request = sched_class.request
         if request.replicas and self._has_all_replicas(sched_class):
-            actor, busy = (
-                request.replicas.key.rpartition("-")[0],
-                _held_by(self._users(self._placement.workers_of(sched_class))),
-            )
+            actor = request.replicas.key.rpartition("-")[0]
+            busy = _held_by(self._users(self._placement.workers_of(sched_class)))
             return f"It waits for a replica of {actor}, which has at most {request.replicas.count}{busy}."
-        sites = self._placement.sites_for(sched_class)
-        if sites and not any(site.is_open for site in sites):
+        nodes = self._placement.nodes_for(sched_class)
+        if nodes and not any(node.is_open for node in nodes):
             return "Every node that could run it is draining or does not answer."
         if not (shortages := self._short_of(sched_class)):
             return "It waits for a worker to become free."
@@ -128,25 +132,28 @@ class PendingReasons:
         each = ", ".join(describe_amount(name, amount) for name, amount in request.amounts.items() if name in short)
         wanted = f"{each} for each of {request.num_workers} ranks" if request.num_workers else each
         holding = (
-            h
-            for site, names in shortages.items()
-            for h in site.workers
-            if names & units_of(h.sched_class.request).keys()
+            worker
+            for node, names in shortages.items()
+            for worker in node.workers
+            if names & units_of(worker.sched_class.request).keys()
         )
         holders = self._users(holding)
-        if "GPU" in short and any(site.free.has_withheld for site in shortages):
+        if "GPU" in short and any(node.free.has_withheld for node in shortages):
             holders.add("other users of Ray")
-        is_reserved = any(site.must_yield(sched_class) for site in shortages)
-        reserved = " What is free is reserved for a more urgent request." * is_reserved
-        return f"It waits for {wanted} to be free{_held_by(holders)}.{reserved}"
+        reason = f"It waits for {wanted} to be free{_held_by(holders)}."
+        if any(node.reserved_against(sched_class) for node in shortages):
+            reason += " What is free is reserved for a more urgent request."
+        return reason
 
     def _find_shortages(self, sched_class: SchedulingClass) -> dict[NodeState, frozenset[str]]:
         """On each node that suits it, what there is too little of for it."""
+        if self._has_all_replicas(sched_class):
+            return {}
         request, found = sched_class.request, {}
-        for site in () if self._has_all_replicas(sched_class) else self._placement.sites_for(sched_class):
-            reserved = site.scarce & units_of(request).keys() if site.must_yield(sched_class) else frozenset()
-            if site.is_open and (names := site.free.lacks(request, request.processes) | reserved):
-                found[site] = names
+        for node in self._placement.nodes_for(sched_class):
+            names = node.free.lacks(request, request.processes) | node.reserved_against(sched_class)
+            if node.is_open and names:
+                found[node] = names
         return found
 
     def _has_all_replicas(self, sched_class: SchedulingClass) -> bool:
@@ -159,7 +166,7 @@ class PendingReasons:
         """Whether they wait on one node, and either is short there of something that the other takes too."""
         ours, theirs = self._short_of(one), self._short_of(other)
         shared = units_of(one.request).keys() & units_of(other.request).keys()
-        return any(shared & (names | theirs[site]) for site, names in ours.items() if site in theirs)
+        return any(shared & (names | theirs[node]) for node, names in ours.items() if node in theirs)
 
     def _starting(self, sched_class: SchedulingClass) -> list[Worker]:
         return [
@@ -169,8 +176,8 @@ class PendingReasons:
         ]
 
     def _node_names(self, workers: Iterable[Worker]) -> str:
-        sites = filter(None, map(self._placement.site_of, workers))
-        return " or ".join(sorted({site.machine.name or site.machine.id for site in sites})[:MOST_NAMED])
+        nodes = filter(None, map(self._placement.node_of, workers))
+        return " or ".join(sorted({node.info.name or node.info.id for node in nodes})[:MOST_NAMED])
 
     def _users(self, workers: Iterable[Worker]) -> set[str]:
         names: set[str] = set()
@@ -182,7 +189,7 @@ class PendingReasons:
 
     @cached_property
     def _running(self) -> dict[str | None, list[str]]:
-        """By worker."""
+        """The names of the attempts in flight, by worker."""
         names = defaultdict(list)
         for run in self._runs.values():
             for attempt in run.attempts.values():
@@ -191,10 +198,10 @@ class PendingReasons:
 
 
 def _decisive_limit(ready_queue: ReadyQueue) -> ConcurrencyLimit | None:
-    """One that it could never pass comes before one that is only full."""
+    """The limit to name. One that it could never pass comes before one that is only full."""
     return (
         next((limit for limit, slots in ready_queue.costs.items() if slots > limit.capacity), None)
-        or ready_queue.closed_limit
+        or ready_queue.blocking_limit
     )
 
 
@@ -207,7 +214,7 @@ def _by_attempt(run: Run) -> dict[int | None, InstanceRow | AttemptRow]:
 
 
 def _is_movable(ready_queue: ReadyQueue) -> bool:
-    return bool(ready_queue.items) and not (ready_queue.closed_limit or getattr(ready_queue.items[0], "reason", None))
+    return bool(ready_queue.items) and not (ready_queue.blocking_limit or getattr(ready_queue.items[0], "reason", None))
 
 
 def _can_fit(ready_queue: ReadyQueue) -> bool:
@@ -219,10 +226,9 @@ def _place(ahead: int) -> str:
 
 
 def _name(run: Run, row: InstanceRow | AttemptRow) -> str:
-    return f"{run.row.dag_id}.{row.task_id}{f'[{row.map_index}]' * (row.map_index != UNMAPPED)} ({run.row.run_id})"
+    return f"{run.row.dag_id}.{instance_name(row.task_id, row.map_index)} ({run.row.run_id})"
 
 
 def _held_by(holders: Iterable[str]) -> str:
     names = sorted(holders)
-    rest = f" and {len(names) - MOST_NAMED:,} more" * (len(names) > MOST_NAMED)
-    return f", held by {', '.join(names[:MOST_NAMED])}{rest}" * bool(names)
+    return f", held by {first_few(names, MOST_NAMED)}" if names else ""

@@ -4,7 +4,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from rayflow.core import budget
-from rayflow.core.runs import advance
+from rayflow.core.runs import dependencies
 from rayflow.core.runs.run import Run
 from rayflow.core.runs.trigger_rules import ANY_FAILURE, PENDING
 from rayflow.store.db.database import Database
@@ -32,7 +32,7 @@ class PastWatch:
         blocked = self._blocked.get(run.row.dag_id, {})
         waiters = blocked.get(run.row.id, {})
         for waiter, task_id in list(waiters.items()):
-            if (node := run.task_runs.get(task_id)) and not node.own.states & (PENDING | ANY_FAILURE):
+            if (task_run := run.task_runs.get(task_id)) and not task_run.own.states & (PENDING | ANY_FAILURE):
                 del waiters[waiter]
                 self.to_check[waiter] = None
         if not waiters:
@@ -49,7 +49,7 @@ class PastWatch:
                     if blocker := depends_on_past.blocker(conn, run.row, run.graph, task_id):
                         self._blocked[run.row.dag_id].setdefault(blocker.run, {})[run_id, task_id] = blocker.task_id
                     else:
-                        advance.on_past_met(run, task_id)
+                        dependencies.on_past_met(run, task_id)
                         yield run
 
     def waiting_in(self, dag_ids: Iterable[str]) -> list[tuple[int, int]]:

@@ -11,16 +11,15 @@ from datetime import UTC, datetime
 from typing import NamedTuple, TypeVar
 
 from rayflow.core.changes import Changes
-from rayflow.core.queueing.admission import Ready, by_ready_queue
-from rayflow.core.runs import advance
+from rayflow.core.queueing.ready_queue import Ready, by_ready_queue
+from rayflow.core.runs import advance, callbacks
 from rayflow.core.runs.graph import Graph
 from rayflow.core.runs.run import Run
 from rayflow.model.rows import RunHead, RunRow
-from rayflow.operations.runs.edits import provisional_ids
 from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.scheduler.run_creation import create_for_events
 from rayflow.scheduler.runs import saving
-from rayflow.scheduler.runs.faults import Blaming
+from rayflow.scheduler.runs.error_boundary import RunErrorBoundary
 from rayflow.scheduler.runs.steps import Step
 from rayflow.store.coordination import lease
 from rayflow.store.db import dialects
@@ -39,7 +38,7 @@ class Done(NamedTuple):
 
 
 class LargeSteps:
-    """The result of each is None if someone else has changed or locked the run, and then nothing is written."""
+    """Does large steps one at a time. A result is None if someone else has changed or locked the run meanwhile."""
 
     def __init__(
         self, database: Database, secrets_store: SecretsStore, generation: int, wake: Callable[[], None]
@@ -53,8 +52,8 @@ class LargeSteps:
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def load(self, head: RunHead, graph: Graph, has_turn: bool) -> Future[Done | None]:
-        return self._submit(lambda: self._load(head, graph, has_turn))
+    def load(self, head: RunHead, graph: Graph, may_start: bool) -> Future[Done | None]:
+        return self._submit(lambda: self._load(head, graph, may_start))
 
     def finish(self, step: Step) -> Future[Done | None]:
         return self._submit(lambda: self._finish(step))
@@ -67,8 +66,8 @@ class LargeSteps:
         future.add_done_callback(lambda _: self._wake())
         return future
 
-    def _load(self, head: RunHead, graph: Graph, has_turn: bool) -> Done | None:
-        with Blaming(head.id), self._database.read() as reader:
+    def _load(self, head: RunHead, graph: Graph, may_start: bool) -> Done | None:
+        with RunErrorBoundary(head.id), self._database.read() as reader:
             rows = [row for row in live.run_rows(reader, [head.id]) if row.revision == head.revision]
             if not rows:
                 return None
@@ -78,14 +77,14 @@ class LargeSteps:
                 return None
             run = Run(rows[0], graph, instances.pop(head.id, ()), out[head.id])
             live.load_values(reader, run)
-            step = Step(run, Changes(datetime.now(UTC), provisional_ids()))
-            step.take_up(reader, has_turn)
+            step = Step(run, Changes(datetime.now(UTC), callbacks.placeholder_ids()))
+            step.take_up(reader, may_start)
         return self._finish(step)
 
     def _finish(self, step: Step) -> Done | None:
         run, changes = step.run, step.changes
-        changes.attempt_ids, changes.most_instances = provisional_ids(), math.inf
-        with Blaming(run.row.id), suppress(LockedError):
+        changes.most_instances = math.inf
+        with RunErrorBoundary(run.row.id), suppress(LockedError):
             advance.settle(run, changes)
             if not changes.has_writes or self._commit(step):
                 return Done(step, by_ready_queue(run, changes.ready))

@@ -1,31 +1,31 @@
 """The runs that the leader holds in memory, and what a pass does to them.
 
-A run is away while it waits to be read, while someone else has a lock on it, and during a large step. Its attempts
-keep their slots then, and its reports wait.
+A run is unavailable while it waits to be read, while someone else has a lock on it, and during a large step. Its
+attempts keep their slots then, and its reports wait.
 """
 
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from rayflow.core import budget
 from rayflow.core.changes import Changes
-from rayflow.core.queueing.admission import Admission, Ready, by_ready_queue
-from rayflow.core.queueing.fair_queue import ReadyQueue
+from rayflow.core.queueing.admission import Admission
+from rayflow.core.queueing.ready_queue import Ready, ReadyQueue, by_ready_queue
 from rayflow.core.queueing.run_queue import RunQueues, run_queue_of
-from rayflow.core.runs import advance
+from rayflow.core.runs import advance, callbacks
 from rayflow.core.runs.run import Run
+from rayflow.core.timers import Timer, Timers
 from rayflow.model.rows import AttemptRow, RunHead
 from rayflow.model.states import LIVE, RunState
 from rayflow.scheduler.definitions import Definitions
 from rayflow.scheduler.runs.depends_on_past import PastWatch, Waiter
-from rayflow.scheduler.runs.faults import Blaming
+from rayflow.scheduler.runs.error_boundary import RunErrorBoundary
 from rayflow.scheduler.runs.large_steps import Done, LargeSteps
 from rayflow.scheduler.runs.load_queue import LoadQueue
 from rayflow.scheduler.runs.steps import Step
-from rayflow.scheduler.runs.timers import Timer, Timers
 from rayflow.settings import Settings
 from rayflow.store.coordination import outbox
 from rayflow.store.coordination.outbox import Subject
@@ -38,6 +38,8 @@ LOCKED_SECONDS = 0.1
 
 @dataclass
 class LargeStep:
+    """A run that the thread for large steps has to itself, or is about to."""
+
     # None for a run that has yet to be read.
     step: Step | None
     ready_queues: Iterable[ReadyQueue] = ()
@@ -55,89 +57,93 @@ class LiveRuns:
         self._database = database
         self._admission = admission
         self._large_steps = large_steps
-        self._turns = RunQueues()
+        self._run_queues = RunQueues()
         self._past = PastWatch()
         self._timers = Timers()
-        self.definitions = Definitions(settings, database, admission.limits, self._turns)
-        self.calendar = self.definitions.calendar
+        self.definitions = Definitions(settings, database, admission.limits, self._run_queues)
+        self.run_creator = self.definitions.run_creator
         # Of every live run, as it was last committed.
         self._heads: dict[int, RunHead] = {}
-        # Runs that are running or have attempts out, unless they are away.
+        # Runs that are running or have attempts out, unless they are unavailable.
         self.loaded: dict[int, Run] = {}
-        self.away: set[int] = set()
+        self.unavailable: set[int] = set()
         self._to_load = LoadQueue()
         # Each with the time at which to try it again.
         self._locked: dict[int, float] = {}
         self.in_large_steps: dict[int, LargeStep] = {}
-        self.to_hear: set[int] = set()
-        self._waits_to_hear: set[int] = set()
+        self.signalled: set[int] = set()
+        self._signalled_waits: set[int] = set()
         self._unsettled: dict[int, None] = {}
         # For the leader to act on after the commit.
         self.to_stop: list[AttemptRow] = []
         self.deleted: set[int] = set()
         self.steps: dict[int, Step] = {}
-        self.begin_pass(datetime.now(UTC), iter(()))
+        self._callback_ids = callbacks.placeholder_ids()
+        self.begin_pass(datetime.now(UTC))
 
-    def begin_pass(self, now: datetime, attempt_ids: Iterator[int]) -> None:
-        self._now, self._attempt_ids, self._rows_left = now, attempt_ids, budget.ROWS
+    def begin_pass(self, now: datetime) -> None:
+        self._now, self._rows_left = now, budget.ROWS
         self._to_load.renew_budget()
 
     def load_all(self, reader: Connection) -> None:
-        """Whatever their size, since a new leader has to know every attempt before it can tell which are orphans."""
+        """Reads every live run, whatever its size. A new leader has to know all attempts to tell which are orphans."""
         self.definitions.read_all(reader)
-        self._hear_of_runs(reader, set(live.live_run_ids(reader)))
+        self._read_heads(reader, set(live.live_run_ids(reader)))
         self._load(reader, self._to_load.take_all())
 
-    def hear(self, heard: outbox.Pending) -> None:
+    def on_signals(self, signals: outbox.Pending) -> None:
         """Take in what others have changed, and the runs that come back."""
         self._take_back_large_steps()
-        run_ids, self.to_hear = self.to_hear.union(map(int, heard.keys[Subject.RUN])), set()
-        wait_ids, self._waits_to_hear = self._waits_to_hear.union(map(int, heard.keys[Subject.TRIGGER])), set()
+        run_ids, self.signalled = self.signalled.union(map(int, signals.keys[Subject.RUN])), set()
+        wait_ids, self._signalled_waits = self._signalled_waits.union(map(int, signals.keys[Subject.TRIGGER])), set()
         now = time.monotonic()
         to_retry = [run_id for run_id, moment in self._locked.items() if moment <= now]
-        if not (heard.ids or run_ids or wait_ids or to_retry or self._to_load):
+        if not (signals.ids or run_ids or wait_ids or to_retry or self._to_load):
             return
         with self._database.read() as reader:
-            if recounted := self.definitions.hear(reader, heard):
+            if recounted := self.definitions.on_signals(reader, signals):
                 run_ids.update(self._unload_users_of(recounted))
             still_locked = live.locked_runs(reader, to_retry)
             self._locked |= dict.fromkeys(still_locked, now + LOCKED_SECONDS)
-            self._hear_of_runs(reader, run_ids | (set(to_retry) - still_locked))
+            self._read_heads(reader, run_ids | (set(to_retry) - still_locked))
             self._load_next(reader)
             for wait, fired in waits.fired(reader, wait_ids):
-                if step := self.touch(wait.run):
+                if step := self.step_of(wait.run):
                     step.on_fired(wait, fired)
                 elif large := self.in_large_steps.get(wait.run):
                     large.waits.append(wait.id)
 
-    def touch(self, run_id: int) -> Step | None:
+    def step_of(self, run_id: int) -> Step | None:
+        """The run's step in this pass, which is begun if need be. None if the run is not in memory."""
         if run_id not in self.steps and (run := self.loaded.get(run_id)):
-            self.steps[run_id] = Step(run, Changes(self._now, self._attempt_ids))
+            self.steps[run_id] = Step(run, Changes(self._now, self._callback_ids))
         return self.steps.get(run_id)
 
     def changes_of(self, run: Run) -> Changes:
-        step = self.touch(run.row.id)
+        step = self.step_of(run.row.id)
         assert step is not None
         return step.changes
 
     def track(self, head: RunHead) -> None:
         self._heads[head.id] = head
-        self._turns.track(head, self._now)
+        self._run_queues.track(head, self._now)
         if head.deadline_at:
-            self._timers.add([(head.deadline_at, head.id, None)])
+            self._timers.add([Timer(head.deadline_at, head.id)])
 
-    def why_away(self, run_id: int) -> str | None:
+    def why_unavailable(self, run_id: int) -> str | None:
         if run_id in self._locked:
             return "Another client of the database holds a lock on its run."
-        return "The scheduler is reading its run, or making a large change to it." if run_id in self.away else None
+        return (
+            "The scheduler is reading its run, or making a large change to it." if run_id in self.unavailable else None
+        )
 
     def next_wake(self, now: datetime) -> datetime | None:
-        if self.to_hear or self._waits_to_hear or self._to_load or self._unsettled or self._past.to_check:
+        if self.signalled or self._signalled_waits or self._to_load or self._unsettled or self._past.to_check:
             return now
         moments = (
             self._timers.next_moment,
-            self._turns.next_wake(now),
-            self.calendar.next_wake(now),
+            self._run_queues.next_wake(now),
+            self.run_creator.next_wake(now),
             now + timedelta(seconds=LOCKED_SECONDS) if self._locked else None,
         )
         return min(filter(None, moments), default=None)
@@ -154,13 +160,13 @@ class LiveRuns:
             self._enqueue(step, by_ready_queue(step.run, step.changes.ready))
 
     def void(self, run_ids: Collection[int], seconds: float) -> None:
-        """The commit leaves these runs out, so what this pass did to them in memory is void."""
+        """Discards what this pass did to the runs that its commit leaves out, and reads them again later."""
         rows = [self.steps[run_id].run.row for run_id in run_ids]
         # Nor may a run start in the place of one that has not ended after all.
-        lines = {run_queue_of(row) for row in rows if row.end_date}
+        run_queues = {run_queue_of(row) for row in rows if row.end_date}
         begun = (large.step for large in self.in_large_steps.values() if large.step and not large.result)
         started = [s.run.row for s in (*self.steps.values(), *begun) if s.has_started_run]
-        for row in (*rows, *(row for row in started if run_queue_of(row) in lines)):
+        for row in (*rows, *(row for row in started if run_queue_of(row) in run_queues)):
             self.in_large_steps.pop(row.id, None)
             self._read_again(row.id, seconds)
 
@@ -174,7 +180,7 @@ class LiveRuns:
                 large.result = self._large_steps.finish(large.step)
             elif not large.result:
                 head = self._heads[run_id]
-                large.result = self._large_steps.load(head, self.definitions.graph_of(head), self._has_turn(head))
+                large.result = self._large_steps.load(head, self.definitions.graph_of(head), self._may_start(head))
 
     def _on_saved(self, step: Step) -> None:
         run, row, changes = step.run, step.run.row, step.changes
@@ -189,7 +195,7 @@ class LiveRuns:
             if row.end_date and not row.deadline_at:
                 del self._heads[row.id]
             else:
-                size = RunHead.of(row, sum(len(node.instances) for node in run.task_runs.values())).size
+                size = RunHead.of(row, sum(len(task_run.instances) for task_run in run.task_runs.values())).size
                 self._heads[row.id].size, self._heads[row.id].has_attempts = size, False
 
     def _enqueue(self, step: Step, ready: Ready) -> None:
@@ -198,74 +204,76 @@ class LiveRuns:
         self._admission.add(step.run, ready)
 
     def _on_timer(self, timer: Timer) -> None:
-        _, run_id, instance = timer
-        if step := self.touch(run_id):
-            with Blaming(run_id):
-                step.keep_deadlines()
-                advance.on_timer(step.run, instance, step.changes)
+        run_id = timer.run_id
+        if step := self.step_of(run_id):
+            with RunErrorBoundary(run_id):
+                step.check_deadlines()
+                advance.on_timer(step.run, timer, step.changes)
         elif large := self.in_large_steps.get(run_id):
             large.timers.append(timer)
         elif (head := self._heads.get(run_id)) and head.deadline_at and head.deadline_at <= self._now:
-            self._want(head)
+            self._load_later(head)
 
     def _check_past(self) -> set[str]:
-        """Return the DAGs that were looked at."""
+        """Looks at some of the tasks that wait for the previous run, and returns their DAGs."""
         waiters = self._past.take_some()
         for waiter in waiters:
             if large := self.in_large_steps.get(waiter[0]):
                 large.waiters.append(waiter)
         for run in self._past.check(self._database, self.loaded, waiters) if waiters else ():
-            self.touch(run.row.id)
+            self.step_of(run.row.id)
         return {self._heads[run_id].dag_id for run_id, _ in waiters if run_id in self._heads}
 
     def _settle(self, run_ids: Iterable[int]) -> None:
         for run_id in dict.fromkeys(run_ids):
-            if (step := self.touch(run_id)) is None:
+            if (step := self.step_of(run_id)) is None:
                 continue
             changes, before, had_room = step.changes, len(step.changes.instances), self._rows_left > budget.ROWS / 2
             changes.most_instances = before + max(self._rows_left, budget.FEW_ROWS) + step.rows_for_reports
-            with Blaming(run_id):
+            with RunErrorBoundary(run_id):
                 is_settled = advance.settle(step.run, changes)
             self._rows_left -= len(changes.instances) - before
             if step.is_large or (had_room and not is_settled):
                 self.in_large_steps[run_id] = LargeStep(step, self._unload(run_id))
-                self.away.add(run_id)
+                self.unavailable.add(run_id)
             elif is_settled:
                 self._unsettled.pop(run_id, None)
-                self._free_turn_if_ended(step.run)
+                self._free_slot_if_ended(step.run)
             else:
                 self._unsettled[run_id] = None
 
     def _start_runs(self) -> list[int]:
         started = []
-        for run_id in self._turns.take_startable(self._now):
-            if step := self.touch(run_id):
-                with Blaming(run_id):
+        for run_id in self._run_queues.take_startable(self._now):
+            if step := self.step_of(run_id):
+                with RunErrorBoundary(run_id):
                     step.start()
                 started.append(run_id)
             else:
-                self._want(self._heads[run_id])
+                self._load_later(self._heads[run_id])
         if self._to_load:
             with self._database.read() as reader:
                 started += self._load_next(reader)
         return started
 
-    def _has_turn(self, head: RunHead) -> bool:
-        """A queued run that may not use the turn that it was given goes back into the line."""
-        if not (has_turn := self._turns.has_turn(head)) and head.state is RunState.QUEUED:
-            self._turns.track(head, self._now)
-        return has_turn
+    def _may_start(self, head: RunHead) -> bool:
+        """Whether a queued run may use the slot that it was given. If not, it goes back into its run queue."""
+        if not (may_start := self._run_queues.may_start(head)) and head.state is RunState.QUEUED:
+            self._run_queues.track(head, self._now)
+        return may_start
 
     def _make_way(self, dag_ids: Collection[str]) -> None:
-        """A run that can only wait for an earlier one must not hold the turn that the earlier one needs."""
+        """Requeues the runs that can only wait for an earlier one, and hold the slot that it needs."""
         for run_id, previous in self._past.waiting_in(dag_ids):
             run = self.loaded.get(run_id)
-            is_in_the_way = run and run.row.state is RunState.RUNNING and self._turns.is_waiting_with(previous, run.row)
+            is_in_the_way = (
+                run and run.row.state is RunState.RUNNING and self._run_queues.is_waiting_with(previous, run.row)
+            )
             if run and is_in_the_way and advance.is_stalled(run):
                 advance.requeue(run, self.changes_of(run))
-                self._turns.track(RunHead.of(run.row, 0), self._now)
+                self._run_queues.track(RunHead.of(run.row, 0), self._now)
 
-    def _hear_of_runs(self, reader: Connection, run_ids: set[int]) -> None:
+    def _read_heads(self, reader: Connection, run_ids: set[int]) -> None:
         for run_id in run_ids & self.in_large_steps.keys():
             self.in_large_steps[run_id].was_signalled = True
             run_ids.remove(run_id)
@@ -283,7 +291,7 @@ class LiveRuns:
             if head.state in LIVE or head.deadline_at or head.has_attempts:
                 self.track(head)
             if head.state is RunState.RUNNING or head.has_attempts:
-                self._want(head)
+                self._load_later(head)
             else:
                 self._admission.forget(head.id)
 
@@ -291,9 +299,9 @@ class LiveRuns:
         known = self._heads.get(head.id)
         return known is not None and known.revision == head.revision and not known.is_outdated
 
-    def _want(self, head: RunHead) -> None:
-        if head.id not in self.away:
-            self.away.add(head.id)
+    def _load_later(self, head: RunHead) -> None:
+        if head.id not in self.unavailable:
+            self.unavailable.add(head.id)
             self._to_load.add(head)
 
     def _load_next(self, reader: Connection) -> list[int]:
@@ -307,12 +315,12 @@ class LiveRuns:
         changed = {row.id for row in rows if row.revision != self._heads[row.id].revision}
         out = live.unfinished_attempts(reader, [head.id for head in heads if head.has_attempts or head.id in changed])
         for run in live.load_runs(reader, [(row, self.definitions.graph_of(row), out[row.id]) for row in rows]):
-            self.away.remove(run_id := run.row.id)
+            self.unavailable.remove(run_id := run.row.id)
             self.loaded[run_id] = run
-            step = self.steps[run_id] = Step(run, Changes(self._now, self._attempt_ids))
-            with Blaming(run_id):
+            step = self.steps[run_id] = Step(run, Changes(self._now, self._callback_ids))
+            with RunErrorBoundary(run_id):
                 self._admission.hold(run)
-                step.take_up(reader, run_id not in changed and self._has_turn(self._heads[run_id]))
+                step.take_up(reader, run_id not in changed and self._may_start(self._heads[run_id]))
         return [row.id for row in rows]
 
     def _take_back_large_steps(self) -> None:
@@ -324,25 +332,27 @@ class LiveRuns:
                 self._read_again(run_id, LOCKED_SECONDS)
                 continue
             run = self.loaded[run_id] = done.step.run
-            self.away.remove(run_id)
+            self.unavailable.remove(run_id)
             if large.step is None:
                 self._admission.hold(run)
             self._admission.restore(large.ready_queues)
             self._enqueue(done.step, done.ready)
-            self._free_turn_if_ended(run)
+            self._free_slot_if_ended(run)
             self._on_saved(done.step)
-            if run.row.state is RunState.QUEUED:  # Its turn may have come meanwhile.
-                self._turns.track(self._heads[run_id], self._now)
+            if run.row.state is RunState.QUEUED:  # A slot may have become free meanwhile.
+                self._run_queues.track(self._heads[run_id], self._now)
             self._timers.add(large.timers)
-            self._waits_to_hear.update(large.waits)
+            self._signalled_waits.update(large.waits)
             self._past.to_check.update(dict.fromkeys(large.waiters))
             if large.was_signalled:
-                self.to_hear.add(run_id)
+                self.signalled.add(run_id)
 
     def _unload_users_of(self, pools: Collection[str]) -> list[int]:
-        """A task's slots are worked out when it joins the queue, so a change in how they count reloads its run."""
+        """Reloads the runs that use these pools, since a task's slots are worked out when it joins the queue."""
         users = [
-            id for id, run in self.loaded.items() if any(node.spec.pool in pools for node in run.task_runs.values())
+            id
+            for id, run in self.loaded.items()
+            if any(task_run.spec.pool in pools for task_run in run.task_runs.values())
         ]
         for run_id in users:
             self._read_again(run_id, 0)
@@ -351,27 +361,27 @@ class LiveRuns:
         return [*users, *self.in_large_steps]
 
     def _read_again(self, run_id: int, seconds: float) -> None:
-        """Once its row is free, and no sooner than this."""
+        """Unloads a run, to read it again once its row is free and these seconds have passed."""
         head = self._heads[run_id]
         head.is_outdated = True
         if head.state is RunState.RUNNING:
-            self._turns.track(head, self._now)
+            self._run_queues.track(head, self._now)
         self._unload(run_id)
-        self.away.add(run_id)
+        self.unavailable.add(run_id)
         self._locked[run_id] = time.monotonic() + seconds
 
-    def _free_turn_if_ended(self, run: Run) -> None:
+    def _free_slot_if_ended(self, run: Run) -> None:
         if run.row.end_date:
-            self._turns.forget(run.row)
-            self.calendar.look_at(run.row.dag_id)
+            self._run_queues.forget(run.row)
+            self.run_creator.look_at(run.row.dag_id)
 
     def _drop(self, run_id: int) -> None:
         if head := self._heads.pop(run_id, None):
-            self._turns.forget(head)
-            self.calendar.look_at(head.dag_id)
+            self._run_queues.forget(head)
+            self.run_creator.look_at(head.dag_id)
             self._to_load.discard(head)
         self._unload(run_id)
-        self.away.discard(run_id)
+        self.unavailable.discard(run_id)
         self._locked.pop(run_id, None)
 
     def _unload(self, run_id: int) -> Iterable[ReadyQueue]:

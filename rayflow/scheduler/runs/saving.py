@@ -8,7 +8,7 @@ from rayflow.core.runs.run import Run
 from rayflow.model.states import RunState
 from rayflow.operations.dags.catalog import set_paused
 from rayflow.operations.secrets.secrets_store import SecretsStore
-from rayflow.scheduler.runs.faults import Blaming
+from rayflow.scheduler.runs.error_boundary import RunErrorBoundary
 from rayflow.scheduler.runs.steps import Step
 from rayflow.store.db import dialects
 from rayflow.store.db.database import Connection, LockedError
@@ -37,7 +37,7 @@ def find_blocked(conn: Connection, steps: Iterable[Step]) -> list[int]:
     blocked = []
     for step in steps:
         try:
-            with Blaming(step.run.row.id), conn.begin() as trial:
+            with RunErrorBoundary(step.run.row.id), conn.begin() as trial:
                 dialects.limit_lock_waits(conn, TRIAL_LOCK_SECONDS, only_this_one=True)
                 save(conn, [step])
                 trial.rollback()

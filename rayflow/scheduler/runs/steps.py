@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from rayflow.core import budget
 from rayflow.core.changes import Changes
-from rayflow.core.runs import advance, deadlines
+from rayflow.core.runs import advance, deadlines, instances
 from rayflow.core.runs.run import Run
+from rayflow.core.timers import Timer
 from rayflow.model.protocol.deferral import Fired
 from rayflow.model.states import SUSPENDED
 from rayflow.store.db.database import Connection
@@ -26,19 +27,19 @@ class Step:
 
     @property
     def rows_for_reports(self) -> int:
-        """These are outside the budget, since a large cluster's are the very work that the scheduler is for."""
+        """The rows that its reports may change outside the budget. They are the very work that the scheduler is for."""
         return ROWS_FOR_A_REPORT * self.reports
 
     @property
     def is_large(self) -> bool:
         return len(self.changes.instances) > budget.ROWS + self.rows_for_reports
 
-    def take_up(self, reader: Connection, has_turn: bool) -> None:
-        """For a run that was just read. Whatever fell due while it was not in memory is in its rows."""
+    def take_up(self, reader: Connection, may_start: bool) -> None:
+        """Catches up with a run that was just read. Whatever fell due while it was not in memory is in its rows."""
         advance.resume(self.run, self.changes)
-        if has_turn:
+        if may_start:
             self.start()
-        self.keep_deadlines()
+        self.check_deadlines()
         suspended = [one.attempt_id or 0 for one in self.run.unfinished_instances() if one.state in SUSPENDED]
         for wait, fired in waits.fired(reader, suspended):
             self.on_fired(wait, fired)
@@ -47,17 +48,16 @@ class Step:
         self.has_started_run = True
         advance.start(self.run, self.changes)
 
-    def keep_deadlines(self) -> None:
+    def check_deadlines(self) -> None:
         row = self.run.row
         if row.deadline_at and row.deadline_at <= self.changes.now:
             deadlines.on_timer(self.run, self.changes)
             if row.deadline_at:
-                self.changes.timers.append((row.deadline_at, row.id, None))
+                self.changes.timers.append(Timer(row.deadline_at, row.id))
 
     def on_fired(self, wait: Record, fired: Fired) -> None:
-        instance = self.run.instance(wait.task_id, wait.map_index)
-        if instance and instance.state in SUSPENDED and instance.attempt_id == wait.id:
-            advance.on_fired(self.run, instance, fired, self.changes)
+        if instance := self.run.instance(wait.task_id, wait.map_index):
+            instances.on_fired(self.run, instance, wait.id, fired, self.changes)
 
 
 def with_writes(steps: Collection[Step]) -> list[Step]:

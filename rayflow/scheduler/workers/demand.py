@@ -1,4 +1,4 @@
-"""What the leader's workers are wanted for: starting the workers that are missing, and showing an autoscaler the rest."""
+"""Meeting the demand for workers: starting those that are missing, and showing an autoscaler what does not fit."""
 
 import logging
 from collections import Counter
@@ -8,9 +8,9 @@ from typing import NamedTuple
 from rayflow.core.cluster.placement import Placement, Plan
 from rayflow.core.cluster.workers import NodeState
 from rayflow.executors import Executor
-from rayflow.model.errors import WorkerError
 from rayflow.model.protocol.cluster import SchedulingClass
 from rayflow.model.states import Cause
+from rayflow.scheduler.events import Failure
 
 log = logging.getLogger(__name__)
 
@@ -19,12 +19,16 @@ MOST_DEATHS = 3
 
 
 class Obstacle(NamedTuple):
+    """Why no worker can be had for a scheduling class."""
+
     reason: str
     # Waiting will not remove it, so the tasks fail.
     is_final: bool = False
 
 
 class Demand:
+    """Passes the demand on to placement, holding back for a while what has just failed to start."""
+
     def __init__(self, executors: Mapping[str, Executor], placement: Placement) -> None:
         self._executors = executors
         self._placement = placement
@@ -53,20 +57,22 @@ class Demand:
         self._unmet = plan.unmet
         return plan, obstacles | {sched_class: Obstacle(reason) for sched_class, reason in plan.impossible.items()}
 
-    def on_started(self, sched_class: SchedulingClass, site: NodeState) -> None:
-        site.is_suspect = False
+    def on_started(self, sched_class: SchedulingClass, node: NodeState) -> None:
+        node.is_suspect = False
         self._start_failures.pop(sched_class, None)
         del self._deaths[sched_class]
 
-    def on_start_failed(self, sched_class: SchedulingClass, site: NodeState, error: WorkerError, now: float) -> None:
-        reason = f"A worker could not be started on {site.machine.name}: {error}"
-        if not (site.is_suspect or self._start_failures.get(sched_class, (0, None))[0] > now):
+    def on_start_failed(self, sched_class: SchedulingClass, node: NodeState, failure: Failure, now: float) -> None:
+        reason = f"A worker could not be started on {node.info.name}: {failure.error}"
+        retry_at, _ = self._start_failures.get(sched_class, (0, None))
+        is_new_round = retry_at <= now
+        if is_new_round and not node.is_suspect:
             log.warning(reason)
         # A worker that keeps dying as it starts is a node's fault, unless the task brings an environment of its own.
-        if error.cause is Cause.WORKER_DIED and sched_class.request.runtime_env:
-            self._deaths[sched_class] += self._start_failures.get(sched_class, (0, None))[0] <= now
-        is_final = error.cause is Cause.EXCEPTION or self._deaths[sched_class] >= MOST_DEATHS
-        site.is_suspect = not is_final
+        if is_new_round and failure.cause is Cause.WORKER_DIED and sched_class.request.runtime_env:
+            self._deaths[sched_class] += 1
+        is_final = failure.cause is Cause.EXCEPTION or self._deaths[sched_class] >= MOST_DEATHS
+        node.is_suspect = not is_final
         self._start_failures[sched_class] = (now + RETRY_START_SECONDS, Obstacle(reason, is_final))
 
     def show(self) -> None:
@@ -74,11 +80,11 @@ class Demand:
             unmet = ((sched_class, count * sched_class.request.processes) for sched_class, count in self._unmet.items())
             wanted = [sched_class for sched_class, count in unmet if sched_class.executor == name for _ in range(count)]
             if wanted:
-                sites = (site for (owner, _), site in self._placement.sites.items() if owner == name)
+                nodes = (node for key, node in self._placement.nodes.items() if key.executor == name)
                 wanted += (
                     worker.sched_class
-                    for site in sites
-                    for worker in site.workers
+                    for node in nodes
+                    for worker in node.workers
                     if worker.sched_class.request.amounts
                 )
             if wanted != self._shown.get(name, []):

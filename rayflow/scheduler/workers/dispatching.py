@@ -1,4 +1,4 @@
-"""Handing committed attempts to the worker manager: this leader's own, and those that it finds in flight."""
+"""Handing committed attempts to the batch tracker: this leader's own, and those that it finds in flight."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -6,42 +6,45 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from rayflow.core.cluster import orders
 from rayflow.core.cluster.batches import Pending
 from rayflow.core.cluster.workers import Worker
 from rayflow.core.queueing.admission import Dispatch
+from rayflow.core.runs import orders
 from rayflow.core.runs.run import Run
 from rayflow.model.envelopes import DataKey
 from rayflow.model.protocol.cluster import SchedulingClass
 from rayflow.model.resources import ResourceRequest
 from rayflow.model.rows import AttemptRow
 from rayflow.model.states import TaskState
-from rayflow.scheduler.runs.faults import Blaming
-from rayflow.scheduler.workers.manager import WorkerManager
+from rayflow.scheduler.runs.error_boundary import RunErrorBoundary
+from rayflow.scheduler.workers.batch_tracker import BatchTracker
 
 
 def send_all(
-    manager: WorkerManager, dispatches: Iterable[Dispatch], token_for: Callable[[int], str], data_key: DataKey
+    tracker: BatchTracker, dispatches: Iterable[Dispatch], token_for: Callable[[int], str], data_key: DataKey
 ) -> None:
+    """Sends each worker all that it has been given in this pass, as one batch."""
     batches: dict[Worker, list[tuple[Run, list[AttemptRow]]]] = defaultdict(list)
     for dispatch in dispatches:
-        for rank, worker in enumerate(dispatch.worker.members):
-            batches[worker].append((dispatch.run, [dispatch.attempts[rank]] if worker.gang else dispatch.attempts))
+        if dispatch.worker.gang:
+            for worker, attempt in zip(dispatch.worker.gang, dispatch.attempts, strict=True):
+                batches[worker].append((dispatch.run, [attempt]))
+        else:
+            batches[dispatch.worker].append((dispatch.run, dispatch.attempts))
     for worker, parts in batches.items():
-        batch = []
+        assignments, pending = [], dict[int, Pending]()
         for run, attempts in parts:
-            with Blaming(run.row.id):
-                batch.append(orders.assignment(run, attempts, token_for, data_key))
-        if worker.gang:
-            batch[0].orders[0].rank = orders.rank_of(worker)
-        pending: dict[int, Pending] = {}
-        for run, attempts in parts:
+            with RunErrorBoundary(run.row.id):
+                assignments.append(orders.assignment(run, attempts, token_for, data_key))
             pending |= dict.fromkeys((attempt.id for attempt in attempts), _pending(run, attempts[0]))
-        manager.dispatch(worker, batch, pending, parts[0][1][0].lead_id)
+        if worker.gang:
+            _, (attempt,) = parts[0]
+            assignments[0].orders[0].rank = orders.rank_of(worker, attempt.lead_id)
+        tracker.send(worker, assignments, pending, assignments[0].orders[0].lead_id)
 
 
-def adopt_all(manager: WorkerManager, runs: Iterable[Run], seen_at: datetime) -> None:
-    """`seen_at` is when the leader before this one was last heard."""
+def adopt_all(tracker: BatchTracker, runs: Iterable[Run], seen_at: datetime) -> None:
+    """Takes over the attempts that are in flight. `seen_at` is when the leader before this one was last heard."""
     by_worker: dict[str, list[tuple[Run, AttemptRow]]] = defaultdict(list)
     for run in runs:
         for attempt in run.attempts.values():
@@ -57,7 +60,7 @@ def adopt_all(manager: WorkerManager, runs: Iterable[Run], seen_at: datetime) ->
         worker = Worker(
             worker_id, sched_class, first.node, tuple(map(int, first.devices.split(","))) if first.devices else ()
         )
-        manager.adopt(worker, {attempt.id: _pending(run, attempt) for run, attempt in found}, first.lead_id, seen_at)
+        tracker.adopt(worker, {attempt.id: _pending(run, attempt) for run, attempt in found}, first.lead_id, seen_at)
 
 
 def _pending(run: Run, attempt: AttemptRow) -> Pending:

@@ -6,8 +6,8 @@ from collections import OrderedDict
 from rayflow.core import budget
 from rayflow.core.changes import Changes
 from rayflow.core.queueing.admission import Admission
-from rayflow.core.queueing.fair_queue import ReadyQueue
-from rayflow.core.runs import advance
+from rayflow.core.queueing.ready_queue import ReadyQueue
+from rayflow.core.runs import instances
 from rayflow.model.protocol.cluster import SchedulingClass
 from rayflow.model.rows import InstanceRow
 from rayflow.model.states import TaskState
@@ -25,7 +25,7 @@ class Obstacles:
         self.to_show: OrderedDict[ReadyQueue, None] = OrderedDict()
 
     def note(self, by_sched_class: dict[SchedulingClass, Obstacle]) -> None:
-        """After admission. Only the ready queues that have moved, or whose obstacle has changed, are looked at."""
+        """Finds the ready queues that show the wrong reason, among those that have moved or have a new obstacle."""
         before, self._by_sched_class = self._by_sched_class, by_sched_class
         ready_queues, self._admission.moved = self._admission.moved, set()
         for sched_class in before.keys() | by_sched_class.keys():
@@ -34,7 +34,7 @@ class Obstacles:
         self.to_show.update((ready_queue, None) for ready_queue in ready_queues if self._is_outdated(ready_queue))
 
     def show(self) -> None:
-        """Before the runs advance, so that a long ready queue's rows can still be written apart."""
+        """Writes the reasons, before the runs advance, so that a long ready queue's rows can still be written apart."""
         rows = 0
         for _ in range(min(len(self.to_show), budget.RUNS)):
             ready_queue, _ = self.to_show.popitem(last=False)
@@ -54,19 +54,21 @@ class Obstacles:
         if not (ready_queue.items and isinstance(last := ready_queue.items[-1], InstanceRow)):
             return False
         obstacle = self._of(ready_queue)
-        return obstacle.is_final or last.reason != obstacle.reason if obstacle else last.reason is not None
+        if obstacle is None:
+            return last.reason is not None
+        return obstacle.is_final or last.reason != obstacle.reason
 
 
 def _show(ready_queue: ReadyQueue, obstacle: Obstacle | None, changes: Changes) -> None:
-    """None is for one that has gone."""
+    """Gives each instance the obstacle as its reason, or fails it for a final one. None clears the reason."""
     run, reason = ready_queue.run, obstacle.reason if obstacle else None
-    node = run.task_runs[ready_queue.items[-1].task_id]
-    if reason and reason != node.obstacle:
-        log.warning("%s of %s cannot start. %s", node.spec.task_id, run.row.dag_id, reason)
-    node.obstacle = reason
+    task_run = run.task_runs[ready_queue.items[-1].task_id]
+    if reason and reason != task_run.obstacle:
+        log.warning("%s of %s cannot start. %s", task_run.spec.task_id, run.row.dag_id, reason)
+    task_run.obstacle = reason
     for instance in ready_queue.items:
         if isinstance(instance, InstanceRow) and instance.state is TaskState.SCHEDULED:
             if obstacle and obstacle.is_final:
-                advance.refuse(run, instance, obstacle.reason, changes)
+                instances.refuse(run, instance, obstacle.reason, changes)
             elif instance.reason != reason:
                 run.set_state(instance, TaskState.SCHEDULED, changes, reason)

@@ -193,7 +193,7 @@ class TaskCache:
         if unseen := next((name for kind, name in states if kind is Kind.PROJECT), None):
             self._remark(f"Its result depends on the whole project, since {unseen}.")
         rank, processes = (ti.order.rank.rank, ti.task._resource_request.processes) if ti.order.rank else (0, 1)
-        gang = f"cache/ranks/{self._context.dag_run.id}-{ti.order.attempt_id - rank}"
+        gang = f"cache/ranks/{self._context.dag_run.id}-{ti.order.lead_id}"
         marks = [f"{gang}-{other}.json" for other in range(1, processes)]
         if rank:
             self._entries.write_mark(marks[rank - 1], Digests.of(states))

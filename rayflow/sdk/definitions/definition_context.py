@@ -31,7 +31,7 @@ class Loading:
     # The bundle's own setting.
     airflow_version: Literal[2, 3] | None = None
     # The DAG and the task that it is loaded for, if the load serves one attempt alone.
-    wanted: tuple[str, str] | None = None
+    wanted: tuple[str, str | None] | None = None
     made: list["DAG"] = field(default_factory=list)
     made_by_imports: list["DAG"] = field(default_factory=list)
 

@@ -1,8 +1,9 @@
 """Setup and teardown tasks: the `with` block that wraps work in them, and the scope of each setup."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
+from rayflow.model import task_sets
 from rayflow.sdk.definitions import definition_context
 from rayflow.sdk.definitions.edges import Linkables, link, linkables
 
@@ -55,29 +56,19 @@ def setups_by_task(ordered: Sequence["Task"]) -> dict[str, tuple[str, ...]]:
     setups = [task for task in ordered if task.is_setup]
     if not setups:
         return {}
-    # Sets of setups are bit masks, so that passing them along every edge stays cheap.
-    bit = {setup.task_id: 1 << index for index, setup in enumerate(setups)}
+    tasks, setup_ids = {task.task_id: task for task in ordered}, [setup.task_id for setup in setups]
+    bit = task_sets.bits_of(setup_ids)
     endless = sum(bit[s.task_id] for s in setups if not any(task.is_teardown for task in s.downstream_list))
 
     def direct(task: "Task") -> int:
         return sum(bit.get(task_id, 0) for task_id in task.upstream_task_ids)
 
-    def spread(tasks: Any, neighbours: str, own: dict[str, int]) -> dict[str, int]:
-        reached: dict[str, int] = {}
-        for task in tasks:
-            reached[task.task_id] = 0
-            for other in getattr(task, neighbours):
-                reached[task.task_id] |= reached[other] | own.get(other, 0)
-        return reached
-
-    started = spread(ordered, "upstream_task_ids", bit)
-    to_end = spread(reversed(ordered), "downstream_task_ids", {t.task_id: direct(t) for t in ordered if t.is_teardown})
+    started = task_sets.reachable(tasks, lambda name: tasks[name].upstream_task_ids, bit)
+    ended_by = {task.task_id: direct(task) for task in ordered if task.is_teardown}
+    to_end = task_sets.reachable(reversed(tasks), lambda name: tasks[name].downstream_task_ids, ended_by)
     found = {}
     for task in ordered:
         in_scope = started[task.task_id] & (to_end[task.task_id] | endless) & ~direct(task)
-        mask, names = direct(task) if task.is_teardown else in_scope, []
-        while mask:
-            names.append(setups[mask.bit_length() - 1].task_id)
-            mask ^= 1 << (mask.bit_length() - 1)
-        found[task.task_id] = tuple(sorted(names))
+        mask = direct(task) if task.is_teardown else in_scope
+        found[task.task_id] = tuple(sorted(task_sets.members(mask, setup_ids)))
     return found

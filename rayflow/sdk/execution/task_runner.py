@@ -9,8 +9,9 @@ from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from rayflow.model.dag_spec import RETURN_KEY
+from rayflow.model.protocol.callbacks import CallbackRequest, DagCallback, DeadlineCallback, TaskCallback
 from rayflow.model.protocol.work import Order, Outcome, Pushed, Reused, RunInfo
-from rayflow.model.states import Callback, Cause, RunState, TaskState
+from rayflow.model.states import Cause, RunState, TaskState
 from rayflow.sdk.bases.operator import BaseOperator, MappedOperator
 from rayflow.sdk.bases.retry_policy import RetryAction
 from rayflow.sdk.context.asset_events import take_metadata
@@ -51,7 +52,7 @@ NOT_RETRIED = (AirflowFailException, AirflowSensorTimeout, UnsupportedFeature, P
 CACHE_MISS = object()
 
 
-def run_attempt(dag: DAG, task_id: str, run: RunInfo, order: Order, runtime: TaskRuntime) -> Outcome:
+def run_attempt(dag: DAG, task_id: str | None, run: RunInfo, order: Order, runtime: TaskRuntime) -> Outcome:
     """Whatever the author's code does, this returns."""
     try:
         dag_run = DagRun(dag, run, runtime)
@@ -67,13 +68,15 @@ def run_attempt(dag: DAG, task_id: str, run: RunInfo, order: Order, runtime: Tas
     running.append(RunningAttempt(runtime, order, dag_run.sealer, dag, context))
     try:
         dag_run.sealer.begin(order)
-        outcome = _run_ordered_callbacks(context, order) if order.callback else runner.run()
-        if outcome.state is TaskState.SCHEDULED:
+        outcome = (
+            _run_requested_callbacks(context, order.callback, order.attempt_id) if order.callback else runner.run()
+        )
+        if outcome.is_cache_miss:
             return outcome
     except BaseException as error:
         # Whatever keeps a probe from finding the result, the attempt that follows will meet and report.
         if order.cache == "probe" and not isinstance(error, AirflowSkipException):
-            return Outcome(order.attempt_id, TaskState.SCHEDULED)
+            return Outcome.cache_miss(order.attempt_id)
         outcome = _end_with_error(context, order, error)
     finally:
         if not (order.callback or order.cache == "probe" or (order.rank and order.rank.rank)):
@@ -106,7 +109,7 @@ class TaskRunner:
             with ExitStack() as recording:
                 result = self._execute_in_time(task, recording)
                 if result is CACHE_MISS:
-                    return Outcome(order.attempt_id, TaskState.SCHEDULED)
+                    return Outcome.cache_miss(order.attempt_id)
                 values = result.values if isinstance(result, Reused) else _values(task, result)
         except deferral.SUSPENSIONS as wait:
             return deferral.suspend(context, order, wait)
@@ -279,25 +282,25 @@ def _notify_failure(context: Context, error: BaseException, *, will_retry: bool)
     return run_callbacks(on_failure(context.ti.task, will_retry=will_retry), context)
 
 
-def _run_ordered_callbacks(context: Context, order: Order) -> Outcome:
-    run = context.dag_run
-    if order.callback in (Callback.TASK_FAILURE, Callback.TASK_RETRY):
-        context.ti.end_date = datetime.now(UTC)
-        error = AirflowException(order.error)
-        failure = _notify_failure(context, error, will_retry=order.callback == Callback.TASK_RETRY)
-    elif order.callback == Callback.TASK_SUCCESS:
-        context.ti.state, context.ti.end_date = TaskState.SUCCESS, datetime.now(UTC)
-        failure = run_callbacks(context.ti.task.on_success_callback, context)
-    elif order.callback == Callback.DEADLINE:
-        failure = run_callbacks(missed_alert(context, order).callback, context)
-    else:
-        succeeded = order.callback == Callback.DAG_SUCCESS
-        run.state, run.end_date = RunState.SUCCESS if succeeded else RunState.FAILED, datetime.now(UTC)
-        context["reason"] = order.error or ("success" if succeeded else "task_failure")
-        failure = run_callbacks(run.dag.on_success_callback if succeeded else run.dag.on_failure_callback, context)
+def _run_requested_callbacks(context: Context, request: CallbackRequest, attempt_id: int) -> Outcome:
+    run, ti = context.dag_run, context.ti
+    match request:
+        case TaskCallback(state=TaskState.SUCCESS):
+            ti.state, ti.end_date = TaskState.SUCCESS, datetime.now(UTC)
+            failure = run_callbacks(ti.task.on_success_callback, context)
+        case TaskCallback():
+            ti.end_date = datetime.now(UTC)
+            will_retry = request.state is TaskState.UP_FOR_RETRY
+            failure = _notify_failure(context, AirflowException(request.error), will_retry=will_retry)
+        case DagCallback():
+            run.state, run.end_date, context["reason"] = request.state, datetime.now(UTC), request.reason
+            succeeded = request.state is RunState.SUCCESS
+            failure = run_callbacks(run.dag.on_success_callback if succeeded else run.dag.on_failure_callback, context)
+        case DeadlineCallback():
+            failure = run_callbacks(missed_alert(context, request, attempt_id).callback, context)
     if failure:
-        return Outcome(order.attempt_id, TaskState.FAILED, cause=Cause.EXCEPTION, error=failure, retryable=False)
-    return Outcome(order.attempt_id, TaskState.SUCCESS)
+        return Outcome(attempt_id, TaskState.FAILED, cause=Cause.EXCEPTION, error=failure, retryable=False)
+    return Outcome(attempt_id, TaskState.SUCCESS)
 
 
 def _instance_for_dag_callback(run: DagRun) -> TaskInstance:

@@ -35,7 +35,7 @@ class Checkpoint:
     ) -> None:
         self._runtime, self._keep, self._item_key = runtime, keep, item_key
         self._rank = order.rank.rank if order.rank else 0
-        self._attempt_id, self._after = order.attempt_id - self._rank, order.checkpoints_after
+        self._attempt_id, self._after = order.lead_id, order.checkpoints_after
         self._numbers = itertools.count()
         self._is_gang, self._has_begun = order.rank is not None, False
         # Installations may share a storage root, so a run's number alone does not tell it from all others.

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from rayflow.model.dag_spec import DeadlineSpec
-from rayflow.model.protocol.work import Order
+from rayflow.model.protocol.callbacks import DeadlineCallback
 from rayflow.sdk import timezone
 from rayflow.sdk.context.task_context import Context
 from rayflow.sdk.definitions.templating import Renderer
@@ -106,17 +106,17 @@ class DeadlineAlert:
         return replace(self.reference, interval=interval.total_seconds())
 
 
-def missed_alert(context: Context, order: Order) -> DeadlineAlert:
+def missed_alert(context: Context, request: DeadlineCallback, attempt_id: int) -> DeadlineAlert:
     """Also gives the context the plain dicts that Airflow's callbacks read."""
     run = context.dag_run
-    alert: DeadlineAlert = run.dag.deadline[order.map_index]
+    alert: DeadlineAlert = run.dag.deadline[request.number]
     now = run.runtime.get_run(run.dag_id, run.run_id)
     fields = {name: getattr(run, name) for name in RUN_FIELDS} | dict.fromkeys(("run_id", "dag_run_id"), run.run_id)
     fields |= {"state": now and now.state, "end_date": now and now.end_date}
     context["dag_run"] = {name: one.isoformat() if isinstance(one, datetime) else one for name, one in fields.items()}
     context["deadline"] = {
-        "id": order.attempt_id,
+        "id": attempt_id,
         "name": alert.name,
-        "deadline_time": timezone.parse(order.error or ""),
+        "deadline_time": timezone.parse(request.due_at.isoformat()),
     }
     return alert

@@ -23,7 +23,7 @@ from sqlalchemy import (
 
 from rayflow.model.access import Role
 from rayflow.model.protocol.work import RunSummary
-from rayflow.model.states import Callback, Cause, RunState, RunType, TaskState
+from rayflow.model.states import CallbackKind, Cause, RunState, RunType, TaskState
 from rayflow.store.db.dialects import NOT_REPLACED, Id, Moment
 
 metadata = MetaData(
@@ -221,7 +221,7 @@ attempt = Table(
     required("state", word(TaskState)),
     required("snapshot_id", Text),
     required("queued_at", Moment),
-    Column("callback", word(Callback)),
+    Column("callback", word(CallbackKind)),
     Column("executor", Text),
     Column("node", Text),
     Column("host", Text),

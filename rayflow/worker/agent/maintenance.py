@@ -20,9 +20,9 @@ RETRY_SECONDS = EMPTYING_SECONDS = 1
 TRIMMING_SECONDS = 0.1
 
 
-def start_chores(config: NodeConfig, node: NodeFolder) -> None:
+def start_maintenance(config: NodeConfig, node: NodeFolder) -> None:
     guard = MemoryGuard(node, NodeMemory())
-    repeat("guard the node's memory", lambda: time.sleep(guard.tend()))
+    repeat("guard the node's memory", lambda: time.sleep(guard.tick()))
     repeat("ship logs", LogShipper(node, Storage(config.storage_url)).ship, SHIPPING_SECONDS)
     repeat("trim the output of attempts", lambda: trim_outputs(node), TRIMMING_SECONDS)
     repeat("remove the files of ended workers", lambda: empty_trash_of(node), EMPTYING_SECONDS)

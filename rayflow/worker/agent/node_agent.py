@@ -1,9 +1,8 @@
-"""A node's node agent: it tells the scheduler what became of attempts, whatever became of their workers.
+"""A node's agent: it tells the scheduler what became of attempts, whatever became of their workers.
 
 All that it knows is in the workers' folders, so it can be replaced at any moment.
 """
 
-import math
 import os
 import time
 from collections.abc import Callable
@@ -14,7 +13,7 @@ import msgspec
 import psutil
 
 from rayflow.bundles.layout import is_installed
-from rayflow.model.protocol.cluster import AgentReply, AgentRequest, Inquiry, NodeConfig, WorkerStatus
+from rayflow.model.protocol.cluster import AgentReply, AgentRequest, NodeConfig, WorkerQuery, WorkerStatus
 from rayflow.model.protocol.work import Outcome, Usage
 from rayflow.settings import adopt_environment
 from rayflow.storage.files import Storage
@@ -23,14 +22,14 @@ from rayflow.worker.agent.memory import shares
 from rayflow.worker.agent.memory.limits import NodeMemory
 from rayflow.worker.agent.memory.oom import OomKills
 from rayflow.worker.folders import Identity, NodeFolder, WorkerFolder
-from rayflow.worker.journal import Reading, raise_floor, read_journal
+from rayflow.worker.journal import Reading, raise_fencing_token, read_journal
 from rayflow.worker.reporting.output import publish_log, recorded_secrets
 from rayflow.worker.trash import empty_trash_of, throw_away
 from rayflow.worker.working_folders import remove_ended_gangs
 
 # With more than this part of its memory in use, or no room, a node gets no workers beyond its cores.
 SHORT_OF_MEMORY = 0.85
-TENDING_SECONDS = 0.5
+TICK_SECONDS = 0.5
 LAST_MOMENT_SECONDS = 5
 
 
@@ -45,19 +44,19 @@ class NodeAgent:
         self._memory = NodeMemory()
         self._oom_kills = OomKills(self._memory)
 
-    def tend(self) -> None:
-        """To be called every `TENDING_SECONDS`."""
+    def tick(self) -> None:
+        """To be called every `TICK_SECONDS`."""
         self._oom_kills.is_recent()
         for folder in self.node.all_workers():
             with suppress(FileNotFoundError):
                 if folder.has_processes():
-                    os.utime(folder.lifeline)
+                    os.utime(folder.liveness_lock)
 
     def answer(self, payload: bytes) -> bytes:
         request = msgspec.msgpack.decode(payload, type=AgentRequest)
         self._release([self.node.worker(worker_id) for worker_id in request.release])
-        statuses = [self._inspect(inquiry) for inquiry in request.inquiries]
-        workers = [folder.id for folder in self.node.all_workers()] if request.list_workers else []
+        statuses = [self._inspect(query) for query in request.queries]
+        workers = {one.id: one.read_term() for one in self.node.all_workers()} if request.list_workers else {}
         level = self._memory.level()
         is_short_of_memory = level.room <= 0 or level.used > SHORT_OF_MEMORY * level.total
         packages = {name: is_installed(name) for name in request.packages}
@@ -95,26 +94,26 @@ class NodeAgent:
         if folders:
             remove_ended_gangs(self.node)
 
-    def _inspect(self, inquiry: Inquiry) -> WorkerStatus:
-        folder, wanted = self.node.worker(inquiry.worker), inquiry.attempt_ids
+    def _inspect(self, query: WorkerQuery) -> WorkerStatus:
+        folder, wanted = self.node.worker(query.worker), query.attempt_ids
         identity = folder.read_identity()
         if identity is None:
-            return WorkerStatus(inquiry.worker, is_alive=False)
+            return WorkerStatus(query.worker, is_alive=False)
         process = identity.live_process()
-        if process and inquiry.kill:
+        if process and query.kill:
             children.kill_all([process])
-        status = WorkerStatus(inquiry.worker, is_alive=process is not None)
+        status = WorkerStatus(query.worker, is_alive=process is not None)
         reading = read_journal(folder)
         if process:
             with suppress(psutil.Error):
                 _observe(folder, [process, *reading.processes()], status)
         status.journal_size = reading.size
-        must_revoke = inquiry.revoke or bool(inquiry.stop) or process is None
-        if not wanted or (status.journal_size == inquiry.known_size and not must_revoke):
+        must_revoke = query.revoke or bool(query.stop) or process is None
+        if not wanted or (status.journal_size == query.known_size and not must_revoke):
             return status
 
         if must_revoke or (reading.running and reading.running.attempt_id in wanted):
-            raise_floor(folder, max(wanted))
+            raise_fencing_token(folder, max(wanted))
             reading = read_journal(folder)
             started = {*reading.finished, reading.running and reading.running.attempt_id}
             # A journal is not synced, so after a restart of the machine it cannot prove that nothing started.
@@ -133,8 +132,9 @@ class NodeAgent:
             status.casualty = self._casualty(folder, reading) if running else None
         elif running:
             status.progress = running
-            status.timed_seconds = max(time.time() - (reading.rendered_at or math.inf), 0)
-            if running.attempt_id in inquiry.stop:
+            if reading.rendered_at:
+                status.timed_seconds = max(time.time() - reading.rendered_at, 0)
+            if running.attempt_id in query.stop:
                 status.was_signalled = True
                 _tell_to_stop([process, *reading.processes()])
         return status

@@ -56,7 +56,7 @@ class Attempts:
         self.was_told_to_stop = True
         self._stop_if_told()
 
-    def load(self, file: str, wanted: tuple[str, str] | None = None) -> dict[str, DAG]:
+    def load(self, file: str, wanted: tuple[str, str | None] | None = None) -> dict[str, DAG]:
         if file not in self.files:
             self.files[file] = self.scope.load(file, wanted)
         return self.files[file]

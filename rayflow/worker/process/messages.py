@@ -31,8 +31,9 @@ class TemplateSpec(Struct, frozen=True):
     anchor: int
 
 
-def task_key(dag_id: str, task_id: str) -> str:
-    return f"{dag_id}/{task_id}"
+def task_key(dag_id: str, task_id: str | None) -> str:
+    """Names a task, or a DAG's callbacks, in a file's profile."""
+    return f"{dag_id}/{task_id or ''}"
 
 
 class WatchedLoad(Struct, frozen=True):

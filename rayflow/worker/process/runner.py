@@ -79,7 +79,7 @@ decode_work = msgspec.msgpack.Decoder(Work).decode
 class Runner:
     def __init__(self, line: Connection, template: TemplateFolder, preloader: Preloader, printed: bytes) -> None:
         """`printed` is what the template's imports wrote, which belongs in each attempt's log."""
-        self._line, self._template, self._preloader, self._printed = line, template, preloader, printed
+        self._connection, self._template, self._preloader, self._printed = line, template, preloader, printed
         self._spec = spec = msgspec.msgpack.decode(line.recv_bytes(), type=RunnerSpec)
         # A fork that kept the line open would hide this process's death from the worker.
         os.register_at_fork(after_in_child=line.close)
@@ -107,7 +107,7 @@ class Runner:
         self._imports = ImportLog(self._attempts.scope.modules, self._call_hooks)
         self._call_hooks()
         self._watched, self._own_globals = spec.watched, OwnGlobals(scope.modules)
-        self._proved: dict[tuple[str, str], bool] = {}
+        self._proved: dict[tuple[str, str | None], bool] = {}
         # Whether this process has run attempts since it was last found fit to fork.
         self._has_worked = False
         preloader.renew()
@@ -115,12 +115,12 @@ class Runner:
     def serve(self) -> NoReturn:
         is_useful = self._spec.mode not in ("study", "share") or self._load_for_all()
         waiting = select.poll()
-        waiting.register(self._line.fileno(), select.POLLIN)
+        waiting.register(self._connection.fileno(), select.POLLIN)
         patience = None if self._spec.mode == "replica" else IDLE_SECONDS * 1000
         with suppress(EOFError, ConnectionError), attempt_log_to(CaptureHandler(self._capture)):
             while is_useful and waiting.poll(patience):
-                done = self._work(decode_work(self._line.recv_bytes()))
-                self._line.send_bytes(msgspec.msgpack.encode(done))
+                done = self._work(decode_work(self._connection.recv_bytes()))
+                self._connection.send_bytes(msgspec.msgpack.encode(done))
         children.end_own_children()
         os._exit(0)
 
@@ -150,7 +150,7 @@ class Runner:
             gc.freeze()
         if os.getpid() != pid:
             os._exit(0)  # The file forked.
-        self._line.send_bytes(msgspec.msgpack.encode(loaded))
+        self._connection.send_bytes(msgspec.msgpack.encode(loaded))
         return loaded.is_shared
 
     def _study(self) -> FileProfile:
@@ -235,6 +235,7 @@ class Runner:
 
     def _task_of(self, assignment: Assignment) -> Task:
         """Raises `KeyError` unless this process has loaded it."""
+        assert assignment.task_id is not None
         return self._attempts.files[self._spec.file][assignment.run.dag_id].task_dict[assignment.task_id]
 
     def _run(self, assignment: Assignment, order: Order, started: float) -> Outcome:

@@ -3,13 +3,13 @@
 import os
 import re
 import time
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from cachetools import FIFOCache
 
 from rayflow.bundles.layout import loads_a_pickle
 from rayflow.bundles.snapshots.manifests import read_manifest
@@ -72,7 +72,7 @@ class WorkerRuntime(ExecutionApi):
         self.masker = Masker()
         self._node, self._folder = node, folder
         self._journal = journal
-        self._fetched: OrderedDict[InputKey, Mapping[int, str]] = OrderedDict()
+        self._fetched = FIFOCache[InputKey, Mapping[int, str]](KEPT_INPUTS)
 
     def share_access(self, token: str) -> None:
         """Let new interpreters that the attempt starts use its token. In a variable, it would end up in logs."""
@@ -85,7 +85,7 @@ class WorkerRuntime(ExecutionApi):
         """Hold large inputs ready, for this process and its forks."""
         self.token, self._given_key = assignment.orders[0].token, assignment.data_key
         for sent in inputs:
-            self._keep(input_key(assignment.run, sent), values := sent.values or {})
+            values = self._fetched[input_key(assignment.run, sent)] = sent.values or {}
             with suppress(Exception):  # The attempt will try for itself, and report what goes wrong.
                 split_ahead(values, self.storage)
 
@@ -211,8 +211,8 @@ class WorkerRuntime(ExecutionApi):
 
     def pull(self, dag_id: str, run_id: str, task_id: str | None, key: str, map_index: int | None) -> Mapping[int, str]:
         run = self._assignment.run
-        for sent in self._assignment.inputs if (dag_id, run_id) == (run.dag_id, run.run_id) else ():
-            if (sent.task_id, sent.key) != (task_id, key):
+        for sent in self._assignment.inputs:
+            if (sent.task_id, sent.key, run.run_id, run.dag_id) != (task_id, key, run_id, dag_id):
                 continue
             values = self._values_of(sent)
             if map_index is not None and map_index in values:
@@ -227,13 +227,8 @@ class WorkerRuntime(ExecutionApi):
             return self._fetched[key]
         if sent.values is not None:
             return sent.values
-        self._keep(key, values := super().pull(run.dag_id, run.run_id, sent.task_id, sent.key, None))
+        values = self._fetched[key] = super().pull(run.dag_id, run.run_id, sent.task_id, sent.key, None)
         return values
-
-    def _keep(self, key: InputKey, values: Mapping[int, str]) -> None:
-        self._fetched[key] = values
-        if len(self._fetched) > KEPT_INPUTS:
-            self._fetched.popitem(last=False)
 
     def push(self, value: Pushed) -> None:
         if carried := self._pushed.add(value):

@@ -61,8 +61,8 @@ def main() -> None:
     preloader = Preloader(spec.varying)
     printed = _preload(preloader, spec.imports, folder)
 
-    def run_runner(line: Connection, lifeline: int) -> None:
-        os.close(lifeline)
+    def run_runner(line: Connection, liveness_lock: int) -> None:
+        os.close(liveness_lock)
         Runner(line, folder, preloader, printed).serve()
 
     ForkServer(requests, run_runner).serve(lambda: _is_unwanted(folder, spec))

@@ -141,9 +141,9 @@ def test_a_result_that_a_hook_refused_is_not_kept_and_a_hook_sees_one_that_was(a
 
 def test_a_gangs_result_is_reused_only_if_every_rank_succeeded(attempt):
     body = "task(lambda: 5, task_id='t', cache=True, num_workers=2)()"
-    attempt(body, order={"rank": Rank(0, {})})
+    attempt(body, order={"rank": Rank(1, 0, {})})
     assert not attempt(body, order={"cache": "probe"}).was_cached
-    attempt(body, order={"rank": Rank(1, {}), "attempt_id": 2})
+    attempt(body, order={"rank": Rank(1, 1, {}), "attempt_id": 2})
     assert attempt(body, order={"cache": "probe"}).was_cached
 
 

@@ -427,7 +427,7 @@ def test_what_another_rank_read_counts(attempt, monkeypatch):
     body, files = "return os.environ['RANK'] == '1' and open('a').read()", {"a": "N"}
     for rank in (0, 1):
         monkeypatch.setenv("RANK", str(rank))
-        attempt(body, files, options="num_workers=2", order={"rank": Rank(rank, {}), "attempt_id": rank + 1})
+        attempt(body, files, options="num_workers=2", order={"rank": Rank(1, rank, {}), "attempt_id": rank + 1})
     probes = [attempt(body, files, number, options="num_workers=2", order={"cache": "probe"}) for number in (1, 2)]
     assert [one.was_cached for one in probes] == [True, False]
 

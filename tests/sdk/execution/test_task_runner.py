@@ -1,13 +1,15 @@
 import socket
 import subprocess
 import sys
-import time
+from unittest import mock
 
 import pytest
 from aiosmtpd.controller import Controller
 
+from rayflow.model.protocol.callbacks import DagCallback, TaskCallback
 from rayflow.model.protocol.work import InstanceSummary
-from rayflow.model.states import Callback, Cause, TaskState
+from rayflow.model.states import Cause, RunState, TaskState
+from rayflow.sdk.values.encoding import EncodedItems
 from tests.sdk.harness import DATE, IMPORTS
 
 NOTING = """
@@ -111,8 +113,11 @@ def test_ordered_callbacks_run_without_the_task(bundle):
         InstanceSummary("t", -1, TaskState.FAILED, 1),
         InstanceSummary("last", -1, TaskState.SUCCESS, 1, DATE, DATE),
     ]
-    assert bundle.run_dag(dag, only="t", callback=Callback.TASK_RETRY).state == "success"
-    assert bundle.run_dag(dag, only="", callback=Callback.DAG_FAILURE).state == "success"
+    assert (
+        bundle.run_dag(dag, only="t", callback=TaskCallback("t", -1, 1, TaskState.UP_FOR_RETRY, "it died")).state
+        == "success"
+    )
+    assert bundle.run_dag(dag, callback=DagCallback(RunState.FAILED, "it died")).state == "success"
     assert bundle.runtime.variables == {"retry": "t up_for_retry AirflowException('it died')", "dag": "t failed None"}
 
 
@@ -227,12 +232,10 @@ def test_the_map_label_can_use_what_the_task_put_in_the_context(bundle):
     assert (bundle.runtime.map_label, bundle.runtime.rendered["op_kwargs"]) == ("Oslo", {"name": "oslo"})
 
 
-def test_an_attempt_costs_no_more_for_being_one_of_many(bundle, monkeypatch):
-    monkeypatch.setattr(bundle, "length", lambda expansion: 500)
-    started = time.process_time()
-    run = bundle.run("task(lambda x: x, task_id='m').expand(x=task(lambda: [*range(100_000)], task_id='t')())")
-    assert time.process_time() - started < 1
-    assert run["m"] == [*range(500)]
+def test_the_attempts_of_a_map_split_their_input_once_between_them(bundle):
+    with mock.patch.object(EncodedItems, "__init__", autospec=True, side_effect=EncodedItems.__init__) as split:
+        run = bundle.run("task(lambda x: x, task_id='m').expand(x=task(lambda: [*range(50)], task_id='t')())")
+    assert (run["m"], split.call_count) == ([*range(50)], 1)
 
 
 def test_a_plain_task_imports_nothing_heavy():

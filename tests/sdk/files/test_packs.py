@@ -180,7 +180,7 @@ def test_what_cannot_be_stored_fails_the_task_that_returned_it(run, prepare, mes
 
 
 def test_only_rank_0_of_a_gang_stores_its_files(run, bundle):
-    done = run("task(lambda: Path('only_on_rank_0'), task_id='a')()", order={"rank": Rank(1, {})})
+    done = run("task(lambda: Path('only_on_rank_0'), task_id='a')()", order={"rank": Rank(1, 1, {})})
     assert (done.outcomes["a"].state, stored_bytes(bundle)) == ("success", 0)
 
 

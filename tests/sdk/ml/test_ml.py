@@ -187,7 +187,7 @@ def test_actor_classes_of_one_name_do_not_share_an_instance(bundle):
 
 def test_every_rank_starts_from_the_same_checkpoint_and_later_loads_the_newest(bundle):
     earlier, first, second = (
-        checkpoint_of(bundle, Order(number, -1, 1, 0, rank=Rank(rank, {})), keep=1)
+        checkpoint_of(bundle, Order(number, -1, 1, 0, rank=Rank(number - rank, rank, {})), keep=1)
         for number, rank in ((1, 0), (3, 0), (4, 1))
     )
     earlier.save("start")

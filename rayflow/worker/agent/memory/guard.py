@@ -46,7 +46,7 @@ class MemoryGuard:
         # For any time up to the first of each pair, the least memory that has been in use since.
         self._low_points: list[tuple[float, int]] = []
 
-    def tend(self) -> float:
+    def tick(self) -> float:
         """Return how long to wait before the next look."""
         level, now = self._memory.level(), time.monotonic()
         (then, used_then), self._last_look = self._last_look, (now, level.used)

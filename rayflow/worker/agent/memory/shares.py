@@ -34,15 +34,15 @@ class Holding(Struct):
         return self.held - self.share
 
     def verdict(self) -> Verdict:
-        """On an attempt that died while its node was out of memory."""
+        """Says whether an attempt that died while its node was out of memory was at fault."""
         if self.held <= 0:  # It was never measured.
             return EVICTED
         basis = "its memory request" if self.request else "a fair part of what no task has requested"
         share = f"its share of {describe_memory(self.share)} ({basis})"
         held = f"The attempt was killed, since its node ran out of memory. It held {describe_memory(self.held)}"
         if self.excess > 0:
-            return Cause.OUT_OF_MEMORY, f"{held}, which is more than {share}."
-        return Cause.EVICTED, f"{held}, which is within {share}, so it was not at fault."
+            return Verdict(Cause.OUT_OF_MEMORY, f"{held}, which is more than {share}.")
+        return Verdict(Cause.EVICTED, f"{held}, which is within {share}, so it was not at fault.")
 
 
 def describe_memory(amount: int) -> str:

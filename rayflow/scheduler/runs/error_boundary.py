@@ -16,8 +16,8 @@ class RunFaultError(Exception):
         self.run_id = run_id
 
 
-class Blaming:
-    """A block that works on one run."""
+class RunErrorBoundary:
+    """Turns any error in a block that works on one run into a `RunFaultError`, unless it is an outage."""
 
     __slots__ = ("_run_id",)
 

@@ -1,0 +1,136 @@
+"""Work that is ready to start, and the accounts by which files and their DAGs take turns at the workers."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from msgspec import Struct
+
+from rayflow.core.queueing.limits import ConcurrencyLimit, SlotCosts
+from rayflow.core.runs.run import Run
+from rayflow.model.protocol.cluster import SchedulingClass
+from rayflow.model.rows import AttemptRow, InstanceRow
+from rayflow.model.states import TaskState
+
+# Lower goes first. No two ready queues have the same rank.
+Rank = tuple[float, ...]
+Place = tuple[int, int, float, Rank]
+
+
+class TaskKey(Struct, frozen=True, gc=False):
+    """Those of a task's instances that ask for the same."""
+
+    task_id: str
+    # In place of the task's own request, after running out of memory.
+    memory: int | None
+    is_probe: bool
+
+
+class CallbackKey(Struct, frozen=True, gc=False):
+    row_id: int
+
+
+ReadyKey = TaskKey | CallbackKey
+Ready = Mapping[ReadyKey, list[InstanceRow | AttemptRow]]
+
+
+def by_ready_queue(run: Run, items: Iterable[InstanceRow | AttemptRow]) -> Ready:
+    """Groups scheduled task instances and callbacks as `Admission.add` takes them."""
+    ready = defaultdict[ReadyKey, list[InstanceRow | AttemptRow]](list)
+    for item in items:
+        if isinstance(item, InstanceRow):
+            ready[TaskKey(item.task_id, item.memory, run.needs_probe(item))].append(item)
+        else:
+            ready[CallbackKey(item.id)].append(item)
+    return ready
+
+
+class Holder(Protocol):
+    """Where a ready queue waits, which is always a `FairQueue`."""
+
+    def remove(self, ready_queue: "ReadyQueue") -> None: ...
+
+    def reconsider(self, share: "Share") -> None: ...
+
+
+@dataclass(eq=False)
+class FileShare:
+    """The DAGs of one file. They get one turn between them, or a file that generates thousands would get them all."""
+
+    # On a clock that each turn moves on by what it costs, as in self-clocked fair queueing.
+    last_turn: float
+    # The clock of its own shares' turns.
+    clock: float = 0
+    # How many of its usages have attempts in flight.
+    busy: Counter[SchedulingClass] = field(default_factory=Counter)
+
+
+@dataclass(eq=False)
+class Share:
+    """What takes turns within a file: a backfill's runs, or all the other runs of a DAG."""
+
+    file: FileShare
+    last_turn: float
+    queues: set[Holder] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class ShareUsage:
+    """A share's attempts of one scheduling class in one pool. What it holds elsewhere does not count here."""
+
+    share: Share
+    sched_class: SchedulingClass
+    in_flight: int = 0
+
+    def add(self) -> None:
+        if not self.in_flight:
+            self.share.file.busy[self.sched_class] += 1
+        self.in_flight += 1
+
+    def remove(self) -> None:
+        self.in_flight -= 1
+        if not self.in_flight:
+            self.share.file.busy -= Counter({self.sched_class: 1})
+
+
+@dataclass(slots=True, eq=False)
+class ReadyQueue:
+    """The scheduled instances of one task in one run, or one callback."""
+
+    run: Run
+    key: ReadyKey
+    sched_class: SchedulingClass
+    usage: ShareUsage
+    # The first counts against other DAGs, and the second within its own.
+    priority: int
+    rank: Rank
+    costs: SlotCosts
+    # What a turn for one of its items is expected to cost.
+    seconds: float
+    items: deque[InstanceRow | AttemptRow] = field(default_factory=deque)
+    queue: Holder | None = None
+
+    def has_work(self) -> bool:
+        """Whether an item is still scheduled. Those at the front that have moved on are dropped."""
+        while self.items and self.items[0].state is not TaskState.SCHEDULED:
+            self.items.popleft()
+        return bool(self.items)
+
+    @property
+    def blocking_limit(self) -> ConcurrencyLimit | None:
+        """The limit that holds it back, if any does."""
+        for limit, slots in self.costs.items():
+            if limit.room < slots:
+                return limit
+        return None
+
+    @property
+    def place_in_file(self) -> Place:
+        """Its place among the best ready queues of its file's shares."""
+        return -self.priority, self.usage.in_flight, self.usage.share.last_turn + self.seconds, self.rank
+
+    @property
+    def place(self) -> Place:
+        """Its place among the best ready queues of all files."""
+        return -self.priority, self.usage.in_flight, self.usage.share.file.last_turn + self.seconds, self.rank

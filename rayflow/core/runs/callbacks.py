@@ -1,0 +1,86 @@
+"""Ordering users' callbacks. An order is a row of `attempt`, committed with the change that calls for it.
+
+That way no crash can lose one, and a callback is queued, dispatched and logged as any attempt is. Only this module
+knows how a request is laid out in the row's columns.
+"""
+
+import itertools
+import time
+from collections.abc import Iterator
+from datetime import datetime
+
+from rayflow.core.changes import Changes
+from rayflow.core.runs.run import Run
+from rayflow.model.dag_spec import UNMAPPED
+from rayflow.model.protocol.callbacks import CallbackRequest, DagCallback, DeadlineCallback, TaskCallback
+from rayflow.model.rows import AttemptRow, InstanceRow
+from rayflow.model.states import CallbackKind, RunState, TaskState
+
+MOST_RETRIES = 10
+# In the row of a callback that belongs to the whole run.
+NO_TASK = ""
+
+TASK_KINDS = {
+    TaskState.SUCCESS: CallbackKind.TASK_SUCCESS,
+    TaskState.FAILED: CallbackKind.TASK_FAILURE,
+    TaskState.UP_FOR_RETRY: CallbackKind.TASK_RETRY,
+}
+DAG_KINDS = {RunState.SUCCESS: CallbackKind.DAG_SUCCESS, RunState.FAILED: CallbackKind.DAG_FAILURE}
+TASK_STATES = {kind: state for state, kind in TASK_KINDS.items()}
+RUN_STATES = {kind: state for state, kind in DAG_KINDS.items()}
+
+
+def placeholder_ids() -> Iterator[int]:
+    """Rising ids for the rows of callbacks that wait. They are negative, so that no attempt can have one.
+
+    Only the leader gives out attempts' ids, as it dispatches, but any process may order a callback.
+    """
+    return itertools.count(time.time_ns() - 2**63)
+
+
+def order(run: Run, request: CallbackRequest, changes: Changes) -> None:
+    row = AttemptRow(
+        id=next(changes.callback_ids),
+        run=run.row.id,
+        task_id=NO_TASK,
+        map_index=UNMAPPED,
+        try_number=0,
+        state=TaskState.SCHEDULED,
+        snapshot_id=run.row.snapshot_id,
+        queued_at=changes.now,
+    )
+    match request:
+        case TaskCallback():
+            row.task_id, row.map_index, row.try_number = request.task_id, request.map_index, request.try_number
+            row.callback, row.error = TASK_KINDS[request.state], request.error
+        case DagCallback():
+            row.callback, row.error = DAG_KINDS[request.state], request.reason
+        case DeadlineCallback():
+            row.callback, row.map_index, row.error = CallbackKind.DEADLINE, request.number, request.due_at.isoformat()
+    run.add_attempt(row)
+    changes.attempts[row.id] = row
+    changes.ready.append(row)
+
+
+def order_for_task(run: Run, instance: InstanceRow, error: str | None, changes: Changes) -> None:
+    """Orders the callbacks for the state that a task instance has just taken."""
+    assert instance.state is not None
+    order(run, TaskCallback(instance.task_id, instance.map_index, instance.try_number, instance.state, error), changes)
+
+
+def order_again(run: Run, lost: AttemptRow, changes: Changes) -> None:
+    """Repeats a callback whose node is gone. Nobody can say whether it told anyone, and twice is better than never."""
+    request = request_of(lost)
+    run.callback_retries[request] += 1
+    if run.callback_retries[request] <= MOST_RETRIES:
+        order(run, request, changes)
+
+
+def request_of(row: AttemptRow) -> CallbackRequest:
+    """Reads the request back from a callback's row. That works until it ends, when `error` becomes its own."""
+    if row.callback in TASK_STATES:
+        return TaskCallback(row.task_id, row.map_index, row.try_number, TASK_STATES[row.callback], row.error)
+    assert row.error is not None
+    if row.callback in RUN_STATES:
+        return DagCallback(RUN_STATES[row.callback], row.error)
+    return DeadlineCallback(row.map_index, datetime.fromisoformat(row.error))
