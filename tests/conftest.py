@@ -4,6 +4,7 @@ import pytest
 
 from rayflow.settings import settings
 from rayflow.store.db.database import Database
+from tests.deployment import Deployment
 from tests.postgres import find_programs, throwaway_postgres
 
 pytest.register_assert_rewrite("tests.project_cases")
@@ -35,6 +36,18 @@ def pytest_collection_modifyitems(config, items):
 def pytest_terminal_summary(terminalreporter):
     if not find_programs():
         terminalreporter.write_line(NO_POSTGRES, yellow=True)
+
+
+@pytest.fixture(autouse=True)
+def no_tracebacks(request):
+    """Blame a test for what the shared deployments that it uses log while it runs."""
+    # Fixtures of a wider scope have been set up by now.
+    shared = {one for one in request.node.funcargs.values() if isinstance(one, Deployment)}
+    for deployment in shared:
+        deployment.check_log("between the test before and this one")
+    yield
+    for deployment in shared:
+        deployment.check_log("during this test")
 
 
 @pytest.fixture(scope="session")

@@ -66,6 +66,8 @@ class Deployment:
         self.http = httpx.Client(base_url=f"{self.url}/api/v2", trust_env=False, timeout=120)
         self._wrapper = wrapper
         self._others = []
+        # How much of the log has been searched for tracebacks. None unless the deployment is `watched`.
+        self._checked_size = None
 
     def __enter__(self):
         self.process = self.spawn("standalone", self._wrapper)
@@ -103,10 +105,27 @@ class Deployment:
     def output(self, command="standalone"):
         return (self.folder / f"{command}.log").read_text()
 
+    @contextlib.contextmanager
+    def watched(self):
+        """Run the deployment for many tests. A traceback in its log fails the test during which it was written."""
+        self._checked_size = 0
+        with self:
+            self.check_log("as it started")
+            yield self
+        self.check_log("after its last test")
+
+    def check_log(self, when):
+        if self._checked_size is not None and "Traceback" in (new := self._take_new_output()):
+            pytest.fail(f"Rayflow logged a traceback {when}:\n{new[-10_000:]}", pytrace=False)
+
     def forgive(self, expected):
-        """Empty the log, which a test has made to hold a traceback on purpose."""
-        assert expected in self.output()
-        (self.folder / "standalone.log").write_text("")
+        """Skip the log so far, which a test has made to hold a traceback on purpose."""
+        assert expected in self._take_new_output()
+
+    def _take_new_output(self):
+        new = self.output()[self._checked_size :]
+        self._checked_size += len(new)
+        return new
 
     def pid(self, component):
         return int(eventually((self.home / "run" / f"{component}.pid").read_text))

@@ -149,8 +149,10 @@ def test_people_are_shown_a_pickles_type_and_not_its_bytes(tmp_path):
 )
 def test_masking_a_hostile_log_takes_linear_time(piece):
     def seconds(count):
-        # Neither a collection of the whole suite's garbage nor another test's thread may count.
-        return timeit.timeit(lambda: Masker().mask("-----BEGIN " + piece * count), timer=time.thread_time, number=1)
+        # The work of a regex cannot be counted. This is the thread's own processor time, with no garbage collection,
+        # and the best of three, so that a busy machine cannot change how it grows with the size.
+        text = "-----BEGIN " + piece * count
+        return min(timeit.repeat(lambda: Masker().mask(text), timer=time.thread_time, number=1, repeat=3))
 
     assert seconds(12_000) < 24 * seconds(1_000) + 0.05
 

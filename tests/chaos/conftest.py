@@ -30,6 +30,5 @@ def rayflow(cluster, own_postgres, tmp_path_factory):
     settings = SETTINGS | {"database__sql_alchemy_conn": own_postgres.new_database(), "ray__address": cluster.address}
     deployment = Deployment(tmp_path_factory.mktemp("chaos"), scheduler__task_instance_heartbeat_timeout=10, **settings)
     deployment.environ |= cluster.environ
-    with deployment:
+    with deployment.watched():
         yield deployment
-    assert "Traceback" not in deployment.output()

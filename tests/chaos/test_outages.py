@@ -17,7 +17,7 @@ def wait_for(name, ti):
 """
 
 
-def test_a_database_that_is_away_past_the_heartbeat_timeout_fails_no_task(rayflow, own_postgres, start, tmp_path):
+def test_a_database_that_is_down_past_the_heartbeat_timeout_fails_no_task(rayflow, own_postgres, start, tmp_path):
     run = start(
         """
         @task

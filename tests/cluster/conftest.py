@@ -34,9 +34,8 @@ def rayflow(request, cluster, tmp_path_factory):
         tmp_path_factory.mktemp("joined"), ray__address=cluster.address, database__sql_alchemy_conn=url, **settings
     )
     deployment.environ |= cluster.environ
-    with deployment:
+    with deployment.watched():
         yield deployment
-    assert "Traceback" not in deployment.output()
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +50,5 @@ def rayflow_on_s3(cluster, s3, tmp_path_factory):
     # What is put here is installed on the server, and on no node.
     deployment.environ["PYTHONPATH"] += f"{os.pathsep}{deployment.folder / 'packages'}"
     (deployment.folder / "packages").mkdir()
-    with s3, deployment:
+    with s3, deployment.watched():
         yield deployment
-    assert "Traceback" not in deployment.output()

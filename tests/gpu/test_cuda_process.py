@@ -43,20 +43,20 @@ def test_attempts_are_forks_that_share_no_cuda_state(start):
         @task(num_gpus=1, max_active_tis_per_dag=1)
         def step(number):
             import torch
-            import_seconds = time.process_time()
+            bytes_read = int(Path("/proc/self/io").read_text().split()[1])
             seen = [torch.cuda.is_initialized(), torch.backends.cudnn.benchmark, torch.cuda.memory_allocated()]
             drawn = torch.rand(1, device="cuda", dtype=torch.float64).item()
             torch.cuda.manual_seed(0)
             torch.backends.cudnn.benchmark = True
             torch.kept = torch.ones(2**20, device="cuda")
-            return {"seen": seen, "drawn": drawn, "import_seconds": import_seconds}
+            return {"seen": seen, "drawn": drawn, "bytes_read": bytes_read}
         step.expand(number=range(3))
     """)
     assert run.wait() == "success", run.log("step", map_index=0)
     steps = [run.value("step", map_index=index) for index in range(3)]
     assert [one["seen"] for one in steps] == [[False, False, 0]] * 3
     assert len({one["drawn"] for one in steps}) == 3
-    assert all(one["import_seconds"] < 0.5 for one in steps), "Each attempt imported PyTorch itself"
+    assert all(one["bytes_read"] < 5 * 2**20 for one in steps), "Each attempt imported PyTorch itself"
 
 
 @pytest.mark.parametrize(

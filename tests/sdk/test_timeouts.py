@@ -1,5 +1,4 @@
 import json
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,17 +17,22 @@ def spin():
     end = time.monotonic() + 20
     while time.monotonic() < end:
         time.sleep(0.01)
+    Variable.set("uninterrupted", "yes")
+
+def nap():
+    time.sleep(20)
+    Variable.set("uninterrupted", "yes")
 """
 BLOCKED = """mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try: spin()
         finally: signal.pthread_sigmask(signal.SIG_SETMASK, mask)"""
 ESCAPES = {
-    "own alarm": "signal.alarm(60); signal.alarm(0); time.sleep(20)",
+    "own alarm": "signal.alarm(60); signal.alarm(0); nap()",
     "own handlers": "[signal.signal(one, signal.SIG_IGN) for one in (signal.SIGALRM, signal.SIGURG)]; spin()",
-    "caught": "with suppress(BaseException): time.sleep(20)",
+    "caught": "with suppress(BaseException): nap()",
     "blocked": BLOCKED,
     "caught and rescheduled": (
-        "with suppress(BaseException): time.sleep(20)\n        raise AirflowRescheduleException(datetime.now(UTC))"
+        "with suppress(BaseException): nap()\n        raise AirflowRescheduleException(datetime.now(UTC))"
     ),
 }
 
@@ -41,10 +45,9 @@ def limited(body):
 @pytest.mark.timeout(method="thread")
 @pytest.mark.parametrize("escape", ESCAPES)
 def test_a_task_cannot_escape_its_execution_timeout(bundle, escape):
-    began = time.monotonic()
     run = bundle.run(limited(ESCAPES[escape]), imports=BEFORE)
     assert run.outcomes["t"].cause is Cause.TIMEOUT and "past its execution_timeout" in run.error("t")
-    assert time.monotonic() - began < 10
+    assert bundle.runtime.get_variable("uninterrupted") is None
 
 
 def test_a_test_run_in_another_thread_times_out_too(bundle):

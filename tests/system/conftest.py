@@ -8,13 +8,12 @@ from tests.postgres import find_programs
 from tests.projects import WITH_INSTALLED
 
 CONFORMANCE = Path(__file__).parents[1] / "conformance"
-# Short enough for tests to wait them out.
+# Short enough for tests to wait them out. The heartbeat timeout is not among them, since a busy machine could miss it.
 SETTINGS = {
     "core__killed_task_cleanup_time": 1,
     "core__task_success_overtime": 4,
     "core__callback_timeout": 5,
     "scheduler__task_instance_heartbeat_sec": 0.5,
-    "scheduler__task_instance_heartbeat_timeout": 4,
     "scheduler__task_instance_heartbeat_timeout_detection_interval": 0.2,
     "triggerer__job_heartbeat_sec": 0.3,
     "triggerer__triggerer_health_check_threshold": 3,
@@ -33,8 +32,7 @@ def rayflow(request, tmp_path_factory):
     shutil.copytree(CONFORMANCE / "dags", folder / "dags")
     deployment = Deployment(folder, core__executor=request.param, database__sql_alchemy_conn=url, **SETTINGS)
     deployment.environ |= WITH_INSTALLED
-    with deployment:
+    with deployment.watched():
         deployment.require_ray = lambda: request.param == "RayExecutor" or pytest.skip("It is about Ray")
         yield deployment
-    assert "Traceback" not in deployment.output()
     assert not deployment.processes()

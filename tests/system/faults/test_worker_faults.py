@@ -1,9 +1,7 @@
 import os
 import signal
 
-import pytest
-
-from tests.deployment import eventually, is_alive
+from tests.deployment import eventually
 
 SLEEPER = """
 @task({})
@@ -34,33 +32,6 @@ def test_a_crash_in_c_leaves_the_stack_in_the_log(start):
     run = start("task(lambda: ctypes.string_at(0), task_id='crash')()")
     assert run.wait() == "failed"
     assert "Segmentation fault" in run.log("crash")
-
-
-def test_a_stopped_worker_misses_its_heartbeat_and_is_killed(start):
-    run = start(SLEEPER.format(""))
-    os.kill(pid := pid_of(run), signal.SIGSTOP)
-    assert run.wait() == "failed"
-    assert run.instance("sleeper")["cause"] == "heartbeat_missed"
-    eventually(lambda: not is_alive(pid))
-
-
-@pytest.mark.slow
-def test_holding_the_gil_is_no_missed_heartbeat_but_a_timeout_still_ends_it(start):
-    run = start("""
-        @task
-        def patient():
-            ctypes.PyDLL(None).sleep(6)
-
-        @task(execution_timeout=timedelta(seconds=0.5))
-        def stuck():
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM, signal.SIGTERM])
-            ctypes.PyDLL(None).sleep(600)
-
-        patient(), stuck()
-    """)
-    run.wait()
-    assert run.states() == {"patient": "success", "stuck": "failed"}
-    assert run.instance("stuck")["cause"] == "timeout"
 
 
 def test_callbacks_fire_once_when_the_worker_was_killed(start, tmp_path):

@@ -83,7 +83,8 @@ def test_torch_is_as_in_a_new_interpreter_although_it_was_imported_beforehand(st
         def step(number):
             import torch
             import numpy.random
-            was_loaded = time.process_time() < 0.5
+            # To import it anew, this process would have read some 20 MiB.
+            was_loaded = int(Path("/proc/self/io").read_text().split()[1]) < 5 * 2**20
             torch.nn.Linear(2, 1)(torch.ones(2)).sum().backward()
             draws = [torch.rand(1, dtype=torch.float64).item(), numpy.random.rand()]
             torch.set_grad_enabled(False)
