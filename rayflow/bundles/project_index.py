@@ -8,19 +8,16 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from rayflow.bundles.snapshots.manifests import Entry, digest_of
+from rayflow.bundles.snapshots.manifests import Entry, Stamp, digest_of
 from rayflow.settings import Settings
 from rayflow.version import __version__
 
 KEPT_SECONDS = 30 * 86400
 
-# A file's inode, size, and times of modification and of change. Empty if those were too recent to go by.
-Identity = tuple[int, ...]
-
 
 class ProjectIndex(Struct):
-    # None for a file that holds a key.
-    files: dict[str, tuple[Identity, Entry | None]] = {}
+    # The stamp is empty if the file had not settled, and the entry is None if the file holds a key.
+    files: dict[str, tuple[Stamp, Entry | None]] = {}
     # For each folder: a digest of its names and rules, and those of the names that are left out.
     ignored: dict[str, tuple[str, set[str]]] = {}
     # By the digest of a module's name and file: what it surely imports, and all that it may.

@@ -1,7 +1,6 @@
 """A project on its author's machine: where it is, and which of its files are shipped."""
 
 import os
-import stat
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -15,7 +14,7 @@ from rayflow.bundles.listing.ignore_rules import IgnoreRules, Syntax
 from rayflow.bundles.listing.limits import check_sizes
 from rayflow.bundles.project_index import ProjectIndex
 from rayflow.bundles.snapshots.archives import whole_listing
-from rayflow.bundles.snapshots.manifests import SETTLED_AFTER_NS, Entry, digest_of
+from rayflow.bundles.snapshots.manifests import Entry, digest_of, entry_of, is_settled, stamp_of
 from rayflow.model.bundles import PROJECT, SnapshotLimits
 from rayflow.model.errors import InvalidError, NotFoundError
 from rayflow.settings import Settings, settings
@@ -36,9 +35,9 @@ class LocalFile(NamedTuple):
     @classmethod
     def of(cls, source: Path | bytes) -> "LocalFile":
         if isinstance(source, bytes):
-            return cls(Entry(digest_of(source), executable=False), len(source), source)
+            return cls(entry_of(source), len(source), source)
         content, mode = source.read_bytes(), source.stat().st_mode
-        return cls(Entry(digest_of(content), bool(mode & stat.S_IXUSR)), len(content), str(source))
+        return cls(entry_of(content, mode), len(content), str(source))
 
     def read(self) -> bytes:
         content = self.source if isinstance(self.source, bytes) else Path(self.source).read_bytes()
@@ -101,8 +100,7 @@ def list_project(settings: Settings, root: Path, limits: SnapshotLimits, index: 
     prefix = "".join(f"{part}/" for part in root.relative_to(top).parts)
     walker = _ProjectWalker(settings, index, 2 * limits.files)
     walker.visit(root, prefix, _rules_above(top, root))
-    if walker.listing.left_out:
-        raise InvalidError("\n".join(f"{name}: {why}" for name, why in walker.listing.left_out.items()))
+    walker.listing.require_complete()
     found = {name[len(prefix) :]: file for name, file in walker.listing.files.items()}
     check_sizes(f"The project {root}", {name: status.st_size for name, (_, status) in found.items()}, limits)
     return _with_digests(found, index)
@@ -110,8 +108,9 @@ def list_project(settings: Settings, root: Path, limits: SnapshotLimits, index: 
 
 def _rules_above(top: Path, root: Path) -> IgnoreRules:
     rules, prefix = IgnoreRules(), ""
-    for file in exclude_files(top) if (top / ".git").exists() else ():
-        rules = _with_rules_in(file, "", "git", rules)
+    if (top / ".git").exists():
+        for file in exclude_files(top):
+            rules = _with_rules_in(file, "", "git", rules)
     for part in root.relative_to(top).parts:
         rules = _with_rules_of(top / prefix, prefix, rules)
         if rules.ignores(prefix := f"{prefix}{part}/"):
@@ -132,19 +131,19 @@ def _with_rules_in(file: Path, prefix: str, syntax: Syntax, rules: IgnoreRules) 
 
 
 def _with_digests(found: Mapping[str, tuple[str, os.stat_result]], index: ProjectIndex) -> dict[str, LocalFile]:
-    files, before, settled = {}, index.files, time.time_ns() - SETTLED_AFTER_NS
+    files, before, now = {}, index.files, time.time_ns()
     index.files = {}
     for name, (path, status) in found.items():
-        identity = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        stamp = stamp_of(status)
         was, entry = before.get(name, ((), None))
-        if was != identity:
+        if was != stamp:
             try:
                 content = Path(path).read_bytes()
             except OSError as error:
                 raise InvalidError(f"{path} cannot be read: {error.strerror}. List it in {IGNORE_FILE}.") from None
             is_key = holds_a_key(name, content)
-            entry = None if is_key else Entry(digest_of(content), bool(status.st_mode & stat.S_IXUSR))
-        index.files[name] = identity if status.st_ctime_ns < settled else (), entry
+            entry = None if is_key else entry_of(content, status.st_mode)
+        index.files[name] = stamp if is_settled(status, now) else (), entry
         if entry:
             files[f"{PROJECT}/{name}"] = LocalFile(entry, status.st_size, path)
     return files

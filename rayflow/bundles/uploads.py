@@ -20,6 +20,7 @@ from rayflow.bundles.snapshots.manifests import (
     lacking,
     pin_snapshot,
     read_manifest,
+    write_contents,
     write_manifest,
 )
 from rayflow.model.bundles import MANIFEST_FILE, SnapshotLimits, SnapshotReply
@@ -74,7 +75,7 @@ def store(storage: Storage, files: Mapping[str, LocalFile]) -> str:
     """For a process that has the storage itself. Return the snapshot's id."""
     sources = {file.entry.digest: file for file in files.values()}
     pin_snapshot(storage, manifest := {name: files[name].entry for name in sorted(files)})
-    storage.write_all(CONTENTS, {digest: sources[digest].read() for digest in lacking(storage, sources)})
+    write_contents(storage, sources, lambda digest: sources[digest].read())
     return write_manifest(storage, manifest)
 
 

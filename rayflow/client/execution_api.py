@@ -1,8 +1,6 @@
 """The client of the Task Execution API: how a task, which has no database, reaches the store."""
 
-import logging
 import os
-import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -15,11 +13,10 @@ from rayflow.model.envelopes import DataKey
 from rayflow.model.errors import InvalidError, RayflowError
 from rayflow.model.protocol.task_queries import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
 from rayflow.model.protocol.work import ConnectionRecord, InstanceSummary, Metric, Pushed, RunRequest, RunSummary
+from rayflow.storage.outages import OutagePolicy
 
 if TYPE_CHECKING:
     import httpx
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -31,13 +28,23 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.05, 2
 TIMEOUTS = {"connect": 10, "read": 120, "write": 120, "pool": 120}
 
 
-class ExecutionApi:
-    """Safe to share between threads. A call waits out an outage of up to `patience` seconds."""
+class _Outage(Exception):
+    """The server is down or busy, so the request may succeed later."""
 
-    def __init__(self, base_url: str, patience: float = 900) -> None:
+
+class ExecutionApi:
+    """Safe to share between threads. A call waits out an outage of up to `outage_seconds` seconds."""
+
+    def __init__(self, base_url: str, outage_seconds: float = 900) -> None:
         self.token = ""
         self._base_url = base_url.rstrip("/")
-        self._patience = patience
+        self._outages = OutagePolicy(
+            f"the API server at {self._base_url}",
+            lambda error: isinstance(error, _Outage),
+            outage_seconds,
+            FIRST_PAUSE,
+            LONGEST_PAUSE,
+        )
         self._transports: dict[int, httpx.HTTPTransport] = {}
 
     def disconnect(self) -> None:
@@ -164,29 +171,29 @@ class ExecutionApi:
             raise InvalidError(f"Invalid argument to {method}: {error}") from None
         url = f"{self._base_url}/{method}"
         headers = {"authorization": f"Bearer {self.token}".strip(), "content-type": "application/json"}
-        deadline, pause = time.monotonic() + self._patience, FIRST_PAUSE
-        while True:
+
+        def send() -> bytes:
             try:
                 request = httpx.Request("POST", url, content=body, headers=headers, extensions={"timeout": TIMEOUTS})
+                headers[REPEAT_HEADER] = "1"  # For any later try.
                 response = self._transport().handle_request(request)
                 content = response.read()
             except (httpx.InvalidURL, httpx.UnsupportedProtocol):
                 raise InvalidError(f"[core] execution_api_server_url is not an HTTP URL: {self._base_url}") from None
             except httpx.TransportError as error:
-                problem: Exception = error
-            else:
-                if response.is_success:
-                    return msgspec.json.decode(content, type=reply_type)
-                problem = error_of(response.status_code, content)
-                if response.status_code not in (*OUTAGE_STATUSES, BUSY):
-                    raise problem
-            if time.monotonic() > deadline:
-                raise RayflowError(f"The API server at {self._base_url} was away for {self._patience:g} s: {problem}")
-            if pause == FIRST_PAUSE:
-                log.warning("Waiting for the API server at %s: %s", self._base_url, problem)
-            headers[REPEAT_HEADER] = "1"
-            time.sleep(pause)
-            pause = min(pause * 2, LONGEST_PAUSE)
+                raise _Outage(error) from None
+            if response.is_success:
+                return content
+            refusal = error_of(response.status_code, content)
+            if response.status_code in (*OUTAGE_STATUSES, BUSY):
+                raise _Outage(refusal)
+            raise refusal
+
+        try:
+            return msgspec.json.decode(self._outages.call(send), type=reply_type)
+        except _Outage as outage:
+            seconds = self._outages.seconds
+            raise RayflowError(f"The API server at {self._base_url} was down for {seconds:g} s: {outage}") from None
 
     def _transport(self) -> "httpx.HTTPTransport":
         """A bare transport reads no proxy variables and logs nothing. A task's forks each get their own."""

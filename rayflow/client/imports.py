@@ -9,7 +9,7 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType
 from typing import Any
 
 from rayflow.bundles.project_index import ProjectIndex
@@ -147,24 +147,8 @@ def _imported_by(nodes: Iterable[ast.AST], package: str) -> Iterator[str]:
 
 def needed_at_run_time(entries: Iterable[Any]) -> set[str]:
     """What this code, and the author's code that it refers to, would import only once a task is running."""
-    needed, pending, seen = set[str](), list(entries), set()
-    while pending:
-        if id(value := pending.pop()) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, MethodType | staticmethod | classmethod):
-            pending.append(value.__func__)
-        elif isinstance(value, type) and (value.__module__ == "__main__" or code_analysis.is_own(value)):
-            pending += (*vars(value).values(), *value.__bases__)
-        elif isinstance(value, FunctionType) and code_analysis.is_own(value):
-            needed.update(_sure_imports(value.__code__))
-            names = code_analysis.mentions(value.__code__).names
-            for _, other in code_analysis.referents(value):
-                is_own_module = isinstance(other, ModuleType) and code_analysis.is_own(other)
-                pending += map(vars(other).get, names) if is_own_module else [other]
-        elif isinstance(value, FunctionType):
-            pending.append(vars(value).get("__wrapped__"))
-    return needed
+    functions = code_analysis.reachable(*entries, by_name_only=True)
+    return {module for function in functions for module in _sure_imports(function.__code__)}
 
 
 def _sure_imports(code: CodeType) -> Iterator[str]:

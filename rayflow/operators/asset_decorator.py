@@ -6,6 +6,7 @@ from typing import Any
 
 from rayflow.model.assets import AssetRef
 from rayflow.operators.python import PythonOperator
+from rayflow.sdk.code_analysis import keyword_parameters
 from rayflow.sdk.context.task_context import Context
 from rayflow.sdk.definitions.assets import Asset, AssetAll, BaseAsset, from_spec
 from rayflow.sdk.definitions.dag import DAG
@@ -31,8 +32,7 @@ class AssetOperator(PythonOperator):
 
 
 def _inlet_names(function: Function) -> list[str]:
-    parameters = inspect.signature(function).parameters.values()
-    named = (p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.default is p.empty)
+    named = (one for one in keyword_parameters(function) if one.default is one.empty)
     return [parameter.name for parameter in named if parameter.name not in OWN_PARAMETERS]
 
 

@@ -1,17 +1,18 @@
 """What a function refers to, found from its bytecode without running it."""
 
-import dis
+import inspect
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, lru_cache, partial
 from importlib.util import resolve_name
-from inspect import CO_VARARGS, CO_VARKEYWORDS
 from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal, NamedTuple
+
+from rayflow.sdk.bytecode import operations, with_inner_code
 
 PACKAGE_FOLDER = f"{Path(__file__).parents[1]}/"
 # Ray's libraries, by what they need for their own tasks and actors.
@@ -50,21 +51,23 @@ def is_own(value: Any) -> bool:
 
 @lru_cache(maxsize=4096)
 def mentions(code: CodeType) -> Mentions:
+    """Return the names that the code uses, with those of the functions and classes within it."""
     found_globals, names, imports = [], set(code.co_names), []
-    instructions = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
+    steps = operations(code)
     wholes, aliases = set[str](), {}
-    for position, instruction in enumerate(instructions):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            found_globals.append(instruction.argval)
-        elif instruction.opname == "IMPORT_NAME":
-            level = next(one.argval for one in instructions[position - 1 :: -1] if type(one.argval) is int)
-            imports.append("." * level + instruction.argval)
-    for one, following in pairwise(instructions):
-        if one.opname in ("IMPORT_NAME", "IMPORT_FROM") and following.opname.startswith("STORE_"):
-            aliases[_operands(following)[0]] = one.argval.rpartition(".")[2]
-        elif "LOAD_" in one.opname and one.opname != "LOAD_CONST":
-            takes_attribute = following.opname in ("LOAD_ATTR", "LOAD_METHOD") and following.argval != "__dict__"
-            wholes.update(_operands(one)[: -1 if takes_attribute else None])
+    for position, step in enumerate(steps):
+        if step.name in ("LOAD_GLOBAL", "LOAD_NAME"):
+            found_globals.append(step.argument)
+        elif step.name == "IMPORT_NAME":
+            level = steps[position - 2].argument
+            imports.append("." * level + step.argument)
+    for step, following in pairwise(steps):
+        if step.name in ("IMPORT_NAME", "IMPORT_FROM") and following.name.startswith("STORE_"):
+            aliases[following.argument] = step.argument.rpartition(".")[2]
+        elif "LOAD_" in step.name and step.name != "LOAD_CONST":
+            takes_attribute = following.name == "LOAD_ATTR" and following.argument != "__dict__"
+            if not takes_attribute:
+                wholes.add(step.argument)
     for inner in (mentions(constant) for constant in code.co_consts if isinstance(constant, CodeType)):
         found_globals += inner.globals
         imports += inner.imports
@@ -76,18 +79,11 @@ def mentions(code: CodeType) -> Mentions:
     )
 
 
-def _operands(instruction: dis.Instruction) -> tuple[Any, ...]:
-    """From Python 3.13, one instruction may stand for two."""
-    return instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-
-
 def uses_arguments(method: CodeType) -> bool:
     """Whether it reads any but `self`."""
-    count = (
-        method.co_argcount + method.co_kwonlyargcount + (method.co_flags & (CO_VARARGS | CO_VARKEYWORDS)).bit_count()
-    )
-    loads = (one for one in dis.get_instructions(method) if "LOAD_FAST" in one.opname)
-    read = {*method.co_cellvars, *(name for one in loads for name in _operands(one))}
+    starred = method.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    count = method.co_argcount + method.co_kwonlyargcount + starred.bit_count()
+    read = {*method.co_cellvars, *(step.argument for step in operations(method) if "LOAD_FAST" in step.name)}
     return not read.isdisjoint(method.co_varnames[1:count])
 
 
@@ -118,8 +114,12 @@ def referents(function: FunctionType) -> Iterator[tuple[str, Any]]:
             continue
 
 
-def reachable(*entries: Any) -> Iterator[FunctionType]:
-    """The author's functions among these, and those that they refer to, however indirectly."""
+def reachable(*entries: Any, by_name_only: bool = False) -> Iterator[FunctionType]:
+    """Yield the author's functions among these, and those that they refer to, however indirectly.
+
+    `by_name_only` leaves out what they may well never call: the functions that are held in containers, partials,
+    properties and instances, and those of modules that they import as they run.
+    """
     pending, seen = list(entries), {}
     while pending:
         if id(value := pending.pop()) in seen:
@@ -128,25 +128,43 @@ def reachable(*entries: Any) -> Iterator[FunctionType]:
         kind = type(value)
         if issubclass(kind, MethodType | staticmethod | classmethod):
             pending.append(value.__func__)
-        elif kind is partial:
-            pending += (value.func, *value.args, *value.keywords.values())
-        elif kind is property:
-            pending.append(value.fget)
-        elif kind in (dict, list, tuple):
-            pending += filter(callable, value.values() if kind is dict else value)
         elif issubclass(kind, type):
-            pending += (*vars(value).values(), *value.__bases__) if is_own(value) else ()
+            # A notebook's classes are in a `__main__` that has no file.
+            if is_own(value) or value.__module__ == "__main__":
+                pending += (*vars(value).values(), *value.__bases__)
         elif kind is FunctionType and is_own(value):
             yield value
-            others = [other for _, other in referents(value)]
-            modules = (*others, *map(sys.modules.get, _modules_used(value)))
-            own_modules = [module for module in modules if isinstance(module, ModuleType) and is_own(module)]
-            names = mentions(value.__code__).names
-            pending += (*others, *(vars(module).get(name) for module in own_modules for name in names))
+            pending += _used_by(value, by_name_only)
         elif kind is FunctionType:
             pending.append(vars(value).get("__wrapped__"))
-        elif is_own(kind):
-            pending.append(kind)
+        elif not by_name_only:
+            pending += _held_by(value)
+
+
+def _used_by(function: FunctionType, by_name_only: bool) -> list[Any]:
+    """Return its referents, and the members that it names of the author's modules."""
+    others = [other for _, other in referents(function)]
+    modules = others if by_name_only else [*others, *map(sys.modules.get, _modules_used(function))]
+    own_modules = [module for module in modules if isinstance(module, ModuleType) and is_own(module)]
+    names = mentions(function.__code__).names
+    return [*others, *(vars(module).get(name) for module in own_modules for name in names)]
+
+
+def _held_by(value: Any) -> list[Any]:
+    kind = type(value)
+    if kind is partial:
+        return [value.func, *value.args, *value.keywords.values()]
+    if kind is property:
+        return [value.fget]
+    if kind in (dict, list, tuple):
+        return list(filter(callable, value.values() if kind is dict else value))
+    return [kind] if is_own(kind) else []
+
+
+def keyword_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Return the parameters that can be passed by name."""
+    parameters = inspect.signature(function).parameters.values()
+    return [one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
 
 
 def lending_for(*entries: Any) -> Literal["nothing", "cpus", "all"]:
@@ -158,24 +176,26 @@ def lending_for(*entries: Any) -> Literal["nothing", "cpus", "all"]:
             used |= set(parts[1:2]) - {"util"} or names & _attributes_of_ray(function.__code__)
         if any(type(other).__module__.startswith("ray.") for _, other in referents(function)):
             used |= names & {"remote"}
-    return "all" if used & GPU_LIBRARIES else "cpus" if used & CPU_LIBRARIES else "nothing"
+    if used & GPU_LIBRARIES:
+        return "all"
+    return "cpus" if used & CPU_LIBRARIES else "nothing"
 
 
 def _modules_used(function: FunctionType) -> list[str]:
-    return [*imported_names(function), *(_module_name(other) for _, other in referents(function))]
+    return [*imported_names(function), *(module_of(other) for _, other in referents(function))]
 
 
 def _attributes_of_ray(code: CodeType) -> frozenset[str]:
     """Without `train` where it is only `model.train()`, which nearly every training loop calls."""
-    wanted, previous = set(CPU_LIBRARIES), None
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "IMPORT_FROM" or (previous == "ray" and instruction.opname.startswith("LOAD_")):
-            wanted.add(instruction.argval)
-        previous = instruction.argval
-    return frozenset(wanted).union(*(_attributes_of_ray(one) for one in code.co_consts if isinstance(one, CodeType)))
+    wanted = set(CPU_LIBRARIES)
+    for inner in with_inner_code(code):
+        for previous, step in pairwise(operations(inner)):
+            if step.name == "IMPORT_FROM" or (previous.argument == "ray" and step.name.startswith("LOAD_")):
+                wanted.add(step.argument)
+    return frozenset(wanted)
 
 
-def _module_name(value: Any) -> str:
+def module_of(value: Any) -> str:
     if isinstance(value, ModuleType):
         return value.__name__
     return str(value.__module__ if isinstance(value, type | FunctionType) else type(value).__module__)

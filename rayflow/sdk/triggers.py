@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from rayflow.model.protocol.deferral import Fired, TriggerSpec
 from rayflow.model.states import TaskState
+from rayflow.sdk.code_analysis import keyword_parameters
 from rayflow.sdk.logs import LoggingMixin
 from rayflow.sdk.secrets import masking
 from rayflow.sdk.tracebacks import describe, summarize
@@ -118,8 +119,7 @@ class BaseEventTrigger(BaseTrigger):
 
 @cache
 def _argument_names(kind: type) -> list[str]:
-    parameters = inspect.signature(kind).parameters.values()
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    return [parameter.name for parameter in keyword_parameters(kind)]
 
 
 def classpath_of(kind: type) -> str:

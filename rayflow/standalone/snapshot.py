@@ -11,7 +11,8 @@ from rayflow.bundles.listing.limits import limits_of
 from rayflow.bundles.loading.code_scope import FOLDERS
 from rayflow.bundles.project_index import ProjectIndex
 from rayflow.bundles.projects import LocalFile, ProjectChoice
-from rayflow.bundles.snapshots.manifests import SnapshotWriter, materialize
+from rayflow.bundles.snapshots.checkouts import materialize
+from rayflow.bundles.snapshots.manifests import SnapshotWriter
 from rayflow.client.imports import OwnModules
 from rayflow.model.bundles import OPTIONS_FILE, PROJECT, BundleOptions
 from rayflow.model.errors import InvalidError

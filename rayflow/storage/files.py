@@ -1,10 +1,8 @@
 """The storage root, as a place to put and get whole files."""
 
 import errno
-import logging
 import os
 import socket
-import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,38 +13,27 @@ from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
 from rayflow.model.errors import InvalidError
-
-log = logging.getLogger(__name__)
+from rayflow.storage.outages import OutagePolicy
 
 T = TypeVar("T")
-FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5
-ATTEMPT_PATIENCE_SECONDS = 900
+FIRST_PAUSE, LONGEST_PAUSE = 0.2, 5
+ATTEMPT_OUTAGE_SECONDS = 900
 TRANSFERS = 8
 PIECE_BYTES = 64 * 2**20
 
 
 class Storage:
-    def __init__(self, url: str, patience: float = 0) -> None:
-        """An outage of a remote store is waited out for up to `patience` seconds."""
+    """Reads and writes whole files under the storage root, a folder or any store that fsspec reaches."""
+
+    def __init__(self, url: str, outage_seconds: float = 0) -> None:
+        """An outage of a remote store is waited out for up to `outage_seconds` seconds."""
         self.url = url
-        self._patience = patience
+        self._outages = OutagePolicy(f"the storage at {url}", _is_outage, outage_seconds, FIRST_PAUSE, LONGEST_PAUSE)
 
     @classmethod
-    def patient(cls, url: str) -> "Storage":
+    def for_attempts(cls, url: str) -> "Storage":
         """For attempts, which lose more by failing than by waiting."""
-        return cls(url, ATTEMPT_PATIENCE_SECONDS)
-
-    def _through_outages(self, action: Callable[[], T]) -> T:
-        deadline, pause = time.monotonic() + self._patience, FIRST_PAUSE
-        while True:
-            try:
-                return action()
-            except Exception as error:
-                if time.monotonic() > deadline or not _is_outage(error):
-                    raise
-                if pause == FIRST_PAUSE:
-                    log.warning("Waiting for the storage at %s: %s", self.url, error)
-            time.sleep(pause := min(2 * pause, LONGEST_PAUSE))
+        return cls(url, ATTEMPT_OUTAGE_SECONDS)
 
     @cached_property
     def _location(self) -> tuple[Any, str]:
@@ -118,7 +105,7 @@ class Storage:
     def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
         """An iterator can be read only once, so that is not tried again."""
         write = partial(self._write, name, chunks)
-        return write() if isinstance(chunks, Iterator) else self._through_outages(write)
+        return write() if isinstance(chunks, Iterator) else self._outages.call(write)
 
     def _write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
         with self.create(name) as file:
@@ -131,7 +118,7 @@ class Storage:
         """Write durably, and sooner than `write` does. Not every store hides it meanwhile, so the name must be new."""
         filesystem, path = self._resolve(name)
         if "file" not in filesystem.protocol:
-            self._through_outages(lambda: filesystem.pipe_file(path, data))
+            self._outages.call(lambda: filesystem.pipe_file(path, data))
             return
         (file := Path(path)).parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(data)
@@ -154,21 +141,21 @@ class Storage:
 
     def open(self, name: str) -> IO[bytes]:
         filesystem, path = self._resolve(name)
-        return cast(IO[bytes], self._through_outages(lambda: filesystem.open(path, "rb")))
+        return cast(IO[bytes], self._outages.call(lambda: filesystem.open(path, "rb")))
 
     def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
         filesystem, path = self._resolve(name)
-        return cast(bytes, self._through_outages(lambda: filesystem.cat_file(path, start=start, end=end)))
+        return cast(bytes, self._outages.call(lambda: filesystem.cat_file(path, start=start, end=end)))
 
     def exists(self, name: str) -> bool:
         filesystem, path = self._resolve(name)
-        return bool(self._through_outages(lambda: filesystem.exists(path)))
+        return bool(self._outages.call(lambda: filesystem.exists(path)))
 
     def sizes(self, folder: str) -> dict[str, int]:
         """The files in a folder, in order of name."""
         filesystem, path = self._resolve(folder)
         try:
-            listed = self._through_outages(lambda: filesystem.ls(path, detail=True))
+            listed = self._outages.call(lambda: filesystem.ls(path, detail=True))
         except FileNotFoundError:
             return {}
         entries = {entry["name"].rpartition("/")[2]: entry["size"] for entry in listed}
@@ -188,7 +175,7 @@ class Storage:
     def remove(self, name: str) -> None:
         filesystem, path = self._resolve(name)
         with suppress(FileNotFoundError):
-            self._through_outages(lambda: filesystem.rm(path, recursive=True))
+            self._outages.call(lambda: filesystem.rm(path, recursive=True))
 
 
 def _sync(path: str | Path) -> None:

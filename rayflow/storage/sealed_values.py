@@ -44,9 +44,11 @@ class _ValueStorage(Storage):
 
 
 class SealingStorage(_ValueStorage):
-    def __init__(self, url: str, keyring: Keyring, masker: Callable[[], Masker] = Masker, patience: float = 0) -> None:
+    def __init__(
+        self, url: str, keyring: Keyring, masker: Callable[[], Masker] = Masker, outage_seconds: float = 0
+    ) -> None:
         """`masker` gives the secrets that the writer has seen by then."""
-        super().__init__(url, patience)
+        super().__init__(url, outage_seconds)
         self.keyring, self.masker = keyring, masker
         # By the name that values refer to, for the sealed files that this attempt has written or been given.
         self.held: dict[str, Held] = {}

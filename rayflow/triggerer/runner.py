@@ -18,7 +18,7 @@ from typing import Any
 import msgspec
 
 from rayflow.bundles.loading.code_scope import CodeScope
-from rayflow.bundles.snapshots.manifests import materialize
+from rayflow.bundles.snapshots.checkouts import materialize
 from rayflow.client.execution_api import ExecutionApi
 from rayflow.model.masking import Masker, Redactor
 from rayflow.model.protocol.deferral import Fired

@@ -62,7 +62,7 @@ class Worker:
         self._request = spec.sched_class.request
         self._kept_port: socket.socket | None = None
         self._is_reusable = True
-        self._storage = Storage.patient(config.storage_url)
+        self._storage = Storage.for_attempts(config.storage_url)
         self._journal, self._capture = Journal(self.folder), Capture(self.folder)
         self._inputs = LargeInputs(config.api_url, self._storage)
         runtime_env = json.loads(self._request.runtime_env or "{}")

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from rayflow.bundles.snapshots.manifests import materialize
+from rayflow.bundles.snapshots.checkouts import materialize
 from rayflow.storage.files import Storage
 from tests.deployment import PASSWORD, eventually
 from tests.server.history import add_try

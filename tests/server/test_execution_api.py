@@ -24,7 +24,7 @@ def attempt(site):
 
 @pytest.fixture
 def api(site, attempt):
-    api = ExecutionApi(f"{site.url}/execution", patience=60)
+    api = ExecutionApi(f"{site.url}/execution", outage_seconds=60)
     with site.database.read() as conn:
         api.token = attempt_token(get_installation(conn).signing_key, attempt)
     return api

@@ -33,6 +33,10 @@ class Listing:
     # Single paths elsewhere that matter too: links on the way, their targets, and what does not exist yet.
     points: set[Path] = field(default_factory=set)
 
+    def require_complete(self) -> None:
+        if self.left_out:
+            raise InvalidError("\n".join(f"{name}: {why}" for name, why in self.left_out.items()))
+
     def report_unreadable(self, name: str, path: str, error: OSError) -> None:
         if os.path.lexists(path):  # Otherwise it has just been removed.
             self.left_out[name] = f"This is not shipped to tasks, since it cannot be read: {error.strerror}. {SILENCE}"
@@ -73,7 +77,7 @@ class Walker:
 
     def visit(self, folder: Path, prefix: str, rules: IgnoreRules, above: frozenset[Path] = frozenset()) -> None:
         listing, closed = self.listing, above | self._own | {folder}
-        entries = {entry.name + "/" * _is_folder(entry): entry for entry in os.scandir(folder)}
+        entries = {f"{entry.name}/" if _is_folder(entry) else entry.name: entry for entry in os.scandir(folder)}
         listing.folders.add(folder)
         names = sorted(entries)
         rules = self.rules_in(folder, prefix, rules, names)

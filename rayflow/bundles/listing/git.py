@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rayflow.model.bundles import GitState
 
-PATIENCE_SECONDS = 20
+TIMEOUT_SECONDS = 20
 
 
 def git_state(root: Path) -> GitState | None:
@@ -29,7 +29,7 @@ def _ask(folder: Path, *arguments: str) -> list[str]:
     # Without optional locks it does not write to the repository.
     command = ("git", "--no-optional-locks", *arguments)
     try:
-        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=PATIENCE_SECONDS, check=True)
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=TIMEOUT_SECONDS, check=True)
     except (OSError, subprocess.SubprocessError):
         return []
     return os.fsdecode(done.stdout).splitlines()

@@ -1,6 +1,6 @@
 """Importing a bundle's modules so that they belong to one scope, and can be taken out of the process again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -11,6 +11,7 @@ from urllib.parse import quote, unquote
 from rayflow.bundles.layout import LOADER, OLD_LOADER
 from rayflow.compat.importer import find_airflow_module
 from rayflow.compat.missing import explain_module
+from rayflow.sdk.bytecode import with_inner_code
 from rayflow.sdk.definitions.definition_context import AIRFLOW_3_MARK
 
 # A DAG file's module is named for its path, so that it shadows nothing, and a pickle can find it again.
@@ -27,20 +28,14 @@ def file_of_module(name: str) -> str:
     return unquote(name.removeprefix(FILE_PREFIX)) + ".py"
 
 
-def _imported_names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _imported_names(constant)
-
-
 @lru_cache(maxsize=2048)
 def _compiled(path: str, version: tuple[int, int]) -> tuple[CodeType, bool]:
     source = Path(path).read_bytes()
     if source.startswith(OLD_LOADER.encode()):
         source = LOADER.encode()
     code = compile(source, path, "exec", dont_inherit=True)
-    return code, any(f"{name}.".startswith(AIRFLOW_3_PACKAGES) for name in _imported_names(code))
+    names = (name for inner in with_inner_code(code) for name in inner.co_names)
+    return code, any(f"{name}.".startswith(AIRFLOW_3_PACKAGES) for name in names)
 
 
 class BundleLoader(SourceFileLoader):

@@ -28,7 +28,10 @@ def zipped(files: Mapping[str, Path | bytes], uncompressed: Mapping[str, bytes] 
         buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
     ) as archive:
         for name, content in files.items():
-            archive.write(content, name) if isinstance(content, Path) else archive.writestr(name, content)
+            if isinstance(content, Path):
+                archive.write(content, name)
+            else:
+                archive.writestr(name, content)
         for name, content in (uncompressed or {}).items():
             archive.writestr(name, content, zipfile.ZIP_STORED)
     return buffer.getvalue()
@@ -37,8 +40,7 @@ def zipped(files: Mapping[str, Path | bytes], uncompressed: Mapping[str, bytes] 
 def whole_listing(settings: Settings, folders: Mapping[str, Path]) -> dict[str, Path]:
     """The files of some folders, or an error if any would be left out that nobody asked to leave out."""
     listing = list_folders(settings, folders)
-    if listing.left_out:
-        raise InvalidError("\n".join(f"{name}: {why}" for name, why in listing.left_out.items()))
+    listing.require_complete()
     return {name: Path(path) for name, (path, _) in listing.files.items()}
 
 
@@ -57,8 +59,7 @@ def store(settings: Settings, storage: Storage, content: IO[bytes], options: Bun
         top = Path(scratch, "upload")
         extract(content, top, limits_of(settings))
         listing = list_folders(settings, project_folders(top / "dags" if (top / "dags").is_dir() else top))
-        if listing.left_out:
-            raise InvalidError("\n".join(f"{name}: {why}" for name, why in listing.left_out.items()))
+        listing.require_complete()
         if not any(name.endswith(".py") for name in listing.files):
             raise InvalidError("The zip has no Python file")
         return SnapshotWriter(storage, options).write(listing)

@@ -1,9 +1,10 @@
-"""Writable copies of snapshots, for code that may write where it runs.
+"""Copies of snapshots on local disk. Most are writable, for code that may write where it runs.
 
 Copying a project takes far longer than looking at it. So a copy is used again: whatever was changed in it is reset, and
 it becomes another snapshot's by getting the files that differ.
 """
 
+import fcntl
 import os
 import shutil
 import stat
@@ -15,14 +16,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from rayflow.bundles.snapshots.content_cache import ContentCache
-from rayflow.bundles.snapshots.manifests import Manifest, folders_of
+from rayflow.bundles.snapshots.manifests import Manifest, Stamp, folders_of, stamp_of
+from rayflow.storage.files import Storage
 
 KEPT_CHECKOUTS = 4
 FOLDER_MODE = 0o755
 # Files are dated this far back, so that a write shows even if it comes within one tick of the clock.
 BACKDATING_NS = 2 * 10**9
 
-Stamp = tuple[int, int, int, int, int]
 Discard = Callable[[Path], None]
 
 
@@ -39,14 +40,13 @@ def remove_path(path: str | Path) -> None:
         Path(path).rmdir()
 
 
-def _stamp(status: os.stat_result) -> Stamp:
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode
-
-
 class Checkout:
-    def __init__(self, path: Path, contents: ContentCache, discard: Discard = remove_path) -> None:
-        """Nothing is at the path yet."""
-        self.path, self._discard = path, discard
+    """One copy of a snapshot, at a path where nothing is yet."""
+
+    def __init__(
+        self, path: Path, contents: ContentCache, discard: Discard = remove_path, *, file_mode: int = 0o644
+    ) -> None:
+        self.path, self._discard, self._file_mode = path, discard, file_mode
         self.files: Manifest = {}
         self._contents = contents
         self._stamps: dict[str, Stamp] = {}
@@ -88,13 +88,13 @@ class Checkout:
         try:
             for entry in list(os.scandir(descriptor)):
                 name = prefix + entry.name
-                if stamps.get(name) == (stamp := _stamp(entry.stat(follow_symlinks=False))):
+                if stamps.get(name) == (stamp := stamp_of(entry.stat(follow_symlinks=False))):
                     self._stamps[name] = stamp
                 elif (is_folder := entry.is_dir(follow_symlinks=False)) and name in folders:
                     inner.append(name)
                 else:
                     self._discard(self.path / name)
-                    written.append(name + "/" * is_folder)
+                    written.append(f"{name}/" if is_folder else name)
         finally:
             os.close(descriptor)
         for name in inner:
@@ -110,12 +110,13 @@ class Checkout:
         self._contents.fetch({entry.digest for entry in lacking.values()})
         date, root = time.time_ns() - BACKDATING_NS, str(self.path)
         for name, entry in lacking.items():
-            descriptor = os.open(f"{root}/{name}", os.O_WRONLY | os.O_CREAT, 0o755 if entry.executable else 0o644)
+            mode = self._file_mode | 0o111 if entry.executable else self._file_mode
+            descriptor = os.open(f"{root}/{name}", os.O_WRONLY | os.O_CREAT, mode)
             with os.fdopen(descriptor, "wb") as file:
                 file.write(self._contents.read(entry.digest))
                 file.flush()
                 os.utime(descriptor, ns=(date, date))
-                self._stamps[name] = _stamp(os.fstat(descriptor))
+                self._stamps[name] = stamp_of(os.fstat(descriptor))
 
 
 class Checkouts:
@@ -140,11 +141,13 @@ class Checkouts:
         with self._lock:
             spare = [name for name in reversed(self._kept) if name not in in_use]
             similar = next((name for name in spare if _is_similar(self._kept[name].files, files)), None)
-            checkout = self._kept.pop(similar) if similar else Checkout(path, self._contents, self._discard)
-            for name in () if similar else spare[KEPT_CHECKOUTS - 1 :]:
-                self._discard(self._kept.pop(name).path)
             if similar:
+                checkout = self._kept.pop(similar)
                 checkout.move(path)
+            else:
+                checkout = Checkout(path, self._contents, self._discard)
+                for name in spare[KEPT_CHECKOUTS - 1 :]:
+                    self._discard(self._kept.pop(name).path)
         try:
             checkout.switch(files)
         except BaseException:
@@ -168,3 +171,22 @@ def _is_similar(old: Manifest, new: Manifest) -> bool:
     """Judged by a sample, since it is only about speed."""
     sample = list(new)[:: len(new) // 100 + 1]
     return 2 * sum(old.get(name) == new[name] for name in sample) > len(sample) and len(old) < 2 * len(new)
+
+
+def materialize(storage: Storage, snapshot_id: str, cache: Path) -> Path:
+    """Return the root of a read-only copy, with dags/ and plugins/ in it, which any number of processes may share."""
+    root = cache / snapshot_id
+    if root.is_dir():
+        return root
+    cache.mkdir(parents=True, exist_ok=True)
+    with (cache / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not root.is_dir():
+            contents = ContentCache(storage, cache / ".contents")
+            checkout = Checkout(cache / ".partial", contents, file_mode=0o444)
+            remove_path(checkout.path)
+            checkout.switch(contents.manifest(snapshot_id))
+            for folder in ("dags", "plugins"):
+                (checkout.path / folder).mkdir(exist_ok=True)
+            checkout.move(root)
+    return root

@@ -1,13 +1,10 @@
 """Immutable snapshots of code. Each is a manifest of files, and both are stored under the hash of their content."""
 
-import fcntl
 import hashlib
 import os
-import shutil
 import stat
 import time
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +13,7 @@ from msgspec import Struct
 
 from rayflow.model.bundles import OPTIONS_FILE, BundleOptions
 from rayflow.model.errors import NotFoundError
-from rayflow.storage.files import TRANSFERS, Storage
+from rayflow.storage.files import Storage
 from rayflow.storage.pins import pin
 
 if TYPE_CHECKING:
@@ -35,6 +32,8 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
 
 
 Manifest = dict[str, Entry]
+# What changes whenever a file does, and can be had without reading it.
+Stamp = tuple[int, ...]
 
 
 class Snapshot(Struct, frozen=True):
@@ -44,6 +43,19 @@ class Snapshot(Struct, frozen=True):
 
 def digest_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
+
+
+def entry_of(content: bytes, mode: int = 0) -> Entry:
+    return Entry(digest_of(content), executable=bool(mode & stat.S_IXUSR))
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode
+
+
+def is_settled(status: os.stat_result, now_ns: int) -> bool:
+    """Return whether a file last changed so long ago that any further change will show in its stamp."""
+    return status.st_ctime_ns < now_ns - SETTLED_AFTER_NS
 
 
 def folders_of(names: Iterable[str]) -> set[str]:
@@ -71,45 +83,42 @@ class SnapshotWriter:
         self._storage = storage
         self._options = msgspec.json.encode(options) if options and options != BundleOptions() else None
         self._last: Snapshot | None = None
-        self._known: dict[tuple[int, int, int, int, int], Entry] = {}
+        self._known: dict[Stamp, Entry] = {}
 
     def write(self, listing: "Listing") -> Snapshot:
         """Store the listed files. Those that turn out to be unreadable are added to `listing.left_out`."""
-        settled = time.time_ns() - SETTLED_AFTER_NS
+        now = time.time_ns()
         if self._last and not self._storage.exists(manifest_name(self._last.id)):
             return self._write_afresh(listing)
         files, known, contents, held = {}, {}, {}, 0
         if self._options:
-            files[OPTIONS_FILE] = Entry(digest_of(self._options), executable=False)
+            files[OPTIONS_FILE] = entry_of(self._options)
             contents[digest_of(self._options)] = self._options
         for name, (path, status) in sorted(listing.files.items()):
-            identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            if not (entry := self._known.get(identity)):
+            stamp = stamp_of(status)
+            if not (entry := self._known.get(stamp)):
                 try:
                     content = Path(path).read_bytes()
                 except OSError as error:
                     listing.report_unreadable(name, path, error)
                     continue
-                entry = Entry(digest_of(content), executable=bool(status.st_mode & stat.S_IXUSR))
+                entry = entry_of(content, status.st_mode)
                 contents[entry.digest] = content
                 if (held := held + len(content)) > MOST_HELD_BYTES:
                     pin(self._storage, list(map(content_name, contents)))
-                    self._store(contents)
+                    write_contents(self._storage, contents, contents.__getitem__)
                     contents, held = {}, 0
             files[name] = entry
-            if status.st_ctime_ns < settled:
-                known[identity] = entry
+            if is_settled(status, now):
+                known[stamp] = entry
         if self._last is None or files != self._last.files:
             pin_snapshot(self._storage, files)
             if self._last and not self._storage.exists(manifest_name(self._last.id)):
                 return self._write_afresh(listing)
-            self._store(contents)
+            write_contents(self._storage, contents, contents.__getitem__)
             self._last = Snapshot(write_manifest(self._storage, files), files)
         self._known = known
         return self._last
-
-    def _store(self, contents: dict[str, bytes]) -> None:
-        self._storage.write_all(CONTENTS, {one: contents[one] for one in lacking(self._storage, contents)})
 
     def _write_afresh(self, listing: "Listing") -> Snapshot:
         """`db clean` has removed the last snapshot, and so perhaps the files that are known from it."""
@@ -126,6 +135,11 @@ def pin_snapshot(storage: Storage, files: Manifest) -> None:
 def lacking(storage: Storage, digests: Iterable[str]) -> list[str]:
     found = storage.each(storage.exists, list(map(content_name, asked := list(digests))))
     return [digest for digest, exists in zip(asked, found, strict=True) if not exists]
+
+
+def write_contents(storage: Storage, digests: Iterable[str], read: Callable[[str], bytes]) -> None:
+    """Store those of the files that the storage lacks. `read` gives the content that has a digest."""
+    storage.write_all(CONTENTS, {digest: read(digest) for digest in lacking(storage, digests)})
 
 
 def write_manifest(storage: Storage, files: Manifest) -> str:
@@ -146,33 +160,3 @@ def read_manifest(storage: Storage, snapshot_id: str) -> Manifest:
 
 def read_content(storage: Storage, digest: str) -> bytes:
     return storage.read(content_name(digest))
-
-
-def materialize(storage: Storage, snapshot_id: str, cache: Path) -> Path:
-    """The snapshot's root on local disk, with dags/ and plugins/ in it. Any number of processes may ask at once."""
-    root = cache / snapshot_id
-    if root.is_dir():
-        return root
-    cache.mkdir(parents=True, exist_ok=True)
-    with (cache / ".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not root.is_dir():
-            partial = cache / ".partial"
-            shutil.rmtree(partial, ignore_errors=True)
-            _unpack(storage, read_manifest(storage, snapshot_id), partial)
-            partial.rename(root)
-    return root
-
-
-def _unpack(storage: Storage, files: Manifest, root: Path) -> None:
-    for folder in {"dags", "plugins", *folders_of(files)}:
-        (root / folder).mkdir(parents=True, exist_ok=True)
-
-    def fetch(name: str) -> None:
-        # Read-only, since every run of the snapshot on this machine shares the copy.
-        mode = 0o555 if files[name].executable else 0o444
-        with os.fdopen(os.open(root / name, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
-            file.write(read_content(storage, files[name].digest))
-
-    with ThreadPoolExecutor(TRANSFERS) as pool:
-        list(pool.map(fetch, files))

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from rayflow.bundles.configured import Origin, folders_of
 from rayflow.bundles.discovery import Discovery, find_dag_files
 from rayflow.bundles.listing.folders import list_folders
-from rayflow.bundles.snapshots.manifests import Snapshot, SnapshotWriter, materialize, read_manifest
+from rayflow.bundles.snapshots.checkouts import materialize
+from rayflow.bundles.snapshots.manifests import Snapshot, SnapshotWriter, read_manifest
 from rayflow.model.bundles import DAG_FOLDER, OPTIONS_FILE, BundleOptions
 from rayflow.processor.parsing.parse import Change
 from rayflow.processor.sources.folder_watcher import FolderWatcher

@@ -5,10 +5,11 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import wraps
+from types import MethodType
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from rayflow.model.dag_spec import RETURN_KEY
-from rayflow.sdk.code_analysis import mentions, uses_arguments
+from rayflow.sdk.code_analysis import keyword_parameters, mentions, uses_arguments
 from rayflow.sdk.context.task_context import Context
 from rayflow.sdk.definitions.abstract_operator import Task, defaults_for
 from rayflow.sdk.definitions.expansion import Expansion, KeywordSets, Product
@@ -36,8 +37,8 @@ FAIL, TRIGGER_TIMEOUT, EXECUTION_TIMEOUT = "__fail__", "Trigger timeout", "Execu
 
 
 def _argument_names(init: Callable[..., None]) -> list[str]:
-    _, *parameters = inspect.signature(init).parameters.values()
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    """Return those after `self`."""
+    return [parameter.name for parameter in keyword_parameters(MethodType(init, object))]
 
 
 def _rename(kwargs: dict[str, Any], known: frozenset[str]) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, Self, TypeVar, cast
 
+from cachetools import FIFOCache
+
 from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED, CombinedLength, Length, ValueLength, ValueRef
 from rayflow.model.protocol.task_queries import RunFilter
 from rayflow.model.states import TaskState
@@ -196,7 +198,7 @@ class TaskOutput(XComArg):
 
 
 # A runtime hands every attempt the same object, so only the first has to split it. Holding it keeps its id unique.
-_recently_split: dict[int, tuple[object, Any]] = {}
+_recently_split: FIFOCache[int, tuple[object, Any]] = FIFOCache(KEPT_SPLITS)
 
 
 def split_ahead(texts: Mapping[int, str], storage: SealingStorage) -> None:
@@ -215,11 +217,9 @@ def _items_of(pulled: str) -> Items:
 
 
 def _split_once(pulled: Whole, split: Callable[[Whole], Parts]) -> Parts:
-    if id(pulled) not in _recently_split:
-        if len(_recently_split) >= KEPT_SPLITS:
-            del _recently_split[next(iter(_recently_split))]
-        _recently_split[id(pulled)] = pulled, split(pulled)
-    return cast(Parts, _recently_split[id(pulled)][1])
+    if (kept := _recently_split.get(id(pulled))) is None:
+        kept = _recently_split[id(pulled)] = pulled, split(pulled)
+    return cast(Parts, kept[1])
 
 
 def _decoding(by_index: Mapping[int, str]) -> Items:

@@ -5,12 +5,13 @@ A library may be configured by a call or an assignment, and a template cannot re
 
 import sys
 from collections.abc import Iterable, Mapping
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from rayflow.sdk import code_analysis
+from rayflow.sdk.bytecode import Operation, operations
 from rayflow.worker.preload import libraries
-from rayflow.worker.proof.bytecode import NAME_LOADS, Operation, operations
+from rayflow.worker.proof.bytecode import NAME_LOADS
 
 # These load the same way whatever was called before.
 INDIFFERENT = frozenset({"fsspec", "numpy", "pandas", "pyarrow", "rayflow", "s3fs", "scipy", "sklearn", "torch"})
@@ -59,11 +60,7 @@ def _leads_to_library(value: Any) -> bool:
 
 
 def _is_of_library(value: Any) -> bool:
-    if isinstance(value, ModuleType):
-        return _is_loaded_library(value.__name__)
-    return _is_loaded_library(
-        str(value.__module__ if isinstance(value, type | FunctionType) else type(value).__module__)
-    )
+    return _is_loaded_library(code_analysis.module_of(value))
 
 
 def _is_loaded_library(module: str) -> bool:

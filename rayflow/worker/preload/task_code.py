@@ -8,12 +8,13 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from rayflow.sdk import code_analysis
+from rayflow.sdk.bytecode import operations, with_inner_code
 from rayflow.sdk.definitions.abstract_operator import Task
 from rayflow.sdk.definitions.dag import DAG
 from rayflow.worker.preload import libraries
 from rayflow.worker.preload.library_use import INDIFFERENT
 from rayflow.worker.process.messages import FileProfile, Import, task_key
-from rayflow.worker.proof.bytecode import constant_key, leading_imports, matches, operations, with_inner_code
+from rayflow.worker.proof.bytecode import constant_key, leading_imports, matches
 from rayflow.worker.proof.tasks import CALLING_OPERATORS
 
 # By these, code changes what a library finds as it loads.

@@ -22,7 +22,7 @@ from rayflow.model.protocol.work import Assignment, CurveEnd, Input, Metric, Ord
 from rayflow.sdk.definitions.xcom_arg import split_ahead
 from rayflow.sdk.runtime import WorkingFolder
 from rayflow.sdk.secrets.masking import hide_all
-from rayflow.storage.files import ATTEMPT_PATIENCE_SECONDS, Storage
+from rayflow.storage.files import ATTEMPT_OUTAGE_SECONDS, Storage
 from rayflow.storage.sealed_values import SealingStorage
 from rayflow.storage.sealing import Keyring
 from rayflow.worker.folders import NodeFolder, WorkerFolder
@@ -56,9 +56,9 @@ class WorkerRuntime(ExecutionApi):
         super().__init__(spec.config.api_url)
         self._given_key: DataKey | None = None
         keyring = Keyring(self._data_key)
-        self.storage = SealingStorage(spec.config.storage_url, keyring, self._all_secrets, ATTEMPT_PATIENCE_SECONDS)
+        self.storage = SealingStorage(spec.config.storage_url, keyring, self._all_secrets, ATTEMPT_OUTAGE_SECONDS)
         # For what is sealed already, if it has to be.
-        self._plain_storage = Storage.patient(spec.config.storage_url)
+        self._plain_storage = Storage.for_attempts(spec.config.storage_url)
         # The attempts that it runs itself are proved to start no process and to read no variable.
         self._proving_pid = None if spec.mode == "replica" else os.getpid()
         self._of_environment = secrets_of_environment()

@@ -21,10 +21,11 @@ from typing import Any
 
 import pendulum
 
+from rayflow.sdk.bytecode import Operation
 from rayflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
 from rayflow.sdk.ml.metrics import log_metric
 from rayflow.sdk.secrets.variables import Variable
-from rayflow.worker.proof.bytecode import Operation, Unproved, constant_key, matches, member
+from rayflow.worker.proof.bytecode import Unproved, constant_key, matches, member
 
 
 def words(text: str) -> frozenset[str]:

@@ -34,6 +34,7 @@ from rayflow.bundles.layout import loads_a_pickle
 from rayflow.bundles.loading.pickled_dag import REFERENCES
 from rayflow.operators import decorators
 from rayflow.sdk import timezone
+from rayflow.sdk.bytecode import Operation, operations
 from rayflow.sdk.code_analysis import is_own, is_own_file
 from rayflow.sdk.definitions import edges, task_group, xcom_arg
 from rayflow.sdk.definitions.assets import BaseAsset
@@ -42,7 +43,7 @@ from rayflow.sdk.definitions.params import Param
 from rayflow.sdk.secrets.variables import Variable
 from rayflow.timetables import Timetable
 from rayflow.worker.proof import allowed
-from rayflow.worker.proof.bytecode import NAME_LOADS, Imported, Operation, Unproved, import_at, matches, operations
+from rayflow.worker.proof.bytecode import NAME_LOADS, Imported, Unproved, import_at, matches
 
 OPERATIONS = (
     allowed.OPERATIONS

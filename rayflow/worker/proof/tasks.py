@@ -14,6 +14,7 @@ from typing import Any
 
 from rayflow.operators.decorators import DecoratedBranch, DecoratedOperator, DecoratedShortCircuit
 from rayflow.operators.python import BranchPythonOperator, PythonOperator, ShortCircuitOperator, parameters_of
+from rayflow.sdk.bytecode import Operation, operations, with_inner_code
 from rayflow.sdk.code_analysis import is_own
 from rayflow.sdk.context.task_context import CONTEXT_NAMES
 from rayflow.sdk.definitions.abstract_operator import Task
@@ -22,17 +23,7 @@ from rayflow.sdk.definitions.params import DagParam, Param
 from rayflow.sdk.definitions.templating import has_markers
 from rayflow.sdk.definitions.xcom_arg import Concatenated, Mapped, TaskOutput, Verbatim, Zipped
 from rayflow.worker.proof import allowed
-from rayflow.worker.proof.bytecode import (
-    NAME_LOADS,
-    Imported,
-    Operation,
-    Unproved,
-    constant_key,
-    import_at,
-    matches,
-    operations,
-    with_inner_code,
-)
+from rayflow.worker.proof.bytecode import NAME_LOADS, Imported, Unproved, constant_key, import_at, matches
 
 # They do nothing but call a function, and act on its result.
 CALLING_OPERATORS = (

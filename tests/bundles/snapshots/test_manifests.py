@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rayflow.bundles.listing.folders import list_folders
-from rayflow.bundles.snapshots.manifests import SnapshotWriter, materialize
+from rayflow.bundles.snapshots.checkouts import materialize
+from rayflow.bundles.snapshots.manifests import SnapshotWriter
 from rayflow.model.errors import NotFoundError
 from rayflow.settings import Core, DagProcessor, Settings
 from rayflow.storage.files import Storage

@@ -41,7 +41,7 @@ def run(site):
 
 @pytest.fixture
 def api(site, run):
-    api = ExecutionApi(f"{site.url}/execution", patience=5)
+    api = ExecutionApi(f"{site.url}/execution", outage_seconds=5)
     api.attempt = add_try(site, run, "only", "running")
     with site.database.read() as conn:
         api.token = attempt_token(get_installation(conn).signing_key, api.attempt)
