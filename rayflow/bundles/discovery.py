@@ -4,7 +4,7 @@ import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rayflow.bundles.listing.folders import is_environment, is_litter
+from rayflow.bundles.listing.folders import is_environment, is_junk
 from rayflow.bundles.listing.ignore_rules import IgnoreRules, Syntax
 from rayflow.model.errors import InvalidError
 from rayflow.settings import Core
@@ -38,7 +38,7 @@ def find_dag_files(folder: Path, core: Core) -> Discovery:
             found.problems[prefix + IGNORE_FILE] = f"{error}."
         for path in sorted(current.iterdir(), key=str):
             name = prefix + path.name
-            if is_litter(path.name):
+            if is_junk(path.name):
                 continue
             if path.is_dir():
                 real = path.resolve()

@@ -100,7 +100,10 @@ class OwnModules:
         while pending:
             name = pending.pop()
             file = reached[name] = self._file_of(name)
-            found = [name.rpartition(".")[0], *(self._imports_of(name, file)[not surely] if file else ())]
+            found = [name.rpartition(".")[0]]
+            if file:
+                sure, possible = self._imports_of(name, file)
+                found += sure if surely else possible
             pending.update(one for one in found if one and one not in reached)
         return reached
 
@@ -108,7 +111,9 @@ class OwnModules:
         top, *parts = module.split(".")
         for place in self.places(top):
             path = place.joinpath(*parts)
-            for file in (path / "__init__.py", path.with_suffix(".py")) if place.is_dir() or not parts else ():
+            if parts and not place.is_dir():
+                continue
+            for file in (path / "__init__.py", path.with_suffix(".py")):
                 if os.path.isfile(file):  # noqa: PTH113 - Unlike Path's, it takes a name that is too long.
                     return file
         return None
@@ -123,7 +128,9 @@ class OwnModules:
 
 
 def _places_of(spec: ModuleSpec) -> list[Path]:
-    places = spec.submodule_search_locations or [spec.origin or ""] * spec.has_location
+    places = list(spec.submodule_search_locations or ())
+    if not places and spec.has_location and spec.origin:
+        places = [spec.origin]
     return [Path(place).parent.resolve() / Path(place).name for place in places if place and Path(place).exists()]
 
 

@@ -1,4 +1,4 @@
-"""Turning a DAG of this process into files that another machine can load. `bundles/loading/pickled_dag.py` reads them."""
+"""Pickling a DAG of this process into files that another machine can load."""
 
 import hashlib
 import io
@@ -21,7 +21,7 @@ import msgspec
 
 from rayflow.bundles.layout import LOADER
 from rayflow.bundles.loading.code_scope import CodeScope
-from rayflow.bundles.loading.pickled_dag import Contents, Label, named_classes
+from rayflow.bundles.loading.pickled_dag import Contents, PickleMetadata, named_classes
 from rayflow.bundles.projects import LocalFile
 from rayflow.client import imports
 from rayflow.client.relocation import Relocation
@@ -44,7 +44,7 @@ PYTHON = sys.version_info[:2]
 
 
 @dataclass
-class Parcel:
+class PickledDag:
     file: str
     # The classes that travel in the pickle, by the names that they get there.
     classes: dict[str, type]
@@ -113,7 +113,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return stable_reduction(value) if reduced is NotImplemented else reduced
 
 
-def pack(dag: DAG, shipment: Shipment, include: Iterable[str | Path], limits: SnapshotLimits) -> Parcel:
+def pickle_dag(dag: DAG, shipment: Shipment, include: Iterable[str | Path], limits: SnapshotLimits) -> PickledDag:
     """Add the DAG to the shipment, with all that goes with it."""
     # A dash keeps the file from hiding a module.
     is_long = len(dag.dag_id) > LONGEST_STEM
@@ -144,7 +144,7 @@ def pack(dag: DAG, shipment: Shipment, include: Iterable[str | Path], limits: Sn
     shipment.add_modules(needed, {name for function in own for name in code_analysis.imported_names(function)}, limits)
     shipment.add_options()
     packages_of = cache(lambda modules: sorted(shipment.modules.packages(pickler.modules | modules)))
-    label = Label(
+    metadata = PickleMetadata(
         PYTHON,
         {name: _version(name) for name in packages_of(frozenset(needed))},
         _sources(function.__code__ for function in own),
@@ -152,14 +152,14 @@ def pack(dag: DAG, shipment: Shipment, include: Iterable[str | Path], limits: Sn
         {task_id: packages for task_id, modules in needs.items() if (packages := packages_of(modules))},
         relocation.names_left_behind() if relocation else [],
     )
-    made = {".py": _dag_file(label).encode(), ".json": msgspec.json.encode(label), ".pickle": stream.getvalue()}
+    made = {".py": _dag_file(metadata).encode(), ".json": msgspec.json.encode(metadata), ".pickle": stream.getvalue()}
     shipment.files |= {stem + ending: LocalFile.of(content) for ending, content in made.items()}
     warnings = [
         f"The DAG refers to {path}, which is not shipped, so each attempt has an empty place of its own for it. "
         f"If it is data that tasks read, name it with {'Dir' if path.is_dir() else 'File'}, or in include."
         for path in sorted(relocation.left_behind if relocation else ())[:MOST_WARNINGS]
     ]
-    return Parcel(f"{stem}.py", named_classes(pickler.classes), warnings)
+    return PickledDag(f"{stem}.py", named_classes(pickler.classes), warnings)
 
 
 def _needs_of_tasks(dag: DAG) -> dict[str, frozenset[str]]:
@@ -188,7 +188,7 @@ def _sources(codes: Iterable[CodeType]) -> dict[str, dict[int, str]]:
     return sources
 
 
-def _dag_file(label: Label) -> str:
-    lines = (line for numbered in label.sources.values() for _, line in sorted(numbered.items()))
+def _dag_file(metadata: PickleMetadata) -> str:
+    lines = (line for numbered in metadata.sources.values() for _, line in sorted(numbered.items()))
     shown = "".join(f"# {line}".rstrip() + "\n" for line in "".join(lines).splitlines())
     return f"{LOADER}\n# The Python client shipped this DAG, with these functions:\n#\n{shown}"

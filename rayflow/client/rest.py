@@ -171,7 +171,9 @@ class Client:
         dry_run: bool = False,
         **body: Any,
     ) -> list[rest.ChangedInstance]:
-        path = run_path(dag_id, run_id, "taskInstances", task_id, *["dry_run"] * dry_run)
+        path = run_path(dag_id, run_id, "taskInstances", task_id)
+        if dry_run:
+            path += "/dry_run"
         return self.request(_Instances, "PATCH", path, _given(**body), _given(map_index=map_index)).task_instances
 
     def why(self, dag_id: str, run_id: str, task_id: str, map_index: int = UNMAPPED) -> list[rest.Dependency]:

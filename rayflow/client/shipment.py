@@ -88,8 +88,10 @@ class Shipment:
     def add_options(self) -> None:
         folders = self.modules.import_folders(self._known_folders)
         names = [snapshot_name(one, self.root) for one in folders if self.root]
-        has_modules = any(name.startswith(f"{MODULES}/") for name in self.files)
-        options = BundleOptions(None, PROJECT, (*(names or [PROJECT]), *[MODULES] * has_modules))
+        import_paths = names or [PROJECT]
+        if any(name.startswith(f"{MODULES}/") for name in self.files):
+            import_paths.append(MODULES)
+        options = BundleOptions(None, PROJECT, tuple(import_paths))
         self.files[OPTIONS_FILE] = LocalFile.of(msgspec.json.encode(options))
         if not any(name.startswith(f"{PROJECT}/") for name in self.files):
             self.files[PLACEHOLDER] = LocalFile.of(b"")
@@ -138,7 +140,10 @@ def _script_of(dag: DAG) -> Path:
 
 def _templates(dag: DAG) -> Iterator[tuple[str, Path]]:
     for task in dag.tasks:
-        for text in strings_in(task._templated_values()) if task.template_ext else ():
+        if not task.template_ext:
+            continue
+        for text in strings_in(task._templated_values()):
             if text.endswith(tuple(task.template_ext)) and not Path(text).is_absolute() and ".." not in text:
                 places = (Path(folder, text) for folder in (dag.folder, *dag.template_searchpath))
-                yield from [(text, place) for place in places if len(text) < 250 and place.is_file()][:1]
+                if len(text) < 250 and (place := next(filter(Path.is_file, places), None)):
+                    yield text, place

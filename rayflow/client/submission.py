@@ -15,7 +15,7 @@ from rayflow.bundles.projects import ProjectChoice
 from rayflow.bundles.uploads import offer
 from rayflow.client import rest
 from rayflow.client.credentials import log_in_to
-from rayflow.client.pickled_dag import Parcel, pack
+from rayflow.client.pickled_dag import PickledDag, pickle_dag
 from rayflow.client.runs import Run
 from rayflow.client.shipment import Shipment
 from rayflow.model.access import ADMIN
@@ -63,21 +63,21 @@ class Client(rest.Client):
         for name, value in (env or {}).items():
             if not isinstance(value, str):
                 raise InvalidError(f"The variable {name} of env must be text, not {type(value).__name__}")
-        parcel, code = self._ship(dag, project, include)
+        pickled, code = self._ship(dag, project, include)
         body = rest.run_request(conf, run_id, logical_date) | code | {"env": dict(env or {})}
         reply = self.request(Submission, "POST", rest.path_of("submissions"), body)
-        _warn([*parcel.warnings, *reply.warnings])
-        module = ModuleType(module_name_of(parcel.file))
-        vars(module).update(parcel.classes)
+        _warn([*pickled.warnings, *reply.warnings])
+        module = ModuleType(module_name_of(pickled.file))
+        vars(module).update(pickled.classes)
         return Run(self, reply.run, {module.__name__: module})
 
     def deploy(
         self, dag: DAG, *, project: ProjectChoice = None, include: Iterable[str | Path] = (), replace: bool = False
     ) -> Dag:
         """Ship the DAG with its project and put it on its schedule. Taking another user's place needs `replace`."""
-        parcel, code = self._ship(dag, project, include)
+        pickled, code = self._ship(dag, project, include)
         reply = self.request(Deployment, "POST", rest.path_of("deployments"), code | {"replace": replace})
-        _warn([*parcel.warnings, *reply.warnings])
+        _warn([*pickled.warnings, *reply.warnings])
         return reply.dag
 
     def trigger(
@@ -98,16 +98,18 @@ class Client(rest.Client):
         """A run that was started elsewhere."""
         return Run(self, self.run(dag_id, run_id))
 
-    def _ship(self, dag: DAG, project: ProjectChoice, include: Iterable[str | Path]) -> tuple[Parcel, dict[str, Any]]:
+    def _ship(
+        self, dag: DAG, project: ProjectChoice, include: Iterable[str | Path]
+    ) -> tuple[PickledDag, dict[str, Any]]:
         """Return what the server needs in order to find it, too."""
         if not isinstance(dag, DAG):
             raise InvalidError(f"{dag!r} is not a DAG. A function under @dag has to be called.")
         shipment = Shipment(dag, project)
         with ThreadPoolExecutor(1) as background:
             git = shipment.root and background.submit(git_state, shipment.root)
-            parcel = pack(dag, shipment, include, self.snapshot_limits())
+            pickled = pickle_dag(dag, shipment, include, self.snapshot_limits())
             shipment.remember(snapshot_id := self._upload(shipment))
-        return parcel, {"snapshot_id": snapshot_id, "file": parcel.file, "git": git and git.result()}
+        return pickled, {"snapshot_id": snapshot_id, "file": pickled.file, "git": git and git.result()}
 
     def _upload(self, shipment: Shipment) -> str:
         sending = shipment.likely_new()

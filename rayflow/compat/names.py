@@ -137,7 +137,9 @@ GROUPS: dict[str, dict[str, str]] = {
     "host": {"(socket)": "get_hostname=getfqdn getfqdn"},
     "hooks": {"operators.hooks": "SubprocessHook FSHook", "operators.shell.subprocesses": "SubprocessResult"},
     "macros": {
-        "sdk.context.macros": "ds_add ds_format datetime_diff_for_humans datetime timedelta dateutil time uuid random json"
+        "sdk.context.macros": """
+            ds_add ds_format datetime_diff_for_humans datetime timedelta dateutil time uuid random json
+        """
     },
     "logging": {"sdk.logs": "LoggingMixin"},
     "plugins": {"sdk.context.plugins": "AirflowPlugin"},

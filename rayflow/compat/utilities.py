@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from rayflow.sdk.context.configuration import conf
-from rayflow.sdk.definitions.abstract_operator import placement
+from rayflow.sdk.definitions.abstract_operator import group_to_join
 from rayflow.sdk.exceptions import AirflowException
 from rayflow.sdk.placeholders import ArgNotSet
 from rayflow.sdk.providers import import_string
@@ -85,7 +85,7 @@ def renew_from_kt(principal: str | None, keytab: str, exit_on_fail: bool = True)
 
 
 def get_unique_task_id(task_id: str, dag: Any = None, task_group: Any = None) -> str:
-    group = placement({"dag": dag, "task_group": task_group})
+    group = group_to_join({"dag": dag, "task_group": task_group})
     return group.unused_child_id(task_id) if group else task_id
 
 

@@ -107,7 +107,7 @@ class Session:
                 raise NotFoundError(f"There is no DAG {request.dag_id!r} in {self._folder}")
             self._add(dag)
         caller = self.sandbox.attempt_id, self.sandbox.pushed
-        with definition_context.afresh(None):
+        with definition_context.fresh_context(None):
             row = self.run(request).row
         self.sandbox.attempt_id, self.sandbox.pushed = caller
         return RunSummary(row.run_id, row.state, row.logical_date)

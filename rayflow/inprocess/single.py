@@ -54,7 +54,7 @@ def run_task(
             real = dag_runs.get_run(reader, dag.dag_id, when)
             real = real or dag_runs.run_at(reader, dag.dag_id, read_date(when) or datetime.now(UTC))
         date = real.logical_date if real else read_date(when) or datetime.now(UTC)
-        real_conf = sandbox.storage.disclose(real.conf if real else "{}")
+        real_conf = sandbox.storage.open_envelope(real.conf if real else "{}")
         hide_all(real_conf.secrets, sandbox)
         request = RunRequest(dag.dag_id, logical_date=date, conf=json.loads(real_conf.text) | conf)
         row = triggering.launch(

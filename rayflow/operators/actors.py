@@ -111,10 +111,10 @@ class ActorMethod(DecoratedOperator, SharesHistory):
     def _own_code(self) -> tuple[Any, ...]:
         return (self._actor._of.cls,)
 
-    def _determinants(self, context: Context) -> dict[str, Any]:
+    def _cache_key_parts(self, context: Context) -> dict[str, Any]:
         code = self._actor._of.cls, self.python_callable.__name__, type(self)
         built_from = self._actor._rendered(self, context)
-        return super()._determinants(context) | {"its code": code, "what its actor is built from": built_from}
+        return super()._cache_key_parts(context) | {"its code": code, "what its actor is built from": built_from}
 
     def _history(self) -> History:
         key, cls = self._actor._key, self._actor._of.cls

@@ -4,9 +4,8 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import urlencode
 
-from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import InvalidError
 from rayflow.model.masking import MASK
 from rayflow.model.params import check_param
@@ -14,13 +13,12 @@ from rayflow.model.questions import is_secret_field
 from rayflow.operators.branch import BranchMixIn, SkipMixin
 from rayflow.sdk.bases.operator import BaseOperator
 from rayflow.sdk.context.task_context import Context, get_current_context
-from rayflow.sdk.context.task_instance import TaskInstance
+from rayflow.sdk.context.task_instance import TaskInstance, page_of
 from rayflow.sdk.definitions.options import Callbacks, as_list, converted, duration
 from rayflow.sdk.definitions.params import Param, ParamsDict
 from rayflow.sdk.exceptions import AirflowException, AirflowFailException, TaskAwaitingInput
 from rayflow.sdk.execution.deferral import AGAIN, mask_field, with_secrets
 from rayflow.sdk.notifications.callbacks import run_callbacks
-from rayflow.settings import settings
 
 Answer = dict[str, Any]
 Users = Mapping[str, str] | str | Iterable[Mapping[str, str] | str] | None
@@ -131,7 +129,7 @@ class HITLOperator(BaseOperator):
             self._question()
 
     @classmethod
-    def _answerers(cls, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+    def _users_assigned_by(cls, arguments: Mapping[str, Any]) -> tuple[str, ...]:
         return tuple(sorted(person["id"] for person in _people(arguments.get("assigned_users"))))
 
     def _question(self) -> dict[str, Any]:
@@ -160,13 +158,11 @@ class HITLOperator(BaseOperator):
         params_input: Mapping[str, Any] | None = None,
     ) -> str:
         """The page on which the question is answered, with these choices filled in."""
-        ti = task_instance
-        page = f"{(base_url or settings().api_url).rstrip('/')}/dags/{ti.dag_id}/runs/{quote(ti.run_id, safe='')}"
-        page += f"/tasks/{ti.task_id}" + f"/mapped/{ti.map_index}" * (ti.map_index != UNMAPPED)
+        page = f"{page_of(task_instance, base_url)}/required_actions"
         fields = self._question()["params"]
         filled = {k: v for k, v in (params_input or {}).items() if not is_secret_field(k, fields.get(k, {}))}
         query = urlencode(({"_options": as_list(options)} if options else {}) | filled, doseq=True)
-        return f"{page}/required_actions" + f"?{query}" * bool(query)
+        return f"{page}?{query}" if query else page
 
     @staticmethod
     def generate_link_to_ui_from_context(*, context: Context, **kwargs: Any) -> str:

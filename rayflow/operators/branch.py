@@ -25,7 +25,8 @@ class SkipMixin:
         """Skip `tasks`, the last argument, once this task has succeeded. The others differ between Airflow releases."""
         tasks: Iterable[Task] = kwargs["tasks"] if "tasks" in kwargs else args[-1]
         if task_ids := [task.task_id for task in tasks]:
-            log.info("Skipping %s", ", ".join(task_ids[:20]) + ", ..." * (len(task_ids) > 20))
+            shown = task_ids if len(task_ids) <= 20 else [*task_ids[:20], "..."]
+            log.info("Skipping %s", ", ".join(shown))
             ti = get_current_context().ti
             ti.skipped = list(dict.fromkeys([*ti.skipped, *task_ids]))
 

@@ -11,7 +11,7 @@ from typing import Any, Self, get_origin, is_typeddict, overload
 from rayflow.operators.python import BranchPythonOperator, PythonOperator, ShortCircuitOperator, parameters_of
 from rayflow.sdk.bases.operator import BaseOperator
 from rayflow.sdk.context.task_context import CONTEXT_NAMES, Context
-from rayflow.sdk.definitions.abstract_operator import placement
+from rayflow.sdk.definitions.abstract_operator import group_to_join
 from rayflow.sdk.definitions.expansion import Expansion, KeywordSets, Product
 from rayflow.sdk.definitions.xcom_arg import TaskOutput
 from rayflow.sdk.exceptions import AirflowSkipException
@@ -123,7 +123,7 @@ class TaskFunction:
     def _new_task(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> BaseOperator:
         options = dict(self.kwargs)
         task_id = options.pop("task_id", None) or self.function.__name__
-        if group := placement(options):
+        if group := group_to_join(options):
             task_id = group.unused_child_id(task_id)
         if options.get("multiple_outputs") is None and _returns_dict(self.function):
             options["multiple_outputs"] = True

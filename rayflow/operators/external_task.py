@@ -13,7 +13,7 @@ from rayflow.operators.empty import EmptyOperator
 from rayflow.operators.python import determine_kwargs
 from rayflow.sdk import timezone
 from rayflow.sdk.bases.operator_link import BaseOperatorLink
-from rayflow.sdk.bases.sensor import BaseSensorOperator, deferrable_unless_said
+from rayflow.sdk.bases.sensor import BaseSensorOperator, deferrable_or_default
 from rayflow.sdk.context.task_context import Context
 from rayflow.sdk.definitions.options import as_list
 from rayflow.sdk.exceptions import AirflowException, AirflowSkipException, DagRunNotFound
@@ -196,7 +196,7 @@ class ExternalTaskSensor(BaseSensorOperator):
         self.external_task_id = external_task_id
         self.external_task_ids = [external_task_id] if external_task_id else external_task_ids
         self.execution_delta, self.execution_date_fn = execution_delta, execution_date_fn
-        self.check_existence, self.deferrable = check_existence, deferrable_unless_said(deferrable)
+        self.check_existence, self.deferrable = check_existence, deferrable_or_default(deferrable)
         self.poke_interval = self.poll_interval = self.poke_interval if poll_interval is None else poll_interval
         self._pauses: Iterator[float] | None = None
 
@@ -257,7 +257,8 @@ class ExternalTaskSensor(BaseSensorOperator):
 
     def _subject(self) -> str:
         parts = as_list(self.external_task_ids or self.external_task_group_id)
-        return f"{', '.join(parts)} of " * bool(parts) + f"DAG {self.external_dag_id!r}"
+        dag = f"DAG {self.external_dag_id!r}"
+        return f"{', '.join(parts)} of {dag}" if parts else dag
 
     def _check_for_existence(self) -> None:
         outline = task_runtime().outline_dag(self.external_dag_id)

@@ -3,15 +3,20 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import CoroutineType, FunctionType, GeneratorType
-from typing import Any
+from typing import Any, NamedTuple
 
 from rayflow.operators.branch import BranchMixIn, SkipMixin
 from rayflow.sdk.bases.operator import BaseOperator
 from rayflow.sdk.context.asset_events import take_metadata
 from rayflow.sdk.context.task_context import CONTEXT_NAMES, Context, get_current_context
 
-# The parameters that may be passed by name, how many of them also by position, and whether there is a `**kwargs`.
-Parameters = tuple[tuple[str, ...], int, bool]
+
+class Parameters(NamedTuple):
+    # Those that may be passed by position come first.
+    names: tuple[str, ...]
+    positional: int
+    # Whether there is a `**kwargs`.
+    takes_all: bool
 
 
 def parameters_of(function: Callable[..., Any]) -> Parameters:
@@ -19,14 +24,14 @@ def parameters_of(function: Callable[..., Any]) -> Parameters:
     if type(function) is FunctionType and not function.__dict__:
         code = function.__code__
         own = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        return own, code.co_argcount, bool(code.co_flags & inspect.CO_VARKEYWORDS)
+        return Parameters(own, code.co_argcount, bool(code.co_flags & inspect.CO_VARKEYWORDS))
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # Some built-in functions have no signature.
-        return (), 0, False
+        return Parameters((), 0, False)
     positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     names = (*positional, *(p.name for p in parameters if p.kind is p.KEYWORD_ONLY))
-    return names, len(positional), any(p.kind is p.VAR_KEYWORD for p in parameters)
+    return Parameters(names, len(positional), any(p.kind is p.VAR_KEYWORD for p in parameters))
 
 
 def determine_kwargs(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,9 +101,9 @@ class PythonOperator(BaseOperator):
     def _own_code(self) -> tuple[Any, ...]:
         return type(self), self.python_callable
 
-    def _determinants(self, context: Context) -> dict[str, Any]:
+    def _cache_key_parts(self, context: Context) -> dict[str, Any]:
         context["templates_dict"] = self.templates_dict
-        found = super()._determinants(context)
+        found = super()._cache_key_parts(context)
         for name in ("python_callable", "op_args", "op_kwargs"):
             found.pop(f"its field {name}", None)
         names, positional, _ = parameters_of(self.python_callable)

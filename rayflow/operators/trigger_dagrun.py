@@ -13,7 +13,7 @@ from rayflow.model.states import RunState
 from rayflow.operators.external_task import DagStateTrigger, pauses
 from rayflow.sdk import timezone
 from rayflow.sdk.bases.operator import BaseOperator
-from rayflow.sdk.bases.sensor import deferrable_unless_said
+from rayflow.sdk.bases.sensor import deferrable_or_default
 from rayflow.sdk.context.task_context import Context
 from rayflow.sdk.exceptions import (
     AirflowException,
@@ -58,7 +58,7 @@ class TriggerDagRunOperator(BaseOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.fail_when_dag_is_paused, self.deferrable = fail_when_dag_is_paused, deferrable_unless_said(deferrable)
+        self.fail_when_dag_is_paused, self.deferrable = fail_when_dag_is_paused, deferrable_or_default(deferrable)
         self.trigger_dag_id, self.trigger_run_id = trigger_dag_id, trigger_run_id
         self.conf, self.note = conf, note
         self.logical_date, self.run_after = logical_date, run_after
@@ -134,4 +134,4 @@ class TriggerDagRunOperator(BaseOperator):
 
     @classmethod
     def _sleeps_in_worker(cls, arguments: Mapping[str, Any]) -> bool:
-        return bool(arguments.get("wait_for_completion")) and not deferrable_unless_said(arguments.get("deferrable"))
+        return bool(arguments.get("wait_for_completion")) and not deferrable_or_default(arguments.get("deferrable"))

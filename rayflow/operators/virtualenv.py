@@ -196,11 +196,16 @@ class PythonVirtualenvOperator(_OtherPythonOperator):
         return str(folder / "bin" / "python")
 
     def _build(self, folder: Path) -> None:
-        needs_serializer = self.serializer != "pickle" and not self._sees_our_packages()
-        requirements = [*self.requirements, *[self.serializer] * needs_serializer]
+        requirements = list(self.requirements)
+        if self.serializer != "pickle" and not self._sees_our_packages():
+            requirements.append(self.serializer)
         command = [sys.executable, "-m", "virtualenv", "--quiet", "--clear", "--no-periodic-update", str(folder)]
-        command += [f"--python={self.python_version or sys.executable}", *["--no-seed"] * (not requirements)]
-        run_command("Making the virtual environment", command + ["--system-site-packages"] * self.system_site_packages)
+        command.append(f"--python={self.python_version or sys.executable}")
+        if not requirements:
+            command.append("--no-seed")
+        if self.system_site_packages:
+            command.append("--system-site-packages")
+        run_command("Making the virtual environment", command)
         if self._sees_our_packages():
             # When the worker is itself in a virtual environment, the system's packages are not the ones meant.
             lines = (f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages())

@@ -36,11 +36,11 @@ def serialize_dag(dag: DAG, file: str) -> DagSpec:
     at: DAG | Task = dag
     try:
         for at in dag.tasks:
-            _settle(at)
+            _validate(at)
         at = dag
         header = _header(dag, file)
     except Exception as error:
-        raise definition_context.located(error, at._defined_at) from None
+        raise definition_context.with_location(error, at._defined_at) from None
     ordered = dag.topological_sort()
     setups = setups_by_task(ordered)
     return DagSpec(
@@ -59,7 +59,7 @@ def serialize_dag(dag: DAG, file: str) -> DagSpec:
     )
 
 
-def _settle(task: Task) -> None:
+def _validate(task: Task) -> None:
     """Check what the file may have changed since it made the task."""
     owner, state = f"Task {task.task_id!r}", vars(task)
     for name in state.keys() & CONVERTERS.keys():
@@ -90,8 +90,8 @@ def _header(dag: DAG, file: str) -> DagHeader:
     if not all(isinstance(alert, DeadlineAlert) for alert in dag.deadline):
         raise TypeError(f"DAG {dag.dag_id!r}: deadline must be a DeadlineAlert or a list of them")
     needed = {RunType.SCHEDULED: dag.timetable.can_be_scheduled, RunType.ASSET_TRIGGERED: dag.asset_condition}
-    for kind in filter(needed.get, needed) if dag.allowed_run_types else ():
-        if kind not in dag.allowed_run_types:
+    for kind, is_needed in needed.items():
+        if is_needed and dag.allowed_run_types and kind not in dag.allowed_run_types:
             raise ValueError(
                 f"DAG {dag.dag_id!r}: allowed_run_types must have {kind}, since its schedule makes such runs"
             )
@@ -131,8 +131,10 @@ def _schedule(dag: DAG) -> Schedule:
         raise ValueError(f"DAG {dag.dag_id!r} has catchup=True, so it needs a start_date to catch up from")
     summary, description = timetable.summary if timetable.can_be_scheduled else None, timetable.description
     if assets := dag.asset_condition:
-        description = "When its assets are updated" + f", and also: {description}" * bool(summary)
-        summary = f"Asset or {summary}" if summary else "Asset"
+        if summary:
+            summary, description = f"Asset or {summary}", f"When its assets are updated, and also: {description}"
+        else:
+            summary, description = "Asset", "When its assets are updated"
     return Schedule(
         spec,
         summary=summary,

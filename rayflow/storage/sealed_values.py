@@ -53,14 +53,14 @@ class SealingStorage(_ValueStorage):
         # By the name that values refer to, for the sealed files that this attempt has written or been given.
         self.held: dict[str, Held] = {}
 
-    def enclose(self, text: str, name: str | None = None, origin: str | None = None) -> str:
+    def to_envelope(self, text: str, name: str | None = None, origin: str | None = None) -> str:
         """The JSON to store for a value. With no secret and no origin, that is the value's own."""
         if not (origin or self.held or self.masker().has_secrets or is_sensitive(name) or may_hold_secrets(text)):
             return text
         shown, held = self._examine(text, name)
-        return self.keyring.enclose(text, shown, held.secrets, origin, held.stored)
+        return self.keyring.to_envelope(text, shown, held.secrets, origin, held.stored)
 
-    def disclose(self, text: str) -> Opened:
+    def open_envelope(self, text: str) -> Opened:
         opened = self.keyring.open(text)
         stored = opened.envelope.stored
         self.held |= dict.fromkeys(stored, Held(frozenset(opened.secrets), frozenset(stored)))

@@ -51,7 +51,7 @@ class Keyring:
         secrets, _, contents = plain.partition(b"\n")
         return json.loads(secrets), contents
 
-    def enclose(
+    def to_envelope(
         self, text: str, shown: str, secrets: Collection[str], origin: str | None = None, stored: Collection[str] = ()
     ) -> str:
         """The JSON to store for `text`, of which people may see `shown`."""

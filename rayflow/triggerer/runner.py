@@ -58,11 +58,11 @@ class TriggerRuntime(ExecutionApi):
     def hide(self, secret: str) -> None:
         self.masker.add(secret)
 
-    async def enclose(self, text: str) -> str:
+    async def to_envelope(self, text: str) -> str:
         """Sealing may have to wait for the API server, which the other triggers must not."""
         if Redactor(self.masker).json(text) is text:
             return text
-        return await asyncio.to_thread(self.values.enclose, text)
+        return await asyncio.to_thread(self.values.to_envelope, text)
 
 
 class Timed(Coroutine[Any, Any, Any]):
@@ -180,7 +180,7 @@ class Runner:
             return
         try:
             fired = await first_event(trigger)
-            self._end(job, Fired(fired.event and await self._runtime.enclose(fired.event), fired.error))
+            self._end(job, Fired(fired.event and await self._runtime.to_envelope(fired.event), fired.error))
         except BaseException as error:
             if job.key in self._tasks:  # Nobody cancelled it, so it raised this itself.
                 self._end(job, trigger_failure(error))
@@ -214,7 +214,7 @@ class Runner:
                 async for event in events:
                     payload = json.loads(json.dumps(checked_event(event).payload, default=str), parse_constant=str)
                     extra = extra_as_json("its event", {"from_trigger": True, "payload": payload})
-                    saw = Saw(job.key, await self._runtime.enclose(extra))
+                    saw = Saw(job.key, await self._runtime.to_envelope(extra))
                     recorded = self._unrecorded[job.key] = asyncio.Event()
                     self._send(saw)
                     await recorded.wait()

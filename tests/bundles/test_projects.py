@@ -106,7 +106,7 @@ def test_a_project_that_its_repository_ignores_goes_by_its_own_rules(project):
 
 
 def test_the_index_hides_no_change(project, monkeypatch):
-    monkeypatch.setattr(projects, "SETTLED_AFTER_NS", 0)
+    monkeypatch.setattr("rayflow.bundles.snapshots.manifests.SETTLED_AFTER_NS", 0)
     project.write({"a.txt": "one", "deep/b.txt": "", ".gitignore": "c.txt", "deep/c.txt": ""})
     listed(project, index := ProjectIndex())
     project.write({"a.txt": "three", ".gitignore": "b.txt", "deep/d.txt": ""})

@@ -197,7 +197,7 @@ class Run:
         for name, outcome in self.outcomes.items():
             assert name.partition("[")[0] != task_id or outcome.state == TaskState.SUCCESS, outcome.error
         texts, storage = self.runtime.values[task_id, "return_value"], self.runtime.storage
-        values = {index: decode(storage.disclose(text).text, storage) for index, text in texts.items()}
+        values = {index: decode(storage.open_envelope(text).text, storage) for index, text in texts.items()}
         return values.get(-1) if task_id in self.outcomes else list(values.values())
 
     def error(self, task_id):

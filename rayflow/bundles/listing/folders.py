@@ -13,10 +13,10 @@ from rayflow.settings import DagProcessor, Settings
 
 IGNORE_FILE = ".rayflowignore"
 MIB = 1 << 20
-SILENCE = f"List it in a {IGNORE_FILE} file to leave it out on purpose."
+HOW_TO_IGNORE = f"List it in a {IGNORE_FILE} file to leave it out on purpose."
 MOST_LINKS = 40
 # Version control, caches, editors' scratch files, and the hidden originals of a Kubernetes ConfigMap.
-_LITTER = re.compile(
+_JUNK = re.compile(
     r"\.git|\.hg|\.svn|__pycache__|\.\w+_cache|\.ipynb_checkpoints|\.DS_Store|\.\..+|\.#.*|\._.*|\..*\.sw[a-p]|.*~"
 )
 
@@ -30,7 +30,7 @@ class Listing:
     left_out: dict[str, str] = field(default_factory=dict)
     # Real folders whose entries were read.
     folders: set[Path] = field(default_factory=set)
-    # Single paths elsewhere that matter too: links on the way, their targets, and what does not exist yet.
+    # AssetKey paths elsewhere that matter too: links on the way, their targets, and what does not exist yet.
     points: set[Path] = field(default_factory=set)
 
     def require_complete(self) -> None:
@@ -39,11 +39,13 @@ class Listing:
 
     def report_unreadable(self, name: str, path: str, error: OSError) -> None:
         if os.path.lexists(path):  # Otherwise it has just been removed.
-            self.left_out[name] = f"This is not shipped to tasks, since it cannot be read: {error.strerror}. {SILENCE}"
+            self.left_out[name] = (
+                f"This is not shipped to tasks, since it cannot be read: {error.strerror}. {HOW_TO_IGNORE}"
+            )
 
 
-def is_litter(name: str) -> bool:
-    return _LITTER.fullmatch(name) is not None
+def is_junk(name: str) -> bool:
+    return _JUNK.fullmatch(name) is not None
 
 
 def is_environment(folder: Path) -> bool:
@@ -107,14 +109,14 @@ class Walker:
 
     def ignored(self, prefix: str, rules: IgnoreRules, names: Sequence[str]) -> set[str]:
         """Of a folder's names. Those of the folders in it end in a slash."""
-        return {name for name in names if is_litter(name.removesuffix("/")) or rules.ignores(prefix + name)}
+        return {name for name in names if is_junk(name.removesuffix("/")) or rules.ignores(prefix + name)}
 
     def may_follow(self, name: str, target: Path) -> bool:
         return True
 
     def may_enter(self, name: str, folder: Path) -> bool:
         if found := is_environment(folder):
-            self.listing.left_out[name] = f"This folder of installed packages is not shipped to tasks. {SILENCE}"
+            self.listing.left_out[name] = f"This folder of installed packages is not shipped to tasks. {HOW_TO_IGNORE}"
         return not found
 
     def _target_of(self, link: Path) -> str:
@@ -151,7 +153,7 @@ def _apply_limits(listing: Listing, limits: DagProcessor) -> None:
         if sizes[name] > limits.max_file_mib * MIB:
             listing.left_out[name] = (
                 f"This file of {sizes[name] / MIB:.1f} MiB is not shipped to tasks, since [dag_processor] "
-                f"max_file_mib is {limits.max_file_mib}. {SILENCE}"
+                f"max_file_mib is {limits.max_file_mib}. {HOW_TO_IGNORE}"
             )
         elif sizes[name] > room or position >= limits.max_snapshot_files:
             crowded_out.append(name)

@@ -92,7 +92,7 @@ def _globs(lines: list[str]) -> Verdict:
 
     def verdict(path: str) -> bool | None:
         is_folder, marked = path.endswith("/"), path.removesuffix("/") + _END
-        matching = (one for one, needs_folder in rules if is_folder >= needs_folder and one.match_file(marked))
+        matching = (one for one, needs_folder in rules if (is_folder or not needs_folder) and one.match_file(marked))
         return next((one.include for one in matching), None)
 
     return verdict

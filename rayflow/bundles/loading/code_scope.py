@@ -107,7 +107,7 @@ class CodeScope:
         # Airflow always sets it, and files build paths from it. By default it is where the DAG folder lies.
         if "AIRFLOW_HOME" not in os.environ:
             os.environ["AIRFLOW_HOME"] = str(settings().bundle_folders["dags"].parent)
-        with definition_context.afresh(
+        with definition_context.fresh_context(
             loading := definition_context.Loading(file, self._paths, self, self.options.airflow_version)
         ):
             yield loading
@@ -133,7 +133,7 @@ class CodeScope:
         for dag in found or loading.made_by_imports:
             if (first := dags.setdefault(dag.dag_id, dag)) is not dag:
                 message = f"Two DAGs have the id {dag.dag_id!r}. The first is on line {first._defined_at[1]}"
-                raise definition_context.located(AirflowDagDuplicatedIdException(message), dag._defined_at)
+                raise definition_context.with_location(AirflowDagDuplicatedIdException(message), dag._defined_at)
         return dags
 
     def describe(self, error: BaseException) -> str:

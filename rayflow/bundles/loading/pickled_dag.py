@@ -1,6 +1,6 @@
 """A DAG that was built in someone's Python process, as a DAG file that loads it again.
 
-Beside the file lie its pickle and a label that says what the pickle needs.
+Beside the file lie its pickle and metadata that says what the pickle needs.
 """
 
 import importlib.metadata
@@ -29,7 +29,7 @@ REFERENCES = "_references"
 NAMESPACES, HOME = "_namespaces", "__home__"
 
 
-class Label(Struct):
+class PickleMetadata(Struct):
     python: tuple[int, int]
     # The packages that it imports, each with the sender's version if that is known.
     packages: dict[str, str | None]
@@ -69,19 +69,19 @@ class _Unpickler(Unpickler):
         return NOTSET if name == "NOTSET" else load(module, name)
 
 
-def read_label(file: Path) -> Label:
-    label = msgspec.json.decode(file.with_suffix(".json").read_bytes(), type=Label)
-    if label.python != sys.version_info[:2]:
-        theirs, ours = ("{}.{}".format(*version) for version in (label.python, sys.version_info))
+def read_metadata(file: Path) -> PickleMetadata:
+    metadata = msgspec.json.decode(file.with_suffix(".json").read_bytes(), type=PickleMetadata)
+    if metadata.python != sys.version_info[:2]:
+        theirs, ours = ("{}.{}".format(*version) for version in (metadata.python, sys.version_info))
         raise InvalidError(
             f"The DAG comes from Python {theirs}, and the server has Python {ours}. Submit it from {ours}."
         )
-    return label
+    return metadata
 
 
-def check(label: Label) -> list[str]:
+def check(metadata: PickleMetadata) -> list[str]:
     """Raise if this environment cannot run it. Return what may go wrong all the same."""
-    packages, warnings = label.packages, []
+    packages, warnings = metadata.packages, []
     if absent := [f"{name} {version or ''}".strip() for name, version in packages.items() if not is_installed(name)]:
         raise InvalidError(
             f"The server lacks packages that the DAG imports: {', '.join(absent)}. "
@@ -97,9 +97,9 @@ def check(label: Label) -> list[str]:
 def load_dag(module: dict[str, Any]) -> DAG:
     """Unpickle the DAG that lies beside the DAG file with these globals."""
     file = Path(module["__file__"])
-    label, root = read_label(file), file.parents[1]
-    script = str(root / label.script if label.script else file)
-    for name, numbered in label.sources.items():
+    metadata, root = read_metadata(file), file.parents[1]
+    script = str(root / metadata.script if metadata.script else file)
+    for name, numbered in metadata.sources.items():
         lines = [numbered.get(number, "\n") for number in range(1, max(numbered, default=0) + 1)]
         linecache.cache[name] = (0, None, lines, name)
     with file.with_suffix(".pickle").open("rb") as stream:
@@ -107,7 +107,7 @@ def load_dag(module: dict[str, Any]) -> DAG:
         dag: DAG = unpickler.load()
         contents: Contents = unpickler.load()
     _rename_attributes(dag)
-    refuse_searches_in(root / PROJECT, label.unshipped)
+    refuse_searches_in(root / PROJECT, metadata.unshipped)
     # As members of this module, classes are pickled by name.
     for name, cls in named_classes(contents.classes).items():
         cls.__module__, cls.__qualname__, module[name] = module["__name__"], name, cls

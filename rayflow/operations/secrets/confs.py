@@ -34,7 +34,7 @@ def to_stored(
 
     masked, found = redact_throughout(masked_by, Masker(secrets))
     shown_text = text if masked == conf else msgspec.json.encode(masked).decode()
-    return data_keys.keyring(conn, cipher).enclose(text, shown_text, found)
+    return data_keys.keyring(conn, cipher).to_envelope(text, shown_text, found)
 
 
 def shown(stored: str) -> dict[str, Any]:

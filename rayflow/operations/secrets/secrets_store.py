@@ -180,7 +180,7 @@ class SecretsStore(Cipher):
                 check_text(f"The {column}", text)
                 if column in ADDRESS_COLUMNS and ((shown := redact_text(text)) != text or envelopes.is_envelope(text)):
                     keyring = data_keys.keyring(conn, self)
-                    sealed[column] = keyring.enclose(json.dumps(text), json.dumps(shown), [text])
+                    sealed[column] = keyring.to_envelope(json.dumps(text), json.dumps(shown), [text])
         return sealed
 
 

@@ -52,4 +52,4 @@ def _sealed_condition(keyring: Keyring, condition: AssetCondition) -> AssetCondi
 def _sealed(keyring: Keyring, trigger: TriggerSpec) -> TriggerSpec:
     if is_envelope(trigger.kwargs):
         return trigger
-    return replace(trigger, kwargs=keyring.enclose(trigger.kwargs, json.dumps(MASK), ()))
+    return replace(trigger, kwargs=keyring.to_envelope(trigger.kwargs, json.dumps(MASK), ()))

@@ -176,7 +176,7 @@ def put(
 def posted(conn: Connection, cipher: Cipher, text: str, name: str | None, origin: str) -> str:
     """The text to store for JSON from a person, which tasks must trust no more than a conf."""
     masked, secrets = redact_throughout(lambda redactor: redactor.json(text, name))
-    return data_keys.keyring(conn, cipher).enclose(text, masked, secrets, origin)
+    return data_keys.keyring(conn, cipher).to_envelope(text, masked, secrets, origin)
 
 
 def delete(conn: Connection, name: InstanceName, key: str) -> None:

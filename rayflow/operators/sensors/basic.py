@@ -9,7 +9,7 @@ from rayflow.operators.decorators import DecoratedOperator
 from rayflow.operators.hooks import FSHook, SubprocessHook
 from rayflow.operators.python import PythonOperator
 from rayflow.operators.triggers import FileTrigger, has_file
-from rayflow.sdk.bases.sensor import BaseSensorOperator, PokeReturnValue, deferrable_unless_said
+from rayflow.sdk.bases.sensor import BaseSensorOperator, PokeReturnValue, deferrable_or_default
 from rayflow.sdk.context.task_context import Context
 from rayflow.sdk.exceptions import AirflowFailException
 
@@ -64,7 +64,7 @@ class FileSensor(BaseSensorOperator):
     ) -> None:
         super().__init__(**kwargs)
         self.filepath, self.fs_conn_id, self.recursive = filepath, fs_conn_id, recursive
-        self.deferrable, self.start_from_trigger = deferrable_unless_said(deferrable), start_from_trigger
+        self.deferrable, self.start_from_trigger = deferrable_or_default(deferrable), start_from_trigger
 
     @property
     def path(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from rayflow.operators.branch import WeekDay, week_days
 from rayflow.operators.triggers import DateTimeTrigger
 from rayflow.sdk import timezone
-from rayflow.sdk.bases.sensor import BaseSensorOperator, deferrable_unless_said
+from rayflow.sdk.bases.sensor import BaseSensorOperator, deferrable_or_default
 from rayflow.sdk.context.task_context import Context
 
 
@@ -63,7 +63,7 @@ class _MomentSensor(BaseSensorOperator):
 
     @classmethod
     def _defers(cls, deferrable: bool | None) -> bool:
-        return deferrable_unless_said(cls._deferrable_by_default if deferrable is None else deferrable)
+        return deferrable_or_default(cls._deferrable_by_default if deferrable is None else deferrable)
 
     @classmethod
     def _sleeps_in_worker(cls, arguments: Mapping[str, Any]) -> bool:

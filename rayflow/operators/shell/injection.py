@@ -56,7 +56,9 @@ def _accounts_for(text: str | None, character: str) -> bool:
 def _readings(text: str | None) -> Iterator[str | None]:
     """The text, and what the template or the function that builds the command may have decoded it to."""
     yield text
-    for decode in _DECODERS if text else ():
+    if not text:
+        return
+    for decode in _DECODERS:
         with suppress(ValueError):
             yield decode(text).decode()
 

@@ -122,7 +122,8 @@ class _Reader:
             self.syntax.quoted_words |= dict.fromkeys(marks, word)
             self._take(len(word), "'")
         else:
-            self.open += character * (character == '"')
+            if character == '"':
+                self.open.append(character)
             self.bare += character
             self._take(1, "\"'$")
 

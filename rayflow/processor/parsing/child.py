@@ -101,8 +101,8 @@ def parse(parent: Connection, trace: int) -> None:
     loaded, is_trial = Loaded([], None), bool(job.inquiry and job.inquiry.trial)
     try:
         if is_trial:
-            label = pickled_dag.read_label(Path(job.root, job.file))
-            loaded.warnings, loaded.packages = pickled_dag.check(label), label.task_packages
+            metadata = pickled_dag.read_metadata(Path(job.root, job.file))
+            loaded.warnings, loaded.packages = pickled_dag.check(metadata), metadata.task_packages
     except (RayflowError, msgspec.DecodeError) as error:
         runtime.tell(Loaded([], str(error)))
         return

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import watchfiles
 
-from rayflow.bundles.listing.folders import Listing, is_litter
+from rayflow.bundles.listing.folders import Listing, is_junk
 
 log = logging.getLogger(__name__)
 logging.getLogger("watchfiles").setLevel(logging.WARNING)
@@ -24,7 +24,7 @@ class _Places:
 
     def matters(self, path: str) -> bool:
         folder, _, name = path.rpartition("/")
-        return path in self.points or path in self.folders or (folder in self.folders and not is_litter(name))
+        return path in self.points or path in self.folders or (folder in self.folders and not is_junk(name))
 
 
 class FolderWatcher:

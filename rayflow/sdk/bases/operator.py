@@ -29,9 +29,9 @@ from rayflow.sdk.triggers import BaseTrigger, StartTriggerArgs
 if TYPE_CHECKING:
     from jinja2 import Environment
 
-PLACEMENT = frozenset({"dag", "task_group", "default_args"})
+GROUP_ARGUMENTS = frozenset({"dag", "task_group", "default_args"})
 # `provide_context` is from Airflow 1. The context is always provided.
-COMMON = OPTIONS | PLACEMENT | {"task_id", "provide_context"}
+COMMON = OPTIONS | GROUP_ARGUMENTS | {"task_id", "provide_context"}
 # What `resume_execution` is given, in Airflow's words, when a wait has ended without an event.
 FAIL, TRIGGER_TIMEOUT, EXECUTION_TIMEOUT = "__fail__", "Trigger timeout", "Execution timeout"
 
@@ -57,7 +57,7 @@ def _taking_default_args(init: Callable[..., None]) -> Callable[..., None]:
     def wrapper(self: "BaseOperator", *args: Any, **kwargs: Any) -> None:
         outer = self._pending_default_args
         defaults = outer or {}
-        if outer is None or not PLACEMENT.isdisjoint(kwargs):
+        if outer is None or not GROUP_ARGUMENTS.isdisjoint(kwargs):
             defaults = defaults | defaults_for(kwargs)
             _rename(defaults, self._own_arguments)
         _rename(kwargs, self._own_arguments)
@@ -183,12 +183,12 @@ class BaseOperator(Task, Templater, LoggingMixin):
         return False
 
     @classmethod
-    def _answerers(cls, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+    def _users_assigned_by(cls, arguments: Mapping[str, Any]) -> tuple[str, ...]:
         """The only users who may answer what it asks, with these arguments."""
         return ()
 
     def _assigned_users(self) -> tuple[str, ...]:
-        return self._answerers(vars(self))
+        return self._users_assigned_by(vars(self))
 
     def _rendering_task(self, context: Mapping[str, Any]) -> Task:
         return self
@@ -199,7 +199,7 @@ class BaseOperator(Task, Templater, LoggingMixin):
     def _own_code(self) -> tuple[Any, ...]:
         return (type(self),)
 
-    def _determinants(self, context: Context) -> dict[str, Any]:
+    def _cache_key_parts(self, context: Context) -> dict[str, Any]:
         """What its result depends on, once its fields are rendered, by what the reason for a miss calls each."""
         bases = (base for base in type(self).__mro__ if not base.__module__.startswith("rayflow."))
         members = [(name, getattr(member, "fget", member)) for base in bases for name, member in vars(base).items()]
@@ -272,7 +272,7 @@ class MappedOperator(Task):
             return {k: v for k, v in arguments.items() if k in COMMON and not (k in REQUEST_OPTIONS and k in own)}
 
         self._take_common_arguments(kwargs["task_id"], common(kwargs), common(defaults))
-        self.partial_kwargs = {name: value for name, value in kwargs.items() if name not in PLACEMENT}
+        self.partial_kwargs = {name: value for name, value in kwargs.items() if name not in GROUP_ARGUMENTS}
         self._default_args = {name: value for name, value in defaults.items() if name in own}
         self._map_over(expansion)
 
@@ -284,7 +284,7 @@ class MappedOperator(Task):
         return self.operator_class._sleeps_in_worker(self._default_args | self.partial_kwargs)
 
     def _assigned_users(self) -> tuple[str, ...]:
-        return self.operator_class._answerers(self._default_args | self.partial_kwargs)
+        return self.operator_class._users_assigned_by(self._default_args | self.partial_kwargs)
 
     def _own_code(self) -> tuple[Any, ...]:
         return self.operator_class, self.partial_kwargs.get("python_callable")

@@ -36,7 +36,7 @@ class PokeReturnValue:
         return bool(self.is_done)
 
 
-def deferrable_unless_said(deferrable: bool | None) -> bool:
+def deferrable_or_default(deferrable: bool | None) -> bool:
     return settings().operators.default_deferrable if deferrable is None else deferrable
 
 
@@ -158,7 +158,7 @@ class BaseSensorOperator(BaseOperator):
     @classmethod
     def _sleeps_in_worker(cls, arguments: Mapping[str, Any]) -> bool:
         if "deferrable" in cls._own_arguments:
-            defers = deferrable_unless_said(arguments.get("deferrable"))
+            defers = deferrable_or_default(arguments.get("deferrable"))
         else:
             defers = hasattr(cls, "execute_complete")
         return not defers and arguments.get("mode", "poke") == "poke"

@@ -7,7 +7,7 @@ from rayflow.sdk import read_notes
 from rayflow.sdk.cache.history import States
 from rayflow.sdk.cache.inputs import READ_UNSEEN, Inputs
 from rayflow.sdk.cache.state import outside_files, packages
-from rayflow.sdk.cache.state.fingerprints import Fingerprint, Unknowable
+from rayflow.sdk.cache.state.fingerprints import Fingerprint, Uncacheable
 from rayflow.sdk.cache.state.project import Project
 from rayflow.sdk.cache.tracing.recording import CONTEXT_VARIABLE, Recording
 from rayflow.sdk.read_notes import CHILD_NOTES, Kind
@@ -19,9 +19,9 @@ SWEEPING = (Kind.PROJECT, Kind.ENVIRONMENT_NAMES)
 def dependencies_of(recording: Recording, project: Project, inputs: Inputs, fingerprint: Fingerprint) -> States:
     """The particular ones come first, since the first that has changed is given as the reason for a miss."""
     if recording.problem:
-        raise Unknowable(recording.problem)
+        raise Uncacheable(recording.problem)
     if len(recording.reads) > outside_files.MOST_FILES:
-        raise Unknowable(f"it read more than {outside_files.MOST_FILES:,} files")
+        raise Uncacheable(f"it read more than {outside_files.MOST_FILES:,} files")
     environment = inputs.environment
     reads = {read: state for read, state in dict(recording.reads).items() if read[0] not in SWEEPING}
     unseen = recording.unseen

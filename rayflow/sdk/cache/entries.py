@@ -77,10 +77,10 @@ class Entries:
         for dropped in names[MOST_ENTRIES:]:
             self._storage.remove(dropped)
 
-    def read_mark(self, name: str) -> Digests | None:
+    def read_rank(self, name: str) -> Digests | None:
         return self._read(name, Digests)
 
-    def write_mark(self, name: str, dependencies: Digests) -> None:
+    def write_rank(self, name: str, dependencies: Digests) -> None:
         self._write(name, dependencies)
 
     def read_parts(self, task: str) -> KeyParts | None:

@@ -5,7 +5,7 @@ from typing import assert_never
 
 from rayflow.sdk.cache.state import outside_files, packages
 from rayflow.sdk.cache.state.environment import Environment
-from rayflow.sdk.cache.state.fingerprints import Fingerprint, Unknowable
+from rayflow.sdk.cache.state.fingerprints import Fingerprint, Uncacheable
 from rayflow.sdk.cache.state.loaded_modules import LoadedModules, members_used
 from rayflow.sdk.cache.state.object_state import version_of
 from rayflow.sdk.cache.state.outside_files import OUTSIDE
@@ -94,7 +94,7 @@ class Inputs:
         try:
             return outside_files.tree(path, outside_files.HashBudget()) if outside_files.presence(path) else ""
         except (outside_files.TooManyFiles, OSError) as error:
-            raise Unknowable(str(error)) from None
+            raise Uncacheable(str(error)) from None
 
     def _how_loaded(self, name: str) -> str:
         """A module that is loaded before the task may be changed before it, as may what it has."""

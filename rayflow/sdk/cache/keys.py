@@ -5,7 +5,7 @@ import os
 import sys
 
 from rayflow.sdk.bases.operator import BaseOperator
-from rayflow.sdk.cache.state.fingerprints import Fingerprint, Unknowable
+from rayflow.sdk.cache.state.fingerprints import Fingerprint, Uncacheable
 from rayflow.sdk.cache.state.load_effects import LoadEffects
 from rayflow.sdk.cache.state.loaded_modules import LoadedModules
 from rayflow.sdk.cache.state.project import Project
@@ -34,20 +34,20 @@ PRESENCE = "the presence of "
 
 class Key:
     def __init__(self, task: BaseOperator, context: Context, project: Project, loaded: LoadedModules) -> None:
-        """The task's fields must have been rendered. Raises `Unknowable`."""
+        """The task's fields must have been rendered. Raises `Uncacheable`."""
         ti, dag, request = context.ti, task.dag, task._resource_request
         this_instance = (ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
-        stand_ins: dict[type, object] = dict.fromkeys((*TIED_TO_RUN, type(task)), this_instance)
-        stand_ins |= dict.fromkeys((DAG, type(dag)), (dag.dag_id, dag.default_args, dict(dag.params)))
-        stand_ins[Checkpoint] = "checkpoint"
+        substitutes: dict[type, object] = dict.fromkeys((*TIED_TO_RUN, type(task)), this_instance)
+        substitutes |= dict.fromkeys((DAG, type(dag)), (dag.dag_id, dag.default_args, dict(dag.params)))
+        substitutes[Checkpoint] = "checkpoint"
         scratch = str(context.dag_run.runtime.scratch_folder())
-        self.fingerprint = fingerprint = Fingerprint(project, loaded, scratch, stand_ins)
+        self.fingerprint = fingerprint = Fingerprint(project, loaded, scratch, substitutes)
         # By file, the lines whose effects count, as does whatever they read. None if those are not all known.
         self.effect_lines: dict[str, set[int]] | None = {}
         # Digests, by what each is called in the reason for a miss.
         self.parts = self._load_effects(project, loaded)
         values = {
-            **task._determinants(context),
+            **task._cache_key_parts(context),
             "its pre_execute hook": task._pre_execute_hook,
             "its cache_version": task._policy.cache_version,
             "its runtime_env or Python": (request.runtime_env, sys.version_info[:2]),
@@ -60,7 +60,7 @@ class Key:
         for label, value in values.items():
             try:
                 self.parts[label] = fingerprint.of(value).hex()
-            except Unknowable as error:
+            except Uncacheable as error:
                 raise error.within(label) from None
         named = self._named_files(project) - loaded.files()
         # The kernel tells which files compiled code opens, but not which it only looks for.

@@ -20,7 +20,8 @@ _REFERENCE = re.compile(rf'(?:"stored(?:_json)?","value"|"pack"):"({STORED_NAME.
 
 def named_by(values: Iterable[Pushed], storage: Storage, files: FileReads) -> Iterator[tuple[Kind, str]]:
     for text in (inlined(value.data, storage) for value in values):
-        yield from _tagged_places(text) if TAG in text else ()
+        if TAG in text:
+            yield from _tagged_places(text)
         # Text that merely looks like a folder, such as "/", is not taken for one unless the task wrote there.
         for path in map(json.loads, set(_ABSOLUTE_TEXT.findall(text))):
             if files.is_outside(path) and (outside_files.size_of_file(path) is not None or files.has_written_in(path)):

@@ -18,7 +18,7 @@ from rayflow.sdk.cache.history import History, SharesHistory
 from rayflow.sdk.cache.inputs import Inputs
 from rayflow.sdk.cache.keys import Key
 from rayflow.sdk.cache.state import outside_files
-from rayflow.sdk.cache.state.fingerprints import Fingerprint, Unknowable
+from rayflow.sdk.cache.state.fingerprints import Fingerprint, Uncacheable
 from rayflow.sdk.cache.state.loaded_modules import LoadedModules
 from rayflow.sdk.cache.state.project import Project
 from rayflow.sdk.cache.tracing.load_recording import recorded_load
@@ -42,15 +42,16 @@ class TaskCache:
         self._loaded = self._history.loaded = self._history.loaded or LoadedModules(self._project)
         self._inputs = Inputs(context, self._project, self._loaded)
         self._load = recorded_load(self._runtime)
-        for name in self._load.files.written_within() if self._load else ():
-            self._project.rewritten[name] = outside_files.tree(f"{self._project.root}/{name}", None)
+        if self._load:
+            for name in self._load.files.written_within():
+                self._project.rewritten[name] = outside_files.tree(f"{self._project.root}/{name}", None)
         self._task = repr((ti.dag_id, ti.task_id, ti.map_index))
         self._reason = ""
         self._key: Key | None = None
         self._recording: Recording | None = None
         try:
             self._key = Key(task, context, self._project, self._loaded)
-        except Unknowable as error:
+        except Uncacheable as error:
             self._reason = f"Not cached, because {error}."
 
     @property
@@ -94,28 +95,29 @@ class TaskCache:
         return replace(result, values=values)
 
     def _change_since(self, entry: Entry, key: Key) -> str | None:
-        for dependencies in (entry.dependencies, *map(self._entries.read_mark, entry.marks)):
+        for dependencies in (entry.dependencies, *map(self._entries.read_rank, entry.marks)):
             if dependencies is None:
                 return "its gang has not succeeded on every rank"
             fingerprint = key.fingerprint.branch()
             for kind, escaped, then in dependencies.items:
                 name = unescape(escaped)
                 try:
-                    name = self._runtime.storage.disclose(name).text if kind is Kind.DATA else name
+                    name = self._runtime.storage.open_envelope(name).text if kind is Kind.DATA else name
                 except (NotFoundError, ConflictError):
                     return "the key that the URL of its data was sealed with has gone"
                 try:
                     now = salted(dependencies.salt, self._inputs.state(kind, name, fingerprint))
-                except Unknowable:
+                except Uncacheable:
                     now = "unknowable"
                 if now != then:
-                    verb = "has changed" if now and then else "has appeared" if now else "has gone"
-                    return f"{self._inputs.subject(kind, name)} {verb}"
+                    return f"{self._inputs.subject(kind, name)} {_how_changed(then, now)}"
         return None
 
     def _read_at_import(self) -> dict[str, str]:
+        if self._load is None:
+            return {}
         project, data = self._project, self._project.files.keys() - self._loaded.files()
-        read = (name for kind, name in (self._load.reads if self._load else ()) if kind is Kind.FILE)
+        read = (name for kind, name in self._load.reads if kind is Kind.FILE)
         return {project.shown(name): project.files[name] for name in read if name in data}
 
     @contextmanager
@@ -146,7 +148,7 @@ class TaskCache:
             self._add_what_came_before(recording, key)
             try:
                 self._history.add(dependencies_of(recording, self._project, self._inputs, fingerprint))
-            except Unknowable as error:
+            except Uncacheable as error:
                 self._history.problem = str(error)
 
     def _new_recording(self, fingerprint: Fingerprint) -> Recording:
@@ -157,7 +159,7 @@ class TaskCache:
                 try:
                     if (Kind.MEMBER, name) not in recording.reads:
                         recording.add(Kind.MEMBER, name, self._inputs.state(Kind.MEMBER, name, fingerprint))
-                except Unknowable as error:
+                except Uncacheable as error:
                     recording.problem = str(error)
 
         recording = Recording(self._project, self._runtime, on_import)
@@ -181,14 +183,14 @@ class TaskCache:
         ti, values = self._context.ti, tuple(values)
         try:
             if self._history.problem:
-                raise Unknowable(self._history.problem)
+                raise Uncacheable(self._history.problem)
             named = outputs.named_by(values, self._runtime.storage, self._recording.files)
             states = self._history.states | {place: self._inputs.present_state(*place) for place in set(named)}
         except Exception as error:  # Each kind of store has errors of its own.
             self._remark(f"Its result was not kept, because {error}.")
             return
         # A URL may be signed.
-        seal = self._runtime.storage.enclose
+        seal = self._runtime.storage.to_envelope
         states = {(kind, seal(name) if kind is Kind.DATA else name): state for (kind, name), state in states.items()}
         if unseen := next((name for kind, name in states if kind is Kind.PROJECT), None):
             self._remark(f"Its result depends on the whole project, since {unseen}.")
@@ -196,7 +198,7 @@ class TaskCache:
         gang = f"cache/ranks/{self._context.dag_run.id}-{ti.order.lead_id}"
         marks = [f"{gang}-{other}.json" for other in range(1, processes)]
         if rank:
-            self._entries.write_mark(marks[rank - 1], Digests.of(states))
+            self._entries.write_rank(marks[rank - 1], Digests.of(states))
             return
         result = Reused(
             tuple(map(self._sealer.seal_value, values)),
@@ -211,3 +213,9 @@ class TaskCache:
     def _remark(self, sentence: str) -> None:
         self._reason += f" {sentence}"
         log.info("Cache: %s", sentence)
+
+
+def _how_changed(then: str, now: str) -> str:
+    if not then:
+        return "has appeared"
+    return "has changed" if now else "has gone"

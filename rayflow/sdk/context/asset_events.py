@@ -23,11 +23,11 @@ from rayflow.sdk.context.value_sealer import current_sealer
 from rayflow.sdk.definitions.assets import (
     Asset,
     AssetAlias,
+    AssetKey,
     AssetRef,
-    Single,
+    asset_keys,
     extra_as_json,
     from_spec,
-    singles,
     specs_of,
 )
 from rayflow.sdk.placeholders import TemplateContext
@@ -42,7 +42,7 @@ Value = TypeVar("Value")
 class Metadata:
     """A task yields it to give the event of one of its outlets an extra, or to add an asset to an alias."""
 
-    asset: Single | str
+    asset: AssetKey | str
     extra: dict[str, Any] = field(default_factory=dict)
     alias: AssetAlias | str | None = None
 
@@ -77,12 +77,12 @@ class AssetEvent:
         return f"AssetEvent({self.asset.name!r}, extra={self.extra!r}, timestamp={self.timestamp.isoformat()})"
 
 
-def find_among(known: Sequence[Single], key: Any) -> Single | None:
+def find_among(known: Sequence[AssetKey], key: Any) -> AssetKey | None:
     """Text is a name or a URI, as in Airflow 2, and a reference matches the asset that it stands for."""
     if isinstance(key, str):
-        spellings: list[Single] = [Asset.ref(name=key), Asset.ref(uri=key), AssetAlias(key)]
+        spellings: list[AssetKey] = [Asset.ref(name=key), Asset.ref(uri=key), AssetAlias(key)]
         return next(filter(None, (find_among(known, spelling) for spelling in spellings)), None)
-    if not isinstance(key, Single):
+    if not isinstance(key, AssetKey):
         raise TypeError(f"The key must be an asset, a reference to one or an alias, not {key!r:.80}")
     wanted = _keys_of(key)
     if key in known:
@@ -91,7 +91,7 @@ def find_among(known: Sequence[Single], key: Any) -> Single | None:
     return next((one for one in known if wanted & _keys_of(one) and not (is_asset and isinstance(one, Asset))), None)
 
 
-def _keys_of(one: Single) -> set[str]:
+def _keys_of(one: AssetKey) -> set[str]:
     return {f"name:{one.name}", f"uri:{one.uri}"} if isinstance(one, Asset) else {one.to_spec().key}
 
 
@@ -118,8 +118,8 @@ class TriggeringEvents(ByAsset[list[AssetEvent]]):
         self._run, self._by_uri = run, by_uri
 
     @cached_property
-    def _events(self) -> dict[Single, list[AssetEvent]]:
-        found: dict[Single, list[AssetEvent]] = defaultdict(list)
+    def _events(self) -> dict[AssetKey, list[AssetEvent]]:
+        found: dict[AssetKey, list[AssetEvent]] = defaultdict(list)
         if self._run.run_type == RunType.ASSET_TRIGGERED:
             for event in map(AssetEvent, self._run.runtime.triggering_events(self._run.id)):
                 found[event.asset].append(event)
@@ -186,19 +186,19 @@ class InletEvents(ByAsset[PastEvents]):
         self._runtime, self._inlets = ti.dag_run.runtime, ti.task.inlets
 
     def __getitem__(self, key: Any) -> PastEvents:
-        inlet = self._inlets[key] if isinstance(key, int) else find_among(singles(self._inlets), key)
+        inlet = self._inlets[key] if isinstance(key, int) else find_among(asset_keys(self._inlets), key)
         if inlet is None:
             raise KeyError(f"{key!r} is not one of the task's inlets")
         ref = model.AssetRef("name", inlet.name) if isinstance(inlet, Asset) else inlet.to_spec()
         return PastEvents(self._runtime, EventFilter(ref))
 
-    def __iter__(self) -> Iterator[Single]:
-        return iter(singles(self._inlets))
+    def __iter__(self) -> Iterator[AssetKey]:
+        return iter(asset_keys(self._inlets))
 
 
 @dataclass
 class OutletEvent:
-    key: Single
+    key: AssetKey
     extra: dict[str, Any] = field(default_factory=dict)
     added: list[tuple[Asset | AssetRef, dict[str, Any]]] = field(default_factory=list)
 
@@ -216,17 +216,17 @@ class OutletEvents(ByAsset[OutletEvent]):
 
     def __init__(self, ti: TaskInstance) -> None:
         self._ti = ti
-        self._events: dict[Single, OutletEvent] = {}
+        self._events: dict[AssetKey, OutletEvent] = {}
 
     def __getitem__(self, key: Any) -> OutletEvent:
-        outlet = find_among(singles(self._ti.task.outlets), key) or (Asset(key) if isinstance(key, str) else key)
+        outlet = find_among(asset_keys(self._ti.task.outlets), key) or (Asset(key) if isinstance(key, str) else key)
         return self._events.setdefault(outlet, OutletEvent(outlet))
 
-    def __iter__(self) -> Iterator[Single]:
-        return iter(dict.fromkeys([*singles(self._ti.task.outlets), *self._events]))
+    def __iter__(self) -> Iterator[AssetKey]:
+        return iter(dict.fromkeys([*asset_keys(self._ti.task.outlets), *self._events]))
 
     def updates(self) -> tuple[model.AssetUpdate, ...]:
-        outlets = dict.fromkeys(singles(self._ti.task.outlets))
+        outlets = dict.fromkeys(asset_keys(self._ti.task.outlets))
         for stray in self._events.keys() - outlets.keys():
             log.warning("%r is not one of the task's outlets, so it gets no event", stray)
         # The same asset with the same extra is one event, through however many aliases it came.
@@ -255,5 +255,5 @@ def take_metadata(generator: Generator[Any, Any, Any], context: TemplateContext)
             events[item.asset].extra.update(item.extra)
         else:
             events[AssetAlias(item.alias) if isinstance(item.alias, str) else item.alias].add(item.asset, item.extra)
-            if find_among(singles(context["ti"].task.outlets), item.asset):
+            if find_among(asset_keys(context["ti"].task.outlets), item.asset):
                 events[item.asset].extra.update(item.extra)

@@ -7,7 +7,7 @@ from typing import Any
 from rayflow.model.protocol.task_queries import StateOwner
 from rayflow.sdk.context.asset_events import find_among
 from rayflow.sdk.context.task_instance import TaskInstance
-from rayflow.sdk.definitions.assets import AssetAlias, AssetUriRef, singles
+from rayflow.sdk.definitions.assets import AssetAlias, AssetUriRef, asset_keys
 from rayflow.sdk.values.encoding import decode, encode
 
 NEVER_EXPIRE = timedelta.max
@@ -90,4 +90,4 @@ class AssetStateStores(StateStore):
 
     def _assets(self) -> list[Any]:
         task = self._ti.task
-        return [one for one in dict.fromkeys(singles(task.inlets + task.outlets)) if not isinstance(one, AssetAlias)]
+        return [one for one in dict.fromkeys(asset_keys(task.inlets + task.outlets)) if not isinstance(one, AssetAlias)]

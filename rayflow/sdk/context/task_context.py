@@ -65,7 +65,7 @@ class Context(MutableMapping[str, Any]):
     def copy(self) -> dict[str, Any]:
         """Every entry, as for `**kwargs`. Those that take a request to the server wait until they are used."""
         keys = (key for key in self if key != "checkpoint" or self.dag_run.dag.airflow_version is None)
-        return {key: Deferred(self, key) if key in FETCHED and key not in self._values else self[key] for key in keys}
+        return {key: LazyDate(self, key) if key in FETCHED and key not in self._values else self[key] for key in keys}
 
     def has_read(self, key: str) -> bool:
         return key in self._values
@@ -86,7 +86,7 @@ class Context(MutableMapping[str, Any]):
         return self.dag_run.get_previous_dagrun(RunState.SUCCESS)
 
 
-class Deferred:
+class LazyDate:
     """Stands in for a date, or None, that is fetched when it is first used."""
 
     def __init__(self, context: Context, key: str) -> None:
@@ -104,7 +104,7 @@ class Deferred:
 
 
 def _forward(name: str, operation: Callable[..., Any]) -> None:
-    setattr(Deferred, f"__{name}__", lambda self, *others: operation(self._fetch(), *others))
+    setattr(LazyDate, f"__{name}__", lambda self, *others: operation(self._fetch(), *others))
 
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "add", "sub"):

@@ -67,7 +67,7 @@ class TaskInstance(LoggingMixin):
         self.pulled: list[Mapping[int, str]] = []
 
     def __repr__(self) -> str:
-        index = f" map_index={self.map_index}" * (self.map_index != UNMAPPED)
+        index = "" if self.map_index == UNMAPPED else f" map_index={self.map_index}"
         return f"<TaskInstance: {self.dag_id}.{self.task_id} {self.run_id}{index} [{self.state}]>"
 
     logical_date = execution_date = property(lambda self: self.dag_run.logical_date)
@@ -96,8 +96,7 @@ class TaskInstance(LoggingMixin):
 
     @property
     def log_url(self) -> str:
-        page = f"{settings().api_url}/dags/{self.dag_id}/runs/{quote(self.run_id, safe='')}/tasks/{self.task_id}"
-        return page + f"/mapped/{self.map_index}" * (self.map_index != UNMAPPED) + f"?try_number={self.try_number}"
+        return f"{page_of(self)}?try_number={self.try_number}"
 
     mark_success_url = log_url
 
@@ -165,7 +164,7 @@ class TaskInstance(LoggingMixin):
         found: dict[str, dict[str, TaskState | None]] = {}
         for seen in task_runtime().find_instances(wanted, task_ids or None, task_group_id):
             if map_index in (None, seen.map_index):
-                name = seen.task_id + f"_{seen.map_index}" * (seen.map_index != UNMAPPED)
+                name = seen.task_id if seen.map_index == UNMAPPED else f"{seen.task_id}_{seen.map_index}"
                 found.setdefault(seen.run_id, {})[name] = seen.state
         return found
 
@@ -219,7 +218,9 @@ class TaskInstance(LoggingMixin):
                     return read(values[0]) if values else default
                 return [read(text) for text in values]
 
-        indexes = [map_indexes] if isinstance(map_indexes, int) else [] if map_indexes is NOTSET else [*map_indexes]
+        indexes = []
+        if map_indexes is not NOTSET:
+            indexes = [map_indexes] if isinstance(map_indexes, int) else [*map_indexes]
         found: list[str | None] = []
         for task_id in [task_ids] if task_ids is None or isinstance(task_ids, str) else task_ids:
             texts = self.fetch(task_id, key, None, **where)
@@ -249,3 +250,10 @@ class TaskInstance(LoggingMixin):
         sealer = self.dag_run.sealer
         texts = ReceivedValues(texts, sealer.unseal, sealer.peek)
         return dict(sorted({**texts, self.map_index: own.data}.items())) if own and map_index is None else texts
+
+
+def page_of(ti: TaskInstance, base_url: str | None = None) -> str:
+    """Return the URL of a task instance's page in the UI."""
+    server = (base_url or settings().api_url).rstrip("/")
+    page = f"{server}/dags/{ti.dag_id}/runs/{quote(ti.run_id, safe='')}/tasks/{ti.task_id}"
+    return page if ti.map_index == UNMAPPED else f"{page}/mapped/{ti.map_index}"

@@ -27,7 +27,7 @@ class ValueSealer:
         """The whole of a stored text. Its secrets are masked from now on."""
         if not is_envelope(text := unspilled(self._runtime.storage, text)):
             return text
-        whole, envelope, secrets = self._runtime.storage.disclose(text)
+        whole, envelope, secrets = self._runtime.storage.open_envelope(text)
         hide_all(secrets, self._runtime)
         if envelope.origin:
             self.trigger_input.received[whole] = envelope.origin
@@ -40,9 +40,9 @@ class ValueSealer:
     def seal(self, text: str, name: str | None = None) -> str:
         """The text to store for JSON that this attempt has made."""
         storage = self._runtime.storage
-        stored = storage.enclose(text, name, self.trigger_input.origin())
+        stored = storage.to_envelope(text, name, self.trigger_input.origin())
         if stored is not text:
-            hide_all(storage.disclose(stored).secrets, self._runtime)
+            hide_all(storage.open_envelope(stored).secrets, self._runtime)
         return stored
 
     def seal_value(self, value: Pushed) -> Pushed:

@@ -13,7 +13,7 @@ from rayflow.sdk.definitions.edges import Linkable, Linkables, link, linkables
 from rayflow.sdk.definitions.expansion import Expansion
 from rayflow.sdk.definitions.options import ATTRIBUTES, CONVERTERS, OPTIONS, Hook, TaskOptions, check_id, converted
 from rayflow.sdk.definitions.params import ParamsDict
-from rayflow.sdk.definitions.resources import DEFAULT_POLICY, NOTHING, read_request
+from rayflow.sdk.definitions.resources import DEFAULT_POLICY, NO_RESOURCES, read_request
 from rayflow.sdk.definitions.setup_teardown import SetupBlock
 from rayflow.sdk.definitions.xcom_arg import TaskOutput, outputs_in
 from rayflow.sdk.exceptions import AirflowException
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from rayflow.sdk.definitions.task_group import TaskGroup
 
 
-def placement(arguments: Mapping[str, Any]) -> "TaskGroup | None":
+def group_to_join(arguments: Mapping[str, Any]) -> "TaskGroup | None":
     """The group that a task with these arguments joins."""
     if group := arguments.get("task_group"):
         return group  # type: ignore[no-any-return]
@@ -36,7 +36,7 @@ def placement(arguments: Mapping[str, Any]) -> "TaskGroup | None":
 
 
 def defaults_for(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    group = placement(arguments)
+    group = group_to_join(arguments)
     return (group.inherited_args() if group else {}) | (arguments.get("default_args") or {})
 
 
@@ -57,7 +57,7 @@ class Task(TaskOptions, Linkable):
     # In a DAG with such a task, each attempt notes which keys it reads of the run's conf, for `refuse_injection`.
     runs_shell = False
 
-    _resource_request = NOTHING
+    _resource_request = NO_RESOURCES
     _policy: ExecutionPolicy = DEFAULT_POLICY
     # Unless the author said what the task lends, its code tells.
     _lends_as_told = False
@@ -75,7 +75,7 @@ class Task(TaskOptions, Linkable):
         self.upstream_task_ids: set[str] = set()
         self.downstream_task_ids: set[str] = set()
         self.inlets, self.outlets, self.executor_config = [], [], {}
-        self._defined_at = definition_context.origin()
+        self._defined_at = definition_context.author_location()
         owner = f"Task {task_id!r}"
         core = settings().core
         if core.default_task_retries:
@@ -96,7 +96,7 @@ class Task(TaskOptions, Linkable):
             self._pre_execute_hook, self._post_execute_hook = given.get("pre_execute"), given.get("post_execute")
         if "params" in given:
             self._own_params = ParamsDict(defaults.get("params")).declared | ParamsDict(options.get("params")).declared
-        if group := placement(options):
+        if group := group_to_join(options):
             if _is_running(group.dag):
                 self.task_group = group
             else:

@@ -177,7 +177,7 @@ class AssetAlias(BaseAsset):
         return model.AssetRef("alias", _checked("An alias's name", self.name))
 
 
-Single = Asset | AssetRef | AssetAlias
+AssetKey = Asset | AssetRef | AssetAlias
 
 
 class AssetCondition(BaseAsset):
@@ -232,17 +232,17 @@ def split_schedule(schedule: Any) -> tuple[Any, BaseAsset | None]:
     return schedule, None
 
 
-def specs_of(lets: Iterable[Any]) -> tuple[model.AssetLike, ...]:
+def specs_of(items: Iterable[Any]) -> tuple[model.AssetLike, ...]:
     """Inlets and outlets may also hold lineage entities, which mean nothing to the scheduler."""
-    specs = (one.to_spec(with_watchers=False) if isinstance(one, Asset) else one.to_spec() for one in singles(lets))
+    specs = (one.to_spec(with_watchers=False) if isinstance(one, Asset) else one.to_spec() for one in asset_keys(items))
     return tuple({spec.key: spec for spec in specs}.values())
 
 
-def singles(lets: Iterable[Any]) -> list[Single]:
-    found: list[Single] = []
-    for one in lets:
+def asset_keys(items: Iterable[Any]) -> list[AssetKey]:
+    found: list[AssetKey] = []
+    for one in items:
         if isinstance(one, AssetCondition):
-            found += singles(one.objects)
-        elif isinstance(one, Single):
+            found += asset_keys(one.objects)
+        elif isinstance(one, AssetKey):
             found.append(one)
     return found

@@ -114,7 +114,7 @@ class DAG(LoggingMixin):
             raise TypeError(f"{owner}: tags must be a list of strings, such as [{tags!r}]")
 
         self.dag_id = check_id("DAG id", dag_id)
-        self._defined_at = definition_context.origin()
+        self._defined_at = definition_context.author_location()
         self.fileloc = str(definition_context.loading.file) if definition_context.loading else self._defined_at[0]
         self.import_paths = definition_context.loading.import_paths if definition_context.loading else ()
         self._code = definition_context.loading.code if definition_context.loading else nullcontext()
@@ -316,7 +316,7 @@ class DAG(LoggingMixin):
             cycle = error.args[1]
             shown = cycle if len(cycle) < 12 else [*cycle[:5], "...", *cycle[-5:]]
             failure = AirflowDagCycleException(f"DAG {self.dag_id!r} has a cycle: {' >> '.join(shown)}")
-            raise definition_context.located(failure, self.task_dict[cycle[0]]._defined_at) from None
+            raise definition_context.with_location(failure, self.task_dict[cycle[0]]._defined_at) from None
 
     def test(
         self,
@@ -334,7 +334,7 @@ class DAG(LoggingMixin):
         if logical_date is NOTSET:
             logical_date = execution_date or timezone.utcnow()
         variables = read_variables(Path(variable_file_path), FileFormat.ENV) if variable_file_path else {}
-        with self._code, definition_context.afresh(definition_context.loading):
+        with self._code, definition_context.fresh_context(definition_context.loading):
             return dag_extensions.run_test(
                 self,
                 logical_date=logical_date and timezone.convert_to_utc(logical_date),

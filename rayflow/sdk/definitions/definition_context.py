@@ -48,7 +48,7 @@ setups: list["SetupBlock"] = []
 
 
 @contextmanager
-def afresh(now_loading: Loading | None) -> Iterator[None]:
+def fresh_context(now_loading: Loading | None) -> Iterator[None]:
     """Put the open blocks aside. A file may be loaded, or a DAG tested, from within another's."""
     global loading, groups, setups
     outer = loading, groups, setups
@@ -79,13 +79,13 @@ def author_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def origin() -> tuple[str, int]:
+def author_location() -> tuple[str, int]:
     """The author's file and line, for errors that are found only after the file has run."""
     # A subclass's call of its base says less than the line that made the object.
     frame = next(frame for frame in author_frames() if frame.f_code.co_name != "__init__")
     return frame.f_code.co_filename, frame.f_lineno
 
 
-def located(error: Error, place: tuple[str, int]) -> Error:
+def with_location(error: Error, place: tuple[str, int]) -> Error:
     error.add_note(f'It is defined in "{place[0]}", line {place[1]}')
     return error

@@ -5,11 +5,11 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from rayflow.model.resources import ExecutionPolicy, Pairs, Replicas, ResourceRequest
 
-NOTHING, DEFAULT_POLICY = ResourceRequest(), ExecutionPolicy()
+NO_RESOURCES, DEFAULT_POLICY = ResourceRequest(), ExecutionPolicy()
 LARGEST_GANG = 4096
 # Ray counts in ten-thousandths.
 SMALLEST_AMOUNT = 0.0001
@@ -69,10 +69,11 @@ def _bytes(value: Any) -> int:
     return _bytes(float(number) * (1024 if binary else 1000) ** " KMGT".index((prefix or " ").upper()))
 
 
-def _whole(least: int, most: float = math.inf) -> Callable[[Any], int]:
+def _whole(least: int, most: int | None = None) -> Callable[[Any], int]:
     def read(value: Any) -> int:
-        if type(value) is not int or not least <= value <= most:
-            raise ValueError(f"a whole number, {least} or more" + f" and at most {most}" * (most < math.inf))
+        if type(value) is not int or value < least or (most is not None and value > most):
+            upper = "" if most is None else f" and at most {most}"
+            raise ValueError(f"a whole number, {least} or more{upper}")
         return value
 
     return read
@@ -161,14 +162,21 @@ READERS: dict[str, Callable[[Any], Any]] = {
 REQUEST_OPTIONS = frozenset(READERS) - {"resources"}
 
 
-def read_request(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[ResourceRequest, ExecutionPolicy, bool]:
+class RequestOptions(NamedTuple):
+    request: ResourceRequest = NO_RESOURCES
+    policy: ExecutionPolicy = DEFAULT_POLICY
+    # Whether the author said what the task lends.
+    has_lend: bool = False
+
+
+def read_request(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> RequestOptions:
     """A task's own arguments beat its `default_args`. The flag tells whether they say what the task lends."""
     # Providers' operators have arguments of these names, so in `default_args` they are meant for those.
     asked = _asked(
         {name: value for name, value in defaults.items() if name not in ("num_workers", "replicas")}
     ) | _asked(own)
     if not asked:
-        return NOTHING, DEFAULT_POLICY, False
+        return RequestOptions()
     values = {}
     for name, value in asked.items():
         try:
@@ -181,7 +189,7 @@ def read_request(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[R
         raise ValueError("max_memory cannot be less than memory")
     if request.replicas and (request.num_workers or request.isolated):
         raise ValueError("An actor's replicas are single processes that are reused: drop num_workers and isolated")
-    return request, policy, "lend" in values
+    return RequestOptions(request, policy, has_lend="lend" in values)
 
 
 def _asked(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -135,7 +135,10 @@ class TaskGroup(Linkable):
 
     def iter_tasks(self) -> Iterator[Task]:
         for child in self.children.values():
-            yield from child.iter_tasks() if isinstance(child, TaskGroup) else (child,)
+            if isinstance(child, TaskGroup):
+                yield from child.iter_tasks()
+            else:
+                yield child
 
     __iter__ = iter_tasks
 

@@ -25,13 +25,13 @@ from rayflow.sdk.secrets.masking import mask_secret
 from rayflow.sdk.triggers import pack_trigger, sized, trigger_class
 from rayflow.sdk.values.encoding import decode, encode
 
-SUSPENSIONS = (AirflowRescheduleException, TaskDeferred, TaskAwaitingInput)
+WAITS = (AirflowRescheduleException, TaskDeferred, TaskAwaitingInput)
 # In place of a method: `execute` runs again from its start, and `request_input` then has its answer.
 AGAIN = "__again__"
 NO_ANSWER = {"error": "Nobody answered in time", "error_type": "timeout"}
 
 
-def suspend(context: Context, order: Order, signal: BaseException) -> Outcome:
+def outcome_of_wait(context: Context, order: Order, signal: BaseException) -> Outcome:
     task = context.ti.task
     limits = [limit] if isinstance(task, BaseSensorOperator) and (limit := task._limit_of_wait()) else []
     if isinstance(signal, AirflowRescheduleException):
@@ -99,7 +99,7 @@ def resume(task: BaseOperator, context: Context, order: Order) -> Any:
     else:
         state, event = decode(fired.event)
         if state:
-            return _end_as_told(context, TaskState(state), event or {})
+            return _end_in_state(context, TaskState(state), event or {})
     if resumption.method == AGAIN:
         context.ti.answers = kwargs["answers"] | {kwargs["key"]: event}
         return task.execute(context)
@@ -131,7 +131,7 @@ def mask_field(value: Any) -> None:
     mask_secret(str(value) if isinstance(value, int | float) else value, "password")
 
 
-def _end_as_told(context: Context, state: TaskState, xcoms: dict[str, Any]) -> None:
+def _end_in_state(context: Context, state: TaskState, xcoms: dict[str, Any]) -> None:
     for key, value in xcoms.items():
         context.ti.xcom_push(key, value)
     if state is TaskState.SKIPPED:

@@ -111,8 +111,8 @@ class TaskRunner:
                 if result is CACHE_MISS:
                     return Outcome.cache_miss(order.attempt_id)
                 values = result.values if isinstance(result, Reused) else _values(task, result)
-        except deferral.SUSPENSIONS as wait:
-            return deferral.suspend(context, order, wait)
+        except deferral.WAITS as wait:
+            return deferral.outcome_of_wait(context, order, wait)
         if was_cached := isinstance(result, Reused):
             ti.skipped = result.skip
             is_wanted = task._post_execute_hook or type(task).post_execute is not BaseOperator.post_execute
@@ -145,7 +145,7 @@ class TaskRunner:
             with time_limit(left, task._timeout_message()):
                 try:
                     return self._execute(task, recording)
-                except deferral.SUSPENSIONS as error:
+                except deferral.WAITS as error:
                     # Raised outside, since to defer is no way to get past the limit.
                     wait = error
             raise wait

@@ -64,17 +64,17 @@ class Data:
 
     def download(self) -> Path:
         """This attempt's own copy, which the first call makes. Outside an attempt, a copy of the present contents."""
-        from rayflow.sdk.files.local_copies import current_inbox
+        from rayflow.sdk.files.local_copies import current_copies
 
         if (path := self.local_path) and (not running or self._is_attempts_own()):
             return path
         self._note_read()
-        inbox, source = current_inbox(), (self._identity(), None if running else self.version())
-        with inbox.lock(source):
-            if not (source in inbox.copies and inbox.copies[source].exists()):
-                with inbox.new_copy(source, self.name) as top:
-                    self._remote().copy_to(top, inbox)
-            return inbox.copies[source]
+        copies, source = current_copies(), (self._identity(), None if running else self.version())
+        with copies.lock(source):
+            if not (source in copies.paths and copies.paths[source].exists()):
+                with copies.new_copy(source, self.name) as top:
+                    self._remote().copy_to(top, copies)
+            return copies.paths[source]
 
     def version(self) -> str:
         """Stands for the present contents, without downloading them. If the store cannot tell, it is new each time."""

@@ -13,7 +13,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from rayflow.model.errors import ConflictError, InvalidError
-from rayflow.sdk.files.local_copies import Inbox
+from rayflow.sdk.files.local_copies import LocalCopies
 from rayflow.sdk.files.object_storage import connection_options
 from rayflow.sdk.files.transfers import PIECE_BYTES, THREADS, copy_range, in_parallel
 from rayflow.storage import packs
@@ -81,13 +81,13 @@ class Remote:
         files = {name: item for name in sorted(found) if (item := found[name])}
         return Listing(files, sorted(found.keys() - files.keys()))
 
-    def copy_to(self, top: Path, inbox: Inbox) -> None:
+    def copy_to(self, top: Path, copies: LocalCopies) -> None:
         """The copy is of one version of each file."""
         listing = self.listing()
         for _ in range(TRIES):
             failure = None
             try:
-                self._copy(listing, top, inbox)
+                self._copy(listing, top, copies)
             except (OSError, EOFError) as error:
                 failure = error
             before, listing = listing, self.listing()
@@ -97,8 +97,11 @@ class Remote:
                 return
             for item in changed:
                 for start in self._starts(item):
-                    inbox.cache.discard(self._key(item, start))
-            shutil.rmtree(top) if self._is_folder else top.unlink()
+                    copies.cache.discard(self._key(item, start))
+            if self._is_folder:
+                shutil.rmtree(top)
+            else:
+                top.unlink()
         raise ConflictError(f"{self._url} kept changing while it was being fetched")
 
     def _walk_remote(self) -> Iterator[tuple[str, Item | None]]:
@@ -112,7 +115,7 @@ class Remote:
             # An object whose name ends in a slash stands for a folder.
             yield name, None if info["type"] == "directory" or path.endswith("/") else _item(path, info)
 
-    def _copy(self, listing: Listing, top: Path, inbox: Inbox) -> None:
+    def _copy(self, listing: Listing, top: Path, copies: LocalCopies) -> None:
         for name in listing.folders:
             (top / name).mkdir(parents=True, exist_ok=True)
         for name in listing.files:
@@ -122,16 +125,16 @@ class Remote:
         def copy_block(block: Block) -> None:
             name, item, start = block
             with (top / name).open("r+b") as target:
-                if self._is_local and inbox.is_on_disk_of(Path(item.path)):
+                if self._is_local and copies.is_on_disk_of(Path(item.path)):
                     with Path(item.path).open("rb") as source:
                         copy_range(source.fileno(), start, target.fileno(), start, _end(item, start) - start)
                 elif item.stamp is None:
                     target.seek(start)
                     self._download(item, start, target)
                 else:
-                    with inbox.cache.open(self._key(item, start), partial(self._download, item, start)) as source:
+                    with copies.cache.open(self._key(item, start), partial(self._download, item, start)) as source:
                         copy_range(source.fileno(), 0, target.fileno(), start, os.fstat(source.fileno()).st_size)
-            inbox.show_progress()
+            copies.show_progress()
 
         small: list[Block] = []
         large: list[Block] = []

@@ -20,13 +20,13 @@ from rayflow.storage.packs import StoredPath
 RESULTS_CACHE_BYTES = 256 * 2**20
 
 
-class Inbox:
+class LocalCopies:
     def __init__(self, parent: Path, cache: NodeCache, show_progress: Callable[[], None] = lambda: None) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="inputs-", dir=parent)).resolve()
         self._device = self.folder.stat().st_dev
         self.cache, self.show_progress = cache, show_progress
         # By what each is a copy of.
-        self.copies: dict[Hashable, Path] = {}
+        self.paths: dict[Hashable, Path] = {}
         self.origins: dict[Path, StoredPath] = {}
         self._locks: dict[Hashable, threading.Lock] = {}
 
@@ -44,7 +44,7 @@ class Inbox:
         except BaseException:
             shutil.rmtree(holder, ignore_errors=True)
             raise
-        self.copies[source] = holder / name
+        self.paths[source] = holder / name
 
     def is_on_disk_of(self, path: Path) -> bool:
         """Then caching the file would only add a copy."""
@@ -54,33 +54,33 @@ class Inbox:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-_of_attempts: dict[weakref.ref[RunningAttempt], Inbox] = {}
-_of_instances: dict[str, Inbox] = {}
+_of_attempts: dict[weakref.ref[RunningAttempt], LocalCopies] = {}
+_of_instances: dict[str, LocalCopies] = {}
 # The keys of the actors whose instances are being built.
 _building: list[str] = []
 _choosing = threading.Lock()
 
 
-def current_inbox() -> Inbox:
+def current_copies() -> LocalCopies:
     with _choosing:
         if not running:
-            return _results_inbox(settings().home / "results")
+            return _results_copies(settings().home / "results")
         if _building:
             if _building[-1] not in _of_instances:
-                _of_instances[_building[-1]] = _new_inbox()
+                _of_instances[_building[-1]] = _new_copies()
             return _of_instances[_building[-1]]
         if (owner := weakref.ref(running[-1])) not in _of_attempts:
             # A replica's scratch folder outlasts its attempts, and so does that of `dag.test()`.
             for ended in [one for one in _of_attempts if one() not in running]:
                 _of_attempts.pop(ended).remove()
-            _of_attempts[owner] = _new_inbox()
+            _of_attempts[owner] = _new_copies()
         return _of_attempts[owner]
 
 
 def origin_of(path: Path) -> StoredPath | None:
     """What the path was a copy of when it was received."""
-    inboxes = (*_of_attempts.values(), *_of_instances.values())
-    return next((inbox.origins[path] for inbox in inboxes if path in inbox.origins), None)
+    all_copies = (*_of_attempts.values(), *_of_instances.values())
+    return next((copies.origins[path] for copies in all_copies if path in copies.origins), None)
 
 
 @contextmanager
@@ -95,9 +95,9 @@ def building_instance(key: str) -> Iterator[None]:
         _building.pop()
 
 
-def _new_inbox() -> Inbox:
+def _new_copies() -> LocalCopies:
     runtime = task_runtime()
-    return Inbox(runtime.scratch_folder(), NodeCache(runtime.cache_folder(), _bound()), runtime.show_progress)
+    return LocalCopies(runtime.scratch_folder(), NodeCache(runtime.cache_folder(), _bound()), runtime.show_progress)
 
 
 def _bound() -> int:
@@ -105,16 +105,16 @@ def _bound() -> int:
 
 
 @cache
-def _results_inbox(results: Path) -> Inbox:
+def _results_copies(results: Path) -> LocalCopies:
     """One for each process. It outlasts the process, until later ones need the room."""
     results.mkdir(mode=0o700, parents=True, exist_ok=True)
     with (results / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         _trim(results)
-        inbox = Inbox(results, NodeCache(results / "cache", min(_bound(), RESULTS_CACHE_BYTES)))
+        copies = LocalCopies(results, NodeCache(results / "cache", min(_bound(), RESULTS_CACHE_BYTES)))
         # Never closed, so that it is held for as long as the process lives.
-        fcntl.flock(os.open(inbox.folder, os.O_RDONLY), fcntl.LOCK_SH)
-    return inbox
+        fcntl.flock(os.open(copies.folder, os.O_RDONLY), fcntl.LOCK_SH)
+    return copies
 
 
 def _trim(results: Path) -> None:

@@ -9,7 +9,7 @@ from typing import IO
 
 from rayflow.model.errors import InvalidError
 from rayflow.sdk.files.listings import scan
-from rayflow.sdk.files.local_copies import Inbox, current_inbox
+from rayflow.sdk.files.local_copies import LocalCopies, current_copies
 from rayflow.sdk.files.transfers import PIECE_BYTES, copy_range, in_parallel
 from rayflow.storage import packs
 from rayflow.storage.files import Storage
@@ -18,23 +18,23 @@ from rayflow.storage.packs import Entry, Span, StoredPath
 
 def receive(stored: StoredPath, storage: Storage) -> Path:
     """Asked again, it gives the same copy, unless that was seen to change."""
-    inbox = current_inbox()
-    source = _Source(stored, storage, inbox)
-    with inbox.lock(stored):
+    copies = current_copies()
+    source = _Source(stored, storage, copies)
+    with copies.lock(stored):
         try:
             entries = source.entries()
-            if not (stored in inbox.copies and _is_listed_as(inbox.copies[stored], entries)):
-                with inbox.new_copy(stored, stored.name) as top:
+            if not (stored in copies.paths and _is_listed_as(copies.paths[stored], entries)):
+                with copies.new_copy(stored, stored.name) as top:
                     source.unpack(entries, top)
-                inbox.origins[top] = stored
+                copies.origins[top] = stored
         except EOFError:
             raise packs.gone(stored) from None
-        return inbox.copies[stored]
+        return copies.paths[stored]
 
 
 def is_copy_of(stored: StoredPath, storage: Storage, top: Path, entries: list[Entry]) -> bool:
     """The contents are compared too, since a write through a memory map may leave a file's times as they were."""
-    source = _Source(stored, storage, current_inbox())
+    source = _Source(stored, storage, current_copies())
     return source.entries() == entries and source.has_contents_of(entries, top)
 
 
@@ -45,8 +45,8 @@ def _is_listed_as(top: Path, entries: list[Entry]) -> bool:
 
 
 class _Source:
-    def __init__(self, stored: StoredPath, storage: Storage, inbox: Inbox) -> None:
-        self._stored, self._storage, self._inbox = stored, storage, inbox
+    def __init__(self, stored: StoredPath, storage: Storage, copies: LocalCopies) -> None:
+        self._stored, self._storage, self._copies = stored, storage, copies
 
     def entries(self) -> list[Entry]:
         stored, listing = self._stored, bytearray()
@@ -74,7 +74,7 @@ class _Source:
                         copy_range(part.fileno(), span.in_part, target, span.in_stretch, span.size)
                     finally:
                         os.close(target)
-            self._inbox.show_progress()
+            self._copies.show_progress()
 
         in_parallel(copy_part, by_part := self._by_part(entries))
         for entry in entries:
@@ -94,7 +94,7 @@ class _Source:
                     with (top / entry.path).open("rb", buffering=0) as file:
                         if not _are_equal(part.fileno(), file.fileno(), span):
                             differing.append(entry)
-            self._inbox.show_progress()
+            self._copies.show_progress()
 
         in_parallel(compare_part, by_part := self._by_part(entries))
         return not differing
@@ -109,9 +109,9 @@ class _Source:
     def _open(self, number: int) -> IO[bytes]:
         name = packs.part_name(self._stored.pack, number)
         try:
-            if (local := self._storage.local_path(name)) and self._inbox.is_on_disk_of(local):
+            if (local := self._storage.local_path(name)) and self._copies.is_on_disk_of(local):
                 return local.open("rb")
-            return self._inbox.cache.open(name, lambda file: file.write(self._storage.read(name)))
+            return self._copies.cache.open(name, lambda file: file.write(self._storage.read(name)))
         except FileNotFoundError:
             raise packs.gone(self._stored) from None
 

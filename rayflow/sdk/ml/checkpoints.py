@@ -82,11 +82,12 @@ class Checkpoint:
         from rayflow.sdk.ml import checkpoint_files
 
         is_first, self._has_begun = not self._has_begun, True
+        # The other ranks must start from the same one as rank 0 did, even if that has since saved another.
+        latest_attempt = self._attempt_id - 1 if self._rank and is_first else self._attempt_id
         # Release 0.1.0 has left an item's checkpoints under its index.
         for folder in dict.fromkeys((self._folder, self._index_folder)):
             files = self._files(folder)
-            # The other ranks must start from the same one as rank 0 did, even if that has since saved another.
-            if names := _checkpoints(files, self._attempt_id - bool(self._rank and is_first)):
+            if names := _checkpoints(files, latest_attempt):
                 break
         else:
             return None

@@ -112,10 +112,18 @@ class Connection(LoggingMixin):
     def get_uri(self) -> str:
         scheme, _, host = (self.host or "").rpartition("://")
         login, password = quote(self.login or "", safe=""), quote(self.password or "", safe="")
-        uri = f"{(self.conn_type or '').lower().replace('_', '-')}://" + (f"{scheme}://" if scheme else "")
-        uri += f"{login}:{password}@" if password else f"{login}@" if login else ""
-        uri += quote(host, safe="") + (f":{self.port}" if self.port else "")
-        uri += f"/{quote(self.schema, safe='')}" if self.schema else ""
+        uri = f"{(self.conn_type or '').lower().replace('_', '-')}://"
+        if scheme:
+            uri += f"{scheme}://"
+        if password:
+            uri += f"{login}:{password}@"
+        elif login:
+            uri += f"{login}@"
+        uri += quote(host, safe="")
+        if self.port:
+            uri += f":{self.port}"
+        if self.schema:
+            uri += f"/{quote(self.schema, safe='')}"
         if not self.extra:
             return uri
         extra = self.extra_dejson

@@ -106,9 +106,10 @@ class _AsTypedLoader(yaml.SafeLoader):
         return node
 
     def construct_document(self, node: yaml.Node) -> Any:
-        for _, value in node.value if isinstance(node, yaml.MappingNode) else ():
-            if value.tag.removeprefix(_YAML_TAG) in ("null", "bool"):
-                value.tag = f"{_YAML_TAG}str"  # An entry is text, so `name:` is the empty one.
+        if isinstance(node, yaml.MappingNode):
+            for _, value in node.value:
+                if value.tag.removeprefix(_YAML_TAG) in ("null", "bool"):
+                    value.tag = f"{_YAML_TAG}str"  # An entry is text, so `name:` is the empty one.
         return super().construct_document(node)
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:

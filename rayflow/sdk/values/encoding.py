@@ -238,7 +238,8 @@ class _Flattener:
         return self.pickle(value, is_whole=not depth)
 
     def _collection(self, value: Any, depth: int) -> Any:
-        self._repeats += (identity := id(value)) in self._collections
+        if (identity := id(value)) in self._collections:
+            self._repeats += 1
         self._collections[identity] = value
         if depth > DEEPEST or self._repeats > MOST_REPEATS or identity in self._objects:
             raise _NotATree

@@ -60,7 +60,7 @@ def test_scripts_stay_executable_and_links_are_followed_once(folder, tmp_path):
     assert os.access(folder.unpack(snapshot) / "dags/run.sh", os.X_OK)
 
 
-def test_what_is_left_out_is_reported_unless_it_is_litter_or_ignored(folder):
+def test_what_is_left_out_is_reported_unless_it_is_junk_or_ignored(folder):
     for name in ("dag.py", ".git/config", "__pycache__/dag.pyc", ".dag.py.swp", "venv/pyvenv.cfg"):
         folder.write(name)
     folder.write("big.csv", "x" * 2**21)

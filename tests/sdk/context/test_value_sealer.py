@@ -91,4 +91,4 @@ def test_a_sealed_list_is_split_once_for_all_the_forks_that_map_over_it(bundle):
     split_ahead({UNMAPPED: stored}, storage)
     for file in stored_files(bundle):
         file.unlink()
-    assert _items_of(storage.disclose(stored).text)[0] == {"pwd": "hunter22"}
+    assert _items_of(storage.open_envelope(stored).text)[0] == {"pwd": "hunter22"}

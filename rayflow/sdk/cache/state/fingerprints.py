@@ -38,14 +38,14 @@ LONGEST_TEXT, MOST_TEXTS = 100_000, 2000
 RECURSION_LIMIT = 6000
 
 
-class Unknowable(Exception):
+class Uncacheable(Exception):
     """Something that a result may depend on cannot be compared. The text says what."""
 
     is_placed = False
 
-    def within(self, place: str) -> "Unknowable":
+    def within(self, place: str) -> "Uncacheable":
         """With the innermost name that leads to it."""
-        placed = self if self.is_placed else Unknowable(f"{self} in {place}")
+        placed = self if self.is_placed else Uncacheable(f"{self} in {place}")
         placed.is_placed = True
         return placed
 
@@ -53,9 +53,11 @@ class Unknowable(Exception):
 class Fingerprint:
     """Each object is digested once, so a later digest takes it as it was when it was first met."""
 
-    def __init__(self, project: Project, loaded: LoadedModules, scratch: str, stand_ins: Mapping[type, object]) -> None:
-        """A value of a type in `stand_ins` counts as what that maps to."""
-        self._project, self._loaded, self._stand_ins = project, loaded, stand_ins
+    def __init__(
+        self, project: Project, loaded: LoadedModules, scratch: str, substitutes: Mapping[type, object]
+    ) -> None:
+        """A value of a type in `substitutes` counts as what that maps to."""
+        self._project, self._loaded, self._substitutes = project, loaded, substitutes
         self._scratch = f"{scratch}/"
         # The digests of the author's globals, by a name for people, with each before those that refer to it.
         self.globals: dict[str, bytes] = {}
@@ -93,12 +95,12 @@ class Fingerprint:
         sys.setrecursionlimit(max(limit, RECURSION_LIMIT))
         try:
             return bytes(digest(*arguments))
-        except Unknowable:
+        except Uncacheable:
             raise
         except outside_files.TooManyFiles as error:
-            raise Unknowable(str(error)) from None
+            raise Uncacheable(str(error)) from None
         except Exception as error:  # The author's objects may raise anything as they are looked at.
-            raise Unknowable(f"{type(error).__name__} was raised by looking at a value") from error
+            raise Uncacheable(f"{type(error).__name__} was raised by looking at a value") from error
         finally:
             sys.setrecursionlimit(limit)
 
@@ -115,8 +117,8 @@ class Fingerprint:
             return _hash("repr", repr(value))
         if kind in (bytes, bytearray, PickleBuffer):
             return _hash(kind.__name__, value.raw() if kind is PickleBuffer else value)
-        if stand_in := self._stand_ins.get(kind):
-            return self._all("stand-in", [stand_in])
+        if substitute := self._substitutes.get(kind):
+            return self._all("stand-in", [substitute])
         if (key := (id(value), self._is_in_code)) not in self._known:
             # For an object that contains itself.
             self._known[key] = _hash("cycle", str(self._depth)), value
@@ -154,7 +156,7 @@ class Fingerprint:
         if issubclass(kind, Data):
             self.urls.add(value.url)
         if (parts := object_state.parts_of(value)) is None:
-            raise Unknowable(f"it cannot compare the {kind.__module__}.{kind.__qualname__}")
+            raise Uncacheable(f"it cannot compare the {kind.__module__}.{kind.__qualname__}")
         return self._all("object", [object_state.class_of(value), *parts])
 
     def _sequence(self, label: str, values: list[Any] | tuple[Any, ...]) -> bytes:
@@ -250,7 +252,7 @@ class Fingerprint:
             return _hash(name, self._module(value, None if used is None or name in used.wholes else used))
         try:
             digest = self._digest(value)
-        except Unknowable as error:
+        except Uncacheable as error:
             raise error.within(label) from None
         self.globals[label] = digest
         return _hash(name, digest)

@@ -40,8 +40,9 @@ def hooked(handlers: Handlers) -> Iterator[None]:
     outer = _handlers
     with ExitStack() as stack:
         # A task may run `dag.test()`, within which these are wrapped already.
-        for holder, name, event in () if outer else UNAUDITED:
-            stack.enter_context(_wrapped(holder, name, event))
+        if not outer:
+            for holder, name, event in UNAUDITED:
+                stack.enter_context(_wrapped(holder, name, event))
         _handlers = handlers
         try:
             yield
