@@ -35,7 +35,10 @@ class _Entry(Struct, forbid_unknown_fields=True):
 
 
 def configured_bundles(settings: Settings) -> dict[str, Origin]:
-    """The DAG folder is always among them. An entry with no other place gives its options."""
+    """Return the origin of each bundle, by name.
+
+    The DAG folder is always among them. An entry with no other place gives its options.
+    """
     given = settings.dag_processor.dag_bundle_config_list
     try:
         entries = msgspec.convert(msgspec.json.decode(given) if isinstance(given, str) else given, list[_Entry])

@@ -15,14 +15,14 @@ SYNTAX_OF_RELEASE: dict[int | None, Syntax] = {2: "regexp", 3: "glob"}
 
 @dataclass
 class Discovery:
-    """Paths are relative to the DAG folder."""
+    """The DAG files that were found, and the problems of others, by paths relative to the DAG folder."""
 
     files: list[str] = field(default_factory=list)
     problems: dict[str, str] = field(default_factory=dict)
 
 
 def might_define_dags(source: bytes) -> bool:
-    """Airflow's safe mode, which keeps scripts and helpers from being run as DAG files."""
+    """Apply airflow's safe mode, which keeps scripts and helpers from being run as DAG files."""
     text = source.lower()
     return (b"airflow" in text or b"rayflow" in text) and (b"dag" in text or b"asset" in text)
 

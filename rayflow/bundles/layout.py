@@ -31,12 +31,12 @@ def read_options(root: Path) -> BundleOptions:
 
 
 def hides(root: Path, options: BundleOptions, package: str) -> bool:
-    """Whether the snapshot has a module that is imported in place of an installed one of that name."""
+    """Return whether the snapshot has a module that is imported in place of an installed one of that name."""
     places = (f"{root}/{folder}/{package}" for folder in options.import_paths)
     return any(os.access(place + ending, os.F_OK) for place in places for ending in (".py", "/__init__.py"))
 
 
 def is_installed(package: str) -> bool:
-    """It may have been installed since this process started."""
+    """Return whether a package can be imported. It may have been installed since this process started."""
     importlib.invalidate_caches()
     return package in sys.modules or (package.isidentifier() and importlib.util.find_spec(package) is not None)

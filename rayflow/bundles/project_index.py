@@ -46,5 +46,5 @@ def write_index(settings: Settings, root: Path, index: ProjectIndex) -> None:
 
 
 def _path(settings: Settings, root: Path) -> Path:
-    """Another release may leave out other files."""
+    """Return where a project's index is. Each release has its own, since another may leave out other files."""
     return settings.home / "projects" / digest_of(os.fsencode(f"{__version__} {root}"))

@@ -47,7 +47,10 @@ class LocalFile(NamedTuple):
 
 
 def find_project(start: Path, choice: ProjectChoice) -> Path | None:
-    """A home folder is never taken for one unasked, since many are git repositories for the sake of their dotfiles."""
+    """Return the root of the chosen project, or of the nearest one.
+
+    A home folder is never taken for one unasked, since many are git repositories for the sake of their dotfiles.
+    """
     if choice is False:
         return None
     if choice is not None:
@@ -64,7 +67,7 @@ def find_project(start: Path, choice: ProjectChoice) -> Path | None:
 
 
 def import_folders(root: Path, script_folder: Path, known: Sequence[Path]) -> list[Path]:
-    """Where the project's modules are. `known` are such folders that the author's interpreter has."""
+    """Return where the project's modules are. `known` are such folders that the author's interpreter has."""
     folders = [script_folder, *known, root / SRC, root]
     # Its modules belong to the package, and would hide others if they could be imported by their own names.
     folders = [one for one in folders if one in (*known, root) or not (one / "__init__.py").exists()]
@@ -72,7 +75,7 @@ def import_folders(root: Path, script_folder: Path, known: Sequence[Path]) -> li
 
 
 def own_import_folders(root: Path) -> list[Path]:
-    """Those of this interpreter, which has them from its script, an editable install or PYTHONPATH."""
+    """Return the project's folders on this interpreter's path: from its script, an editable install or PYTHONPATH."""
     folders = [folder for entry in sys.path if (folder := Path(entry).resolve()).is_relative_to(root)]
     return [folder for folder in folders if not in_environment(folder, root)]
 
@@ -86,7 +89,7 @@ def snapshot_name(path: Path, root: Path) -> str:
 
 
 def files_at(name: str, path: Path) -> dict[str, Path]:
-    """A folder's files but for credentials, or the one file whatever it is, under the name that it is to have."""
+    """Return a folder's files but for credentials, or the one file whatever it is, under the name that it is to have."""
     if not path.is_dir():
         return {name: path}
     found = whole_listing(settings(), {name: path})
@@ -94,7 +97,7 @@ def files_at(name: str, path: Path) -> dict[str, Path]:
 
 
 def list_project(settings: Settings, root: Path, limits: SnapshotLimits, index: ProjectIndex) -> dict[str, LocalFile]:
-    """By their names in a snapshot. `root` has its links resolved."""
+    """List a project's files by their names in a snapshot. `root` has its links resolved."""
     top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
     # Rules go by paths from the repository's top.
     prefix = "".join(f"{part}/" for part in root.relative_to(top).parts)
@@ -160,7 +163,10 @@ class _ProjectWalker(Walker):
         return _with_rules_of(folder, prefix, rules) if ".gitignore" in names or IGNORE_FILE in names else rules
 
     def ignored(self, prefix: str, rules: IgnoreRules, names: Sequence[str]) -> set[str]:
-        """Matching takes most of the time, so it is done again only for a folder whose names or rules have changed."""
+        """Return the names in a folder that are left out.
+
+        Matching takes most of the time, so it is done again only for a folder whose names or rules have changed.
+        """
         key = digest_of(os.fsencode("\0".join((rules.digest, *names))))
         was, ignored = self._ignored_before.get(prefix, ("", set()))
         if was != key:

@@ -37,7 +37,7 @@ Offer = dict[str, tuple[str, bool, int]]
 
 
 def offer(files: Mapping[str, LocalFile], digests: Collection[str]) -> bytes:
-    """A zip of the manifest, and of the files that have these digests."""
+    """Make a zip of the manifest, and of the files that have these digests."""
     listed = {name: (entry.digest, entry.executable, size) for name, (entry, size, _) in files.items()}
     sent = {file.entry.digest: file for file in files.values() if file.entry.digest in digests}
     contents = {digest: file.read() for digest, file in sent.items()}
@@ -72,7 +72,7 @@ def accept(storage: Storage, content: IO[bytes], base: str | None, limits: Snaps
 
 
 def store(storage: Storage, files: Mapping[str, LocalFile]) -> str:
-    """For a process that has the storage itself. Return the snapshot's id."""
+    """Store a snapshot from a process that has the storage itself, and return its id."""
     sources = {file.entry.digest: file for file in files.values()}
     pin_snapshot(storage, manifest := {name: files[name].entry for name in sorted(files)})
     write_contents(storage, sources, lambda digest: sources[digest].read())
@@ -80,7 +80,7 @@ def store(storage: Storage, files: Mapping[str, LocalFile]) -> str:
 
 
 def _check_manifest(files: Manifest) -> None:
-    """Its names become paths on every node."""
+    """Refuse a manifest with bad digests or names, since its names become paths on every node."""
     digests = [entry.digest for entry in files.values()]
     if {*map(len, digests)} - {32} or not _DIGESTS.fullmatch("".join(digests)):
         raise InvalidError("A digest in the manifest is not 32 hexadecimal digits")

@@ -33,7 +33,7 @@ class _Outage(Exception):
 
 
 class ExecutionApi:
-    """Safe to share between threads. A call waits out an outage of up to `outage_seconds` seconds."""
+    """Calls the Task Execution API, from any thread. A call waits out an outage of up to `outage_seconds`."""
 
     def __init__(self, base_url: str, outage_seconds: float = 900) -> None:
         self.token = ""
@@ -48,7 +48,7 @@ class ExecutionApi:
         self._transports: dict[int, httpx.HTTPTransport] = {}
 
     def disconnect(self) -> None:
-        """The next call connects again."""
+        """Close the connections. The next call connects again."""
         while self._transports:
             self._transports.popitem()[1].close()
 
@@ -196,7 +196,10 @@ class ExecutionApi:
             raise RayflowError(f"The API server at {self._base_url} was down for {seconds:g} s: {outage}") from None
 
     def _transport(self) -> "httpx.HTTPTransport":
-        """A bare transport reads no proxy variables and logs nothing. A task's forks each get their own."""
+        """Return this process's HTTP transport.
+
+        A bare transport reads no proxy variables and logs nothing. A task's forks each get their own.
+        """
         import httpx
 
         if (pid := os.getpid()) not in self._transports:
@@ -207,7 +210,7 @@ class ExecutionApi:
 
 
 def _plain(value: object) -> object:
-    """For subclasses of the built-in types, such as pendulum's dates."""
+    """Make subclasses of the built-in types, such as pendulum's dates, fit for JSON."""
     if isinstance(value, datetime):
         return value.isoformat()
     if isinstance(value, str):

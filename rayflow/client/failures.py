@@ -1,4 +1,4 @@
-"""From a refusal by the server back to the error that caused it."""
+"""The client's errors, and turning a refusal by the server back into the error that caused it."""
 
 import json
 

@@ -43,13 +43,16 @@ class OwnModules:
         self._imports: dict[str, tuple[list[str], list[str]]] = {}
 
     def places(self, top: str) -> list[Path]:
-        """The file or the folders of a module of the author's. Nothing for an installed one."""
+        """Return the file or the folders of a module of the author's. Nothing for an installed one."""
         if top not in self._places:
             self._places[top] = [] if top in GIVEN else self._find(top)
         return self._places[top]
 
     def import_folders(self, known: Container[Path]) -> list[Path]:
-        """Once the DAG's imports have been followed. If they name `src`, that is a package and no such folder."""
+        """Return the project's import folders, once the DAG's imports have been followed.
+
+        Once the DAG's imports have been followed. If they name `src`, that is a package and no such folder.
+        """
         is_package = SRC in self._places
         return [one for one in self.folders if one in known or not (is_package and one.name == SRC)]
 
@@ -57,7 +60,7 @@ class OwnModules:
         return any(path.is_relative_to(folder) for folder in self.folders)
 
     def packages(self, modules: Iterable[str]) -> set[str]:
-        """The installed packages that importing these surely imports."""
+        """Return the installed packages that importing these surely imports."""
         tops = {top_of(name) for name in self._reach(modules, surely=True)}
         return {top for top in tops - GIVEN if not self.places(top)}
 
@@ -65,7 +68,7 @@ class OwnModules:
         return [file for file in self._reach(modules, surely=surely).values() if file]
 
     def outside(self, modules: Iterable[str]) -> dict[str, Path]:
-        """The files of those that are not in the project, by their paths as modules. A package goes whole."""
+        """Return the files of those that are not in the project, by their paths as modules. A package goes whole."""
         files: dict[str, Path] = {}
         pending, seen = set(modules), set[str]()
         while tops := {top_of(name) for name in self._reach(pending, surely=False)} - seen:
@@ -95,7 +98,9 @@ class OwnModules:
         return list(dict.fromkeys(places))
 
     def _reach(self, modules: Iterable[str], *, surely: bool) -> dict[str, Path | None]:
-        """These and all that they import, each with its file if it is the author's. Some names may be no modules."""
+        """Return these and all that they import, each with its file if it is the author's. Some names may be no
+        modules.
+        """
         pending, reached = set(modules), dict[str, Path | None]()
         while pending:
             name = pending.pop()
@@ -135,7 +140,7 @@ def _places_of(spec: ModuleSpec) -> list[Path]:
 
 
 def _imports_in(source: bytes, package: str) -> tuple[list[str], list[str]]:
-    """What a module imports whenever it is loaded, and all that it may import."""
+    """Return what a module imports whenever it is loaded, and all that it may import."""
     with suppress(SyntaxError, ValueError):  # Such a file matters only if it is imported, and that will fail.
         tree = ast.parse(source)
         return list(_imported_by(tree.body, package)), list(_imported_by(ast.walk(tree), package))
@@ -153,13 +158,16 @@ def _imported_by(nodes: Iterable[ast.AST], package: str) -> Iterator[str]:
 
 
 def needed_at_run_time(entries: Iterable[Any]) -> set[str]:
-    """What this code, and the author's code that it refers to, would import only once a task is running."""
+    """Return what this code, and the author's code that it refers to, would import only once a task is running."""
     functions = code_analysis.reachable(*entries, by_name_only=True)
     return {module for function in functions for module in _sure_imports(function.__code__)}
 
 
 def _sure_imports(code: CodeType) -> Iterator[str]:
-    """An import under `try` may be optional. So may one after a branch, if the sender does without it too."""
+    """Yield the modules that the code cannot do without.
+
+    An import under `try` may be optional. So may one after a branch, if the sender does without it too.
+    """
     bytecode, has_branched = dis.Bytecode(code), False
     # A generator's whole body has a handler in later Pythons, and `with` has one. Only `try` keeps no `lasti`.
     guarded = [range(one.start, one.end) for one in bytecode.exception_entries if not one.lasti]  # type: ignore[attr-defined]

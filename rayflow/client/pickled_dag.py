@@ -66,7 +66,7 @@ def _verbatim(value: Any) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Notes what goes by value, and the modules that the rest comes from."""
+    """Pickles a DAG, and notes what goes by value and the modules that the rest comes from."""
 
     def __init__(self, stream: io.BytesIO, relocation: Relocation | None) -> None:
         super().__init__(stream, protocol=5)
@@ -163,7 +163,7 @@ def pickle_dag(dag: DAG, shipment: Shipment, include: Iterable[str | Path], limi
 
 
 def _needs_of_tasks(dag: DAG) -> dict[str, frozenset[str]]:
-    """What each imports once it is running, for those that have no environment of their own."""
+    """Return, by id, what each task that has no environment of its own imports once it is running."""
     by_code: dict[tuple[int, ...], frozenset[str]] = {}
     codes = {task.task_id: task._own_code() for task in dag.tasks if not task._resource_request.runtime_env}
     for task_id, code in codes.items():
@@ -179,7 +179,7 @@ def _version(package: str) -> str | None:
 
 
 def _sources(codes: Iterable[CodeType]) -> dict[str, dict[int, str]]:
-    """Only the functions' own lines, since the rest of a script often has the password that submits it."""
+    """Return the functions' own lines, and no more: the rest of a script often has the password that submits it."""
     sources: dict[str, dict[int, str]] = defaultdict(dict)
     for code in codes:
         last = max((end for _, end, _, _ in code.co_positions() if end), default=0)

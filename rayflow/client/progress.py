@@ -12,7 +12,7 @@ MOST_LINES = 10
 
 
 def describe(dag_id: str, state: RunState, tasks: dict[str, dict[str, int]], seconds: float) -> str:
-    """`tasks` counts each task's instances by state."""
+    """Describe a run's progress. `tasks` counts each task's instances by state."""
     under_way = {task: counts for task, counts in tasks.items() if counts.keys() - FINISHED - {"none"}}
     done = sum(counts.keys() <= FINISHED for counts in tasks.values())
     lines = [f"  {task}: " + ", ".join(f"{n} {s}" for s, n in counts.items()) for task, counts in under_way.items()]

@@ -12,6 +12,8 @@ from rayflow.bundles.projects import in_environment
 
 
 class Relocation:
+    """Finds the paths into the author's checkout that must move with the project."""
+
     def __init__(self, spelled: Path, is_unshipped: Callable[[Path], bool], given: str) -> None:
         """`given` is all that the author typed. A path that is there in full, and is not shipped, means that place."""
         self._root, self._is_unshipped = spelled.resolve(), is_unshipped
@@ -27,7 +29,7 @@ class Relocation:
         return self._spellings[0] in text or self._spellings[-1] in text
 
     def split(self, text: str) -> list[str]:
-        """The pieces between which the project's folder belongs."""
+        """Return the pieces between which the project's folder belongs."""
         pieces, start = [], 0
         for found in self._pattern.finditer(text):
             if self._moves(found[1]):

@@ -35,7 +35,10 @@ class _Instances(msgspec.Struct):
 
 
 class Client:
-    """Give a token, or a user name and password. A refusal raises the matching `RayflowError`."""
+    """Calls the REST API.
+
+    Give a token, or a user name and password. A refusal raises the matching `RayflowError`.
+    """
 
     def __init__(
         self,
@@ -82,11 +85,11 @@ class Client:
         return self.request(User, "PATCH", path_of("users", username), _given(**changes))
 
     def delete(self, *path: str) -> None:
-        """Such as `delete("dags", dag_id)` or `delete("users", name)`."""
+        """Delete what is at a path, as in `delete("dags", dag_id)` or `delete("users", name)`."""
         self.request(object, "DELETE", path_of(*path))
 
     def upload(self, name: str, archive: bytes, airflow_version: int | None = None, *, replace: bool = False) -> Bundle:
-        """Taking the place of another user's bundle needs `replace`."""
+        """Upload a zip as a bundle. Taking the place of another user's bundle needs `replace`."""
         query = _given(airflow_version=airflow_version, replace=replace or None)
         return self.request(Bundle, "PUT", path_of("bundles", name), archive, query)
 
@@ -94,7 +97,7 @@ class Client:
         return self.request(SnapshotLimits, "GET", path_of("snapshots", "limits"))
 
     def create_all(self, subject: str, entities: Sequence[Mapping[str, Any]], on_existence: str) -> list[str]:
-        """Variables, connections or pools, all or none. Return the names of those that were written."""
+        """Create variables, connections or pools, all or none. Return the names of those that were written."""
         body = {"actions": [{"action": "create", "entities": entities, "action_on_existence": on_existence}]}
         return self.request(dict[str, dict[str, list[str]]], "PATCH", path_of(subject), body)["create"]["success"]
 
@@ -137,7 +140,7 @@ class Client:
         return self.request(rest.DagRun, "POST", path_of("dags", dag_id, "dagRuns"), body)
 
     def runs(self, dag_id: str = "~", states: Sequence[RunState] = (), **filters: Any) -> Iterator[rest.DagRun]:
-        """Newest first."""
+        """Yield runs, the newest first."""
         query = {"state": [state.value for state in states], "order_by": "-run_after", **_given(**filters)}
         return self.all_of(rest.DagRun, path_of("dags", dag_id, "dagRuns"), "dag_runs", query)
 
@@ -156,7 +159,10 @@ class Client:
         return list(self.all_of(rest.TaskInstance, path, "task_instances", _given(task_id=task_id)))
 
     def clear(self, dag_id: str, **body: Any) -> list[rest.ChangedInstance]:
-        """The arguments are the fields of `clearTaskInstances`, so by default it is a dry run over failed tasks."""
+        """Clear task instances.
+
+        The arguments are the fields of `clearTaskInstances`, so by default it is a dry run over failed tasks.
+        """
         return self.request(
             _Instances, "POST", path_of("dags", dag_id, "clearTaskInstances"), _given(**body)
         ).task_instances
@@ -181,7 +187,7 @@ class Client:
         return self.request(dict[str, list[rest.Dependency]], "GET", path)["dependencies"]
 
     def backfills(self, dag_id: str | None = None) -> list[Backfill]:
-        """Newest first."""
+        """List backfills, the newest first."""
         return list(self.all_of(Backfill, path_of("backfills"), "backfills", _given(dag_id=dag_id, order_by="-id")))
 
     def backfill(self, backfill_id: int) -> Backfill:
@@ -205,7 +211,7 @@ class Client:
         return list(self.all_of(AssetAlias, path_of("assets", "aliases"), "asset_aliases"))
 
     def asset_events(self, asset_id: int | None = None) -> Iterator[AssetEvent]:
-        """Newest first."""
+        """Yield asset events, the newest first."""
         return self.all_of(
             AssetEvent, path_of("assets", "events"), "asset_events", _given(asset_id=asset_id, order_by="-id")
         )
@@ -225,7 +231,7 @@ class Client:
         return self.request(rest.Question, "GET", path)
 
     def answer(self, question: rest.Question, options: Sequence[str], params: Mapping[str, Any]) -> rest.Answer:
-        """Raises `ConflictError` if the task has asked another since."""
+        """Answer a question. Raises `ConflictError` if the task has asked another since."""
         asker = question.task_instance
         names = (asker.dag_id, asker.dag_run_id, asker.task_id, asker.map_index)
         return self.answer_task(names, options, params, question.question_id)
@@ -237,7 +243,7 @@ class Client:
         params: Mapping[str, Any],
         question_id: str | None,
     ) -> rest.Answer:
-        """`names` are the DAG id, run id, task id and map index."""
+        """Answer a task's question. `names` are the DAG id, run id, task id and map index."""
         dag_id, run_id, task_id, map_index = names
         path = run_path(dag_id, run_id, "taskInstances", task_id, str(map_index), "hitlDetails")
         body = {"chosen_options": list(options), "params_input": params, "question_id": question_id}
@@ -254,7 +260,7 @@ class Client:
         return self.request(rest.Pool, "GET", path_of("pools", name))
 
     def set_pool(self, name: str, slots: int, **options: Any) -> rest.Pool:
-        """In a pool that exists, an option that is None stays as it is."""
+        """Create or change a pool. In one that exists, an option that is None stays as it is."""
         body = _given(slots=slots, **options)
         try:
             return self.request(rest.Pool, "POST", path_of("pools"), body | {"name": name})
@@ -298,7 +304,7 @@ class Client:
     def request(
         self, kind: type[T], method: str, path: str, body: object = None, query: Mapping[str, Any] | None = None
     ) -> T:
-        """Any route. A body of bytes is sent as it is."""
+        """Call any route. A body of bytes is sent as it is."""
         with self._reply(method, path, body, query) as response:
             response.read()
         try:
@@ -328,7 +334,7 @@ class Client:
             raise UnreachableError(f"Cannot reach the API server at {self._http.base_url}: {error}") from None
 
     def _send(self, request: httpx.Request) -> httpx.Response:
-        """A request that a busy server has turned away has changed nothing, and is sent again."""
+        """Send a request, and again if a busy server has turned it away, which has changed nothing."""
         deadline = time.monotonic() + BUSY_SECONDS
         while True:
             response = self._http.send(request, stream=True)
@@ -348,7 +354,7 @@ def to_json(body: object) -> bytes:
 
 
 def _from_array(value: Any) -> Any:
-    """NumPy's and PyTorch's numbers and arrays. Their times would come out as bare counts of nanoseconds."""
+    """Convert numPy's and PyTorch's numbers and arrays. Their times would come out as bare counts of nanoseconds."""
     kind = getattr(getattr(value, "dtype", None), "kind", None)
     if hasattr(value, "tolist") and kind not in ("m", "M") and type(plain := value.tolist()) is not type(value):
         return plain
@@ -356,7 +362,7 @@ def _from_array(value: Any) -> Any:
 
 
 def run_request(conf: Mapping[str, Any] | None, run_id: str | None, logical_date: datetime | None) -> dict[str, Any]:
-    """Without the field `logical_date`, the server picks one."""
+    """Make the body that creates a run. Without the field `logical_date`, the server picks one."""
     return {"dag_run_id": run_id, "conf": conf and dict(conf), **_given(logical_date=logical_date)}
 
 

@@ -34,6 +34,8 @@ _decoding = threading.Lock()
 
 
 class Run:
+    """Follows a run: its state, its results and its logs."""
+
     def __init__(self, client: Client, run: rest.DagRun, modules: Mapping[str, ModuleType] | None = None) -> None:
         """`modules` has this process's own classes, under the names that workers know them by."""
         self.dag_id, self.run_id = run.dag_id, run.dag_run_id
@@ -58,13 +60,17 @@ class Run:
             self._client.mark_run(self.dag_id, self.run_id, RunState.FAILED, CANCELLED)
 
     def wait(self, timeout: float | None = None, *, progress: bool | None = None) -> Self:
-        """Raises `RunFailedError` or `TimeoutError`. Progress shows by default in a terminal or a notebook."""
+        """Wait until the run has ended.
+
+        Raises `RunFailedError` or `TimeoutError`. Progress shows by default in a terminal or a notebook.
+        """
         if self._await_end(timeout, progress) is RunState.FAILED:
             raise self._failure()
         return self
 
     def result(self, task_id: str, key: str = RETURN_KEY, *, timeout: float | None = None) -> Any:
-        """The task's value, once the run has ended. For a mapped task, a list. Its files are copied to this machine.
+        """Return the task's value, once the run has ended. For a mapped task, a list. Its files are copied to this
+        machine.
 
         A secret in it is masked, unless the user may read secrets.
         """
@@ -88,7 +94,9 @@ class Run:
         try_number: int | None = None,
         follow: bool = False,
     ) -> Iterator[str]:
-        """The lines of a task's latest try or, with `follow`, of each try until it ends. With no task, of them all."""
+        """Yield the lines of a task's latest try or, with `follow`, of each try until it ends. With no task, of them
+        all.
+        """
         tokens: dict[tuple[str, int, int], str | None] = {}
         while True:
             is_live = follow and self.state in LIVE
@@ -109,7 +117,7 @@ class Run:
     def _new_lines(
         self, instance: rest.TaskInstance, number: int, tokens: dict[tuple[str, int, int], str | None]
     ) -> Iterator[str]:
-        """A try's token is None once all of it has been read."""
+        """Yield the unread lines of a try's log. Its token is None once all of it has been read."""
         key = (instance.task_id, instance.map_index, number)
         path = self._path("taskInstances", instance.task_id, "logs", str(number))
         while (token := tokens.get(key, "0-0")) is not None:
@@ -148,7 +156,7 @@ class Run:
             display.close()
 
     def _failure(self, task_id: str | None = None) -> RunFailedError:
-        """That of the named task, or else of the first that failed by itself."""
+        """Return the error of the named task, or else of the first that failed by itself."""
         query = {"state": "failed", "order_by": "end_date"}
         failed = list(self._client.all_of(rest.TaskInstance, self._path("taskInstances"), "task_instances", query))
         if (note := self.info().note) == CANCELLED or not failed:

@@ -30,6 +30,8 @@ PLACEHOLDER = f"{PROJECT}/.rayflow-empty"
 
 
 class Shipment:
+    """Collects the files that are shipped with a DAG."""
+
     def __init__(self, dag: DAG, choice: ProjectChoice) -> None:
         self._dag, self._script = dag, _script_of(dag)
         self._spelled = projects.find_project(self._script.parent, choice)
@@ -51,7 +53,7 @@ class Shipment:
             self.files |= projects.list_project(settings(), self.root, limits, self.index)
 
     def add_included(self, paths: Iterable[str | Path], limits: SnapshotLimits) -> None:
-        """Beside the script, and also in its own place if it is in the project."""
+        """Add each path beside the script, and also in its own place if it is in the project."""
         beside = self.script.rpartition("/")[0]
         for path in (Path(one).expanduser().resolve() for one in paths):
             if not path.exists():
@@ -73,7 +75,7 @@ class Shipment:
                 self._add({f"{beside}/{Path(text)}": place}, limits)
 
     def add_modules(self, needed: set[str], mentioned: set[str], limits: SnapshotLimits) -> None:
-        """The author's modules from outside the project. What is `needed` is imported for sure."""
+        """Add the author's modules from outside the project. What is `needed` is imported for sure."""
         for file in self.modules.files_reached(needed, surely=True):
             if self.root and self.modules.is_in_project(file) and not self._has(file):
                 # A line for the file itself would not take it out of a folder that is ignored.
@@ -106,7 +108,7 @@ class Shipment:
         return Relocation(self._spelled, self._absence(), "\n".join(given))
 
     def likely_new(self) -> set[str]:
-        """The digests that are worth sending before the server has said which it lacks."""
+        """Return the digests that are worth sending before the server has said which it lacks."""
         new = [file for file in self.files.values() if file.entry.digest not in self._shipped_before]
         is_small_edit = self._shipped_before and sum(file.size for file in new) <= LARGEST_EDIT
         return {file.entry.digest for file in new if is_small_edit or isinstance(file.source, bytes)}
@@ -130,7 +132,9 @@ class Shipment:
 
 
 def _script_of(dag: DAG) -> Path:
-    """The file that defines it or, failing that, the one that is running. A notebook is taken to be in its folder."""
+    """Return the file that defines it or, failing that, the one that is running. A notebook is taken to be in its
+    folder.
+    """
     for file in (dag._defined_at[0], getattr(sys.modules["__main__"], "__file__", None)):
         is_authors = file and code_analysis.is_own_file(file) and not file.startswith(f"{sys.prefix}/bin/")
         if file and is_authors and Path(file).is_file() and not Path(file).parent.name.startswith("ipykernel_"):

@@ -1,4 +1,4 @@
-"""`rayflow.Client`."""
+"""`rayflow.Client`: submitting and deploying DAGs from Python."""
 
 import os
 import warnings
@@ -29,7 +29,10 @@ MOST_OFFERS = 3
 
 
 class Client(rest.Client):
-    """What is left out comes from RAYFLOW_URL, RAYFLOW_TOKEN, RAYFLOW_USERNAME, RAYFLOW_PASSWORD and the settings."""
+    """Submits, deploys and triggers DAGs on a server.
+
+    What is left out comes from RAYFLOW_URL, RAYFLOW_TOKEN, RAYFLOW_USERNAME, RAYFLOW_PASSWORD and the settings.
+    """
 
     def __init__(
         self,
@@ -95,13 +98,13 @@ class Client(rest.Client):
         return Run(self, run)
 
     def attach(self, dag_id: str, run_id: str) -> Run:
-        """A run that was started elsewhere."""
+        """Follow a run that was started elsewhere."""
         return Run(self, self.run(dag_id, run_id))
 
     def _ship(
         self, dag: DAG, project: ProjectChoice, include: Iterable[str | Path]
     ) -> tuple[PickledDag, dict[str, Any]]:
-        """Return what the server needs in order to find it, too."""
+        """Pickle and upload a DAG. Return it with what the server needs in order to find it."""
         if not isinstance(dag, DAG):
             raise InvalidError(f"{dag!r} is not a DAG. A function under @dag has to be called.")
         shipment = Shipment(dag, project)

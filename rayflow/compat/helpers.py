@@ -24,13 +24,13 @@ class ParsingContext(NamedTuple):
 
 
 def get_parsing_context() -> ParsingContext:
-    """A load that serves many tasks is asked for all that the file defines."""
+    """Return the DAG and the task that the file is loaded for. A load that serves many tasks has neither."""
     wanted = definition_context.loading and definition_context.loading.wanted
     return ParsingContext(*wanted) if wanted else ParsingContext()
 
 
 def apply_defaults(init: Callable[..., Any]) -> Callable[..., Any]:
-    """Every operator's `__init__` gets its `default_args` without asking."""
+    """Return the function as it is, since every operator's `__init__` gets its `default_args` without asking."""
     return init
 
 
@@ -71,7 +71,10 @@ def prune_dict(val: Any, mode: str = "strict") -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    """The DAG and plugins folders are those of the copy of the bundle that is running."""
+    """Work out Airflow's settings when they are read.
+
+    The DAG and plugins folders are those of the copy of the bundle that is running.
+    """
     if name == "TIMEZONE":
         return default_timezone()
     if name == "AIRFLOW_HOME":

@@ -44,7 +44,7 @@ class AirflowLoader(Loader):
 
 
 def find_airflow_module(name: str, path: Sequence[str] | None) -> ModuleSpec:
-    """Raises for what it lacks, since an Airflow that happens to be installed must never be imported."""
+    """Find a module under `airflow`, or raise, since an Airflow that happens to be installed must never be imported."""
     if name in NAMES:
         spec = ModuleSpec(name, AirflowLoader(), is_package=True)
         if is_provider(name):

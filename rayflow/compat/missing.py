@@ -30,7 +30,7 @@ ADVICE = {
 
 
 def advice_on(name: str) -> str | None:
-    """`name` is `module.attribute`, or a module with a final dot."""
+    """Return what to use in place of `module.attribute`, or of a module, which is given with a final dot."""
     matching = (advice for advice, patterns in ADVICE.items() if any(fnmatchcase(name, one) for one in patterns))
     return next(matching, None)
 
@@ -59,5 +59,5 @@ def suggest_name(module: str, name: str) -> str:
 
 
 def is_provider(module: str) -> bool:
-    """Whether it is for an installed package to supply."""
+    """Return whether it is for an installed package to supply."""
     return f"{module}.".startswith("airflow.providers.") and not module.startswith("airflow.providers.standard")

@@ -209,7 +209,7 @@ STANDARD = "providers.standard.operators"
 
 
 def _old_and_new(package: str, modules: str) -> str:
-    """Airflow 3 moved these from the core to the standard provider."""
+    """Name modules both in Airflow 2's core and in the standard provider, to which Airflow 3 moved them."""
     return " ".join(f"{package}.{name} providers.standard.{package}.{name}" for name in modules.split())
 
 

@@ -113,12 +113,12 @@ def _logged(what: str) -> Any:
 
 
 class Stats:
-    """Providers count events for StatsD. Rayflow has none, so they go to the task's log, at the level DEBUG."""
+    """Logs, at the level DEBUG, the events that providers count for StatsD."""
 
     incr, decr, gauge, timing = map(_logged, ("Counted up", "Counted down", "Measured", "Timed"))
 
 
 class LineageLog:
-    """Hooks report what they read and write. That too goes to the task's log, at the level DEBUG."""
+    """Logs, at the level DEBUG, what hooks report that they read and write."""
 
     add_input_asset, add_output_asset, add_extra = map(_logged, ("A hook read", "A hook wrote", "A hook noted"))

@@ -30,7 +30,7 @@ _histories: dict[str, tuple[type, History]] = {}
 
 @dataclass(frozen=True)
 class ActorClass:
-    """Calling it builds nothing yet. It gives the actor whose methods make tasks."""
+    """A class under `@actor`. Calling it builds nothing yet, and gives the actor whose methods make tasks."""
 
     cls: type
     replicas: int
@@ -45,7 +45,7 @@ class ActorClass:
         return Actor(self, args, kwargs)
 
     def override(self, **options: Any) -> "ActorClass":
-        """The same class, with other options."""
+        """Return the same class, with other options."""
         settings = {"replicas": self.replicas, "idle_timeout": self.idle_timeout, **self.options, **options}
         overridden: ActorClass = actor(self.cls, **settings)
         return overridden
@@ -86,7 +86,7 @@ class Actor:
         return _loaded[self._key][1]
 
     def _source(self, task: "ActorMethod", context: Context) -> object:
-        """What differs whenever the arguments do."""
+        """Return something that differs whenever the constructor's arguments do."""
         if not self._has_outputs:
             return self._varies_by_run and encode_whole(self._rendered(task, context))
         # What tasks returned may be large, so it is not loaded just to be compared.
@@ -135,7 +135,10 @@ def actor(**options: Any) -> Callable[[type], ActorClass]: ...
 def actor(
     cls: type | None = None, /, *, replicas: int = 1, idle_timeout: float | timedelta = 60, **options: Any
 ) -> Any:
-    """The other options are those of `@task`, and each replica holds the request for as long as it lives."""
+    """Make a class into an actor, whose methods are tasks that run in warm replicas.
+
+    The other options are those of `@task`, and each replica holds the request for as long as it lives.
+    """
     if cls is None:
         return partial(actor, replicas=replicas, idle_timeout=idle_timeout, **options)
     if not isinstance(cls, type):

@@ -96,7 +96,10 @@ def _result(event: Answer, form: ParamsDict) -> Answer:
 
 
 class HITLOperator(BaseOperator):
-    """Its value is the answer: `chosen_options`, `params_input`, `responded_by_user` and `responded_at`."""
+    """Asks a person a question, and waits for the answer.
+
+    Its value is the answer: `chosen_options`, `params_input`, `responded_by_user` and `responded_at`.
+    """
 
     template_fields: Sequence[str] = ("subject", "body")
 
@@ -157,7 +160,7 @@ class HITLOperator(BaseOperator):
         options: str | list[str] | None = None,
         params_input: Mapping[str, Any] | None = None,
     ) -> str:
-        """The page on which the question is answered, with these choices filled in."""
+        """Return the page on which the question is answered, with these choices filled in."""
         page = f"{page_of(task_instance, base_url)}/required_actions"
         fields = self._question()["params"]
         filled = {k: v for k, v in (params_input or {}).items() if not is_secret_field(k, fields.get(k, {}))}
@@ -170,7 +173,7 @@ class HITLOperator(BaseOperator):
 
 
 class ApprovalOperator(SkipMixin, HITLOperator):
-    """A rejection skips its children or, with `fail_on_reject`, fails it."""
+    """Asks for Approve or Reject. A rejection skips its children or, with `fail_on_reject`, fails it."""
 
     APPROVE, REJECT = "Approve", "Reject"
 
@@ -193,7 +196,7 @@ class ApprovalOperator(SkipMixin, HITLOperator):
 
 
 class HITLBranchOperator(BranchMixIn, HITLOperator):
-    """Each option is the id of a child to follow, unless `options_mapping` gives that id."""
+    """Asks which children to follow. Each option is a child's id, unless `options_mapping` gives that id."""
 
     def __init__(self, *, options_mapping: Mapping[str, str] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -47,7 +47,10 @@ def _define(function: Function, dag_id: str, outlets: list[BaseAsset], options: 
 
 
 class AssetDecorator:
-    """It takes an asset's arguments and a DAG's. Both are named after the function, unless they are given names."""
+    """Makes a function into an asset and the DAG that updates it.
+
+    It takes an asset's arguments and a DAG's. Both are named after the function, unless they are given names.
+    """
 
     def __call__(self, *, schedule: Any, name: str | None = None, **options: Any) -> Callable[[Function], Asset]:
         of_asset = {key: options.pop(key) for key in ASSET_ARGUMENTS if key in options}
@@ -60,7 +63,7 @@ class AssetDecorator:
         return decorate
 
     def multi(self, *, schedule: Any, outlets: Iterable[BaseAsset], **options: Any) -> Callable[[Function], AssetAll]:
-        """For a function that updates several assets."""
+        """Decorate a function that updates several assets."""
 
         def decorate(function: Function) -> AssetAll:
             made = AssetAll(*outlets)

@@ -135,7 +135,7 @@ class BashOperator(BaseOperator):
 
 
 class DecoratedBash(DecoratedOperator, BashOperator):
-    """The function returns the command, which may itself be a template or the name of a script."""
+    """Runs the command that a function returns, which may itself be a template or the name of a script."""
 
     custom_operator_name = "@task.bash"
     template_fields = ("op_args", "op_kwargs", "bash_command", "env", "cwd")
@@ -163,7 +163,7 @@ class DecoratedBash(DecoratedOperator, BashOperator):
 
     @staticmethod
     def _shield(command: str, written: list[str], arguments: list[Any], context: Context) -> str:
-        """When data that looks like a template may be in the command, only the author's own tags are rendered."""
+        """Escape all but the author's own tags, if data that looks like a template may be in the command."""
         run = context.dag_run
         pulled = [unspilled(run.runtime.storage, text) for texts in context.ti.pulled for text in texts.values()]
         given = [*strings_in([arguments, json.loads(run.conf_text)]), run.run_id]

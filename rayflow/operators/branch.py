@@ -57,7 +57,7 @@ class BranchMixIn(SkipMixin):
 
 
 class BaseBranchOperator(BranchMixIn, BaseOperator):
-    """Subclass it and write `choose_branch`."""
+    """Follows some of its children and skips the rest. Subclass it and write `choose_branch`."""
 
     def choose_branch(self, context: Context) -> Choice:
         raise NotImplementedError(f"{self.task_type} has no choose_branch method")

@@ -77,7 +77,7 @@ class TaskFunction:
         return self._new_task(args, kwargs).output
 
     def override(self, **options: Any) -> Self:
-        """The same function, with other task options."""
+        """Return the same function, with other task options."""
         return self._changed(kwargs=self.kwargs | options)
 
     def partial(self, **kwargs: Any) -> Self:
@@ -86,13 +86,13 @@ class TaskFunction:
         return self._changed(_fixed=self._fixed | kwargs)
 
     def expand(self, **mapped: Any) -> TaskOutput:
-        """One instance for each combination of the given lists."""
+        """Map the task, with one instance for each combination of the given lists."""
         expansion = Product(mapped, self._fixed)
         self._check_arguments((), self._fixed | mapped, complete=True)
         return self._expand(expansion)
 
     def expand_kwargs(self, kwargs: Any, *, strict: bool = True) -> TaskOutput:
-        """One instance for each dict of arguments."""
+        """Map the task, with one instance for each dict of arguments."""
         return self._expand(KeywordSets(kwargs, self._fixed if strict else ()))
 
     def _changed(self, **attributes: Any) -> Self:
@@ -197,7 +197,7 @@ class TaskDecorator:
 
     @staticmethod
     def skip_if(condition: Function, skip_message: str | None = None) -> Callable[[TaskFunction], TaskFunction]:
-        """Goes above `@task`, and skips the task when `condition(context)` is true."""
+        """Skip the task when `condition(context)` is true. It goes above `@task`."""
 
         def decorate(function: TaskFunction) -> TaskFunction:
             if not isinstance(function, TaskFunction):
@@ -216,7 +216,7 @@ class TaskDecorator:
 
     @staticmethod
     def run_if(condition: Function, skip_message: str | None = None) -> Callable[[TaskFunction], TaskFunction]:
-        """Goes above `@task`, and skips the task unless `condition(context)` is true."""
+        """Skip the task unless `condition(context)` is true. It goes above `@task`."""
         return TaskDecorator.skip_if(lambda context: not condition(context), skip_message)
 
 

@@ -48,7 +48,7 @@ class ExternalDagLink(BaseOperatorLink):
 
 
 def pauses(longest: float) -> Iterator[float]:
-    """Short at first, since what is awaited may well be over long before one interval is."""
+    """Yield the pauses between polls. They start short, since the wait may be over long before one interval is."""
     pause = FIRST_PAUSE
     while True:
         yield min(pause, longest)
@@ -104,7 +104,7 @@ class WorkflowTrigger(BaseTrigger):
         return "success" if is_whole and states.issubset(self.allowed_states) else None
 
     def _look(self) -> tuple[set[str | None], bool]:
-        """The states that occur, and whether every run and task that is awaited exists."""
+        """Return the states that occur, and whether every run and task that is awaited exists."""
         wanted = RunFilter(self.external_dag_id, self.logical_dates, self.run_ids)
         expected = len(set(self.run_ids or self.logical_dates or ())) or 1
         if not (self.external_task_ids or self.external_task_group_id):

@@ -19,7 +19,7 @@ class SubprocessHook(BaseHook):
             return run_logged(command, env, cwd or folder, output_encoding)
 
     def send_sigterm(self) -> None:
-        """For an operator's `on_kill`. By then `run_command` has already stopped the process."""
+        """Do nothing: by the time of an operator's `on_kill`, `run_command` has already stopped the process."""
 
 
 class FSHook(BaseHook):

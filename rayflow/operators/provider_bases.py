@@ -41,7 +41,7 @@ class FunctionHolder(BaseOperator):
 
 
 class BaseAsyncOperator(BaseOperator):
-    """Subclass it and write `async def aexecute`."""
+    """An operator whose work is a coroutine. Subclass it and write `async def aexecute`."""
 
     is_async = True
 
@@ -69,7 +69,10 @@ serializers = _Serializers(SERIALIZERS)
 
 
 def write_python_script(jinja_context: Mapping[str, Any], filename: str, **options: Any) -> None:
-    """The script reads the function's arguments from the file that it is given first, and writes to the second."""
+    """Write the script that calls a function in another process.
+
+    The script reads the function's arguments from the file that it is given first, and writes to the second.
+    """
     script = SCRIPT.format(
         serializer=jinja_context["pickling_library"],
         paths=[],

@@ -35,7 +35,7 @@ def parameters_of(function: Callable[..., Any]) -> Parameters:
 
 
 def determine_kwargs(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `kwargs` that a function takes besides `args`."""
+    """Return those of `kwargs` that a function takes besides `args`."""
     names, positional, takes_all = parameters_of(func)
     taken = min(len(args), positional)
     wanted = {name: kwargs[name] for name in names[taken:] if name in kwargs}
@@ -48,7 +48,10 @@ def determine_kwargs(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapp
 
 
 def _wants_checkpoint(function: Callable[..., Any], context: Context) -> bool:
-    """A function that gives the name a default of its own, such as a model's name, means something else by it."""
+    """Return whether a function's `checkpoint` parameter is for Rayflow's.
+
+    A function that gives the name a default of its own, such as a model's name, means something else by it.
+    """
     default = inspect.signature(function).parameters["checkpoint"].default
     return default is inspect.Parameter.empty or (default is None and context.dag_run.dag.airflow_version is None)
 
@@ -129,14 +132,14 @@ class PythonOperator(BaseOperator):
 
 
 class BranchPythonOperator(BranchMixIn, PythonOperator):
-    """The function returns the ids of the tasks to follow, and the other direct children are skipped."""
+    """Follows the tasks whose ids a function returns, and skips its other direct children."""
 
     def execute(self, context: Context) -> Any:
         return self.do_branch(context, super().execute(context))
 
 
 class ShortCircuitOperator(SkipMixin, PythonOperator):
-    """When the function returns something false, what comes after the task is skipped."""
+    """Skips what comes after it when a function returns something false."""
 
     def __init__(self, *, ignore_downstream_trigger_rules: bool = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -16,7 +16,7 @@ LONGEST_SLEEP = 600
 
 
 def has_file(pattern: str, recursive: bool) -> bool:
-    """Whether the pattern matches a file, or a folder that has a file somewhere in it."""
+    """Return whether the pattern matches a file, or a folder that has a file somewhere in it."""
     matches = glob.iglob(pattern, recursive=recursive)  # noqa: PTH207
     return any(Path(path).is_file() or any(files for _, _, files in os.walk(path)) for path in matches)
 

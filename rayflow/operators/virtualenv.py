@@ -50,7 +50,7 @@ with open(_sys.argv[2], "wb") as _file:
 
 
 def source_of(function: Any) -> str:
-    """Without the decorators that make it a task."""
+    """Return a function's source, without the decorators that make it a task."""
     source = inspect.getsource(function)
     # Not dedented, which would change the strings in it that span lines.
     is_nested = source[0].isspace()
@@ -95,7 +95,7 @@ class _OtherPythonOperator(PythonOperator):
         raise NotImplementedError
 
     def determine_kwargs(self, context: Context) -> dict[str, Any]:
-        """Of the context, only plain data can leave this process."""
+        """Return the function's arguments. Of the context, only plain data can leave this process."""
         names, _, takes_all = parameters_of(self.python_callable)
         portable = {}
         for name in PORTABLE_CONTEXT.intersection(context) - {"conf", *names[: len(self.op_args)]}:
@@ -246,5 +246,5 @@ class DecoratedBranchExternalPython(DecoratedOperator, BranchExternalPythonOpera
 
 
 def is_venv_installed() -> bool:
-    """Airflow 2 files ask before they use these operators."""
+    """Return whether virtualenv is there, which Airflow 2 files ask before they use these operators."""
     return find_spec("virtualenv") is not None

@@ -36,7 +36,7 @@ def _library_folders() -> tuple[str, ...]:
 
 
 def is_own_file(file: str | None) -> bool:
-    """Whether it is the author's, and not part of Python or of an installed package."""
+    """Return whether it is the author's, and not part of Python or of an installed package."""
     return bool(file) and not str(file).startswith(_library_folders()) and "-packages/" not in str(file)
 
 
@@ -80,7 +80,7 @@ def mentions(code: CodeType) -> Mentions:
 
 
 def uses_arguments(method: CodeType) -> bool:
-    """Whether it reads any but `self`."""
+    """Return whether a method reads any argument but `self`."""
     starred = method.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
     count = method.co_argcount + method.co_kwonlyargcount + starred.bit_count()
     read = {*method.co_cellvars, *(step.argument for step in operations(method) if "LOAD_FAST" in step.name)}
@@ -88,7 +88,7 @@ def uses_arguments(method: CodeType) -> bool:
 
 
 def looks_up_code(code: CodeType) -> bool:
-    """Whether it finds code by a name that it works out as it runs, so that any code may be what it uses."""
+    """Return whether it finds code by a name that it works out as it runs, so that any code may be what it uses."""
     found = mentions(code)
     return bool(
         {"globals", "eval", "exec", "__import__"}.intersection(found.globals)
@@ -98,12 +98,12 @@ def looks_up_code(code: CodeType) -> bool:
 
 
 def imported_names(function: FunctionType) -> list[str]:
-    """The modules that it imports when it runs."""
+    """Return the modules that it imports when it runs."""
     return [resolve_name(name, function.__globals__.get("__package__")) for name in mentions(function.__code__).imports]
 
 
 def referents(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """The globals and the enclosing functions' variables that it uses."""
+    """Yield the globals and the enclosing functions' variables that it uses."""
     for name in mentions(function.__code__).globals:
         if name in function.__globals__:
             yield name, function.__globals__[name]
@@ -168,7 +168,9 @@ def keyword_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
 
 
 def lending_for(*entries: Any) -> Literal["nothing", "cpus", "all"]:
-    """What to leave free for the Ray work that this code, or the author's other code that it refers to, may start."""
+    """Return what to leave free for the Ray work that this code, or the author's other code that it refers to, may
+    start.
+    """
     used: set[str] = set()
     for function in reachable(*entries):
         names = mentions(function.__code__).names
@@ -186,7 +188,7 @@ def _modules_used(function: FunctionType) -> list[str]:
 
 
 def _attributes_of_ray(code: CodeType) -> frozenset[str]:
-    """Without `train` where it is only `model.train()`, which nearly every training loop calls."""
+    """Return what the code may take from `ray`. The `train` of `model.train()` is left out."""
     wanted = set(CPU_LIBRARIES)
     for inner in with_inner_code(code):
         for previous, step in pairwise(operations(inner)):

@@ -126,7 +126,7 @@ class ParamValidationError(AirflowException, ValueError):
 
 
 class VariableNotFound(AirflowNotFoundException, KeyError):
-    """Also a `KeyError`, which is what Airflow 2 files catch."""
+    """The Variable is not set. It is also a `KeyError`, which is what Airflow 2 files catch."""
 
     __str__ = Exception.__str__
 

@@ -14,7 +14,7 @@ attempt_log.parent, attempt_log.manager = logging.root, logging.Manager(logging.
 
 @contextmanager
 def attempt_log_to(handler: logging.Handler) -> Iterator[None]:
-    """In place of the root logger's handlers, which a task may remove."""
+    """Send the attempt's log to this handler in place of the root logger's, which a task may remove."""
     attempt_log.addHandler(handler)
     attempt_log.propagate = False
     try:
@@ -25,7 +25,7 @@ def attempt_log_to(handler: logging.Handler) -> Iterator[None]:
 
 
 class FieldLogger(logging.Logger):
-    """Also takes any keywords, as Airflow 3's loggers do: `log.info("Started", job=7)`."""
+    """A logger that also takes any keywords, as Airflow 3's do: `log.info("Started", job=7)`."""
 
     def _log(self, level: int, msg: object, args: Any, *, stacklevel: int = 1, **fields: Any) -> None:  # type: ignore[override]
         usual = {name: fields.pop(name) for name in USUAL_KEYWORDS if name in fields}

@@ -43,7 +43,7 @@ def import_string(dotted_path: str) -> Any:
 
 @cache
 def installed() -> Mapping[str, ProviderInfo]:
-    """By package name. One package that is broken does not keep the others from being used."""
+    """Return the providers by package name. One that is broken does not keep the others from being used."""
     from importlib.metadata import entry_points
 
     found = {}
@@ -71,7 +71,7 @@ def task_decorator(name: str) -> Callable[..., Any] | None:
 
 
 class ProvidersManager:
-    """Providers ask it about each other."""
+    """Tells providers about each other, as Airflow's class of this name does."""
 
     @property
     def providers(self) -> Mapping[str, ProviderInfo]:
@@ -79,7 +79,7 @@ class ProvidersManager:
 
     @property
     def hooks(self) -> dict[str, HookInfo]:
-        """By connection type."""
+        """The hooks, by connection type."""
         offers = ((one["hook-class-name"], name, one["connection-type"]) for name, one in _offers("connection-types"))
         own = ("rayflow.operators.hooks.FSHook", STANDARD, "fs")
         return {hook.connection_type: hook for hook in map(HookInfo._make, (own, *offers))}

@@ -49,7 +49,7 @@ read_by_template: set[str] = set()
 
 
 def note(kind: Kind, name: str, state: str | None = None) -> None:
-    """Without a state, it is looked up when the task ends."""
+    """Tell the cache that the task has read something. Without a state, that is looked up when the task ends."""
     if listeners:
         listeners[-1](kind, name, state)
     else:
@@ -57,7 +57,7 @@ def note(kind: Kind, name: str, state: str | None = None) -> None:
 
 
 def state_of(value: object) -> str:
-    """Of a Variable, a Connection or an environment variable. It is empty for one that is not set."""
+    """Return the state of a Variable, a Connection or an environment variable. It is empty for one that is not set."""
     return "" if value is None else repr(value)
 
 

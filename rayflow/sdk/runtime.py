@@ -69,28 +69,28 @@ class TaskRuntime(Runtime, Protocol):
     run_environment: Mapping[str, str]
 
     def get_variable_with_origin(self, key: str) -> tuple[str, str | None] | None:
-        """With the trigger input that the task which set it had read, if any."""
+        """Return a Variable, with the trigger input that the task which set it had read, if any."""
 
     def set_variable(self, key: str, value: str, description: str | None, origin: str | None = None) -> None: ...
 
     def working_folder(self) -> WorkingFolder: ...
 
     def snapshot_files(self) -> Mapping[str, str]:
-        """The digest of each of the author's files, by its path from the root. A pickled DAG is not among them."""
+        """Return the digest of each of the author's files, by its path from the root. A pickled DAG is not among them."""
 
     def scratch_folder(self) -> Path:
-        """On the local disk, and removed when the attempt ends."""
+        """Return a folder that is on the local disk, and removed when the attempt ends."""
 
     def cache_folder(self) -> Path:
-        """On the local disk, and shared by the machine's attempts. It may not exist yet."""
+        """Return a folder that is on the local disk, and shared by the machine's attempts. It may not exist yet."""
 
     def show_progress(self) -> None: ...
 
     def log_metric(self, metric: Metric) -> None:
-        """A negative step stands for the next."""
+        """Record a point of a curve. A negative step stands for the next."""
 
     def curve_end(self) -> CurveEnd | None:
-        """None if the attempt has no metrics."""
+        """Return where the attempt's curves have got to, or None if it has no metrics."""
 
     def continue_curves(self, attempt_id: int, end: CurveEnd) -> None:
         """Go on with an earlier attempt's metrics from there."""
@@ -98,7 +98,7 @@ class TaskRuntime(Runtime, Protocol):
     def is_draining(self) -> bool: ...
 
     def pull(self, dag_id: str, run_id: str, task_id: str | None, key: str, map_index: int | None) -> Mapping[int, str]:
-        """Encoded values by map index, in order: of one instance or, for None, of all.
+        """Return encoded values by map index, in order: of one instance or, for None, of all.
 
         With no task id, the value that any task of the run pushed last under that key. With an empty key, what was
         pushed last under any.
@@ -127,12 +127,12 @@ class TaskRuntime(Runtime, Protocol):
     def find_runs(self, wanted: RunFilter) -> list[RunSummary]: ...
 
     def find_instances(self, wanted: RunFilter, task_ids: list[str] | None, group_id: str | None) -> list[SeenInstance]:
-        """Those of the named tasks and of the group's tasks. With neither, all that the runs have."""
+        """Return the instances of the named tasks and of the group's. With neither, all that the runs have."""
 
     def outline_dag(self, dag_id: str) -> DagOutline | None: ...
 
     def count_reschedules(self) -> int:
-        """How often this try has been rescheduled."""
+        """Return how often this try has been rescheduled."""
 
     def close_question(self) -> str | None:
         """Answer this task's question with its defaults, if it has any and no answer. Return its answer, as JSON."""
@@ -148,7 +148,7 @@ class TaskRuntime(Runtime, Protocol):
     def set_state(self, owner: StateOwner, key: str, value: str, expires_at: datetime | None) -> None: ...
 
     def delete_state(self, owner: StateOwner, key: str | None) -> None:
-        """With no key, all that the owner has."""
+        """Delete a key or, for None, all that the owner has."""
 
 
 @dataclass(eq=False)
@@ -180,7 +180,7 @@ def current_runtime() -> Runtime | None:
 
 
 def task_runtime() -> TaskRuntime:
-    """For code that runs only in a task or a trigger."""
+    """Return the current runtime, for code that runs only in a task or a trigger."""
     return cast(TaskRuntime, _current)
 
 

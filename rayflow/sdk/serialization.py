@@ -1,4 +1,4 @@
-"""From a DAG to the plain data that the scheduler works from."""
+"""Turning a DAG into the plain data that the scheduler works from."""
 
 import json
 import re
@@ -227,7 +227,7 @@ def _request(task: Task) -> ResourceRequest:
 
 
 def _documentation(dag: DAG) -> str | None:
-    """`doc_md` may name a Markdown file beside the DAG's."""
+    """Return `doc_md`, or the Markdown file beside the DAG's that it names."""
     text = _text(dag.doc_md)
     if text and re.fullmatch(r"[^\n]{1,200}\.md", text) and (file := Path(dag.folder, text)).is_file():
         return _text(file.read_text("utf-8-sig", errors="replace"))
@@ -239,7 +239,10 @@ def _in_order(items: Iterable[Any]) -> list[Any]:
 
 
 def _as_json(value: Any) -> Any:
-    """Tasks get a param's default from the code. This form is only shown, so it may be a description."""
+    """Return a param's default or schema as JSON's types.
+
+    Tasks get a param's default from the code. This form is only shown, so it may be a description.
+    """
 
     def shown(item: Any) -> Any:
         return _in_order(item) if isinstance(item, set | frozenset) else ADDRESS.sub("", str(item))
@@ -248,7 +251,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _text(value: Any) -> str | None:
-    """Text that any database can store."""
+    """Return the value as text that any database can store."""
     return str(value).replace("\0", "").encode(errors="replace").decode() if value else None
 
 

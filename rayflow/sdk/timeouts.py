@@ -19,7 +19,7 @@ _watching: list["_Watchdog"] = []
 
 @contextmanager
 def time_limit(seconds: float, error_message: str) -> Iterator[None]:
-    """A limit that the code within cannot lift. It leaves `signal.alarm` and the interval timers to that code.
+    """Set a limit that the code within cannot lift. It leaves `signal.alarm` and the interval timers to that code.
 
     Code that ends late without an error, having caught the exception or been beyond its reach, gets it as it ends.
     """
@@ -97,7 +97,7 @@ def _on_wake_up(number: int, frame: object) -> None:
 
 @contextmanager
 def alarm(seconds: float, error_message: str = "Timed out") -> Iterator[None]:
-    """A limit that code sets for itself, and may catch. It takes SIGALRM, and starts no thread."""
+    """Set a limit that code sets for itself, and may catch. It takes SIGALRM, and starts no thread."""
 
     def expire(signum: int, frame: object) -> None:
         raise AirflowTaskTimeout(error_message)

@@ -80,7 +80,7 @@ def days_ago(n: float, hour: int = 0, minute: int = 0, second: int = 0, microsec
 
 
 def as_moment(value: Any, tz: dt.tzinfo | None = None) -> "DateTime":
-    """A start or end date in any of the forms that DAG files give it."""
+    """Read a start or end date in any of the forms that DAG files give it."""
     if isinstance(value, str):
         return parse(value, tz)
     if isinstance(value, dt.datetime):

@@ -28,7 +28,7 @@ LARGEST_TEXT = 16 * 2**20
 
 
 class TriggerEvent:
-    """The task resumes with `payload` as its `event` argument."""
+    """What a trigger yields. The task resumes with `payload` as its `event` argument."""
 
     # Set in the events that end the task, with no method of its to call.
     task_instance_state: ClassVar[TaskState | None] = None
@@ -74,7 +74,10 @@ class StartTriggerArgs:
 
 
 class BaseTrigger(LoggingMixin):
-    """Subclass it and write `run`, an async generator that yields a `TriggerEvent` and never blocks."""
+    """Waits for something on behalf of a deferred task.
+
+    Subclass it and write `run`, an async generator that yields a `TriggerEvent` and never blocks.
+    """
 
     # In a triggerer: the `dag_id`, `task_id`, `run_id`, `map_index` and `try_number` of the task that waits.
     task_instance: Any = None
@@ -84,7 +87,7 @@ class BaseTrigger(LoggingMixin):
         super().__init__()
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        """The class's import path, and the arguments that make the trigger again. By default, its attributes."""
+        """Return the class's import path, and the arguments that make the trigger again. By default, its attributes."""
         return self._serialize_as(type(self))
 
     def _serialize_as(self, kind: type) -> tuple[str, dict[str, Any]]:
@@ -106,7 +109,7 @@ class BaseEventTrigger(BaseTrigger):
     """A trigger that can watch an asset, since each of its events is news."""
 
     def shared_stream_key(self) -> Hashable | None:
-        """Airflow lets triggers with one key share a stream. Here each opens its own."""
+        """Return the key by which Airflow lets triggers share a stream. Here each opens its own."""
         return None
 
     @classmethod

@@ -1,1 +1,1 @@
-"""Where logs and code live: one fsspec root."""
+"""The storage root, where logs, code, big values, files and checkpoints live."""

@@ -32,7 +32,7 @@ class Storage:
 
     @classmethod
     def for_attempts(cls, url: str) -> "Storage":
-        """For attempts, which lose more by failing than by waiting."""
+        """Return a storage that waits out long outages, since an attempt loses more by failing than by waiting."""
         return cls(url, ATTEMPT_OUTAGE_SECONDS)
 
     @cached_property
@@ -77,7 +77,7 @@ class Storage:
         _sync(folder)
 
     def write_all(self, folder: str, contents: Mapping[str, bytes]) -> None:
-        """As `write` for each, by its name in the folder. A disk syncs files that are written together far sooner."""
+        """Write several files into a folder. A disk syncs files that are written together far sooner."""
         if (place := self.local_path(folder)) is None:
             self.each(lambda name: self.write(f"{folder}/{name}", [contents[name]]), list(contents))
             return
@@ -96,14 +96,14 @@ class Storage:
         _sync(place)
 
     def each(self, action: Callable[[str], T], names: Sequence[str]) -> list[T]:
-        """An object store answers many requests in the time of one."""
+        """Call `action` for each name: in parallel on an object store, which answers many requests in the time of one."""
         if self.local_path(""):
             return list(map(action, names))
         with ThreadPoolExecutor(TRANSFERS) as pool:
             return list(pool.map(action, names))
 
     def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
-        """An iterator can be read only once, so that is not tried again."""
+        """Write a file durably. Chunks from an iterator can be read only once, so they are not tried again."""
         write = partial(self._write, name, chunks)
         return write() if isinstance(chunks, Iterator) else self._outages.call(write)
 
@@ -126,12 +126,12 @@ class Storage:
         _sync(file.parent)
 
     def local_path(self, name: str) -> Path | None:
-        """Where the file is or would be, if the root is a folder."""
+        """Return where the file is or would be, if the root is a folder."""
         filesystem, path = self._resolve(name)
         return Path(path) if "file" in filesystem.protocol else None
 
     def check(self) -> None:
-        """Fail now, and not in every task."""
+        """Raise if the root cannot be written to, so that it fails now and not in every task."""
         try:
             self.write(".writable", [b""])
         except InvalidError:
@@ -152,7 +152,7 @@ class Storage:
         return bool(self._outages.call(lambda: filesystem.exists(path)))
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """The files in a folder, in order of name."""
+        """Return the files in a folder, in order of name."""
         filesystem, path = self._resolve(folder)
         try:
             listed = self._outages.call(lambda: filesystem.ls(path, detail=True))
@@ -162,7 +162,7 @@ class Storage:
         return {name: entries[name] for name in sorted(entries) if not name.startswith(".")}
 
     def files_under(self, folder: str) -> dict[str, int]:
-        """Sizes by name, at any depth."""
+        """Return sizes by name, at any depth."""
         filesystem, path = self._resolve(folder)
         filesystem.invalidate_cache(path)
         found = filesystem.find(path, detail=True)
@@ -187,7 +187,7 @@ def _sync(path: str | Path) -> None:
 
 
 def _is_outage(error: BaseException | None) -> bool:
-    """Each store's client wraps a lost connection in errors of its own."""
+    """Return whether an error comes from a lost connection, which each store's client wraps in errors of its own."""
     while error and not isinstance(error, ConnectionError | TimeoutError | socket.gaierror):
         if getattr(error, "errno", None) in (errno.EBUSY, errno.EHOSTUNREACH, errno.ENETUNREACH):
             return True

@@ -24,7 +24,10 @@ def write_whole(storage: Storage, attempt_id: int, chunks: Iterable[bytes]) -> N
 
 
 def retire_parts(storage: Storage, attempt_id: int) -> None:
-    """A short log travels in its outcome, which may never arrive. So what was shipped of it stays too."""
+    """Remove a log's parts, joining them first if there is no whole file.
+
+    A short log travels in its outcome, which may never arrive. So what was shipped of it stays too.
+    """
     folder = _parts(attempt_id)
     if not storage.exists(_whole(attempt_id)) and (names := storage.sizes(folder)):
         write_whole(storage, attempt_id, (storage.read(f"{folder}/{name}") for name in names))
@@ -41,7 +44,7 @@ def log_size(storage: Storage, attempt_id: int) -> int:
 
 
 def read_log(storage: Storage, attempt_id: int, offset: int, limit: int) -> bytes:
-    """Up to `limit` bytes from `offset`, of a log that was too long to keep in its attempt's row."""
+    """Read up to `limit` bytes from `offset`, of a log that was too long to keep in its attempt's row."""
     if storage.exists(_whole(attempt_id)):
         with storage.open(_whole(attempt_id)) as file:
             file.seek(offset)

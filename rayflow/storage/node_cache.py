@@ -16,7 +16,10 @@ KEPT_FRACTION = 0.8
 
 
 class NodeCache:
-    """An entry never changes. Its readers hold it open, so it can be evicted at any moment."""
+    """Caches bytes by key in a folder, and evicts those that were used longest ago.
+
+    An entry never changes. Its readers hold it open, so it can be evicted at any moment.
+    """
 
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self._folder, self._most = folder, most_bytes
@@ -24,7 +27,10 @@ class NodeCache:
         self._has_tidied = False
 
     def open(self, key: str, fill: Callable[[IO[bytes]], object]) -> IO[bytes]:
-        """`fill` writes an entry that is missing, while others who want it wait. One past the bound is not kept."""
+        """Open an entry for reading.
+
+        `fill` writes an entry that is missing, while others who want it wait. One past the bound is not kept.
+        """
         entry = self._entry(key)
         while not (file := _open_used(entry)):
             self._prepare()
@@ -99,7 +105,7 @@ def _open_used(entry: Path) -> IO[bytes] | None:
 
 
 def _is_at(file: IO[bytes], path: Path) -> bool:
-    """Whoever had the lock before may have renamed or removed the file."""
+    """Return whether the open file is still at the path. Whoever had the lock before may have moved it."""
     with suppress(FileNotFoundError):
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
     return False

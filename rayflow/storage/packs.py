@@ -79,7 +79,7 @@ def gone(stored: StoredPath) -> NotFoundError:
 
 
 def read_entries(storage: Storage, stored: StoredPath) -> Iterator[Entry]:
-    """Only as much of the listing is read as is used."""
+    """Yield a stored path's entries. Only as much of the listing is read as is used."""
     listing = pieces(storage, stored, stored.listing_start, stored.listing_end - stored.listing_start)
     return entries_in(stream_of(listing))
 

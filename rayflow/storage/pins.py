@@ -28,7 +28,10 @@ class Notice(Struct):
 
 
 def pin(storage: Storage, names: Collection[str]) -> None:
-    """Those of the files that exist once this returns stay for as long as one that was just written."""
+    """Keep these files from `db clean`.
+
+    Those of the files that exist once this returns stay for as long as one that was just written.
+    """
     listed = msgspec.json.encode(sorted(names))
     # With the hour in its name, a pin that is old enough to be removed is never written again.
     storage.write(f"{PINS}/{int(time.time() // 3600)}-{hashlib.sha256(listed).hexdigest()[:32]}", [listed])
@@ -40,7 +43,7 @@ def pin(storage: Storage, names: Collection[str]) -> None:
 
 
 def pin_values(storage: Storage, names: Collection[str]) -> bool:
-    """For big values and packs of files. Return whether they all still exist."""
+    """Pin big values and packs of files, and return whether they all still exist."""
     pin(storage, names)
     # The first part of a pack is the first to be removed.
     return all(storage.each(lambda name: storage.exists(packs.part_name(name, 0)) or storage.exists(name), list(names)))
@@ -54,7 +57,7 @@ def read_pin(storage: Storage, name: str) -> list[str]:
 
 @contextmanager
 def notice_of_removal(storage: Storage, names: set[str]) -> Iterator[Callable[[], bool]]:
-    """Yields a function that says whether the notice may still be acted on."""
+    """Announce that these files are to be removed. Yields a function that says whether that may still be done."""
     notice = Notice(time.time() + NOTICE_SECONDS, names)
     storage.write(path := f"{NOTICES}/{uuid.uuid4().hex}", [msgspec.json.encode(notice)])
     try:

@@ -25,7 +25,7 @@ class Held(NamedTuple):
 
 
 class _ValueStorage(Storage):
-    """A file that is not under its own name may be there in another form."""
+    """Reads a file that is not under its own name from another form of it."""
 
     def open(self, name: str) -> IO[bytes]:
         try:
@@ -44,6 +44,8 @@ class _ValueStorage(Storage):
 
 
 class SealingStorage(_ValueStorage):
+    """Seals the values with secrets that it writes, and unseals those that it reads."""
+
     def __init__(
         self, url: str, keyring: Keyring, masker: Callable[[], Masker] = Masker, outage_seconds: float = 0
     ) -> None:
@@ -54,7 +56,7 @@ class SealingStorage(_ValueStorage):
         self.held: dict[str, Held] = {}
 
     def to_envelope(self, text: str, name: str | None = None, origin: str | None = None) -> str:
-        """The JSON to store for a value. With no secret and no origin, that is the value's own."""
+        """Return the JSON to store for a value. With no secret and no origin, that is the value's own."""
         if not (origin or self.held or self.masker().has_secrets or is_sensitive(name) or may_hold_secrets(text)):
             return text
         shown, held = self._examine(text, name)
@@ -90,7 +92,7 @@ class SealingStorage(_ValueStorage):
             super().put(name, data)
 
     def _write_sealed(self, name: str, chunks: Sequence[bytes | memoryview]) -> bool:
-        """Return False, with nothing written, if the contents hold no secret."""
+        """Write the file sealed. Return False, with nothing written, if the contents hold no secret."""
         if (text := _json_in(name, chunks)) is None:
             masker = self.masker()
             if not (held := Held(frozenset(secret for chunk in chunks for secret in masker.seen_in(chunk)))).secrets:
@@ -106,7 +108,7 @@ class SealingStorage(_ValueStorage):
         return True
 
     def local_path(self, name: str) -> Path | None:
-        """None for a part that has to be looked through before it is written, or decrypted as it is read."""
+        """Return the file's path, or None for a part that has to be searched for secrets or decrypted."""
         path = super().local_path(name)
         if path and STORED_FILE.fullmatch(name) and not path.exists():
             return None if self.masker().has_secrets or super().exists(name + SEALED) else path
@@ -122,7 +124,7 @@ class SealingStorage(_ValueStorage):
 
 
 class MaskedStorage(_ValueStorage):
-    """For reading values without their secrets."""
+    """Reads values with their secrets masked."""
 
     def _read_other_form(self, name: str) -> bytes:
         with suppress(FileNotFoundError):
@@ -133,7 +135,9 @@ class MaskedStorage(_ValueStorage):
 
 
 def is_json(name: str, start: bytes) -> bool:
-    """Whether a stored file with these first bytes is a long JSON value. A pickle starts with a count of 8 bytes."""
+    """Return whether a stored file with these first bytes is a long JSON value. A pickle starts with a count of 8
+    bytes.
+    """
     return bool(STORED_NAME.fullmatch(name)) and start.startswith((b"{", b"[", b'"')) and b"\0" not in start[:8]
 
 

@@ -20,13 +20,18 @@ class Opened(NamedTuple):
 
 
 class Keyring:
+    """Encrypts and decrypts with an installation's data keys."""
+
     def __init__(self, fetch: Callable[[str | None], DataKey]) -> None:
         """`fetch` gives the key with a name or, for None, the one to seal with."""
         self._key = lru_cache(maxsize=16)(fetch)
         self._open_envelope = lru_cache(maxsize=8)(self._decrypt_envelope)
 
     def seal(self, secrets: Collection[str], chunks: Sequence[bytes | memoryview]) -> list[bytes]:
-        """Equal contents give equal bytes, so that a DAG's version does not change with each parse."""
+        """Encrypt contents, with the list of their secrets.
+
+        Equal contents give equal bytes, so that a DAG's version does not change with each parse.
+        """
         key = self._key(None)
         views = [memoryview(chunk).cast("B") for chunk in (json.dumps(sorted(secrets)).encode(), b"\n", *chunks)]
         digest = hmac.new(hmac.digest(key.key, b"nonce", "sha256"), digestmod="sha256")
@@ -38,7 +43,7 @@ class Keyring:
         return [key.name.encode(), nonce, *body, encryptor.tag]
 
     def unseal(self, sealed: bytes) -> tuple[list[str], bytes]:
-        """The secrets and the contents."""
+        """Decrypt, and return the secrets and the contents."""
         from cryptography.exceptions import InvalidTag
 
         key, body = self._key(sealed[:NAME_BYTES].decode()), memoryview(sealed)[NAME_BYTES + NONCE_BYTES : -TAG_BYTES]
@@ -54,7 +59,7 @@ class Keyring:
     def to_envelope(
         self, text: str, shown: str, secrets: Collection[str], origin: str | None = None, stored: Collection[str] = ()
     ) -> str:
-        """The JSON to store for `text`, of which people may see `shown`."""
+        """Return the JSON to store for `text`, of which people may see `shown`."""
         if shown == text and not (secrets or stored):
             return Envelope(origin).around(text) if origin or is_envelope(text) else text
         sealed = b"".join(self.seal(secrets, [text.encode()]))

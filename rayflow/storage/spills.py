@@ -15,12 +15,12 @@ _PREFIX = f'{{"{TAG}":"spilled","value":"'
 
 
 def new_name() -> str:
-    """For any value in storage. There is a folder for about every three hours."""
+    """Return a new name for a value in storage. There is a folder for about every three hours."""
     return f"values/{time.time_ns() // 10**13}/{uuid.uuid4().hex}"
 
 
 def spill(storage: Storage, text: str) -> str:
-    """Return the reference."""
+    """Store a value's text, and return the reference to it."""
     storage.put(name := new_name(), text.encode())
     return f'{_PREFIX}{name}"}}'
 
@@ -31,7 +31,7 @@ def spilled_name(text: str) -> str | None:
 
 
 def unspilled(storage: Storage, text: str) -> str:
-    """The text that a reference stands for. Any other is returned as it is."""
+    """Return the text that a reference stands for. Any other is returned as it is."""
     return _read(storage, name) if (name := spilled_name(text)) else text
 
 

@@ -76,18 +76,21 @@ class Timetable:
         raise NotImplementedError(f"{type(self).__name__} must define infer_manual_data_interval")
 
     def generate_run_id(self, *, run_type: str, data_interval: DataInterval | None, **dates: Any) -> str:
-        """Airflow 2 passes `logical_date`, and Airflow 3 `run_after`."""
+        """Name a run. Airflow 2 passes `logical_date`, and Airflow 3 `run_after`."""
         return default_run_id(RunType(run_type), dates.get("logical_date") or dates["run_after"])
 
 
 class BuiltInTimetable(Timetable, ABC):
-    """Works in plain UTC datetimes and is given the time. Airflow's two methods wrap that in pendulum's."""
+    """The base of Rayflow's own timetables.
+
+    Works in plain UTC datetimes and is given the time. Airflow's two methods wrap that in pendulum's.
+    """
 
     @abstractmethod
     def next_interval(
         self, last: DataInterval | None, restriction: TimeRestriction, now: datetime
     ) -> DataInterval | None:
-        """The interval of the run that follows `last`. That run is due when its interval ends."""
+        """Return the interval of the run that follows `last`. That run is due when its interval ends."""
 
     def manual_interval(self, moment: datetime) -> DataInterval:
         return DataInterval.exact(moment)
@@ -102,7 +105,7 @@ class BuiltInTimetable(Timetable, ABC):
         return DataInterval(*map(as_pendulum, self.manual_interval(plain_utc(run_after))))
 
     def following(self, last: DataInterval | None, restriction: TimeRestriction, now: datetime) -> DataInterval | None:
-        """`next_interval`, for datetimes of any class and zone."""
+        """Call `next_interval`, given datetimes of any class and zone."""
         earliest, latest, catchup = restriction
         try:
             return self.next_interval(

@@ -11,7 +11,10 @@ from rayflow.timetables.moments import plain_utc
 
 
 class EventsTimetable(BuiltInTimetable):
-    """With `restrict_to_events`, a manual run takes the date of the latest event. `presorted` changes nothing."""
+    """Starts a run at each of the given dates.
+
+    With `restrict_to_events`, a manual run takes the date of the latest event. `presorted` changes nothing.
+    """
 
     def __init__(
         self,

@@ -25,7 +25,7 @@ class _DataIntervalTimetable(BuiltInTimetable):
 
     @abstractmethod
     def _latest_boundary(self, now: datetime, earliest: datetime | None) -> datetime:
-        """The end of the latest complete interval."""
+        """Return the end of the latest complete interval."""
 
     def next_interval(
         self, last: DataInterval | None, restriction: TimeRestriction, now: datetime

@@ -16,7 +16,7 @@ _ABSOLUTE_FIELDS = ("year", "month", "day", "hour", "minute", "second", "microse
 
 
 def plain_utc(moment: datetime) -> datetime:
-    """The same moment in UTC, and never a subclass with arithmetic of its own. A naive one is read as UTC."""
+    """Return the same moment in UTC, and never a subclass with arithmetic of its own. A naive one is read as UTC."""
     wall = datetime.combine(moment.date(), moment.time(), UTC)
     return wall - timedelta(seconds=(moment.utcoffset() or timedelta()).total_seconds())
 
@@ -28,7 +28,7 @@ def as_pendulum(moment: datetime) -> datetime:
 
 
 def zone_name(zone: str | tzinfo) -> str:
-    """A name that `parse_zone` reads back: an IANA name, or an offset such as +05:30."""
+    """Return a name that `parse_zone` reads back: an IANA name, or an offset such as +05:30."""
     if isinstance(zone, str):
         return zone_name(parse_zone(zone))
     # Where zoneinfo and pendulum, pytz, and dateutil each keep the name.

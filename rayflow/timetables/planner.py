@@ -22,7 +22,10 @@ FORECAST_SECONDS = 0.25
 
 
 class Planner:
-    """A custom timetable has to be given, which only a process that has loaded the DAG's code can do."""
+    """Answers questions about when a DAG's runs are due.
+
+    A custom timetable has to be given, which only a process that has loaded the DAG's code can do.
+    """
 
     def __init__(self, header: DagHeader, timetable: Timetable | None = None) -> None:
         self._header = header

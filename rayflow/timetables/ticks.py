@@ -114,7 +114,7 @@ class CronTicks(Ticks):
         return (first, second) if first <= second else ()
 
     def _offsets_near(self, moment: datetime) -> tuple[timedelta, timedelta]:
-        """The least and greatest UTC offsets that a tick close to this moment may have been read with."""
+        """Return the least and greatest UTC offsets that a tick close to this moment may have been read with."""
 
         def within(reach: timedelta) -> tuple[timedelta, timedelta]:
             offsets = [(moment + shift).astimezone(self._zone).utcoffset() or timedelta() for shift in (-reach, reach)]

@@ -21,7 +21,7 @@ CODE_AND_DOCS = (".py", ".ipynb", ".md", ".rst", ".sh")
 
 
 def is_named_like_credentials(name: str) -> bool:
-    """A folder's name ends in a slash."""
+    """Return whether a name is that of a credentials file. A folder's name ends in a slash."""
     return _NAMES.fullmatch(name) is not None and not name.endswith(".py")
 
 
@@ -30,7 +30,7 @@ def holds_a_key(name: str, content: bytes) -> bool:
 
 
 def is_credentials(name: str, file: Path) -> bool:
-    """By either rule. `name` is its path within the folder that is being shipped."""
+    """Return whether a file holds credentials, by its name or its content. `name` is its path in what is shipped."""
     *folders, last = name.split("/")
     if any(map(is_named_like_credentials, (last, file.name, *(f"{folder}/" for folder in folders)))):
         return True

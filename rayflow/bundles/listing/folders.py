@@ -23,7 +23,7 @@ _JUNK = re.compile(
 
 @dataclass
 class Listing:
-    """Files are named as in the snapshot, such as dags/etl/orders.sql."""
+    """The files that go into a snapshot, by their names there, such as dags/etl/orders.sql."""
 
     files: dict[str, tuple[str, os.stat_result]] = field(default_factory=dict)
     # What is missing from the snapshot although nobody asked for that, and why.
@@ -108,7 +108,7 @@ class Walker:
             return rules
 
     def ignored(self, prefix: str, rules: IgnoreRules, names: Sequence[str]) -> set[str]:
-        """Of a folder's names. Those of the folders in it end in a slash."""
+        """Return the names in a folder that are left out. Those of folders end in a slash."""
         return {name for name in names if is_junk(name.removesuffix("/")) or rules.ignores(prefix + name)}
 
     def may_follow(self, name: str, target: Path) -> bool:
@@ -132,7 +132,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def _steps_to(path: Path, links_left: int = MOST_LINKS) -> Iterator[Path]:
-    """Every link that is followed to reach a path, then its end or the first part of it that is missing."""
+    """Yield every link that is followed to reach a path, then its end or the first part of it that is missing."""
     current = Path(path.anchor)
     for index, part in enumerate(path.parts[1:], 2):
         current = current.parent if part == ".." else current / part
@@ -146,7 +146,7 @@ def _steps_to(path: Path, links_left: int = MOST_LINKS) -> Iterator[Path]:
 
 
 def _apply_limits(listing: Listing, limits: DagProcessor) -> None:
-    """Code goes in first and then the smallest files, so that it is data that is left out."""
+    """Leave out what is past the limits. Code goes in first and then the smallest files, so it is data that goes."""
     room, crowded_out = limits.max_snapshot_mib * MIB, []
     sizes = {name: status.st_size for name, (_, status) in listing.files.items()}
     for position, name in enumerate(sorted(sizes, key=lambda name: (not name.endswith(".py"), sizes[name], name))):

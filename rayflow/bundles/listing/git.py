@@ -10,14 +10,14 @@ TIMEOUT_SECONDS = 20
 
 
 def git_state(root: Path) -> GitState | None:
-    """None outside a repository, before its first commit, and without git."""
+    """Return the project's git state: None outside a repository, before its first commit, and without git."""
     lines = _ask(root, "status", "--porcelain=v2", "--branch", "--untracked-files=normal", "--", ".")
     commit = next((line.split()[-1] for line in lines if line.startswith("# branch.oid")), "(initial)")
     return None if commit == "(initial)" else GitState(commit, any(not line.startswith("#") for line in lines))
 
 
 def exclude_files(top: Path) -> list[Path]:
-    """The ignore files that are not in the tree, in rising order of precedence: the user's and the repository's."""
+    """Return the ignore files that are not in the tree, in rising order of precedence: the user's and the repository's."""
     default = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git", "ignore").expanduser()
     users = _ask(top, "config", "--path", "core.excludesFile") or [str(default)]
     # That of a worktree or a submodule is elsewhere.

@@ -44,7 +44,10 @@ class IgnoreRules:
 
 
 def _as_git_does(text: str) -> Verdict:
-    """Compiled only once it is needed, since what was decided about a folder is remembered."""
+    """Read the rules of a `.gitignore` file.
+
+    Compiled only once it is needed, since what was decided about a folder is remembered.
+    """
     compiled = cache(lambda: _globs(list(filter(_is_valid_for_git, text.splitlines()))))
     return lambda path: compiled()(path)
 
@@ -66,7 +69,7 @@ def _is_expression(line: str, syntax: Syntax) -> bool:
 
 
 def _is_valid_for_git(line: str) -> bool:
-    """Git passes over a line that is not."""
+    """Return whether a line is a pattern. Git passes over one that is not."""
     try:
         GitIgnoreSpec.from_lines([line])
     except (re.error, ValueError):
@@ -79,10 +82,10 @@ def _below(prefix: str, verdict: Verdict, path: str) -> bool | None:
 
 
 def _globs(lines: list[str]) -> Verdict:
-    """The last line that matches decides, as in git.
+    """Compile glob rules, of which the last line that matches decides, as in git.
 
-    pathspec would also let a line match all that is below a folder, and then rank lines in a way of its own, which
-    gets `*` followed by `!*/` wrong. A mark at the end of both the line and the path makes it match that path alone.
+    pathspec would also let a line match all that is below a folder, and then rank lines in a way of its own, which gets
+    `*` followed by `!*/` wrong. A mark at the end of both the line and the path makes it match that path alone.
     """
     rules = []
     for line in (re.sub(r"(?<!\\) +$", "", line) for line in reversed(lines)):

@@ -65,7 +65,7 @@ class CodeScope:
         sys.modules.update(ours)
 
     def _hidden(self) -> list[str]:
-        """The imported modules of installed packages that the project has its own version of."""
+        """Return the imported modules of installed packages that the project has its own version of."""
         if not self.first_paths:
             return []
         packages = {name for name in sys.modules if "." not in name} - NEVER_HIDDEN
@@ -137,7 +137,7 @@ class CodeScope:
         return dags
 
     def describe(self, error: BaseException) -> str:
-        """An import error as the author should see it."""
+        """Return an import error as the author should see it."""
         missing = isinstance(error, ImportError) and re.match(
             r"cannot import name '(\w+)' from '(airflow\b.*?)'", str(error)
         )
@@ -160,7 +160,10 @@ class ParsedFile:
 def parse_file(
     root: Path, file: str, folders: Sequence[str] = FOLDERS, visit: Callable[[DAG, DagSpec], None] = lambda *_: None
 ) -> ParsedFile:
-    """Whatever the file does short of ending the process, this returns. What `visit` raises is the file's error too."""
+    """Load a file, and return its serialized DAGs or its error.
+
+    Whatever the file does short of ending the process, this returns. What `visit` raises is the file's error too.
+    """
     # Only parsing needs the timetables, which are slow to import.
     from rayflow.sdk.serialization import serialize_dag
 

@@ -16,7 +16,7 @@ Location = str | os.PathLike[str]
 
 
 def discover(path: Path, safe_mode: bool | None = None) -> tuple[Path, Discovery]:
-    """The DAG folder that a path is or lies in, and the DAG files at that path."""
+    """Return the DAG folder that a path is or lies in, and the DAG files at that path."""
     path = Path(os.path.normpath(path.absolute()))
     if not path.exists():
         raise NotFoundError(f"{path} does not exist")
@@ -32,7 +32,10 @@ def discover(path: Path, safe_mode: bool | None = None) -> tuple[Path, Discovery
 
 
 class DagBag:
-    """`dags` has the DAGs by id, and `import_errors` what is wrong with each file that has none there."""
+    """Loads the DAGs of a folder into this process.
+
+    `dags` has the DAGs by id, and `import_errors` what is wrong with each file that has none there.
+    """
 
     def __init__(
         self,

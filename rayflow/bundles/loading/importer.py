@@ -39,7 +39,10 @@ def _compiled(path: str, version: tuple[int, int]) -> tuple[CodeType, bool]:
 
 
 class BundleLoader(SourceFileLoader):
-    """Writes no .pyc, since a snapshot must stay as it is. With no path, it makes a namespace package."""
+    """Executes a bundle's module, and notes it as the scope's.
+
+    Writes no .pyc, since a snapshot must stay as it is. With no path, it makes a namespace package.
+    """
 
     def __init__(self, name: str, path: str, modules: dict[str, ModuleType]) -> None:
         super().__init__(name, path)
@@ -59,7 +62,10 @@ class BundleLoader(SourceFileLoader):
 
 
 class BundleFinder(MetaPathFinder):
-    """Stands just before Python's own finder of files, and gives the same answers but for the loader."""
+    """Finds a bundle's modules and the `airflow` names.
+
+    Stands just before Python's own finder of files, and gives the same answers but for the loader.
+    """
 
     def __init__(
         self, root: Path, folders: Sequence[str], modules: dict[str, ModuleType], inside: Sequence[str]
@@ -107,7 +113,7 @@ class BundleFinder(MetaPathFinder):
         return spec
 
     def _spec_of_examples(self) -> ModuleSpec:
-        """Airflow's examples import each other from their package, wherever in the bundle they were copied to."""
+        """Make the package that Airflow's examples import each other from, wherever in the bundle they are."""
         spec = ModuleSpec(EXAMPLES, BundleLoader(EXAMPLES, "", self._modules), is_package=True)
         inner = ("", "example_dags", "airflow/example_dags")
         places = [Path(self._root, folder, name) for folder in self._folders for name in inner]
@@ -115,6 +121,6 @@ class BundleFinder(MetaPathFinder):
         return spec
 
     def _is_own(self, spec: ModuleSpec) -> bool:
-        """In one of the folders, however deep a DAG file has extended sys.path, or in the root itself."""
+        """Return whether a module is the bundle's: in its root, or at any depth in one of its folders."""
         places = spec.submodule_search_locations or [spec.origin or ""]
         return all(place.startswith(self._inside) or place.rpartition("/")[0] == self._root for place in places)

@@ -61,7 +61,7 @@ class _Unpickler(Unpickler):
         return super().find_class(module, name)
 
     def persistent_load(self, reference: str | bytes) -> Any:
-        """One of Rayflow's sentinels by name, or a text in pieces that had the project's folder between them."""
+        """Load one of Rayflow's sentinels by name, or a text in pieces that had the project's folder between them."""
         if isinstance(reference, bytes):
             return self._project.join(json.loads(reference))
         module, name = reference.split(":")

@@ -13,7 +13,7 @@ SEARCHES = frozenset({"glob.glob", "os.walk", "pathlib.Path.glob", "pathlib.Path
 
 
 def refuse_searches_in(project: Path, unshipped: Sequence[str]) -> None:
-    """Until the task has made such a folder itself, as it would for its outputs."""
+    """Fail a search in a folder that was not shipped, until the task has made that folder, as for its outputs."""
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event not in SEARCHES:

@@ -38,7 +38,7 @@ def zipped(files: Mapping[str, Path | bytes], uncompressed: Mapping[str, bytes] 
 
 
 def whole_listing(settings: Settings, folders: Mapping[str, Path]) -> dict[str, Path]:
-    """The files of some folders, or an error if any would be left out that nobody asked to leave out."""
+    """Return the files of some folders, or an error if any would be left out that nobody asked to leave out."""
     listing = list_folders(settings, folders)
     listing.require_complete()
     return {name: Path(path) for name, (path, _) in listing.files.items()}
@@ -54,7 +54,10 @@ def export(storage: Storage, snapshot_id: str) -> Iterator[bytes]:
 
 
 def store(settings: Settings, storage: Storage, content: IO[bytes], options: BundleOptions) -> Snapshot:
-    """With a dags folder at its top, the zip is a project. Otherwise it is itself the DAG folder."""
+    """Store an uploaded zip as a snapshot.
+
+    With a dags folder at its top, the zip is a project. Otherwise it is itself the DAG folder.
+    """
     with tempfile.TemporaryDirectory(prefix="rayflow-upload-") as scratch:
         top = Path(scratch, "upload")
         extract(content, top, limits_of(settings))

@@ -28,7 +28,7 @@ Discard = Callable[[Path], None]
 
 
 def remove_path(path: str | Path) -> None:
-    """A file or a folder, even one that its owner has made read-only."""
+    """Remove a file or a folder, even one that its owner has made read-only."""
     with suppress(FileNotFoundError):
         if not stat.S_ISDIR(os.lstat(path).st_mode):
             Path(path).unlink()
@@ -131,7 +131,7 @@ class Checkouts:
         return snapshot_id in self._kept
 
     def get(self, snapshot_id: str, in_use: Container[str] = ()) -> Checkout:
-        """The copy of any other snapshot that is not `in_use` may be given up for it."""
+        """Return a snapshot's copy. That of any other snapshot that is not `in_use` may be given up for it."""
         with self._lock:
             if snapshot_id in self._kept:
                 self._kept.move_to_end(snapshot_id)
@@ -158,7 +158,7 @@ class Checkouts:
         return checkout
 
     def reset(self, snapshot_id: str) -> list[str]:
-        """As `Checkout.reset`. A copy that cannot be reset is given up."""
+        """Reset a snapshot's copy, as `Checkout.reset` does. One that cannot be reset is given up."""
         try:
             return self._kept[snapshot_id].reset() if snapshot_id in self._kept else []
         except Exception:  # Each kind of storage has errors of its own.
@@ -168,7 +168,7 @@ class Checkouts:
 
 
 def _is_similar(old: Manifest, new: Manifest) -> bool:
-    """Judged by a sample, since it is only about speed."""
+    """Return whether two snapshots share most files. A sample is enough, since it is only about speed."""
     sample = list(new)[:: len(new) // 100 + 1]
     return 2 * sum(old.get(name) == new[name] for name in sample) > len(sample) and len(old) < 2 * len(new)
 

@@ -24,7 +24,7 @@ class ContentCache:
         return read_manifest(self._storage, snapshot_id)
 
     def fetch(self, digests: Iterable[str]) -> None:
-        """Make reading these quick."""
+        """Fetch these files into the cache, several at a time."""
         if not self._is_on_this_disk:
             self._storage.each(lambda digest: self._open(digest).close(), list(digests))
 
@@ -36,7 +36,7 @@ class ContentCache:
 
     @cached_property
     def _is_on_this_disk(self) -> bool:
-        """Then the storage is as quick as a cache would be."""
+        """Whether the storage is on this disk, and so as quick as a cache would be."""
         self._folder.mkdir(parents=True, exist_ok=True)
         root = self._storage.local_path("")
         return root is not None and root.stat().st_dev == self._folder.stat().st_dev

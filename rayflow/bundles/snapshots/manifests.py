@@ -59,7 +59,7 @@ def is_settled(status: os.stat_result, now_ns: int) -> bool:
 
 
 def folders_of(names: Iterable[str]) -> set[str]:
-    """Every folder on the way to these files, with the empty name for the root."""
+    """Return every folder on the way to these files, with the empty name for the root."""
     folders = {""}
     for folder in {name.rpartition("/")[0] for name in names}:
         while folder not in folders:
@@ -77,7 +77,7 @@ def content_name(digest: str) -> str:
 
 
 class SnapshotWriter:
-    """Remembers the files that it has seen, so that a snapshot costs about what changed since the last."""
+    """Writes snapshots. It remembers the files that it has seen, so that each costs about what has changed."""
 
     def __init__(self, storage: Storage, options: BundleOptions | None = None) -> None:
         self._storage = storage
@@ -121,13 +121,13 @@ class SnapshotWriter:
         return self._last
 
     def _write_afresh(self, listing: "Listing") -> Snapshot:
-        """`db clean` has removed the last snapshot, and so perhaps the files that are known from it."""
+        """Forget all and write again, since `db clean` has removed the last snapshot and perhaps its files."""
         self._known, self._last = {}, None
         return self.write(listing)
 
 
 def pin_snapshot(storage: Storage, files: Manifest) -> None:
-    """To be called before looking which of its files are stored already."""
+    """Keep a snapshot's files from `db clean`. Call it before looking which of them are stored already."""
     own = manifest_name(digest_of(msgspec.json.encode(files)))
     pin(storage, {own, *(content_name(entry.digest) for entry in files.values())})
 
@@ -143,7 +143,7 @@ def write_contents(storage: Storage, digests: Iterable[str], read: Callable[[str
 
 
 def write_manifest(storage: Storage, files: Manifest) -> str:
-    """Return its id."""
+    """Store a manifest, and return the snapshot's id."""
     storage.write(manifest_name(snapshot_id := digest_of(manifest := msgspec.json.encode(files))), [manifest])
     return snapshot_id
 

@@ -12,7 +12,7 @@ from rayflow.sdk.context.task_context import Context
 
 
 class _MomentSensor(BaseSensorOperator):
-    """It ends at its moment, and not at the first poke after it."""
+    """Waits for a moment, and ends at it rather than at the first poke after it."""
 
     _deferrable_by_default: bool | None = None
     _due: dt.datetime | None = None
@@ -138,7 +138,7 @@ class WaitSensor(_MomentSensor):
 
 
 def _span(given: Any) -> dt.timedelta:
-    """As in Airflow, a number is minutes."""
+    """Read a length of time. As in Airflow, a number is minutes."""
     return dt.timedelta(minutes=float(given)) if isinstance(given, int | float | str) else given
 
 

@@ -1,4 +1,4 @@
-"""Whoever may trigger a run may not thereby run commands.
+"""Refusing shell injection: whoever may trigger a run may not thereby run commands.
 
 The check is on the finished command, so no filter, macro or Python code can hide a value from it. A character is
 refused when Bash would act on it, the author did not write it, and the trigger's text can account for it. A value
@@ -30,7 +30,10 @@ _WORD = re.compile(r"""[^\s;&|<>()'"]*""")
 
 
 def refuse_injection(command: str, by_author: Sequence[bool], texts: Sequence[TriggerText]) -> None:
-    """`by_author` says, for each character of the command, whether the author wrote it."""
+    """Fail the task if trigger input would be syntax in the command, or choose its program.
+
+    `by_author` says, for each character of the command, whether the author wrote it.
+    """
     syntax = read_syntax(command)
     for at in sorted(syntax.active):
         word = syntax.quoted_words.get(at)
@@ -54,7 +57,7 @@ def _accounts_for(text: str | None, character: str) -> bool:
 
 
 def _readings(text: str | None) -> Iterator[str | None]:
-    """The text, and what the template or the function that builds the command may have decoded it to."""
+    """Yield the text, and what the template or the function that builds the command may have decoded it to."""
     yield text
     if not text:
         return
@@ -73,7 +76,7 @@ def _refusal(given: TriggerText, problem: str) -> AirflowFailException:
 
 
 def constants_of(function: Any) -> Iterator[str]:
-    """The strings that the author wrote in a function, or in the variables that it names."""
+    """Yield the strings that the author wrote in a function, or in the variables that it names."""
     pending: list[Any] = [getattr(function, "__code__", None)]
     pending += [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
     while pending:
@@ -88,7 +91,7 @@ def constants_of(function: Any) -> Iterator[str]:
 
 
 def find_authored(command: str, constants: Iterable[str], texts: Sequence[TriggerText]) -> list[bool]:
-    """For a command that Python code built: which of its characters are within one of that code's constants."""
+    """Tell which characters of a command that Python code built are within one of that code's constants."""
     known = [given.text for given in texts if given.text is not None]
     exposed = [text.lower() for text in known if not _only_quoted(text, command)]
     exposed += [given.raw.lower() for given in texts if given.raw]

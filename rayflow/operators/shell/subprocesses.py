@@ -24,7 +24,7 @@ class SubprocessResult(NamedTuple):
 
 @contextmanager
 def folder_for_commands() -> Iterator[str]:
-    """A project's working folder. A DAG folder's commands get an empty one, which those written for Airflow expect."""
+    """Yield a project's working folder or, for a DAG folder, an empty one, which Airflow's commands expect."""
     if running and (folder := running[-1].runtime.working_folder()).is_project:
         yield str(folder.path)
     else:
@@ -33,7 +33,7 @@ def folder_for_commands() -> Iterator[str]:
 
 
 def project_path() -> dict[str, str]:
-    """For a command that inherits no PYTHONPATH, and would otherwise import an installed copy of the project."""
+    """Return a PYTHONPATH for a command that inherits none, lest it import an installed copy of the project."""
     paths = running[-1].runtime.working_folder().import_paths if running else ()
     return {"PYTHONPATH": os.pathsep.join(paths)} if paths else {}
 
@@ -41,7 +41,7 @@ def project_path() -> dict[str, str]:
 def run_logged(
     command: Sequence[str], env: Mapping[str, str] | None, cwd: str | None, encoding: str
 ) -> SubprocessResult:
-    """Log its output as it comes. It stays in the worker's process group, to die with it."""
+    """Run a command, and log its output as it comes. It stays in the worker's process group, to die with it."""
     line = ""
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env, cwd=cwd

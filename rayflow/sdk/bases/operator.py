@@ -37,7 +37,7 @@ FAIL, TRIGGER_TIMEOUT, EXECUTION_TIMEOUT = "__fail__", "Trigger timeout", "Execu
 
 
 def _argument_names(init: Callable[..., None]) -> list[str]:
-    """Return those after `self`."""
+    """Return the names of a constructor's arguments, without `self`."""
     return [parameter.name for parameter in keyword_parameters(MethodType(init, object))]
 
 
@@ -48,7 +48,10 @@ def _rename(kwargs: dict[str, Any], known: frozenset[str]) -> None:
 
 
 def _taking_default_args(init: Callable[..., None]) -> Callable[..., None]:
-    """Each `__init__` fills in its own arguments only, since it may itself pass the others to its base."""
+    """Wrap an operator's `__init__` so that it takes its missing arguments from `default_args`.
+
+    Each `__init__` fills in its own arguments only, since it may itself pass the others to its base.
+    """
     names = _argument_names(init)
     # Airflow hands every constructor the merged default_args, and some read them. Ours have no use for them.
     gets_default_args = not init.__module__.startswith("rayflow.") and bool(inspect.getfullargspec(init).varkw)
@@ -83,7 +86,10 @@ _GIVEN_CONTEXT = frozenset({"execute", "poke", "choose_branch", "determine_kwarg
 
 
 class BaseOperator(Task, Templater, LoggingMixin):
-    """Subclass it and write `execute`. `TaskOptions` lists the arguments that every operator takes."""
+    """The base of every operator.
+
+    Subclass it and write `execute`. `TaskOptions` lists the arguments that every operator takes.
+    """
 
     template_fields_renderers: Mapping[str, str] = {}
     shallow_copy_attrs: Sequence[str] = ()
@@ -184,7 +190,7 @@ class BaseOperator(Task, Templater, LoggingMixin):
 
     @classmethod
     def _users_assigned_by(cls, arguments: Mapping[str, Any]) -> tuple[str, ...]:
-        """The only users who may answer what it asks, with these arguments."""
+        """Return the only users who may answer what it asks, with these arguments."""
         return ()
 
     def _assigned_users(self) -> tuple[str, ...]:
@@ -200,7 +206,7 @@ class BaseOperator(Task, Templater, LoggingMixin):
         return (type(self),)
 
     def _cache_key_parts(self, context: Context) -> dict[str, Any]:
-        """What its result depends on, once its fields are rendered, by what the reason for a miss calls each."""
+        """Return what its result depends on once its fields are rendered, each by its name in the reason for a miss."""
         bases = (base for base in type(self).__mro__ if not base.__module__.startswith("rayflow."))
         members = [(name, getattr(member, "fget", member)) for base in bases for name, member in vars(base).items()]
         methods = [(name, inspect.unwrap(member).__code__) for name, member in members if inspect.isfunction(member)]
@@ -236,11 +242,11 @@ class PartialOperator:
         self._kwargs = kwargs
 
     def expand(self, **mapped: Any) -> "MappedOperator":
-        """One instance for each combination of the given lists."""
+        """Map the task, with one instance for each combination of the given lists."""
         return MappedOperator(self._operator_class, self._kwargs, Product(mapped, self._kwargs))
 
     def expand_kwargs(self, kwargs: Any, *, strict: bool = True) -> "MappedOperator":
-        """One instance for each dict of arguments."""
+        """Map the task, with one instance for each dict of arguments."""
         return MappedOperator(self._operator_class, self._kwargs, KeywordSets(kwargs, self._kwargs if strict else ()))
 
 

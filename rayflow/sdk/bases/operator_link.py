@@ -7,7 +7,10 @@ from rayflow.sdk.context.task_context import get_current_context
 
 
 class BaseOperatorLink:
-    """Subclass it, write `get_link`, and list an instance in an operator's `operator_extra_links`."""
+    """A link from a task instance to another system.
+
+    Subclass it, write `get_link`, and list an instance in an operator's `operator_extra_links`.
+    """
 
     name = ""
     operators: Any = ()

@@ -1,4 +1,4 @@
-"""For an operator whose work is a job in another system: a retry finds the job again, and starts no second one."""
+"""Operators whose work is a job in another system, which a retry finds again in place of starting a second."""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -14,7 +14,10 @@ class ResumeDecision(NamedTuple):
 
 
 class ResumableJobMixin(LoggingMixin):
-    """List it before the operator's base, write the six methods below, and call `execute_resumable` in `execute`."""
+    """Makes an operator reconnect to the job of an earlier attempt.
+
+    List it before the operator's base, write the six methods below, and call `execute_resumable` in `execute`.
+    """
 
     external_id_key = "remote_job_id"
     _own_arguments = frozenset({"durable"})

@@ -11,7 +11,7 @@ from rayflow.sdk.definitions.options import as_list
 
 
 class RetryAction(Enum):
-    """No action gives a task more tries than its `retries`."""
+    """What a retry policy can decide. No action gives a task more tries than its `retries`."""
 
     RETRY = "retry"
     FAIL = "fail"
@@ -38,7 +38,7 @@ class RetryDecision:
 
 
 class RetryPolicy:
-    """Subclass it and write `evaluate`."""
+    """Decides whether a failed task is retried. Subclass it and write `evaluate`."""
 
     def evaluate(self, exception: BaseException, try_number: int, max_tries: int, context: Any = None) -> RetryDecision:
         raise NotImplementedError(f"{type(self).__name__} has no evaluate method")
@@ -46,7 +46,7 @@ class RetryPolicy:
 
 @dataclass
 class RetryRule:
-    """`exception` is a class, its import path, or a list of those."""
+    """Gives the action for some exceptions. `exception` is a class, its import path, or a list of those."""
 
     exception: Any
     action: RetryAction = RetryAction.RETRY
@@ -73,7 +73,7 @@ def _resolved(exception: Any) -> Any:
 
 @dataclass
 class ExceptionRetryPolicy(RetryPolicy):
-    """The first rule that matches decides."""
+    """Decides by the first of its rules that matches the exception."""
 
     rules: Sequence[RetryRule]
     default: RetryAction = RetryAction.DEFAULT

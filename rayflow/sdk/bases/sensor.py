@@ -41,7 +41,7 @@ def deferrable_or_default(deferrable: bool | None) -> bool:
 
 
 class BaseSensorOperator(BaseOperator):
-    """Subclass it and write `poke`, which returns whether the wait is over."""
+    """Waits for a condition. Subclass it and write `poke`, which returns whether the wait is over."""
 
     ui_color = "#e6f1f2"
     valid_modes = ("poke", "reschedule")
@@ -108,16 +108,16 @@ class BaseSensorOperator(BaseOperator):
             self._give_up(error)
 
     def _started_at(self) -> datetime:
-        """`timeout` counts from the first attempt, unless this sensor is only a step of another task."""
+        """Return when `timeout` counts from: the first attempt, unless this sensor is only a step of another task."""
         ti = running[-1].context.ti if running else None
         return (ti.order.first_started_at or ti.attempt_started_at) if ti and ti.task is self else datetime.now(UTC)
 
     def _deadline(self) -> datetime | None:
-        """When any wait must end, however it was begun. A subclass may have set `timeout` to anything."""
+        """Return when any wait must end, however it was begun. A subclass may have set `timeout` to anything."""
         return None if self.timeout is None else self._started_at() + duration(self.timeout)
 
     def _limit_of_wait(self) -> datetime | None:
-        """For a sensor that is about to defer or be rescheduled. With no time left, it gives up."""
+        """Return the deadline of a sensor that is about to defer or be rescheduled, or give up if it has passed."""
         if (deadline := self._deadline()) and deadline <= datetime.now(UTC):
             self._give_up(self._timeout_error())
         return deadline
@@ -138,7 +138,10 @@ class BaseSensorOperator(BaseOperator):
             raise
 
     def _get_next_poke_interval(self, started_at: Any, run_duration: Callable[[], float], poke_count: int) -> float:
-        """A pause as long as the wait so far doubles each time, and needs no count to be kept between attempts."""
+        """Return the seconds until the next poke.
+
+        A pause as long as the wait so far doubles each time, and needs no count to be kept between attempts.
+        """
         if not self.exponential_backoff:
             return self.poke_interval
         pause = (self.poke_interval + run_duration()) * random.uniform(0.75, 1)
@@ -165,6 +168,6 @@ class BaseSensorOperator(BaseOperator):
 
 
 def poke_mode_only(cls: SensorClass) -> SensorClass:
-    """For a sensor that keeps something between pokes, which a reschedule would lose."""
+    """Forbid the reschedule mode, which would lose what the sensor keeps between pokes."""
     cls.valid_modes = ("poke",)  # type: ignore[assignment]
     return cls

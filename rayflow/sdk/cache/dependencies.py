@@ -1,4 +1,4 @@
-"""From a recording to the list of what a result depends on."""
+"""Turning a recording into the list of what a result depends on."""
 
 from pathlib import Path
 
@@ -17,7 +17,10 @@ SWEEPING = (Kind.PROJECT, Kind.ENVIRONMENT_NAMES)
 
 
 def dependencies_of(recording: Recording, project: Project, inputs: Inputs, fingerprint: Fingerprint) -> States:
-    """The particular ones come first, since the first that has changed is given as the reason for a miss."""
+    """Return the state of each thing that the recorded task depends on.
+
+    The particular ones come first, since the first that has changed is given as the reason for a miss.
+    """
     if recording.problem:
         raise Uncacheable(recording.problem)
     if len(recording.reads) > outside_files.MOST_FILES:
@@ -47,7 +50,10 @@ def dependencies_of(recording: Recording, project: Project, inputs: Inputs, fing
 
 
 def _context_variables(recording: Recording, project: Project) -> list[str]:
-    """Every process is given its run's id and date, but they count only if a command or a script names them."""
+    """Return the `AIRFLOW_CTX_*` variables that the result depends on.
+
+    Every process is given its run's id and date, but they count only if a command or a script names them.
+    """
     names = set(recording.context_variables)
     for kind, name in list(recording.reads):
         path = f"{project.root}/{name}"

@@ -48,12 +48,12 @@ class KeyParts(Struct):
 
 
 def salted(salt: str, state: str) -> str:
-    """Empty for an empty state, which is that of something that does not exist."""
+    """Return a salted digest of a state. An empty state, that of something that does not exist, stays empty."""
     return state and hashlib.sha256(f"{salt}{state}".encode(errors="surrogatepass")).hexdigest()[:32]
 
 
 def escape(name: str) -> str:
-    """A file's name may be any bytes, and JSON holds only text."""
+    """Make a name fit for JSON, since a file's name may be any bytes."""
     return name.encode("unicode_escape").decode()
 
 
@@ -66,11 +66,14 @@ class Entries:
         self._storage = storage
 
     def under(self, key: str) -> Iterator[Entry]:
-        """The newest first."""
+        """Yield the entries of a key, the newest first."""
         return filter(None, (self._read(name, Entry) for name in self._names(key)))
 
     def add(self, key: str, entry: Entry) -> None:
-        """Of two that are added at the same moment one may be left unlisted, which costs only a miss."""
+        """Store an entry under a key, and drop the oldest past the limit.
+
+        Of two that are added at the same moment one may be left unlisted, which costs only a miss.
+        """
         self._write(name := f"cache/entries/{uuid.uuid4().hex}.json", entry)
         names = [name, *self._names(key)]
         self._write(f"cache/keys/{key}.json", names[:MOST_ENTRIES])

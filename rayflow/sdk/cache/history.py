@@ -33,7 +33,10 @@ class History:
 
     @contextmanager
     def unrecorded_call(self) -> Iterator[None]:
-        """One that is not cached is not slowed by a recording. Variables and Connections cost nothing to note."""
+        """Serve a call that is not cached, and note that it may have read anything.
+
+        One that is not cached is not slowed by a recording. Variables and Connections cost nothing to note.
+        """
         self.unseen = "its actor has served a call that is not cached"
         read_notes.listeners.append(lambda kind, name, state: self.add({} if state is None else {(kind, name): state}))
         try:

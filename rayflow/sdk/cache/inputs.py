@@ -20,7 +20,7 @@ READ_UNSEEN = "that libraries read as they load"
 
 
 class Inputs:
-    """Made before the task runs. A state is empty for what does not exist."""
+    """Looks up states as they are before the task runs. A state is empty for what does not exist."""
 
     def __init__(self, context: Context, project: Project, loaded: LoadedModules) -> None:
         self._project, self._loaded = project, loaded
@@ -38,7 +38,7 @@ class Inputs:
         return self._states[kind, name]
 
     def present_state(self, kind: Kind, name: str) -> str:
-        """Of what the task itself may have changed."""
+        """Look up a state anew, for something that the task itself may have changed."""
         return self._look_up(kind, name)
 
     def _member_state(self, name: str, fingerprint: Fingerprint) -> str:
@@ -97,13 +97,16 @@ class Inputs:
             raise Uncacheable(str(error)) from None
 
     def _how_loaded(self, name: str) -> str:
-        """A module that is loaded before the task may be changed before it, as may what it has."""
+        """Return a mark for a module that was loaded before the task.
+
+        A module that is loaded before the task may be changed before it, as may what it has.
+        """
         module, _, member = name.rpartition(".")
         is_loaded = name in self._loaded.namespaces or member in self._loaded.namespaces.get(module, ())
         return " loaded" if is_loaded else ""
 
     def subject(self, kind: Kind, name: str) -> str:
-        """Never with a value, which may be a secret."""
+        """Name a dependency for people, never with its value, which may be a secret."""
         match kind:
             case Kind.FILE | Kind.TREE:
                 return self._project.shown(name)

@@ -34,7 +34,7 @@ PRESENCE = "the presence of "
 
 class Key:
     def __init__(self, task: BaseOperator, context: Context, project: Project, loaded: LoadedModules) -> None:
-        """The task's fields must have been rendered. Raises `Uncacheable`."""
+        """Compute the key of a task whose fields have been rendered, or raise `Uncacheable`."""
         ti, dag, request = context.ti, task.dag, task._resource_request
         this_instance = (ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
         substitutes: dict[type, object] = dict.fromkeys((*TIED_TO_RUN, type(task)), this_instance)
@@ -88,6 +88,6 @@ class Key:
         return parts
 
     def _named_files(self, project: Project) -> set[str]:
-        """Those of the project whose paths are among the texts that have been digested so far."""
+        """Return the project's files whose paths are among the texts that have been digested so far."""
         paths = map(os.path.abspath, self.fingerprint.texts)
         return {name for name in map(project.name_of, paths) if name is not None and name in project.files}

@@ -9,7 +9,7 @@ MOST_NAMED = 3
 
 
 def explaining_parts(key: Key, read_at_import: Mapping[str, str]) -> dict[str, str]:
-    """The key's parts, after the files and the globals that a change in them may come from."""
+    """Return the key's parts, after the files and the globals that a change in them may come from."""
     return {**read_at_import, **{label: digest.hex() for label, digest in key.fingerprint.globals.items()}, **key.parts}
 
 

@@ -1,4 +1,4 @@
-"""What a result names and does not hold. It is the same result only while that stays as the task left it."""
+"""The files and URLs that a result names. It can be reused only while those stay as the task left them."""
 
 import json
 import re

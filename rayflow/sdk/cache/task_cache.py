@@ -34,7 +34,7 @@ LONGEST_REASON = 1000
 
 class TaskCache:
     def __init__(self, task: BaseOperator, context: Context) -> None:
-        """The task's fields must have been rendered."""
+        """Work out the key of a task whose fields have been rendered."""
         ti, self._context, self._runtime = context.ti, context, context.dag_run.runtime
         self._entries, self._project = Entries(self._runtime.storage), Project(self._runtime)
         self._sealer = context.dag_run.sealer
@@ -122,7 +122,7 @@ class TaskCache:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """For the task's own code. An actor's instance keeps what it has read even if the call fails."""
+        """Record what the task's own code reads. An actor's instance keeps that even if the call fails."""
         if (key := self._key) is None:
             with self._history.unrecorded_call():
                 yield
@@ -152,7 +152,10 @@ class TaskCache:
                 self._history.problem = str(error)
 
     def _new_recording(self, fingerprint: Fingerprint) -> Recording:
-        """A module that is loaded already opens no file as it is imported, so what it holds counts by value."""
+        """Make a recording that also notes what the task uses of loaded modules.
+
+        A module that is loaded already opens no file as it is imported, so what it holds counts by value.
+        """
 
         def on_import(module: str, used: Mentions | None) -> None:
             for name in map(":".join, self._loaded.members(module, used, set())):

@@ -40,7 +40,7 @@ Value = TypeVar("Value")
 
 @dataclass
 class Metadata:
-    """A task yields it to give the event of one of its outlets an extra, or to add an asset to an alias."""
+    """What a task yields to give the event of one of its outlets an extra, or to add an asset to an alias."""
 
     asset: AssetKey | str
     extra: dict[str, Any] = field(default_factory=dict)
@@ -65,12 +65,12 @@ class AssetEvent:
 
     @cached_property
     def extra(self) -> Any:
-        """Opened only now, since it may be trigger input, which counts against a task that reads it."""
+        """Unseal the extra. It may be trigger input, which counts only against a task that reads it."""
         sealer = current_sealer()
         return json.loads(sealer.unseal(self._stored_extra) if sealer else shown(self._stored_extra))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Whoever unpickles it may be in no attempt."""
+        """Include the unsealed extra, since whoever unpickles the event may be in no attempt."""
         return vars(self) | {"extra": self.extra}
 
     def __repr__(self) -> str:
@@ -78,7 +78,10 @@ class AssetEvent:
 
 
 def find_among(known: Sequence[AssetKey], key: Any) -> AssetKey | None:
-    """Text is a name or a URI, as in Airflow 2, and a reference matches the asset that it stands for."""
+    """Return the known asset, reference or alias that a key stands for.
+
+    Text is a name or a URI, as in Airflow 2, and a reference matches the asset that it stands for.
+    """
     if isinstance(key, str):
         spellings: list[AssetKey] = [Asset.ref(name=key), Asset.ref(uri=key), AssetAlias(key)]
         return next(filter(None, (find_among(known, spelling) for spelling in spellings)), None)
@@ -96,7 +99,7 @@ def _keys_of(one: AssetKey) -> set[str]:
 
 
 class ByAsset(Mapping[Any, Value]):
-    """Templates cannot make an `Asset`, so they use these methods."""
+    """A mapping by asset, with methods for templates, which cannot make an `Asset`."""
 
     def for_asset(self, *, name: str | None = None, uri: str | None = None) -> Value:
         return self[Asset(name, uri) if name and uri else Asset.ref(name=name, uri=uri)]

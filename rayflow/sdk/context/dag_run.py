@@ -104,7 +104,7 @@ class DagRun(Run):
 
     @property
     def nominal_date(self) -> datetime | None:
-        """Only Airflow 3 has runs without a logical date, so other DAGs are given the time of the trigger."""
+        """Return the logical date or else the time of the trigger. Only Airflow 3's DAGs can have no date at all."""
         return self.info.logical_date or (None if self.dag.airflow_version == 3 else self.info.run_after)
 
     id = property(lambda self: self.info.id)

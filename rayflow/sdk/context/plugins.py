@@ -16,7 +16,7 @@ class AirflowPlugin:
 
 
 def import_paths() -> tuple[str, ...]:
-    """The folders of the bundle whose code is running: that of its DAGs first, and its root last."""
+    """Return the folders of the bundle whose code is running: that of its DAGs first, and its root last."""
     if definition_context.loading:
         return definition_context.loading.import_paths
     return running[-1].dag.import_paths if running else ()

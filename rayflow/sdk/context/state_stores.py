@@ -72,7 +72,7 @@ class AssetStateStore(StateStore):
 
 
 class AssetStateStores(StateStore):
-    """Indexed by one of the task's inlets and outlets. With only one asset among them, it is that asset's store."""
+    """The stores of the task's inlets and outlets, by asset. With only one asset, it is also that asset's store."""
 
     def __getitem__(self, key: Any) -> StateStore:
         if (asset := find_among(self._assets(), key)) is None:

@@ -63,7 +63,7 @@ class Context(MutableMapping[str, Any]):
         return repr(self.copy())
 
     def copy(self) -> dict[str, Any]:
-        """Every entry, as for `**kwargs`. Those that take a request to the server wait until they are used."""
+        """Return every entry, as for `**kwargs`. Those that take a request to the server wait until they are used."""
         keys = (key for key in self if key != "checkpoint" or self.dag_run.dag.airflow_version is None)
         return {key: LazyDate(self, key) if key in FETCHED and key not in self._values else self[key] for key in keys}
 
@@ -77,7 +77,7 @@ class Context(MutableMapping[str, Any]):
 
     @cached_property
     def item_key(self) -> str | None:
-        """For a mapped task's instance, what its saved state is kept under."""
+        """The key that the saved state of a mapped task's instance is kept under."""
         expansion = _expansion(self)
         return expansion.item_key(self) if expansion else None
 
@@ -259,7 +259,7 @@ def context_merge(context: MutableMapping[str, Any], *args: Any, **kwargs: Any) 
 
 
 def context_to_airflow_vars(context: Any, in_env_var_format: bool = False) -> dict[str, str]:
-    """The `AIRFLOW_CTX_*` variables that tell a subprocess which task it belongs to."""
+    """Return the `AIRFLOW_CTX_*` variables that tell a subprocess which task it belongs to."""
     ti = context["ti"]
     variables = {
         "AIRFLOW_CTX_DAG_ID": ti.dag_id,

@@ -110,7 +110,7 @@ class TaskInstance(LoggingMixin):
         return self.dag_run.get_previous_dagrun(state)
 
     def get_previous_ti(self, state: str | None = None) -> "TaskInstance | None":
-        """This task in the run before. The state is that run's in Airflow 2, and the task's own in Airflow 3."""
+        """Return this task in the run before. The state is that run's in Airflow 2, and the task's own in Airflow 3."""
         of_run = self.dag_run.dag.airflow_version == 2
         run: Run | None = self.dag_run
         while run and (run := run.get_previous_dagrun(state if of_run else None)):
@@ -159,7 +159,7 @@ class TaskInstance(LoggingMixin):
         logical_dates: list[datetime] | None = None,
         run_ids: list[str] | None = None,
     ) -> dict[str, dict[str, TaskState | None]]:
-        """By run id, and then by task id, with `_INDEX` after that of a mapped task."""
+        """Return states by run id, and then by task id, with `_INDEX` after that of a mapped task."""
         wanted = RunFilter(dag_id, logical_dates or None, run_ids or None)
         found: dict[str, dict[str, TaskState | None]] = {}
         for seen in task_runtime().find_instances(wanted, task_ids or None, task_group_id):
@@ -195,7 +195,7 @@ class TaskInstance(LoggingMixin):
         default: Any = None,
         run_id: str | None = None,
     ) -> Any:
-        """One value for one unmapped task or one index, and otherwise a list."""
+        """Pull one value for one unmapped task or one index, and otherwise a list."""
         is_airflow_3 = self.dag_run.dag.airflow_version == 3
         # For None, Airflow 2 takes whichever value was pushed last.
         key = key or ("" if self.dag_run.dag.airflow_version == 2 and not include_prior_dates else RETURN_KEY)
@@ -236,7 +236,7 @@ class TaskInstance(LoggingMixin):
         return self.xcom_pull(*args, **kwargs)
 
     def fetch(self, task_id: str | None, key: str, map_index: int | None, **where: Any) -> Mapping[int, str]:
-        """Encoded values by map index."""
+        """Return encoded values by map index."""
         runtime = self.dag_run.runtime
         dag_id, run_id = where.get("dag_id") or self.dag_id, where.get("run_id") or self.run_id
         own = self.pushed.get(key) if (task_id, dag_id, run_id) == (self.task_id, self.dag_id, self.run_id) else None

@@ -49,7 +49,10 @@ class TriggerInput:
         return declared | dict(self.task._own_params) if self.task and self.task._own_params else declared
 
     def watched(self, values: dict[str, Any]) -> dict[str, Any]:
-        """`conf` or `params`, for the task. Only a DAG that runs commands has a use for knowing which keys are read."""
+        """Wrap `conf` or `params` so that the keys which the task reads are noted.
+
+        `conf` or `params`, for the task. Only a DAG that runs commands has a use for knowing which keys are read.
+        """
         if not self._given:
             return values
         if not any(task.runs_shell for task in self._dag.task_dict.values()):
@@ -62,13 +65,16 @@ class TriggerInput:
         self.keys_read.update(self._given)
 
     def note_answer(self, answer: str) -> None:
-        """A person's choice is among the author's options, but what they type into a field is their own."""
+        """Note the fields of a person's answer as trigger input.
+
+        A person's choice is among the author's options, but what they type into a field is their own.
+        """
         fields = json.loads(answer).get("params_input")
         if isinstance(fields, dict) and any(strings_in(list(fields.values()))):
             self.received[json.dumps(list(fields.values()))] = "a field of an answer"
 
     def origin(self) -> str | None:
-        """What makes all that the attempt produces untrusted, whatever it has done to it."""
+        """Name the trigger input that the attempt has read, if any, which makes all that it produces untrusted."""
         for key in sorted(self.keys_read):
             # A lone number or flag carries no text.
             if isinstance(self._given.get(key), str | list | dict) or (key in self._given and not key.isidentifier()):
@@ -90,7 +96,7 @@ class TriggerInput:
 
     @cached_property
     def _given(self) -> dict[str, Any]:
-        """A trigger form sends every param, also those that were left as the author wrote them."""
+        """The conf without the params that are as the author wrote them, which a trigger form sends too."""
         declared, conf = self.declared(), json.loads(self._read_conf())
         return {key: value for key, value in conf.items() if not (key in declared and declared[key].foresees(value))}
 
@@ -165,7 +171,7 @@ for _name in (
 
 
 def unwatched(value: Any, depth: int = 4) -> Any:
-    """With plain dicts for `conf` and `params`, which as a subclass would be stored as a pickle."""
+    """Return the value with plain dicts for `conf` and `params`, which as a subclass would be stored as a pickle."""
     kind = type(value)
     if kind is WatchedDict:
         return dict(value)

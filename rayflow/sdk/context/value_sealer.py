@@ -1,4 +1,4 @@
-"""What an attempt is handed and hands on. Secrets travel sealed, and trigger input stays marked as such."""
+"""Sealing the secrets in an attempt's values, and keeping trigger input marked as such."""
 
 import json
 import os
@@ -24,7 +24,7 @@ class ValueSealer:
         self._runtime, self.trigger_input = runtime, trigger_input
 
     def unseal(self, text: str) -> str:
-        """The whole of a stored text. Its secrets are masked from now on."""
+        """Return the whole of a stored text. Its secrets are masked from now on."""
         if not is_envelope(text := unspilled(self._runtime.storage, text)):
             return text
         whole, envelope, secrets = self._runtime.storage.open_envelope(text)
@@ -34,11 +34,11 @@ class ValueSealer:
         return whole
 
     def peek(self, text: str) -> str:
-        """As `unseal`, for Rayflow's own use, which does not count as the task's."""
+        """Return the whole of a stored text for Rayflow's own use, which does not count as the task's reading it."""
         return self._runtime.storage.keyring.open(unspilled(self._runtime.storage, text)).text
 
     def seal(self, text: str, name: str | None = None) -> str:
-        """The text to store for JSON that this attempt has made."""
+        """Return the text to store for JSON that this attempt has made."""
         storage = self._runtime.storage
         stored = storage.to_envelope(text, name, self.trigger_input.origin())
         if stored is not text:
@@ -100,7 +100,7 @@ def current_sealer() -> ValueSealer | None:
 
 
 def _read_all_before_a_fork() -> None:
-    """What the child reads could not be noted."""
+    """Count the whole conf as read, since what the child reads could not be noted."""
     if (sealer := current_sealer()) and sealer.trigger_input.is_watching:
         sealer.trigger_input.read_everything()
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def group_to_join(arguments: Mapping[str, Any]) -> "TaskGroup | None":
-    """The group that a task with these arguments joins."""
+    """Return the group that a task with these arguments joins."""
     if group := arguments.get("task_group"):
         return group  # type: ignore[no-any-return]
     if dag := arguments.get("dag"):
@@ -41,7 +41,10 @@ def defaults_for(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_running(dag: "DAG") -> bool:
-    """An operator that an attempt makes, to call its `execute`, must not change the graph that the next one sees."""
+    """Return whether this process is running an attempt of the DAG.
+
+    An operator that an attempt makes, to call its `execute`, must not change the graph that the next one sees.
+    """
     return bool(running) and running[-1].dag is dag
 
 
@@ -240,7 +243,7 @@ class Task(TaskOptions, Linkable):
         return False
 
     def _own_code(self) -> tuple[Any, ...]:
-        """The functions and classes that an attempt starts from."""
+        """Return the functions and classes that an attempt starts from."""
         raise NotImplementedError
 
     def _pokes(self) -> bool:
@@ -248,7 +251,7 @@ class Task(TaskOptions, Linkable):
 
     @property
     def _split_keys(self) -> frozenset[str]:
-        """Those of its values whose items other tasks are mapped over. Over a mapped task, that is its instances."""
+        """The keys of its values whose items other tasks are mapped over. A mapped task has instances instead."""
         is_split = self._expanded_keys and not (self._expansion or (self.task_group and self.task_group.mapped_group))
         return self._expanded_keys if is_split else frozenset()
 
@@ -267,7 +270,7 @@ class Task(TaskOptions, Linkable):
             yield from self._expansion.outputs()
 
     def _follow_inputs(self) -> None:
-        """A task that is given another's output comes after it."""
+        """Put the task downstream of those whose outputs it is given."""
         for output in self._outputs_read():
             self._add_upstream(output.operator)
 

@@ -22,7 +22,7 @@ def _checked(what: str, text: Any) -> str:
 
 
 def normalize_uri(uri: str) -> str:
-    """As Airflow does, so that two spellings of one address are the same. A password is left out."""
+    """Normalize a URI as Airflow does, so that two spellings of one address are the same. A password is left out."""
     parts = urlsplit(uri)
     if not parts.scheme or parts.scheme.startswith("x-"):
         return uri
@@ -44,7 +44,10 @@ def extra_as_json(owner: object, extra: Any) -> str:
 
 
 class BaseAsset:
-    """`a & b` is met once both have been updated, and `a | b` once either has."""
+    """An asset, or a condition on assets, that a DAG can be scheduled on.
+
+    `a & b` is met once both have been updated, and `a | b` once either has.
+    """
 
     def __and__(self, other: "BaseAsset") -> "AssetAll":
         return AssetAll(self, other)
@@ -58,7 +61,7 @@ class BaseAsset:
 
 @dataclass
 class AssetWatcher:
-    """Each event of the trigger is an event of the asset, while a DAG that is scheduled on the asset is unpaused."""
+    """Makes each event of a trigger an event of the asset, while a DAG that is scheduled on the asset is unpaused."""
 
     name: str
     trigger: BaseTrigger
@@ -208,7 +211,7 @@ class AssetAny(AssetCondition):
 
 
 class AssetOrTimeSchedule:
-    """Runs start when the timetable says so, and also whenever the assets are updated."""
+    """A schedule that starts runs when the timetable says so, and also whenever the assets are updated."""
 
     def __init__(self, *, timetable: Any, assets: Any = None, datasets: Any = None) -> None:
         self.timetable = timetable
@@ -222,7 +225,7 @@ class AssetTriggeredTimetable(AssetOrTimeSchedule):
 
 
 def split_schedule(schedule: Any) -> tuple[Any, BaseAsset | None]:
-    """What a DAG's `schedule` says about time, and about assets."""
+    """Return what a DAG's `schedule` says about time, and about assets."""
     if isinstance(schedule, set | frozenset):
         schedule = sorted(schedule, key=repr)
     if isinstance(schedule, BaseAsset | list | tuple):
@@ -233,7 +236,7 @@ def split_schedule(schedule: Any) -> tuple[Any, BaseAsset | None]:
 
 
 def specs_of(items: Iterable[Any]) -> tuple[model.AssetLike, ...]:
-    """Inlets and outlets may also hold lineage entities, which mean nothing to the scheduler."""
+    """Return the specs of the assets among inlets or outlets. Lineage entities there mean nothing to the scheduler."""
     specs = (one.to_spec(with_watchers=False) if isinstance(one, Asset) else one.to_spec() for one in asset_keys(items))
     return tuple({spec.key: spec for spec in specs}.values())
 

@@ -205,7 +205,7 @@ class DAG(LoggingMixin):
         return f"<DAG: {self.dag_id}>"
 
     def __rshift__(self, tasks: Other) -> Other:
-        """Airflow 1's way of adding tasks."""
+        """Add tasks, as Airflow 1 did."""
         self.add_tasks(task for item in linkables(tasks) for task in item.roots)
         return tasks
 
@@ -215,7 +215,7 @@ class DAG(LoggingMixin):
 
     @cached_property
     def timetable(self) -> "Timetable":
-        """Built at first use, since a worker seldom needs it."""
+        """The timetable of its schedule. It is built at first use, since a worker seldom needs it."""
         from rayflow.timetables import from_schedule
 
         cron, delta = (
@@ -306,7 +306,7 @@ class DAG(LoggingMixin):
         return new_environment(self, "native" if self.render_template_as_native_obj and not force_sandboxed else "text")
 
     def topological_sort(self) -> list[Task]:
-        """Upstream tasks first, in an order that depends on nothing but the file."""
+        """Return the tasks: upstream tasks first, in an order that depends on nothing but the file."""
         sorter = TopologicalSorter(dict.fromkeys(self.task_dict, ()))
         for task_id, task in self.task_dict.items():
             sorter.add(task_id, *sorted(task.upstream_task_ids))
@@ -344,7 +344,7 @@ class DAG(LoggingMixin):
             )
 
     def register(self, task: Task) -> None:
-        """Called by the group that the task joins."""
+        """Add a task, for the group that it joins."""
         self.claim_id(task.task_id)
         self.task_dict[task.task_id] = task
         owner = f"Task {task.task_id!r}"
@@ -358,14 +358,17 @@ class DAG(LoggingMixin):
             definition_context.setups[-1].add_task(task)
 
     def claim_id(self, node_id: str) -> None:
-        """Tasks and groups share one set of ids."""
+        """Take an id, or raise if a task or a group has it."""
         if node_id in self.task_dict or node_id in self.task_group_dict:
             raise DuplicateTaskIdFound(f"DAG {self.dag_id!r} already has a task or group with the id {node_id!r}")
         if "__" in node_id and (numbered := _NUMBERED.fullmatch(node_id)):
             self._last_numbers[numbered[1]] = max(int(numbered[2]), self._last_numbers.get(numbered[1], 0))
 
     def unused_id(self, wanted: str, counting_on_from: str = "") -> str:
-        """The second `load` is `load__1`. Airflow numbers a nested group after its namesakes at the top level too."""
+        """Return the wanted id, with a number if it is taken.
+
+        The second `load` is `load__1`. Airflow numbers a nested group after its namesakes at the top level too.
+        """
         if wanted not in self.task_dict and wanted not in self.task_group_dict:
             return wanted
         stem = numbered[1] if (numbered := _NUMBERED.fullmatch(wanted)) else wanted

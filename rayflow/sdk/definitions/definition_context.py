@@ -1,4 +1,4 @@
-"""Where the file being executed is: the `with` blocks that are open, and the DAGs that it has made."""
+"""The state of the file being executed: the `with` blocks that are open, and the DAGs that it has made."""
 
 import sys
 from collections.abc import Iterator
@@ -71,7 +71,7 @@ def current_group(dag: "DAG") -> "TaskGroup":
 
 
 def author_frames() -> Iterator[FrameType]:
-    """The callers that are not Rayflow's own, innermost first."""
+    """Yield the callers that are not Rayflow's own, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
         if not frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
@@ -80,7 +80,7 @@ def author_frames() -> Iterator[FrameType]:
 
 
 def author_location() -> tuple[str, int]:
-    """The author's file and line, for errors that are found only after the file has run."""
+    """Return the author's file and line, for errors that are found only after the file has run."""
     # A subclass's call of its base says less than the line that made the object.
     frame = next(frame for frame in author_frames() if frame.f_code.co_name != "__init__")
     return frame.f_code.co_filename, frame.f_lineno

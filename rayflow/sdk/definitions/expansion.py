@@ -67,7 +67,7 @@ class Expansion:
         return outputs_in(self.sources)
 
     def item_key(self, context: TemplateContext) -> str:
-        """Stands for this attempt's item, at whichever index."""
+        """Return a key for this attempt's item, which is the same at whichever index."""
         text = repr([items.identity(index) for items, index in self._picks(context)])
         # A path beside `__file__` starts differently in each worker.
         for spelling in context["dag_run"].runtime.working_folder().spellings:
@@ -75,7 +75,7 @@ class Expansion:
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def _picks(self, context: TemplateContext) -> list[tuple[Items, int]]:
-        """Each source's items, with the index of this attempt's among them. The last source varies fastest."""
+        """Return each source's items, with the index of this attempt's among them. The last source varies fastest."""
         rest, picks = context["ti"].map_index, []
         for source in reversed(self.sources):
             items = _items(source, context)
@@ -84,7 +84,9 @@ class Expansion:
         return picks[::-1]
 
     def item(self, context: TemplateContext) -> dict[str, Any]:
-        """This attempt's arguments. What the author wrote is still to be rendered, and what tasks gave is verbatim."""
+        """Return this attempt's arguments. What the author wrote is still to be rendered, and what tasks gave is
+        verbatim.
+        """
         raise NotImplementedError
 
 

@@ -19,7 +19,7 @@ Mode = Literal["text", "native", "shell"]
 
 class TextEnvironment(SandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """As in Airflow, a template may read attributes that start with one underscore."""
+        """Let a template read attributes that start with one underscore, as Airflow does."""
         return not jinja2.sandbox.is_internal_attribute(obj, attr)
 
 
@@ -114,7 +114,7 @@ def _compile(environment: jinja2.Environment, source: str) -> jinja2.Template:
 
 
 def generate(environment: jinja2.Environment, source: str, context: Mapping[str, Any]) -> Iterator[Any]:
-    """The pieces of a rendered template. `Template.generate` would copy the context, and so work out all of it."""
+    """Yield the pieces of a rendered template. `Template.generate` would copy the context, and so work out all of it."""
     template = _compile(environment, source)
     names: Any = ChainMap(context, template.globals)  # type: ignore[arg-type]
     return template.root_render_func(template.new_context(names, shared=True))

@@ -37,7 +37,10 @@ class PriorityWeightStrategy:
 
 
 class TaskOptions:
-    """Defaults live on the class, so an operator holds only what was set, and copying it is cheap."""
+    """The arguments that every task takes.
+
+    Defaults live on the class, so an operator holds only what was set, and copying it is cheap.
+    """
 
     owner: str = "airflow"
     email: str | Sequence[str] | None = None

@@ -34,7 +34,7 @@ class Param:
         return value
 
     def foresees(self, value: Any) -> bool:
-        """Whether the author wrote this very value, as the default or as one of the choices."""
+        """Return whether the author wrote this very value, as the default or as one of the choices."""
         return value in (self.value, *self.schema.get("enum", ()))
 
 

@@ -1,4 +1,4 @@
-"""What a task reserves and how it is looked after, from the several ways of asking for it."""
+"""Reading a task's resource request and execution policy from the several ways of giving them."""
 
 import json
 import math
@@ -40,7 +40,10 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(i?))?B?", re.IGNORECASE)
 
 
 def is_name(value: Any) -> bool:
-    """Names end up in the scheduler's own writes, so one that the database refuses would stop every DAG."""
+    """Return whether a value is printable text.
+
+    Names end up in the scheduler's own writes, so one that the database refuses would stop every DAG.
+    """
     return isinstance(value, str) and value.isprintable()
 
 
@@ -170,7 +173,7 @@ class RequestOptions(NamedTuple):
 
 
 def read_request(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> RequestOptions:
-    """A task's own arguments beat its `default_args`. The flag tells whether they say what the task lends."""
+    """Read a task's request and policy from its own arguments, which beat its `default_args`."""
     # Providers' operators have arguments of these names, so in `default_args` they are meant for those.
     asked = _asked(
         {name: value for name, value in defaults.items() if name not in ("num_workers", "replicas")}
@@ -208,7 +211,7 @@ def _asked(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _from_resources(resources: Any) -> dict[str, Any]:
-    """Airflow's names for the usual resources, and any others as Ray's custom ones."""
+    """Translate airflow's names for the usual resources, and any others as Ray's custom ones."""
     if not resources:
         return {}
     if not isinstance(resources, Mapping):
@@ -221,7 +224,7 @@ def _from_resources(resources: Any) -> dict[str, Any]:
 
 
 def _from_kubernetes(config: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
-    """What carries over from the settings of a pod: its image, and in the older form its requests."""
+    """Return what carries over from the settings of a pod: its image, and in the older form its requests."""
     older = config.get("KubernetesExecutor") or {}
     containers = getattr(getattr(config.get("pod_override"), "spec", None), "containers", None) or [None]
     asked = {option: older[name] for name, option in KUBERNETES_KEYS.items() if older.get(name)}

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class SetupBlock:
-    """`with create() >> delete():` puts the tasks made inside it between the two."""
+    """Puts the tasks that are made inside `with create() >> delete():` between the two."""
 
     def __init__(self, tasks: Sequence["Task"]) -> None:
         for task in tasks:
@@ -49,7 +49,7 @@ class SetupBlock:
 
 
 def setups_by_task(ordered: Sequence["Task"]) -> dict[str, tuple[str, ...]]:
-    """What `TaskSpec.setups` holds, for tasks given with the upstream ones first.
+    """Return what `TaskSpec.setups` holds, for tasks given with the upstream ones first.
 
     A task is in a setup's scope when it comes after the setup and before one of its teardowns, if it has any.
     """

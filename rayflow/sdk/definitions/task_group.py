@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 
 class TaskGroup(Linkable):
-    """Its id prefixes those of its tasks, and an edge to or from it reaches its first or last tasks."""
+    """A group of tasks in a DAG.
+
+    Its id prefixes those of its tasks, and an edge to or from it reaches its first or last tasks.
+    """
 
     def __init__(
         self,
@@ -152,7 +155,7 @@ class TaskGroup(Linkable):
 
     @property
     def leaves(self) -> Sequence[Task]:
-        """What follows a group waits for its work, not for its teardowns. An empty group passes edges through."""
+        """The last tasks of its work, without teardowns. An empty group passes edges through."""
         inside = {task.task_id: task for task in self}
         if not inside:
             return [leaf for upstream in self._upstream for leaf in upstream.leaves]

@@ -19,7 +19,7 @@ def has_markers(text: str) -> bool:
 
 
 def as_template(text: str) -> str:
-    """A template that renders to exactly this text."""
+    """Return a template that renders to exactly this text."""
     return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}"
 
 
@@ -94,7 +94,7 @@ class Renderer:
         return template
 
     def source_of(self, text: str) -> str:
-        """The content of the file that a field names, or else the field itself."""
+        """Return the content of the file that a field names, or else the field itself."""
         if not self._names_file(text):
             return text
         from rayflow.sdk.definitions import jinja
@@ -102,7 +102,7 @@ class Renderer:
         return jinja.read_template(self._environment or jinja.environment_for(self._dag, "text"), text)
 
     def render_command(self, command: Any) -> list[tuple[str, bool]]:
-        """The pieces of a shell command, each with whether the author wrote it."""
+        """Return the pieces of a shell command, each with whether the author wrote it."""
         if not isinstance(command, str) or id(command) in self._verbatim:
             return [(str(self.render(command)), False)]
         if not (self._names_file(command) or self._is_template(command)):

@@ -102,7 +102,7 @@ class XComArg(Resolvable, Linkable):
         return Concatenated((self, *others))
 
     def length(self) -> Length:
-        """How the scheduler finds the number of items."""
+        """Return how the scheduler finds the number of items."""
         raise NotImplementedError
 
     def items_in(self, context: TemplateContext) -> Items:
@@ -124,7 +124,7 @@ class TaskOutput(XComArg):
         return TaskOutput(self.operator, key)
 
     def __str__(self) -> str:
-        """In an f-string, it becomes the template that pulls it."""
+        """Return the template that pulls the value, for use in an f-string."""
         task = self.operator
         return f"{{{{ task_instance.xcom_pull(task_ids='{task.task_id}', dag_id='{task.dag_id}', key='{self.key}') }}}}"
 
@@ -189,7 +189,7 @@ class TaskOutput(XComArg):
         return repr([identity_of_text([text], 0) for text in texts])
 
     def _index_for(self, context: TemplateContext) -> int | None:
-        """Which of the task's instances the reader gets the value of. None is for all of them."""
+        """Return which of the task's instances the reader gets the value of. None is for all of them."""
         ti, source = context["ti"], self.operator
         group = source.task_group.mapped_group if source.task_group else None
         if group and ti.task.task_group and ti.task.task_group.mapped_group is group:
@@ -299,7 +299,7 @@ class Concatenated(Derived):
 
 
 def outputs_in(value: Any) -> Iterator[TaskOutput]:
-    """The task outputs anywhere inside an argument."""
+    """Yield the task outputs anywhere inside an argument."""
     return (output for found in resolvables_in(value) for output in found.outputs())
 
 
@@ -321,6 +321,6 @@ def resolvables_in(value: Any) -> Iterator[Resolvable]:
 
 
 def nested_fields(value: Any) -> Sequence[str]:
-    """Any object can have its attributes rendered, by naming them in `template_fields`."""
+    """Return the attributes that an object wants rendered, which any can name in `template_fields`."""
     fields = getattr(value, "template_fields", ())
     return fields if isinstance(fields, list | tuple) else ()

@@ -62,7 +62,7 @@ def _not_negative(timeout: timedelta | float) -> timedelta:
 
 
 def seconds_left(context: Context, order: Order) -> float:
-    """Of the task's `execution_timeout`, which goes on while a trigger waits, but not while a person does."""
+    """Return what is left of `execution_timeout`, which runs while a trigger waits, but not while a person does."""
     ti = context.ti
     assert ti.task.execution_timeout is not None
     return (_timed_from(context, order) + ti.task.execution_timeout - datetime.now(UTC)).total_seconds()
@@ -77,7 +77,10 @@ def _timed_from(context: Context, order: Order) -> datetime:
 
 
 def start_from_trigger(task: BaseOperator) -> TaskDeferred:
-    """An argument of the trigger that is also a template field of the operator gets the field's rendered value."""
+    """Return the deferral that an operator starts with.
+
+    An argument of the trigger that is also a template field of the operator gets the field's rendered value.
+    """
     start = task.start_trigger_args
     assert start is not None
     given = (start.trigger_kwargs or {}).items()
@@ -116,7 +119,10 @@ def _answer(context: Context, fired: Fired) -> dict[str, Any]:
 
 
 def with_secrets(context: Context, answer: dict[str, Any]) -> dict[str, Any]:
-    """Its sensitive fields are fetched only now, since what travels with an order is stored in the clear."""
+    """Return an answer with its sensitive fields.
+
+    Its sensitive fields are fetched only now, since what travels with an order is stored in the clear.
+    """
     if SEALED_IN not in answer:
         return answer
     whole, told = dict(answer), json.loads(context.dag_run.runtime.close_question() or "{}")
@@ -127,7 +133,7 @@ def with_secrets(context: Context, answer: dict[str, Any]) -> dict[str, Any]:
 
 
 def mask_field(value: Any) -> None:
-    """Whatever its type: a PIN may be a number."""
+    """Mask the value of a form's field, whatever its type: a PIN may be a number."""
     mask_secret(str(value) if isinstance(value, int | float) else value, "password")
 
 

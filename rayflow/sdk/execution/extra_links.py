@@ -8,7 +8,7 @@ from rayflow.sdk.notifications.callbacks import run_callbacks
 
 
 def publish_links(context: Context) -> None:
-    """However the attempt has ended. A link that fails is logged, and changes nothing else."""
+    """Push each link's URL, however the attempt has ended. A link that fails is logged, and changes nothing else."""
     # Some operators choose their links in a property, which may fail too.
     if vars(context.ti.task).get("operator_extra_links") or type(context.ti.task).operator_extra_links:
         run_callbacks(_publish_all, context)

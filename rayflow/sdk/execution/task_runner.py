@@ -53,7 +53,7 @@ CACHE_MISS = object()
 
 
 def run_attempt(dag: DAG, task_id: str | None, run: RunInfo, order: Order, runtime: TaskRuntime) -> Outcome:
-    """Whatever the author's code does, this returns."""
+    """Run one attempt and return its outcome, whatever the author's code does."""
     try:
         dag_run = DagRun(dag, run, runtime)
         ti = (
@@ -192,14 +192,14 @@ class TaskRunner:
 
 
 def _check_own_params(task: BaseOperator, context: Context) -> None:
-    """Whoever triggered the run checked its conf against the DAG's params, but knew nothing of the task's own."""
+    """Check the conf against the task's own params, which whoever triggered the run knew nothing of."""
     for name, param in task._own_params.items():
         if param.schema or not param.has_value:
             param.resolve(dict.get(context.dag_run.conf, name, param.value), name)
 
 
 def _report_label(context: Context) -> None:
-    """It is rendered last, since it may use what the task has put into the context."""
+    """Render and report the map label. That is done last, since it may use what the task put into the context."""
     task = context.ti.task
     context.report_rendered({}, str(Renderer(task, context, template_ext=()).render(task.map_index_template)))
 
@@ -304,7 +304,7 @@ def _run_requested_callbacks(context: Context, request: CallbackRequest, attempt
 
 
 def _instance_for_dag_callback(run: DagRun) -> TaskInstance:
-    """A DAG's callbacks get a task instance too: one that failed, or else the last to end."""
+    """Choose the task instance for a DAG's callback: one that failed, or else the last to end."""
     never = datetime.min.replace(tzinfo=UTC)
     if instances := run.get_task_instances():
         return max(instances, key=lambda ti: (ti.state == TaskState.FAILED, ti.end_date or never))

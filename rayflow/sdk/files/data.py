@@ -20,7 +20,7 @@ LOCAL = "file://"
 
 
 class Data:
-    """It holds only a URL and a connection's id, so it can be stored and shown."""
+    """The base of `File` and `Dir`. It holds only a URL and a connection's id, so it can be stored and shown."""
 
     is_folder: ClassVar[bool]
     template_fields = ("url",)
@@ -63,7 +63,9 @@ class Data:
         return path
 
     def download(self) -> Path:
-        """This attempt's own copy, which the first call makes. Outside an attempt, a copy of the present contents."""
+        """Return this attempt's own copy, which the first call makes. Outside an attempt, a copy of the present
+        contents.
+        """
         from rayflow.sdk.files.local_copies import current_copies
 
         if (path := self.local_path) and (not running or self._is_attempts_own()):
@@ -77,7 +79,7 @@ class Data:
             return copies.paths[source]
 
     def version(self) -> str:
-        """Stands for the present contents, without downloading them. If the store cannot tell, it is new each time."""
+        """Return a stamp of the present contents, without downloading them. If the store has none, it is always new."""
         if not ((top := self.local_path) and self._is_attempts_own()):
             return self._remote().version()
         # Such a file's times are those of this attempt, and say nothing about its contents.
@@ -92,7 +94,7 @@ class Data:
         return str(self.download())
 
     def __str__(self) -> str:
-        """In a task, the local path: Transformers and many other libraries call `str` on the paths they get."""
+        """Return the URL or, in a task, the local path: Transformers and other libraries call `str` on paths."""
         if running and self._has_url():
             with suppress(FileNotFoundError):  # It may be yet to be written.
                 return os.fspath(self)
@@ -111,7 +113,7 @@ class Data:
         return self.is_folder, self.url, self.conn_id
 
     def _note_read(self) -> None:
-        """For the cache, which sees by itself what is read in the attempt's own folders."""
+        """Tell the cache of a read. It sees by itself what is read in the attempt's own folders."""
         if running and not self._is_attempts_own():
             read_notes.note(read_notes.Kind.DATA, json.dumps(self._identity()))
 
@@ -153,7 +155,7 @@ class Dir(Data):
         return File(f"{first if first.endswith('/') else first + '/'}{name}{separator}{rest}", self.conn_id)
 
     def files(self) -> list[File]:
-        """At any depth, in order of name."""
+        """List its files at any depth, in order of name."""
         self._note_read()
         return [self.file(name) for name in self._remote().listing().files]
 
@@ -163,7 +165,7 @@ class Dir(Data):
 
 
 def _normalized(given: Any) -> tuple[str, str | None]:
-    """An absolute URL, and the connection that was named with it."""
+    """Return an absolute URL, and the connection that was named with it."""
     conn_id = getattr(given, "conn_id", None)
     if isinstance(given, Data):
         return given.url, conn_id

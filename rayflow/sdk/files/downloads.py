@@ -82,7 +82,7 @@ class Remote:
         return Listing(files, sorted(found.keys() - files.keys()))
 
     def copy_to(self, top: Path, copies: LocalCopies) -> None:
-        """The copy is of one version of each file."""
+        """Copy the data to a local path, again if it changes meanwhile, so that each file is of one version."""
         listing = self.listing()
         for _ in range(TRIES):
             failure = None
@@ -152,7 +152,7 @@ class Remote:
         return range(0, item.size or 0, packs.PART_BYTES) if self._has_ranges else range(1)
 
     def _key(self, item: Item, start: int) -> str:
-        """The same whether the file is fetched by itself or with its folder."""
+        """Return a block's key in the cache, the same whether its file is fetched by itself or with its folder."""
         store = self._url.split("/")[:3], self._url.partition("::")[2], self._conn_id
         return ascii((store, item, start))
 
@@ -180,7 +180,7 @@ def _item(path: str, info: dict[str, Any]) -> Item:
 
 
 def _walk_local(place: Path, name: str, above: tuple[Path, ...]) -> Iterator[tuple[str, Item | None]]:
-    """Links are followed, which fsspec does not do, and times are exact."""
+    """Yield the files and folders at a local path. Unlike fsspec, it follows links and has exact times."""
     if place.is_dir():
         if (resolved := place.resolve()) in above:
             raise InvalidError(f"The link {place} leads to a folder that it is in, so it cannot be copied")

@@ -13,7 +13,10 @@ SMALLEST_ALIGNED = 2**20
 
 
 def scan(top: Path, vanishes: Callable[[Path], bool]) -> list[Entry]:
-    """`top` has its links resolved. `vanishes` says whether a place ends with the attempt: no link may name one."""
+    """List a file or a folder, and give each file its offset.
+
+    `top` has its links resolved. `vanishes` says whether a place ends with the attempt: no link may name one.
+    """
     entries, offset = [], 0
     for entry in _walk(top, "", top, vanishes, ()):
         if entry.size:
@@ -28,7 +31,7 @@ def aligned(offset: int, size: int) -> int:
 
 
 def real(path: Path) -> Path:
-    """Unlike `Path.resolve`, it does the same with a loop of links in every Python."""
+    """Resolve links. Unlike `Path.resolve`, it does the same with a loop of links in every Python."""
     return Path(os.path.realpath(path))
 
 

@@ -21,6 +21,8 @@ RESULTS_CACHE_BYTES = 256 * 2**20
 
 
 class LocalCopies:
+    """The copies that one attempt, actor instance or client process has received, in a folder of their own."""
+
     def __init__(self, parent: Path, cache: NodeCache, show_progress: Callable[[], None] = lambda: None) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="inputs-", dir=parent)).resolve()
         self._device = self.folder.stat().st_dev
@@ -31,12 +33,12 @@ class LocalCopies:
         self._locks: dict[Hashable, threading.Lock] = {}
 
     def lock(self, source: Hashable) -> threading.Lock:
-        """So that threads which want the same thing make one copy."""
+        """Return the lock by which threads that want the same source make one copy."""
         return self._locks.setdefault(source, threading.Lock())
 
     @contextmanager
     def new_copy(self, source: Hashable, name: str) -> Iterator[Path]:
-        """A path to fill, which counts as a copy only once that has succeeded."""
+        """Yield a path to fill, which counts as a copy only once that has succeeded."""
         self.folder.mkdir(parents=True, exist_ok=True)  # Someone may have made room by removing it.
         holder = Path(tempfile.mkdtemp(prefix="", dir=self.folder))
         try:
@@ -47,7 +49,7 @@ class LocalCopies:
         self.paths[source] = holder / name
 
     def is_on_disk_of(self, path: Path) -> bool:
-        """Then caching the file would only add a copy."""
+        """Return whether the path is on the same disk, in which case caching it would only add a copy."""
         return path.stat().st_dev == self._device
 
     def remove(self) -> None:
@@ -78,14 +80,14 @@ def current_copies() -> LocalCopies:
 
 
 def origin_of(path: Path) -> StoredPath | None:
-    """What the path was a copy of when it was received."""
+    """Return what the path was a copy of when it was received."""
     all_copies = (*_of_attempts.values(), *_of_instances.values())
     return next((copies.origins[path] for copies in all_copies if path in copies.origins), None)
 
 
 @contextmanager
 def building_instance(key: str) -> Iterator[None]:
-    """What is received meanwhile stays until the actor's next instance is built."""
+    """Keep what is received meanwhile until the actor's next instance is built."""
     if earlier := _of_instances.pop(key, None):
         earlier.remove()
     _building.append(key)
@@ -106,7 +108,7 @@ def _bound() -> int:
 
 @cache
 def _results_copies(results: Path) -> LocalCopies:
-    """One for each process. It outlasts the process, until later ones need the room."""
+    """Return this process's copies of results. They outlast it, until later ones need the room."""
     results.mkdir(mode=0o700, parents=True, exist_ok=True)
     with (results / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -19,7 +19,7 @@ REACHING_THE_STORE = """
 
 
 def storage_options(protocol: str, connection: Connection) -> dict[str, Any]:
-    """A connection's fields, under the names that the file system for the protocol takes."""
+    """Return a connection's fields, under the names that the file system for the protocol takes."""
     extra, login, password = connection.extra_dejson, connection.login, connection.password
     if protocol in ("s3", "s3a"):
         options = {
@@ -49,7 +49,10 @@ def connection_options(protocol: str, conn_id: str) -> dict[str, Any]:
 
 
 class ObjectStoragePath(ProxyUPath):
-    """The connection is looked up only when the store is reached, and a path passed to another task names it only."""
+    """A path in an object store.
+
+    The connection is looked up only when the store is reached, and a path passed to another task names it only.
+    """
 
     conn_id: str | None
     _options: dict[str, Any]

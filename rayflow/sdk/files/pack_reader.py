@@ -17,7 +17,7 @@ from rayflow.storage.packs import Entry, Span, StoredPath
 
 
 def receive(stored: StoredPath, storage: Storage) -> Path:
-    """Asked again, it gives the same copy, unless that was seen to change."""
+    """Return a local copy of a stored path. Asked again, it gives the same copy, unless that was seen to change."""
     copies = current_copies()
     source = _Source(stored, storage, copies)
     with copies.lock(stored):
@@ -33,7 +33,10 @@ def receive(stored: StoredPath, storage: Storage) -> Path:
 
 
 def is_copy_of(stored: StoredPath, storage: Storage, top: Path, entries: list[Entry]) -> bool:
-    """The contents are compared too, since a write through a memory map may leave a file's times as they were."""
+    """Return whether a local path still is what was stored.
+
+    The contents are compared too, since a write through a memory map may leave a file's times as they were.
+    """
     source = _Source(stored, storage, current_copies())
     return source.entries() == entries and source.has_contents_of(entries, top)
 

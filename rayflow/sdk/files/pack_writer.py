@@ -43,7 +43,7 @@ LARGEST_SETTINGS, MOST_SETTINGS_FILES = 64 * 1024, 100
 
 
 def attempt_folders(runtime: TaskRuntime) -> list[Path]:
-    """Those that vanish when the attempt ends."""
+    """Return the folders that vanish when the attempt ends."""
     return [real(folder) for folder in (runtime.working_folder().root, runtime.scratch_folder()) if folder]
 
 
@@ -62,7 +62,7 @@ class Pack:
         self._is_dropped = bool(rank and rank.rank)
 
     def add(self, path: Path) -> StoredPath | Path:
-        """What stands for the path in the value. One that leads elsewhere stays a path, and stays usable."""
+        """Return what stands for the path in the value. One that leads elsewhere stays a path, and stays usable."""
         if self._is_dropped:
             return path
         place, folders = real(path), self._folders
@@ -90,7 +90,7 @@ class Pack:
         in_parallel(self._write_part, self._parts)
 
     def _unchanged(self, place: Path, name: str, entries: list[Entry]) -> StoredPath | None:
-        """An input that is passed on as it came need not be stored again."""
+        """Return the stored form of an input that is passed on as it came, which need not be stored again."""
         origin = origin_of(place)
         if origin and self._can_reuse(origin.pack):
             with suppress(NotFoundError):

@@ -15,7 +15,7 @@ _NOT_OFFERED = (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno
 
 
 def copy_range(source: int, start: int, target: int, to: int, size: int) -> None:
-    """Between file descriptors. Where it can, the kernel does it, or has the two files share their blocks."""
+    """Copy bytes between file descriptors. Where it can, the kernel does it, or has the files share their blocks."""
     by_kernel = hasattr(os, "copy_file_range")
     while size:
         count = 0
@@ -34,7 +34,10 @@ def copy_range(source: int, start: int, target: int, to: int, size: int) -> None
 
 
 def in_parallel(work: Callable[[T], None], items: Collection[T], threads: int = THREADS) -> None:
-    """Stops at the first error. Not a pool, whose threads a process that was told to stop would have to wait for."""
+    """Do some work for each item, on several threads.
+
+    Stops at the first error. Not a pool, whose threads a process that was told to stop would have to wait for.
+    """
     left, errors, lock = list(items)[::-1], list[BaseException](), threading.Lock()
 
     def serve() -> None:

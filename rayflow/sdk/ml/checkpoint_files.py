@@ -34,7 +34,7 @@ def read_with_files(runtime: TaskRuntime, file: IO[bytes]) -> Any:
 
 
 def extract(runtime: TaskRuntime, file: IO[bytes]) -> Path:
-    """The rest of the file, as a new folder that lasts as long as the attempt."""
+    """Unpack the rest of the file, as a new folder that lasts as long as the attempt."""
     copy = Path(tempfile.mkdtemp(dir=runtime.scratch_folder()))
     with tarfile.open(fileobj=file, mode="r|") as archive:
         archive.extractall(copy, filter="data")

@@ -78,7 +78,9 @@ class Checkpoint:
         self._runtime.show_progress()
 
     def load(self) -> Any:
-        """What was saved last, or None. A folder comes as the `Path` of a copy, which lasts as long as the attempt."""
+        """Return what was saved last, or None. A folder comes as the `Path` of a copy, which lasts as long as the
+        attempt.
+        """
         from rayflow.sdk.ml import checkpoint_files
 
         is_first, self._has_begun = not self._has_begun, True
@@ -118,7 +120,7 @@ class Checkpoint:
                 self._runtime.storage.remove(f"{self._folder}/{name}")
 
     def _files(self, folder: str) -> list[str]:
-        """In order, without those from before a clear."""
+        """List a folder's files in order, without those from before a clear."""
         return [name for name in self._runtime.storage.sizes(folder) if _attempt_of(name) > self._after]
 
 

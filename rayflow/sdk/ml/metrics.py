@@ -19,7 +19,10 @@ SHORTEST_WORD_IN_NAMES = 16
 
 
 def log_metric(name: str, value: SupportsFloat, step: SupportsIndex | None = None) -> None:
-    """With no step, it is the one after this name's last. Outside a task it does nothing, so scripts still run."""
+    """Record one point of a curve.
+
+    With no step, it is the one after this name's last. Outside a task it does nothing, so scripts still run.
+    """
     if not (isinstance(name, str) and 0 < len(name) <= LONGEST_NAME and name.isprintable()):
         raise ValueError(f"A metric's name must be printable text of 1 to {LONGEST_NAME} characters, not {name!r:.80}")
     try:

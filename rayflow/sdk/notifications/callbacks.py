@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def run_callbacks(callbacks: Callbacks, context: Context) -> str | None:
-    """One that fails is logged, and changes nothing else. Return the last such error."""
+    """Call each callback, and return the last error. One that fails is logged, and changes nothing else."""
     failure, seconds = None, settings().core.callback_timeout
     for callback in as_list(callbacks):
         try:
@@ -29,7 +29,7 @@ def run_callbacks(callbacks: Callbacks, context: Context) -> str | None:
 
 
 def on_failure(task: "Task", *, will_retry: bool) -> list[Any]:
-    """What is due when an attempt of this task fails."""
+    """Return the callbacks and the e-mail that are due when an attempt of this task fails."""
     due = as_list(task.on_retry_callback if will_retry else task.on_failure_callback)
     if task.email and (task.email_on_retry if will_retry else task.email_on_failure):
         due.append(partial(_email_alert, will_retry=will_retry))

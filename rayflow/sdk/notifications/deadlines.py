@@ -107,7 +107,7 @@ class DeadlineAlert:
 
 
 def missed_alert(context: Context, request: DeadlineCallback, attempt_id: int) -> DeadlineAlert:
-    """Also gives the context the plain dicts that Airflow's callbacks read."""
+    """Return the alert whose deadline was missed, and give the context the dicts that Airflow's callbacks read."""
     run = context.dag_run
     alert: DeadlineAlert = run.dag.deadline[request.number]
     now = run.runtime.get_run(run.dag_id, run.run_id)

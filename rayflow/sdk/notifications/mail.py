@@ -32,7 +32,7 @@ def build_mime_message(
     mime_charset: str = "utf-8",
     custom_headers: Mapping[str, str] | None = None,
 ) -> tuple[EmailMessage, list[str]]:
-    """The message, and all who are to get it."""
+    """Return the message, and all who are to get it."""
     message = EmailMessage()
     headers = {"From": mail_from, "To": _joined(to), "Cc": _joined(cc), "Date": formatdate()}
     headers |= {"Subject": " ".join(subject.split()), "Message-ID": make_msgid(domain="rayflow")}
@@ -63,7 +63,10 @@ def send_email(
     custom_headers: Mapping[str, str] | None = None,
     from_email: str | None = None,
 ) -> None:
-    """The login is that of the connection `conn_id`, or else of `smtp_default`, or else of the settings."""
+    """Send an e-mail.
+
+    The login is that of the connection `conn_id`, or else of `smtp_default`, or else of the settings.
+    """
     smtp = settings().smtp
     sender = from_email or smtp.smtp_mail_from
     message, recipients = build_mime_message(

@@ -28,7 +28,7 @@ class BaseNotifier(Templater, LoggingMixin):
         asyncio.run(self.async_notify(context))
 
     async def async_notify(self, context: Any) -> None:
-        """A notifier needs only one of the two, since every callback runs in a worker."""
+        """Notify asynchronously. A notifier needs only this or `notify`, since every callback runs in a worker."""
         self.notify(context)
 
     def get_template_env(self, dag: "DAG | None" = None) -> "Environment":

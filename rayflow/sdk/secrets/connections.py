@@ -22,7 +22,7 @@ WHOLE_EXTRA = "__extra__"
 
 
 def look_up(conn_id: str) -> str | ConnectionRecord | None:
-    """Text if it is from the environment."""
+    """Return a connection's text from the environment or, failing that, its record from the store."""
     runtime = current_runtime()
     found = from_environment("CONN", conn_id) or (runtime.get_connection(conn_id) if runtime else None)
     read_notes.note(read_notes.Kind.CONNECTION, conn_id, read_notes.state_of(found))
@@ -74,7 +74,7 @@ class Connection(LoggingMixin):
 
     @classmethod
     def from_text(cls, conn_id: str, text: str) -> Self:
-        """From a URI or a JSON object."""
+        """Make one from a URI or a JSON object."""
         try:
             return cls.from_json(text, conn_id) if text.lstrip().startswith("{") else cls(conn_id, uri=text)
         except (ValueError, TypeError):
@@ -144,7 +144,7 @@ class Connection(LoggingMixin):
         return self.extra_dejson
 
     def get_hook(self, *, hook_params: dict[str, Any] | None = None) -> Any:
-        """The hook that an installed provider package has for this type of connection."""
+        """Return the hook that an installed provider package has for this type of connection."""
         hooks = ProvidersManager().hooks
         if (found := hooks.get(self.conn_type or "")) is None:
             raise AirflowException(

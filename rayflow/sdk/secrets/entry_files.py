@@ -27,7 +27,10 @@ class _BadLine(Exception):
 
 
 def read_entries(file: Path, default: FileFormat) -> dict[str, Any]:
-    """The values are plain data, in which a number may be `msgspec.Raw`. `as_text` gives any as it was typed."""
+    """Read a file of names and values.
+
+    The values are plain data, in which a number may be `msgspec.Raw`. `as_text` gives any as it was typed.
+    """
     parse = {FileFormat.JSON: _json, FileFormat.YAML: _yaml, FileFormat.ENV: _env}[format_of(file, default)]
     try:
         content = file.read_bytes()
@@ -47,7 +50,7 @@ def read_entries(file: Path, default: FileFormat) -> dict[str, Any]:
 
 
 def as_text(value: Any) -> str:
-    """Text as it is, and anything else as JSON."""
+    """Return text as it is, and anything else as JSON."""
     return value if isinstance(value, str) else _as_json(value)
 
 
@@ -60,7 +63,7 @@ def _as_json(value: Any) -> str:
 
 
 def _refuse_repeats(names: Iterable[tuple[str, int]]) -> None:
-    """Each name comes with its line."""
+    """Raise if a name occurs twice. Each comes with its line."""
     first: dict[str, int] = {}
     for name, line in names:
         if name in first:
@@ -87,7 +90,10 @@ def _json(text: str) -> Any:
 
 
 class _AsTypedLoader(yaml.SafeLoader):
-    """A scalar is a number or a boolean only if it can hardly mean anything else. So `01234` and `NO` are text."""
+    """Reads YAML with its scalars as they were typed.
+
+    A scalar is a number or a boolean only if it can hardly mean anything else. So `01234` and `NO` are text.
+    """
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         tag: str = super().resolve(kind, value, implicit)
@@ -148,7 +154,7 @@ def _env(text: str) -> dict[str, str]:
 
 
 def env_line(name: str, value: str) -> str:
-    """Quoted only where it must be, since Airflow would keep the quotes."""
+    """Return a line of a `.env` file, quoted only where it must be, since Airflow would keep the quotes."""
     if re.search(r"""\s#|^['"\s]|\s$|\n""", value):
         value = "'" + re.sub(r"[\\']", r"\\\g<0>", value) + "'"
     return f"{name}={value}"

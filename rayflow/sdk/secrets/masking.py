@@ -19,7 +19,7 @@ def mask_secret(secret: Any, name: str | None = None) -> None:
 
 
 def redact(value: Any, name: str | None = None, max_depth: int | None = None) -> Any:
-    """A copy without the secrets that this process knows, and without what is under sensitive names."""
+    """Return a copy without the secrets that this process knows, and without what is under sensitive names."""
     return Redactor(Masker(known)).value(value, name)
 
 
@@ -44,7 +44,10 @@ def hide_in_objects(objects: Iterable[Any]) -> None:
 
 
 def hide_in_texts(texts: Iterable[str]) -> None:
-    """As `hide_in_objects`, for the contents of files. A number is left, since a vocabulary has one for `password`."""
+    """Mask the secrets that show by name and shape in the contents of files.
+
+    As `hide_in_objects`, for the contents of files. A number is left, since a vocabulary has one for `password`.
+    """
     redactor = Redactor()
     for text in texts:
         with suppress(RecursionError):

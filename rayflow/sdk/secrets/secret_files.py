@@ -29,7 +29,7 @@ def read_connections(file: Path, default: FileFormat) -> dict[str, ConnectionRec
 
 
 def to_connection(conn_id: str, entry: Any) -> ConnectionRecord:
-    """From a URI, or from its fields as a dict or as JSON."""
+    """Make a connection from a URI, or from its fields as a dict or as JSON."""
     if isinstance(entry, dict):
         if strays := entry.keys() - FIELDS:
             # Not named, since `{password:secret}` in YAML is one such key.

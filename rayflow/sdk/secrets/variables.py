@@ -37,7 +37,7 @@ def _store(key: str) -> Runtime:
 class Variable:
     @staticmethod
     def get(key: str, default: Any = NOTSET, deserialize_json: bool = False, *, default_var: Any = NOTSET) -> Any:
-        """`default_var` is Airflow 2's name for `default`."""
+        """Return a Variable's value. `default_var` is Airflow 2's name for `default`."""
         if (text := look_up(key)) is not None:
             mask_secret(text, key)
             return json.loads(text) if deserialize_json else text

@@ -54,7 +54,10 @@ _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def encode(value: Any, *, by_item: bool = False) -> str:
-    """During an attempt, whatever is big goes to storage, as do the attempt's files, and the text refers to it."""
+    """Encode a value as JSON text.
+
+    During an attempt, whatever is big goes to storage, as do the attempt's files, and the text refers to it.
+    """
     text = encode_whole(value, _storage(), by_item=by_item)
     if len(text) <= LARGEST_TEXT or (storage := _storage()) is None:
         return text
@@ -66,14 +69,17 @@ def encode(value: Any, *, by_item: bool = False) -> str:
 
 
 def encode_parts(whole: Mapping[str, Any], parts: Mapping[str, str]) -> str:
-    """As `encode`, given its items already encoded, so that what is big is not stored a second time."""
+    """Encode a dict whose items are encoded already, so that what is big is not stored a second time."""
     text = "{" + ",".join(f"{_dumps(key)}:{part}" for key, part in parts.items()) + "}"
     is_plain = type(whole) is dict and TAG not in whole and all(map(_is_text, whole))
     return text if is_plain and len(text) <= LARGEST_TEXT else encode(whole)
 
 
 def encode_whole(value: Any, storage: Storage | None = None, *, by_item: bool = False) -> str:
-    """With `by_item`, a collection's items share no objects, so that a mapped task can load just its own."""
+    """Encode a value as JSON text of any length.
+
+    With `by_item`, a collection's items share no objects, so that a mapped task can load just its own.
+    """
     packs: list[Pack] = []
     token, packs_token = _target.set(storage), _packs.set(packs if storage else None)
     try:
@@ -101,12 +107,12 @@ def is_stored_json(text: str) -> bool:
 
 
 def inlined(text: str, storage: Storage) -> str:
-    """The same value, with its JSON in place of a reference to that."""
+    """Return the same value, with its JSON in place of a reference to that."""
     return storage.read(json.loads(text)["value"]).decode() if is_stored_json(text) else text
 
 
 def is_plain_collection(text: str) -> bool:
-    """Whether `EncodedItems` can split it without building anything."""
+    """Return whether `EncodedItems` can split it without building anything."""
     return text.startswith(("[", f'{{"{TAG}":"tuple"')) or (text.startswith("{") and not text.startswith(f'{{"{TAG}"'))
 
 
@@ -161,7 +167,10 @@ class _Unfetched:
 
 
 def _ordered(items: Any) -> Any:
-    """A set's own order differs between processes, and every worker must agree on which item has which index."""
+    """Return the items in an order that is the same in every process.
+
+    A set's own order differs between processes, and every worker must agree on which item has which index.
+    """
     return sorted(items, key=encode_whole) if isinstance(items, set | frozenset) else items
 
 
@@ -201,7 +210,7 @@ def _is_text(value: Any) -> bool:
 
 
 class _NotATree(Exception):
-    """Only one pickle of the whole value keeps the references between its parts."""
+    """The value's parts refer to each other, which only one pickle of the whole can keep."""
 
 
 class _Flattener:
@@ -268,7 +277,7 @@ class _Flattener:
 
 
 def _file(value: Any) -> dict[str, Any] | None:
-    """For a `Path`, a `File` or a `Dir`. A subclass comes back as itself unless it has to be stored."""
+    """Encode a `Path`, a `File` or a `Dir`. A subclass comes back as itself unless it has to be stored."""
     if type(value) is _Unfetched:
         return value.flat
     if isinstance(value, Path):

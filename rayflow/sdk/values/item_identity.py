@@ -20,17 +20,17 @@ SAMPLED_BYTES = 4 << 20
 
 
 def identity_of_encoded(items: Sequence[Any], index: int) -> str:
-    """For an item of a task's value, as JSON's types."""
+    """Return the identity of an item of a task's value, given as JSON's types."""
     return _identity(json.dumps(items[index], sort_keys=True), items, index)
 
 
 def identity_of_text(texts: Sequence[str], index: int) -> str:
-    """For one of several values."""
+    """Return the identity of one of several encoded values."""
     return _identity(texts[index], texts, index)
 
 
 def _identity(text: str, items: Sequence[Any], index: int) -> str:
-    """Equal items are numbered in order."""
+    """Return the identity of an item with this text. Equal items are numbered in order."""
     if not STORED_NAME.search(text):
         return f"{items[:index].count(items[index])} {text}"
     # Names in storage are random, and reading all the items to find the equal ones would take too long.
@@ -53,7 +53,7 @@ def _by_contents(flat: dict[str, Any]) -> Any:
 
 
 def identity_of_written(items: list[Any], index: int) -> str:
-    """For an item that is written in the DAG file. Only plain data can be compared with the items before it."""
+    """Return the identity of an item in the DAG file. Only plain data can be compared with the items before it."""
     place = f"at {index}"
     with suppress(TypeError, ValueError):
         json.dumps(items[index], allow_nan=False)
@@ -62,7 +62,7 @@ def identity_of_written(items: list[Any], index: int) -> str:
 
 
 def describe(value: Any, depth: int = DEEPEST) -> str:
-    """A text that is the same in every process, as a pickle is not."""
+    """Describe a value in a text that is the same in every process, as a pickle is not."""
     kind = type(value)
     if kind in (str, int, float):
         return repr(value)

@@ -30,6 +30,8 @@ _files: ContextVar[Callable[[int], Any]] = ContextVar("files")
 
 
 class Pickled:
+    """A value's pickle, with its large buffers kept apart."""
+
     def __init__(self, value: Any, as_file: Callable[[Any], Any] | None = None) -> None:
         """`as_file` is asked about each object but plain data.
 
@@ -47,19 +49,19 @@ class Pickled:
         self.size = sum(part.nbytes for part in self._parts)
 
     def _keep_apart(self, buffer: pickle.PickleBuffer) -> bool:
-        """As pickle wants it, return whether the buffer stays in the stream."""
+        """Set a large buffer aside. As pickle wants it, return whether the buffer stays in the stream."""
         if buffer.raw().nbytes < SMALLEST_BUFFER:
             return True
         self._buffers.append(buffer.raw())
         return False
 
     def objects(self) -> list[Any]:
-        """Those that the pickle holds, but for numbers. It can be asked once."""
+        """Return the objects that the pickle holds, but for numbers. It can be asked once."""
         memo, self._memo = self._memo, None
         return [one for _, one in memo.copy().values()]
 
     def mutable_among(self, objects: list[Any]) -> dict[int, Any]:
-        """By id."""
+        """Return those of the objects that can be changed, by id."""
         if type(self._value).__module__.partition(".")[0] == "pandas":
             # Its objects share their insides with each other, and behave as if they did not.
             return {id(self._value): self._value}
@@ -79,7 +81,10 @@ def _is_mutable(value: Any) -> bool:
 
 
 def unpickle(file: IO[bytes], file_at: Callable[[int], Any]) -> Any:
-    """`file_at` gives what stands for each position in `files`. By then the pickle has been read to its end."""
+    """Read a value that `Pickled` wrote.
+
+    `file_at` gives what stands for each position in `files`. By then the pickle has been read to its end.
+    """
     (count,) = COUNT.unpack(file.read(COUNT.size))
     sizes = [size for (size,) in COUNT.iter_unpack(file.read(count * COUNT.size))]
     stream, *buffers = (_read_exactly(file, size) for size in sizes)
@@ -91,7 +96,7 @@ def unpickle(file: IO[bytes], file_at: Callable[[int], Any]) -> Any:
 
 
 def outline(value: Any) -> dict[str, Any]:
-    """What people are shown in place of the value."""
+    """Return what people are shown in place of the value."""
     facts: dict[str, Any] = {"type": type(value).__qualname__}
     with suppress(Exception):  # An object may raise anything for an attribute that it lacks.
         if isinstance(value, list | dict | tuple | set | str | bytes):
@@ -163,5 +168,5 @@ def _tensor_storage(saved: bytes) -> Any:
 
 
 def _placed(data: Any, device: str) -> Any:
-    """What was on a GPU comes back on the reader's, or on the CPU if the reader has none."""
+    """Put what was on a GPU on the reader's, or leave it on the CPU if the reader has none."""
     return data.cuda() if device.startswith("cuda") and import_module("torch").cuda.is_available() else data

@@ -22,7 +22,7 @@ PICKLING_HOOKS = (
 
 
 def readable_form(value: Any) -> tuple[str, Any] | None:
-    """Its kind, and the plain data that `READERS` makes it from. None if that would lose anything."""
+    """Return the value's kind, and the plain data that `READERS` makes it from. None if that would lose anything."""
     kind = type(value)
     if kind is bytes and len(value) <= LONGEST_BYTES:
         return "bytes", base64.b64encode(value).decode()
@@ -50,7 +50,7 @@ def _is_only_an_offset(zone: Any) -> bool:
 
 
 def _is_only_its_attributes(kind: type) -> bool:
-    """Whether a reader can import the class, and pickle would do no more than copy what its instance holds."""
+    """Return whether a reader can import the class, and pickle would do no more than copy what its instance holds."""
     if kind.__module__ == "__main__" or getattr(sys.modules.get(kind.__module__), kind.__name__, None) is not kind:
         return False
     # A frozen dataclass with slots is given hooks that do just that.

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def lossless_reduction(value: Any) -> tuple[Any, ...] | None:
-    """What `__reduce__` should have returned, or None. Pendulum drops a time's fold and a duration's months."""
+    """Return what `__reduce__` should have returned, or None. Pendulum drops a time's fold and a duration's months."""
     pendulum, kind = sys.modules.get("pendulum"), type(value)
     if pendulum is None or not issubclass(kind, datetime | time | timedelta):
         return None

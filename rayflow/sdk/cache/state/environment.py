@@ -50,5 +50,5 @@ class Environment:
         return self.is_from_request(name) or (name not in self._of_run and bool(INCIDENTAL.fullmatch(name)))
 
     def read_unseen(self) -> list[str]:
-        """Those that count whether or not the task is seen to read them. A library's token changes no result."""
+        """Return the variables that count even if the task is not seen to read them. Tokens change no result."""
         return sorted(name for name in self.given if READ_UNSEEN.fullmatch(name) and not is_sensitive(name))

@@ -44,14 +44,17 @@ class Uncacheable(Exception):
     is_placed = False
 
     def within(self, place: str) -> "Uncacheable":
-        """With the innermost name that leads to it."""
+        """Return the error with the innermost name that leads to the value."""
         placed = self if self.is_placed else Uncacheable(f"{self} in {place}")
         placed.is_placed = True
         return placed
 
 
 class Fingerprint:
-    """Each object is digested once, so a later digest takes it as it was when it was first met."""
+    """Computes digests of values and code.
+
+    Each object is digested once, so a later digest takes it as it was when it was first met.
+    """
 
     def __init__(
         self, project: Project, loaded: LoadedModules, scratch: str, substitutes: Mapping[type, object]
@@ -75,7 +78,7 @@ class Fingerprint:
         self._budget = outside_files.HashBudget()
 
     def branch(self) -> Self:
-        """One that goes on from here without changing this one."""
+        """Return a copy that goes on from here without changing this one."""
         other = copy.copy(self)
         other._known, other._modules, other.globals, other.texts = dict(self._known), dict(self._modules), {}, {}
         return other
@@ -84,7 +87,7 @@ class Fingerprint:
         return self._guarded(self._digest, value, is_in_code=False)
 
     def of_code(self, code: CodeType, namespace: Mapping[str, Any]) -> bytes:
-        """With the globals that it refers to."""
+        """Digest code, with the globals that it refers to."""
         return self._guarded(self._code_in, code, namespace, is_in_code=True)
 
     def of_member(self, module: str, name: str) -> bytes:
@@ -181,7 +184,10 @@ class Fingerprint:
         return _hash("text", self._project.relocate(text))
 
     def _with_contents(self, text: str) -> str:
-        """Each copy lies in a folder of its own, wherever this attempt put it. A path into it can lead to all of it."""
+        """Replace each path of a received copy in the text with a digest of its contents.
+
+        Each copy lies in a folder of its own, wherever this attempt put it. A path into it can lead to all of it.
+        """
         holder = re.escape(self._scratch) + r"(inputs-\w+/)?[\w.-]*"
         return re.sub(holder, lambda found: outside_files.tree(found[0], None), text)
 
@@ -258,7 +264,7 @@ class Fingerprint:
         return _hash(name, digest)
 
     def _module(self, module: ModuleType, used: code_analysis.Mentions | None) -> bytes:
-        """Of the author's module, the members that are used, or all for None. Of a library, its version."""
+        """Digest a library's version or, for the author's module, the members that are used (all, for None)."""
         if not code_analysis.is_own(module):
             return _library(module.__name__, "")
         if (visit := (module.__name__, used)) not in self._modules:

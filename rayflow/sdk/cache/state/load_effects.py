@@ -55,7 +55,7 @@ class LoadEffects:
         return self._sources[file]
 
     def _acting(self, block: list[ast.stmt], source: "_Source") -> Iterator[ast.AST]:
-        """Of a compound statement, only the statements within it that act, and what decides whether they run."""
+        """Yield the statements of a block that have an effect, and the conditions that decide whether they run."""
         for statement in block:
             if isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'":
                 yield from self._acting(statement.orelse, source)
@@ -145,7 +145,7 @@ class _Source:
                 self._imported |= {alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names}
 
     def library_name(self, node: ast.AST) -> str | None:
-        """The dotted name of what the expression reaches within a library, unless that is a quiet one."""
+        """Return the dotted name of what the expression reaches within a library, unless that is a quiet one."""
         root, *attributes = _chain(node)
         imported = self._imported.get(root, "")
         package = sys.modules.get(imported.partition(".")[0])
@@ -165,13 +165,13 @@ class _Source:
         return None if QUIET.match(name) else name
 
     def resolve(self, node: ast.AST) -> Any:
-        """None unless it names a global, or an attribute of one."""
+        """Return the global, or the attribute of one, that the expression names. Otherwise None."""
         root, *attributes = _chain(node)
         value, rest = self._follow(root, attributes)
         return None if rest else value
 
     def _follow(self, root: str, attributes: list[str]) -> tuple[Any, list[str]]:
-        """As far as the author's own objects go, without running any code. Also return the attributes left over."""
+        """Follow attributes through the author's own objects, running no code. Return the value and those left over."""
         value = self._namespace.get(root, vars(builtins).get(root))
         if root not in self._namespace and root in self._imported:
             top, *inner = self._imported[root].split(".")
@@ -191,7 +191,10 @@ def _is_of_library(function: Any) -> bool:
 
 
 def _chain(node: ast.AST) -> list[str]:
-    """`a.b(c)[d].e` gives a, b and e. The first is empty if the expression does not begin with a name."""
+    """Return the names along an expression.
+
+    `a.b(c)[d].e` gives a, b and e. The first is empty if the expression does not begin with a name.
+    """
     if isinstance(node, ast.Attribute):
         return [*_chain(node.value), node.attr]
     if isinstance(node, ast.Call | ast.Subscript):

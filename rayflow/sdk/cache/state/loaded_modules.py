@@ -24,20 +24,20 @@ class LoadedModules:
                 self.namespaces[name] = self.as_found(namespace)
 
     def as_found(self, namespace: dict[str, Any]) -> dict[str, Any]:
-        """A copy from when it was first asked for, since a task may bind its globals anew and import more modules."""
+        """Return a module's globals as they were when first asked for, since a task may bind them anew."""
         if id(namespace) not in self._copies:
             self._copies[id(namespace)] = dict(namespace), namespace
         return self._copies[id(namespace)][0]
 
     def file_of(self, namespace: Mapping[str, Any]) -> str | None:
-        """Its path from the snapshot's root, if it is there."""
+        """Return a module's path from the snapshot's root, if it is there."""
         return self._project.name_of(str(namespace.get("__file__")))
 
     def files(self) -> set[str]:
         return set(filter(None, map(self.file_of, self.namespaces.values())))
 
     def of_project(self) -> list[dict[str, Any]]:
-        """Their globals, in order of name. With no snapshot, any module of the author's is the project's."""
+        """Return the globals of the project's modules, by name. With no snapshot, all of the author's count."""
         namespaces = (self.namespaces[name] for name in sorted(self.namespaces))
         return [one for one in namespaces if not self._project.root or self.file_of(one) is not None]
 
@@ -46,7 +46,8 @@ class LoadedModules:
         return f"{name} in {self._project.shown(file)}" if file else name
 
     def members(self, module: str, used: code_analysis.Mentions | None, seen: set[str]) -> Iterator[tuple[str, str]]:
-        """What code that mentions these names can reach through the module, each as a module's name and a member's.
+        """Yield what code that mentions these names can reach through the module, each as a module's name and a
+        member's.
 
         An empty member stands for the names that the module has.
         """

@@ -44,7 +44,7 @@ GLOBAL_GENERATORS = ("random", "numpy.random")
 
 
 def library_name(value: Any) -> tuple[str, str] | None:
-    """The module and the name under which Python or an installed package has it, if one does."""
+    """Return the module and the name under which Python or an installed package has it, if one does."""
     kind = type(value)
     if kind is MethodType or kind is BuiltinFunctionType:
         for library in GLOBAL_GENERATORS:
@@ -75,12 +75,12 @@ def is_native(cls: type) -> bool:
 
 
 def is_foreign(value: Any) -> bool:
-    """Whether it is a C library, or one of its functions, that `ctypes` has loaded."""
+    """Return whether it is a C library, or one of its functions, that `ctypes` has loaded."""
     return issubclass(type(value), (ctypes.CDLL, _ctypes.CFuncPtr))
 
 
 def version_of(data: Data) -> str:
-    """Empty if there is nothing there, as for a file that the task is to write."""
+    """Return the data's version. It is empty if there is nothing there, as for a file that the task is to write."""
     try:
         return data.version()
     except FileNotFoundError:
@@ -96,12 +96,12 @@ def cell_contents(function: FunctionType) -> list[Any]:
 
 
 def class_of(value: Any) -> type | None:
-    """None for a Ray actor's, which Ray derives for each one from the class that is among its parts."""
+    """Return the value's class, or None for a Ray actor, whose class Ray derives anew from one among its parts."""
     return None if "__ray_metadata__" in getattr(value, "__dict__", ()) else type(value)
 
 
 def parts_of(value: Any) -> list[Any] | None:
-    """None if it has state that cannot be seen, as an open file, a generator or a database connection does."""
+    """Return what the object is made of, or None if it has hidden state, as an open file or a generator does."""
     for describe in (_of_python, _of_wrappers, _of_arrays):
         if (parts := describe(value)) is not None:
             return parts
@@ -119,7 +119,7 @@ def parts_of(value: Any) -> list[Any] | None:
 
 
 def _has_hidden_state(cls: type) -> bool:
-    """Whether it is written in C, and not just a mark such as `Generic`."""
+    """Return whether it is written in C, and not just a mark such as `Generic`."""
     is_compiled = is_native(cls) or type(vars(cls).get("__new__")) is BuiltinFunctionType
     return is_compiled and cls.__basicsize__ > object.__basicsize__
 
@@ -169,7 +169,7 @@ def _of_python(value: Any) -> list[Any] | None:
 
 
 def _of_wrappers(value: Any) -> list[Any] | None:
-    """What libraries make of the author's functions and classes, without the ids that they give them."""
+    """Return what libraries make of the author's functions and classes, without the ids that they give them."""
     kind = type(value)
     match kind.__module__.partition(".")[0], kind.__name__:
         case "pydantic", "Decorator":
@@ -184,7 +184,7 @@ def _of_wrappers(value: Any) -> list[Any] | None:
 
 
 def _of_arrays(value: Any) -> list[Any] | None:
-    """By their items alone. A pickle also tells how those happen to lie in memory."""
+    """Return the parts of an array, a frame or a tensor: its items, and not how they happen to lie in memory."""
     kind = type(value)
     numpy, pandas, torch = (sys.modules.get(name) for name in ("numpy", "pandas", "torch"))
     if numpy and kind in (numpy.ndarray, numpy.memmap):
@@ -209,7 +209,9 @@ def _is_numpy(column: Any, numpy: Any) -> bool:
 
 
 def _reduced(value: Any) -> list[Any] | None:
-    """What a pickle would be made from. A pickle itself depends on the order of sets, and on which parts are shared."""
+    """Return what a pickle would be made from. A pickle itself depends on the order of sets, and on which parts are
+    shared.
+    """
     reduce = copyreg.dispatch_table.get(type(value))
     try:
         reduced = reduce(value) if reduce else lossless_reduction(value) or value.__reduce_ex__(5)

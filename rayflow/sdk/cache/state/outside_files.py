@@ -1,4 +1,4 @@
-"""Files that are not the project's, as a result depends on them. A state is empty for what does not exist."""
+"""The states of files outside the project. A state is empty for what does not exist."""
 
 import hashlib
 import os
@@ -41,7 +41,7 @@ def status_of(path: str) -> os.stat_result | None:
 
 
 def size_of_file(path: str) -> int | None:
-    """None unless it is a regular file."""
+    """Return the size of a regular file, and None for anything else."""
     status = status_of(path)
     return status.st_size if status and stat.S_ISREG(status.st_mode) else None
 
@@ -74,7 +74,7 @@ def listing(path: str) -> str:
 
 
 def tree(path: str, budget: HashBudget | None) -> str:
-    """A file, or all that is beneath a folder. With no budget, every file counts by its contents."""
+    """Digest a file, or all that is beneath a folder. With no budget, every file counts by its contents."""
     digest = hashlib.sha256()
     for count, file in enumerate(_walk(path, frozenset())):
         if budget and count > MOST_FILES:
@@ -85,7 +85,7 @@ def tree(path: str, budget: HashBudget | None) -> str:
 
 
 def _walk(path: str, above: frozenset[tuple[int, int]]) -> Iterator[str]:
-    """In order of name. Links are followed, but not in circles."""
+    """Yield a path and all beneath it, in order of name. Links are followed, but not in circles."""
     yield path
     status = status_of(path)
     if status and stat.S_ISDIR(status.st_mode) and (identity := (status.st_dev, status.st_ino)) not in above:

@@ -14,7 +14,9 @@ FOLDERS = [folder for folder in sys.path if folder.startswith("/") and not code_
 
 @cache
 def installed() -> Mapping[str, str]:
-    """Versions by distribution, from the names of their folders, which is far quicker than reading their metadata."""
+    """Return versions by distribution, from the names of their folders, which is far quicker than reading their
+    metadata.
+    """
     found: dict[str, str] = {}
     for folder in filter(Path.is_dir, map(Path, FOLDERS)):
         for entry in folder.glob("*.dist-info"):
@@ -25,7 +27,7 @@ def installed() -> Mapping[str, str]:
 
 @cache
 def version_of(package: str) -> str:
-    """Given the name that it is imported by. Empty if no distribution provides it."""
+    """Return a package's version, by its import name. It is empty if no distribution provides it."""
     if package in UNVERSIONED:
         return ""
     if version := installed().get(package.lower()):
@@ -35,7 +37,7 @@ def version_of(package: str) -> str:
 
 @cache
 def _provided() -> Mapping[str, set[str]]:
-    """The top-level names of each distribution, by its folder's name. `importlib.metadata` takes far longer."""
+    """Return the top-level names of each distribution, by its folder's name. `importlib.metadata` takes far longer."""
     found = {}
     for folder in filter(Path.is_dir, map(Path, FOLDERS)):
         for entry in folder.glob("*.*-info"):

@@ -16,7 +16,10 @@ MODULE_ENDINGS = tuple(all_suffixes())
 
 
 class Project:
-    """A state is empty for what does not exist. In `dag.test()` there is no root, and so no path is within it."""
+    """Gives the states of the project's files, folders and modules.
+
+    A state is empty for what does not exist. In `dag.test()` there is no root, and so no path is within it.
+    """
 
     def __init__(self, runtime: TaskRuntime) -> None:
         self._runtime = runtime
@@ -55,7 +58,7 @@ class Project:
         return places
 
     def name_of(self, path: str) -> str | None:
-        """The path from the root, given an absolute and normal one. None if it is outside."""
+        """Return the path from the root, given an absolute and normal one. None if it is outside."""
         for spelling in self.spellings:
             if path == spelling or path.startswith(f"{spelling}/"):
                 return path[len(spelling) + 1 :]
@@ -67,7 +70,7 @@ class Project:
         return text
 
     def shown(self, name: str) -> str:
-        """As the author knows it."""
+        """Return a file's path as the author knows it."""
         if self.folder.is_project:
             return os.path.relpath(f"{self.root}/{name}", self.folder.path)
         return name or "."
@@ -86,7 +89,7 @@ class Project:
         return hashlib.sha256(ascii(within).encode()).hexdigest()
 
     def module_state(self, module: str) -> str:
-        """The places that could give a module of that name, whatever is on `sys.path`."""
+        """Return the places that could give a module of that name, whatever is on `sys.path`."""
         ending = "/" + module.replace(".", "/")
         places = self._places_by_module.get(module.rpartition(".")[2], ())
         return "\n".join(sorted(place for place in places if f"{ending}/" in place or f"{ending}." in place))

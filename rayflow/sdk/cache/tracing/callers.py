@@ -1,4 +1,4 @@
-"""Whose doing it is that a file or a variable is read."""
+"""Telling whose code reads a file or a variable: the author's, a library's, Python's or Rayflow's."""
 
 import sys
 import sysconfig
@@ -37,7 +37,7 @@ class Caller(Enum):
 
 
 def find_caller() -> tuple[Caller, FrameType]:
-    """Also return the innermost frame that is not Python's own."""
+    """Return who is behind the present call, and the innermost frame that is not Python's own."""
     frame = inner = sys._getframe(1)
     nearest: FrameType | None = None
     found: Caller | None = None
@@ -65,7 +65,7 @@ def find_caller() -> tuple[Caller, FrameType]:
 
 @cache
 def origin_of(file: str) -> Caller | None:
-    """None for code that only acts for its caller, as most of the standard library does."""
+    """Return whose code a file is, or None if it only acts for its caller, as most of the standard library does."""
     if file.startswith(WRAPPING):
         return None
     if file.startswith(IMPORTING):

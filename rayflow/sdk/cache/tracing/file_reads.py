@@ -90,7 +90,7 @@ class FileReads:
             self._add(Kind.OUTSIDE_LISTING, path, outside_files.listing(path))
 
     def on_use(self, file: Any) -> None:
-        """It is read by compiled code, run, or given another name."""
+        """Note a file that is read by compiled code, run, or given another name."""
         if (path := self._place(file)) is None or self.was_written(path):
             return
         if (name := self._project.name_of(path)) is not None:
@@ -99,7 +99,10 @@ class FileReads:
             self._read_outside(path)
 
     def on_database(self, file: str) -> None:
-        """SQLite reads and writes it unseen, so one elsewhere that changes, as MLflow's does, is an output."""
+        """Note a SQLite database that the task opens.
+
+        SQLite reads and writes it unseen, so one elsewhere that changes, as MLflow's does, is an output.
+        """
         for name in (file, f"{file}-wal"):
             self._databases.add(self._place(name))
             self.on_use(name)
@@ -113,7 +116,7 @@ class FileReads:
             self._note_written(path)
 
     def on_mention(self, path: str) -> None:
-        """Compiled code or a subprocess may read it, which no one can see outside the project."""
+        """Note a path outside the project that compiled code or a subprocess may read unseen."""
         if (place := self._place(path)) is None or self._project.name_of(place) is not None:
             return
         if (
@@ -125,7 +128,7 @@ class FileReads:
             self._add_outside(place)
 
     def is_output(self, kind: Kind, name: str, state: str | None) -> bool:
-        """Whether what looked like an input is something that the attempt made."""
+        """Return whether what looked like an input is something that the attempt made."""
         if kind not in outside_files.OUTSIDE:
             return False
         is_written_unseen = name in self.guessed or name in self._databases
@@ -155,7 +158,7 @@ class FileReads:
             self.explained.add(name)
 
     def _place(self, file: Any) -> str | None:
-        """Absolute, and under the real root if it is the project's. None if it cannot be an input."""
+        """Return the absolute path, under the real root if it is the project's. None if it cannot be an input."""
         try:
             path = os.path.abspath(os.fsdecode(file))  # noqa: PTH100
         except (TypeError, OSError):  # A descriptor, or the working folder is gone.

@@ -1,4 +1,4 @@
-"""Hearing of what Python code opens, looks for, imports and starts. Nothing is hooked until a cached task runs."""
+"""Hooks on what Python code opens, looks for, imports and starts. Nothing is hooked until a cached task runs."""
 
 import _posixsubprocess
 import builtins
@@ -34,7 +34,10 @@ _thread = threading.local()
 
 @contextmanager
 def hooked(handlers: Handlers) -> Iterator[None]:
-    """Each handler is given the arguments of its event. Whatever one raises goes to that of the event `error`."""
+    """Report events to these handlers.
+
+    Each handler is given the arguments of its event. Whatever one raises goes to that of the event `error`.
+    """
     global _handlers
     _add_audit_hook()
     outer = _handlers
@@ -65,13 +68,13 @@ def report(event: str, arguments: tuple[Any, ...]) -> None:
 
 @cache
 def _add_audit_hook() -> None:
-    """Once, since it cannot be removed."""
+    """Add the audit hook, only once, since it cannot be removed."""
     sys.addaudithook(report)
 
 
 @contextmanager
 def _wrapped(holder: Any, name: str, event: str) -> Iterator[None]:
-    """A library may keep the wrapper, so it goes on working afterwards."""
+    """Report each call of a function as an event. A library may keep the wrapper, so it goes on working afterwards."""
     original = getattr(holder, name)
 
     @wraps(original)

@@ -12,7 +12,7 @@ EVENT = struct.Struct("iIII")
 
 class OpenedFiles:
     def __init__(self, root: str, folders: Iterable[str]) -> None:
-        """The folders are given by their paths from the root, as are the files and folders that were opened."""
+        """Watch these folders. They are named by their paths from the root, as is all that is opened."""
         self.opened: dict[str, None] = {}
         # False if some may be missing: the system has no inotify, or one of its limits was reached.
         self.is_complete = False
@@ -28,7 +28,7 @@ class OpenedFiles:
         self.is_complete = True
 
     def collect(self) -> None:
-        """The kernel queues only so many events."""
+        """Take the waiting events, of which the kernel queues only so many."""
         while self.is_complete:
             try:
                 events = os.read(self._descriptor, 2**16)

@@ -55,7 +55,10 @@ _latest: LoadRecording | None = None
 
 @contextmanager
 def recording_load(runtime: TaskRuntime) -> Iterator[None]:
-    """A load that many attempts share needs none, since it is proved to read no file and to change no library."""
+    """Record what a DAG file reads as it loads.
+
+    A load that many attempts share needs none, since it is proved to read no file and to change no library.
+    """
     global _latest
     _latest = LoadRecording(runtime)
     with _latest.watching_python():

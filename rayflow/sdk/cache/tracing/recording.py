@@ -60,7 +60,7 @@ class Recording:
                 read_notes.tell_parent(kind, name)
 
     def note_unseen(self, reason: str) -> None:
-        """It may have read more than was seen."""
+        """Note that the task may have read more than was seen, so that the whole project counts."""
         self.add(Kind.PROJECT, reason)
 
     @property
@@ -145,13 +145,13 @@ class Recording:
             self._kernel.collect()
 
     def _on_exec(self, code: Any) -> None:
-        """A module's code may come from a cache, without its file being opened."""
+        """Note the file of code that runs, which may come from a cache without that file being opened."""
         file = code.co_filename if isinstance(code, CodeType) else ""
         if file.startswith("/") and code_analysis.is_own_file(file):
             self.files.on_use(file)
 
     def _on_load(self, module: str, file: str | None, *_: object) -> None:
-        """Only a compiled module comes with its file."""
+        """Note the import of a compiled module, the only kind whose event has a file."""
         if file and code_analysis.is_own_file(file):
             self.files.on_use(file)
             self.note_unseen("it imported a compiled module of its own")
