@@ -89,7 +89,7 @@ def snapshot_name(path: Path, root: Path) -> str:
 
 
 def files_at(name: str, path: Path) -> dict[str, Path]:
-    """Return a folder's files but for credentials, or the one file whatever it is, under the name that it is to have."""
+    """Return a folder's files but for credentials, or any one file, under the name that it is to have."""
     if not path.is_dir():
         return {name: path}
     found = whole_listing(settings(), {name: path})

@@ -76,7 +76,7 @@ class TaskRuntime(Runtime, Protocol):
     def working_folder(self) -> WorkingFolder: ...
 
     def snapshot_files(self) -> Mapping[str, str]:
-        """Return the digest of each of the author's files, by its path from the root. A pickled DAG is not among them."""
+        """Return the digest of each of the author's files, by path from the root. A pickled DAG is left out."""
 
     def scratch_folder(self) -> Path:
         """Return a folder that is on the local disk, and removed when the attempt ends."""

@@ -96,7 +96,7 @@ class Storage:
         _sync(place)
 
     def each(self, action: Callable[[str], T], names: Sequence[str]) -> list[T]:
-        """Call `action` for each name: in parallel on an object store, which answers many requests in the time of one."""
+        """Call `action` for each name, in parallel on an object store, which answers many requests at once."""
         if self.local_path(""):
             return list(map(action, names))
         with ThreadPoolExecutor(TRANSFERS) as pool:

@@ -44,7 +44,7 @@ class _TriggerTimetable(BuiltInTimetable):
         return DataInterval(moment - self._interval, moment)
 
     def _first_tick(self, now: datetime) -> datetime:
-        """Return where a DAG with no start date begins: at the tick just gone if it is recent enough, or else the next."""
+        """Return where a DAG with no start date begins: at the last tick if it is recent enough, or else the next."""
         gone, coming = self._ticks.at_or_before(now), self._ticks.at_or_after(now)
         if isinstance(self._run_immediately, timedelta):
             grace = self._run_immediately

@@ -17,7 +17,7 @@ def git_state(root: Path) -> GitState | None:
 
 
 def exclude_files(top: Path) -> list[Path]:
-    """Return the ignore files that are not in the tree, in rising order of precedence: the user's and the repository's."""
+    """Return the ignore files that are not in the tree: the user's, and then the repository's, which beats it."""
     default = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git", "ignore").expanduser()
     users = _ask(top, "config", "--path", "core.excludesFile") or [str(default)]
     # That of a worktree or a submodule is elsewhere.

@@ -114,7 +114,7 @@ def _compile(environment: jinja2.Environment, source: str) -> jinja2.Template:
 
 
 def generate(environment: jinja2.Environment, source: str, context: Mapping[str, Any]) -> Iterator[Any]:
-    """Yield the pieces of a rendered template. `Template.generate` would copy the context, and so work out all of it."""
+    """Yield the pieces of a rendered template. `Template.generate` would copy the context, and so compute it all."""
     template = _compile(environment, source)
     names: Any = ChainMap(context, template.globals)  # type: ignore[arg-type]
     return template.root_render_func(template.new_context(names, shared=True))
