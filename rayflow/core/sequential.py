@@ -33,7 +33,7 @@ class SequentialRun:
         advance.start(run, self.changes)
 
     def start_next(self, now: datetime) -> Assignment | None:
-        """Starts an attempt. None if the run has ended, or has to wait for a timer or a trigger."""
+        """Start an attempt. None if the run has ended, or has to wait for a timer or a trigger."""
         self._settle(now)
         while queue := self._ready or self._poking:
             if (waiting := queue.popleft()).state is TaskState.SCHEDULED:

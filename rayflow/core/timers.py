@@ -39,7 +39,7 @@ class Timers:
             yield heapq.heappop(self._heap)[2]
 
     def keep_only(self, live_runs: Container[int]) -> None:
-        """Drops the timers of other runs, now and then. A week's time limit would otherwise keep a week's instances."""
+        """Drop the timers of other runs, now and then. A week's time limit would otherwise keep a week's instances."""
         if len(self._heap) > self._most:
             self._heap = [entry for entry in self._heap if entry[2].run_id in live_runs]
             heapq.heapify(self._heap)

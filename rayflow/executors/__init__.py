@@ -12,7 +12,10 @@ EMPTY_BATCH = msgspec.msgpack.encode([])
 
 
 class Executor(Protocol):
-    """No method but `end_all` and `close` blocks. A future that fails holds a `WorkerError`."""
+    """What the scheduler needs of a way to run workers.
+
+    No method but `end_all` and `close` blocks. A future that fails holds a `WorkerError`.
+    """
 
     dashboard_url: str | None
 
@@ -20,32 +23,32 @@ class Executor(Protocol):
         """The nodes that are alive."""
 
     def start_worker(self, node: str, spec: WorkerSpec) -> Future[bytes]:
-        """Gives the worker's `WorkerReady` when it is ready for a batch."""
+        """Start a worker, and give its `WorkerReady` once it can take a batch."""
 
     def call_worker(self, node: str, worker_id: str, batch: bytes) -> Future[bytes]:
-        """Also reaches a worker that another scheduler started, once that worker's current batch is over."""
+        """Send a worker a batch, and give its `Reply`. One that another scheduler started finishes its batch first."""
 
     def end_worker(self, worker_id: str) -> Future[None]:
         """Give up what the executor holds for a worker. Its node agent then ends whatever processes are left."""
 
     def ask_agent(self, node: str, request: bytes) -> Future[bytes]:
-        """Starts the node's agent if need be."""
+        """Send a node's agent an `AgentRequest`, starting it if need be, and give its `AgentReply`."""
 
     def end_agent(self, node: str) -> None:
-        """The node has no workers, and an autoscaler removes it only once nothing at all runs there."""
+        """End the agent of a node that has no workers. An autoscaler removes a node only once nothing runs there."""
 
     def show_demand(self, sched_classes: list[SchedulingClass]) -> None:
         """Tell an autoscaler, if there is one, every process that is running or waiting for room."""
 
     def end_all(self) -> None:
-        """Nothing is running, so end every worker and node agent, earlier leaders' included."""
+        """End every worker and node agent, earlier leaders' included. Nothing is running."""
 
     def close(self, *, is_idle: bool) -> None:
         """Disconnect. With nothing running, also stop whatever this executor had to start."""
 
 
 def open_executors(settings: Settings, config: NodeConfig) -> dict[str, Executor]:
-    """By name, the default first. SequentialExecutor is LocalExecutor with one slot."""
+    """Open the executors, by name and the default first. SequentialExecutor is LocalExecutor with one slot."""
     names = dict.fromkeys(name.replace("Sequential", "Local") for name in settings.core.executors)
     return {name: _open(name, settings, config) for name in names}
 

@@ -30,7 +30,7 @@ STOP_SECONDS = 15
 
 @dataclass
 class Daemon:
-    """It inherits a lock on its pid file, so the lock is held exactly as long as it lives."""
+    """Starts, finds and stops one such process. That inherits a lock on its pid file, and holds it while it lives."""
 
     settings: Settings
     name: str
@@ -48,7 +48,7 @@ class Daemon:
         fcntl.flock(self._use, fcntl.LOCK_SH)
 
     def has_other_users(self) -> bool:
-        """A running `rayflow standalone` is one, and stops it in the end."""
+        """Whether another process needs it. A running `rayflow standalone` does, and stops it in the end."""
         return is_held(self.settings.run_folder / STANDALONE_PID) or not try_lock(self._use)
 
     def start(self, module: str, *arguments: str, prepare: Callable[[], None]) -> None:

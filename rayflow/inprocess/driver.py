@@ -206,7 +206,7 @@ class MaskingFormatter(logging.Formatter):
 
 @contextmanager
 def logging_to_the_terminal(masker: Masker) -> Iterator[None]:
-    """Shows tasks' logs, masked. A program that has set up logging keeps its own handlers."""
+    """Show tasks' logs, masked. A program that has set up logging keeps its own handlers."""
     root, handler = logging.getLogger(), logging.StreamHandler()
     level = root.level
     handler.setFormatter(MaskingFormatter(masker))

@@ -33,7 +33,7 @@ SNAPSHOT_ID = "test"
 
 
 class Sandbox(TaskRequests):
-    """Nothing that a task does through it reaches the installation."""
+    """The runtime of a test run's tasks. Nothing that they do through it reaches the installation."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class Sandbox(TaskRequests):
         self._variables[key], self._origins[key] = value, origin
 
     def get_data_key(self, name: str | None) -> DataKey:
-        """A key of its own, since there may be no installation, and a test must not make one."""
+        """Give a key of the sandbox's own, since there may be no installation, and a test must not make one."""
         is_own = name in (None, self._data_key.name)
         return self._installation.get_data_key(name) if self._installation and not is_own else self._data_key
 
@@ -113,13 +113,13 @@ class Sandbox(TaskRequests):
         return Path(self.storage.url, "files")
 
     def show_progress(self) -> None:
-        """Nothing watches for it."""
+        """Do nothing, since nothing watches for progress."""
 
     def log_metric(self, metric: Metric) -> None:
-        log.info("%s = %s%s", metric.name, metric.value, f" at step {metric.step}" * (metric.step >= 0))
+        log.info("%s = %s%s", metric.name, metric.value, f" at step {metric.step}" if metric.step >= 0 else "")
 
     def curve_end(self) -> None:
-        """Metrics are only printed."""
+        """Give nothing, since metrics are only printed."""
 
     def continue_curves(self, attempt_id: int, end: CurveEnd) -> None:
         log.info("Going on from a checkpoint")
@@ -131,7 +131,7 @@ class Sandbox(TaskRequests):
         self.pushed.append(value)
 
     def report_rendered(self, fields: Mapping[str, Any], map_label: str | None) -> None:
-        """There is no page to show them on."""
+        """Do nothing, since there is no page to show the fields on."""
 
     def trigger_run(self, request: RunRequest) -> RunSummary:
         return self._run_other(request)

@@ -42,7 +42,10 @@ def run_task(
     *,
     only_render: bool,
 ) -> tuple[Outcome, Mapping[str, Any]]:
-    """`when` is a run's id or a date. If the installation has that run, the task gets its conf and values."""
+    """Run or only render one task, and return its outcome and its rendered fields.
+
+    `when` is a run's id or a date. If the installation has that run, the task gets its conf and values.
+    """
     task = dag.task_dict.get(task_id) or missing("task", task_id, f"DAG {dag.dag_id!r}")
     if task.is_mapped and map_index == UNMAPPED:
         raise InvalidError(f"The task {task_id!r} is mapped, so name one of its instances with --map-index")

@@ -47,7 +47,7 @@ class InlineTriggers:
             self._waits.pop(wait)[1].cancel()
 
     def wait(self, seconds: float | None) -> list[tuple[InstanceRow, int, Fired]]:
-        """Until one has fired, or the time is up."""
+        """Run the triggers until one has fired or the time is up, and return those that have."""
         if tasks := [task for _, task in self._waits.values()]:
             self._run_loop(asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED))
         else:

@@ -17,7 +17,7 @@ class Role(StrEnum):
 
 
 class Right(StrEnum):
-    """Each value says who has it."""
+    """A permission that a request may need. Each value says who has it."""
 
     VIEW = "any user"
     OPERATE = "the role operator or admin"

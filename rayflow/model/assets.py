@@ -10,7 +10,7 @@ from rayflow.model.spec import Spec
 
 
 class AssetSpec(Spec, frozen=True, tag="asset"):
-    """An asset is known by its name."""
+    """An asset, which is known by its name."""
 
     name: str
     uri: str
@@ -66,7 +66,7 @@ class AssetUpdate(Struct, frozen=True):
 
 
 class EventSource(Struct, frozen=True):
-    """All unset for an event that came from a watcher or over REST."""
+    """The task instance that made an event. All is unset for one that came from an asset watcher or over REST."""
 
     dag_id: str | None = None
     run_id: str | None = None

@@ -21,7 +21,7 @@ MANIFEST_FILE = "manifest.json"
 
 
 class BundleOptions(Struct, frozen=True, omit_defaults=True):
-    """Its paths are from the snapshot's root."""
+    """How to run a snapshot's code. Its paths are from the snapshot's root."""
 
     airflow_version: Literal[2, 3] | None = None
     # Where attempts start. A DAG folder's start in the root, as Airflow's do in the folder that holds it.

@@ -57,6 +57,8 @@ class Marker(Spec, frozen=True):
 
 
 class TaskSpec(Spec, frozen=True):
+    """A task, as the scheduler sees it."""
+
     task_id: str
     operator: str
     upstream: tuple[str, ...] = ()
@@ -162,7 +164,7 @@ class Schedule(Spec, frozen=True):
 
 
 class DeadlineSpec(Spec, frozen=True):
-    """It is due `interval` after its reference. The average runtime counts from when the run was queued."""
+    """A deadline, due `interval` after its reference. The average runtime counts from when the run was queued."""
 
     reference: Literal["queued_at", "logical_date", "fixed", "average_runtime"]
     interval: float

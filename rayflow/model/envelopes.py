@@ -16,7 +16,10 @@ _VALUE = ',"value":'
 
 
 class Envelope(Struct, frozen=True, omit_defaults=True, tag_field=TAG, tag="envelope"):
-    """All but its last member, `value`, which is what anyone may see: all of it, unless it is sealed."""
+    """The head of a stored value.
+
+    Its last member, `value`, follows it: all of the value, or what anyone may see of one that is sealed.
+    """
 
     # The trigger input that it was made from, as an error would name it.
     origin: str | None = None
@@ -43,7 +46,7 @@ def is_envelope(text: str) -> bool:
 # Each index of a mapped task reads the same text, and what was split is remembered by its identity.
 @lru_cache(maxsize=8)
 def read_envelope(text: str) -> tuple[Envelope, str]:
-    """With its value as text."""
+    """Split a text into its envelope and the text of its value."""
     head, _, value = text.partition(_VALUE)
     return msgspec.json.decode(head + "}", type=Envelope), value[:-1]
 

@@ -36,10 +36,12 @@ class TooLargeError(InvalidError):
 
 
 class WorkerError(RayflowError):
-    """A worker could not be started or reached."""
+    """A worker could not be started or reached.
+
+    With a cause, the worker is known to be dead. For one that never started, trying again would not help.
+    """
 
     def __init__(self, message: str, cause: Cause | None = None) -> None:
-        """With a cause, the worker is known to be dead. For one that never started, trying again would not help."""
         super().__init__(message)
         self.cause = cause
 

@@ -19,7 +19,7 @@ def is_password(schema: Mapping[str, Any]) -> bool:
 
 
 def name_for_masking(params: Mapping[str, ParamSpec], name: str) -> str:
-    """A param with the format `password` is a secret whatever it is called."""
+    """The name that decides whether a param is masked. One with the format `password` always is."""
     return "password" if name in params and is_password(params[name].schema) else name
 
 

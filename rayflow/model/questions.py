@@ -12,7 +12,7 @@ UNSEALED = "unsealed"
 
 
 def is_secret_field(name: str, field: Mapping[str, Any]) -> bool:
-    """A checkbox or a choice from a list has nothing to hide, whatever its name."""
+    """Whether to mask a field's answer. A checkbox or a choice from a list has nothing to hide, whatever its name."""
     schema = field.get("schema") or {}
     is_choice = "enum" in schema or schema.get("type") == "boolean" or isinstance(field.get("value"), bool)
     return schema.get("format") == "password" or (is_sensitive(name) and not is_choice)

@@ -40,7 +40,7 @@ class ResourceRequest(Spec, frozen=True, cache_hash=True):
 
     @property
     def amounts(self) -> dict[str, float]:
-        """By Ray's names."""
+        """How much it needs of each resource, by Ray's names."""
         all_amounts = {"CPU": self.num_cpus, "GPU": self.num_gpus, "memory": self.memory, **dict(self.resources)}
         return {name: amount for name, amount in all_amounts.items() if amount}
 
@@ -61,6 +61,8 @@ def describe_amount(name: str, amount: float) -> str:
 
 class ExecutionPolicy(Spec, frozen=True):
     # After an out-of-memory kill, its request is doubled up to this.
+    """A task's options for infrastructure retries, time limits, caching and checkpoints."""
+
     max_memory: int = 0
     # How often lost nodes and preemptions may make it run again without costing a retry.
     max_reruns: int = 10

@@ -17,7 +17,7 @@ def default_run_id(run_type: RunType, moment: datetime) -> str:
 
 
 def dated_run_id(run_type: RunType, header: DagHeader, planned: PlannedRun) -> str:
-    """Airflow 2 names a run after its logical date, and Airflow 3 after the time that it is due."""
+    """Name a run as Airflow 2 does, after its logical date, or as Airflow 3 does, after the time that it is due."""
     return default_run_id(run_type, planned.run_after if header.airflow_version == 3 else planned.interval[0])
 
 

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 
 class TaskState(StrEnum):
-    """A task instance that is still waiting for its upstream tasks has the state `None`."""
+    """The state of a task instance. One that is still waiting for its upstream tasks has `None`."""
 
     SCHEDULED = "scheduled"
     QUEUED = "queued"

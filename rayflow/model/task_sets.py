@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 
 def bits_of(task_ids: Iterable[str]) -> dict[str, int]:
-    """Gives each task a bit, by its position."""
+    """Give each task a bit, by its position."""
     return {task_id: 1 << position for position, task_id in enumerate(task_ids)}
 
 

@@ -15,7 +15,7 @@ STORED_PATH_MARK = f'"{TAG}":"{STORED_PATH}"'
 
 
 def escaped(value: Any) -> Any:
-    """Plain JSON, so written that a worker reads it as plain JSON. A tag from outside could have it unpickle."""
+    """Rewrite plain JSON so that a worker reads it as plain JSON. A tag from outside could have it unpickle."""
     if isinstance(value, list):
         return list(map(escaped, value))
     if not isinstance(value, dict):

@@ -37,7 +37,7 @@ class Definitions:
         self._read_dags(reader, None)
 
     def on_signals(self, reader: Connection, signals: outbox.Pending) -> set[str]:
-        """Reads what others have changed, and returns the pools that now count their tasks differently."""
+        """Read what others have changed, and return the pools that now count their tasks differently."""
         keys = signals.keys
         if keys[Subject.DAG]:
             self._read_dags(reader, keys[Subject.DAG])
@@ -47,7 +47,7 @@ class Definitions:
         return self._limits.set_pools(pools.pool_sizes(reader)) if keys[Subject.POOL] else set()
 
     def read_missing(self, reader: Connection, heads: Collection[RunHead]) -> None:
-        """Reads these runs' DAGs and backfills if they are unknown, since a run's signal may come before theirs."""
+        """Read these runs' DAGs and backfills if they are unknown, since a run's signal may come before theirs."""
         if unknown := {head.dag_id for head in heads if not self.run_creator.knows(head.dag_id)}:
             self._read_dags(reader, unknown)
         if backfills := {

@@ -43,7 +43,7 @@ class AgentCall(Struct, frozen=True):
 
 class Event(Struct, frozen=True, tag=True):
     def __str__(self) -> str:
-        """Describes it without its payload, which may hold users' values."""
+        """Describe it without its payload, which may hold users' values."""
         values = ((name, getattr(self, name)) for name in self.__struct_fields__)
         shown = (f"{name}={f'{len(value)} bytes' if isinstance(value, bytes) else value}" for name, value in values)
         return " ".join([type(self).__name__, *shown])
@@ -96,11 +96,11 @@ class Inbox:
         self._events.put(event)
 
     def post_when_done(self, future: Future[T], event: Callable[[T | Failure], ClusterEvent]) -> None:
-        """Posts the event that is made of an executor's answer."""
+        """Post the event that is made of an executor's answer."""
         future.add_done_callback(lambda done: self._events.put(event(_result_of(done))))
 
     def take(self, timeout: float) -> Iterator[Woken | ClusterEvent]:
-        """Waits for an event, and then yields events until none is left."""
+        """Wait for an event, and then yield events until none is left."""
         with suppress(Empty):
             event = self._events.get(timeout=timeout)
             while True:

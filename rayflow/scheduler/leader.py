@@ -90,7 +90,7 @@ class Leader:
             dialects.limit_lock_waits(conn, LOCK_SECONDS)
 
     def wake(self) -> None:
-        """Has the next pass read the outbox. It is safe to call from any thread, and from a signal handler."""
+        """Have the next pass read the outbox. It is safe to call from any thread, and from a signal handler."""
         self._inbox.post(Woken())
 
     def lead(self, should_stop: Callable[[], bool]) -> None:
@@ -189,7 +189,7 @@ class Leader:
         self._data_key_read_at = time.monotonic()
 
     def _create_runs(self, now: datetime) -> None:
-        """Creates the runs that are due, in a transaction that also renews the lease."""
+        """Create the runs that are due, in a transaction that also renews the lease."""
         creator = self._runs.run_creator
         if not (creator.has_writes(now) or time.monotonic() >= self._next_renewal):
             return
@@ -214,7 +214,7 @@ class Leader:
                 self._runs.signalled.add(row.id)
 
     def _apply(self, event: AttemptEvent, step: Step) -> None:
-        """Applies an event to its run, and frees the slots of an attempt that is over."""
+        """Apply an event to its run, and free the slots of an attempt that is over."""
         run, changes = step.run, step.changes
         if (attempt := run.attempts.get(event.attempt_id)) is None:
             return
@@ -231,7 +231,7 @@ class Leader:
             self._admission.hold_deferred(run, run.task_runs[attempt.task_id].instances[attempt.map_index])
 
     def _commit(self, signals: outbox.Pending) -> None:
-        """Writes the pass's steps in one transaction, leaving out the runs that someone else has changed or locked."""
+        """Write the pass's steps in one transaction, leaving out the runs that someone else has changed or locked."""
         steps = self._runs.steps
         for step in steps.values():
             saving.seal_triggers(self._secrets_store, step)
@@ -261,7 +261,7 @@ class Leader:
             outbox.acknowledge(self._conn, signals)
 
     def _act(self, dispatches: list[Dispatch], with_unsaved_reports: Collection[int]) -> None:
-        """Carries out what the commit has made safe: sends batches, starts and ends workers, and stops attempts."""
+        """Carry out what the commit has made safe: send batches, start and end workers, and stop attempts."""
         runs, manager, batches = self._runs, self.manager, self._batches
         batches.drop_saved_reports(with_unsaved_reports)
         # A new batch would wipe the journal, which has the only other copy of a report.

@@ -28,6 +28,8 @@ SWITCH_SECONDS = 0.001
 
 
 class Scheduler:
+    """Holds the executors, and makes a `Leader` each time that it wins the lease."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._database = open_database(settings)

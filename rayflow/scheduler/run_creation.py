@@ -77,7 +77,7 @@ class RunCreator:
             self.look_at(dag_id)
 
     def on_events_taken(self, dag_id: str, now: datetime) -> None:
-        """Looks at a DAG again after its large step, which may have met a lock. More events may have come too."""
+        """Look at a DAG again after its large step, which may have met a lock. More events may have come too."""
         del self.with_many_events[dag_id]
         if self.knows(dag_id):
             self._has_events.add(dag_id)
@@ -106,7 +106,7 @@ class RunCreator:
         return bool(self._due or self._out_of_forecast)
 
     def create_due_runs(self, conn: Connection, now: datetime) -> list[RunHead]:
-        """Creates one run for each DAG that `has_writes` found due. If the commit fails, this object is of no use."""
+        """Create one run for each DAG that `has_writes` found due. If the commit fails, this object is of no use."""
         while self._out_of_forecast:
             component_rpc.post(conn, "processor", msgspec.json.encode(Inquiry(self._out_of_forecast.pop())).decode())
         due, self._due, created = self._due, {}, list[RunHead]()

@@ -39,7 +39,7 @@ def reap() -> Iterator[tuple[int, int]]:
 
 
 def kill_own_children(spare: Container[int] = ()) -> bool:
-    """Return whether there are any to wait for. One that runs as another user cannot be ended, and does not count."""
+    """Kill this process's children, and return whether any are left to wait for. Another user's do not count."""
     found = False
     for child in psutil.Process().children():
         with suppress(psutil.Error):
@@ -50,7 +50,7 @@ def kill_own_children(spare: Container[int] = ()) -> bool:
 
 
 def end_own_children() -> None:
-    """In a process that adopts orphans, this ends every descendant, one generation after another."""
+    """End this process's children. Where it adopts orphans, that ends every descendant, a generation at a time."""
     with suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0] or (kill_own_children() and os.wait()):
             pass

@@ -25,7 +25,7 @@ class ExecutorContext:
         return ()
 
     def import_hook(self, folder: WorkerFolder, devices: str) -> Hook | None:
-        """`devices` is the attempts' CUDA_VISIBLE_DEVICES."""
+        """What to call once an attempt imports the executor's library. `devices` is its CUDA_VISIBLE_DEVICES."""
         return None
 
     def show_work(self, assignment: Assignment | None) -> None:

@@ -19,7 +19,9 @@ LAST_OUTPUT = 1500
 
 
 def scratch_folder(name: str) -> Path:
-    """Not under the home or TMPDIR: it must be on the node's own disk, and short enough to hold sockets."""
+    """An installation's folder on this node. It has to be on a local disk and short enough for sockets, so it is not
+    under the home or TMPDIR.
+    """
     return Path("/tmp") / f"rayflow-{name}"
 
 
@@ -69,12 +71,12 @@ def _started(process: psutil.Process) -> float:
 
 
 def _workers_folder(config: NodeConfig, node_id: str) -> Path:
-    """Several nodes can share a machine."""
+    """The folder of a node's workers. It has the node's id in its name, since nodes can share a machine."""
     return scratch_folder(config.name) / f"node-{node_id[:8]}"
 
 
 def worker_socket(config: NodeConfig, node_id: str, worker_id: str) -> Path:
-    """It exists only on the worker's own machine."""
+    """The path of a worker's socket, which exists only on the worker's own machine."""
     return WorkerFolder(_workers_folder(config, node_id) / worker_id).socket
 
 
@@ -106,7 +108,7 @@ class NodeFolder:
 
 
 class TemplateFolder:
-    """A template takes requests for as long as its folder exists."""
+    """A template's files. It takes requests for as long as its folder exists."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -140,7 +142,7 @@ class TemplateFolder:
         return ""
 
     def retire_if_of(self, pid: int) -> None:
-        """A newer template may have taken the folder's name."""
+        """Remove the folder if it is that process's. A newer template may have taken its name."""
         if self.read_pid() == pid:
             self.remove()
 
@@ -149,6 +151,8 @@ class TemplateFolder:
 
 
 class WorkerFolder:
+    """A worker's files, from which its node agent can tell all about it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.id = path.name
@@ -171,7 +175,7 @@ class WorkerFolder:
         self.access = path / "access"
 
     def create(self, term: int) -> None:
-        """Makes the folder unless it exists. It comes with its term in it, so nobody takes it for an older one."""
+        """Make the folder unless it exists. It comes with its term in it, so nobody takes it for an older one."""
         draft = Path(tempfile.mkdtemp(dir=self.path.parent.parent))
         (draft / "term").write_text(str(term))
         try:
@@ -200,7 +204,7 @@ class WorkerFolder:
         return False
 
     def last_sign_of_life(self) -> float:
-        """The node agent touches the liveness_lock for as long as that is held."""
+        """When the worker was last seen alive. The node agent touches its lock for as long as that is held."""
         return max(file.stat().st_mtime for file in (self.journal, self.output, self.liveness_lock) if file.exists())
 
     def stubs(self, runner_pid: int) -> Path:

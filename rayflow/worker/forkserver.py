@@ -1,8 +1,8 @@
 """A warmed-up process that forks children on request, and leaves nothing of them behind.
 
-Each request brings three descriptors: the child's line to the client, a file, and a control. The server sends the
-child's pid along the control, and kills the child when the client lets go. Once the child and all its descendants have
-ended, it sends the exit code and closes the file. So a client that dies, however it dies, leaves no process.
+Each request brings three descriptors: the child's connection to the client, a file, and a control. The server sends
+the child's pid along the control, and kills the child when the client lets go. Once the child and all its descendants
+have ended, it sends the exit code and closes the file. So a client that dies, however it dies, leaves no process.
 """
 
 import os
@@ -31,14 +31,14 @@ class Child:
 
 class ForkServer:
     def __init__(self, requests: socket.socket, run_child: Callable[[Connection, int], object]) -> None:
-        """`run_child` is given the line and the file."""
+        """`run_child` is given the child's connection and the file."""
         self._requests = requests
         self._run_child = run_child
         self._children: dict[int, Child] = {}
         self._deaths, self._death_alarm = socket.socketpair()
 
     def serve(self, is_over: Callable[[], bool] = lambda: False) -> None:
-        """Until the requests end, or `is_over` says so at a moment when there are no children."""
+        """Fork children until the requests end, or `is_over` says so at a moment when there are none."""
         children.adopt_orphans()
         self._death_alarm.setblocking(False)
         signal.set_wakeup_fd(self._death_alarm.fileno(), warn_on_full_buffer=False)
@@ -65,17 +65,17 @@ class ForkServer:
             self._fork(*descriptors)
         return True
 
-    def _fork(self, line: int, file: int, control: int) -> None:
-        for descriptor in (line, file):
+    def _fork(self, connection: int, file: int, control: int) -> None:
+        for descriptor in (connection, file):
             os.set_inheritable(descriptor, False)
         if (pid := os.fork()) == 0:
             os.close(control)
-            self._become_child(line, file)
-        os.close(line)
+            self._become_child(connection, file)
+        os.close(connection)
         self._children[pid] = Child(file, Connection(control))
         _send_number(self._children[pid].control, pid)
 
-    def _become_child(self, line: int, file: int) -> NoReturn:
+    def _become_child(self, connection: int, file: int) -> NoReturn:
         exit_now = os._exit
         try:
             os.setpgid(0, 0)
@@ -87,14 +87,14 @@ class ForkServer:
             for sibling in self._children.values():
                 sibling.control.close()
                 os.close(sibling.file)
-            self._run_child(Connection(line), file)
+            self._run_child(Connection(connection), file)
         except BaseException:
             traceback.print_exc()
         finally:
             exit_now(1)
 
     def _reap(self) -> None:
-        """A child adopts its own orphans, so any that come here are those of one that has ended."""
+        """Clean up after ended children. Each adopts its own orphans, so any that come here are an ended one's."""
         for pid, code in children.reap():
             if pid in self._children:
                 self._children[pid].is_held, self._children[pid].exit_code = False, code

@@ -46,7 +46,7 @@ LARGEST_PROGRESS = 2**20
 
 
 class Journal:
-    """The end of a worker and of its runners, of which one at a time writes."""
+    """Writes the journal, for a worker and for its runners, of which one at a time writes."""
 
     def __init__(self, folder: WorkerFolder) -> None:
         self._file = os.open(folder.journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -64,6 +64,7 @@ class Journal:
             record = record[os.write(self._file, record) :]
 
     def try_start(self, attempt_id: int, now: float) -> bool:
+        """Record that an attempt starts. False if it has been revoked, and so must not."""
         self.append(Entry.STARTED, attempt_id, START.pack(now, os.getpid()))
         if not self.is_revoked(attempt_id):
             return True
@@ -77,7 +78,7 @@ class Journal:
         self.append(Entry.FORKED, attempt_id, FORK.pack(os.getppid(), os.getpid()))
 
     def finish(self, outcome: Outcome) -> msgspec.Raw:
-        """Return the outcome as it was recorded."""
+        """Record an outcome, and return it as it was encoded."""
         outcome.ended_at = datetime.now(UTC)
         self.append(Entry.FINISHED, outcome.attempt_id, encoded := msgspec.msgpack.encode(outcome))
         return msgspec.Raw(encoded)
@@ -91,6 +92,8 @@ def raise_fencing_token(folder: WorkerFolder, attempt_id: int) -> None:
 
 @dataclass
 class Reading:
+    """What a journal says."""
+
     size: int
     # When it was last written to.
     written: float

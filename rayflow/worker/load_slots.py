@@ -20,7 +20,7 @@ class NoLoadSlot(Exception):
 
 @contextmanager
 def load_slot(folder: Path, name: str) -> Iterator[None]:
-    """A file may be loading, or a snapshot being copied, on half of the node's cores. `name` is its digest."""
+    """Hold a slot for loading a file or copying a snapshot, by its digest. Each has one for half of the node's cores."""
     turns = max(len(os.sched_getaffinity(0)) // 2, 1)
     locks = [folder / f"{name[:LOCK_NAME_LENGTH]}-{number}" for number in range(turns)]
     with ExitStack() as held:

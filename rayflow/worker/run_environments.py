@@ -1,7 +1,8 @@
 """Fetching a run's own variables. They are not in work orders, which pass through Ray."""
 
-from collections import OrderedDict
 from collections.abc import Collection
+
+from cachetools import FIFOCache
 
 from rayflow.client.execution_api import ExecutionApi
 from rayflow.model.protocol.work import Assignment
@@ -13,7 +14,7 @@ class RunEnvironments:
     def __init__(self, api_url: str, overridden: Collection[str]) -> None:
         """`overridden` are those that the worker's tasks set for themselves."""
         self._api, self._overridden = ExecutionApi(api_url), overridden
-        self._kept: OrderedDict[int, dict[str, str]] = OrderedDict()
+        self._kept = FIFOCache[int, dict[str, str]](KEPT_RUNS)
 
     def of(self, assignment: Assignment) -> dict[str, str]:
         run = assignment.run
@@ -23,6 +24,4 @@ class RunEnvironments:
             self._api.token = assignment.orders[0].token
             given = self._api.get_run_environment(run.id)
             self._kept[run.id] = {name: value for name, value in given.items() if name not in self._overridden}
-            if len(self._kept) > KEPT_RUNS:
-                self._kept.popitem(last=False)
         return self._kept[run.id]

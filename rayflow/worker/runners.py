@@ -39,8 +39,10 @@ decode_done = msgspec.msgpack.Decoder(Done).decode
 
 
 class RunnerLink:
+    """The worker's end of one runner."""
+
     def __init__(self, template: TemplateFolder, requests: socket.socket, liveness_lock: int, spec: RunnerSpec) -> None:
-        """Raises `EOFError` or `OSError` if the template has ended or does not answer."""
+        """Have a template fork a runner. Raises `EOFError` or `OSError` if the template has ended or does not answer."""
         self.template, self.watched = template, spec.watched
         # The large inputs that it has been sent.
         self.inputs: deque[InputKey] = deque(maxlen=KEPT_INPUTS)
@@ -60,14 +62,14 @@ class RunnerLink:
         return msgspec.msgpack.decode(answer, type=Loaded)
 
     def is_retired(self) -> bool:
-        """Whether its template is. Asking also counts as a use of the template."""
+        """Whether its template is retired. Asking also counts as a use of the template."""
         if time.monotonic() - self._used_at < 1:
             return False
         self._used_at = time.monotonic()
         return not self.template.touch()
 
     def call(self, work: Work) -> Done | None:
-        """None if the runner has ended."""
+        """Give the runner work, and return what it did. None if it has ended."""
         try:
             self._connection.send_bytes(msgspec.msgpack.encode(work))
             return decode_done(self._connection.recv_bytes())
@@ -75,7 +77,7 @@ class RunnerLink:
             return None
 
     def end(self) -> int | None:
-        """Return its exit code once its descendants have ended too, or None if its template is not there to tell."""
+        """End the runner and its descendants, and return its exit code. None if its template is not there to tell."""
         with self._connection, self._control, suppress(EOFError, OSError):
             if not self._control.poll():
                 with socket.fromfd(self._control.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as control:
@@ -91,6 +93,8 @@ def _receive(connection: Connection, seconds: float) -> bytes:
 
 
 class Runners:
+    """Keeps a worker's few most recent runners, and finds or starts the one for each assignment."""
+
     def __init__(
         self, node: NodeFolder, folder: WorkerFolder, code: WorkingFolders, pool: TemplatePool, spec: RunnerSpec
     ) -> None:
@@ -156,7 +160,7 @@ class Runners:
         return self._add(key, place, assignment, replace(self._spec, mode="reload")), profile
 
     def learn(self, assignment: Assignment, imports: Imports) -> None:
-        """An attempt has imported these besides what its template had."""
+        """Add to a task's profile what an attempt has imported besides what its template had."""
         path = self._profile_path(self._pool.key(), assignment)
         if (profile := profiles.read_profile(path)) is None:
             return
@@ -169,12 +173,12 @@ class Runners:
             self.warm_up(known + new)
 
     def unlearn(self, assignment: Assignment) -> None:
-        """The file's loading has turned out not to do the same each time."""
+        """Reset a file's profile, since its loading has turned out not to do the same each time."""
         first = profiles.first_profile(self._code.prepare(assignment), assignment.run.file)
         profiles.write_profile(self._profile_path(self._pool.key(), assignment), first)
 
     def outdate(self, assignment: Assignment, link: RunnerLink, profile: FileProfile) -> None:
-        """A Variable that the runner's load read has changed. Attempts load the file until it is studied again."""
+        """End a runner whose load read a Variable that has changed. Attempts load the file until it is studied again."""
         self.end(link)
         expired = replace(profile, is_load_proved=False, watched=None, expires_at=profile.studied_at + RESTUDY_SECONDS)
         if link.watched == profile.watched:
@@ -187,7 +191,7 @@ class Runners:
         return code
 
     def _abandon(self, link: RunnerLink) -> None:
-        """What its loading printed or wrote belongs to no attempt."""
+        """End a runner, and discard what its loading printed or wrote, which belongs to no attempt."""
         self.end(link)
         self._code.reset()
         if self._folder.output.stat().st_size:

@@ -42,14 +42,14 @@ class TemplatePool:
         return TemplatePool(self._node, {**self._environment, **variables}, self._varying, self._anchor)
 
     def key(self) -> str:
-        """Stands for the environment, with the packages that are installed now."""
+        """A digest of the environment, with the packages that are installed now."""
         return digest((self._environment_key, installation_stamp()))
 
     def find(self, key: str, imports: Imports) -> TemplateFolder:
         return TemplateFolder(self._node.templates / digest((key, imports)))
 
     def connect(self, key: str, imports: Imports) -> socket.socket | None:
-        """Start the template if need be. None if there is no room for it, which there always is with no imports."""
+        """Connect to a template, starting it if need be. None if there is no room, which there is with no imports."""
         folder = self.find(key, imports)
         if requests := _connect(folder):
             return requests

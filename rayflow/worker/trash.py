@@ -19,14 +19,14 @@ class Trash:
         self._emptying: Future[None] | None = None
 
     def add(self, path: Path) -> None:
-        """It is gone from its place at once."""
+        """Move a path into the trash, so that it is gone from its place at once."""
         try:
             self._added.append(path.rename(next(self._names)))
         except OSError:  # A read-only folder cannot be moved.
             remove_path(path)
 
     def empty(self) -> None:
-        """It waits for the last time, so that attempts cannot fill the disk faster than it is freed."""
+        """Empty it in the background, once the last emptying is over, so that attempts cannot outrun the removal."""
         if self._added:
             if self._emptying:
                 self._emptying.result()
@@ -34,7 +34,7 @@ class Trash:
 
 
 def throw_away(node: NodeFolder, path: Path) -> None:
-    """For the node agent, whose answers must not wait for the removal."""
+    """Move a path into the node's trash, since the node agent's answers must not wait for the removal."""
     with suppress(OSError):
         path.rename(node.trash / uuid.uuid4().hex)
 

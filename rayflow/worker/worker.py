@@ -10,6 +10,7 @@ import socket
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
+from enum import Enum, auto
 from pathlib import Path
 from types import FrameType
 
@@ -34,7 +35,7 @@ from rayflow.worker.inputs import LargeInputs
 from rayflow.worker.journal import Journal, Reading, read_journal
 from rayflow.worker.load_slots import NoLoadSlot
 from rayflow.worker.process import rendezvous
-from rayflow.worker.process.messages import Done, FileProfile, Result, RunnerSpec, Work, task_key
+from rayflow.worker.process.messages import Done, FileProfile, Result, RunnerMode, RunnerSpec, Work, task_key
 from rayflow.worker.reachability import what_is_unreachable
 from rayflow.worker.reporting.output import Capture, recorded_secrets, storable
 from rayflow.worker.reporting.usage import GpuMeter
@@ -45,13 +46,25 @@ from rayflow.worker.working_folders import WorkingFolders, describe_removal
 
 # A machine that goes down kills its processes one by one. So an attempt is blamed only if its worker outlives it.
 OUTLIVING_SECONDS = 0.5
-MOST_FRUITLESS_RUNNERS = 4
+MOST_FAILED_RUNNERS = 4
 DEVICES = "CUDA_VISIBLE_DEVICES"
 
 decode_batch = msgspec.msgpack.Decoder(list[Assignment]).decode
 
 
+class Next(Enum):
+    """What follows once a runner has answered."""
+
+    CONTINUE = auto()
+    # The next attempt is in the journal already, but none of its task's code has run. It moves to another process.
+    RESTART = auto()
+    # The rest of the batch is revoked, or does not fit the reply.
+    STOP = auto()
+
+
 class Worker:
+    """Takes batches from the scheduler, hands each attempt to a runner, and replies with the outcomes."""
+
     def __init__(self, spec: WorkerSpec, config: NodeConfig, context: ExecutorContext) -> None:
         adopt_environment(config.environment)
         self._node = NodeFolder(config, context.node_id)
@@ -93,7 +106,7 @@ class Worker:
         return msgspec.msgpack.encode(WorkerReady(actor_id, self._problem, devices, address, port, taken))
 
     def run(self, batch: bytes) -> bytes:
-        """An empty batch only tells a new scheduler that the one before it is over, and keeps the journal."""
+        """Run a batch, and return its encoded `Reply`. An empty one only tells a new leader that the last is over."""
         outcomes: list[Raw] = []
         self._handed_back: list[int] = []
         if assignments := decode_batch(batch):
@@ -124,28 +137,33 @@ class Worker:
         environment = self._environment | {DEVICES: variables.pop(DEVICES, self._environment[DEVICES])}
         pool = TemplatePool(self._node, environment, sorted(variables), self._context.anchor)
         hooks = (self._context.import_hook(self.folder, environment[DEVICES]), rendezvous.HOOK if rank else None)
+        mode: RunnerMode = "reload" if rank else "share"
+        if self._request.replicas:
+            mode = "replica"
         spec = RunnerSpec(
             self._config,
             self._context.node_id,
             self._spec.id,
-            "replica" if self._request.replicas else "reload" if rank else "share",
+            mode,
             variables,
             tuple(filter(None, hooks)),
         )
         return Runners(self._node, self.folder, self._working_folders, pool, spec)
 
     def _run_assignment(self, assignment: Assignment, outcomes: list[Raw]) -> bool:
-        """Add the outcomes of its attempts. Return False if none may follow: by a revocation, or a full reply."""
-        is_restart, fruitless = False, 0
+        """Run an assignment's attempts and add their outcomes. False if none may follow: by a revocation, or a full
+        reply.
+        """
+        is_restart, failed_runners = False, 0
         while assignment.orders and self._is_reusable:
             self._context.show_work(assignment)
             try:
-                if fruitless >= MOST_FRUITLESS_RUNNERS:
+                if failed_runners >= MOST_FAILED_RUNNERS:
                     raise RayflowError("Each process that was started for the attempt ended before it could begin")
                 env = self._run_environments.of(assignment)
                 # A template is of no use if one of its libraries has read a file that keeps changing, or one that the
                 # snapshot has its own version of.
-                preload = fruitless < MOST_FRUITLESS_RUNNERS - 1
+                preload = failed_runners < MOST_FAILED_RUNNERS - 1
                 # A worker with a request of its own keeps no other DAG waiting by being slow to load.
                 may_hand_back = self._spec.sched_class.is_plain and not is_restart
                 link, profile = self._runners.find(assignment, env, preload=preload, may_hand_back=may_hand_back)
@@ -153,21 +171,22 @@ class Worker:
                 self._handed_back += (order.attempt_id for order in assignment.orders)
                 break
             except Exception as error:
-                finished, is_restart = self._fail_unstarted(assignment, error, is_restart=is_restart), False
-                may_go_on = bool(finished)
+                finished = self._fail_unstarted(assignment, error, is_restart=is_restart)
+                step = Next.CONTINUE if finished else Next.STOP
             else:
-                finished, is_restart, may_go_on = self._call(link, profile, assignment, is_restart=is_restart)
+                finished, step = self._call(link, profile, assignment, is_restart=is_restart)
             outcomes += finished
-            if not may_go_on or sum(map(len, outcomes)) >= REPLY_BYTES:
+            if step is Next.STOP or sum(map(len, outcomes)) >= REPLY_BYTES:
                 return False
-            fruitless = 0 if finished else fruitless + 1
+            is_restart = step is Next.RESTART
+            failed_runners = 0 if finished else failed_runners + 1
             assignment = replace(assignment, orders=assignment.orders[len(finished) :])
         return self._is_reusable
 
     def _call(
         self, link: RunnerLink, profile: FileProfile, assignment: Assignment, *, is_restart: bool
-    ) -> tuple[list[Raw], bool, bool]:
-        """Return the outcomes, whether the next attempt has to be restarted, and whether it may start at all."""
+    ) -> tuple[list[Raw], Next]:
+        """Give a runner the assignment, and finish whatever attempt it leaves to the worker."""
         fetched = {key: sent for key, sent in self._inputs.of(assignment).items() if key not in link.inputs}
         link.inputs.extend(fetched)
         must_fork = task_key(assignment.run.dag_id, assignment.task_id) in self._forked_tasks
@@ -179,9 +198,9 @@ class Worker:
         self._busy_runner = None
         if done and done.is_outdated:
             self._runners.outdate(assignment, link, profile)
-            return done.outcomes, is_restart and not done.outcomes, True
+            return done.outcomes, Next.RESTART if is_restart and not done.outcomes else Next.CONTINUE
         if done and not done.has_left_one:
-            return done.outcomes, False, len(done.outcomes) == len(assignment.orders)
+            return done.outcomes, Next.CONTINUE if len(done.outcomes) == len(assignment.orders) else Next.STOP
         exit_code = done.exit_code if done else self._runners.end(link)
         reading = read_journal(self.folder)
         started = (order.attempt_id for order in assignment.orders)
@@ -191,17 +210,17 @@ class Worker:
         has_process_ended = done is None or exit_code is not None
         written = self._working_folders.reset() if has_process_ended else []
         if reading.running is None:
-            return finished, False, True
+            return finished, Next.CONTINUE
         if (outcome := self._outcome_left(assignment, reading, exit_code, done)) is None:
-            return finished, True, True
+            return finished, Next.RESTART
         if written:
             self._capture.write(storable(describe_removal(written)))
-        return [*finished, self._finish(outcome)], False, True
+        return [*finished, self._finish(outcome)], Next.CONTINUE
 
     def _outcome_left(
         self, assignment: Assignment, reading: Reading, exit_code: int | None, done: Done | None
     ) -> Outcome | None:
-        """None if the task was not begun."""
+        """The outcome of the attempt that a runner has left in the journal. None if its task was not begun."""
         if reading.result is None:
             return self._casualty(reading, exit_code, done.peak_growth if done else 0)
         result = msgspec.msgpack.decode(reading.result, type=Result)
@@ -240,7 +259,7 @@ class Worker:
         return outcome
 
     def _fail_unstarted(self, assignment: Assignment, error: Exception, *, is_restart: bool) -> list[Raw]:
-        """Its code could not be fetched, or no process could be started for it."""
+        """Fail the next attempt, since its code could not be fetched or no process could be started for it."""
         attempt_id, now = assignment.orders[0].attempt_id, datetime.now(UTC)
         if not (is_restart or self._journal.try_start(attempt_id, now.timestamp())):
             return []

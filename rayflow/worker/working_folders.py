@@ -46,7 +46,7 @@ class WorkingFolders:
         return self._checkouts.has(snapshot_id)
 
     def prepare(self, assignment: Assignment) -> Path:
-        """Return the root of its copy of the snapshot."""
+        """Make the worker's copy of the assignment's snapshot, and return its root."""
         snapshot_id, order = assignment.run.snapshot_id, assignment.orders[0]
         if order.rank:
             return self._join_gang(snapshot_id, order.rank.gang_id)
@@ -57,7 +57,7 @@ class WorkingFolders:
         return self._root
 
     def reset(self) -> list[str]:
-        """To be called once code that may have written has ended. Return what it had, by paths from its folder."""
+        """Undo what code that has ended did to its folder, and return the paths that it had written."""
         with suppress(OSError):
             self._trash.add(self._folder.scratch)
         root, self._root = self._root, None
@@ -83,7 +83,7 @@ class WorkingFolders:
         return root
 
     def _join_gang(self, snapshot_id: str, gang_id: int) -> Path:
-        """As under `torchrun`, a node's ranks share a folder, in which one of them often prepares for the others."""
+        """Find the folder that a node's ranks share, as under `torchrun`. One of them often prepares it for the others."""
         shared = self._node.gangs / str(gang_id)
         with _locked(self._node.gangs):
             shared.mkdir(exist_ok=True)
@@ -99,7 +99,7 @@ class WorkingFolders:
 
 
 def remove_ended_gangs(node: NodeFolder) -> None:
-    """Those none of whose workers is left on the node."""
+    """Remove the folders of the gangs that have no worker left on the node."""
     with _locked(node.gangs):
         if ended := {path.name for path in node.gangs.iterdir()}:
             for worker in node.all_workers():

@@ -152,7 +152,7 @@ class InFlightBatch:
         self.polling.next_at = now
 
     def on_node_lost(self, error: str) -> None:
-        """Fails all that is pending. Nobody can say what became of the attempts, so each counts as having started."""
+        """Fail all that is pending. Nobody can say what became of the attempts, so each counts as having started."""
         verdict = self._known_verdict() or Verdict(Cause.NODE_LOST, error)
         for attempt_id in list(self.pending):
             outcome = self.terminated

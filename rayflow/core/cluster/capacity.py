@@ -33,6 +33,7 @@ class Capacity:
         return room
 
     def fits(self, request: ResourceRequest, most: int = 1) -> int:
+        """How many of the request's processes fit, up to `most`."""
         if request in self._refused:
             return 0
         if not (count := min(self.room_for(request, most).values(), default=most)):
@@ -40,10 +41,13 @@ class Capacity:
         return count
 
     def lacks(self, request: ResourceRequest, count: int = 1) -> frozenset[str]:
+        """The resources of which there is too little for `count` of the request's processes."""
         return frozenset(name for name, room in self.room_for(request, count).items() if room < count)
 
     def take(self, request: ResourceRequest, devices: tuple[int, ...] = ()) -> tuple[int, ...]:
-        """Return the GPU devices taken: the given ones, or else the fullest that fit, which leaves others whole."""
+        """Count a request as taken, and return its GPUs: the given ones, or the fullest that fit, to leave others
+        whole.
+        """
         if request.num_gpus and not devices:
             fitting = sorted((free, device) for device, free in self._usable() if free >= _share(request))
             devices = tuple(device for _, device in fitting[: max(int(request.num_gpus), 1)])

@@ -15,7 +15,7 @@ Condition = tuple[str, Callable[[NodeInfo], bool]]
 
 
 def selects(selector: str, value: str | None) -> bool:
-    """Ray's forms: `a`, `!a`, `in(a,b)` and `!in(a,b)`."""
+    """Whether a label's value matches a selector in one of Ray's forms: `a`, `!a`, `in(a,b)` and `!in(a,b)`."""
     match = SELECTOR.fullmatch(selector)
     assert match is not None
     negated, several, one = match.groups()
@@ -23,7 +23,7 @@ def selects(selector: str, value: str | None) -> bool:
 
 
 def queues_of(node: NodeInfo) -> set[str]:
-    """A label holds one value, so a node that serves several queues has a label `queue.NAME` for each."""
+    """The queues that a node serves. A label holds one value, so for several it has a label `queue.NAME` for each."""
     names = {key.removeprefix("queue.") for key in node.labels if key.startswith("queue.")}
     return names | {node.labels["queue"]} if "queue" in node.labels else names or {DEFAULT_QUEUE}
 
@@ -76,6 +76,7 @@ def ranks_per_node(request: ResourceRequest, room: Sequence[int]) -> list[int] |
 
 
 def why_impossible(sched_class: SchedulingClass, nodes: Sequence[NodeInfo]) -> str | None:
+    """Say why these nodes could not hold a scheduling class even if they were empty. None if they could."""
     request = sched_class.request
     if not nodes:
         return f"{sched_class.executor} has no nodes."

@@ -48,7 +48,7 @@ class Placement:
         self._matches: dict[SchedulingClass, tuple[list[NodeState], str | None]] = {}
 
     def set_nodes(self, executor: str, listed: Iterable[NodeInfo]) -> list[Worker]:
-        """Takes an executor's list of its nodes, and returns the workers whose node is gone."""
+        """Take an executor's list of its nodes, and return the workers whose node is gone."""
         self._matches.clear()
         current = {NodeKey(executor, info.id): info for info in listed}
         for key, info in current.items():
@@ -57,7 +57,7 @@ class Placement:
         return [worker for key in gone for worker in self.nodes.pop(key).workers]
 
     def node_of(self, worker: Worker) -> NodeState | None:
-        """None if the worker has been ended, or its node is gone."""
+        """A worker's node. None if the worker has been ended, or the node is gone."""
         node = self.nodes.get(worker.node_key)
         return node if node and worker in node.workers else None
 
@@ -87,7 +87,7 @@ class Placement:
         return bool(self._idle.get(sched_class))
 
     def set_idle(self, worker: Worker, now: float, *, is_new: bool = False) -> bool:
-        """Offers a worker for a batch. False if it has to end: its node is going, or a reservation needs the room."""
+        """Offer a worker for a batch. False if it has to end: its node is going, or a reservation needs the room."""
         node = self.node_of(worker)
         if node is None or node.info.is_draining or (node.reserved_against(worker.sched_class) and not is_new):
             return False
@@ -154,7 +154,7 @@ class Placement:
         return self._match(sched_class)[0]
 
     def _keep_spare(self, spare: SchedulingClass, nodes: list[NodeState], now: float, plan: Plan) -> None:
-        """Keeps one spare worker idle, or about to be, while the usual ones are all taken."""
+        """Keep one spare worker idle, or about to be, while the usual ones are all taken."""
         workers = self.workers_of(spare)
         if self.has_idle(spare):
             next(reversed(self._idle[spare])).since = now
@@ -181,7 +181,7 @@ class Placement:
         return self._matches[sched_class]
 
     def _places(self, sched_class: SchedulingClass, nodes: list[NodeState], plan: Plan) -> Iterator[list[NodeState]]:
-        """Yields the node of each rank of one more worker or gang. Idle workers are ended if that makes room."""
+        """Yield the node of each rank of one more worker or gang. Idle workers are ended if that makes room."""
         request = sched_class.request
         while True:
             counts = None
@@ -220,7 +220,7 @@ class Placement:
         return max(min(room, size - len(pool), cores - sum(worker.ready is None for worker in pool)), 0)
 
     def _evict_for(self, sched_class: SchedulingClass, nodes: list[NodeState], plan: Plan) -> list[int] | None:
-        """Ends the idle workers that are in the way of one more worker or gang. Returns its ranks on each node."""
+        """End the idle workers that are in the way of one more worker or gang. Return its ranks on each node."""
         request = sched_class.request
         if not units_of(request):
             return None
@@ -251,7 +251,7 @@ class Placement:
     def _reserve(
         self, sched_class: SchedulingClass, nodes: list[NodeState], exempt: frozenset[SchedulingClass]
     ) -> None:
-        """Keeps less urgent work off the nodes where the request will fit soonest."""
+        """Keep less urgent work off the nodes where the request will fit soonest."""
         request = sched_class.request
         nodes = sorted((node for node in nodes if not node.reservation), key=lambda node: len(node.workers))
         # Each of them suits the scheduling class, so a single worker needs only the first.

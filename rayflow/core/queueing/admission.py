@@ -117,7 +117,7 @@ class Admission:
             self.moved.add(ready_queue)
 
     def hold(self, run: Run) -> None:
-        """Counts the attempts of a run that was just loaded, in place of those that were counted for it."""
+        """Count the attempts of a run that was just loaded, in place of those that were counted for it."""
         self.forget(run.row.id)
         for attempt in run.attempts.values():
             if attempt.callback is None and (task_run := run.task_runs.get(attempt.task_id)):
@@ -134,7 +134,7 @@ class Admission:
             self._charge(run, instance.attempt_id, Hold(kept, None))
 
     def release(self, run_id: int, lead_id: int) -> None:
-        """Frees the slots of an attempt, or of a gang."""
+        """Free the slots of an attempt, or of a gang."""
         if (hold := self._held.get(run_id, {}).pop(lead_id, None)) is None:
             return
         for limit, slots in hold.costs.items():
@@ -145,7 +145,7 @@ class Admission:
             self._relieved.add(hold.usage.share)
 
     def withdraw(self, run_id: int) -> Iterable[ReadyQueue]:
-        """Takes a run's ready queues out, to be given to `restore` or dropped. Its attempts keep their slots."""
+        """Take a run's ready queues out, to be given to `restore` or dropped. Its attempts keep their slots."""
         ready_queues = self._ready_queues.pop(run_id, {}).values()
         for ready_queue in ready_queues:
             # It may have held up others that need fewer slots.
@@ -167,7 +167,7 @@ class Admission:
         del self._held[run_id]
 
     def admit(self, changes_of: ChangesOf, attempt_ids: Iterator[int], now: float) -> list[Dispatch]:
-        """Queues all that has both slots and a free worker, most urgent first."""
+        """Queue all that has both slots and a free worker, most urgent first."""
         came_from = self._unpark()
         dispatches = []
         while self._runnable:
@@ -243,7 +243,7 @@ class Admission:
         return total
 
     def _unpark(self) -> dict[ReadyQueue, Bottleneck]:
-        """Makes runnable what the changes since the last pass may let move. Returns where each best one waited."""
+        """Make runnable what the changes since the last pass may let move. Return where each best one waited."""
         while self._relieved:
             share = self._relieved.pop()
             for holder in share.queues:
@@ -262,7 +262,7 @@ class Admission:
         return came_from
 
     def _unpark_one(self, bottleneck: Bottleneck, came_from: dict[ReadyQueue, Bottleneck]) -> None:
-        """Lets the best ready queue that waits there try again. The next follows it if there is still room."""
+        """Let the best ready queue that waits there try again. The next follows it if there is still room."""
         if isinstance(bottleneck, ConcurrencyLimit):
             waiting = self._parked[bottleneck].ready_queues
         else:
@@ -286,7 +286,7 @@ class Admission:
         self.moved.add(ready_queue)
 
     def _use_spares(self, changes_of: ChangesOf, attempt_ids: Iterator[int]) -> Iterator[Dispatch]:
-        """Gives spare workers to the DAGs that have none, which then need not wait for another's long attempts."""
+        """Give spare workers to the DAGs that have none, which then need not wait for another's long attempts."""
         for sched_class, waiting in self._waiting_for_worker.items():
             while waiting.ready_queues and sched_class.is_plain and self._placement.has_idle(sched_class.spare):
                 if (ready_queue := waiting.ready_queues.first_without_attempts(sched_class, CROWD)) is None:
@@ -303,7 +303,7 @@ class Admission:
         attempt_ids: Iterator[int],
         back_to: FairQueue,
     ) -> Dispatch:
-        """Gives a ready queue one turn: as many attempts as fit its limits and one worker's batch."""
+        """Give a ready queue one turn: as many attempts as fit its limits and one worker's batch."""
         run, key, items = ready_queue.run, ready_queue.key, ready_queue.items
         changes, hold = changes_of(run), Hold(ready_queue.costs, ready_queue.usage)
         wanted = min(len(items), LARGEST_BATCH, *(limit.room / slots for limit, slots in ready_queue.costs.items()))
@@ -328,7 +328,7 @@ class Admission:
         self._clock = file.last_turn = max(self._clock + SHORTEST_SECONDS, file.last_turn + seconds)
 
     def _set_aside(self, ready_queue: ReadyQueue) -> bool:
-        """Closes a ready queue that is empty, or parks it at the limit that stops it. False if neither is so."""
+        """Close a ready queue that is empty, or park it at the limit that stops it. False if neither is so."""
         if not ready_queue.has_work():
             self._close(ready_queue)
             return True
@@ -351,7 +351,7 @@ class Admission:
         return self.durations.expected(run.row.dag_id, key.task_id) if isinstance(key, TaskKey) else WHOLE_TURN_SECONDS
 
     def _charge(self, run: Run, lead_id: int, hold: Hold) -> None:
-        """Takes an attempt's slots. A gang is charged once."""
+        """Take an attempt's slots. A gang is charged once."""
         if lead_id in (held := self._held[run.row.id]):
             return
         held[lead_id] = hold

@@ -53,7 +53,7 @@ class FairQueue:
         return bool(self._ready_queues)
 
     def __iter__(self) -> Iterator[ReadyQueue]:
-        """Yields the ready queues in no particular order."""
+        """Yield the ready queues in no particular order."""
         return (ready_queue for ready_queues in self._ready_queues.values() for ready_queue in ready_queues.values())
 
     def push(self, ready_queue: ReadyQueue) -> None:
@@ -112,7 +112,7 @@ class FairQueue:
         return min(idle, key=lambda ready_queue: ready_queue.place, default=None)
 
     def reconsider(self, share: Share) -> None:
-        """Sorts a share in again. To be called whenever its place may have become an earlier one."""
+        """Sort a share in again. To be called whenever its place may have become an earlier one."""
         self._shares[share.file].put(share, self._best_of(share).place_in_file)
         self._files.put(share.file, self._best_in(share.file).place)
 

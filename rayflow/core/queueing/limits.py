@@ -61,7 +61,7 @@ class ConcurrencyLimits:
         self._resized: set[ConcurrencyLimit] = set()
 
     def set_pools(self, sizes: Mapping[str, PoolSize]) -> set[str]:
-        """Takes the sizes of all pools, and returns the pools that now count their tasks differently."""
+        """Take the sizes of all pools, and return the pools that now count their tasks differently."""
         before, self._pool_sizes = self._pool_sizes, sizes
         for name, limit in list(self._pools.items()):
             self._fit_to_pool(limit, name)

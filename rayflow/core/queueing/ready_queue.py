@@ -36,7 +36,7 @@ Ready = Mapping[ReadyKey, list[InstanceRow | AttemptRow]]
 
 
 def by_ready_queue(run: Run, items: Iterable[InstanceRow | AttemptRow]) -> Ready:
-    """Groups scheduled task instances and callbacks as `Admission.add` takes them."""
+    """Group scheduled task instances and callbacks as `Admission.add` takes them."""
     ready = defaultdict[ReadyKey, list[InstanceRow | AttemptRow]](list)
     for item in items:
         if isinstance(item, InstanceRow):

@@ -15,7 +15,7 @@ class RoundRobin(Generic[T]):
         return bool(self._groups)
 
     def add(self, group: Hashable, item: T) -> None:
-        """An item that is there already keeps its place."""
+        """Add an item to its group. One that is there already keeps its place."""
         self._groups.setdefault(group, OrderedDict())[item] = None
 
     def discard(self, group: Hashable, item: T) -> None:

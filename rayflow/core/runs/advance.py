@@ -25,13 +25,13 @@ def is_stalled(run: Run) -> bool:
 
 
 def requeue(run: Run, changes: Changes) -> None:
-    """Puts the run back in its run queue."""
+    """Put the run back in its run queue."""
     run.row.state, run.row.start_date, run.row.end_date = RunState.QUEUED, None, None
     changes.runs[run.row.id] = run.row
 
 
 def resume(run: Run, changes: Changes) -> None:
-    """Works out, from the rows of a run that was just loaded, everything that it is waiting for."""
+    """Work out, from the rows of a run that was just loaded, everything that it is waiting for."""
     for attempt in run.attempts.values():
         if attempt.state is TaskState.SCHEDULED:
             changes.ready.append(attempt)
@@ -57,7 +57,7 @@ def _resume_instances(run: Run, changes: Changes) -> None:
 
 
 def on_timer(run: Run, timer: Timer, changes: Changes) -> None:
-    """Ends the wait of the timer's task instance, or else the run itself if its time is up."""
+    """End the wait of the timer's task instance, or else the run itself if its time is up."""
     if run.row.state is not RunState.RUNNING:
         return
     if timer.instance:
@@ -76,7 +76,7 @@ def _time_limit(run: Run) -> datetime | None:
 
 
 def settle(run: Run, changes: Changes) -> bool:
-    """Draws every consequence of the state changes since the last call. False if the budget did not allow them all."""
+    """Draw every consequence of the state changes since the last call. False if the budget did not allow them all."""
     if run.row.state is not RunState.RUNNING:
         return True
     while run.to_review:
@@ -91,7 +91,7 @@ def settle(run: Run, changes: Changes) -> bool:
 
 
 def finish_if_done(run: Run, changes: Changes) -> None:
-    """Finishes the run if all its tasks have."""
+    """Finish the run if all its tasks have."""
     if run.everything.states & PENDING:
         return
     if run.row.verdict:
@@ -111,7 +111,7 @@ def _fails_run(run: Run, task_run: TaskRunState) -> bool:
 
 
 def finish(run: Run, state: RunState, reason: str | None, changes: Changes) -> None:
-    """Ends the run, and orders its callbacks with the reason. A run that a person ends has neither."""
+    """End the run, and order its callbacks with the reason. A run that a person ends has neither."""
     run.row.state, run.row.end_date, run.row.verdict = state, changes.now, None
     changes.runs[run.row.id] = run.row
     if state is RunState.SUCCESS:

@@ -19,7 +19,7 @@ from rayflow.model.states import FINISHED, INFRASTRUCTURE, Cause, TaskState
 def queue(
     run: Run, waiting: InstanceRow | AttemptRow, worker: Worker, attempt_ids: Iterator[int], changes: Changes
 ) -> list[AttemptRow]:
-    """Makes the attempt for a scheduled task instance or callback or, for a gang, one for each rank.
+    """Make the attempt for a scheduled task instance or callback or, for a gang, one for each rank.
 
     Each of `attempt_ids` has to be higher than any before it, since a fencing token revokes all ids up to its own.
     """
@@ -75,7 +75,7 @@ def is_wanted(run: Run, attempt: AttemptRow) -> bool:
 
 
 def on_event(run: Run, event: AttemptEvent, changes: Changes) -> None:
-    """Applies what has been learned of an attempt."""
+    """Apply what has been learned of an attempt."""
     if (attempt := run.attempts.get(event.attempt_id)) is None:
         return
     if isinstance(event, Outcome):
@@ -112,7 +112,7 @@ def _on_revoked(run: Run, attempt: AttemptRow, changes: Changes) -> None:
 
 
 def _on_cache_miss(run: Run, probe: AttemptRow, changes: Changes) -> None:
-    """Queues the task instance for the resources that it really needs, as though it had never started."""
+    """Queue the task instance for the resources that it really needs, as though it had never started."""
     if instance := run.instance_of(probe):
         run.task_runs[probe.task_id].cache_misses.add(probe.map_index)
         instance.start_date = instance.first_start = None
@@ -120,7 +120,7 @@ def _on_cache_miss(run: Run, probe: AttemptRow, changes: Changes) -> None:
 
 
 def _queue_again(run: Run, attempt: AttemptRow, changes: Changes) -> None:
-    """Undoes an attempt that ran none of its task's code, so that it leaves no trace and costs no try."""
+    """Undo an attempt that ran none of its task's code, so that it leaves no trace and costs no try."""
     _erase(run, attempt, changes)
     if instance := run.instance_of(attempt):
         # It keeps the attempt's id, by which a clear tells the checkpoints of all its earlier attempts.
@@ -229,7 +229,7 @@ def _finish(run: Run, instance: InstanceRow, outcome: Outcome, changes: Changes)
 
 
 def _suspend(run: Run, instance: InstanceRow, outcome: Outcome, changes: Changes) -> None:
-    """Lets the try of an instance that was rescheduled or has deferred go on without a worker."""
+    """Let the try of an instance that was rescheduled or has deferred go on without a worker."""
     instance.end_date, instance.due_at = None, outcome.due_at
     run.set_state(instance, outcome.state, changes)
     changes.wake_when_due(instance)
@@ -243,7 +243,7 @@ def _suspend(run: Run, instance: InstanceRow, outcome: Outcome, changes: Changes
 
 
 def skip(run: Run, branch: InstanceRow, task_ids: Iterable[str], changes: Changes) -> None:
-    """Skips the tasks that a branch or a short circuit has ruled out."""
+    """Skip the tasks that a branch or a short circuit has ruled out."""
     task = run.task_runs[branch.task_id].task
     for task_run in run.present(task_ids):
         indexes = [branch.map_index] if task_run.task.aligned_with(task) else task_run.instances.keys()

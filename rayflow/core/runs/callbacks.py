@@ -63,13 +63,13 @@ def order(run: Run, request: CallbackRequest, changes: Changes) -> None:
 
 
 def order_for_task(run: Run, instance: InstanceRow, error: str | None, changes: Changes) -> None:
-    """Orders the callbacks for the state that a task instance has just taken."""
+    """Order the callbacks for the state that a task instance has just taken."""
     assert instance.state is not None
     order(run, TaskCallback(instance.task_id, instance.map_index, instance.try_number, instance.state, error), changes)
 
 
 def order_again(run: Run, lost: AttemptRow, changes: Changes) -> None:
-    """Repeats a callback whose node is gone. Nobody can say whether it told anyone, and twice is better than never."""
+    """Repeat a callback whose node is gone. Nobody can say whether it told anyone, and twice is better than never."""
     request = request_of(lost)
     run.callback_retries[request] += 1
     if run.callback_retries[request] <= MOST_RETRIES:
@@ -77,7 +77,7 @@ def order_again(run: Run, lost: AttemptRow, changes: Changes) -> None:
 
 
 def request_of(row: AttemptRow) -> CallbackRequest:
-    """Reads the request back from a callback's row. That works until it ends, when `error` becomes its own."""
+    """Read the request back from a callback's row. That works until it ends, when `error` becomes its own."""
     if row.callback in TASK_STATES:
         return TaskCallback(row.task_id, row.map_index, row.try_number, TASK_STATES[row.callback], row.error)
     assert row.error is not None

@@ -16,7 +16,7 @@ UNDER_WAY = IN_FLIGHT | SUSPENDED | {TaskState.UP_FOR_RESCHEDULE, TaskState.REST
 
 
 def clear(run: Run, instances: Iterable[InstanceRow], changes: Changes, *, resume: bool = False) -> None:
-    """Resets task instances so that they run again, with their retries renewed. Their earlier attempts stay.
+    """Reset task instances so that they run again, with their retries renewed. Their earlier attempts stay.
 
     An attempt that is in flight has to end first. Unless they are to resume, they no longer see their checkpoints.
     """
@@ -64,7 +64,7 @@ def reopen(run: Run, changes: Changes) -> None:
 
 
 def mark_run(run: Run, state: RunState, reason: str, changes: Changes) -> None:
-    """Marks a run a success or a failure. Tasks under way get its state, and those that wait are skipped.
+    """Mark a run a success or a failure. Tasks under way get its state, and those that wait are skipped.
 
     Teardowns that have yet to run are left to run, and the run then ends by itself. A failure stops callbacks too.
     """

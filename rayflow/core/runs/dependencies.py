@@ -9,7 +9,7 @@ from rayflow.model.states import TaskState
 
 
 def review(run: Run, task_run: TaskRunState, map_index: int | None, changes: Changes) -> None:
-    """Schedules, skips or fails a task's waiting instance, or all of them for None, if its dependencies now say so."""
+    """Schedule, skip or fail a task's waiting instance, or all of them for None, if its dependencies now say so."""
     if not task_run.waiting:
         return
     if task_run.is_counted:
@@ -56,7 +56,7 @@ def _waits_for_past(run: Run, task_run: TaskRunState, state: TaskState, changes:
 
 
 def _review_uncounted(run: Run, task_run: TaskRunState, changes: Changes) -> None:
-    """Expands a mapped task, or ends it if it will never be."""
+    """Expand a mapped task, or end it if it will never be."""
     in_group = task_run.spec.mapped_group is not None
     state, reason = verdict(task_run.spec.trigger_rule, *run.upstream_states(task_run, UNMAPPED)), None
     # A group expands as one, and as early as it can. A single task waits until it may run.

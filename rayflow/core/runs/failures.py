@@ -18,6 +18,7 @@ ASSUMED_MEMORY = 2**29
 
 
 def on_failure(run: Run, instance: InstanceRow, outcome: Outcome, changes: Changes) -> None:
+    """Run the instance again at no cost, or with more memory, or as a retry, or else fail it."""
     task = run.task_runs[instance.task_id].spec
     if outcome.cause in INFRASTRUCTURE and instance.infra_retries < task.policy.max_reruns:
         instance.infra_retries += 1
@@ -50,7 +51,7 @@ def _rerun(run: Run, instance: InstanceRow, changes: Changes) -> None:
 
 
 def _rerun_later(run: Run, instance: InstanceRow, changes: Changes) -> None:
-    """Backs off, since a node may stay full for minutes, and reruns at once would all be spent within seconds."""
+    """Back off, since a node may stay full for minutes, and reruns at once would all be spent within seconds."""
     pause = timedelta(seconds=min(2 ** (instance.infra_retries - 1), LONGEST_EVICTION_PAUSE))
     instance.end_date, instance.due_at = None, changes.now + pause
     reason = "Its node ran out of memory through no fault of its own."

@@ -17,7 +17,7 @@ def outcome_so_far(instance: InstanceRow) -> Outcome | None:
 def on_rank_ended(
     run: Run, instance: InstanceRow, attempt: AttemptRow, outcome: Outcome, changes: Changes
 ) -> Outcome | None:
-    """Returns the gang's outcome once its last rank has ended.
+    """Return the gang's outcome once its last rank has ended.
 
     That is rank 0's if all succeed. Otherwise the others are stopped, and it is that of the rank that was to blame.
     """

@@ -102,7 +102,7 @@ class Graph:
         return scopes
 
     def _set_priorities(self) -> None:
-        """Adds to each task's weight those of the relatives that its `weight_rule` names."""
+        """Add to each task's weight those of the relatives that its `weight_rule` names."""
         bits, with_weight = task_sets.bits_of(self.tasks), defaultdict[int, int](int)
         for name, task in self.tasks.items():
             task.priority = task.stated_priority = task.spec.priority_weight

@@ -13,7 +13,7 @@ from rayflow.model.states import FINISHED, IN_FLIGHT, SUSPENDED, TaskState
 
 
 def schedule(run: Run, instance: InstanceRow, changes: Changes) -> None:
-    """Begins a new try, or the next poke of a rescheduled one."""
+    """Begin a new try, or the next poke of a rescheduled one."""
     if instance.state is not TaskState.UP_FOR_RESCHEDULE:
         instance.try_number += 1
         instance.start_date = instance.resumption = None
@@ -27,7 +27,7 @@ def schedule(run: Run, instance: InstanceRow, changes: Changes) -> None:
 
 
 def make_ready(run: Run, instance: InstanceRow, changes: Changes) -> None:
-    """Puts an instance in the queue for its next attempt."""
+    """Put an instance in the queue for its next attempt."""
     timeout = run.task_runs[instance.task_id].spec.policy.queue_timeout
     instance.due_at = None if timeout is None else changes.now + timedelta(seconds=timeout)
     changes.wake_when_due(instance)
@@ -36,7 +36,7 @@ def make_ready(run: Run, instance: InstanceRow, changes: Changes) -> None:
 
 
 def on_timer(run: Run, instance: InstanceRow, changes: Changes) -> None:
-    """Ends an instance's wait if that is due. The timer may be out of date by now, so the row decides."""
+    """End an instance's wait if that is due. The timer may be out of date by now, so the row decides."""
     if instance.due_at is None or instance.due_at > changes.now:
         return
     if instance.state in SUSPENDED:
@@ -51,13 +51,13 @@ def on_timer(run: Run, instance: InstanceRow, changes: Changes) -> None:
 
 
 def on_fired(run: Run, instance: InstanceRow, trigger_id: int, fired: Fired, changes: Changes) -> None:
-    """Resumes an instance whose trigger has fired or whose question has an answer, if it still waits for that."""
+    """Resume an instance whose trigger has fired or whose question has an answer, if it still waits for that."""
     if instance.state in SUSPENDED and instance.attempt_id == trigger_id:
         _resume(run, instance, fired, changes)
 
 
 def _resume(run: Run, instance: InstanceRow, fired: Fired, changes: Changes) -> None:
-    """Lets a suspended instance go on in the same try, with the values that it has pushed."""
+    """Let a suspended instance go on in the same try, with the values that it has pushed."""
     assert instance.resumption is not None
     resumption = msgspec.json.decode(instance.resumption, type=Resumption)
     instance.resumption = msgspec.json.encode(msgspec.structs.replace(resumption, fired=fired)).decode()
@@ -65,7 +65,7 @@ def _resume(run: Run, instance: InstanceRow, fired: Fired, changes: Changes) -> 
 
 
 def fail(run: Run, instance: InstanceRow, error: str | None, changes: Changes, *, notify: bool) -> None:
-    """Fails an instance for good."""
+    """Fail an instance for good."""
     run.set_state(instance, TaskState.FAILED, changes, instance.reason)
     if notify and run.task_runs[instance.task_id].spec.notifies_on_failure:
         callbacks.order_for_task(run, instance, error, changes)
@@ -85,19 +85,19 @@ def _stop_all_but_teardowns(run: Run, reason: str, changes: Changes) -> None:
 
 
 def refuse(run: Run, instance: InstanceRow, reason: str, changes: Changes) -> None:
-    """Fails a scheduled instance that cannot be given a worker."""
+    """Fail a scheduled instance that cannot be given a worker."""
     instance.reason = reason
     fail(run, instance, reason, changes, notify=True)
 
 
 def interrupt(run: Run, instance: InstanceRow, state: TaskState, reason: str, changes: Changes) -> None:
-    """Gives an instance a state from outside, and stops its attempt if it has one."""
+    """Give an instance a state from outside, and stop its attempt if it has one."""
     changes.stops += run.attempts_of(instance)
     run.override_state(instance, state, changes, reason)
 
 
 def stop(run: Run, instance: InstanceRow, reason: str, changes: Changes) -> None:
-    """Skips an instance since its run is being stopped. A clear of the run takes it up again."""
+    """Skip an instance since its run is being stopped. A clear of the run takes it up again."""
     refund_unused_try(instance)
     interrupt(run, instance, TaskState.SKIPPED, reason, changes)
     instance.was_stopped = True

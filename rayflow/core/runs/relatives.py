@@ -19,7 +19,7 @@ def widen(graph: Graph, targets: Iterable[Target], *, upstream: bool, downstream
 
 
 def with_setups_and_teardowns(graph: Graph, targets: set[Target]) -> set[Target]:
-    """Adds the tasks' setups and their teardowns, since those have removed what the tasks need to run again."""
+    """Add the tasks' setups and their teardowns, since those have removed what the tasks need to run again."""
 
     def setups(task: Task) -> Iterable[str]:
         if task.spec.is_teardown:

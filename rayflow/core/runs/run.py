@@ -176,7 +176,7 @@ class Run:
     def set_state(
         self, instance: InstanceRow, state: TaskState | None, changes: Changes, reason: str | None = None
     ) -> None:
-        """Moves a task instance on, as `transitions.py` allows."""
+        """Move a task instance on, as `transitions.py` allows."""
         if state not in TRANSITIONS[instance.state]:
             raise IllegalTransitionError(instance.task_id, instance.state, state)
         self._change_state(instance, state, changes, reason)
@@ -184,7 +184,7 @@ class Run:
     def override_state(
         self, instance: InstanceRow, state: TaskState | None, changes: Changes, reason: str | None = None
     ) -> None:
-        """Gives a task instance a state from outside, whichever it has."""
+        """Give a task instance a state from outside, whichever it has."""
         if state not in OVERRIDES:
             raise IllegalTransitionError(instance.task_id, instance.state, state)
         self._change_state(instance, state, changes, reason)

@@ -50,6 +50,7 @@ def _apply(rule: TriggerRule, states: int) -> Verdict:
 
 
 def verdict(rule: TriggerRule, upstream: int, setups: int = 0) -> Verdict:
+    """Decide a task's next state from its rule, and the states that occur among its upstream tasks and its setups."""
     by_upstream = _apply(rule, upstream)
     if not setups or rule is TriggerRule.ALWAYS:
         return by_upstream

@@ -101,13 +101,13 @@ class LocalExecutor:
         return self._agent.call(request)
 
     def end_agent(self, node: str) -> None:
-        """Leaves the agent running, since it is what makes new workers quick."""
+        """Leave the agent running, since it is what makes new workers quick."""
 
     def show_demand(self, sched_classes: list[SchedulingClass]) -> None:
-        """Does nothing, since one machine cannot grow."""
+        """Do nothing, since one machine cannot grow."""
 
     def end_all(self) -> None:
-        """Does nothing, since the workers end with their node agent, which `close` stops."""
+        """Do nothing, since the workers end with their node agent, which `close` stops."""
 
     def close(self, *, is_idle: bool) -> None:
         if is_idle and not self._daemon.has_other_users():

@@ -22,7 +22,7 @@ NumberedCall = tuple[str, int, bytes]
 
 
 class RayflowWorker:
-    """It has no concurrency, so it works on the main thread and can pass signals on."""
+    """A `Worker` as an actor. It has no concurrency, so it works on the main thread and can pass signals on."""
 
     def __init__(self, spec: WorkerSpec, config: NodeConfig) -> None:
         from rayflow.executors.ray.executor_context import RayExecutorContext
@@ -45,7 +45,7 @@ class RayflowWorker:
         return self._once(call, self._worker.run)
 
     def _once(self, call: NumberedCall, work: Callable[[bytes], bytes | None]) -> bytes:
-        """A scheduler repeats a call whose gateway it has replaced, and cannot know whether the first has arrived."""
+        """Do a call's work once. A scheduler repeats the calls whose gateway it has replaced, which may have arrived."""
         caller, number, payload = call
         if caller != self._last_caller or number > self._last_number:
             self._last_caller, self._last_number, self._last_reply = caller, number, None
@@ -56,6 +56,8 @@ class RayflowWorker:
 
 
 class RayflowNodeAgent:
+    """A `NodeAgent` as an actor, which also leases the node's GPUs and notices when the node is draining."""
+
     def __init__(self, config: NodeConfig) -> None:
         from rayflow.executors.ray.gpu_leases import GpuLeases
         from rayflow.executors.ray.log_files import remove_old_logs

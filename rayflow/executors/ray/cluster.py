@@ -19,7 +19,7 @@ class Addresses(Struct):
 
 
 def prepare_environment(settings: Settings) -> None:
-    """Ray reads these when it is imported."""
+    """Set the variables that Ray reads when it is imported."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Otherwise, under `uv run`, Ray would upload the working folder and start every worker through uv.
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
@@ -46,7 +46,7 @@ class PrivateCluster:
         self.daemon.start("rayflow.executors.ray.head", prepare=self._prepare)
 
     def addresses(self) -> Addresses:
-        """Wait until it is up."""
+        """The cluster's addresses, once it is up."""
         self.daemon.wait_until(self.addresses_file.exists)
         return msgspec.json.decode(self.addresses_file.read_bytes(), type=Addresses)
 

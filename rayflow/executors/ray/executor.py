@@ -114,7 +114,7 @@ class RayExecutor:
             return self._gateway.ask(method, *arguments)
 
     def _replace_gateway(self) -> None:
-        """Moves to a new gateway. Calls to workers may last for days, so they are repeated. Others are waited for."""
+        """Move to a new gateway. Calls to workers may last for days, so they are repeated. Others are waited for."""
         try:
             new = GatewayProcess(self._config, self._address)
         except RayflowError as error:

@@ -60,7 +60,7 @@ class RayExecutorContext(ExecutorContext):
         return Hook("ray", "rayflow.executors.ray.in_task.driver:prepare", msgspec.msgpack.encode(driver))
 
     def show_work(self, assignment: Assignment | None) -> None:
-        """The dashboard lists a worker by its process's title."""
+        """Set the process's title, by which Ray's dashboard lists a worker."""
         title = "ray::RayflowWorker"
         if assignment:
             run, order = assignment.run, assignment.orders[0]

@@ -151,7 +151,7 @@ class Gateway:
 
 
 def _worker_error(error: BaseException) -> WorkerError:
-    """Sums up Ray's account of a death, which is long and has the cause at its end."""
+    """Sum up Ray's account of a death, which is long and has the cause at its end."""
     text = str(error).strip()
     if isinstance(error, RuntimeEnvSetupError) or "Failed to set up runtime environment" in text:
         return WorkerError(f"its runtime_env could not be set up.\n{text[-LONGEST_ACCOUNT:]}", Cause.EXCEPTION)

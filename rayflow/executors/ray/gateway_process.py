@@ -37,7 +37,7 @@ class Request(NamedTuple):
 
 class GatewayProcess:
     def __init__(self, config: NodeConfig, address: Callable[[], str]) -> None:
-        """Returns once it has joined the cluster. `address` may wait for that to come up, while Ray is imported."""
+        """Start a gateway and wait until it has joined. `address` may wait for the cluster, while Ray is imported."""
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -69,12 +69,12 @@ class GatewayProcess:
         return list(self._unanswered.copy().values())
 
     def stop_taking(self) -> None:
-        """It ends the workers that it has been told to end, and then itself."""
+        """Tell the gateway to end, once it has ended the workers that it was told to."""
         self.is_open = False
         self._outbox.put(None)
 
     def close(self) -> None:
-        """To be called after `stop_taking`. No answer comes once this has returned."""
+        """Wait for the gateway to end, after `stop_taking`. No answer comes once this has returned."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(CLOSING_SECONDS)
         self._kill()

@@ -51,7 +51,7 @@ def read_verdict(folder: WorkerFolder) -> tuple[int, ...] | None:
 
 
 def read_claims(folders: Iterable[WorkerFolder]) -> dict[WorkerFolder, tuple[Claim, tuple[int, ...] | None]]:
-    """Each with its verdict."""
+    """The workers' claims, each with its verdict."""
     claims = {}
     for folder in folders:
         with suppress(FileNotFoundError):
@@ -145,7 +145,7 @@ class GpuLeases:
                 self._asked_at[granted] = lease.asked_at
 
     def _hold(self, lease: Lease) -> int | None:
-        """Return its device, unless it has died."""
+        """Keep a lease that Ray has granted and return its device, unless it has died."""
         with suppress(RayError):
             device: int = ray.get(lease.news)
             self._held[device] = lease._replace(news=lease.actor.device.remote())
@@ -162,7 +162,7 @@ class GpuLeases:
         return missing, spare
 
     def _taken_by_others(self, missing: set[int], spare: set[int]) -> set[int]:
-        """Those that Ray, asked since they were wanted, has passed over for another."""
+        """The missing devices that Ray, asked since they were wanted, has passed over for another."""
         now, taken = time.monotonic(), set()
         self._missing_since = {device: self._missing_since.get(device, now) for device in missing}
         for device, since in self._missing_since.items():

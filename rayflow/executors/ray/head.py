@@ -20,7 +20,7 @@ VITAL = ("gcs_server", "raylet")
 
 
 def prevent_cloud_probe(home: Path) -> None:
-    """Ray's dashboard process asks the cloud metadata addresses unless its HOME has this file. There is no switch."""
+    """Keep Ray's dashboard process from asking the cloud metadata addresses. Only a file in its HOME does that."""
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     start_dashboard = services.start_api_server
 

@@ -15,7 +15,7 @@ _OURS = b":actor_name:Rayflow"
 
 
 def remove_old_logs(folder: Path) -> None:
-    """Only those of Rayflow's own actors, since others may use the cluster too."""
+    """Remove the logs of Rayflow's own ended actors. Others may use the cluster too."""
     files: dict[tuple[str, int], list[Path]] = defaultdict(list)
     for file in folder.iterdir():
         if match := _NAME.match(file.name):

@@ -40,7 +40,7 @@ def pinned(name: str, node: str) -> dict[str, Any]:
 
 
 def actor_options(sched_class: SchedulingClass, node: NodeInfo | None) -> dict[str, Any]:
-    """A worker's GPUs are not among them, since its node's leases hold those."""
+    """What a worker's actor asks of Ray. Its GPUs are left out, since its node's leases hold those."""
     request, resources = sched_class.request, dict(sched_class.request.resources)
     if node and (accelerator := f"accelerator_type:{request.accelerator_type}") in node.resources:
         resources[accelerator] = ACCELERATOR_SHARE

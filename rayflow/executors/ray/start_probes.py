@@ -64,7 +64,7 @@ class StartProbes:
         return result
 
     def _watch(self, result: Future[bytes], key: tuple[str, str], runtime_env: dict[str, Any]) -> None:
-        """A slow worker may only be waiting for resources, so the test is a task that asks for none."""
+        """Probe a `runtime_env` if its worker is slow. That may only wait for resources, so the probe asks for none."""
         with self._lock:
             if key not in self._waiting:
                 threading.Thread(target=self._probe, args=(key, runtime_env), daemon=True).start()
@@ -97,7 +97,7 @@ def _run_trial(tried: Future[str | None], node: str, runtime_env: dict[str, Any]
 
 
 def _try_python(runtime_env: dict[str, Any]) -> str | None:
-    """Return what it printed, if it fails. As in Ray, `py_executable` is a command for the shell."""
+    """Start Python as Ray would, and return what it printed if that fails. `py_executable` is a shell command."""
     variables = {name: os.path.expandvars(value) for name, value in runtime_env.get("env_vars", {}).items()}
     command = f"exec {runtime_env.get('py_executable') or shlex.quote(sys.executable)} -c 'import ray'"
     try:

@@ -11,6 +11,6 @@ class FileFormat(StrEnum):
 
 
 def format_of(file: Path, default: FileFormat) -> FileFormat:
-    """By its ending, or by its start for a name such as `.env.local`."""
+    """Tell a file's format by the end of its name, or by the start for a name such as `.env.local`."""
     name, formats = file.name.lower(), {one.value: one for one in FileFormat} | {"yml": FileFormat.YAML}
     return formats.get(name.rpartition(".")[2], FileFormat.ENV if name.startswith(".env.") else default)

@@ -13,7 +13,7 @@ Reprocess = Literal["none", "failed", "completed"]
 
 @dataclass(kw_only=True)
 class BackfillProgress:
-    """Its runs by state. One that a person has cleared, and that has not ended again, is no longer the backfill's."""
+    """Counts a backfill's runs by state. One that a person has cleared, and that has not ended again, is left out."""
 
     queued: int = 0
     running: int = 0
@@ -41,7 +41,7 @@ class LeftAlone:
 
 @dataclass(kw_only=True)
 class Backfill:
-    """The fields from `run_backwards` on are Rayflow's additions."""
+    """A backfill. The fields from `run_backwards` on are Rayflow's additions."""
 
     id: int
     dag_id: str

@@ -11,7 +11,7 @@ _read_one = json.JSONDecoder(parse_float=str).raw_decode
 
 
 def parsed(text: str) -> Any:
-    """With exact decimals. A name that is repeated is a `ValueError`, since only its last value would be looked at."""
+    """Parse JSON with exact decimals. A repeated name is a `ValueError`, since only its last value would be seen."""
     try:
         return json.loads(text, object_pairs_hook=_without_repeats, parse_float=Decimal)
     except InvalidOperation:

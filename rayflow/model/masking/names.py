@@ -110,7 +110,7 @@ def is_secret(name: object, value: object) -> bool:
 
 
 def _texts(value: object) -> Iterator[str]:
-    """Numbers are not among them, whether they are plain, tagged or in a pickled array."""
+    """The texts in a value. Numbers are not among them, whether they are plain, tagged or in a pickled array."""
     waiting, met = [value], set[int]()
     while waiting:
         if isinstance(one := waiting.pop(), str | bytes):
@@ -144,7 +144,7 @@ def _is_sensitive(name: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def _is_strong(name: str) -> bool:
-    """For a sensitive name."""
+    """Whether a sensitive name is a strong one."""
     words = _words(name)
     if _ANYWHERE.search("".join(words)) or words[-1] in _STRONG_LAST_WORDS or (words[-1] == "pass" and words[:-1]):
         return True

@@ -55,7 +55,7 @@ class Redactor:
         return value
 
     def json(self, text: str, name: str | None = None) -> str:
-        """The very same text if it holds no secret."""
+        """Mask a JSON text. The very same text comes back if it holds no secret."""
         # In a tagged value, a secret may be encoded.
         is_suspect = self._masker.has_secrets and (TAG in text or self._masker.mask_seen(text) != text)
         if not (is_suspect or is_sensitive(name) or may_hold_secrets(text)):
@@ -67,7 +67,10 @@ class Redactor:
             return json.dumps(MASK)
 
     def _item(self, item: Any, before: Any) -> Any:
-        """An option names the argument after it. In a list of pairs, such as headers, the first names the second."""
+        """Mask an item of a list, which the item before it may name.
+
+        An option names the argument after it. In a list of pairs, such as headers, the first names the second.
+        """
         if isinstance(before, str) and before.startswith("--") and "=" not in before:
             return self.value(item, before)
         is_tagged = isinstance(item, dict) and item.get(TAG) == "tuple"
@@ -86,8 +89,11 @@ class Redactor:
             if (known := shown_keys.get(key)) is None:
                 shown_key = self._masker.mask(key, self._certain) if isinstance(key, str) else None
                 known = shown_keys[key] = shown_key, is_sensitive(key)
-            name = named if key == "value" else key if known[1] else None
-            shown[known[0] or key] = self.value(item, name)
+            shown_key, is_sensitive_key = known
+            name = key if is_sensitive_key else None
+            if key == "value":
+                name = named
+            shown[shown_key or key] = self.value(item, name)
         return shown
 
     def _string(self, text: str) -> str:
@@ -115,7 +121,7 @@ class Redactor:
 
 
 def redact(value: Any, name: str | None = None) -> Any:
-    """Without what its names and shapes show to be secrets."""
+    """Mask in a value what its names and shapes show to be secrets."""
     try:
         return Redactor().value(value, name)
     except RecursionError:

@@ -35,7 +35,10 @@ class DamagedMaskError(InvalidError):
 
 
 def restore(place: str, edited: Any, stored: Any = _NOTHING, shown: Any = _NOTHING, *, name: str | None = None) -> Any:
-    """`shown` is what people see of `stored`, and `place` is what an error calls the value."""
+    """Put the secrets of `stored` back in place of the masks in an edited value.
+
+    `shown` is what people see of `stored`, and `place` is what an error calls the value.
+    """
     if shown is _NOTHING and stored is not _NOTHING:
         shown = redact(stored, name)
     if shown != stored:
@@ -44,12 +47,12 @@ def restore(place: str, edited: Any, stored: Any = _NOTHING, shown: Any = _NOTHI
 
 
 def refuse_masks(place: str, value: Any, name: str | None = None) -> None:
-    """For a value that has no stored one to take secrets from."""
+    """Refuse masks in a value that has no stored one to take secrets from."""
     restore(place, value, name=name)
 
 
 def refuse_damaged_masks(place: str, edited: Any, shown: Any) -> None:
-    """An edit that loses a mask and gains other stars has most likely been typed into the mask."""
+    """Refuse an edit that loses a mask and gains other stars, which has most likely been typed into the mask."""
     before, after = (Counter(_BETWEEN_VALUES.split(json.dumps(one, default=str))) for one in (shown, edited))
     lost = any(MASK in word for word in before - after)
     if lost and any(word == "*" or ("**" in word and MASK not in word) for word in after - before):
@@ -78,7 +81,10 @@ class _Restorer:
         return self._new(place, name, edited)
 
     def _new(self, place: str, name: str | None, edited: Any) -> Any:
-        """Stars are plain text only where they cannot be what is left of a mask."""
+        """Check a value that replaces no secret.
+
+        Stars are plain text only where they cannot be what is left of a mask.
+        """
         is_whole_secret = isinstance(edited, str) and is_secret(name, edited)
         if is_whole_secret and not self._had_secrets and not edited.lstrip().startswith(("{", "[")):
             is_mask = edited.strip("\"' \n").startswith(MASK) or edited.strip("\"' \n").endswith(MASK)
@@ -104,7 +110,10 @@ class _Restorer:
         return restored
 
     def _items(self, place: str, edited: list[Any], stored: list[Any], shown: list[Any]) -> list[Any]:
-        """An item has no name, so it is known only by looking exactly as one, and only one, of those shown did."""
+        """Restore the items of a list.
+
+        An item has no name, so it is known only by looking exactly as one, and only one, of those shown did.
+        """
         before, after = (Counter(map(_canonical, items)) for items in (shown, edited))
         originals = dict(zip(map(_canonical, shown), stored, strict=True))
         restored = []
@@ -124,7 +133,10 @@ class _Restorer:
 
 
 def _restore_spans(place: str, edited: str, stored: str, shown: str) -> str:
-    """Text that is not JSON has no structure to go by, so its secrets must be the same ones, in the same places."""
+    """Restore the secrets in plain text.
+
+    Text that is not JSON has no structure to go by, so its secrets must be the same ones, in the same places.
+    """
     secrets, masks, spans = find_spans(stored), find_spans(shown), find_spans(edited)
     if without_spans(stored, secrets) != shown or not len(secrets) == len(masks) == len(spans):
         raise UncertainMaskError(place)
@@ -183,5 +195,5 @@ def _canonical(value: Any) -> str:
 
 
 def _same(edited: Any, shown: Any) -> bool:
-    """Unlike `==`, it tells 1 from true."""
+    """Compare two values. Unlike `==`, it tells 1 from true."""
     return shown is not _NOTHING and _canonical(edited) == _canonical(shown)

@@ -99,7 +99,7 @@ def may_hold_secrets(text: str) -> bool:
 
 
 def find_spans(text: str) -> list[Span]:
-    """In order, and none overlapping another."""
+    """Find the secrets in a text, in order and with none overlapping another."""
     if not _PUNCTUATION.search(text):
         return []
     folded, found = _folded(text), list[Span]()
@@ -125,7 +125,7 @@ def without_spans(text: str, spans: list[Span]) -> str:
 
 
 def _folded(text: str) -> bytes:
-    """In lower case, with each character at the position that it has in the text."""
+    """The text in lower case, with each character at the position that it had."""
     return text.encode("ascii", "replace").lower()
 
 
@@ -204,7 +204,9 @@ def _bare_value(text: str, name_start: int, separator: re.Match[str]) -> re.Patt
     if separator[1]:
         return _TO_MEMBER_END
     if separator[0] == "=":
-        return _IN_QUERY if lead.endswith(("?", "&")) else _IN_DSN if lead.endswith(";") else _ONE_WORD
+        if lead.endswith(("?", "&")):
+            return _IN_QUERY
+        return _IN_DSN if lead.endswith(";") else _ONE_WORD
     if "=" in separator[0]:
         if not lead:
             return _TO_LINE_END
@@ -229,7 +231,7 @@ def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
 
 
 def _closing_quote(text: str, start: int, quote: str) -> int:
-    """Or the end of the line, for a string that was cut off."""
+    """The position of a string's closing quote, or of the end of the line for one that was cut off."""
     closing = re.compile(
         rf"(?<!\\)(?:\\\\)*?({re.escape(quote)})" if len(quote) == 1 else rf"(?<!\\)({re.escape(quote)})"
     )
@@ -240,7 +242,10 @@ def _closing_quote(text: str, start: int, quote: str) -> int:
 def _closing_bracket(text: str, start: int) -> int:
     depth = 0
     for match in _NESTING.finditer(text, start, start + 16_384):
-        depth += (match[0] in "[{") - (match[0] in "]}")
+        if match[0] in "[{":
+            depth += 1
+        elif match[0] in "]}":
+            depth -= 1
         if not depth:
             return match.end()
     return min(len(text), start + 16_384)

@@ -27,7 +27,7 @@ class Masker:
         return bool(self.secrets)
 
     def add(self, secret: str) -> bool:
-        """Return whether the secret is new."""
+        """Remember a secret, and return whether it is new."""
         if len(secret.strip()) < SHORTEST_SECRET or secret in self.secrets:
             return False
         self.secrets.add(secret)
@@ -43,7 +43,7 @@ class Masker:
         return True
 
     def mask(self, text: str, found: set[str] | None = None) -> str:
-        """What it masks is added to `found`."""
+        """Mask the secrets in a text, and add them to `found`."""
         text = self.mask_seen(text, found)
         if not (text and (spans := find_spans(text))):
             return text

@@ -46,7 +46,7 @@ class NodeInfo(Struct, frozen=True):
 
 
 class SchedulingClass(Struct, frozen=True, cache_hash=True):
-    """Attempts of one scheduling class can share a worker."""
+    """What a worker is for: an executor, a resource request and a queue. Attempts of one class can share a worker."""
 
     executor: str
     request: ResourceRequest = ResourceRequest()
@@ -66,7 +66,7 @@ class SchedulingClass(Struct, frozen=True, cache_hash=True):
 
     @property
     def is_single_use(self) -> bool:
-        """A gang's workers start and end together."""
+        """Whether a worker ends with its first attempt, as those of a gang do."""
         return bool(self.request.num_workers)
 
 

@@ -33,7 +33,7 @@ class Resumption(Struct, frozen=True):
 
 
 class Deferral(Struct, frozen=True):
-    """It waits for a trigger or else for a person, whose question is a JSON object."""
+    """What a task waits for: a trigger, or else a person, whose question is a JSON object."""
 
     resumption: Resumption
     trigger: TriggerSpec | None = None

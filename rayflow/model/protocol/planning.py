@@ -48,7 +48,7 @@ Query = Coming | Between | ByHand
 
 
 class Inquiry(Struct, frozen=True):
-    """For the processor. With no query, it asks for a new forecast and waits for no answer."""
+    """A request to the processor. With no query, it asks for a new forecast and waits for no answer."""
 
     dag_id: str
     query: Query | None = None
@@ -73,7 +73,7 @@ class Forecast(Struct, frozen=True):
     made_at: datetime
 
     def after(self, last: Span | None) -> list[PlannedRun] | None:
-        """None if it does not reach that far."""
+        """The runs that follow the given one. None if the forecast does not reach that far."""
         spans = [self.last, *(run.interval for run in self.runs)]
         if last not in spans:
             return None

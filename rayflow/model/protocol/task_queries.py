@@ -10,7 +10,7 @@ from rayflow.model.states import TaskState
 
 
 class RunFilter(Struct, frozen=True):
-    """A list that is unset rules nothing out."""
+    """Which of a DAG's runs are wanted. A list that is unset rules nothing out."""
 
     dag_id: str
     logical_dates: list[datetime] | None = None

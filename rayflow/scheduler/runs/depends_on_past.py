@@ -14,13 +14,15 @@ Waiter = tuple[int, str]
 
 
 class PastWatch:
+    """Keeps track of which task of which run each `depends_on_past` task waits for."""
+
     def __init__(self) -> None:
         self.to_check: OrderedDict[Waiter, object] = OrderedDict()
         # By DAG, then by the run that is waited for: each waiter, and the task that blocks it.
         self._blocked: dict[str, dict[int, dict[Waiter, str]]] = defaultdict(dict)
 
     def on_changed_by_hand(self, dag_id: str) -> None:
-        """A run of the DAG was made or changed, so any waiter may have another previous run."""
+        """Check a DAG's waiters again. A run was made or changed, so any may have another previous run."""
         for waiters in self._blocked.pop(dag_id, {}).values():
             self.to_check.update(waiters)
 

@@ -53,6 +53,8 @@ class LargeStep:
 
 
 class LiveRuns:
+    """Loads runs as they start, gives each a step in the passes that concern it, and unloads it when it has ended."""
+
     def __init__(self, settings: Settings, database: Database, admission: Admission, large_steps: LargeSteps) -> None:
         self._database = database
         self._admission = admission
@@ -86,7 +88,7 @@ class LiveRuns:
         self._to_load.renew_budget()
 
     def load_all(self, reader: Connection) -> None:
-        """Reads every live run, whatever its size. A new leader has to know all attempts to tell which are orphans."""
+        """Read every live run, whatever its size. A new leader has to know all attempts to tell which are orphans."""
         self.definitions.read_all(reader)
         self._read_heads(reader, set(live.live_run_ids(reader)))
         self._load(reader, self._to_load.take_all())
@@ -160,7 +162,7 @@ class LiveRuns:
             self._enqueue(step, by_ready_queue(step.run, step.changes.ready))
 
     def void(self, run_ids: Collection[int], seconds: float) -> None:
-        """Discards what this pass did to the runs that its commit leaves out, and reads them again later."""
+        """Discard what this pass did to the runs that its commit leaves out, and read them again later."""
         rows = [self.steps[run_id].run.row for run_id in run_ids]
         # Nor may a run start in the place of one that has not ended after all.
         run_queues = {run_queue_of(row) for row in rows if row.end_date}
@@ -215,12 +217,13 @@ class LiveRuns:
             self._load_later(head)
 
     def _check_past(self) -> set[str]:
-        """Looks at some of the tasks that wait for the previous run, and returns their DAGs."""
-        waiters = self._past.take_some()
+        """Look at some of the tasks that wait for the previous run, and return their DAGs."""
+        if not (waiters := self._past.take_some()):
+            return set()
         for waiter in waiters:
             if large := self.in_large_steps.get(waiter[0]):
                 large.waiters.append(waiter)
-        for run in self._past.check(self._database, self.loaded, waiters) if waiters else ():
+        for run in self._past.check(self._database, self.loaded, waiters):
             self.step_of(run.row.id)
         return {self._heads[run_id].dag_id for run_id, _ in waiters if run_id in self._heads}
 
@@ -263,7 +266,7 @@ class LiveRuns:
         return may_start
 
     def _make_way(self, dag_ids: Collection[str]) -> None:
-        """Requeues the runs that can only wait for an earlier one, and hold the slot that it needs."""
+        """Requeue the runs that can only wait for an earlier one, and hold the slot that it needs."""
         for run_id, previous in self._past.waiting_in(dag_ids):
             run = self.loaded.get(run_id)
             is_in_the_way = (
@@ -348,7 +351,7 @@ class LiveRuns:
                 self.signalled.add(run_id)
 
     def _unload_users_of(self, pools: Collection[str]) -> list[int]:
-        """Reloads the runs that use these pools, since a task's slots are worked out when it joins the queue."""
+        """Reload the runs that use these pools, since a task's slots are worked out when it joins the queue."""
         users = [
             id
             for id, run in self.loaded.items()
@@ -361,7 +364,7 @@ class LiveRuns:
         return [*users, *self.in_large_steps]
 
     def _read_again(self, run_id: int, seconds: float) -> None:
-        """Unloads a run, to read it again once its row is free and these seconds have passed."""
+        """Unload a run, to read it again once its row is free and these seconds have passed."""
         head = self._heads[run_id]
         head.is_outdated = True
         if head.state is RunState.RUNNING:

@@ -27,7 +27,7 @@ class LoadQueue:
         self._order.discard(run_queue_of(head), head.id)
 
     def take(self) -> tuple[list[RunHead], list[RunHead]]:
-        """Those to read now, and those that are too large for any pass."""
+        """Take the runs to read now, and those that are too large for any pass."""
         small, large = [], []
         while self._heads and self._rows_left > 0 and self._runs_left > 0:
             head = self._heads.pop(self._order.pop())

@@ -20,6 +20,8 @@ ROWS_FOR_A_REPORT = 4
 
 @dataclass(slots=True)
 class Step:
+    """What one pass does to one run."""
+
     run: Run
     changes: Changes
     reports: int = 0
@@ -35,7 +37,7 @@ class Step:
         return len(self.changes.instances) > budget.ROWS + self.rows_for_reports
 
     def take_up(self, reader: Connection, may_start: bool) -> None:
-        """Catches up with a run that was just read. Whatever fell due while it was not in memory is in its rows."""
+        """Catch up with a run that was just read. Whatever fell due while it was not in memory is in its rows."""
         advance.resume(self.run, self.changes)
         if may_start:
             self.start()

@@ -68,7 +68,7 @@ class BatchTracker:
         self._call(batch, msgspec.msgpack.encode(assignments))
 
     def adopt(self, worker: Worker, pending: dict[int, Pending], lead_id: int, seen_at: datetime) -> None:
-        """Takes over attempts that an earlier leader dispatched."""
+        """Take over attempts that an earlier leader dispatched."""
         worker.ready, worker.is_blocked = WorkerReady(), True
         batch = self._new_batch(worker, pending, lead_id, seen_at, is_adopted=True)
         if worker.node_key in self._placement.nodes:
@@ -170,7 +170,7 @@ class BatchTracker:
         return batch if batch and batch.number == batch_id.number else None
 
     def _make_round(self, now: float) -> None:
-        """Checks every batch's deadlines, and polls the node agents about those that are due."""
+        """Check every batch's deadlines, and poll the node agents about those that are due."""
         # Workers are not to blame for the time in which this process did not ask after them.
         stall = max(now - self._last_round - 2 * POLL_SECONDS, 0)
         self._last_round = now
@@ -193,7 +193,7 @@ class BatchTracker:
             self._agents.ask(call, AgentRequest([batch.poll(now) for batch in batches]))
 
     def _plan_round(self, batch: InFlightBatch) -> None:
-        """Brings the next round forward for a batch. To be called whenever its next poll may have come nearer."""
+        """Bring the next round forward for a batch. To be called whenever its next poll may have come nearer."""
         self._next_round = min(self._next_round, max(batch.polling.next_at, self._rests_until))
 
     def _close_with(self, batch: InFlightBatch, reply: Reply, now: float) -> None:
@@ -206,7 +206,7 @@ class BatchTracker:
         self._on_closed(batch.worker, reply.is_reusable and not batch.spoils_worker)
 
     def _close_if_settled(self, batch: InFlightBatch) -> bool:
-        """Closes a batch that is accounted for, if its worker is to end anyway and its reply no longer matters."""
+        """Close a batch that is accounted for, if its worker is to end anyway and its reply no longer matters."""
         if batch.pending or not batch.spoils_worker:
             return False
         del self.in_flight[batch.worker.id]

@@ -23,7 +23,7 @@ from rayflow.scheduler.workers.batch_tracker import BatchTracker
 def send_all(
     tracker: BatchTracker, dispatches: Iterable[Dispatch], token_for: Callable[[int], str], data_key: DataKey
 ) -> None:
-    """Sends each worker all that it has been given in this pass, as one batch."""
+    """Send each worker all that it has been given in this pass, as one batch."""
     batches: dict[Worker, list[tuple[Run, list[AttemptRow]]]] = defaultdict(list)
     for dispatch in dispatches:
         if dispatch.worker.gang:
@@ -44,7 +44,7 @@ def send_all(
 
 
 def adopt_all(tracker: BatchTracker, runs: Iterable[Run], seen_at: datetime) -> None:
-    """Takes over the attempts that are in flight. `seen_at` is when the leader before this one was last heard."""
+    """Take over the attempts that are in flight. `seen_at` is when the leader before this one was last heard."""
     by_worker: dict[str, list[tuple[Run, AttemptRow]]] = defaultdict(list)
     for run in runs:
         for attempt in run.attempts.values():

@@ -76,7 +76,7 @@ class WorkerManager:
                 assert_never(event)
 
     def tick(self, now: float) -> None:
-        """Does what is due by now."""
+        """Do what is due by now."""
         self.batches.tick(now)
         if now >= self._next_survey:
             self._next_survey = now + SURVEY_SECONDS
@@ -87,7 +87,7 @@ class WorkerManager:
         return min(self.batches.next_tick(), self._next_survey) - time.monotonic()
 
     def plan(self, waiting: list[tuple[SchedulingClass, int]]) -> dict[SchedulingClass, Obstacle]:
-        """Decides which workers to start and end. Returns what stands in the way of some of the demand."""
+        """Decide which workers to start and end. Return what stands in the way of some of the demand."""
         plan, obstacles = self._demand.plan(waiting, time.monotonic())
         self.follow(plan)
         return obstacles
@@ -98,7 +98,7 @@ class WorkerManager:
             self._end(worker)
 
     def after_commit(self) -> None:
-        """Ends and starts the workers that the pass has decided on."""
+        """End and start the workers that the pass has decided on."""
         self.agents.release(with_reports={report.worker.id for report in self.batches.reports})
         planned, self._to_start = self._to_start, []
         for worker in planned:
@@ -113,7 +113,7 @@ class WorkerManager:
             self._end_unused(worker)
 
     def withhold(self, run_ids: Container[int]) -> None:
-        """Keeps batches from the workers that have reports of these runs, and frees those that no longer have any."""
+        """Keep batches from the workers that have reports of these runs, and free those that no longer have any."""
         workers = {report.worker for report in self.batches.reports if report.run_id in run_ids} if run_ids else set()
         for worker in self._withheld - workers:
             self._withheld.remove(worker)
@@ -147,7 +147,7 @@ class WorkerManager:
         self.agents.release_later(worker.node_key, worker.id)
 
     def _end_unused(self, worker: Worker) -> None:
-        """Ends a worker with the rest of its gang, but for the ranks that have been given their attempts."""
+        """End a worker with the rest of its gang, but for the ranks that have been given their attempts."""
         for member in worker.members:
             if member.id not in self.batches.in_flight:
                 self._end(member)
@@ -183,7 +183,7 @@ class WorkerManager:
             self._end_unused(worker)
 
     def _survey(self, now: float) -> None:
-        """Asks for the list of nodes, and ends the workers that are stuck in starting or idle on a closing node."""
+        """Ask for the list of nodes, and end the workers that are stuck in starting or idle on a closing node."""
         self._demand.show()
         for name, executor in self._executors.items():
             self._inbox.post_when_done(executor.list_nodes(), partial(NodesListed, name))

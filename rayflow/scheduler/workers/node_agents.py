@@ -21,6 +21,8 @@ UNNEEDED_SECONDS = 10
 
 
 class NodeAgents:
+    """Makes every request to a node agent, and keeps track of which nodes have workers to release."""
+
     def __init__(
         self, executors: Mapping[str, Executor], nodes: Mapping[NodeKey, NodeState], term: int, inbox: Inbox
     ) -> None:
@@ -35,7 +37,7 @@ class NodeAgents:
         self._next_sweep = 0.0
 
     def ask(self, call: AgentCall, request: AgentRequest) -> bool:
-        """Sends a request, whose answer comes as `AgentAnswered`. False if the node is gone."""
+        """Send a request, whose answer comes as `AgentAnswered`. False if the node is gone."""
         if (node := self._nodes.get(call.node)) is None:
             return False
         node.agent_needed_at = time.monotonic()
@@ -45,12 +47,12 @@ class NodeAgents:
         return True
 
     def ask_for_packages(self, key: NodeKey, names: list[str]) -> None:
-        """Asks whether a node has these packages. The answer goes to its `packages`."""
+        """Ask whether a node has these packages. The answer goes to its `packages`."""
         if not (node := self._nodes[key]).is_asked_for_packages:
             node.is_asked_for_packages = self.ask(AgentCall(key, "packages"), AgentRequest(packages=names))
 
     def on_answer(self, event: AgentAnswered, now: float) -> AgentReply | None:
-        """Notes what an answer says of its node. None if there is no answer, or no such node any more."""
+        """Note what an answer says of its node. None if there is no answer, or no such node any more."""
         key = event.call.node
         if event.call.purpose == "release":
             self._releasing -= Counter({key: 1})
@@ -72,11 +74,11 @@ class NodeAgents:
         return reply
 
     def release_later(self, key: NodeKey, worker_id: str) -> None:
-        """Notes a worker to end after the commit, since its journal is the only other copy of its reports."""
+        """Note a worker to end after the commit, since its journal is the only other copy of its reports."""
         self._to_release[key].append(worker_id)
 
     def release(self, with_reports: Container[str]) -> None:
-        """Ends the workers that were noted, but for those whose reports are still to be committed."""
+        """End the workers that were noted, but for those whose reports are still to be committed."""
         noted, self._to_release = self._to_release, defaultdict(list)
         for key, worker_ids in noted.items():
             ending = []
@@ -97,7 +99,7 @@ class NodeAgents:
         return key in self._releasing or key in self._to_release
 
     def check(self, now: float) -> None:
-        """Marks the agents that are silent, tries those again, and ends those that nothing needs."""
+        """Mark the agents that are silent, try those again, and end those that nothing needs."""
         for key, node in self._nodes.items():
             if node.asked_at and now - node.asked_at > SILENT_SECONDS:
                 node.is_silent = True
@@ -109,7 +111,7 @@ class NodeAgents:
                 self._executors[key.executor].end_agent(key.node_id)
 
     def sweep(self, now: float) -> None:
-        """Looks for the workers that earlier leaders have left, often at first and then rarely."""
+        """Look for the workers that earlier leaders have left, often at first and then rarely."""
         if now < self._next_sweep:
             return
         self._next_sweep = now + min(now - self._began + 2, SWEEP_SECONDS)
@@ -119,7 +121,7 @@ class NodeAgents:
                 self.ask(AgentCall(key, "sweep"), AgentRequest(list_workers=True))
 
     def _end_in_executor(self, key: NodeKey, worker_ids: list[str]) -> None:
-        """Ends workers in the executor. Their agent goes second, or Ray would report each as having crashed."""
+        """End workers in the executor. Their agent goes second, or Ray would report each as having crashed."""
         endings = [self._executors[key.executor].end_worker(worker_id) for worker_id in worker_ids]
         self._releasing[key] += 1
         self._inbox.post_when_done(endings[-1], lambda _: WorkersEnded(key, worker_ids))

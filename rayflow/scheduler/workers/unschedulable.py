@@ -25,7 +25,7 @@ class Obstacles:
         self.to_show: OrderedDict[ReadyQueue, None] = OrderedDict()
 
     def note(self, by_sched_class: dict[SchedulingClass, Obstacle]) -> None:
-        """Finds the ready queues that show the wrong reason, among those that have moved or have a new obstacle."""
+        """Find the ready queues that show the wrong reason, among those that have moved or have a new obstacle."""
         before, self._by_sched_class = self._by_sched_class, by_sched_class
         ready_queues, self._admission.moved = self._admission.moved, set()
         for sched_class in before.keys() | by_sched_class.keys():
@@ -34,7 +34,7 @@ class Obstacles:
         self.to_show.update((ready_queue, None) for ready_queue in ready_queues if self._is_outdated(ready_queue))
 
     def show(self) -> None:
-        """Writes the reasons, before the runs advance, so that a long ready queue's rows can still be written apart."""
+        """Write the reasons, before the runs advance, so that a long ready queue's rows can still be written apart."""
         rows = 0
         for _ in range(min(len(self.to_show), budget.RUNS)):
             ready_queue, _ = self.to_show.popitem(last=False)
@@ -60,7 +60,7 @@ class Obstacles:
 
 
 def _show(ready_queue: ReadyQueue, obstacle: Obstacle | None, changes: Changes) -> None:
-    """Gives each instance the obstacle as its reason, or fails it for a final one. None clears the reason."""
+    """Give each instance the obstacle as its reason, or fail it for a final one. None clears the reason."""
     run, reason = ready_queue.run, obstacle.reason if obstacle else None
     task_run = run.task_runs[ready_queue.items[-1].task_id]
     if reason and reason != task_run.obstacle:

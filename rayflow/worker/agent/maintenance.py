@@ -1,4 +1,4 @@
-"""What a node agent does unasked. Each chore has a thread, so that none holds up another, or an answer."""
+"""What a node agent does unasked. Each job has a thread, so that none holds up another, or an answer."""
 
 import logging
 import threading
@@ -29,7 +29,7 @@ def start_maintenance(config: NodeConfig, node: NodeFolder) -> None:
 
 
 def repeat(job: str, step: Callable[[], object], pause: float = 0) -> None:
-    """On a thread of its own, which has to outlast failures such as Ray's head being down for a while."""
+    """Repeat a step on a thread of its own, which outlasts failures such as Ray's head being down for a while."""
 
     def keep_going() -> None:
         while True:

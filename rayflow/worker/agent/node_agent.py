@@ -34,6 +34,8 @@ LAST_MOMENT_SECONDS = 5
 
 
 class NodeAgent:
+    """Answers the scheduler's requests from the workers' journals, and stops and ends workers."""
+
     def __init__(self, config: NodeConfig, node_id: str, exit_of: Callable[[int], str | None]) -> None:
         """`exit_of` says how the process with a pid ended, which only its parent can know."""
         adopt_environment(config.environment)
@@ -45,7 +47,7 @@ class NodeAgent:
         self._oom_kills = OomKills(self._memory)
 
     def tick(self) -> None:
-        """To be called every `TICK_SECONDS`."""
+        """Note which workers show signs of life. To be called every `TICK_SECONDS`."""
         self._oom_kills.is_recent()
         for folder in self.node.all_workers():
             with suppress(FileNotFoundError):
@@ -63,7 +65,7 @@ class NodeAgent:
         return msgspec.msgpack.encode(AgentReply(statuses, workers, is_short_of_memory, packages))
 
     def release_all(self) -> None:
-        """The attempts that are running get a moment for `on_kill`."""
+        """End every worker. The attempts that are running get a moment for `on_kill`."""
         busy = []
         for folder in self.node.all_workers():
             if (
@@ -80,7 +82,7 @@ class NodeAgent:
         empty_trash_of(self.node)
 
     def _release(self, folders: list[WorkerFolder]) -> None:
-        """Return only when their attempts' processes are gone, since their GPUs may then be given to others."""
+        """End workers, and wait until their attempts' processes are gone, since their GPUs then go to others."""
         for folder in folders:
             if (identity := folder.read_identity()) and (process := identity.live_process()):
                 children.kill_all([process])
@@ -148,7 +150,7 @@ class NodeAgent:
 
 
 def _observe(folder: WorkerFolder, processes: list[psutil.Process], status: WorkerStatus) -> None:
-    """The last of the processes is the one that runs the attempt's code."""
+    """Fill in what the processes show. The last of them is the one that runs the attempt's code."""
     states = [process.status() for process in processes]
     status.is_stopped = not {psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP}.isdisjoint(states)
     status.is_sleeping = states[-1] == psutil.STATUS_SLEEPING
@@ -157,7 +159,7 @@ def _observe(folder: WorkerFolder, processes: list[psutil.Process], status: Work
 
 
 def _tell_to_stop(processes: list[psutil.Process]) -> None:
-    """The worker passes the signal on to the attempt."""
+    """Send SIGTERM to the worker, which passes it on to the attempt."""
     with suppress(psutil.Error):
         processes[0].terminate()
         for process in processes:

@@ -25,7 +25,7 @@ _environ = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
 
 
 def _environment() -> dict[str, str]:
-    """As C has it, which takes in what `os.putenv` and compiled code have set."""
+    """The environment as C has it, which takes in what `os.putenv` and compiled code have set."""
     entries = itertools.takewhile(bool, map(_environ.__getitem__, itertools.count()))
     pairs = (os.fsdecode(entry).partition("=") for entry in entries)
     return {name: value for name, _, value in pairs if not (name.startswith(CONTEXT_PREFIX) or name == "PWD")}
@@ -36,7 +36,7 @@ def _changes(before: dict[str, str], after: dict[str, str]) -> Variables:
 
 
 class ImportLog:
-    """Every way of importing a module that is not loaded yet passes through one function, which this wraps."""
+    """Records an attempt's imports, by wrapping the one function that every first import passes through."""
 
     def __init__(self, own_modules: Mapping[str, ModuleType], on_import: Callable[[], None]) -> None:
         self.imports: list[Import] = []
@@ -55,7 +55,7 @@ class ImportLog:
         _bootstrap._find_and_load = self._import
 
     def note_folder(self, path: Path) -> None:
-        """The working folder has moved, which was not the author's doing."""
+        """Note that Rayflow has moved the working folder, so that this is not taken for the author's doing."""
         self._context = path, self._context[1]
 
     def variables(self) -> Variables:

@@ -60,7 +60,7 @@ def shadows_a_library(folder: str) -> bool:
 
 
 def file_of(module: str) -> str | None:
-    """Without waking a module that loads itself on first use."""
+    """A loaded module's file, found without waking a module that loads itself on first use."""
     try:
         file = object.__getattribute__(sys.modules.get(module), "__dict__").get("__file__")
     except AttributeError:
@@ -77,5 +77,5 @@ def is_python_or_rayflow(file: str) -> bool:
 
 
 def installation_stamp() -> tuple[int, ...]:
-    """Changes when a package is installed, upgraded or removed."""
+    """A value that changes when a package is installed, upgraded or removed."""
     return tuple(os.stat(folder).st_mtime_ns for folder in PACKAGE_FOLDERS)  # noqa: PTH116

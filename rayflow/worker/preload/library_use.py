@@ -18,7 +18,7 @@ INDIFFERENT = frozenset({"fsspec", "numpy", "pandas", "pyarrow", "rayflow", "s3f
 
 
 def has_used_libraries(frame: FrameType | None, own_modules: Mapping[str, ModuleType]) -> bool:
-    """In the frames that led here, up to where each is, or at the top level of a module that is loaded."""
+    """Whether the author's code has used a library: in the frames that led here, or at a loaded module's top level."""
     loading = set()
     while frame:
         code, line = frame.f_code, frame.f_lineno
@@ -50,7 +50,7 @@ def _uses_libraries(found: Iterable[Operation], names: Mapping[str, Any], callin
 
 
 def _leads_to_library(value: Any) -> bool:
-    """For a function or a module of the author's. Making it a task does not call it, but nothing here can tell."""
+    """Whether a function or module of the author's refers to a library. Nothing here can tell if it was called."""
     entries = vars(value).values() if isinstance(value, ModuleType) and code_analysis.is_own(value) else [value]
     return any(
         any(map(_is_of_library, (other for _, other in code_analysis.referents(function))))

@@ -16,7 +16,7 @@ from rayflow.worker.process.messages import Import
 
 
 class UnfitToFork(Exception):
-    """Its text says what the import did."""
+    """An import has done something that forks must not share. Its text says what."""
 
 
 class Preloader:
@@ -29,7 +29,7 @@ class Preloader:
         self.packages: set[str] = set()
 
     def load(self, step: Import) -> None:
-        """After `UnfitToFork`, this process is of no use as a template."""
+        """Import a library. After `UnfitToFork`, this process is of no use as a template."""
         for name, value in step.variables:
             self._authors_variables.add(name)
             _set_variable(name, value)
@@ -52,7 +52,7 @@ class Preloader:
                 finalizer.atexit = False
 
     def changed_files(self) -> list[str]:
-        """Those in which a library would find something else if it were imported now."""
+        """The files in which a library would find something else if it were imported now."""
         return [path for path, version in self._vetting.consulted.items() if version_of(path) != version]
 
     def would_read_working_folder(self) -> bool:

@@ -31,7 +31,7 @@ def _read(path: Path, version: int) -> FileProfile:
 
 
 def write_profile(path: Path, profile: FileProfile) -> None:
-    """If two workers write at once, what one has learned is lost and is learned again."""
+    """Save a profile. If two workers write at once, what one has learned is lost and is learned again."""
     if not path.exists() and len(others := list(path.parent.iterdir())) >= MOST_PROFILES:
         with suppress(FileNotFoundError):
             for old in sorted(others, key=os.path.getmtime)[: MOST_PROFILES // 2]:

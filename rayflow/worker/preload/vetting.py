@@ -40,7 +40,7 @@ _stat = os.stat
 
 
 class _AbsentRuntime:
-    """A template belongs to no attempt, and so cannot ask for Variables or Connections."""
+    """Records each request for a Variable or a Connection, which a template has no attempt to make for."""
 
     def __init__(self, findings: list[str]) -> None:
         self._findings = findings
@@ -163,7 +163,7 @@ class Vetting:
                         self.findings.append(f"keeps its process's id or start in {name}.{key}")
 
     def _check_numpy_generators(self) -> None:
-        """The collector lists only the objects of this import, since earlier ones are frozen."""
+        """Look for NumPy generators that this import made. The collector lists no earlier ones, which are frozen."""
         if numpy_random := sys.modules.get("numpy.random"):
             gc.collect()
             made = (one for one in gc.get_objects() if issubclass(type(one), numpy_random.BitGenerator))
@@ -178,7 +178,7 @@ class Vetting:
             if (pid := os.fork()) == 0:
                 os._exit(0)
             os.waitpid(pid, 0)
-        if not has_one_thread(patience=0.2):
+        if not has_one_thread(timeout=0.2):
             self.findings.append("starts a thread")
         if any(line.split()[1] == "rw-s" for line in Path("/proc/self/maps").read_text().splitlines()):
             self.findings.append("maps shared memory")
@@ -192,9 +192,9 @@ class Vetting:
                 self.findings.append(f"keeps {path} open")
 
 
-def has_one_thread(patience: float) -> bool:
-    """A thread that was told to end takes a moment to do so."""
-    deadline = time.monotonic() + patience
+def has_one_thread(timeout: float) -> bool:
+    """Whether this is the only thread, after waiting a moment for any that was told to end."""
+    deadline = time.monotonic() + timeout
     while len(threads := os.listdir("/proc/self/task")) > 1:  # noqa: PTH208
         with suppress(OSError):
             names = (Path("/proc/self/task", thread, "comm").read_text().strip() for thread in threads)
@@ -237,7 +237,7 @@ def _spellings_of_day(moment: int) -> set[str]:
 
 
 def version_of(path: str) -> tuple[int, ...]:
-    """Empty if there is no such file. Of a folder, only that it exists counts."""
+    """What tells one version of a file from another. It is empty for none, and of a folder only existence counts."""
     try:
         status = _stat(path)
     except (OSError, ValueError):
@@ -246,7 +246,7 @@ def version_of(path: str) -> tuple[int, ...]:
 
 
 def _calling_frame() -> FrameType:
-    """The innermost that is a library's."""
+    """The innermost frame that is a library's."""
     frame = sys._getframe(1)
     while frame.f_back and _is_bystander(frame.f_globals.get("__name__", "")):
         frame = frame.f_back
@@ -264,7 +264,7 @@ def _is_bystander(module: str) -> bool:
 
 @contextmanager
 def _observed(holder: Any, name: str, note: Callable[..., None]) -> Iterator[None]:
-    """A library may keep the stand-in, so it goes on working afterwards."""
+    """Watch the calls of a function for a while. A library may keep the wrapper, so that goes on working."""
     original, is_watching = getattr(holder, name), True
 
     def observing(*arguments: Any, **options: Any) -> Any:

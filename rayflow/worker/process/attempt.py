@@ -64,7 +64,7 @@ class Attempts:
     def run(
         self, assignment: Assignment, order: Order, started: float, after_loading: Callable[[], None] | None
     ) -> Outcome:
-        """The outcome lacks only its log."""
+        """Run one attempt, and return its outcome without the log."""
         runtime, pid = self._runtime, os.getpid()
         runtime.begin(assignment, order)
         self._meter.begin()
@@ -107,7 +107,7 @@ class Attempts:
             return Outcome(order.attempt_id, TaskState.FAILED, cause=cause, error=summary, notified=False)
 
     def _recording_load(self, run: RunInfo, order: Order) -> AbstractContextManager[None]:
-        """A cached task may depend on what its file reads as it loads."""
+        """Record what the file reads as it loads, if a cached task may depend on that."""
         return recording_load(self._runtime) if order.cache and run.file not in self.files else nullcontext()
 
     def _find_dag(self, assignment: Assignment, *, is_alone: bool) -> DAG:

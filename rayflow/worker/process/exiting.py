@@ -27,7 +27,7 @@ class OwnGlobals:
         self._loaded: dict[ModuleType, tuple[int, list[str]]] = {}
 
     def note_shared_load(self) -> None:
-        """DAGs need no finalizing, and a fork that so much as looked at thousands of them would copy their pages."""
+        """Leave out what a shared load made. A fork that so much as looked at thousands of DAGs would copy their pages."""
         for module in self._modules.values():
             names = vars(module)
             self._loaded[module] = len(names), [name for name, value in names.items() if type(value) is not DAG]
@@ -41,7 +41,7 @@ class OwnGlobals:
 
 
 def exit_like_a_script(own_globals: OwnGlobals, seconds: float) -> NoReturn:
-    """Past `seconds`, the stack of each thread is printed and the process ends where it is."""
+    """Wait for threads, run exit handlers and exit. Past `seconds`, print each thread's stack and exit at once."""
     faulthandler.dump_traceback_later(seconds, exit=True, file=STDERR)
     try:
         if threading.active_count() > 1:
@@ -59,7 +59,7 @@ def exit_like_a_script(own_globals: OwnGlobals, seconds: float) -> NoReturn:
 
 
 def _flush_files() -> None:
-    """The collector lists only what was made since the fork, since all else is frozen."""
+    """Flush the files that the attempt left open. The collector lists only what was made since the fork."""
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
     for file in (one for one in objects if type(one) in kinds):

@@ -32,7 +32,7 @@ class TemplateSpec(Struct, frozen=True):
 
 
 def task_key(dag_id: str, task_id: str | None) -> str:
-    """Names a task, or a DAG's callbacks, in a file's profile."""
+    """Name a task, or a DAG's callbacks, in a file's profile."""
     return f"{dag_id}/{task_id or ''}"
 
 
@@ -75,15 +75,18 @@ class Hook(Struct, frozen=True):
     argument: bytes
 
 
+# study: load the file, and answer with its profile.
+# share: load it for all attempts, and answer whether that worked.
+# reload: let each attempt load it.
+# replica: run every attempt in the one process.
+RunnerMode = Literal["study", "share", "reload", "replica"]
+
+
 class RunnerSpec(Struct, frozen=True):
     config: NodeConfig
     node_id: str
     worker_id: str
-    # study: load the file, and answer with its profile.
-    # share: load it for all attempts, and answer whether that worked.
-    # reload: let each attempt load it.
-    # replica: run every attempt in the one process.
-    mode: Literal["study", "share", "reload", "replica"]
+    mode: RunnerMode
     variables: dict[str, str]
     hooks: tuple[Hook, ...]
     # The run's `env=`, which the runner's template was started with.

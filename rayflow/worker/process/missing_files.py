@@ -15,7 +15,7 @@ ADVICE = (
 
 
 def is_about_a_working_folder(error: str) -> bool:
-    """Libraries and commands each say so in words of their own, so this goes by the text."""
+    """Whether an error is about a file missing from a working folder. Each library has its own, so it goes by text."""
     paths = [path for path in _ABSOLUTE.findall(error) if not path.startswith(_SHELLS)]
     is_ours = [path.startswith(str(scratch_folder(""))) for path in paths]
     return bool(_MISSING.search(error)) and (any(is_ours) or not paths)

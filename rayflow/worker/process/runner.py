@@ -77,12 +77,12 @@ decode_work = msgspec.msgpack.Decoder(Work).decode
 
 
 class Runner:
-    def __init__(self, line: Connection, template: TemplateFolder, preloader: Preloader, printed: bytes) -> None:
+    def __init__(self, connection: Connection, template: TemplateFolder, preloader: Preloader, printed: bytes) -> None:
         """`printed` is what the template's imports wrote, which belongs in each attempt's log."""
-        self._connection, self._template, self._preloader, self._printed = line, template, preloader, printed
-        self._spec = spec = msgspec.msgpack.decode(line.recv_bytes(), type=RunnerSpec)
-        # A fork that kept the line open would hide this process's death from the worker.
-        os.register_at_fork(after_in_child=line.close)
+        self._connection, self._template, self._preloader, self._printed = connection, template, preloader, printed
+        self._spec = spec = msgspec.msgpack.decode(connection.recv_bytes(), type=RunnerSpec)
+        # A fork that kept the connection open would hide this process's death from the worker.
+        os.register_at_fork(after_in_child=connection.close)
         node = NodeFolder(spec.config, spec.node_id)
         self._folder = node.worker(spec.worker_id)
         self._journal, self._capture = Journal(self._folder), Capture(self._folder)
@@ -116,9 +116,9 @@ class Runner:
         is_useful = self._spec.mode not in ("study", "share") or self._load_for_all()
         waiting = select.poll()
         waiting.register(self._connection.fileno(), select.POLLIN)
-        patience = None if self._spec.mode == "replica" else IDLE_SECONDS * 1000
+        timeout = None if self._spec.mode == "replica" else IDLE_SECONDS * 1000
         with suppress(EOFError, ConnectionError), attempt_log_to(CaptureHandler(self._capture)):
-            while is_useful and waiting.poll(patience):
+            while is_useful and waiting.poll(timeout):
                 done = self._work(decode_work(self._connection.recv_bytes()))
                 self._connection.send_bytes(msgspec.msgpack.encode(done))
         children.end_own_children()
@@ -234,12 +234,12 @@ class Runner:
         return outcome.state is not TaskState.SUCCESS and has_failure_hooks(self._task_of(assignment))
 
     def _task_of(self, assignment: Assignment) -> Task:
-        """Raises `KeyError` unless this process has loaded it."""
+        """The assignment's task. Raises `KeyError` unless this process has loaded it."""
         assert assignment.task_id is not None
         return self._attempts.files[self._spec.file][assignment.run.dag_id].task_dict[assignment.task_id]
 
     def _run(self, assignment: Assignment, order: Order, started: float) -> Outcome:
-        """In this process."""
+        """Run an attempt in this process."""
         self._has_worked = True
         if self._spec.mode == "replica":
             self._capture.redirect()
@@ -251,7 +251,7 @@ class Runner:
         return outcome
 
     def _forget_attempt(self) -> None:
-        """All that Rayflow itself has set for it."""
+        """Undo all that Rayflow itself has set for the attempt."""
         prefix = CONTEXT_PREFIX.encode()
         for name in [name for name in os.environb if name.startswith(prefix)]:
             del os.environb[name]
@@ -259,17 +259,17 @@ class Runner:
         self._runtime.masker = Masker()
 
     def _prepare_to_fork(self) -> bool:
-        """Return whether it is safe to. Rayflow's own calls may have left a connection or a thread."""
+        """Close what Rayflow's own calls have left, such as a connection, and return whether it is safe to fork."""
         if self._preloader.changed_files():
             self._template.retire_if_of(os.getppid())
             return False
         if self._has_worked:
             self._runtime.disconnect()
-            self._has_worked = not has_one_thread(patience=0.1)
+            self._has_worked = not has_one_thread(timeout=0.1)
         return not self._has_worked
 
     def _fork(self, work: Work, order: Order, started: float) -> tuple[int, int]:
-        """Return the fork's exit code and how far its memory grew, once none of its descendants is left."""
+        """Run an attempt in a fork. Once no descendant is left, return its exit code and how far its memory grew."""
         if (pid := os.fork()) == 0:
             try:
                 self._become_attempt(work, order, started)
@@ -306,8 +306,8 @@ class Runner:
         except NotBegun:
             self._leave(order, Result(None))
             os._exit(0)
-        is_lesson = work.variables is not None and not order.callback and order.cache != "probe"
-        self._end_process(order, Result(outcome, self._imports_to_preload(assignment) if is_lesson else ()))
+        shows_imports = work.variables is not None and not order.callback and order.cache != "probe"
+        self._end_process(order, Result(outcome, self._imports_to_preload(assignment) if shows_imports else ()))
 
     def _enter_working_folder(self) -> Path:
         os.chdir(path := self._runtime.working_folder().path)

@@ -110,7 +110,7 @@ class WorkerRuntime(ExecutionApi):
 
     @contextmanager
     def loading_for_all(self) -> Iterator[None]:
-        """A proved attempt reads no variable itself, but it has whatever its file has read."""
+        """Note whether a shared load reads a secret from the environment, which its proved attempts then have too."""
         kind: Any = type(os.environ)
         read = kind.__getitem__
 
@@ -139,7 +139,7 @@ class WorkerRuntime(ExecutionApi):
         outcome.values, outcome.metrics = tuple(self._pushed.carried.values()), metrics.close() if metrics else ()
 
     def _own_client(self) -> ExecutionApi:
-        """For a thread that may still be sending when the next attempt begins."""
+        """A client with the attempt's token, for a thread that may still be sending when the next attempt begins."""
         api = ExecutionApi(self._base_url)
         api.token = self.token
         return api
@@ -149,7 +149,7 @@ class WorkerRuntime(ExecutionApi):
         return given if given and name in (None, given.name) else self.get_data_key(name)
 
     def note_working_folder(self) -> None:
-        """To be called when the copy of the snapshot has moved."""
+        """Find the working folder again. To be called when the copy of the snapshot has moved."""
         root, options = self._alias.resolve(), self._options
         paths = tuple(str(self._alias / folder) for folder in options.import_paths)
         self._working_folder = WorkingFolder(root / options.working_folder, root, self._alias, paths)
@@ -200,7 +200,7 @@ class WorkerRuntime(ExecutionApi):
             record_secret(self._folder, secret)
 
     def _all_secrets(self) -> Masker:
-        """With those that the attempt's child processes have read."""
+        """The attempt's masker, with the secrets that its child processes have read."""
         if os.getpid() != self._proving_pid:
             with suppress(FileNotFoundError):
                 if (size := self._folder.secrets.stat().st_size) != self._recorded_bytes:

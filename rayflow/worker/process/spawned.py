@@ -14,7 +14,7 @@ from rayflow.worker.reporting.output import record_secret
 
 
 class ChildRuntime(ExecutionApi):
-    """For the Variables and Connections that a DAG file reads as it loads."""
+    """Gives a new interpreter the Variables and Connections that a DAG file reads as it loads."""
 
     def __init__(self, folder: WorkerFolder) -> None:
         api_url, token, *_ = folder.access.read_text().split("\n")
@@ -34,7 +34,7 @@ def _enter(root: str, stubs: str) -> CodeScope:
 
 
 def import_in_scope(name: str, root: str, stubs: str) -> None:
-    """Called by the stub of that name, which the real module replaces."""
+    """Import a module of the snapshot, in place of the stub of that name which calls this."""
     del sys.modules[name]
     scope = _enter(root, stubs)
     if name.startswith(FILE_PREFIX):

@@ -61,10 +61,7 @@ def make_importable(scope: CodeScope, file: str, stubs: Path) -> None:
 
 
 def _send_by_value(pickler: object, value: Any) -> Any:
-    """A function within another, under `@task` or from a submitted script cannot be found by its name.
-
-    So its code travels, and is given the receiver's own globals, which a pool's initializer may have changed.
-    """
+    """Pickle by value what has no name to be found by: an inner function, one under `@task`, or a script's."""
     if isinstance(value, ModuleType):  # One that such a function closes over.
         return import_module, (value.__name__,)
     if type(value) is not FunctionType or not is_own(value) or _is_found_by_name(value):

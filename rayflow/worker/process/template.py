@@ -27,15 +27,20 @@ from rayflow.worker.reporting.output import flush_streams, prepare_streams
 
 # What most attempts need of Rayflow and of Python.
 ALWAYS = (
-    *("asyncio", "concurrent.futures.thread", "httpcore", "httpx", "multiprocessing.reduction", "subprocess"),
-    *(
-        "rayflow.compat.dags",
-        "rayflow.sdk.values.pickles",
-        "rayflow.sdk.cache.task_cache",
-        "rayflow.sdk.definitions.jinja",
-        "rayflow.sdk.context.macros",
-    ),
-    *("rayflow.operators.bash", "rayflow.operators.empty", "rayflow.operators.sensors.basic"),
+    "asyncio",
+    "concurrent.futures.thread",
+    "httpcore",
+    "httpx",
+    "multiprocessing.reduction",
+    "subprocess",
+    "rayflow.compat.dags",
+    "rayflow.sdk.values.pickles",
+    "rayflow.sdk.cache.task_cache",
+    "rayflow.sdk.definitions.jinja",
+    "rayflow.sdk.context.macros",
+    "rayflow.operators.bash",
+    "rayflow.operators.empty",
+    "rayflow.operators.sensors.basic",
 )
 IDLE_SECONDS = 300
 # An import that takes longer is left to the attempts, where it can be seen and stopped.
@@ -45,7 +50,7 @@ KEPT, REFUSED, WROTE_FILES = 0, 1, 99
 
 
 def main() -> None:
-    """The folder has the spec, and standard input is the socket that requests come on."""
+    """Run a template. Its folder has the spec, and standard input is the socket that requests come on."""
     folder = TemplateFolder(Path(sys.argv.pop()))
     spec = msgspec.msgpack.decode(folder.spec.read_bytes(), type=TemplateSpec)
     folder.pid.write_text(str(os.getpid()))
@@ -61,9 +66,9 @@ def main() -> None:
     preloader = Preloader(spec.varying)
     printed = _preload(preloader, spec.imports, folder)
 
-    def run_runner(line: Connection, liveness_lock: int) -> None:
+    def run_runner(connection: Connection, liveness_lock: int) -> None:
         os.close(liveness_lock)
-        Runner(line, folder, preloader, printed).serve()
+        Runner(connection, folder, preloader, printed).serve()
 
     ForkServer(requests, run_runner).serve(lambda: _is_unwanted(folder, spec))
     folder.retire_if_of(os.getpid())
@@ -72,7 +77,7 @@ def main() -> None:
 
 
 def _preload(preloader: Preloader, imports: Imports, folder: TemplateFolder) -> bytes:
-    """Stop at the first that is refused, since it may prepare for the others. Return what the kept ones printed."""
+    """Import libraries up to the first that is refused, which may prepare for the rest. Return what they printed."""
     printed = b""
     for step in imports:
         # A library's first import on a machine may write its settings or a cache, and its second only read them.
@@ -89,7 +94,7 @@ def _preload(preloader: Preloader, imports: Imports, folder: TemplateFolder) -> 
 
 
 def _import_in_fork(preloader: Preloader, step: Import, folder: TemplateFolder) -> int:
-    """An import cannot be undone. So a fork tries it, and takes this process's place if the library is fit."""
+    """Try an import in a fork, since it cannot be undone. If the library is fit, the fork takes this one's place."""
     parent = os.getpid()
     if pid := os.fork():
         try:
@@ -117,7 +122,7 @@ def _import_in_fork(preloader: Preloader, step: Import, folder: TemplateFolder) 
 
 
 def _freeze() -> None:
-    """Otherwise each fork's collector would walk, and so copy, every page."""
+    """Hide all objects from the collector, which would otherwise walk, and so copy, every page in each fork."""
     gc.collect()
     gc.freeze()
 

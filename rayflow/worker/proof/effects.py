@@ -68,7 +68,7 @@ _FUNCTION = re.compile(r"<(?:built-in method|function) (?:([\w.]+)\.)?(\w+)")
 
 
 def digest_of_variable(value: str | None) -> str:
-    """A profile is a file, and so must not hold the value itself."""
+    """What stands for a Variable's value in a profile, which is a file and so must not hold the value itself."""
     return hashlib.sha256(ascii(value).encode()).hexdigest()
 
 
@@ -85,7 +85,9 @@ class EffectProof:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Imports of installed code are left out, since a template vets those."""
+        """Record the effects of what runs meanwhile. Imports of installed code are left out, since a template vets
+        those.
+        """
         settings()  # Read now, so that the load is not blamed for it.
         descriptors = _count_descriptors()
         sys.addaudithook(self._on_event)
@@ -109,7 +111,9 @@ class EffectProof:
             self._findings.append("it leaves a file open")
 
     def check(self, named: Iterable[Any], attributes: Iterable[str]) -> None:
-        """Raises `Unproved`. It needs what the executed lines name, as no profiler sees the calls of compiled code."""
+        """Raise `Unproved` unless the load was harmless. It needs what the lines name, as no profiler sees compiled
+        code.
+        """
         if self._findings:
             raise Unproved(self._findings[0])
         if len(self.variables) > MOST_VARIABLES:
@@ -158,7 +162,7 @@ class EffectProof:
             is_installed = False
 
     def _watch(self, is_on: bool) -> bool:
-        """Return whether it was on."""
+        """Turn the watch on or off, and return whether it was on."""
         was_on, self._is_watching = self._is_watching, is_on
         if is_on and not was_on:
             self._profiler.enable(subcalls=False)

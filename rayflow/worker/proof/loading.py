@@ -128,7 +128,10 @@ class LoadProof:
             sys.settrace(None)
 
     def why_unproved(self, *, may_read: bool = False) -> str | None:
-        """`may_read` is for a load whose effects are proved, so that only its marks on the process are in question."""
+        """Say why one load cannot serve all attempts. None if it can.
+
+        `may_read` is for a load whose effects are proved, so that only its marks on the process are in question.
+        """
         self._may_read = may_read
         try:
             self._check()
@@ -182,7 +185,7 @@ class LoadProof:
             raise Unproved("it may change files")
 
     def _check_operation(self, imported: Imported, found: Sequence[Operation], position: int) -> int:
-        """Return the position of the last operation that this covers."""
+        """Check an operation, and return the position of the last one that this covers."""
         name, argument = found[position][:2]
         if name in NAME_LOADS:
             return self._check_name(imported, found, position)
@@ -203,7 +206,7 @@ class LoadProof:
         return position
 
     def _check_name(self, imported: Imported, found: Sequence[Operation], position: int) -> int:
-        """A name that was not imported and is not built in holds what checked code has computed."""
+        """Check the use of a name. One that is neither imported nor built in holds what checked code has computed."""
         operation, name = found[position][:2]
         values = imported.values_of(name)
         if operation in ("LOAD_GLOBAL", "LOAD_NAME") and name not in SPECIAL_NAMES:

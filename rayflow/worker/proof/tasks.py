@@ -50,7 +50,7 @@ UNUSUAL_FUNCTIONS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASY
 
 
 def why_unproved(task: Task) -> str | None:
-    """None if the task's attempts can neither leave nor see state in their process."""
+    """Say why a task's attempts might leave or see state in their process. None if they cannot."""
     try:
         TaskProof().check_task(task)
     except (Unproved, RecursionError) as reason:
@@ -96,7 +96,7 @@ class TaskProof:
             raise Unproved("it may change a list, a dict or a set that outlasts it")
 
     def _check_argument(self, value: Any) -> None:
-        """Each attempt gets its own copy of the containers here, but not of what stands for a value."""
+        """Check an argument. Each attempt gets its own copy of its containers, but not of what stands for a value."""
         kind = type(value)
         if kind is str and has_markers(value):
             raise Unproved("it has templates")
@@ -125,7 +125,7 @@ class TaskProof:
             self._check_argument(value)
 
     def _check_shared(self, value: Any) -> None:
-        """For an object that every attempt would see."""
+        """Check an object that every attempt would see."""
         if allowed.is_immutable(value) or type(value) in (logging.Logger, logging.RootLogger):
             return
         if allowed.is_plain(value):
@@ -157,7 +157,7 @@ class TaskProof:
     def _check_operation(
         self, function: FunctionType, imported: Imported, found: Sequence[Operation], position: int
     ) -> int:
-        """Return the position of the last operation that this covers."""
+        """Check an operation, and return the position of the last one that this covers."""
         name, argument = found[position][:2]
         if name in NAME_LOADS:
             values = [*imported.values_of(argument), *_outer_values(function, name, argument)]
@@ -200,7 +200,7 @@ def _check_use_of_context(function: Any) -> None:
     names, _, takes_all = parameters_of(function)
     wanted = set(CONTEXT_NAMES.intersection(names))
     if takes_all:
-        rest = code.co_varnames[len(names) + bool(code.co_flags & inspect.CO_VARARGS)]
+        rest = code.co_varnames[len(names) + 1 if code.co_flags & inspect.CO_VARARGS else len(names)]
         for found in map(operations, with_inner_code(code)):
             for position, operation in enumerate(found):
                 if operation.name in NAME_LOADS and operation.argument == rest:

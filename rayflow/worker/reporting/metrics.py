@@ -15,7 +15,7 @@ MOST_CARRIED = 500
 
 
 class MetricBuffer:
-    """One attempt's. Its thread starts with the first metric, so an attempt that has none pays nothing."""
+    """Holds one attempt's metrics. Its thread starts with the first, so an attempt that has none pays nothing."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class MetricBuffer:
             self._note_loss(error)
 
     def _note_loss(self, error: RayflowError) -> None:
-        """The task's work is worth more than its curves, so it goes on."""
+        """Log that metrics were lost. The task's work is worth more than its curves, so it goes on."""
         if not self._has_lost_some:
             self._has_lost_some = True
             log.warning("Some metrics are lost. %s", error)
@@ -56,10 +56,11 @@ class MetricBuffer:
         attempt_id, saved = self._resumed
         step = saved.get(name, 0)
         # In a loop that saves and then logs, the first point after the checkpoint is for work that is not repeated.
-        return step + (name not in (self._leading or ()) and self._steps_of(attempt_id).get(name, 0) > step)
+        was_logged_after_saving = name not in (self._leading or ()) and self._steps_of(attempt_id).get(name, 0) > step
+        return step + 1 if was_logged_after_saving else step
 
     def end(self) -> CurveEnd:
-        """For a checkpoint."""
+        """Where the curves have got to, for a checkpoint."""
         with self._lock:
             if self._leading is None:
                 self._leading = frozenset(self._next_steps)

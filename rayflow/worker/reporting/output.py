@@ -32,7 +32,7 @@ _flush_c_streams = _libc.fflush
 
 
 def storable(text: str) -> str:
-    """Postgres stores neither NUL nor a lone surrogate."""
+    """Replace what Postgres cannot store: NUL, and lone surrogates."""
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")
 
 
@@ -81,12 +81,12 @@ class Capture:
         return data
 
     def short_log(self, masker: Masker) -> str | None:
-        """Read without opening the file again: on ext4, closing a file that was truncated writes it to disk."""
+        """The masked log, if it is short. The file is not opened again: on ext4, closing a truncated one syncs it."""
         data = os.pread(self._file, LARGEST_INLINE + 1, 0)
         return storable(mask_bytes(data, masker).decode()) if len(data) <= LARGEST_INLINE else None
 
     def publish(self, attempt_id: int, masker: Masker, storage: Storage) -> str | None:
-        """As `publish_log`."""
+        """Return the log or write it to storage, as `publish_log` does."""
         log = self.short_log(masker)
         return publish_log(self._folder, attempt_id, masker, storage) if log is None else log
 
@@ -109,7 +109,7 @@ def recorded_secrets(folder: WorkerFolder) -> Masker:
 
 
 def secrets_of_environment() -> set[str]:
-    """A variable with a sensitive name often holds only a path or a worker, which logs need."""
+    """The secrets in this process's variables. One with a sensitive name often holds only a path or a host."""
     found = set[str]()
     for name, value in os.environ.items():
         is_place = value.startswith("/") or "proxy" in name.lower()
@@ -118,7 +118,7 @@ def secrets_of_environment() -> set[str]:
 
 
 def secrets_of_run(variables: Mapping[str, str]) -> set[str]:
-    """People pass both keys and settings such as `DEVICE=cuda` by `env=`, and the keys under any name."""
+    """The secrets in a run's `env=`, where people pass keys under any name, and also settings such as `DEVICE=cuda`."""
     told = (secret for name, value in variables.items() for secret in secrets_in(value, name))
     return {*told, *filter(looks_random, variables.values())}
 
@@ -155,7 +155,7 @@ def describe_limit() -> str:
 
 
 def whole_lines(data: bytes) -> bytes:
-    """So that no secret is split. A progress bar ends its lines with a carriage return."""
+    """Cut at the end of a line, so that no secret is split. A progress bar ends its lines with a carriage return."""
     return data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
 
 
@@ -177,7 +177,7 @@ def _kept_parts(file: IO[bytes], size: int) -> Iterator[bytes]:
 
 
 def _chunks(file: IO[bytes], end: int) -> Iterator[bytes]:
-    """They end where lines do, so that no secret is split between two."""
+    """Read in chunks that end where lines do, so that no secret is split between two."""
     while chunk := file.read(min(CHUNK_BYTES, end - file.tell())):
         yield chunk + file.readline(min(CHUNK_BYTES, end - file.tell()))
 
@@ -192,7 +192,7 @@ def trim_outputs(node: NodeFolder) -> None:
 
 
 def _free(folder: WorkerFolder, start: int, length: int) -> None:
-    """A hole keeps every other byte in its place, so neither the attempt nor the log's readers have to know."""
+    """Punch a hole in a file. Every other byte keeps its place, so neither the attempt nor any reader has to know."""
     with folder.output.open("ab", buffering=0) as file:
         if _libc.fallocate(file.fileno(), PUNCH_HOLE, ctypes.c_int64(start), ctypes.c_int64(length)):
             # The file system has no holes.

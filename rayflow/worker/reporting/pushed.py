@@ -21,7 +21,9 @@ BATCH_SIZE, SENT_BYTES = 200, 2048
 
 
 class PushedValues:
-    """One attempt's. A key always goes the same way, so that an older value cannot overtake a newer one."""
+    """Sends one attempt's values in its reports or round them. A key always goes the same way, so that an older value
+    cannot overtake a newer one.
+    """
 
     def __init__(
         self, storage: Storage, needed_keys: Collection[str], connect: Callable[[], Callable[[list[Pushed]], None]]
@@ -35,7 +37,7 @@ class PushedValues:
         self._others: SendBuffer[Pushed] | None = None
 
     def add(self, value: Pushed) -> Pushed | None:
-        """Return it as reports are to carry it, or None if they are not to."""
+        """Take a value, and return it as reports are to carry it, or None if they are not to."""
         key = value.key
         # Refused here, since in the database it would hold up every other run.
         if not (isinstance(key, str) and storable(key) == key and 0 < len(key.encode()) <= LONGEST_KEY):
@@ -60,7 +62,7 @@ class PushedValues:
         return value if data is value.data else Pushed(value.key, data, value.length)
 
     def flush(self) -> None:
-        """Return once those that reports do not carry are stored."""
+        """Wait until the values that reports do not carry are stored."""
         if self._others:
             self._others.drain_to(0)
 

@@ -23,13 +23,13 @@ CUT = "…"
 
 
 def describe_fields(fields: Mapping[str, Any], masker: Masker, found: set[str]) -> str:
-    """The secrets that it masks are added to `found`."""
+    """Write rendered fields as short JSON, and add the secrets that it masks to `found`."""
     shown = {name: _Shortener(masker, found).shorten(value, 0, name) for name, value in fields.items()}
     return msgspec.json.encode(dict(islice(shown.items(), MOST_FIELDS))).decode()
 
 
 class _Shortener:
-    """Stops when its characters are spent, so a large argument costs no more than a small one."""
+    """Shortens values until its characters are spent, so a large argument costs no more than a small one."""
 
     __slots__ = ("_found", "_left", "_masker")
 

@@ -15,7 +15,7 @@ MOST_BATCHES = 10
 
 
 class SendBuffer(Generic[T]):
-    """One attempt's. An item replaces any that has the same key and is still unsent."""
+    """Sends one attempt's items in batches. An item replaces any that has the same key and is still unsent."""
 
     def __init__(self, send: Callable[[list[T]], None], batch_size: int) -> None:
         self._send, self._batch_size = send, batch_size
@@ -28,7 +28,7 @@ class SendBuffer(Generic[T]):
         self._sender.start()
 
     def put(self, key: Hashable, item: T) -> None:
-        """Waits while the buffer is full. Raises a `RayflowError` if waiting would not help."""
+        """Add an item, waiting while the buffer is full. Raises a `RayflowError` if waiting would not help."""
         with self._changed:
             if len(self._unsent) >= MOST_BATCHES * self._batch_size:
                 self.drain_to(MOST_BATCHES * self._batch_size - 1)

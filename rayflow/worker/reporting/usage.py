@@ -29,7 +29,9 @@ class Meter:
             self._low_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     def read(self) -> Usage:
-        """Of child processes, it counts those that have ended, and the memory of the largest."""
+        """What the attempt has used. Of child processes, it counts those that have ended, and the memory of the
+        largest.
+        """
         own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
         seconds = _cpu(own) - _cpu(self._own) + _cpu(children) - _cpu(self._children)
         child_peak = children.ru_maxrss if children.ru_maxrss > self._children.ru_maxrss else 0
@@ -41,7 +43,7 @@ def _cpu(usage: resource.struct_rusage) -> float:
 
 
 class GpuMeter:
-    """NVML reports on whole devices, so tasks that share one are each shown all its load."""
+    """Samples the load of an attempt's GPUs. NVML reports on whole devices, so tasks that share one each see it all."""
 
     def __init__(self, devices: list[str]) -> None:
         import pynvml

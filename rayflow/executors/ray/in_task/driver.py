@@ -34,7 +34,7 @@ OF_A_NEW_CLUSTER = frozenset(
 
 
 def prepare(encoded: bytes, own_modules: Mapping[str, ModuleType]) -> None:
-    """Called once the attempt has imported Ray. Nothing connects until the task asks Ray for something."""
+    """Set Ray up once the attempt has imported it. Nothing connects until the task asks Ray for something."""
     spec = msgspec.msgpack.decode(encoded, type=DriverSpec)
     ray.init = _joining(ray.init, spec)
     wrap_auto_init_for_all_apis(NEED_A_CONNECTION)
@@ -92,7 +92,7 @@ def _shipping_code(submit: Callable[..., Any], own_modules: Mapping[str, ModuleT
 
 
 def _pickle_by_value(own_modules: Mapping[str, ModuleType]) -> None:
-    """Ray's workers cannot import a DAG folder's modules, or any DAG file."""
+    """Have the author's modules pickled by value, since Ray's workers cannot import them."""
     for name, module in own_modules.items():
         if sys.modules.get(name) is module:
             ray.cloudpickle.register_pickle_by_value(module)

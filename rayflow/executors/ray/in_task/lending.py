@@ -26,7 +26,7 @@ def describe(node_id: str, folder: str, devices: list[str]) -> str:
 
 
 def keep_to_lent_devices() -> None:
-    """Runs as each of the job's workers starts."""
+    """Point one of the job's Ray workers at the lent GPUs. It runs as each of them starts."""
     node_id, folder, lent = json.loads(os.environ[VARIABLE])
     find_ids = Worker.get_accelerator_ids_for_accelerator_resource
 

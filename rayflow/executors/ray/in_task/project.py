@@ -15,7 +15,7 @@ MODULES_FOLDER = ".rayflow-modules"
 
 
 def with_project(runtime_env: dict[str, Any], runtime: TaskRuntime) -> dict[str, Any]:
-    """Only what was shipped goes, and not the data and models that the attempt may have written since."""
+    """Add the shipped project to a `runtime_env`, without the data that the attempt may have written since."""
     folder = runtime.working_folder()
     if "working_dir" in runtime_env or not (folder.is_project and folder.root):
         return runtime_env

@@ -47,7 +47,7 @@ class MemoryGuard:
         self._low_points: list[tuple[float, int]] = []
 
     def tick(self) -> float:
-        """Return how long to wait before the next look."""
+        """Kill an attempt if memory is short, and return how long to wait before the next look."""
         level, now = self._memory.level(), time.monotonic()
         (then, used_then), self._last_look = self._last_look, (now, level.used)
         self._note_low_point(level.used)
@@ -86,7 +86,7 @@ class MemoryGuard:
         return running
 
     def _note_low_point(self, used: int) -> None:
-        """In steps, so that the list stays short."""
+        """Record how little memory was in use, in steps so that the list stays short."""
         used -= used % LOW_POINT_STEP
         while self._low_points and self._low_points[-1][1] >= used:
             self._low_points.pop()
@@ -103,7 +103,7 @@ def _running_in(folder: WorkerFolder) -> Running | None:
 
 
 def _kill(victim: Running) -> None:
-    """Return once its memory is free, or another attempt would be blamed for it too."""
+    """Kill an attempt and wait until its memory is free, or another attempt would be blamed for it too."""
 
     def is_running() -> bool:
         running = read_journal(victim.folder).running

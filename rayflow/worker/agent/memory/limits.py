@@ -56,7 +56,7 @@ class NodeMemory:
         self._files, self._cgroups = _find_cgroups(root)
 
     def level(self) -> Level:
-        """Of whichever has the least room: the machine, this process's cgroup or one above it."""
+        """The memory in use of whichever has the least room: the machine, this process's cgroup or one above it."""
         machine = read_numbers(self._meminfo)
         levels = [Level(machine["MemTotal"], machine["MemTotal"] - machine["MemAvailable"])]
         for cgroup in self._cgroups:
@@ -69,7 +69,7 @@ class NodeMemory:
         return min(levels, key=lambda level: level.room)
 
     def count_kills(self) -> int | None:
-        """The kernel's, for lack of memory. A cgroup's own count is best, since it leaves out other containers."""
+        """Count the kernel's out-of-memory kills. A cgroup's own count is best, since it leaves out other containers."""
         for file in (*(cgroup / self._files.events for cgroup in self._cgroups), self._vmstat):
             with suppress(OSError, KeyError):
                 return read_numbers(file)["oom_kill"]

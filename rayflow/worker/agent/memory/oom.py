@@ -15,18 +15,18 @@ class OomKills:
         self._read_at = time.monotonic()
 
     def is_recent(self) -> bool:
-        """The kernel says only how many it has killed, so this has to be asked often."""
+        """Whether there has just been a kill. The kernel gives only a count, so this has to be asked often."""
         if self.has_risen():
             self._risen_at = time.monotonic()
         return time.monotonic() - self._risen_at < RECENT_SECONDS
 
     def has_risen(self) -> bool:
-        """Since it was last asked."""
+        """Whether there has been a kill since it was last asked."""
         before, self._count = self._count, self._read()
         self._read_at = time.monotonic()
         return self._count != before
 
     def forget_earlier(self) -> None:
-        """Cheap enough to call before every attempt."""
+        """Leave the kills so far out of `has_risen`. It is cheap enough to call before every attempt."""
         if time.monotonic() - self._read_at > RECENT_SECONDS:
             self.has_risen()

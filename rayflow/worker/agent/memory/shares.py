@@ -34,7 +34,7 @@ class Holding(Struct):
         return self.held - self.share
 
     def verdict(self) -> Verdict:
-        """Says whether an attempt that died while its node was out of memory was at fault."""
+        """Say whether an attempt that died while its node was out of memory was at fault."""
         if self.held <= 0:  # It was never measured.
             return EVICTED
         basis = "its memory request" if self.request else "a fair part of what no task has requested"
@@ -50,7 +50,10 @@ def describe_memory(amount: int) -> str:
 
 
 def set_shares(holdings: Sequence[Holding], capacity: int, total: int) -> None:
-    """`capacity` is the part of `total` that is for attempts. The rest counts as one more without a request."""
+    """Give each attempt its share of the node's memory.
+
+    `capacity` is the part of `total` that is for attempts. The rest counts as one more without a request.
+    """
     unreserved = capacity - sum(min(one.held, one.request) for one in holdings)
     fair_part = unreserved // (sum(not one.request for one in holdings) + 1)
     for one in holdings:
@@ -58,7 +61,7 @@ def set_shares(holdings: Sequence[Holding], capacity: int, total: int) -> None:
 
 
 def choose_victim(holdings: Sequence[Holding], worthwhile: int) -> Holding | None:
-    """The one that is furthest over its share. Failing that, a bystander whose death frees a worthwhile amount."""
+    """Choose the attempt that is furthest over its share, or else a bystander whose death frees enough."""
     if over := [one for one in holdings if one.excess > 0]:
         return max(over, key=lambda one: one.excess)
     large = [one for one in holdings if one.held > worthwhile]
@@ -66,7 +69,7 @@ def choose_victim(holdings: Sequence[Holding], worthwhile: int) -> Holding | Non
 
 
 def measure(processes: Sequence[psutil.Process]) -> int:
-    """Given an attempt's runner and its fork, if it has one. What they have from their template does not count."""
+    """Measure what an attempt's runner and fork hold. What they have from their template does not count."""
     runner, attempt = processes[0], processes[-1]
     family = [attempt, *attempt.children(recursive=True)]
     if len(family) == 1 and (resident := _resident(attempt)) > LARGEST_WALKED:
@@ -87,7 +90,7 @@ def _resident(process: psutil.Process) -> int:
 
 
 def _walk(process: psutil.Process) -> tuple[int, int]:
-    """Its own pages, and those with its part of the ones that it shares. Neither takes in files that it has mapped."""
+    """Measure a process's own pages, and those with its part of the shared ones. Mapped files count in neither."""
     try:
         pages = read_numbers(Path(f"/proc/{process.pid}/smaps_rollup"))
     except (FileNotFoundError, PermissionError):  # Some sandboxes lack the file.
@@ -97,7 +100,7 @@ def _walk(process: psutil.Process) -> tuple[int, int]:
 
 
 def record_holding(folder: WorkerFolder, holding: Holding) -> None:
-    """For whoever finds the attempt dead, since by then it cannot be measured."""
+    """Save what an attempt holds for whoever finds it dead, since by then it cannot be measured."""
     draft = folder.holding.with_suffix(f".{os.getpid()}")
     draft.write_bytes(msgspec.msgpack.encode(holding))
     draft.replace(folder.holding)
