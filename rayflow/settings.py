@@ -272,7 +272,7 @@ def settings() -> Settings:
 
 
 def adopt_environment(shared: Mapping[str, str]) -> None:
-    """Take the scheduler's `shared_environment`, but for what this machine sets itself."""
+    """Apply the scheduler's `shared_environment`, except for what this machine sets itself."""
     if shared:
         os.environ.update({**shared, **os.environ})
         settings.cache_clear()
@@ -313,7 +313,7 @@ def shared_environment() -> dict[str, str]:
 
 
 def likely_typos() -> list[str]:
-    """A key that Rayflow does not know may be meant for DAG code, so only one that is nearly known is suspect."""
+    """List warnings about settings that are nearly known or were removed. Any other key may be meant for DAG code."""
     environ = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW__")}
     given = {f"{section}.{key}" for section, keys in raw_settings(environ).items() for key in keys}
     guesses = ((key, get_close_matches(key, _known_keys(), 1, 0.9)) for key in sorted(given - _known_keys()))

@@ -1,1 +1,1 @@
-"""Arguments in, tables out."""
+"""The `rayflow` command. Most subcommands call the REST API: on a server, or mounted in their own process."""

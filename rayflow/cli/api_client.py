@@ -15,7 +15,7 @@ from rayflow.settings import settings
 
 
 class MountedApp(httpx.BaseTransport):
-    """httpx can mount an application only for asynchronous clients."""
+    """A transport that calls an application in this process, which httpx can do only for asynchronous clients."""
 
     def __init__(self, transport: httpx.ASGITransport) -> None:
         self._transport = transport

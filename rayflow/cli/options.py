@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 from typer import Argument, Option
 
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import InvalidError, NotFoundError
 from rayflow.settings import settings
 
@@ -64,7 +65,7 @@ def read_conf(text: str | None, option: str = "--conf") -> dict[str, Any]:
 
 
 def read_date(text: str | None) -> datetime | None:
-    """A date with no offset is in the default time zone."""
+    """Parse a date. One with no offset is in the default time zone."""
     from rayflow.timetables import parse_zone
 
     if text is None:
@@ -74,6 +75,10 @@ def read_date(text: str | None) -> datetime | None:
     except ValueError:
         raise InvalidError(f"{text!r} is not a date such as 2027-01-31 or 2027-01-31T06:00:00+01:00") from None
     return moment if moment.tzinfo else moment.replace(tzinfo=parse_zone(settings().core.default_timezone))
+
+
+def read_map_index(given: int | None) -> int:
+    return UNMAPPED if given is None else given
 
 
 def client(url: str | None) -> "Client":

@@ -16,7 +16,7 @@ Columns = Sequence[str] | Mapping[str, Callable[[Any], object]]
 
 
 def show(items: Sequence[object], output: Format, columns: Columns, *, if_empty: str = "") -> None:
-    """JSON has every field. A table has the named columns, and never shortens a value that might be copied."""
+    """Print items as JSON with every field, or as a table of the named columns that never shortens a value."""
     if output is Format.JSON:
         print(msgspec.json.format(msgspec.json.encode(items)).decode())
     elif not items:
@@ -37,7 +37,7 @@ def table(items: Sequence[object], columns: Columns) -> str:
 
 
 def say(text: str, output: Format) -> None:
-    """Words for people, which keep out of a script's JSON."""
+    """Print words for people, and keep them out of a script's JSON."""
     typer.echo(text, err=output is Format.JSON)
 
 
@@ -49,10 +49,6 @@ def confirm(question: str) -> None:
         raise RayflowError("There was no answer, so nothing was changed. To go ahead without one, add --yes.") from None
     if not is_agreed:
         raise RayflowError("Nothing was changed.")
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def plain(value: object) -> str:

@@ -8,7 +8,9 @@ import psutil
 
 
 def _machine() -> str:
-    """Containers can share a host name and still not see each other's processes."""
+    """Name this machine and its PID namespace, since containers can share a host name and not see each other's
+    processes.
+    """
     return f"{socket.gethostname()}/{Path('/proc/self/ns/pid').resolve().name}"
 
 
@@ -17,7 +19,10 @@ def this_process() -> str:
 
 
 def is_dead(process: str | None) -> bool:
-    """Spares the wait for its heartbeats to stop. A mistake is safe, since whoever is replaced can no longer commit."""
+    """Whether a process is on this machine and has died, which spares the wait for its heartbeats to stop.
+
+    A mistake is safe, since whoever is replaced can no longer commit.
+    """
     machine, _, pid = (process or "").rpartition("/")
     try:
         return machine == _machine() and psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE

@@ -25,10 +25,12 @@ class InstanceName(NamedTuple):
 
 
 def missing(kind: str, name: object, where: str = "") -> NoReturn:
+    """Raise the error for something that a request names and that does not exist."""
     raise NotFoundError(f"There is no {kind} {name!r}{where and f' in {where}'}")
 
 
 def missing_dag(conn: Connection, dag_id: str) -> NoReturn:
+    """Raise the error for an unknown DAG, with a similar id if there is one."""
     alike = get_close_matches(dag_id[:LONGEST_COMPARED], dags.ids_near(conn, dag_id, MOST_COMPARED), 1, 0.75)
     raise NotFoundError(f"There is no DAG {dag_id!r}" + "".join(f". Did you mean {name!r}?" for name in alike))
 

@@ -13,7 +13,7 @@ from rayflow.store.db.database import Database
 from rayflow.timetables.planner import Planner
 
 # Above the default time limit of a parse, so that a timetable that hangs is reported with its stack.
-PROCESSOR_PATIENCE = 45
+PROCESSOR_TIMEOUT = 45
 # A schedule that seldom fires takes long over each run.
 FEW_RUNS, BUILT_IN_SECONDS, SECONDS_PER_RUN = 10, 2, 0.0005
 
@@ -23,7 +23,7 @@ class NoProcessorError(RayflowError):
 
 
 def plan(database: Database, header: DagHeader, query: Query) -> list[PlannedRun]:
-    """It may take a while, so call it outside any transaction."""
+    """Ask a DAG's timetable for runs. It may take a while, so call it outside any transaction."""
     timetable = header.schedule.timetable
     if not timetable.is_custom:
         if not isinstance(query, ByHand) and query.most > FEW_RUNS:
@@ -43,11 +43,12 @@ def _answer(header: DagHeader, query: Query) -> list[PlannedRun]:
 
 
 def ask_processor(database: Database, inquiry: Inquiry, why: str) -> str:
+    """Send a request to the DAG processor and return its answer. `why` begins the error if none answers."""
     with database.read() as conn:
         beat = heartbeats.latest(conn).get("dag_processor")
     question = msgspec.json.encode(inquiry).decode()
     is_alive = beat and datetime.now(UTC) - beat < heartbeats.LONGEST_SILENCE
-    if not (is_alive and (answer := component_rpc.ask(database, "processor", question, PROCESSOR_PATIENCE))):
+    if not (is_alive and (answer := component_rpc.ask(database, "processor", question, PROCESSOR_TIMEOUT))):
         raise NoProcessorError(
             f"{why}, which takes a DAG processor, and none is answering. Start one: rayflow dag-processor"
         )

@@ -38,7 +38,7 @@ def edit_pool(conn: Connection, name: str, changes: Mapping[str, Any], version: 
 
 
 def put_pool(conn: Connection, name: str, changes: Mapping[str, Any]) -> None:
-    """Only a description can be unset."""
+    """Create or change a pool. None leaves a field as it is, except that it unsets the description."""
     stored = row._asdict() if (row := pools.table.get(conn, name)) else {"name": name}
     pools.table.put(
         conn, stored | {key: value for key, value in changes.items() if value is not None or key == "description"}

@@ -204,7 +204,7 @@ def instance(row: Record, specs: SpecReader) -> rest.TaskInstance:
 
 
 def rendered_fields(row: Record) -> dict[str, Any]:
-    """An earlier Rayflow stored them with fewer names masked."""
+    """Return an attempt's rendered fields, masked again, since an earlier Rayflow masked fewer names."""
     fields: dict[str, Any] = json.loads(Redactor().json(row.rendered or "{}"))
     return fields
 

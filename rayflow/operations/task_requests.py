@@ -39,7 +39,7 @@ def _summary(run: Record) -> RunSummary:
 
 
 def _paged_list(pages: Callable[P, Iterator[list[T]]]) -> Callable[P, list[T]]:
-    """A caller in this process gets the whole. The API server unwraps the method, and streams its pages."""
+    """Make a method that yields pages return one list. The API server unwraps the method, and streams its pages."""
 
     @wraps(pages)
     def whole(*args: P.args, **kwargs: P.kwargs) -> list[T]:
@@ -49,7 +49,7 @@ def _paged_list(pages: Callable[P, Iterator[list[T]]]) -> Callable[P, list[T]]:
 
 
 def _paged_dict(pages: Callable[P, Iterator[dict[int, str]]]) -> Callable[P, Mapping[int, str]]:
-    """As `_paged_list`."""
+    """Do as `_paged_list` does, for pages that are dicts."""
 
     @wraps(pages)
     def whole(*args: P.args, **kwargs: P.kwargs) -> Mapping[int, str]:
@@ -60,7 +60,7 @@ def _paged_dict(pages: Callable[P, Iterator[dict[int, str]]]) -> Callable[P, Map
 
 @dataclass
 class TaskRequests:
-    """The methods are those of the SDK's `TaskRuntime`, which describes them."""
+    """Serves one attempt's requests. The methods are those of the SDK's `TaskRuntime`, which describes them."""
 
     database: Database
     secrets_store: SecretsStore
@@ -73,7 +73,9 @@ class TaskRequests:
             metrics.save(conn, self.attempt_id, batch)
 
     def next_metric_steps(self, earlier_id: int | None) -> dict[str, int]:
-        """Where the curves end that it continues: those of the given attempt, or else from before a wait."""
+        """Return where the curves end that this attempt continues: those of the given attempt, or else from before a
+        wait.
+        """
         with self.database.read() as conn:
             return curves.next_steps(conn, self.attempt_id, earlier_id)
 
@@ -87,7 +89,7 @@ class TaskRequests:
         self.secrets_store.set_variable(key, value, description, origin)
 
     def get_data_key(self, name: str | None) -> DataKey:
-        """The key that a value was sealed with or, for None, the one to seal with."""
+        """Return the key that a value was sealed with or, for None, the one to seal with."""
         return data_keys.fetch(self.database, self.secrets_store, name)
 
     def delete_variable(self, key: str) -> None:
@@ -97,12 +99,12 @@ class TaskRequests:
         return self.secrets_store.get_connection(conn_id)
 
     def get_run_environment(self, run: int) -> dict[str, str]:
-        """For the attempt's worker. Only the run's own attempts may ask."""
+        """Return a run's own environment variables, for a worker. Only the run's own attempts may ask."""
         with self.database.read() as conn:
             return run_environments.unseal(self.secrets_store, dag_runs.env_of(conn, run))
 
     def push_values(self, values: list[Pushed]) -> None:
-        """For those of an attempt's values that its reports do not carry. Nothing is stored if it has been replaced."""
+        """Store those of an attempt's values that its reports do not carry, unless the attempt has been replaced."""
         with self.database.write() as conn:
             if (own := attempts.unfinished_attempt(conn, self.attempt_id)) is None:
                 return
@@ -119,14 +121,16 @@ class TaskRequests:
     ) -> Iterator[dict[int, str]]:
         with self.database.read() as conn:
             run = dag_runs.get_run(conn, dag_id, run_id)
-        yield from xcoms.value_pages(self.database, run.id, task_id, key, map_index) if run else ()
+        if run:
+            yield from xcoms.value_pages(self.database, run.id, task_id, key, map_index)
 
     @_paged_dict
     def pull_prior(self, dag_id: str, run_id: str, task_id: str, key: str) -> Iterator[dict[int, str]]:
         with self.database.read() as conn:
             run = dag_runs.get_run(conn, dag_id, run_id)
             source = run and xcoms.latest_run_with(conn, run, task_id, key)
-        yield from xcoms.value_pages(self.database, source, task_id, key, None) if source else ()
+        if source:
+            yield from xcoms.value_pages(self.database, source, task_id, key, None)
 
     def trigger_run(self, request: RunRequest) -> RunSummary:
         triggered_by = f"operator:{self.attempt_id}"

@@ -21,7 +21,7 @@ class Copies:
         self._wanted: set[str] = set()
 
     def take(self, snapshot_id: str) -> Path | None:
-        """None until it is ready. Raises whatever kept it from being made."""
+        """Return a snapshot's copy, or None until it is ready. Raise whatever kept it from being made."""
         self._wanted.add(snapshot_id)
         job = self._jobs.get(snapshot_id)
         if job and not job.done():

@@ -1,4 +1,4 @@
-"""The processor's loop, over every bundle and the questions that other components ask."""
+"""The processor's loop, over every bundle and the requests of other components."""
 
 import logging
 import math
@@ -19,12 +19,12 @@ from rayflow.model.bundles import DAG_FOLDER, DEPLOYED, SUBMITTED, split_key
 from rayflow.model.protocol.planning import Inquiry
 from rayflow.operations.maintenance.storage_gc import claim_storage
 from rayflow.operations.secrets.secrets_store import SecretsStore
-from rayflow.processor.bundle_sync import RETRY_SECONDS, Keeper
-from rayflow.processor.parse_queue import PATIENCE_SECONDS
+from rayflow.processor.bundle_sync import RETRY_SECONDS, BundleSync
+from rayflow.processor.parse_queue import SLOW_PARSE_SECONDS
 from rayflow.processor.parsing.launcher import Launcher
 from rayflow.processor.parsing.parse import Parse
-from rayflow.processor.rpc_handler import Desk
-from rayflow.processor.sources.bundles import Bundle, Repository, Source, Upload, scratch_folder
+from rayflow.processor.rpc_handler import RpcHandler
+from rayflow.processor.sources.bundles import Bundle, LocalFolder, Repository, Upload, scratch_folder
 from rayflow.processor.sources.git import GitMirror
 from rayflow.settings import Settings
 from rayflow.storage.files import Storage
@@ -38,14 +38,14 @@ HEARTBEAT_SECONDS = 10
 SAVE_SECONDS = 0.1
 
 
-class Nudge(Enum):
+class Wakeup(Enum):
     SERVE = auto()
-    LOOKED = auto()
+    SCANNED = auto()
     STOP = auto()
 
 
 # A bundle's name says that it may have changed.
-Event = Parse | Nudge | str
+Event = Parse | Wakeup | str
 
 
 class Processor:
@@ -55,48 +55,51 @@ class Processor:
         self._launcher = launcher
         self._events: SimpleQueue[Event] = SimpleQueue()
         self._secrets_store = SecretsStore(database, settings)
-        self._keepers = {
-            name: self._keep(name, self._open(name, origin)) for name, origin in configured_bundles(settings).items()
+        self._syncs = {
+            name: self._new_sync(name, self._open(name, origin))
+            for name, origin in configured_bundles(settings).items()
         }
         copies = scratch_folder(settings) / SUBMITTED
         shutil.rmtree(copies, ignore_errors=True)  # In a container, an earlier processor had the same pid.
         contents = ContentCache(Storage(settings.storage_url), copies / "contents")
-        self._desk = Desk(database, Checkouts(copies, contents), self._start, partial(self._events.put, Nudge.SERVE))
+        self._rpc = RpcHandler(
+            database, Checkouts(copies, contents), self._start, partial(self._events.put, Wakeup.SERVE)
+        )
         self._serve_at = self._beat_at = self._save_not_before = 0.0
-        self._is_cut_off = self._has_tidied = False
+        self._is_database_down = self._has_removed_old_bundles = False
 
     def stop(self) -> None:
-        self._events.put(Nudge.STOP)
+        self._events.put(Wakeup.STOP)
 
     def run(self) -> None:
-        self._database.watch("processor", lambda: self._events.put(Nudge.SERVE))
+        self._database.watch("processor", lambda: self._events.put(Wakeup.SERVE))
         try:
             while True:
                 if time.monotonic() >= self._serve_at:
                     self._serve()
-                for keeper in self._keepers.values():
-                    keeper.tend()
-                    others = (other for other in self._keepers.values() if other is not keeper)
-                    keeper.start_parses(self._start, [parse for other in others for parse in other.running.values()])
+                for sync in self._syncs.values():
+                    sync.poll_scan()
+                    others = (other for other in self._syncs.values() if other is not sync)
+                    sync.start_parses(self._start, [parse for other in others for parse in other.running.values()])
                 if time.monotonic() >= self._save_at():
                     self._save()
                 for event in self._wait():
-                    if event is Nudge.STOP:
+                    if event is Wakeup.STOP:
                         return
                     self._handle(event)
         finally:
-            for keeper in self._keepers.values():
-                keeper.close()
-            self._desk.close()
+            for sync in self._syncs.values():
+                sync.close()
+            self._rpc.close()
             shutil.rmtree(scratch_folder(self._settings), ignore_errors=True)
 
-    def _keep(self, name: str, source: Bundle) -> Keeper:
-        return Keeper(self._settings, self._database, name, source, partial(self._events.put, Nudge.LOOKED))
+    def _new_sync(self, name: str, source: Bundle) -> BundleSync:
+        return BundleSync(self._settings, self._database, name, source, partial(self._events.put, Wakeup.SCANNED))
 
     def _open(self, name: str, origin: Origin) -> Bundle:
         on_change = partial(self._events.put, name)
         if not origin.is_git:
-            return Source(self._settings, on_change, name, origin)
+            return LocalFolder(self._settings, on_change, name, origin)
         mirror = GitMirror(
             origin, scratch_folder(self._settings) / ".git-bundles" / name, self._secrets_store, on_change
         )
@@ -104,23 +107,23 @@ class Processor:
 
     def _handle(self, event: Event) -> None:
         if isinstance(event, str):
-            self._keepers[event].look_at = 0
-        elif event is Nudge.SERVE:
+            self._syncs[event].scan_at = 0
+        elif event is Wakeup.SERVE:
             self._serve_at = 0
-        elif isinstance(event, Nudge):
-            pass  # The loop tends every bundle.
-        elif event in self._desk.running:
-            self._desk.finish(event)
+        elif isinstance(event, Wakeup):
+            pass  # The loop polls every bundle's scan.
+        elif event in self._rpc.running:
+            self._rpc.finish(event)
             self._serve_at = 0
         else:
-            for keeper in self._keepers.values():
-                keeper.finish(event)
+            for sync in self._syncs.values():
+                sync.finish(event)
 
     def _wait(self) -> list[Event]:
-        now, keepers = time.monotonic(), self._keepers.values()
-        # A file that is due and has not started is waiting for a turn, which time alone may free.
-        parse_at = max(min(keeper.backlog.next_due() for keeper in keepers), now + PATIENCE_SECONDS / 4)
-        wake_at = min(*(keeper.next_look for keeper in keepers), self._serve_at, self._save_at(), parse_at)
+        now, syncs = time.monotonic(), self._syncs.values()
+        # A file that is due and has not started is waiting for a slot, which time alone may free.
+        parse_at = max(min(sync.queue.next_due() for sync in syncs), now + SLOW_PARSE_SECONDS / 4)
+        wake_at = min(*(sync.next_scan for sync in syncs), self._serve_at, self._save_at(), parse_at)
         try:
             first = self._events.get(timeout=max(wake_at - now, 0))
         except Empty:
@@ -135,58 +138,54 @@ class Processor:
     def _serve(self) -> None:
         self._serve_at = time.monotonic() + RETRY_SECONDS
         with suppress(*OUTAGES):
-            for bundle, file in map(split_key, self._desk.serve()):
-                keeper = self._keepers.get(bundle)
+            for bundle, file in map(split_key, self._rpc.serve()):
+                sync = self._syncs.get(bundle)
                 # If a parse that is under way gives too short a forecast, the scheduler asks again.
-                if (
-                    keeper
-                    and keeper.ledger.revision
-                    and file in keeper.ledger.revision.dag_files - keeper.running.keys()
-                ):
-                    keeper.backlog.add_changed([file])
+                if sync and sync.results.revision and file in sync.results.revision.dag_files - sync.running.keys():
+                    sync.queue.add_changed([file])
             self._follow_uploads()
-            if not self._desk.is_full:
+            if not self._rpc.is_full:
                 self._serve_at = math.inf
 
     def _follow_uploads(self) -> None:
         with self._database.read() as conn:
             uploaded = {row.name: row.snapshot_id for row in uploads.table.page(conn, Selection()).rows}
-        for name in uploaded.keys() - self._keepers.keys():
-            self._keepers[name] = self._keep(name, Upload(self._settings, name))
-        for name, keeper in list(self._keepers.items()):
-            if isinstance(keeper.source, Upload) and name not in uploaded:
-                self._keepers.pop(name).close()
-                self._has_tidied = False
-            elif isinstance(keeper.source, Upload) and keeper.source.snapshot_id != uploaded[name]:
-                keeper.source.snapshot_id, keeper.look_at = uploaded[name], 0
-        if not self._has_tidied:
+        for name in uploaded.keys() - self._syncs.keys():
+            self._syncs[name] = self._new_sync(name, Upload(self._settings, name))
+        for name, sync in list(self._syncs.items()):
+            if isinstance(sync.source, Upload) and name not in uploaded:
+                self._syncs.pop(name).close()
+                self._has_removed_old_bundles = False
+            elif isinstance(sync.source, Upload) and sync.source.snapshot_id != uploaded[name]:
+                sync.source.snapshot_id, sync.scan_at = uploaded[name], 0
+        if not self._has_removed_old_bundles:
             with self._database.write() as conn:
-                for gone in dag_files.bundles_with_files(conn) - {*self._keepers, SUBMITTED, DEPLOYED}:
+                for gone in dag_files.bundles_with_files(conn) - {*self._syncs, SUBMITTED, DEPLOYED}:
                     dag_files.keep_only_files(conn, gone, ())
-            self._has_tidied = True
+            self._has_removed_old_bundles = True
 
     def _save_at(self) -> float:
-        has_news = any(keeper.ledger.has_news for keeper in self._keepers.values())
-        return max(self._save_not_before, 0 if has_news else self._beat_at)
+        has_unsaved = any(sync.results.has_unsaved for sync in self._syncs.values())
+        return max(self._save_not_before, 0 if has_unsaved else self._beat_at)
 
     def _save(self) -> None:
         try:
             # Any save is also a heartbeat.
-            for keeper in [one for one in self._keepers.values() if one.ledger.has_news] or [self._keepers[DAG_FOLDER]]:
-                keeper.ledger.save()
+            for sync in [one for one in self._syncs.values() if one.results.has_unsaved] or [self._syncs[DAG_FOLDER]]:
+                sync.results.save()
         except OUTAGES as error:
-            if not self._is_cut_off:
+            if not self._is_database_down:
                 log.warning("Cannot write to the database, and will keep trying: %s", str(error.orig).strip())
-            self._is_cut_off, self._save_not_before = True, time.monotonic() + RETRY_SECONDS
+            self._is_database_down, self._save_not_before = True, time.monotonic() + RETRY_SECONDS
         else:
-            is_busy = any(keeper.running for keeper in self._keepers.values())
-            self._is_cut_off, self._beat_at = False, time.monotonic() + HEARTBEAT_SECONDS
-            is_behind = any(keeper.ledger.is_behind for keeper in self._keepers.values())
+            is_busy = any(sync.running for sync in self._syncs.values())
+            self._is_database_down, self._beat_at = False, time.monotonic() + HEARTBEAT_SECONDS
+            is_behind = any(sync.results.is_behind for sync in self._syncs.values())
             self._save_not_before = time.monotonic() + (SAVE_SECONDS if is_busy and not is_behind else 0)
 
 
 def main(settings: Settings) -> None:
-    # First, so that the forker warms up while the database is opened.
+    # First, so that the fork server warms up while the database is opened.
     launcher = Launcher()
     try:
         claim_storage(database := open_database(settings), settings)

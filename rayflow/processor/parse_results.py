@@ -1,4 +1,4 @@
-"""What the processor knows of each file, and the part of it that the database has yet to hear."""
+"""The latest result of each file's parse, and saving those that the database does not have yet."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -48,12 +48,12 @@ class _Saving:
         return _Saving(self.result, True, left, is_retry=True, to_revive=None)
 
 
-class Ledger:
+class ParseResults:
     def __init__(self, database: Database, bundle: str, *, paused_at_creation: bool) -> None:
         self._bundle = bundle
         # Why the bundle cannot be read. Its DAGs stay as they were.
-        self.trouble: str | None = None
-        self._saved_trouble: str | None = None
+        self.read_error: str | None = None
+        self._saved_read_error: str | None = None
         self._database = database
         self._paused_at_creation = paused_at_creation
         self.revision: Revision | None = None
@@ -66,8 +66,8 @@ class Ledger:
         self._clashing: dict[str, _Saving] = {}
 
     @property
-    def has_news(self) -> bool:
-        is_new = self.revision is not self._saved_revision or self.trouble != self._saved_trouble
+    def has_unsaved(self) -> bool:
+        is_new = self.revision is not self._saved_revision or self.read_error != self._saved_read_error
         return bool(self._unsaved) or is_new
 
     def is_saving_in_parts(self, file: str) -> bool:
@@ -106,21 +106,23 @@ class Ledger:
 
     def save(self) -> None:
         """Write what is new, as far as fits one short transaction. If that fails, nothing is forgotten."""
-        revision, now, trouble = self.revision, datetime.now(UTC), self.trouble
+        revision, now, read_error = self.revision, datetime.now(UTC), self.read_error
         whole = file_key(self._bundle, WHOLE_BUNDLE)
         with self._database.write() as conn:
             heartbeats.beat(conn, "dag_processor", now)
-            if trouble:
-                dag_files.record_file(conn, whole, "", trouble, (), now)
-            elif self._saved_trouble:
+            if read_error:
+                dag_files.record_file(conn, whole, "", read_error, (), now)
+            elif self._saved_read_error:
                 dag_files.remove_files(conn, [whole])
-            if not (revision and self.has_news):
-                self._saved_trouble = trouble
+            if not (revision and self.has_unsaved):
+                self._saved_read_error = read_error
                 return
             recorder = Recorder(conn, revision.snapshot.id, now, self._paused_at_creation, self._errors, self._bundle)
             unsaved, clashing = dict(self._unsaved), dict(self._clashing)
             if is_new := revision is not self._saved_revision:
-                files = [*revision.dag_files, *revision.problems, *[WHOLE_BUNDLE] * bool(trouble)]
+                files = [*revision.dag_files, *revision.problems]
+                if read_error:
+                    files.append(WHOLE_BUNDLE)
                 dag_files.keep_only_files(conn, self._bundle, self._keys(files))
                 unsettled = self._keys((revision.dag_files - self._settled.keys()) | unsaved.keys())
                 dag_files.move_to_snapshot(conn, self._bundle, revision.snapshot.id, but=unsettled)
@@ -133,7 +135,7 @@ class Ledger:
                 _save_some(recorder, retries, clashing)
                 unsaved |= retries
         self._saved_revision, self._unsaved, self._clashing = revision, unsaved, clashing
-        self._saved_trouble = trouble
+        self._saved_read_error = read_error
 
     def _note_error(self, file: str, error: str | None) -> None:
         previous = self._errors.pop(file, None)

@@ -22,7 +22,7 @@ from rayflow.store.definitions.dags import Registration
 DRIFT_INTERVAL = timedelta(hours=1)
 MOST_NAMED_CLASHES = 20
 # Takes out of a DAG what its author may have computed from `datetime.now()`.
-Blur = Callable[[DagSpec], DagSpec]
+Normalizer = Callable[[DagSpec], DagSpec]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Recorder:
         """
         file = file_key(self.bundle, file)
         known = dags.registrations(self.conn, [spec.header.dag_id for spec in specs])
-        blur = _without_dates if result.looked_outside else _without_dates_or_texts
+        normalize = _without_dates if result.used_outside else _without_dates_or_texts
         clashes = {}
         for spec in specs:
             dag_id = spec.header.dag_id
@@ -63,7 +63,7 @@ class Recorder:
                 clashes[dag_id] = current.file
                 continue
             sealed = version_secrets.sealed(self.conn, self.cipher, spec)
-            if not (current and self._is_unchanged(sealed, current, blur if same_inputs else None)):
+            if not (current and self._is_unchanged(sealed, current, normalize if same_inputs else None)):
                 self._add_version(file, sealed, current)
             elif current.is_stale or current.file != file:
                 if to_revive is None:
@@ -75,7 +75,9 @@ class Recorder:
         return clashes
 
     def conclude(self, file: str, result: Result, clashes: Mapping[str, str]) -> None:
-        """To be called once all of the result's DAGs have been through `register`."""
+        """Save the file's import error and make its other DAGs stale, once all of its DAGs have been through
+        `register`.
+        """
         file = file_key(self.bundle, file)
         messages = [
             f"The DAG id {dag_id!r} in {file} is already used by {other}. Rename one of them."
@@ -88,30 +90,32 @@ class Recorder:
         dag_files.record_file(self.conn, file, self.snapshot_id, error, accepted, self.now)
 
     def _is_held(self, current: Registration) -> bool:
-        """An id that was only ever tried out with the Python client goes to the first file that wants it."""
+        """Whether a DAG's file still has a claim to its id. One that was only submitted goes to the first file that
+        wants it.
+        """
         bundle, file = split_key(current.file)
         if not current.is_stale:
             return bundle != SUBMITTED
         found = None if bundle == self.bundle else dags.launchable(self.conn, current.dag_id)
         return bool(found.error) if found else file in self.broken
 
-    def _is_unchanged(self, spec: DagSpec, current: Registration, blur: Blur | None) -> bool:
-        return digest_of(spec) == current.digest or bool(blur and self._only_drifted(spec, current, blur))
+    def _is_unchanged(self, spec: DagSpec, current: Registration, normalize: Normalizer | None) -> bool:
+        return digest_of(spec) == current.digest or bool(normalize and self._only_drifted(spec, current, normalize))
 
     def _add_version(self, file: str, spec: DagSpec, current: Registration | None) -> None:
         header = spec.header
-        wish = header.is_paused_upon_creation
-        is_paused = self.paused_at_creation if wish is None else wish
+        declared = header.is_paused_upon_creation
+        is_paused = self.paused_at_creation if declared is None else declared
         if not current:
             dags.add_dag(self.conn, header.dag_id, file, is_paused=is_paused)
         elif split_key(current.file)[0] == SUBMITTED:
             dags.set_paused(self.conn, header.dag_id, is_paused)
         add_latest_version(self.conn, spec, file, self.snapshot_id, self.now)
 
-    def _only_drifted(self, spec: DagSpec, current: Registration, blur: Blur) -> bool:
+    def _only_drifted(self, spec: DagSpec, current: Registration, normalize: Normalizer) -> bool:
         if self.now - current.created_at >= DRIFT_INTERVAL:
             return False
-        return blur(spec) == blur(versions.get_spec(self.conn, current.version_id))
+        return normalize(spec) == normalize(versions.get_spec(self.conn, current.version_id))
 
 
 def _without_dates(spec: DagSpec) -> DagSpec:
@@ -123,7 +127,10 @@ def _without_dates(spec: DagSpec) -> DagSpec:
 
 
 def _without_dates_or_texts(spec: DagSpec) -> DagSpec:
-    """For a file whose every input is known to be the same, so that only the clock can have changed its texts."""
+    """Blank a DAG's dates and texts.
+
+    It is for a file whose every input is known to be the same, so that only the clock can have changed its texts.
+    """
     spec = _without_dates(spec)
     params = {name: replace(param, default=None, description=None) for name, param in spec.header.params.items()}
     return replace(

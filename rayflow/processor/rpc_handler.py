@@ -1,4 +1,4 @@
-"""Questions that only DAG code can answer: about custom timetables, and whether shipped code loads."""
+"""Answering the requests that only DAG code can: about custom timetables, and whether shipped code loads."""
 
 import time
 from collections.abc import Callable
@@ -10,17 +10,19 @@ from rayflow.bundles.snapshots.checkouts import Checkouts
 from rayflow.model.bundles import DEPLOYED, Trial, split_key
 from rayflow.model.protocol.planning import Inquiry, Plan
 from rayflow.processor.copies import Copies
-from rayflow.processor.parse_queue import MOST_PARSES, ROUTINE_PATIENCE_SECONDS
+from rayflow.processor.parse_queue import MOST_PARSES, SLOW_ROUTINE_PARSE_SECONDS
 from rayflow.processor.parsing.parse import Parse
 from rayflow.store.coordination import component_rpc
 from rayflow.store.db.database import Database
 from rayflow.store.definitions import dags, schedules
 
-# Of parses that have just begun. A slower parse gives up its turn, since it may hang.
+# Of parses that have just begun. A slower parse gives up its slot, since it may hang.
 MOST_AT_ONCE = 8
 
 
-class Desk:
+class RpcHandler:
+    """Starts a parse for each request that waits for the processor, and writes the answers."""
+
     def __init__(
         self,
         database: Database,
@@ -31,7 +33,7 @@ class Desk:
         """`wake` is called from another thread when there is more to serve."""
         self._database = database
         self._copies = Copies(checkouts, wake, MOST_AT_ONCE)
-        # Some question waits for a turn, which time alone may free.
+        # Some request waits for a slot, which time alone may free.
         self.is_full = False
         self._start = start
         self.running: dict[Parse, tuple[int, Inquiry]] = {}
@@ -40,7 +42,9 @@ class Desk:
         self._forecasts: dict[int, Trial] = {}
 
     def finish(self, parse: Parse) -> None:
-        """A parse that was cut short has no answer, so its question is put again."""
+        """Take a parse's result as the answer to its request. A parse that was cut short has none, and is started
+        again.
+        """
         inquiry_id, inquiry = self.running.pop(parse)
         parse.release()
         if (result := parse.result) and inquiry.query:
@@ -51,7 +55,10 @@ class Desk:
             (self._answers if inquiry.trial else self._forecasts)[inquiry_id] = trial
 
     def serve(self) -> set[str]:
-        """Return the files to parse again, since the scheduler has run out of their forecasts."""
+        """Start parses for new requests and save the answers that are ready.
+
+        Return the files to parse again, since the scheduler has run out of their forecasts.
+        """
         with self._database.read() as conn:
             asked = component_rpc.unanswered(conn, "processor")
             taken = {*(id for id, _ in self.running.values()), *self._answers, *self._forecasts}
@@ -69,7 +76,7 @@ class Desk:
             elif code is None:
                 self._answers[inquiry_id] = Plan(error="Its file is gone")
             elif self._has_room():
-                self._put(inquiry_id, inquiry, *code)
+                self._start_parse(inquiry_id, inquiry, *code)
             else:
                 self.is_full = True
         if self._answers or self._forecasts or reminders:
@@ -81,10 +88,10 @@ class Desk:
         self._copies.close()
 
     def _has_room(self) -> bool:
-        young = sum(time.monotonic() - parse.started < ROUTINE_PATIENCE_SECONDS for parse in self.running)
+        young = sum(time.monotonic() - parse.started < SLOW_ROUTINE_PARSE_SECONDS for parse in self.running)
         return young < MOST_AT_ONCE and len(self.running) < MOST_PARSES
 
-    def _put(self, inquiry_id: int, inquiry: Inquiry, snapshot_id: str, file: str) -> None:
+    def _start_parse(self, inquiry_id: int, inquiry: Inquiry, snapshot_id: str, file: str) -> None:
         try:
             root = self._copies.take(snapshot_id)
         except Exception as error:  # Each kind of storage has errors of its own.

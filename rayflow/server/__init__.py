@@ -1,1 +1,1 @@
-"""The API server: REST for people and programs, and the Task Execution API for attempts."""
+"""The API server: the REST API, the web UI and the Task Execution API. All its queries go through `operations`."""

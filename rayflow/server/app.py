@@ -1,4 +1,4 @@
-"""The application: its routes, its gate, and how errors become replies."""
+"""The application: its routes, its middleware, and how errors become replies."""
 
 from collections.abc import Iterable
 from importlib import import_module
@@ -11,7 +11,7 @@ from rayflow.model import errors
 from rayflow.model.errors import RayflowError
 from rayflow.operations.planning import NoProcessorError
 from rayflow.server.auth.permissions import authorize
-from rayflow.server.middleware import Gate
+from rayflow.server.middleware import RequestMiddleware
 from rayflow.server.services import Services
 from rayflow.version import __version__
 
@@ -19,11 +19,11 @@ STATUSES = errors.STATUSES | {NoProcessorError: 503}
 
 
 def create_app(services: Services, subjects: Iterable[str], *first: APIRouter) -> FastAPI:
-    """Routes are tried in order: those of `first`, and then those of the `subjects` under /api/v2."""
+    """Build the application. Routes are tried in order: those of `first`, then the `subjects` under /api/v2."""
     # FastAPI's own documentation pages load their scripts from a CDN.
     app = FastAPI(title="Rayflow", version=__version__, docs_url=None, redoc_url=None)
     app.state.services = services
-    app.add_middleware(Gate, services=services)
+    app.add_middleware(RequestMiddleware, services=services)
     app.exception_handler(RayflowError)(_refusal)
     app.exception_handler(RequestValidationError)(_malformed)
     app.exception_handler(404)(_no_route)

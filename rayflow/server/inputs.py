@@ -44,7 +44,7 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     def changes(self, update_mask: Collection[str] | None, editable: Collection[str]) -> dict[str, Any]:
-        """What a PATCH sets: the fields that its mask names or, with no mask, those that it gives."""
+        """Return what a PATCH sets: the fields that its mask names or, with no mask, those that it gives."""
         names = {name.strip() for entry in update_mask or () for name in entry.split(",")}
         if unknown := names.difference(editable):
             raise InvalidError(f"update_mask names {', '.join(sorted(unknown))}. Choose from {', '.join(editable)}.")

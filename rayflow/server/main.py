@@ -74,7 +74,7 @@ def main(settings: Settings) -> None:
 
 
 def _return_large_blocks() -> None:
-    """By itself, glibc comes to keep freed blocks of up to 32 MiB, and does so for each thread."""
+    """Have glibc return large freed blocks at once. By itself, it keeps blocks of up to 32 MiB for each thread."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(M_MMAP_THRESHOLD, 1 << 20)
 

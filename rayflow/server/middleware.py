@@ -1,4 +1,4 @@
-"""What every request passes before a route sees it: who sent it, whether it is its turn, and whether it is sane."""
+"""What every request passes before a route sees it: authentication, flow control, and checks of its body."""
 
 import logging
 import re
@@ -23,7 +23,7 @@ from rayflow.server.auth.sessions import token_of, unauthorized
 from rayflow.server.services import Services
 from rayflow.server.shared_lookups import SharedLookups
 from rayflow.server.transport.bodies import check_json
-from rayflow.server.transport.exchange import SMALL_BYTES, Capacity, CutOff, Exchange, current
+from rayflow.server.transport.exchange import SMALL_BYTES, Capacity, Exchange, ReplyAbortedError, current
 from rayflow.server.transport.flow_control import FlowKey, busy
 
 log = logging.getLogger(__name__)
@@ -42,8 +42,11 @@ READ_SECONDS = 30
 _UPLOAD = re.compile(r"PUT /api/v2/bundles/[^/]+|POST /api/v2/snapshots")
 
 
-class Gate:
-    """It is closed by default, so a new route cannot forget to ask for a token."""
+class RequestMiddleware:
+    """Authenticates each request, gets it a slot, and turns outages into replies.
+
+    Every path needs a token unless it is listed as open, so a new route cannot forget to ask for one.
+    """
 
     def __init__(self, app: ASGIApp, services: Services) -> None:
         self._app = app
@@ -54,7 +57,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = None
         try:
-            client = await self._through_outage(partial(self._identify, Request(scope)))
+            client = await self._handling_outages(partial(self._identify, Request(scope)))
             if "\0" in scope["path"] or b"%00" in scope["query_string"]:
                 raise HTTPException(422, "A URL cannot contain a NUL character")
             if (scope["method"], scope["path"]) == ("GET", HEALTH):
@@ -64,11 +67,11 @@ class Gate:
             is_repeatable = is_read or scope["path"].startswith(EXECUTION)
             exchange = Exchange(self._capacity, flow, send, is_read=is_read, is_repeatable=is_repeatable)
             current.set(exchange)
-            await self._admit(exchange, Request(scope, receive))
+            await self._read_and_serve(exchange, Request(scope, receive))
             if exchange.longest_text > LONG_ROW_BYTES:
                 await run_in_threadpool(self._services.database.close_idle_connections)
             await exchange.finish()
-        except* (HTTPException, CutOff) as errors:
+        except* (HTTPException, ReplyAbortedError) as errors:
             # A reply that has begun can only break off.
             if not (exchange and exchange.has_replied):
                 error = errors.exceptions[0]
@@ -81,7 +84,7 @@ class Gate:
                 exchange.close()
 
     async def _identify(self, http: Request) -> str:
-        """Name the user in the scope. Return whose share of the server the request counts against."""
+        """Put the user in the scope, and return the client whose share of the server the request counts against."""
         scope, database = http.scope, self._services.database
         # Only the program that the application is mounted in can have named the user already.
         if scope.setdefault("auth", None) is not None or _is_open(scope):
@@ -97,25 +100,31 @@ class Gate:
             return f"user {user.username}"
         raise unauthorized("The token is not valid here, has expired or was revoked")
 
-    async def _admit(self, exchange: Exchange, http: Request) -> None:
+    async def _read_and_serve(self, exchange: Exchange, http: Request) -> None:
         serve = partial(self._serve, exchange, http)
         if _UPLOAD.fullmatch(f"{http.method} {http.scope['path']}"):
-            await exchange.wait_for_turn()
-            await self._through_outage(partial(serve, None), may_repeat=False)
+            await exchange.wait_for_slot()
+            await self._handling_outages(partial(serve, None), may_repeat=False)
             return
-        usual = self._services.settings.api.max_body_mib << 20, "[api] max_body_mib"
-        async with exchange.body(http, *(OPEN_BODY_BYTES, "this route") if _is_open(http.scope) else usual) as file:
+        if _is_open(http.scope):
+            limit, set_by = OPEN_BODY_BYTES, "this route"
+        else:
+            limit, set_by = self._services.settings.api.max_body_mib << 20, "[api] max_body_mib"
+        async with exchange.body(http, limit, set_by) as file:
             body = file.read().removeprefix(BOM_UTF8)
         if body:
-            await run_in_threadpool(check_json, body) if len(body) > SMALL_BYTES else check_json(body)
+            if len(body) > SMALL_BYTES:
+                await run_in_threadpool(check_json, body)
+            else:
+                check_json(body)
             # `curl -d` labels its body as a form.
             MutableHeaders(scope=http.scope)["content-type"] = "application/json"
-        await self._through_outage(partial(serve, body))
+        await self._handling_outages(partial(serve, body))
 
     async def _serve(self, exchange: Exchange, http: Request, body: bytes | None) -> None:
-        """With no body, the route reads it."""
+        """Run the route and audit it. If `body` is None, the route reads the body itself."""
         if exchange.has_replied:  # A stream has lost the database, and cannot begin again.
-            raise CutOff
+            raise ReplyAbortedError
         unread: list[Message] = [] if body is None else [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
@@ -130,11 +139,11 @@ class Gate:
             await self._app({**http.scope, "body": body or b""}, replay, audit_and_send)
 
     def _record_alone(self) -> None:
-        """For a request that succeeded and found nothing to write. The empty transaction carries its entry."""
+        """Commit the audit entry of a request that succeeded and found nothing to write, in an empty transaction."""
         with self._services.database.write():
             pass
 
-    async def _through_outage(self, step: Callable[[], Awaitable[T]], *, may_repeat: bool = True) -> T:
+    async def _handling_outages(self, step: Callable[[], Awaitable[T]], *, may_repeat: bool = True) -> T:
         try:
             return await step()
         except LockedError:
@@ -145,7 +154,7 @@ class Gate:
                 raise HTTPException(400, f"A query took more than {READ_SECONDS} s. Narrow it with filters.") from None
             # After a restart of the database, the first statement on a pooled connection finds it dead.
             if may_repeat and error.connection_invalidated and error.statement:
-                return await self._through_outage(step, may_repeat=False)
+                return await self._handling_outages(step, may_repeat=False)
             log.warning("The database is unavailable: %s", str(error.orig).strip().partition("\n")[0])
             raise HTTPException(503, "The database is unavailable. Try again shortly.", {"Retry-After": "1"}) from None
 
@@ -155,7 +164,9 @@ def _is_open(scope: Scope) -> bool:
 
 
 def _flow_of(client: str, scope: Scope) -> FlowKey:
-    """The parts of a path are by turns a kind of thing and the name of one. The first name is the subject."""
+    """Work out a request's flow. A path alternates between a kind of thing and a name, and the first name is the
+    subject.
+    """
     parts = scope["path"][:LONGEST_FLOW].removeprefix("/api/v2").removeprefix("/execution").split("/")[1:]
     return FlowKey(client, " ".join([scope["method"], *parts[::2]]), "".join(parts[1:2]))
 

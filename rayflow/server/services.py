@@ -30,4 +30,4 @@ async def _services(request: Request) -> Services:
     return services
 
 
-Context = Annotated[Services, Depends(_services)]
+ServicesDep = Annotated[Services, Depends(_services)]

@@ -9,24 +9,27 @@ T = TypeVar("T")
 
 
 class SharedLookups:
-    """Calls that are alike share one that has not begun, so a flood of them costs little and no answer is stale."""
+    """Runs lookups in threads of its own.
+
+    Calls that are alike share one that has not begun, so a flood of them costs little and no answer is stale.
+    """
 
     def __init__(self, threads: int) -> None:
         self._threads = ThreadPoolExecutor(threads, "lookup")
-        self._unbegun: dict[Hashable, Future[Any]] = {}
+        self._not_started: dict[Hashable, Future[Any]] = {}
 
     async def call(self, look_up: Callable[..., T], *arguments: Hashable) -> T:
         key = look_up, arguments
 
         def begin(answer: Future[T]) -> None:
-            del self._unbegun[key]
+            del self._not_started[key]
             try:
                 answer.set_result(look_up(*arguments))
             except Exception as error:
                 answer.set_exception(error)
 
         fresh: Future[T] = Future()
-        if (answer := self._unbegun.setdefault(key, fresh)) is fresh:
+        if (answer := self._not_started.setdefault(key, fresh)) is fresh:
             # So that one caller who gives up cannot cancel it for all.
             fresh.set_running_or_notify_cancel()
             self._threads.submit(begin, fresh)

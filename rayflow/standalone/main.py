@@ -12,7 +12,7 @@ from rayflow.operations.auth.accounts import ensure_admin
 from rayflow.settings import Settings, raw_settings
 from rayflow.standalone.supervisor import Supervisor
 
-TEND_SECONDS = 0.2
+CHECK_SECONDS = 0.2
 
 
 def main(settings: Settings) -> None:
@@ -24,14 +24,14 @@ def main(settings: Settings) -> None:
         password = ensure_admin(supervisor.database, supervisor.settings)
         is_announced = False
         while True:
-            supervisor.tend()
+            supervisor.keep_running()
             if not is_announced and (is_announced := _is_up(supervisor)):
                 print(_announcement(supervisor, password), flush=True)
-            time.sleep(TEND_SECONDS)
+            time.sleep(CHECK_SECONDS)
 
 
 def _copy_examples(settings: Settings) -> Path:
-    """A copy in the home, so that a newcomer can edit them and add to them."""
+    """Copy the example DAGs into the home, so that a newcomer can edit them and add to them."""
     folder, package = settings.home / "dags", Path(__file__).parents[1]
     if not folder.exists():
         settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rayflow.model.dag_spec import UNMAPPED
+from rayflow.model.dag_spec import instance_name
 from rayflow.model.states import FINISHED, Cause, TaskState
 from rayflow.storage.files import Storage
 from rayflow.storage.logs import read_log
@@ -19,17 +19,17 @@ MOST_ROWS = 15
 STYLES = {"success": "green", "failed": "red", "upstream_failed": "red", "running": "cyan", "up_for_retry": "yellow"}
 
 
-class Follower:
+class RunDisplay:
     def __init__(self, run: int, storage: Storage, console: Console) -> None:
         self._run, self._storage, self._console = run, storage, console
         # Every attempt up to this one has been shown whole. Of later ones, so many bytes, or None for all.
         self._shown_up_to = 0
         self._shown: dict[int, int | None] = {}
         self._tasks: dict[str, Counter[TaskState | None]] = {}
-        self._told: set[tuple[str, str]] = set()
+        self._printed: set[tuple[str, str]] = set()
 
-    def catch_up(self, conn: Connection) -> bool:
-        """Return whether any attempt or callback is still out."""
+    def update(self, conn: Connection) -> bool:
+        """Print what is new, and return whether any attempt or callback is still out."""
         counts = task_instances.state_counts(conn, self._run)
         is_unbroken = True
         for attempt in attempts.attempts_with_output(conn, self._run, self._shown_up_to):
@@ -40,10 +40,10 @@ class Follower:
         for task_id, state, count, reason in counts:
             self._tasks[task_id][state] = count
             if reason:
-                self._tell(task_id, Text(reason, "yellow"))
+                self._print_once(task_id, Text(reason, "yellow"))
         for task_id, states in self._tasks.items():
             if states.keys() <= FINISHED:
-                self._tell(task_id, _summary(states))
+                self._print_once(task_id, _summary(states))
         return not is_unbroken
 
     def __rich__(self) -> Table:
@@ -67,19 +67,19 @@ class Follower:
         # An exception is in the log already.
         if attempt.error and attempt.cause not in (None, Cause.EXCEPTION):
             lines.append(attempt.error)
-        name = (attempt.task_id or attempt.callback) + f"[{attempt.map_index}]" * (attempt.map_index != UNMAPPED)
+        name = instance_name(attempt.task_id or attempt.callback, attempt.map_index)
         if lines:
             self._console.print(Text("\n").join(Text.assemble((f"{name} | ", "dim"), line) for line in lines))
 
-    def _tell(self, task_id: str, news: Text) -> None:
-        if (task_id, news.plain) not in self._told:
-            self._told.add((task_id, news.plain))
-            self._console.print(Text.assemble((task_id, "bold"), ": ", news))
+    def _print_once(self, task_id: str, text: Text) -> None:
+        if (task_id, text.plain) not in self._printed:
+            self._printed.add((task_id, text.plain))
+            self._console.print(Text.assemble((task_id, "bold"), ": ", text))
 
 
 def _summary(states: Counter[TaskState | None]) -> Text:
-    parts = (
-        Text(f"{count} " * (states.total() > 1) + (state or "waiting"), STYLES.get(state or "", ""))
-        for state, count in states.items()
-    )
+    parts = []
+    for state, count in states.items():
+        name = state or "waiting"
+        parts.append(Text(f"{count} {name}" if states.total() > 1 else name, STYLES.get(name, "")))
     return Text(", ").join(parts)

@@ -30,7 +30,7 @@ from rayflow.processor.parsing.launcher import Launcher
 from rayflow.processor.parsing.parse import Parse, Result
 from rayflow.processor.recorder import Recorder
 from rayflow.settings import Settings
-from rayflow.standalone.run_display import Follower
+from rayflow.standalone.run_display import RunDisplay
 from rayflow.standalone.snapshot import ShippedFile, ship_file
 from rayflow.standalone.supervisor import COMPONENTS, Supervisor
 from rayflow.storage.files import Storage
@@ -50,7 +50,7 @@ def run_file(
     logical_date: datetime | None,
     project: ProjectChoice = None,
 ) -> int:
-    """Return the exit status."""
+    """Run one DAG of a file to its end, and return the exit status."""
     if not file.is_file():
         raise NotFoundError(f"There is no file {file}")
     file, dags_folder = Path(os.path.abspath(file)), settings.bundle_folders["dags"]  # noqa: PTH100
@@ -68,7 +68,7 @@ def run_file(
             with source.read() as reader, supervisor.database.write() as conn:
                 secrets.copy_secrets(reader, conn)
                 pools.table.copy(reader, conn)
-        supervisor.tend()
+        supervisor.keep_running()
         code = ship_file(settings, supervisor.settings, file, project)
         parse = partial(_parse, supervisor.settings, supervisor.database, code)
         dag_ids = [spec.header.dag_id for spec in parse(None).dags]
@@ -136,14 +136,14 @@ def _choose(file: Path, dag_ids: list[str], wanted: str | None) -> str:
 
 def _follow(supervisor: Supervisor, run: int, component_log: Path) -> RunState:
     console = Console(highlight=False, soft_wrap=True)
-    follower = Follower(run, Storage(supervisor.settings.storage_url), console)
-    with Live(follower, console=console, transient=True, auto_refresh=False) as display:
+    view = RunDisplay(run, Storage(supervisor.settings.storage_url), console)
+    with Live(view, console=console, transient=True, auto_refresh=False) as display:
         while True:
             if stopped := supervisor.stopped():
                 raise RayflowError(f"The {stopped} has stopped:\n{component_log.read_text()[-2000:]}")
             with supervisor.database.read() as conn:
                 (row,) = live.run_rows(conn, [run])
-                is_busy = follower.catch_up(conn)
+                is_busy = view.update(conn)
                 if triggerers.has_unclaimed(conn):
                     supervisor.add("triggerer")
             if row.start_date and row.end_date and not is_busy:

@@ -28,7 +28,10 @@ class ShippedFile(NamedTuple):
 
 
 def ship_file(own: Settings, throwaway: Settings, file: Path, choice: ProjectChoice) -> ShippedFile:
-    """The throwaway installation's DAG folder is the user's own if the file is in that, and otherwise the file's."""
+    """Take the snapshot that a file is run from.
+
+    The throwaway installation's DAG folder is the user's own if the file is in that, and otherwise the file's.
+    """
     storage, folder = Storage(throwaway.storage_url), throwaway.bundle_folders["dags"]
     is_dag_folder = folder == own.bundle_folders["dags"]
     if root := projects.find_project(file.parent, choice):

@@ -43,7 +43,7 @@ class Child:
 
 
 class Supervisor:
-    """Its settings come from an environment, since that is how they reach the components."""
+    """Starts the components and Ray, and stops them. Its settings come from an environment, as theirs do."""
 
     database: Database
 
@@ -84,7 +84,7 @@ class Supervisor:
         for number, handler in handlers.items():
             signal.signal(number, handler)
 
-    def tend(self) -> None:
+    def keep_running(self) -> None:
         """Start whatever is not running."""
         now = time.monotonic()
         if self.cluster and not self.cluster.daemon.is_running():

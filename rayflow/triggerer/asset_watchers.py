@@ -13,8 +13,8 @@ from rayflow.model.dag_spec import DagHeader
 from rayflow.model.errors import RayflowError
 from rayflow.model.protocol.deferral import TriggerSpec
 from rayflow.store.db.paging import Record
-from rayflow.triggerer.messages import Ended, Job, Saw
-from rayflow.triggerer.runner_pool import Lanes
+from rayflow.triggerer.messages import Ended, Job, WatcherEvent
+from rayflow.triggerer.runner_pool import RunnerPool
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +27,14 @@ def _watched_in(header: str) -> list[AssetSpec]:
     return [leaf for leaf in leaves_of(condition) if isinstance(leaf, AssetSpec) and leaf.watchers] if condition else []
 
 
-class Watchers:
-    """However many DAGs and assets have the same trigger, it runs once, since it may consume what it sees."""
+class AssetWatchers:
+    """Starts and stops watchers as DAGs change.
 
-    def __init__(self, lanes: Lanes, unseal: Callable[[str], str]) -> None:
-        self._lanes, self._unseal = lanes, unseal
+    However many DAGs and assets have the same trigger, it runs once, since it may consume what it sees.
+    """
+
+    def __init__(self, pool: RunnerPool, unseal: Callable[[str], str]) -> None:
+        self._pool, self._unseal = pool, unseal
         self._keys = itertools.count(-1, -1)
         self._jobs: dict[TriggerSpec, Job] = {}
         # Kept after a watcher is stopped, since its last event may still be on its way.
@@ -48,12 +51,12 @@ class Watchers:
                     job = Job(0, trigger, dag.snapshot_id, None, f"the watcher {name!r} of the asset {asset.name!r}")
                     wanted.setdefault(trigger, (job, {}))[1][asset.name] = asset
         for trigger, job in list(self._jobs.items()):
-            if trigger not in wanted or self._lanes.code_of(wanted[trigger][0]) != self._lanes.code_of(job):
-                self._lanes.cancel(self._jobs.pop(trigger).key)
+            if trigger not in wanted or self._pool.code_of(wanted[trigger][0]) != self._pool.code_of(job):
+                self._pool.cancel(self._jobs.pop(trigger).key)
         for trigger, (job, assets) in wanted.items():
             if trigger not in self._jobs and time.monotonic() >= self._not_before.get(trigger, 0):
                 self._jobs[trigger] = msgspec.structs.replace(job, key=next(self._keys))
-                self._lanes.start(self._jobs[trigger])
+                self._pool.start(self._jobs[trigger])
             if trigger in self._jobs:
                 self._assets[self._jobs[trigger].key] = list(assets.values())
 
@@ -64,7 +67,7 @@ class Watchers:
             log.error("The watcher %r cannot be started. %s", name, error)
             return None
 
-    def updates(self, seen: Saw) -> list[tuple[AssetUpdate, EventSource]]:
+    def updates(self, seen: WatcherEvent) -> list[tuple[AssetUpdate, EventSource]]:
         return [(AssetUpdate(asset, seen.extra), EventSource()) for asset in self._assets[seen.key]]
 
     def on_crash(self, ended: Ended) -> None:

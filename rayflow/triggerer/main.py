@@ -1,4 +1,4 @@
-"""The triggerer's own process: it sleeps until the database or a runner has news, or a heartbeat is due."""
+"""The triggerer's own process: it sleeps until the database or a runner wakes it, or a heartbeat is due."""
 
 import logging
 import math
@@ -18,24 +18,26 @@ from rayflow.triggerer.messages import Logged
 log = logging.getLogger(__name__)
 
 RECONNECT_SECONDS = 0.5
-# How long lines may wait for company, and the least time between two looks at the DAGs' watchers.
+# How long log lines are gathered before a write, and the least time between two checks of the DAGs' watchers.
 LOG_SECONDS = WATCHER_SECONDS = 0.5
-# Between two looks for a trigger that blocks its runner.
+# Between two checks for a trigger that blocks its runner.
 BLOCK_SECONDS = 0.25
-# After a chore, it rests so many times as long, so that a stream of notifications cannot keep it busy.
+# After a step, the triggerer rests so many times as long, so that a stream of notifications cannot keep it busy.
 REST = 3
 
 
 @dataclass
-class Chore:
+class ThrottledStep:
+    """A step of the loop that runs when it has been scheduled, and rests between two runs."""
+
     least_rest: float = 0
     due_at: float = 0
     rested_at: float = 0
 
-    def ask(self, within: float = 0) -> None:
+    def schedule(self, within: float = 0) -> None:
         self.due_at = min(self.due_at, max(time.monotonic() + within, self.rested_at))
 
-    def do_if_due(self, work: Callable[[], None]) -> None:
+    def run_if_due(self, work: Callable[[], None]) -> None:
         if (started := time.monotonic()) >= self.due_at:
             work()
             ended = time.monotonic()
@@ -48,8 +50,12 @@ class Triggerer:
         self._database = open_database(settings)
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._member: Member | None = None
-        self._waits, self._watchers, self._logs = Chore(), Chore(WATCHER_SECONDS), Chore(due_at=math.inf)
-        self._blocks = Chore(BLOCK_SECONDS)
+        self._waits, self._watchers, self._logs = (
+            ThrottledStep(),
+            ThrottledStep(WATCHER_SECONDS),
+            ThrottledStep(due_at=math.inf),
+        )
+        self._blocks = ThrottledStep(BLOCK_SECONDS)
         self._next_beat = 0.0
         self._is_stopping = False
 
@@ -62,8 +68,8 @@ class Triggerer:
             try:
                 self._pass()
                 is_connected = True
-                chores = (self._waits, self._watchers, self._logs, self._blocks)
-                self._wait(min(self._next_beat, *(chore.due_at for chore in chores)))
+                steps = (self._waits, self._watchers, self._logs, self._blocks)
+                self._wait(min(self._next_beat, *(step.due_at for step in steps)))
             except OUTAGES as error:
                 if is_connected:
                     log.warning("Lost the database, and will keep trying. Triggers go on. %s", error.orig)
@@ -76,8 +82,8 @@ class Triggerer:
             self._leave()
 
     def _on_notice(self) -> None:
-        self._waits.ask()
-        self._watchers.ask()
+        self._waits.schedule()
+        self._watchers.schedule()
 
     def _pass(self) -> None:
         if self._member is None:
@@ -91,17 +97,17 @@ class Triggerer:
                 return
             self._next_beat = time.monotonic() + self._settings.triggerer.job_heartbeat_sec
             self._on_notice()
-        if news := member.lanes.news:
-            self._logs.ask(LOG_SECONDS if all(isinstance(one, Logged) for one in news) else 0)
-            self._logs.do_if_due(member.record)
-        self._waits.do_if_due(member.follow_waits)
-        self._watchers.do_if_due(member.follow_watchers)
-        self._blocks.do_if_due(lambda: member.lanes.unblock(self._settings.triggerer.triggerer_health_check_threshold))
-        if member.lanes.has_jobs:
-            self._blocks.ask()
-        member.lanes.flush()
-        if news:
-            self._logs.ask(LOG_SECONDS)
+        if reports := member.pool.reports:
+            self._logs.schedule(LOG_SECONDS if all(isinstance(one, Logged) for one in reports) else 0)
+            self._logs.run_if_due(member.record)
+        self._waits.run_if_due(member.follow_waits)
+        self._watchers.run_if_due(member.follow_watchers)
+        self._blocks.run_if_due(lambda: member.pool.unblock(self._settings.triggerer.triggerer_health_check_threshold))
+        if member.pool.has_jobs:
+            self._blocks.schedule()
+        member.pool.flush()
+        if reports:
+            self._logs.schedule(LOG_SECONDS)
 
     def _wait(self, until: float) -> None:
         with suppress(Empty):
@@ -112,7 +118,7 @@ class Triggerer:
 
     def _leave(self) -> None:
         if member := self._member:
-            member.lanes.close()
+            member.pool.close()
             self._wait(0)
             member.record()
             member.leave()

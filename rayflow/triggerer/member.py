@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from rayflow.model.dag_spec import UNMAPPED
+from rayflow.model.dag_spec import instance_name
 from rayflow.model.errors import RayflowError
 from rayflow.model.protocol.cluster import NodeConfig
 from rayflow.model.protocol.deferral import Fired, TriggerSpec
@@ -24,9 +24,9 @@ from rayflow.store.db.database import Connection, Database
 from rayflow.store.db.installation import get_installation
 from rayflow.store.definitions import dags
 from rayflow.store.runs import waits
-from rayflow.triggerer.asset_watchers import Watchers
-from rayflow.triggerer.messages import Ended, Job, Logged, Saw, Waiter
-from rayflow.triggerer.runner_pool import Lanes
+from rayflow.triggerer.asset_watchers import AssetWatchers
+from rayflow.triggerer.messages import Ended, Job, Logged, Waiter, WatcherEvent, is_watcher
+from rayflow.triggerer.runner_pool import RunnerPool
 
 if TYPE_CHECKING:
     from rayflow.operations.secrets.secrets_store import SecretsStore
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 class Member:
-    """Any step may be repeated after an outage of the database."""
+    """This triggerer's work in the database. Any step may be repeated after an outage."""
 
     def __init__(self, settings: Settings, database: Database, post: Callable[[Callable[[], None]], None]) -> None:
         self._settings, self._database = settings, database
@@ -43,8 +43,8 @@ class Member:
             self._id = triggerers.join(conn, this_process())
             installation = get_installation(conn)
         config = NodeConfig(installation.name, settings.storage_url, settings.execution_api_url)
-        self.lanes = Lanes(config, attempt_token(installation.signing_key, self._id), post)
-        self._watchers = Watchers(self.lanes, lambda kwargs: self._keyring.open(kwargs).text)
+        self.pool = RunnerPool(config, attempt_token(installation.signing_key, self._id), post)
+        self._watchers = AssetWatchers(self.pool, lambda kwargs: self._keyring.open(kwargs).text)
         # The waits that it runs, each with when it runs out of time.
         self._waits: dict[int, datetime | None] = {}
         self._is_sure_of_waits = True
@@ -52,13 +52,15 @@ class Member:
         self._beats: dict[int, tuple[int, float]] = {}
 
     def after_outage(self) -> None:
-        """A commit may have been made and not confirmed, and the others could not beat either."""
+        """Forget what an outage makes uncertain: a commit may have been made unconfirmed, and the others could not
+        beat.
+        """
         self._is_sure_of_waits = False
         self._beats.clear()
 
     def beat(self) -> bool:
-        """Return whether it is still a member."""
-        patience, now = self._settings.triggerer.triggerer_health_check_threshold, time.monotonic()
+        """Send a heartbeat, remove the triggerers that are dead, and return whether this one is still a member."""
+        threshold, now = self._settings.triggerer.triggerer_health_check_threshold, time.monotonic()
         with self._write() as conn:
             heartbeats.beat(conn, "triggerer", datetime.now(UTC))
             if not triggerers.beat(conn, self._id):
@@ -67,10 +69,10 @@ class Member:
                 if other.id not in self._beats or self._beats[other.id][0] != other.beat:
                     self._beats[other.id] = other.beat, now
                 is_replaced = other.process == this_process() or is_dead(other.process)
-                if other.id != self._id and (is_replaced or now - self._beats[other.id][1] > patience):
+                if other.id != self._id and (is_replaced or now - self._beats[other.id][1] > threshold):
                     log.warning("The triggerer %s is gone, so its waits move to others", other.process)
                     triggerers.remove(conn, other.id)
-        self.lanes.tend()
+        self.pool.maintain()
         return True
 
     def leave(self) -> None:
@@ -78,6 +80,7 @@ class Member:
             triggerers.remove(conn, self._id)
 
     def follow_waits(self) -> None:
+        """Claim and start new waits, and cancel those that have ended or moved."""
         with self._database.read() as reader:
             claimed = self._claim(reader) if triggerers.has_unclaimed(reader) else ()
             self._start(reader, claimed)
@@ -92,11 +95,11 @@ class Member:
             is_member = triggerers.is_member(reader, self._id)
         for gone in self._waits.keys() - held:
             due_at = self._waits.pop(gone)
-            self.lanes.cancel(gone, is_killed=is_member and (due_at is None or now < due_at))
+            self.pool.cancel(gone, is_killed=is_member and (due_at is None or now < due_at))
         self._is_sure_of_waits = True
 
     def follow_watchers(self) -> None:
-        """The oldest triggerer runs them all."""
+        """Run the watchers of assets if this is the oldest triggerer, and otherwise none."""
         with self._database.read() as reader:
             watching = dags.with_watchers(reader)
             is_oldest = bool(watching) and [member.id for member in triggerers.members(reader)][:1] == [self._id]
@@ -104,37 +107,37 @@ class Member:
 
     def record(self) -> None:
         """Write all that the runners have reported, in one transaction."""
-        news = self.lanes.news
+        reports = self.pool.reports
         endings: dict[int, Fired] = {}
         lines: dict[int, list[str]] = defaultdict(list)
-        for one in news:
+        for one in reports:
             if isinstance(one, Logged):
                 lines[one.key].append(one.text)
-            elif isinstance(one, Ended) and one.key > 0:
+            elif isinstance(one, Ended) and not is_watcher(one.key):
                 endings.setdefault(one.key, one.fired)
-        updates = [update for one in news if isinstance(one, Saw) for update in self._watchers.updates(one)]
+        updates = [update for one in reports if isinstance(one, WatcherEvent) for update in self._watchers.updates(one)]
         with self._write() as conn:
             triggerers.add_to_logs(conn, {wait: "".join(texts) for wait, texts in lines.items()})
             if endings:
                 waits.fire(conn, endings, self._id)
             if updates:
                 asset_events.record(conn, updates, datetime.now(UTC))
-        for one in news:
-            if isinstance(one, Saw):
-                self.lanes.acknowledge(one.key)
-            elif isinstance(one, Ended) and one.key < 0:
+        for one in reports:
+            if isinstance(one, WatcherEvent):
+                self.pool.acknowledge(one.key)
+            elif isinstance(one, Ended) and is_watcher(one.key):
                 self._watchers.on_crash(one)
         for wait in endings:
             self._waits.pop(wait, None)
-            self.lanes.cancel(wait)
-        news.clear()
+            self.pool.cancel(wait)
+        reports.clear()
 
     @contextmanager
     def _write(self) -> Iterator[Connection]:
-        """Its locks would otherwise stop the very triggerers that are to take over if it freezes."""
-        patience = self._settings.triggerer.triggerer_health_check_threshold
+        """Open a transaction that ends if this process freezes, since its locks would stop the others taking over."""
+        threshold = self._settings.triggerer.triggerer_health_check_threshold
         with self._database.write() as conn:
-            dialects.limit_idle_transactions(conn, patience, only_this_one=True)
+            dialects.limit_idle_transactions(conn, threshold, only_this_one=True)
             yield conn
 
     def _claim(self, reader: Connection) -> Collection[int]:
@@ -155,17 +158,17 @@ class Member:
             try:
                 trigger = TriggerSpec(row.classpath, self._secrets_store.decrypt(row.kwargs))
             except RayflowError as error:
-                self.lanes.news.append(Ended(row.id, Fired(error=str(error))))
+                self.pool.reports.append(Ended(row.id, Fired(error=str(error))))
                 continue
             waiter = Waiter(row.dag_id, row.task_id, row.run_id, row.map_index, row.try_number)
-            owner = f"{row.dag_id}.{row.task_id}{f'[{row.map_index}]' * (row.map_index != UNMAPPED)} ({row.run_id})"
-            self.lanes.start(Job(row.id, trigger, row.snapshot_id, waiter, owner))
+            owner = f"{row.dag_id}.{instance_name(row.task_id, row.map_index)} ({row.run_id})"
+            self.pool.start(Job(row.id, trigger, row.snapshot_id, waiter, owner))
 
     @cached_property
     def _keyring(self) -> Keyring:
-        from rayflow.operations.secrets.data_keys import standing_keyring
+        from rayflow.operations.secrets.data_keys import shared_keyring
 
-        return standing_keyring(self._database, self._secrets_store)
+        return shared_keyring(self._database, self._secrets_store)
 
     @cached_property
     def _secrets_store(self) -> "SecretsStore":

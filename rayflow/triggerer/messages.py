@@ -19,7 +19,7 @@ class Waiter(Struct, frozen=True, array_like=True):
 
 
 class Job(Struct, frozen=True, array_like=True, tag="job"):
-    """A wait, under its id, or else a watcher, under a negative number."""
+    """A trigger to run: a task's wait, whose id is the key, or else an asset's watcher, under a negative key."""
 
     key: int
     trigger: TriggerSpec
@@ -30,11 +30,16 @@ class Job(Struct, frozen=True, array_like=True, tag="job"):
 
     @property
     def dag_id(self) -> str:
-        """A watcher may serve several DAGs, and counts as one of its own."""
+        """The DAG that it counts against. A watcher may serve several, and counts as a DAG of its own."""
         return self.waiter.dag_id if self.waiter else self.owner
 
     def __str__(self) -> str:
         return f"{self.trigger.classpath.rpartition('.')[2]} of {self.owner}"
+
+
+def is_watcher(key: int) -> bool:
+    """Whether a job's key is that of an asset's watcher, and not of a task's wait."""
+    return key < 0
 
 
 class Cancel(Struct, frozen=True, array_like=True, tag="cancel"):
@@ -65,7 +70,7 @@ class Ended(Struct, frozen=True, array_like=True, tag="ended"):
     fired: Fired
 
 
-class Saw(Struct, frozen=True, array_like=True, tag="saw"):
+class WatcherEvent(Struct, frozen=True, array_like=True, tag="event"):
     key: int
     extra: str
 
@@ -76,10 +81,10 @@ class Logged(Struct, frozen=True, array_like=True, tag="logged"):
 
 
 Command = Job | Cancel | Recorded
-Report = Ready | Ended | Saw | Logged
+Report = Ready | Ended | WatcherEvent | Logged
 
 
-class Turn:
+class LoopHolder:
     """Whose code holds a runner's loop, and since when. It is in shared memory, so it outlasts a hang or a crash."""
 
     LAYOUT = struct.Struct("qd")
@@ -88,11 +93,11 @@ class Turn:
     def __init__(self, file: int) -> None:
         self._memory = mmap.mmap(file, self.LAYOUT.size)
 
-    def give(self, key: int, already: float = 0) -> None:
-        """It counts as having had the loop for `already` seconds, which may be negative."""
+    def set(self, key: int, already: float = 0) -> None:
+        """Name the job that holds the loop. It starts from `already` seconds, which may be negative."""
         self._memory[:] = self.LAYOUT.pack(key, time.monotonic() - already)
 
     def read(self) -> tuple[int, float]:
-        """The job's key, and for how many seconds it has had the loop."""
+        """Return the job's key, and for how many seconds it has held the loop."""
         key, since = self.LAYOUT.unpack(self._memory[:])
         return key, time.monotonic() - since

@@ -18,7 +18,7 @@ CUT = "The trigger has logged too much, and the rest is left out.\n"
 
 
 @dataclass(slots=True)
-class Voice:
+class JobOutput:
     """A job's part of the output. Threads and tasks that the job starts inherit it."""
 
     job: Job | None
@@ -27,12 +27,12 @@ class Voice:
     longest_block: float = 0
 
 
-NOBODYS = Voice(None)
-speaking: ContextVar[Voice] = ContextVar("speaking", default=NOBODYS)
+NO_JOB = JobOutput(None)
+current_output: ContextVar[JobOutput] = ContextVar("speaking", default=NO_JOB)
 
 
 class Output(io.TextIOWrapper):
-    """Stands for both standard streams. What belongs to no task goes to the triggerer's own log."""
+    """Replaces both standard streams. What belongs to no task goes to the triggerer's own log."""
 
     def __init__(self, masker: Masker, send: Callable[[Logged], None]) -> None:
         super().__init__(io.FileIO(2, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
@@ -45,25 +45,25 @@ class Output(io.TextIOWrapper):
         sys.stdout = sys.stderr = self
 
     def write(self, text: str) -> int:
-        voice = speaking.get()
-        pending = voice.unfinished_line + text
+        output = current_output.get()
+        pending = output.unfinished_line + text
         # Whole lines only, so that no secret is split.
         end = len(pending) if len(pending) > CHUNK_BYTES else pending.rfind("\n") + 1
-        voice.unfinished_line = pending[end:]
+        output.unfinished_line = pending[end:]
         if end:
-            self._emit(voice, storable(self._masker.mask(pending[:end])))
+            self._emit(output, storable(self._masker.mask(pending[:end])))
         return len(text)
 
     def end_line(self) -> None:
-        if speaking.get().unfinished_line:
+        if current_output.get().unfinished_line:
             self.write("\n")
 
-    def tell_operators(self, message: str) -> None:
+    def warn_in_own_log(self, message: str) -> None:
         super().write(f"{time.strftime('%F %T')} WARNING rayflow.triggerer: {message}\n")
 
-    def _emit(self, voice: Voice, text: str) -> None:
-        if voice.job is None or voice.job.waiter is None:
-            super().write(f"{voice.job}: {text}" if voice.job else text)
-        elif (room := LARGEST_LOG - voice.size) >= 0:
-            voice.size += len(text)
-            self._send(Logged(voice.job.key, text if len(text) <= room else f"{text[:room]}\n{CUT}"))
+    def _emit(self, output: JobOutput, text: str) -> None:
+        if output.job is None or output.job.waiter is None:
+            super().write(f"{output.job}: {text}" if output.job else text)
+        elif (room := LARGEST_LOG - output.size) >= 0:
+            output.size += len(text)
+            self._send(Logged(output.job.key, text if len(text) <= room else f"{text[:room]}\n{CUT}"))

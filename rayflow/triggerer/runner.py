@@ -29,9 +29,9 @@ from rayflow.sdk.triggers import BaseTrigger, checked_event, events_of, first_ev
 from rayflow.storage.files import Storage
 from rayflow.storage.sealed_values import SealingStorage
 from rayflow.storage.sealing import Keyring
-from rayflow.triggerer.blocking_time import Debts
-from rayflow.triggerer.messages import Cancel, Command, Ended, Job, Ready, Report, Saw, Setup, Turn
-from rayflow.triggerer.output import Output, Voice, speaking
+from rayflow.triggerer.blocking_time import BlockingTime
+from rayflow.triggerer.messages import Cancel, Command, Ended, Job, LoopHolder, Ready, Report, Setup, WatcherEvent
+from rayflow.triggerer.output import JobOutput, Output, current_output
 from rayflow.worker.folders import make_private, own_folder, scratch_folder
 from rayflow.worker.reporting.output import storable
 
@@ -59,7 +59,7 @@ class TriggerRuntime(ExecutionApi):
         self.masker.add(secret)
 
     async def to_envelope(self, text: str) -> str:
-        """Sealing may have to wait for the API server, which the other triggers must not."""
+        """Seal an event that holds a secret. That may wait for the API server, so it is done in a thread."""
         if Redactor(self.masker).json(text) is text:
             return text
         return await asyncio.to_thread(self.values.to_envelope, text)
@@ -88,8 +88,8 @@ class Timed(Coroutine[Any, Any, Any]):
 
 
 class Runner:
-    def __init__(self, link: Connection, turn: Turn) -> None:
-        self._link, self._turn = link, turn
+    def __init__(self, link: Connection, loop_holder: LoopHolder) -> None:
+        self._link, self._loop_holder = link, loop_holder
         self._setup = msgspec.msgpack.decode(link.recv_bytes(), type=Setup)
         self._sending = threading.RLock()
         self._runtime = TriggerRuntime(self._setup)
@@ -97,7 +97,7 @@ class Runner:
         self._output = Output(self._runtime.masker, self._send)
         self._code: ExitStack | None = None
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._debts, self._step_began = Debts(), 0.0
+        self._blocking_time, self._step_began = BlockingTime(), 0.0
         self._killed: set[int] = set()
         self._unrecorded: dict[int, asyncio.Event] = {}
         self._loop = asyncio.new_event_loop()
@@ -114,7 +114,7 @@ class Runner:
         decode = msgspec.msgpack.Decoder(list[Command]).decode
         with suppress(EOFError, OSError):
             while True:
-                self._loop.call_soon_threadsafe(self._obey, decode(self._link.recv_bytes()))
+                self._loop.call_soon_threadsafe(self._apply, decode(self._link.recv_bytes()))
         with suppress(TimeoutError):
             asyncio.run_coroutine_threadsafe(self._cancel_all(), self._loop).result(EXIT_SECONDS)
         # With whatever the triggers have started.
@@ -124,12 +124,12 @@ class Runner:
         with self._sending, suppress(OSError):
             self._link.send_bytes(msgspec.msgpack.encode(report))
 
-    def _obey(self, commands: list[Command]) -> None:
+    def _apply(self, commands: list[Command]) -> None:
         for command in commands:
             if isinstance(command, Job):
                 self._tasks[command.key] = self._loop.create_task(self._serve(command))
             elif isinstance(command, Cancel):
-                # After its first step, which a job that came in the same breath has yet to take.
+                # After its first step, which a job that came in the same batch has yet to take.
                 self._loop.call_soon(self._cancel, command)
             elif recorded := self._unrecorded.pop(command.key, None):
                 recorded.set()
@@ -147,24 +147,29 @@ class Runner:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def _step(self, advance: Callable[..., Any], *arguments: Any) -> Any:
-        job = speaking.get().job
+        job = current_output.get().job
         self._step_began = time.monotonic()
-        self._turn.give(*(job.key, self._debts.of(job)) if job else (Turn.NOBODY, 0))
+        if job:
+            self._loop_holder.set(job.key, self._blocking_time.of(job))
+        else:
+            self._loop_holder.set(LoopHolder.NOBODY)
         try:
             return advance(*arguments)
         finally:
-            seconds, voice = time.monotonic() - self._step_began, speaking.get()
-            self._turn.give(Turn.NOBODY)
-            if voice.job and seconds > SLOW_STEP_SECONDS:
-                self._debts.add(voice.job, seconds)
-            if voice.job and seconds > max(BLOCKING_SECONDS, 2 * voice.longest_block):
-                voice.longest_block = seconds
-                message = f"The trigger {voice.job} blocked the event loop, and all other triggers, for {seconds:.1f} s"
-                self._output.tell_operators(message)
+            seconds, output = time.monotonic() - self._step_began, current_output.get()
+            self._loop_holder.set(LoopHolder.NOBODY)
+            if output.job and seconds > SLOW_STEP_SECONDS:
+                self._blocking_time.add(output.job, seconds)
+            if output.job and seconds > max(BLOCKING_SECONDS, 2 * output.longest_block):
+                output.longest_block = seconds
+                message = (
+                    f"The trigger {output.job} blocked the event loop, and all other triggers, for {seconds:.1f} s"
+                )
+                self._output.warn_in_own_log(message)
                 log.warning("%s. Await in place of sleeping, and give slow calls to asyncio.to_thread.", message)
 
     async def _serve(self, job: Job) -> None:
-        speaking.set(Voice(job))
+        current_output.set(JobOutput(job))
         try:
             await (self._wait(job) if job.waiter else self._watch(job))
         finally:
@@ -196,7 +201,7 @@ class Runner:
             )
 
     async def _watch(self, job: Job) -> None:
-        """A watcher that ends or fails is started again."""
+        """Run a watcher, and start it again whenever it ends or fails."""
         pause = FIRST_PAUSE
         while job.key in self._tasks:
             started = time.monotonic()
@@ -214,21 +219,21 @@ class Runner:
                 async for event in events:
                     payload = json.loads(json.dumps(checked_event(event).payload, default=str), parse_constant=str)
                     extra = extra_as_json("its event", {"from_trigger": True, "payload": payload})
-                    saw = Saw(job.key, await self._runtime.to_envelope(extra))
+                    message = WatcherEvent(job.key, await self._runtime.to_envelope(extra))
                     recorded = self._unrecorded[job.key] = asyncio.Event()
-                    self._send(saw)
+                    self._send(message)
                     await recorded.wait()
         finally:
             await _call_hook(trigger.cleanup)
 
     def _make(self, job: Job) -> BaseTrigger:
-        self._turn.give(job.key, -IMPORT_SECONDS)
+        self._loop_holder.set(job.key, -IMPORT_SECONDS)
         self._code = self._code or self._load_code()
         trigger = unpack_trigger(job.trigger, self._runtime.values)
         trigger.task_instance, trigger.trigger_id = job.waiter, job.key
         # Importing its class happens once, and is not the trigger's fault.
         self._step_began = time.monotonic()
-        self._turn.give(job.key, self._debts.of(job))
+        self._loop_holder.set(job.key, self._blocking_time.of(job))
         return trigger
 
     def _load_code(self) -> ExitStack:
@@ -252,4 +257,4 @@ if __name__ == "__main__":
     descriptors = list(map(int, sys.argv[1:]))
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    Runner(Connection(descriptors[0]), Turn(descriptors[1])).run()
+    Runner(Connection(descriptors[0]), LoopHolder(descriptors[1])).run()

@@ -16,23 +16,23 @@ from queue import SimpleQueue
 import msgspec
 
 from rayflow.settings import without_credentials
-from rayflow.triggerer.messages import Command, Job, Report, Setup, Turn
+from rayflow.triggerer.messages import Command, Job, LoopHolder, Report, Setup
 
 
 class RunnerProcess:
-    def __init__(self, setup: Setup, hear: Callable[["RunnerProcess", Report | None], None]) -> None:
-        """`hear` is called from another thread with each report, and with None once the runner has died."""
+    def __init__(self, setup: Setup, on_report: Callable[["RunnerProcess", Report | None], None]) -> None:
+        """`on_report` is called from another thread with each report, and with None once the runner has died."""
         self.jobs: dict[int, Job] = {}
         self.is_ready = False
         self.last_needed = time.monotonic()
-        self._hear = hear
+        self._on_report = on_report
         self._unsent: list[Command] = []
         self._outbox: SimpleQueue[Setup | list[Command] | None] = SimpleQueue()
         self._outbox.put(setup)
         self._socket, theirs = socket.socketpair()
         with theirs, tempfile.TemporaryFile() as shared:
-            shared.truncate(Turn.LAYOUT.size)
-            self.turn = Turn(shared.fileno())
+            shared.truncate(LoopHolder.LAYOUT.size)
+            self.loop_holder = LoopHolder(shared.fileno())
             descriptors = [theirs.fileno(), shared.fileno()]
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "rayflow.triggerer.runner", *map(str, descriptors)],
@@ -50,7 +50,7 @@ class RunnerProcess:
     def exit_code(self) -> int:
         return self._process.wait()
 
-    def tell(self, command: Command) -> None:
+    def send(self, command: Command) -> None:
         self._unsent.append(command)
 
     def flush(self) -> None:
@@ -58,8 +58,8 @@ class RunnerProcess:
             self._outbox.put(self._unsent)
             self._unsent = []
 
-    def dismiss(self) -> None:
-        """It lets its triggers clean up, and then ends itself."""
+    def stop(self) -> None:
+        """Ask the runner to let its triggers clean up, and then to end."""
         self._outbox.put(None)
 
     def wait(self, seconds: float) -> None:
@@ -76,7 +76,7 @@ class RunnerProcess:
             self._socket.shutdown(socket.SHUT_WR)
 
     def _reap(self) -> None:
-        """A child that a trigger forked could otherwise keep the link open."""
+        """Kill the runner's group once it has ended, since a child that a trigger forked could keep the link open."""
         self._process.wait()
         with suppress(OSError):
             os.killpg(self._process.pid, signal.SIGKILL)
@@ -85,10 +85,10 @@ class RunnerProcess:
         decode = msgspec.msgpack.Decoder(Report).decode
         with suppress(EOFError, OSError, msgspec.DecodeError):
             while True:
-                self._hear(self, decode(self._link.recv_bytes()))
+                self._on_report(self, decode(self._link.recv_bytes()))
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         self.kill()
-        self.dismiss()
+        self.stop()
         self._socket.close()
-        self._hear(self, None)
+        self._on_report(self, None)

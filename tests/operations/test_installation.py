@@ -5,7 +5,7 @@ from sqlalchemy import select
 from rayflow.model.errors import ConflictError
 from rayflow.operations.auth import accounts
 from rayflow.operations.maintenance import installation
-from rayflow.operations.maintenance.storage_gc import Sweeper, claim_storage
+from rayflow.operations.maintenance.storage_gc import StorageCollector, claim_storage
 from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.settings import load_settings
 from rayflow.store.coordination import lease
@@ -59,9 +59,9 @@ def test_only_the_new_database_may_sweep_after_a_copy(tmp_path):
     settings, url = settings_of(tmp_path), f"sqlite:///{tmp_path / 'new.db'}"
     claim_storage(old := open_database(settings), settings)
     installation.copy_database(settings, url)
-    Sweeper(Database(url), settings, dry_run=False)
+    StorageCollector(Database(url), settings, dry_run=False)
     with pytest.raises(ConflictError, match="another installation"):
-        Sweeper(old, settings, dry_run=False)
+        StorageCollector(old, settings, dry_run=False)
 
 
 def test_a_generated_key_is_replaced_and_the_old_one_opens_nothing(tmp_path):

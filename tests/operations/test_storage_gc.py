@@ -11,7 +11,7 @@ from rayflow.bundles import uploads
 from rayflow.bundles.listing.folders import list_folders
 from rayflow.bundles.projects import LocalFile
 from rayflow.bundles.snapshots.manifests import SnapshotWriter, content_name, digest_of, read_content, read_manifest
-from rayflow.operations.maintenance.storage_gc import Sweeper
+from rayflow.operations.maintenance.storage_gc import StorageCollector
 from rayflow.settings import load_settings
 from rayflow.storage import pins
 from rayflow.storage.files import Storage
@@ -55,8 +55,8 @@ def take_snapshot(request, settings, storage):
     return lambda: uploads.store(storage, {"dags/a.py": LocalFile.of(CODE)})
 
 
-def sweep(settings):
-    return Sweeper(open_database(settings), settings, dry_run=False).sweep(datetime.now(UTC))[-1].files
+def collect(settings):
+    return StorageCollector(open_database(settings), settings, dry_run=False).collect(datetime.now(UTC))[-1].files
 
 
 def code_in(storage, snapshot_id):
@@ -68,7 +68,7 @@ def test_a_file_stays_if_it_was_found_just_before_the_sweep(settings, storage, t
 
     def sweep_before_the_manifest(self, name, chunks):
         if name.startswith("code/snapshots"):
-            removed.append(sweep(settings))
+            removed.append(collect(settings))
         write(self, name, chunks)
 
     monkeypatch.setattr(Storage, "write", sweep_before_the_manifest)
@@ -88,5 +88,5 @@ def test_a_file_that_is_about_to_be_removed_is_stored_again(settings, storage, t
     monkeypatch.setattr(Storage, "remove", snapshot_before_the_removal)
     monkeypatch.setattr(pins.time, "sleep", lambda seconds: (cannot_go_on.set(), sleep(seconds)))
     with ThreadPoolExecutor(1) as pool:
-        assert sweep(settings) == 1
+        assert collect(settings) == 1
     assert code_in(storage, taken[0].result()) == CODE

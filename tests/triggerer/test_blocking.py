@@ -9,7 +9,7 @@ import pytest
 from rayflow.model.protocol.cluster import NodeConfig
 from rayflow.model.protocol.deferral import TriggerSpec
 from rayflow.triggerer.messages import Job, Waiter
-from rayflow.triggerer.runner_pool import Lanes
+from rayflow.triggerer.runner_pool import RunnerPool
 from rayflow.worker.folders import scratch_folder
 from tests.deployment import eventually
 
@@ -36,20 +36,20 @@ def test_short_blocks_add_up_until_the_dag_that_makes_them_has_a_runner_of_its_o
     (tmp_path / "polling.py").write_text(TRIGGER)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     inbox, config = SimpleQueue(), NodeConfig(uuid.uuid4().hex[:12], str(tmp_path), "")
-    lanes = Lanes(config, "", inbox.put)
-    monkeypatch.setattr(lanes, "code_of", lambda job: "")
+    pool = RunnerPool(config, "", inbox.put)
+    monkeypatch.setattr(pool, "code_of", lambda job: "")
     for key, (name, seconds) in enumerate([("polite", 0), ("rude", 0.2)], 1):
         trigger = TriggerSpec("polling.Polls", f'{{"name": "{name}", "seconds": {seconds}}}')
-        lanes.start(Job(key, trigger, "", Waiter(name, "task", "run", -1, 1), name))
+        pool.start(Job(key, trigger, "", Waiter(name, "task", "run", -1, 1), name))
 
     def are_apart():
-        lanes.unblock(patience=600)
-        lanes.flush()
+        pool.unblock(threshold=600)
+        pool.flush()
         polite, rude = ({file.name.split("-")[1] for file in tmp_path.glob(f"{name}-*")} for name in ("polite", "rude"))
         return polite - rude and rude - polite
 
     try:
         eventually(are_apart)
     finally:
-        lanes.close()
+        pool.close()
         shutil.rmtree(scratch_folder(config.name), ignore_errors=True)

@@ -6,7 +6,8 @@ from typing import Annotated, cast
 from typer import Option
 
 from rayflow.cli.options import Yes, read_date
-from rayflow.cli.output import confirm, count
+from rayflow.cli.output import confirm
+from rayflow.model.wording import counted
 from rayflow.settings import settings
 
 
@@ -19,22 +20,22 @@ def clean(
 ) -> None:
     """Delete old history, and then the logs, values, checkpoints and code that nothing refers to."""
     from rayflow.operations.maintenance.deletion import delete_history
-    from rayflow.operations.maintenance.storage_gc import Sweeper
+    from rayflow.operations.maintenance.storage_gc import StorageCollector
     from rayflow.operations.runs.triggering import in_utc
     from rayflow.operations.transactions import open_database
 
     moment, database = in_utc(cast(datetime, read_date(before))), open_database(settings())
     names = [name.strip() for name in dag_ids.split(",") if name.strip()]
     if dry_run or not yes:
-        runs = count(delete_history(database, moment, names, dry_run=True)["dag_run"], "run")
+        runs = counted(delete_history(database, moment, names, dry_run=True)["dag_run"], "run")
         print(f"{runs} would be deleted, with their logs, values and checkpoints.")
     if not dry_run:
         if not yes:
             confirm("Delete them for good?")
         for table, rows in delete_history(database, moment, names, dry_run=False).items():
-            print(f"{table}: {count(rows, 'row')} deleted")
+            print(f"{table}: {counted(rows, 'row')} deleted")
     # Cache entries belong to no DAG.
     cache_before = datetime.fromtimestamp(0, moment.tzinfo) if names else moment
-    for swept in Sweeper(database, settings(), dry_run=dry_run).sweep(cache_before):
+    for collected in StorageCollector(database, settings(), dry_run=dry_run).collect(cache_before):
         verdict = "unused already" if dry_run else "removed"
-        print(f"{swept.folder}: {count(swept.files, 'file')} {verdict}, {swept.bytes / 2**20:,.1f} MiB")
+        print(f"{collected.folder}: {counted(collected.files, 'file')} {verdict}, {collected.bytes / 2**20:,.1f} MiB")

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from rayflow.cli.options import Url, client
-from rayflow.cli.output import count
 from rayflow.model.api.file_formats import FileFormat, format_of
 from rayflow.model.errors import InvalidError
+from rayflow.model.wording import counted
 from rayflow.settings import settings
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ def export_variables(file: Target) -> None:
     for shown in secrets_store.list_variables(Selection())[0]:
         value = secrets_store.get_variable(shown.key)
         entries[shown.key] = {"value": value, "description": shown.description} if shown.description else value
-    _write(file, json.dumps(entries, indent=4, ensure_ascii=False), count(len(entries), "variable"))
+    _write(file, json.dumps(entries, indent=4, ensure_ascii=False), counted(len(entries), "variable"))
 
 
 def export_connections(
@@ -110,19 +110,19 @@ def export_connections(
         text = "\n".join(env_line(name, spell(Connection(name, **fields))) for name, fields in entries.items())
     else:
         text = yaml.safe_dump(entries) if file_format is FileFormat.YAML else json.dumps(entries, indent=2)
-    _write(file, text, count(len(entries), "connection"))
+    _write(file, text, counted(len(entries), "connection"))
 
 
 def export_pools(file: Target, url: Url = None) -> None:
     """Write all pools to a JSON file."""
     fields = ("slots", "description", "include_deferred", "counts_gpus")
     entries = {pool.name: {name: getattr(pool, name) for name in fields} for pool in client(url).pools()}
-    _write(file, json.dumps(entries, indent=4, ensure_ascii=False), count(len(entries), "pool"))
+    _write(file, json.dumps(entries, indent=4, ensure_ascii=False), counted(len(entries), "pool"))
 
 
 def _import(url: str | None, subject: str, entities: dict[str, dict[str, Any]], on_existing: OnExisting) -> None:
     written = client(url).create_all(subject, list(entities.values()), on_existing)
-    print(f"Imported {count(len(written), subject[:-1])}.")
+    print(f"Imported {counted(len(written), subject[:-1])}.")
     if skipped := sorted(entities.keys() - set(written)):
         print(f"Left as they were, since they exist: {', '.join(skipped)}")
 

@@ -5,9 +5,20 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from rayflow.cli.options import DagId, Format, MapIndex, Output, RunName, TaskId, Url, client, find_run, read_conf
+from rayflow.cli.options import (
+    DagId,
+    Format,
+    MapIndex,
+    Output,
+    RunName,
+    TaskId,
+    Url,
+    client,
+    find_run,
+    read_conf,
+    read_map_index,
+)
 from rayflow.cli.output import plain, show
-from rayflow.model.dag_spec import UNMAPPED
 
 app = Typer(help="List and answer the questions that tasks ask of people.", no_args_is_help=True)
 
@@ -22,7 +33,9 @@ def list_questions(
     url: Url = None,
 ) -> None:
     """List the questions that wait for an answer, oldest first."""
-    columns = ("question_id", *ASKER, "subject", "options", *["chosen_options"] * everything)
+    columns = ["question_id", *ASKER, "subject", "options"]
+    if everything:
+        columns.append("chosen_options")
     show(client(url).questions(dag_id, only_open=not everything), output, columns, if_empty="No questions.")
 
 
@@ -37,7 +50,7 @@ def show_question(
 ) -> None:
     """Show a question in full."""
     api = client(url)
-    question = api.question(dag_id, find_run(api, dag_id, run).dag_run_id, task_id, _index(map_index))
+    question = api.question(dag_id, find_run(api, dag_id, run).dag_run_id, task_id, read_map_index(map_index))
     if output is Format.JSON:
         show([question], output, ())
         return
@@ -69,10 +82,6 @@ def answer(
     """Answer a question. That cannot be undone."""
     values, api = read_conf(params, "--params"), client(url)
     # Not fetched first, which the server would take for the person's having read it.
-    names = (dag_id, find_run(api, dag_id, run).dag_run_id, task_id, _index(map_index))
+    names = (dag_id, find_run(api, dag_id, run).dag_run_id, task_id, read_map_index(map_index))
     given = api.answer_task(names, options, values, question)
     show([given], output, ("chosen_options", "responded_by.name", "responded_at"))
-
-
-def _index(map_index: int | None) -> int:
-    return UNMAPPED if map_index is None else map_index

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 from typer import echo
 
 from rayflow.cli.options import Format
-from rayflow.cli.output import count, say, show
+from rayflow.cli.output import say, show
 from rayflow.model.api.rest_backfills import Backfill, LeftAlone
 from rayflow.model.errors import NotFoundError, RayflowError
+from rayflow.model.wording import counted
 
 if TYPE_CHECKING:
     from rayflow.client.rest import Client
@@ -25,12 +26,14 @@ def left_alone_in_words(left: LeftAlone) -> str:
     kinds = {"succeeded": left.success, "failed": left.failed, "not finished": left.unfinished}
     if not (parts := [f"{number:,} {kind}" for kind, number in kinds.items() if number]):
         return ""
-    hint = " To rerun finished ones, set --reprocess-behavior." * bool(left.success or left.failed)
-    return f" It leaves alone {count(sum(kinds.values()), 'existing run')}: {', '.join(parts)}.{hint}"
+    hint = " To rerun finished ones, set --reprocess-behavior." if left.success or left.failed else ""
+    return f" It leaves alone {counted(sum(kinds.values()), 'existing run')}: {', '.join(parts)}.{hint}"
 
 
 def follow(api: "Client", backfill: Backfill, output: Format) -> int:
-    """Return the exit status, which is 0 only if every date of the range is known to have succeeded."""
+    """Show a backfill's progress until it ends, and return the exit status: 0 only if every date is known to have
+    succeeded.
+    """
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -61,7 +64,7 @@ def follow(api: "Client", backfill: Backfill, output: Format) -> int:
 
 
 def _states(api: "Client", backfill: Backfill) -> Iterator[Backfill]:
-    """The last one is its end, or a point that it cannot pass without a person."""
+    """Poll a backfill and yield its states, until it ends or cannot go on without a person."""
     pause, heard_at = SHORTEST_PAUSE, time.monotonic()
     if not (backfill.completed_at or api.is_healthy("scheduler")):
         echo("No scheduler is running, so the backfill waits. Start one: rayflow standalone", err=True)

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option, Typer, echo
 
 from rayflow.cli.options import DagId, DryRun, Format, Latest, Output, Url, Yes, client, read_conf, read_date
-from rayflow.cli.output import count, say, show
+from rayflow.cli.output import say, show
 from rayflow.cli.workflows.backfill_progress import follow, left_alone_in_words
 from rayflow.model.api.rest_backfills import Backfill
 from rayflow.model.errors import InvalidError
+from rayflow.model.wording import counted
 
 app = Typer(help="Run a DAG over a range of past dates.", no_args_is_help=True)
 
@@ -77,10 +78,10 @@ def create(
     if dry_run:
         preview = api.preview_backfill(**body)
         show(preview.backfills, output, ("logical_date", "data_interval_end", "is_rerun"), if_empty="Nothing to run.")
-        say(f"It would have {count(preview.total_entries, 'run')}.{left_alone_in_words(preview.left_alone)}", output)
+        say(f"It would have {counted(preview.total_entries, 'run')}.{left_alone_in_words(preview.left_alone)}", output)
         return
     backfill = api.create_backfill(**body)
-    runs = count(sum(vars(backfill.progress).values()), "run")
+    runs = counted(sum(vars(backfill.progress).values()), "run")
     say(f"Backfill {backfill.id} of {dag_id} has {runs}.{left_alone_in_words(backfill.left_alone)}", output)
     if wait:
         raise Exit(follow(api, backfill, output))

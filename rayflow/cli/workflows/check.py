@@ -13,9 +13,9 @@ import typer
 
 from rayflow.bundles.loading.code_scope import ParsedFile, parse_file
 from rayflow.bundles.loading.dagbag import discover
-from rayflow.cli.output import count
 from rayflow.model.dag_spec import DagSpec
 from rayflow.model.protocol.planning import Coming, PlannedRun
+from rayflow.model.wording import counted
 from rayflow.sdk.definitions.dag import DAG
 from rayflow.settings import project_folders, settings
 from rayflow.timetables.planner import Planner
@@ -46,15 +46,16 @@ def check_files(path: Path, timeout: float | None) -> bool:
             for dag_id in (dag.header.dag_id for dag in parsed.dags):
                 if files_by_dag.setdefault(dag_id, file) != file:
                     parsed = Checked(error=f"The DAG id {dag_id!r} is also used in {files_by_dag[dag_id]}")
-            failures += parsed.error is not None
+            if parsed.error is not None:
+                failures += 1
             _report(file, parsed)
     total = len(found.files) + len(found.problems)
-    typer.echo(f"\n{total - failures} of {total} files load, with {count(len(files_by_dag), 'DAG')}.")
+    typer.echo(f"\n{total - failures} of {total} files load, with {counted(len(files_by_dag), 'DAG')}.")
     return not failures
 
 
 def _parse_apart(root: Path, file: str, timeout: float) -> Checked:
-    """In a process of its own, since a file may hang or exit."""
+    """Parse a file in a process of its own, since it may hang or exit."""
     results, sender = multiprocessing.Pipe(duplex=False)
     child = multiprocessing.get_context("fork").Process(target=_parse, args=(root, file, sender))
     child.start()
@@ -100,13 +101,15 @@ def _report(file: str, parsed: Checked) -> None:
 
 def _describe(dag: DagSpec, runs: list[PlannedRun]) -> list[str]:
     header, schedule = dag.header, dag.header.schedule
-    lines = [f"{header.dag_id}: {count(len(dag.tasks), 'task')}, {DIALECTS[header.airflow_version]} defaults"]
+    lines = [f"{header.dag_id}: {counted(len(dag.tasks), 'task')}, {DIALECTS[header.airflow_version]} defaults"]
     if schedule.summary is None:
         return [*lines, "  runs only when triggered"]
     catchup = "on" if schedule.catchup else "off"
     lines.append(f"  {schedule.summary} ({schedule.timetable.kind}, {schedule.timezone}), catch-up {catchup}")
     for run in runs:
         start, end = run.interval
-        covers = f", for {start:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M}" * (start != end)
+        covers = f", for {start:%Y-%m-%d %H:%M} to {end:%Y-%m-%d %H:%M}" if start != end else ""
         lines.append(f"  due {run.run_after:%Y-%m-%d %H:%M} UTC{covers}")
-    return lines + ["  no further runs"] * (len(runs) < RUNS_SHOWN and schedule.summary not in ("Asset", "@continuous"))
+    if len(runs) < RUNS_SHOWN and schedule.summary not in ("Asset", "@continuous"):
+        lines.append("  no further runs")
+    return lines

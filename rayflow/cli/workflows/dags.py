@@ -24,10 +24,11 @@ from rayflow.cli.options import (
     read_conf,
     read_date,
 )
-from rayflow.cli.output import confirm, count, say, show, table
+from rayflow.cli.output import confirm, say, show, table
 from rayflow.cli.workflows import backfills, inspection, local_runs, tasks
 from rayflow.model.api.rest_backfills import UnpausePreview
 from rayflow.model.states import RunState, RunType
+from rayflow.model.wording import counted
 
 app = Typer(help="List, trigger, pause and backfill DAGs.", no_args_is_help=True)
 app.command("backfill")(backfills.create_and_watch)
@@ -173,9 +174,11 @@ def unpause(dag_id: DagId, yes: Yes = False, output: Output = Format.TABLE, url:
 
 
 def _consequences(dag_id: str, preview: UnpausePreview) -> Iterator[str]:
-    runs = "more than " * preview.is_count_cut + count(preview.due_count, "scheduled run")
+    runs = counted(preview.due_count, "scheduled run")
+    if preview.is_count_cut:
+        runs = f"more than {runs}"
     if preview.due_count > 1:
-        reason = " It catches up from its start date or its last run." * preview.catchup
+        reason = " It catches up from its start date or its last run." if preview.catchup else ""
         yield f"Unpausing {dag_id} creates {runs}, at most {preview.max_active_runs} at a time.{reason}"
     else:
         yield f"Unpausing {dag_id} creates {runs if preview.due_count else 'no scheduled run'} now."
@@ -193,6 +196,6 @@ def _consequences(dag_id: str, preview: UnpausePreview) -> Iterator[str]:
     if preview.starts_asset_run:
         yield "The asset events that are queued for it start a run."
     if preview.unfinished_runs:
-        yield f"It has {count(preview.unfinished_runs, 'unfinished run')}, which will go on."
+        yield f"It has {counted(preview.unfinished_runs, 'unfinished run')}, which will go on."
     if preview.backfill_id:
         yield f"Backfill {preview.backfill_id} will go on."

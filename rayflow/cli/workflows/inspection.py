@@ -7,10 +7,21 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
-from rayflow.cli.options import DagId, Format, MapIndex, Output, RunName, TaskId, Url, Yes, client, find_run
+from rayflow.cli.options import (
+    DagId,
+    Format,
+    MapIndex,
+    Output,
+    RunName,
+    TaskId,
+    Url,
+    Yes,
+    client,
+    find_run,
+    read_map_index,
+)
 from rayflow.cli.output import confirm, show
 from rayflow.model.api.rest import TaskInstance
-from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import InvalidError, NotFoundError
 
 
@@ -29,7 +40,10 @@ def show_dag(
     lines = ["rankdir=LR", *(f'"{task.task_id}"' for task in tasks), *edges]
     text = "\n    ".join([f'digraph "{dag_id}" {{', *lines]) + "\n}\n"
     try:
-        save.write_text(text, encoding="utf-8") if save else print(text, end="")
+        if save:
+            save.write_text(text, encoding="utf-8")
+        else:
+            print(text, end="")
     except OSError as error:
         raise InvalidError(f"Cannot write {save}: {error.strerror}") from None
 
@@ -69,9 +83,7 @@ def task_state(dag_id: DagId, task_id: TaskId, run: RunName, map_index: MapIndex
 
     api = client(url)
     path = run_path(dag_id, find_run(api, dag_id, run).dag_run_id, "taskInstances", task_id)
-    print(
-        api.request(TaskInstance, "GET", path, query={"map_index": UNMAPPED if map_index is None else map_index}).state
-    )
+    print(api.request(TaskInstance, "GET", path, query={"map_index": read_map_index(map_index)}).state)
 
 
 def states_for_dag_run(dag_id: DagId, run: RunName, output: Output = Format.TABLE, url: Url = None) -> None:
@@ -96,7 +108,7 @@ def logs(
     api = client(url)
     if (found := find_run(api, dag_id, run) if run else next(api.runs(dag_id), None)) is None:
         raise NotFoundError(f"The DAG {dag_id!r} has no runs")
-    index = UNMAPPED if map_index is None else map_index
+    index = read_map_index(map_index)
     line = None
     with suppress(BrokenPipeError):
         for line in Run(api, found).logs(task_id, map_index=index, try_number=try_number, follow=follow):

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from rayflow.cli.options import Conf, DagId, MapIndex, TaskId, read_conf, read_date
-from rayflow.model.dag_spec import UNMAPPED
+from rayflow.cli.options import Conf, DagId, MapIndex, TaskId, read_conf, read_date, read_map_index
 from rayflow.model.errors import NotFoundError
 from rayflow.model.states import RunState, TaskState
 from rayflow.settings import settings
@@ -45,10 +44,11 @@ def test_task(
     """Run one task in this process, whatever its upstream tasks have done. Exits with 1 if it fails."""
     from rayflow.inprocess.single import run_task
 
-    conf, index = read_conf(params, "--task-params"), UNMAPPED if map_index is None else map_index
+    conf, index = read_conf(params, "--task-params"), read_map_index(map_index)
     outcome, fields = run_task(_load(dag_id, place), task_id, when, read_date, conf, index, only_render=dry_run)
-    for name, value in fields.items() if dry_run else ():
-        print(f"# {name}\n{value}\n")
+    if dry_run:
+        for name, value in fields.items():
+            print(f"# {name}\n{value}\n")
     raise Exit(int(outcome.state is TaskState.FAILED))
 
 

@@ -25,13 +25,15 @@ from rayflow.cli.options import (
     client,
     find_run,
     read_date,
+    read_map_index,
 )
-from rayflow.cli.output import confirm, count, plain, say, show, table
+from rayflow.cli.output import confirm, plain, say, show, table
 from rayflow.cli.workflows import inspection, local_runs
 from rayflow.model.api.rest import ChangedInstance, TaskInstance
-from rayflow.model.dag_spec import UNMAPPED
+from rayflow.model.dag_spec import instance_name
 from rayflow.model.errors import InvalidError, NotFoundError
 from rayflow.model.states import FINISHED, TaskState
+from rayflow.model.wording import counted
 
 if TYPE_CHECKING:
     from rayflow.client.rest import Client
@@ -158,12 +160,12 @@ def why(
     """Say what a task is waiting for."""
     api = client(url)
     if (found := find_run(api, dag_id, run) if run else next(api.runs(dag_id), None)) is None:
-        hint = f" It is paused: rayflow dags unpause {dag_id}" * api.dag(dag_id).is_paused
+        hint = f" It is paused: rayflow dags unpause {dag_id}" if api.dag(dag_id).is_paused else ""
         raise NotFoundError(f"The DAG {dag_id!r} has no runs.{hint}")
     run_id = found.dag_run_id
     instances = [one for one in api.task_instances(dag_id, run_id, task_id) if map_index in (None, one.map_index)]
     if not instances:
-        api.why(dag_id, run_id, task_id, UNMAPPED if map_index is None else map_index)  # It names what is missing.
+        api.why(dag_id, run_id, task_id, read_map_index(map_index))  # It names what is missing.
     wanted = [one for one in instances if one.state not in FINISHED and one.state is not TaskState.RUNNING] or instances
     answers = [(one, api.why(dag_id, run_id, task_id, one.map_index)) for one in islice(wanted, MOST_EXPLAINED)]
     if output is Format.JSON:
@@ -171,15 +173,14 @@ def why(
         show([{f: getattr(one, f) for f in fields} | {"dependencies": causes} for one, causes in answers], output, ())
         return
     for one, causes in answers:
-        name = task_id if one.map_index == UNMAPPED else f"{task_id}[{one.map_index}]"
-        print(f"{name} in {run_id}: {one.state or 'waiting'}")
-        for sentence in [cause.reason for cause in causes] or [one.error or one.reason or _unhindered(one)]:
+        print(f"{instance_name(task_id, one.map_index)} in {run_id}: {one.state or 'waiting'}")
+        for sentence in [cause.reason for cause in causes] or [one.error or one.reason or _state_in_words(one)]:
             print(f"  {plain(sentence)}")
     if len(wanted) > len(answers):
         print(f"There are {len(wanted) - len(answers):,} more. Name one with --map-index.")
 
 
-def _unhindered(instance: TaskInstance) -> str:
+def _state_in_words(instance: TaskInstance) -> str:
     if instance.state is not TaskState.RUNNING:
         return "It waits for nothing."
     return (
@@ -194,7 +195,9 @@ app.command("failed-deps", hidden=True)(why)
 def _after_preview(
     request: Callable[[bool], list[ChangedInstance]], done: str, dry_run: bool, is_agreed: bool, output: Format
 ) -> list[ChangedInstance]:
-    """`request` is told whether it is a dry run. Return what was changed."""
+    """Show what a change would do, ask, make it, and return what was changed. `request` is told whether it is a dry
+    run.
+    """
     found = request(True) if dry_run or not is_agreed else None
     if found and not (dry_run and output is Format.JSON):
         say(f"{_listing(found, None if dry_run else MOST_SHOWN)}\n{_summary(found, done, 'would be ')}.", output)
@@ -204,7 +207,9 @@ def _after_preview(
     if output is Format.JSON:
         show(found or [] if dry_run else changed, output, ())
     elif changed:
-        print(f"{_listing(changed, MOST_SHOWN)}\n" * is_agreed + f"{_summary(changed, done)}.")
+        if is_agreed:
+            print(_listing(changed, MOST_SHOWN))
+        print(f"{_summary(changed, done)}.")
     elif not (dry_run and found):
         print(f"No task instance is to be {done}.")
     return changed
@@ -212,16 +217,17 @@ def _after_preview(
 
 def _listing(instances: list[ChangedInstance], most: int | None) -> str:
     shown = instances[:most]
-    return table(shown, COLUMNS) + f"\n... and {len(instances) - len(shown):,} more" * (len(shown) < len(instances))
+    text = table(shown, COLUMNS)
+    return f"{text}\n... and {len(instances) - len(shown):,} more" if len(shown) < len(instances) else text
 
 
 def _summary(instances: list[ChangedInstance], done: str, verb: str = "") -> str:
-    """What was asked for, and then what follows from it."""
+    """Count what was asked for, and then what follows from it."""
     runs = {(instance.dag_id, instance.dag_run_id) for instance in instances}
     changes = Counter(instance.change for instance in instances)
-    asked = count(changes.pop("marked" if "marked" in changes else "cleared", 0), "task instance")
+    asked = counted(changes.pop("marked" if "marked" in changes else "cleared", 0), "task instance")
     others = "".join(f", and {number:,} {change}" for change, number in changes.items())
-    return f"{asked} in {count(len(runs), 'run')} {verb}{done}{others}"
+    return f"{asked} in {counted(len(runs), 'run')} {verb}{done}{others}"
 
 
 def _matching_dags(api: "Client", pattern: str) -> list[str]:

@@ -88,7 +88,7 @@ def _describe_alias(name: str) -> AssetAlias:
 
 
 def producer_of(conn: Connection, asset_id: int) -> str:
-    """The one DAG that has the asset as an outlet."""
+    """Return the one DAG that has the asset as an outlet."""
     row = find_asset(conn, asset_id)
     dag_ids: list[str] = sorted({one.dag_id for one in asset_links.links_to(conn, _keys(row)) if one.role == "outlet"})
     if not dag_ids:

@@ -12,7 +12,7 @@ from rayflow.model.errors import ConflictError, InvalidError, TooManyError, Unau
 from rayflow.operations.auth import audit
 from rayflow.operations.checks.text import check_name
 from rayflow.operations.lookups import missing
-from rayflow.operations.secrets.generated import kept_secret
+from rayflow.operations.secrets.generated import read_or_generate
 from rayflow.settings import ApiAuth, Settings
 from rayflow.store import accounts, audit_log
 from rayflow.store.db.database import Connection, Database
@@ -28,7 +28,9 @@ _hasher = PasswordHash.recommended()
 
 def ensure_admin(database: Database, settings: Settings) -> str:
     """Give the user admin the configured password, or else the one generated into the home, and return it."""
-    password = settings.api.admin_password or kept_secret(settings.admin_password_file, lambda: secrets.token_hex(12))
+    password = settings.api.admin_password or read_or_generate(
+        settings.admin_password_file, lambda: secrets.token_hex(12)
+    )
     with database.read() as conn:
         stored = accounts.table.get(conn, ADMIN)
     if not (stored and _hasher.verify(password, stored.password_hash)):
@@ -58,13 +60,15 @@ def add_user(database: Database, user: User, password: str) -> User:
 
 
 def edit_user(database: Database, name: str, role: Role | None, may_submit: bool | None, password: str | None) -> User:
-    """A new password revokes the user's tokens."""
+    """Change a user. A new password revokes the user's tokens."""
     _refuse_admin(name)
     password_hash = None if password is None else _hash(password)
     with database.write() as conn:
         stored = accounts.table.get(conn, name, lock=True) or missing("user", name)
         role = role or stored.role
-        user = User(name, role, stored.may_submit and role is not Role.VIEWER if may_submit is None else may_submit)
+        if may_submit is None:
+            may_submit = stored.may_submit and role is not Role.VIEWER
+        user = User(name, role, may_submit)
         accounts.table.put(conn, vars(_checked(user)) | {"password_hash": password_hash or stored.password_hash})
         if password_hash:
             accounts.remove_tokens(conn, username=name)
@@ -78,6 +82,7 @@ def delete_user(conn: Connection, name: str) -> None:
 
 
 def log_in(database: Database, limits: ApiAuth, username: str, password: str, address: str | None) -> NewToken:
+    """Check a password, within the limits on failed logins, and issue a token."""
     check_name("A user's name", username)
     with database.read() as conn:
         since = datetime.now(UTC) - timedelta(seconds=limits.login_window)
@@ -105,7 +110,7 @@ def issue_token(conn: Connection, username: str, name: str, lifetime: float) -> 
 
 
 def user_of(database: Database, token: str) -> User | None:
-    """None unless the token is genuine, and has neither expired nor been revoked."""
+    """Return the user of a token, or None unless it is genuine and has neither expired nor been revoked."""
     with database.read() as conn:
         row = accounts.holder_of(conn, _digest(token), datetime.now(UTC))
     return _as_user(row) if row else None

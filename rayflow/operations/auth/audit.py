@@ -40,7 +40,7 @@ def record(conn: Connection, action: Action) -> None:
 
 @contextmanager
 def auditing() -> Iterator[PendingWrite]:
-    """Within it, the action that `announce` names is recorded by the transaction that commits its change."""
+    """Within the block, have the transaction that commits a change also record the action that `announce` names."""
     actions: list[Action] = []
 
     def write(conn: Connection) -> None:
@@ -61,7 +61,7 @@ def announce(action: Action) -> None:
 
 
 def note(**details: Any) -> None:
-    """Add what has only now been found out. It must come before the change commits."""
+    """Add details to the announced action. This must come before the change commits."""
     for action in _actions.get() or ():
         action.details.update(details)
 

@@ -1,4 +1,4 @@
-"""Following, pausing and cancelling backfills."""
+"""Reading, pausing and cancelling backfills."""
 
 from collections import Counter
 from datetime import UTC, datetime
@@ -62,13 +62,13 @@ def _describe(conn: Connection, row: Record) -> Backfill:
 
 
 def set_paused(conn: Connection, backfill_id: int, is_paused: bool) -> None:
-    """Runs that have started go on."""
+    """Pause or unpause a backfill. Runs that have started go on."""
     _unfinished(conn, backfill_id)
     backfills.change(conn, backfill_id, is_paused=is_paused)
 
 
 def cancel(conn: Connection, backfill_id: int, user: str) -> None:
-    """Runs that have started go on, and the others fail."""
+    """Cancel a backfill. Runs that have started go on, and the others fail."""
     row, now = _unfinished(conn, backfill_id), datetime.now(UTC)
     backfills.change(conn, backfill_id, is_paused=True, cancelled_at=row.cancelled_at or now)
     backfills.fail_queued_runs(conn, row, f"{user} cancelled backfill {backfill_id} before this run started.", now)
@@ -82,14 +82,15 @@ def _unfinished(conn: Connection, backfill_id: int) -> Record:
 
 
 def _blockage(conn: Connection, row: Record) -> str | None:
-    """Why it can get no further without a person: its earliest run waits for a run that has ended."""
+    """Say why a backfill can get no further without a person, if its earliest run waits for a run that has ended."""
     if not any(task.depends_on_past for task in versions.get_spec(conn, row.version_id).tasks):
         return None
     for first in live.run_rows(conn, [backfills.earliest_unfinished(conn, row) or 0]):
         graph = Graph(versions.get_spec(conn, first.version_id))
         run = Run(first, graph, live.instance_rows(conn, [first.id])[first.id])
-        waiting = (name for name, node in run.task_runs.items() if node.waiting and node.spec.depends_on_past)
-        for task_id in waiting if first.state is RunState.RUNNING and is_stalled(run) else ():
+        if first.state is not RunState.RUNNING or not is_stalled(run):
+            return None
+        for task_id in (name for name, task in run.task_runs.items() if task.waiting and task.spec.depends_on_past):
             blocker = depends_on_past.blocker(conn, first, graph, task_id)
             if blocker and all(previous.end_date for previous in live.run_rows(conn, [blocker.run])):
                 return (

@@ -51,7 +51,9 @@ class BackfillRequest:
 
 
 @dataclass
-class Division:
+class DateGroups:
+    """A backfill's dates: those that get a new run, those whose run is run again, and those that are left alone."""
+
     new: list[PlannedRun] = field(default_factory=list)
     again: dict[datetime, RunRow] = field(default_factory=dict)
     # Each with the state of the run that is left alone.
@@ -59,26 +61,29 @@ class Division:
 
 
 def preview(database: Database, request: BackfillRequest) -> tuple[list[BackfillDate], LeftAlone]:
-    """The dates that would run, in the order in which they would."""
+    """List the dates that would run, in the order in which they would, and count those that would be left alone."""
     planned = _plan(database, request)
     with database.read() as conn:
-        division = _divide(conn, request, code_for(conn, request.dag_id, RunType.BACKFILL_JOB).spec, planned)
+        groups = _group_dates(conn, request, code_for(conn, request.dag_id, RunType.BACKFILL_JOB).spec, planned)
     dates = [
-        BackfillDate(logical_date=start, data_interval_end=end, is_rerun=start in division.again)
+        BackfillDate(logical_date=start, data_interval_end=end, is_rerun=start in groups.again)
         for start, end in (run.interval for run in planned)
-        if start not in division.left
+        if start not in groups.left
     ]
-    return dates[:: -1 if request.backwards else 1], LeftAlone.of((state, 1) for state in division.left.values())
+    if request.backwards:
+        dates.reverse()
+    return dates, LeftAlone.of((state, 1) for state in groups.left.values())
 
 
 def create(database: Database, request: BackfillRequest, user: str, cipher: Cipher | None = None) -> int:
+    """Create a backfill with all its runs, and return its id."""
     planned, dag_id, now = _plan(database, request), request.dag_id, datetime.now(UTC)
     with database.write() as conn:
         backfills.lock_dag(conn, dag_id)
         spec, version_id, snapshot_id = code_for(conn, dag_id, RunType.BACKFILL_JOB)
         if other := backfills.unfinished_of(conn, dag_id):
             raise ConflictError(f"Backfill {other} of the DAG {dag_id!r} has not finished. Wait for it, or cancel it.")
-        division = _divide(conn, request, spec, planned, lock=True)
+        groups = _group_dates(conn, request, spec, planned, lock=True)
         pattern = RunRow(
             dag_id=dag_id,
             run_id="",
@@ -92,13 +97,13 @@ def create(database: Database, request: BackfillRequest, user: str, cipher: Ciph
         )
         audit.note(dag_run_conf=confs.shown(pattern.conf))
         pattern.backfill_id = backfill_id = backfills.add(conn, _columns(request, pattern))
-        made = insert_planned(conn, pattern, division.new, spec)
-        runs = {row.logical_date or now: row.id for row in (*made, *division.again.values())}
+        made = insert_planned(conn, pattern, groups.new, spec)
+        runs = {row.logical_date or now: row.id for row in (*made, *groups.again.values())}
         # The scheduler hears of a long backfill a part at a time, and the first part must hold the first runs.
         outbox.send(conn, outbox.Subject.RUN, (runs[date] for date in sorted(runs, reverse=request.backwards)))
-        _rerun(conn, request, division.again, pattern)
-        overtaken = {run.interval[0]: RunState.QUEUED for run in division.new if run.interval[0] not in runs}
-        backfills.add_dates(conn, backfill_id, runs, division.left | overtaken)
+        _rerun(conn, request, groups.again, pattern)
+        overtaken = {run.interval[0]: RunState.QUEUED for run in groups.new if run.interval[0] not in runs}
+        backfills.add_dates(conn, backfill_id, runs, groups.left | overtaken)
     return backfill_id
 
 
@@ -143,7 +148,7 @@ def _plan(database: Database, request: BackfillRequest) -> list[PlannedRun]:
 
 
 def _rough_count(database: Database, header: DagHeader, start: datetime, end: datetime) -> float:
-    """From the gaps between runs at some moments of the range, since counting them all would take seconds."""
+    """Estimate the number of runs in a range from the gaps at some moments, since counting them would take seconds."""
     if header.schedule.timetable.is_custom or start >= end:
         return 0
     counts = []
@@ -155,28 +160,28 @@ def _rough_count(database: Database, header: DagHeader, start: datetime, end: da
     return sum(sorted(counts)[: -PROBES // 20]) / PROBES
 
 
-def _divide(
+def _group_dates(
     conn: Connection, request: BackfillRequest, spec: DagSpec, planned: Sequence[PlannedRun], *, lock: bool = False
-) -> Division:
+) -> DateGroups:
     dates, wanted = {run.interval[0] for run in planned}, REPROCESSED[request.reprocess]
     rows = [r for r in dag_runs.rows_between(conn, request.dag_id, min(dates), max(dates)) if r.logical_date in dates]
     if lock:
         rows += live.run_rows(conn, [row.id for row in rows if row.state in wanted], lock=True)
-    existing, division = {row.logical_date: row for row in rows}, Division()
+    existing, groups = {row.logical_date: row for row in rows}, DateGroups()
     for run in planned:
         if (row := existing.get(date := run.interval[0])) is None:
-            division.new.append(run)
+            groups.new.append(run)
         elif row.state in wanted:
-            division.again[date] = row
+            groups.again[date] = row
         else:
-            division.left[date] = RunState.RUNNING if row.state in LIVE else row.state
-    failed = [date for date, state in division.left.items() if state is RunState.FAILED]
-    if failed and division.new and failed[0] < division.new[-1].interval[0] and (task := _depending_on_past(spec)):
+            groups.left[date] = RunState.RUNNING if row.state in LIVE else row.state
+    failed = [date for date, state in groups.left.items() if state is RunState.FAILED]
+    if failed and groups.new and failed[0] < groups.new[-1].interval[0] and (task := _depending_on_past(spec)):
         raise InvalidError(
             f"The run at {failed[0].isoformat()} has failed, and later dates would wait for it, since the task "
             f"{task!r} has depends_on_past. Set the reprocess behavior to failed or completed."
         )
-    return division
+    return groups
 
 
 def _rerun(conn: Connection, request: BackfillRequest, rows: Mapping[datetime, RunRow], pattern: RunRow) -> None:

@@ -20,7 +20,7 @@ from rayflow.model.errors import InvalidError
 T = TypeVar("T")
 
 MEMORY_BYTES = 400 << 20
-# More are started when they are needed, and the server's admission bounds how many that can be.
+# More are started when they are needed, and the server's flow control bounds how many that can be.
 MOST_IDLE = 2
 
 
@@ -29,7 +29,7 @@ class PastLimitError(InvalidError):
 
 
 class _Child:
-    """It ends when its line closes, and so when this process does."""
+    """A process that evaluates calls. It ends when its pipe closes, and so when this process does."""
 
     def __init__(self) -> None:
         own, theirs = socket.socketpair()
@@ -37,10 +37,10 @@ class _Child:
             command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"]
             # In a session of its own, Ctrl-C does not reach it.
             self.process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
-        self.line = Connection(own.detach())
+        self.pipe = Connection(own.detach())
 
     def end(self) -> None:
-        self.line.close()
+        self.pipe.close()
         self.process.kill()
         self.process.wait()
 
@@ -50,17 +50,18 @@ _lock = threading.Lock()
 
 
 def call(what: str, seconds: float, function: Callable[..., T], *arguments: Any) -> T:
-    """Return or raise what the function does. `seconds` are of processor time, so a busy machine refuses no more.
+    """Call a function in a child process, and return or raise what it does.
 
-    The function and the arguments are Rayflow's own and plain data, so no user's pickle is ever loaded.
+    `seconds` are of processor time, so a busy machine refuses no more. The function and the arguments are Rayflow's own
+    and plain data, so no user's pickle is ever loaded.
     """
     with _lock:
         child = _idle.pop() if _idle else None
     if child is None or child.process.poll() is not None:
         child = _Child()
     try:
-        child.line.send((seconds, function, arguments))
-        result, error = child.line.recv()
+        child.pipe.send((seconds, function, arguments))
+        result, error = child.pipe.recv()
     except (EOFError, ConnectionError):
         child.end()
         limits = f"{seconds:.2g} s or {MEMORY_BYTES >> 20} MiB"
@@ -80,10 +81,10 @@ def _serve() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # The limit may be lower already.
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
-    line = Connection(0)
+    pipe = Connection(0)
     with suppress(EOFError, ConnectionError, MemoryError):
         while True:
-            line.send(_answer(*line.recv()))
+            pipe.send(_answer(*pipe.recv()))
 
 
 def _answer(seconds: float, function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:

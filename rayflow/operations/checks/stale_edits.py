@@ -11,12 +11,12 @@ from rayflow.store.runs import live
 
 
 def version_of(row: Record) -> str:
-    """A row has its secrets encrypted, so this gives no means of guessing them."""
+    """Digest a row, to tell whether it has changed. Its secrets are encrypted, so this cannot reveal them."""
     return hashlib.sha256(ascii(tuple(row)).encode()).hexdigest()[:16]
 
 
 def require_version(subject: str, row: Record, version: str | None) -> None:
-    """The row must be locked."""
+    """Refuse an edit if a row, which must be locked, no longer has the version that the editor read."""
     if version is not None and version != version_of(row):
         raise _conflict(subject)
 
@@ -29,7 +29,7 @@ def require_note(
     task_id: str | None = None,
     index: int | None = None,
 ) -> None:
-    """For a run or, given its id, a task instance. An empty note stands for none."""
+    """Refuse an edit if the note of a run or a task instance is no longer `previous`. An empty note stands for none."""
     if previous is None:
         return
     (run,) = live.run_rows(conn, [find_run(conn, dag_id, run_id).id], lock=True)

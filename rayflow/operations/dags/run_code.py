@@ -27,7 +27,10 @@ class CodeFiles:
 
 
 def list_files(database: Database, storage: Storage, dag_id: str, snapshot_id: str, user: User) -> CodeFiles:
-    """Any user may read a DAG's file. The rest may hold credentials, so it is for those who may download it all."""
+    """List the files of a snapshot that a user may read.
+
+    Any user may read a DAG's file. The rest may hold credentials, so it is for those who may download it all.
+    """
     # Not the usual error, which names the storage.
     manifest = read_manifest(storage, snapshot_id) if storage.exists(manifest_name(snapshot_id)) else {}
     with database.read() as conn:

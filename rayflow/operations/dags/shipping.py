@@ -78,7 +78,7 @@ def submit(
     *,
     date_by_default: bool,
 ) -> RunRow:
-    """One run of this code. It gets no schedule, and a DAG that is deployed under its id stays as it is."""
+    """Queue one run of shipped code. It gets no schedule, and a DAG that is deployed under its id stays as it is."""
     never = NullTimetable()
     schedule = Schedule(to_spec(never), description=never.description, timezone=spec.header.schedule.timezone)
     spec = structs.replace(spec, header=structs.replace(spec.header, schedule=schedule))
@@ -99,7 +99,7 @@ def submit(
 
 
 def deploy(conn: Connection, trial: Trial, snapshot_id: str, provenance: Provenance, *, replace: bool) -> str | None:
-    """Return the other user whose deployment it has replaced, if any."""
+    """Make shipped code a DAG's latest version. Return the other user whose deployment it has replaced, if any."""
     (spec,) = trial.dags
     current, displaced = _claim(conn, spec), None
     is_paused = bool(spec.header.is_paused_upon_creation)
@@ -121,6 +121,7 @@ def _displace(what: str, owner: str | None, user: str | None, *, replace: bool) 
 
 
 def _claim(conn: Connection, spec: DagSpec) -> Registration | None:
+    """Lock out the processor, refuse a DAG id that belongs to a file, and return the DAG that has the id, if any."""
     heartbeats.lock(conn, "dag_processor")
     dag_id = spec.header.dag_id
     current, found = dags.registrations(conn, [dag_id]).get(dag_id), dags.launchable(conn, dag_id)
@@ -165,7 +166,7 @@ def check_upload_name(settings: Settings, name: str) -> None:
 
 
 def put_upload(conn: Connection, name: str, snapshot_id: str, user: str, *, replace: bool) -> str | None:
-    """Return the other user whose bundle it has replaced, if any."""
+    """Set an uploaded bundle's snapshot. Return the other user whose bundle it has replaced, if any."""
     row, displaced = {"name": name, "snapshot_id": snapshot_id, "owner": user}, None
     if not uploads.table.add(conn, row):
         current = uploads.table.get(conn, name, lock=True)

@@ -21,7 +21,7 @@ MOST_LISTED = 10
 
 
 def next_runs(database: Database, dag_id: str, count: int) -> list[ComingRun]:
-    """Overdue ones too, whether or not the DAG is paused."""
+    """List a DAG's next scheduled runs, overdue ones too, whether or not it is paused."""
     entry = _entry(database, dag_id)
     return list(map(_reply, plan(database, entry.header, Coming(entry.last, count))))
 

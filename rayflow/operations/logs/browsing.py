@@ -14,7 +14,7 @@ CONTEXT_BYTES = 300
 
 @dataclass
 class Window:
-    """Whole lines, unless one is longer than a window. Places count bytes."""
+    """A part of a log, in whole lines unless one is longer than a window. Positions count bytes."""
 
     start: int
     end: int
@@ -36,7 +36,7 @@ class Matches:
 
 
 class WholeLog:
-    """It has read all that it needs from the database once it is made."""
+    """The parts of a try's log, joined. Once it is made, it needs nothing more from the database."""
 
     def __init__(self, parts: Iterable[Part]) -> None:
         self._parts = list(parts)
@@ -44,7 +44,7 @@ class WholeLog:
         self._is_growing = any(part.is_open for part in self._parts)
 
     def window(self, start: int | None, end: int | None) -> Window:
-        """The lines from `start`, or else those before `end`, or else the last."""
+        """Read the lines from `start`, or else those before `end`, or else the last."""
         is_backwards, stop = start is None, self._size if end is None else min(end, self._size)
         first = max(stop - WINDOW_BYTES, 0) if start is None else min(start, self._size)
         piece = self._read(first, min(WINDOW_BYTES, max(stop - first, 0)))
@@ -56,7 +56,7 @@ class WholeLog:
         return Window(first, first + len(piece), self._size, piece.decode(errors="replace"), self._is_growing)
 
     def search(self, text: str) -> Matches:
-        """The lines that have the text, with ASCII letters in either case."""
+        """Find the lines that have the text, with ASCII letters in either case."""
         wanted, found, offset = text.encode().lower(), list[Match](), 0
         for piece in self.pieces():
             lowered, end = piece.lower(), 0

@@ -17,7 +17,7 @@ from rayflow.store.runs import attempts, task_instances, waits
 
 @dataclass
 class Part:
-    """Each attempt has two: its own output, and then that of the trigger that it deferred to."""
+    """One part of a try's log. Each attempt has two: its own output, and that of the trigger that it deferred to."""
 
     conn: Connection
     storage: Storage
@@ -45,7 +45,7 @@ class Part:
 
 
 def parts_of(conn: Connection, storage: Storage, instance: Record, try_number: int, rank: int) -> Iterator[Part]:
-    """One try can span several attempts."""
+    """Yield the parts of a try's log in order. One try can span several attempts."""
     history = task_instances.attempts_of(conn, instance.run, instance.task_id, instance.map_index, rank)
     attempts = [attempt for attempt in history if attempt.try_number == try_number]
     if rank and not attempts:
@@ -62,7 +62,7 @@ def parts_of(conn: Connection, storage: Storage, instance: Record, try_number: i
 def read_try(
     conn: Connection, storage: Storage, instance: Record, try_number: int, token: str | None, limit: int, rank: int = 0
 ) -> rest.Log:
-    """Up to `limit` bytes, from where the token says."""
+    """Read up to `limit` bytes of a try's log, from where the token says."""
     parts = list(parts_of(conn, storage, instance, try_number, rank))
     first, start = _position(token)
     lines: list[rest.LogLine] = []

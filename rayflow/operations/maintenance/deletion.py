@@ -28,7 +28,8 @@ def delete_dag(conn: Connection, dag_id: str) -> None:
     dags.set_paused(conn, dag_id, True)
     _delete_runs(conn, dag_id, None)
     retention.delete_dag(conn, dag_id)
-    dag_files.remove_files(conn, [file] if split_key(file)[0] in (SUBMITTED, DEPLOYED) else [])
+    if split_key(file)[0] in (SUBMITTED, DEPLOYED):
+        dag_files.remove_files(conn, [file])
 
 
 def _delete_runs(conn: Connection, dag_id: str, run_id: str | None) -> None:
@@ -44,17 +45,22 @@ def _remove(conn: Connection, run_ids: Sequence[int]) -> None:
 
 
 def delete_history(database: Database, before: datetime, dag_ids: Collection[str], *, dry_run: bool) -> dict[str, int]:
-    """Rows by table. A dry run counts only runs. Many short transactions, so that the scheduler never waits long."""
+    """Delete what ended before a date, and return the number of rows by table. A dry run counts only runs.
+
+    It takes many short transactions, so that the scheduler never waits long.
+    """
     with database.read() as conn:
         for dag_id in dag_ids:
             find_dag(conn, dag_id)
         old = retention.old_runs(conn, before, dag_ids)
-    counts = {"dag_run": len(old) if dry_run else 0}
-    for some in () if dry_run else dialects.chunks(old):
+    if dry_run:
+        return {"dag_run": len(old)}
+    counts = {"dag_run": 0}
+    for some in dialects.chunks(old):
         with database.write() as conn:
             _remove(conn, still_old := retention.old_runs(conn, before, dag_ids, some))
             counts["dag_run"] += len(still_old)
-    if not (dry_run or dag_ids):
+    if not dag_ids:
         with database.write() as conn:
             counts |= retention.delete_old_records(conn, before, datetime.now(UTC))
     return counts

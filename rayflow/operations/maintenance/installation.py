@@ -18,7 +18,7 @@ from rayflow.store.coordination import heartbeats, lease
 from rayflow.store.db import copying
 from rayflow.store.db.database import Database, existing_database, open_database
 
-SURELY_GONE = timedelta(minutes=1)
+SURELY_DOWN = timedelta(minutes=1)
 
 
 def copy_database(settings: Settings, url: str) -> dict[str, int]:
@@ -73,5 +73,5 @@ def _require_stopped(settings: Settings, database: Database, consequence: str) -
         raise ConflictError(f"Stop Rayflow first. Its API server is running, and {consequence}.")
     with database.read() as conn:
         leader, beat = lease.read(conn).leader, heartbeats.latest(conn).get("scheduler")
-    if leader and not is_dead(leader) and beat and datetime.now(UTC) - beat < SURELY_GONE:
+    if leader and not is_dead(leader) and beat and datetime.now(UTC) - beat < SURELY_DOWN:
         raise ConflictError(f"Stop Rayflow first. Its scheduler ({leader}) is running, and {consequence}.")

@@ -31,26 +31,28 @@ _STORED_JSON = re.compile(rf"(?:stored_json|spilled)\W+value\W+({STORED_NAME.pat
 
 
 @dataclass
-class Swept:
+class Collected:
     folder: str
     files: int = 0
     bytes: int = 0
 
 
 def _pinned_as(name: str) -> str:
-    """The parts of a pack go by its name."""
+    """Return the name under which a file is pinned. The parts of a pack go by the pack's name."""
     return found[1] if (found := STORED_FILE.fullmatch(name)) else name
 
 
 def claim_storage(database: Database, settings: Settings) -> None:
-    """So that an installation which shares the root does not take these files for orphans."""
+    """Mark the storage root as used, so that an installation which shares it does not take our files for orphans."""
     with database.read() as conn:
         name = get_installation(conn).name
     with suppress(OSError):  # Taking a snapshot will fail too, and say why.
         Storage(settings.storage_url).write(f"{OWNERS}/{name}", [b""])
 
 
-class Sweeper:
+class StorageCollector:
+    """Finds the files in storage that no row refers to, and removes them unless they are new or pinned."""
+
     def __init__(self, database: Database, settings: Settings, *, dry_run: bool) -> None:
         self._database, self._dry_run = database, dry_run
         self._storage, self._secrets_store = Storage(settings.storage_url), SecretsStore(database, settings)
@@ -68,8 +70,8 @@ class Sweeper:
         # In a dry run, those that would have been.
         self._removed: set[str] = set()
 
-    def sweep(self, cache_before: datetime) -> list[Swept]:
-        """Cache entries go by their age, since nothing ever refers to them."""
+    def collect(self, cache_before: datetime) -> list[Collected]:
+        """Remove the unused files of each folder. Cache entries go by their age, since nothing ever refers to them."""
         entries = self._storage.files_under("cache")
         expired = {name: entries[name] for name in entries if self._is_older(name, min(cache_before, self._young_from))}
         in_use = self._values_in_use(entries.keys() - expired.keys())
@@ -83,7 +85,7 @@ class Sweeper:
             *self._code(),
         ]
 
-    def _values(self, in_use: set[str]) -> Swept:
+    def _values(self, in_use: set[str]) -> Collected:
         files = self._storage.files_under("values")
         return self._remove("values", files, (name for name in files if _pinned_as(name) in in_use))
 
@@ -103,14 +105,14 @@ class Sweeper:
             texts = list(self._texts(new))
         return in_use
 
-    def _by_owner(self, folder: str, pattern: re.Pattern[str], table: str) -> Swept:
+    def _by_owner(self, folder: str, pattern: re.Pattern[str], table: str) -> Collected:
         files = self._storage.files_under(folder)
         owners = {name: int(found[1]) for name in files if (found := pattern.match(name))}
         with self._database.read() as conn:
             alive = retention.existing(conn, table, set(owners.values()))
         return self._remove(folder, files, (name for name in files if name not in owners or owners[name] in alive))
 
-    def _code(self) -> Iterator[Swept]:
+    def _code(self) -> Iterator[Collected]:
         contents, manifests = self._storage.files_under("code/files"), self._storage.files_under("code/snapshots")
         with self._database.read() as conn:
             in_use = set(map(manifest_name, retention.snapshots_in_use(conn)))
@@ -131,7 +133,7 @@ class Sweeper:
             return self._storage.modified(name) < moment
         return False
 
-    def _remove(self, folder: str, sizes: dict[str, int], but: Iterable[str]) -> Swept:
+    def _remove(self, folder: str, sizes: dict[str, int], but: Iterable[str]) -> Collected:
         # In order, so that a pack loses its first part before any other.
         unused = deque(name for name in sorted(sizes.keys() - set(but)) if self._is_older(name, self._young_from))
         if self._dry_run:
@@ -140,7 +142,7 @@ class Sweeper:
         while unused and not self._dry_run:
             self._remove_some(unused)
         removed = sizes.keys() & self._removed
-        return Swept(folder, len(removed), sum(sizes[name] for name in removed))
+        return Collected(folder, len(removed), sum(sizes[name] for name in removed))
 
     def _remove_some(self, unused: deque[str]) -> None:
         names = set(map(_pinned_as, islice(unused, FILES_PER_NOTICE)))

@@ -1,4 +1,4 @@
-"""Noticing what has changed since the last look."""
+"""Finding the states that have changed since the last poll."""
 
 from typing import Any
 
@@ -19,30 +19,32 @@ def _task_facts(conn: Connection, run: int) -> dict[str, Facts]:
     return tasks
 
 
-class Observer:
-    """Of everything, of one DAG, or of one run with its tasks. States between two looks are not seen."""
+class ChangeFeed:
+    """Reports changes of everything, one DAG, or one run with its tasks. States between two polls are not seen."""
 
     def __init__(self, database: Database, dag_id: str | None, run: int | None) -> None:
         self._database, self._dag_id, self._run = database, dag_id, run
         self._seen: dict[tuple[str, Any], Facts] = {}
         self._newest: int | None = None
 
-    def news(self) -> list[tuple[str, Facts]]:
+    def changes(self) -> list[tuple[str, Facts]]:
         with self._database.read() as conn:
             newest = dag_runs.last_run_row(conn)
             # Runs before tasks, so that a run is never said to have ended before all its tasks are.
             runs = self._runs(conn, newest if self._newest is None else self._newest)
             now = {("dag", row.dag_id): row._asdict() for row in dags.dag_states(conn, self._dag_id)}
-            now |= {("task", name): task for name, task in (_task_facts(conn, self._run) if self._run else {}).items()}
+            if self._run:
+                now |= {("task", name): task for name, task in _task_facts(conn, self._run).items()}
         now |= runs
-        news = [(key[0], facts) for key, facts in now.items() if self._seen.get(key) != facts]
+        changes = [(key[0], facts) for key, facts in now.items() if self._seen.get(key) != facts]
         gone = ((key, facts) for key, facts in self._seen.items() if key not in now)
-        news += [
+        changes += [
             (key[0], facts | {"is_deleted": True}) for key, facts in gone if key[0] != "run" or facts["state"] in LIVE
         ]
-        news += [("ready", {})] if self._newest is None else []
+        if self._newest is None:
+            changes.append(("ready", {}))
         self._seen, self._newest = now, newest
-        return news
+        return changes
 
     def _runs(self, conn: Connection, after: int) -> dict[tuple[str, Any], Facts]:
         known = [key[1] for key, facts in self._seen.items() if key[0] == "run" and facts["state"] in LIVE]

@@ -3,7 +3,7 @@
 import msgspec
 
 from rayflow.model.api.cluster_view import ClusterView
-from rayflow.operations.runs.pending_reason import SCHEDULER_PATIENCE
+from rayflow.operations.runs.pending_reason import SCHEDULER_TIMEOUT
 from rayflow.store.coordination import component_rpc
 from rayflow.store.db.database import Database
 
@@ -11,6 +11,6 @@ CLUSTER_QUESTION = "cluster"
 
 
 def cluster_view(database: Database) -> ClusterView | None:
-    """None when no scheduler answers."""
-    answer = component_rpc.ask(database, "scheduler", CLUSTER_QUESTION, SCHEDULER_PATIENCE)
+    """Ask the leading scheduler for its view of the cluster. Return None if none answers."""
+    answer = component_rpc.ask(database, "scheduler", CLUSTER_QUESTION, SCHEDULER_TIMEOUT)
     return msgspec.json.decode(answer, type=ClusterView) if answer else None

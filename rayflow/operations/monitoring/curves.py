@@ -31,7 +31,7 @@ Pages = Iterable[list[Point]]
 
 
 class Curve(NamedTuple):
-    """A `Series`, with where its points are in place of them."""
+    """A `Series` that has the locations of its points in place of the points."""
 
     name: str
     map_index: int
@@ -54,7 +54,7 @@ def find(
     name: str | None = None,
     try_number: int | None = None,
 ) -> list[Curve]:
-    """Those of each instance's last attempt in that try or, with none given, since it was last cleared."""
+    """Find the curves of each instance's last attempt in a try or, with none given, since it was last cleared."""
     attempts = metrics.attempts_of(conn, find_run(conn, dag_id, run_id).id, task_id, map_index)
     shown = {
         (one.map_index, one.rank): one
@@ -70,7 +70,7 @@ def find(
 
 
 def with_points(database: Database, curves: Iterable[Curve], most: int | None = None) -> Iterator[tuple[Curve, Pages]]:
-    """Each with the pages of its points, in order. With `most`, a longer stretch is given in outline."""
+    """Yield each curve with the pages of its points. With `most`, a longer stretch is given in outline."""
     for batch in _batches(curves):
         if batch[0].size > POINTS_AT_ONCE:
             yield batch[0], _long_pages(database, batch[0], most)
@@ -82,14 +82,14 @@ def with_points(database: Database, curves: Iterable[Curve], most: int | None = 
 
 
 def series(database: Database, curves: Iterable[Curve], most: int) -> Iterator[Series]:
-    """For plots."""
+    """Yield curves with about `most` points in each stretch, for plots."""
     for curve, pages in with_points(database, curves, most):
         points = [point for page in pages for point in page]
         yield Series(*curve[:-1], [step for step, _ in points], [value for _, value in points])
 
 
 def _batches(curves: Iterable[Curve]) -> Iterator[list[Curve]]:
-    """A long curve is by itself."""
+    """Group short curves to be read together. A long curve is a group by itself."""
     batch, size = list[Curve](), 0
     for curve in curves:
         if batch and (len(batch) == CURVES_AT_ONCE or size + curve.size > POINTS_AT_ONCE):
@@ -112,7 +112,7 @@ def _long_pages(database: Database, curve: Curve, most: int | None) -> Iterator[
 
 
 def next_steps(conn: Connection, attempt_id: int, earlier_id: int | None) -> dict[str, int]:
-    """Those of a running attempt's curves, or of an earlier attempt of the same task instance."""
+    """Return the next step of each curve of a running attempt, or of an earlier attempt of the same task instance."""
     own = unfinished_attempt(conn, attempt_id)
     attempts = metrics.attempts_of(conn, *own) if own else []
     rank = next((one.rank or 0 for one in attempts if one.id == attempt_id), 0)
@@ -124,7 +124,9 @@ def next_steps(conn: Connection, attempt_id: int, earlier_id: int | None) -> dic
 def _stretches(
     conn: Connection, attempts: Sequence[Record], wanted: Collection[Record], name: str | None
 ) -> Iterator[tuple[Record, dict[str, list[Stretch]]]]:
-    """For each wanted attempt, by name, in order. An attempt replaces what it continues, from its first step on."""
+    """Yield each wanted attempt with its stretches by name. An attempt replaces what it continues, from its first step
+    on.
+    """
     continued = _continued(conn, attempts)
     logged = _extents(conn, list({earlier for one in wanted for earlier in _lineage(one.id, continued)}), name)
     for one in wanted:
@@ -148,7 +150,7 @@ def _extents(conn: Connection, attempt_ids: Sequence[int], name: str | None) -> 
 
 
 def _continued(conn: Connection, attempts: Sequence[Record]) -> dict[int, list[int]]:
-    """Which earlier attempts each continues. An item that has moved continues attempts of another index."""
+    """Find which earlier attempts each continues. An item that has moved continues attempts of another index."""
     continued: dict[int, list[int]] = defaultdict(list)
     last_wait: dict[tuple[int, int, int | None], int] = {}
     for one in attempts:
@@ -172,7 +174,7 @@ def _continued(conn: Connection, attempts: Sequence[Record]) -> dict[int, list[i
 
 
 def _resumed_by_own_means(conn: Connection, attempts: Sequence[Record]) -> Iterator[tuple[int, int]]:
-    """Each attempt that takes up the longest curve after its first step, with the attempt that logged before it."""
+    """Yield each attempt that takes up the longest curve after its first step, with the one that logged before."""
     in_turn: dict[tuple[int, int | None, bool], list[int]] = defaultdict(list)
     for one in attempts:
         in_turn[one.map_index, one.rank, _is_since_clear(one)].append(one.id)

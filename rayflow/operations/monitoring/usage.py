@@ -52,7 +52,9 @@ def timeline_of(conn: Connection, run: Record) -> Timeline:
 
 
 def gpu_totals(conn: Connection, by: Grouping, since: datetime | None, until: datetime | None) -> list[GpuTotal]:
-    """An attempt counts for the part of it that lies within the span, which by default is the last 30 days."""
+    """Total the GPU-hours within a span, which by default is the last 30 days. An attempt counts for its part within
+    it.
+    """
     now, until = _last_known(conn), until or datetime.now(UTC)
     since = since or until - USUAL_SPAN
     if since > until:
@@ -76,7 +78,7 @@ def gpu_totals(conn: Connection, by: Grouping, since: datetime | None, until: da
 
 
 def keep_gpu_usage(conn: Connection, run_ids: Sequence[int]) -> None:
-    """For runs that are about to be deleted."""
+    """Copy the GPU use of runs that are about to be deleted into a table that outlasts them."""
     attempts.keep_gpu_usage(conn, list(_charged(conn, attempts.gpu_attempts_of(conn, run_ids))))
 
 
@@ -90,7 +92,7 @@ def _charged(conn: Connection, rows: Iterable[Record]) -> Iterator[GpuUsageRow]:
 
 
 def _last_known(conn: Connection) -> datetime:
-    """Until when unfinished attempts are known to have run. With no scheduler, they may have died long ago."""
+    """Return until when unfinished attempts are known to have run. With no scheduler, they may have died long ago."""
     now = datetime.now(UTC)
     heard = heartbeats.latest(conn).get("scheduler", now)
     return heard if now - heard > heartbeats.LONGEST_SILENCE else now

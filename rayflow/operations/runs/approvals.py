@@ -115,7 +115,10 @@ def answer(conn: Connection, secrets_store: SecretsStore, name: InstanceName, re
 
 
 def note_reader(database: Database, shown: Sequence[rest.Question], user: str) -> None:
-    """An answer that names no question counts for one that its user has read. A task's first needs no such note."""
+    """Record that a user has read some open questions.
+
+    An answer that names no question counts only for one that its user has read. A task's first needs no such record.
+    """
     if not (open_ids := [int(one.question_id) for one in shown if not one.response_received]):
         return
     with database.read() as conn:
@@ -138,7 +141,9 @@ def _may_be_for_an_earlier_one(conn: Connection, question: Record, user: str) ->
 
 
 def close_question(conn: Connection, secrets_store: SecretsStore, attempt_id: int) -> str | None:
-    """For the task itself: the answer to its last question, which is its defaults if nobody has answered in time."""
+    """Return the answer to an attempt's last question, for the task itself. If nobody has answered, that is its
+    defaults.
+    """
     *earlier, last = questions.of_attempt(conn, attempt_id)
     details, text, now = json.loads(last.details), last.answer, datetime.now(UTC)
     if text is None:
@@ -153,7 +158,7 @@ def close_question(conn: Connection, secrets_store: SecretsStore, attempt_id: in
 
 
 def rewrite_sealed(conn: Connection, rewrite: Callable[[str], str]) -> int:
-    """Return how many answers have sensitive fields."""
+    """Pass the encrypted fields of every answer through `rewrite`, and return how many answers have any."""
     answers = {row.id: json.loads(row.answer) for row in questions.with_answer_containing(conn, SEALED_IN)}
     sealed = {question_id: one for question_id, one in answers.items() if SEALED in one}
     for question_id, one in sealed.items():
@@ -204,7 +209,10 @@ def _checked_options(details: Mapping[str, Any], chosen: Sequence[str]) -> list[
 
 
 def _checked_params(fields: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """A field that is left out keeps its default. That of a sensitive one stays out, since only the task has it."""
+    """Check an answer's params against the question's fields, and fill in the defaults of those left out.
+
+    The default of a sensitive field stays out, since only the task has it.
+    """
     if strays := given.keys() - fields.keys():
         raise InvalidError(f"The question has no param {min(strays)!r:.200}. It has: {', '.join(fields) or 'none'}.")
     values = {}
@@ -232,7 +240,10 @@ def _check_value(name: str, field: Mapping[str, Any], value: Any) -> None:
 
 def _shown_field(name: str, field: Mapping[str, Any]) -> dict[str, Any]:
     is_required, value = is_required_field(field), field.get("value")
-    value = None if is_required else MASK if value and is_secret_field(name, field) else value
+    if is_required:
+        value = None
+    elif value and is_secret_field(name, field):
+        value = MASK
     return {**field, "value": value, "required": is_required}
 
 

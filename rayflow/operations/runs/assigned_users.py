@@ -1,4 +1,4 @@
-"""Keeping marks from standing in for the answer of the people whom a question is assigned to."""
+"""Keeping others from standing in for the users whom a question is assigned to: by an answer, a mark or an XCom."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -44,7 +44,7 @@ def check_may_pass(conn: Connection, run: Run, marked: Collection[InstanceRow], 
 
 
 def check_may_edit_values(conn: Connection, instance: Record) -> None:
-    """The tasks that follow take these values for what the assigned users have answered."""
+    """Refuse an edit of the XComs of a task that has assigned users, since later tasks take them for their answer."""
     tasks = versions.get_spec(conn, instance.version_id).tasks
     is_assigned = any(task.assigned_users for task in tasks if task.task_id == instance.task_id)
     asked = questions.latest_of(conn, instance)
@@ -65,8 +65,8 @@ def _runs_after_a_skip(run: Run, task_id: str) -> bool:
 
 
 def _assigned(conn: Connection, run: Run) -> dict[str, set[str]]:
-    """By task: those of its latest question that names any, or else those that its DAG names."""
-    assigned = {name: set(node.spec.assigned_users) for name, node in run.task_runs.items()}
+    """Return each task's assigned users: those of its latest question that names any, or else those in its DAG."""
+    assigned = {name: set(task_run.spec.assigned_users) for name, task_run in run.task_runs.items()}
     for task_id, details in questions.of_run(conn, run.row.id):
         if people := _assigned_in(json.loads(details)):
             assigned[task_id] = set(people)

@@ -1,4 +1,4 @@
-"""Clearing and marking."""
+"""Clearing and marking runs and task instances."""
 
 from collections.abc import Collection
 
@@ -77,7 +77,7 @@ def mark(
 def mark_run(
     conn: Connection, dag_id: str, run_id: str, state: RunState | None, by: str, note: str | None = None
 ) -> None:
-    """Marking a finished run as queued lets whatever has not run in it go ahead."""
+    """Give a run a state, a note or both. Marking a finished run as queued lets whatever has not run in it go ahead."""
     check_text("A note", note)
     if note is not None:
         live.change_runs(conn, [find_run(conn, dag_id, run_id).id], note=note or None)

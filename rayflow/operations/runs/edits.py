@@ -41,10 +41,10 @@ class Edit:
     def open(
         self, wanted: Callable[[InstanceRow], bool] | None, *, for_new: bool = False
     ) -> Iterator[tuple[Run, list[InstanceRow]]]:
-        """The runs in which something is chosen and wanted, oldest first. For None, every run.
+        """Lock and yield the runs in which something is chosen and wanted, oldest first. For None, yield every run.
 
-        With `for_new`, it is enough that the run's new version has a task that it lacked. Only a few runs are in
-        memory at a time: what the caller has changed in them is written before the next are read.
+        With `for_new`, it is enough that the run's new version has a task that it lacked. Only a few runs are in memory
+        at a time: what the caller has changed in them is written before the next are read.
         """
         rows = live.run_rows(self._conn, self._choices, lock=not self._dry_run)
         rows.sort(key=lambda row: row.logical_date or row.run_after)
@@ -102,7 +102,7 @@ class Edit:
                 yield run, chosen
 
     def clear(self, run: Run, instances: Iterable[InstanceRow], *, resume: bool = False) -> None:
-        """The run goes on, and so does all that a stop has left undone in it."""
+        """Clear task instances, and all that a stop has left undone in their run, and reopen the run."""
         cleared = {key_of(instance): instance for instance in (*instances, *clear_and_mark.left_undone(run))}
         clear_and_mark.clear(run, cleared.values(), self.changes, resume=resume)
         for key in cleared:
@@ -119,7 +119,7 @@ class Edit:
             )
 
     def _skip_again(self, run: Run) -> None:
-        """What a branch ruled out stays ruled out, unless the branch runs again too."""
+        """Skip again what a branch ruled out, unless the branch runs again too."""
         for task_id, map_index, data in xcoms.under_key(self._conn, run.row.id, SKIPPED_KEY):
             if (branch := run.instance(task_id, map_index)) and branch.state is TaskState.SUCCESS:
                 attempts.skip(run, branch, msgspec.json.decode(data).get("skipped", ()), self.changes)

@@ -19,7 +19,7 @@ from rayflow.store.db.database import Connection, Database
 from rayflow.store.definitions import versions
 from rayflow.store.runs import backfills, dag_runs, depends_on_past, live, waits
 
-SCHEDULER_PATIENCE = 2
+SCHEDULER_TIMEOUT = 2
 MOST_NAMED = 5
 
 
@@ -29,7 +29,10 @@ class Reason(NamedTuple):
 
 
 def why(database: Database, dag_id: str, run_id: str, task_id: str, map_index: int) -> list[Reason]:
-    """Empty for one that is running or has finished, unless a failure upstream has finished it."""
+    """List what a task instance waits for.
+
+    The list is empty for one that is running or has finished, unless a failure upstream has finished it.
+    """
     with database.read() as conn:
         (row,) = live.run_rows(conn, [find_instance(conn, dag_id, run_id, task_id, map_index).run])
         instances, out = live.instance_rows(conn, [row.id]), live.unfinished_attempts(conn, [row.id])
@@ -44,7 +47,7 @@ def why(database: Database, dag_id: str, run_id: str, task_id: str, map_index: i
         if reasons := [*_of_run(conn, row), *_of_instance(conn, run, instance)]:
             return reasons
     question = msgspec.json.encode([row.id, task_id, map_index]).decode()
-    if answer := component_rpc.ask(database, "scheduler", question, SCHEDULER_PATIENCE):
+    if answer := component_rpc.ask(database, "scheduler", question, SCHEDULER_TIMEOUT):
         return [Reason("Queue", answer)]
     return [Reason("Scheduler", "Nothing holds it back, but no scheduler is answering. Start one: rayflow scheduler")]
 
@@ -71,20 +74,20 @@ def _of_run(conn: Connection, row: RunRow) -> Iterator[Reason]:
 
 
 def _of_instance(conn: Connection, run: Run, instance: InstanceRow) -> Iterator[Reason]:
-    node, due = run.task_runs[instance.task_id], _time(instance.due_at)
+    task_run, due = run.task_runs[instance.task_id], _time(instance.due_at)
     match instance.state:
         case None:
-            yield from _upstream(run, node, instance.map_index)
-            stopping = run.still_stopping(node, instance.map_index) if node.spec.is_teardown else ()
+            yield from _upstream(run, task_run, instance.map_index)
+            stopping = run.still_stopping(task_run, instance.map_index) if task_run.spec.is_teardown else ()
             if names := sorted({repr(one.task_id) for one in stopping if not run.instance_of(one)}):
                 yield Reason("Upstream", f"It waits for {_some(names)} to stop.")
-            if node.spec.depends_on_past and (
+            if task_run.spec.depends_on_past and (
                 blocker := depends_on_past.blocker(conn, run.row, run.graph, instance.task_id)
             ):
                 where = f"the previous run, {blocker.run_id}, where it is {blocker.state}"
                 yield Reason("Previous run", f"It needs {blocker.task_id!r} to succeed in {where}.")
-        case TaskState.SCHEDULED if not pools.table.get(conn, node.spec.pool):
-            yield Reason("Pool", missing_pool(node.spec.pool))
+        case TaskState.SCHEDULED if not pools.table.get(conn, task_run.spec.pool):
+            yield Reason("Pool", missing_pool(task_run.spec.pool))
         case TaskState.SCHEDULED if instance.reason:
             yield Reason("Resources", instance.reason)
             if find_dag(conn, run.row.dag_id).version_id != run.row.version_id:
@@ -104,35 +107,42 @@ def _of_instance(conn: Connection, run: Run, instance: InstanceRow) -> Iterator[
             yield Reason("Trigger", f"It waits for the trigger {wait.classpath}{due and f', until {due}'}.{unowned}")
 
 
-def _upstream(run: Run, node: TaskRunState, map_index: int) -> Iterator[Reason]:
-    is_decided = verdict(node.spec.trigger_rule, *run.upstream_states(node, map_index)) is not WAIT
-    needed = dict.fromkeys((*(() if is_decided else (*node.task.awaited, *node.spec.setups)), *node.task.sources))
+def _upstream(run: Run, task_run: TaskRunState, map_index: int) -> Iterator[Reason]:
+    is_decided = verdict(task_run.spec.trigger_rule, *run.upstream_states(task_run, map_index)) is not WAIT
+    needed = dict.fromkeys(
+        task_run.task.sources if is_decided else (*task_run.task.awaited, *task_run.spec.setups, *task_run.task.sources)
+    )
     waits_for = []
     for other in run.present(needed):
-        is_aligned = other.task.aligned_with(node.task) and map_index in other.instances
+        is_aligned = other.task.aligned_with(task_run.task) and map_index in other.instances
         instances = [other.instances[map_index]] if is_aligned else other.instances.values()
         if states := [instance.state or "waiting" for instance in instances if instance.state not in FINISHED]:
             count = f"{len(states):,} of {len(instances):,} unfinished"
             waits_for.append(f"{other.spec.task_id!r} ({count if len(instances) > 1 else states[0]})")
     if waits_for:
-        yield Reason("Upstream", f"It waits for {_some(waits_for)}, under the trigger rule {node.spec.trigger_rule}.")
+        yield Reason(
+            "Upstream", f"It waits for {_some(waits_for)}, under the trigger rule {task_run.spec.trigger_rule}."
+        )
 
 
 def _failures_before(run: Run, instance: InstanceRow) -> list[str]:
-    """The tasks that failed by themselves, back along the edges that passed a failure on."""
+    """Find the tasks that failed by themselves, back along the edges that passed a failure on."""
     failed, seen, to_visit = [], {instance.task_id}, [run.task_runs[instance.task_id]]
     while to_visit:
         spec = to_visit.pop().spec
         for other in run.present(name for name in (*spec.upstream, *spec.setups) if name not in seen):
             seen.add(other.spec.task_id)
             states = {one.state for one in other.instances.values()}
-            failed += [repr(other.spec.task_id)] * (TaskState.FAILED in states)
-            to_visit += [other] * (TaskState.UPSTREAM_FAILED in states)
+            if TaskState.FAILED in states:
+                failed.append(repr(other.spec.task_id))
+            if TaskState.UPSTREAM_FAILED in states:
+                to_visit.append(other)
     return sorted(failed)
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:MOST_NAMED]) + f" and {len(names) - MOST_NAMED:,} more" * (len(names) > MOST_NAMED)
+    named = ", ".join(names[:MOST_NAMED])
+    return f"{named} and {len(names) - MOST_NAMED:,} more" if len(names) > MOST_NAMED else named
 
 
 def _time(moment: datetime | None) -> str:

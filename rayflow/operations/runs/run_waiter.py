@@ -13,7 +13,7 @@ MOST_REPORTS_A_SECOND = 200
 
 
 class RunWaiter:
-    """One query for each wake-up serves every waiting request."""
+    """Wakes the requests that wait for runs to finish. One query for each notification serves them all."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -23,7 +23,7 @@ class RunWaiter:
 
     @contextmanager
     def watch(self, run: int) -> Iterator[asyncio.Event]:
-        """The event is set when the run may have finished. Read its state after entering, to miss nothing."""
+        """Give an event that is set when a run may have finished. Read its state after entering, to miss nothing."""
         event = asyncio.Event()
         with self._lock:
             self._waiting[event] = (run, asyncio.get_running_loop())
@@ -37,7 +37,7 @@ class RunWaiter:
                 del self._waiting[event]
 
     def shortest_interval(self) -> float:
-        """So that the requests that wait make a bounded number of reports between them, however many they are."""
+        """Return the least time between two reports of one request, so that all together make a bounded number."""
         return len(self._waiting) / MOST_REPORTS_A_SECOND
 
     def _wake(self) -> None:

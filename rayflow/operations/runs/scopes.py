@@ -32,6 +32,8 @@ MOST_REPEATS = 100_000
 
 @dataclass(frozen=True)
 class Scope:
+    """The runs and tasks that a clear or a mark asks for."""
+
     dag_id: str
     # One run, and with `past` or `future` those before or after it. Otherwise all between the dates, inclusive.
     run_id: str | None = None
@@ -64,24 +66,23 @@ class Choice:
 
 
 class Chooser:
+    """Resolves a `Scope` into a `Choice` for each run."""
+
     def __init__(self, conn: Connection, *, for_clear: bool, latest: bool | None = False) -> None:
         """With `latest` None, each DAG's own setting decides which version its runs get."""
         self._conn = conn
         self._for_clear = for_clear
         self._latest = latest
-        self._graphs: dict[int, Graph] = {}
+        self.graph = cache(partial(_graph_of, conn))
         self.choices: dict[int, Choice] = {}
-
-    def graph(self, version_id: int) -> Graph:
-        if version_id not in self._graphs:
-            self._graphs[version_id] = Graph(versions.get_spec(self._conn, version_id))
-        return self._graphs[version_id]
 
     def choose(self, scope: Scope) -> dict[int, Choice]:
         pending, followed = [scope], set()
         while pending:
             for row, choice in self._add(pending.pop()):
-                for marker, date in self._markers(row, choice) if scope.recursive else ():
+                if not scope.recursive:
+                    continue
+                for marker, date in self._markers(row, choice):
                     if (marker, date) not in followed and dags.launchable(self._conn, marker.dag_id):
                         followed.add((marker, date))
                         target = Scope(marker.dag_id, None, date, date, tasks=[(marker.task_id, None)])
@@ -135,7 +136,10 @@ class Chooser:
         return self.graph(version_id).header.rerun_with_latest_version if self._latest is None else self._latest
 
     def _latest_version(self, dag_id: str, own_version: int) -> tuple[int, str] | None:
-        """A submitted run's is the latest that its own user submitted. No other run ever gets submitted code."""
+        """Return the version and snapshot to which a clear moves a run, or None if it keeps its own.
+
+        A submitted run gets the latest that its own user submitted. No other run ever gets submitted code.
+        """
         if self._latest is False:
             return None
         if (own := versions.provenance_of(self._conn, own_version)).is_submission and own.author:
@@ -173,6 +177,10 @@ class Chooser:
                 rendered = task_instances.rendered_fields(self._conn, row.id, task.task_id)
                 dates = {_marked_date(task.task_id, fields) for fields in rendered} or {row.logical_date}
                 yield from ((task.marker, date) for date in dates if date)
+
+
+def _graph_of(conn: Connection, version_id: int) -> Graph:
+    return Graph(versions.get_spec(conn, version_id))
 
 
 def _members(graph: Graph, name: str) -> list[str]:

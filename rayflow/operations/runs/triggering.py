@@ -1,4 +1,4 @@
-"""Starting runs by hand, and pausing a DAG's."""
+"""Triggering runs, by hand or from a task."""
 
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -51,7 +51,7 @@ class UnplannedError(RayflowError):
 
 
 def in_utc(moment: datetime) -> datetime:
-    """A date that someone gave, checked to be one that both databases and every zone can hold."""
+    """Convert a date that someone gave to UTC, and check that both databases and every zone can hold it."""
     if moment.tzinfo is None:
         raise InvalidError(f"The date {moment.isoformat()} needs a time zone, such as Z or +01:00")
     if moment.year not in YEARS:
@@ -60,7 +60,10 @@ def in_utc(moment: datetime) -> datetime:
 
 
 def code_for(conn: Connection, dag_id: str, run_type: RunType | None, user: str | None = None) -> Code:
-    """None is for a test of the DAG, which any DAG allows. Of one that is only submitted, a user gets their own."""
+    """Return what a new run of a DAG is made from, or say why it can have none.
+
+    A `run_type` of None is a test, which any DAG allows. Of a DAG that is only submitted, a user gets their own code.
+    """
     found = dags.launchable(conn, dag_id) or missing_dag(conn, dag_id)
     if found.is_stale or found.snapshot_id is None:
         why = "has an import error" if found.error else "no longer defines it" if found.snapshot_id else "is gone"
@@ -85,7 +88,10 @@ def launch(
     code: Code | None = None,
     cipher: Cipher | None = None,
 ) -> RunRow:
-    """`trigger`, in its own transaction and for any timetable. The processor runs a custom one, unless `ask` does."""
+    """Check a conf and `trigger` a run in a transaction of its own, for any timetable.
+
+    The processor evaluates a custom timetable, unless `ask` does.
+    """
     if code is None:
         with database.read() as conn:
             code = code_for(conn, request.dag_id, run_type)
@@ -154,7 +160,9 @@ def trigger(
         if rival and rival.run_id != run.run_id:
             raise ConflictError(f"The DAG {run.dag_id!r} already has the run {rival.run_id!r} at that logical date")
         raise ConflictError(f"The DAG {run.dag_id!r} already has a run with the id {run.run_id!r}")
-    audit.note(dag_id=run.dag_id, dag_run_id=run.run_id, **({"conf": confs.shown(run.conf)} if request.conf else {}))
+    audit.note(dag_id=run.dag_id, dag_run_id=run.run_id)
+    if request.conf:
+        audit.note(conf=confs.shown(run.conf))
     return run
 
 

@@ -5,13 +5,15 @@ from functools import cached_property
 from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 
 from rayflow.model.errors import ConflictError, InvalidError
-from rayflow.operations.secrets.generated import kept_secret
+from rayflow.operations.secrets.generated import read_or_generate
 from rayflow.settings import Settings
 
 KEY_FILE = "fernet-key"
 
 
 class Cipher:
+    """Encrypts short texts for the database, data keys among them."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
@@ -29,9 +31,9 @@ class Cipher:
 
     @cached_property
     def _cipher(self) -> MultiFernet:
-        """Of several keys, the first encrypts and any decrypts."""
+        """The Fernet keys. The first encrypts, and any decrypts."""
         file = self._settings.home / KEY_FILE
-        keys = self._settings.core.fernet_key or kept_secret(file, lambda: Fernet.generate_key().decode())
+        keys = self._settings.core.fernet_key or read_or_generate(file, lambda: Fernet.generate_key().decode())
         try:
             return MultiFernet([Fernet(key.strip()) for key in keys.split(",")])
         except ValueError:

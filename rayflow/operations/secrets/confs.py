@@ -24,7 +24,10 @@ Params = Mapping[str, ParamSpec]
 def to_stored(
     conn: Connection, cipher: Cipher | None, params: Params, conf: Mapping[str, Any], secrets: Iterable[str] = ()
 ) -> str:
-    """`secrets` are those that its sender knows to be in it. A database that is thrown away needs no cipher."""
+    """Return the text to store for a conf, sealed if it holds a secret.
+
+    `secrets` are those that its sender knows to be in it. A database that is thrown away needs no cipher.
+    """
     text = msgspec.json.encode(conf).decode()
     if cipher is None:
         return text
@@ -38,7 +41,7 @@ def to_stored(
 
 
 def shown(stored: str) -> dict[str, Any]:
-    """One that was stored before confs were sealed is masked only now."""
+    """Return a stored conf with its secrets masked. One that was stored before confs were sealed is masked only now."""
     text = envelopes.shown(stored)
     conf: dict[str, Any] = json.loads(text)
     return {key: redact(value, key) for key, value in conf.items()} if may_hold_secrets(text) else conf
@@ -66,7 +69,7 @@ def _shown_param(param: ParamSpec, name: str) -> ParamSpec:
 def restored(
     conn: Connection, cipher: Cipher, user: User, params: Params, conf: Mapping[str, Any], like: Record | None
 ) -> dict[str, Any]:
-    """With the secrets of the run `like` in place of masks. A masked default is left out, and so applies."""
+    """Replace the masks in a conf with the secrets of the run `like`. A masked default is left out, and so applies."""
     if like:
         refuse_damaged_masks("conf", dict(conf), shown(like.conf))
     if not has_mask(conf):
@@ -84,7 +87,10 @@ def restored(
 
 
 def _require_same_use(user: User, like: Record, conf: dict[str, Any], before: dict[str, Any]) -> None:
-    """With another host or URL beside it, a secret could be sent to whoever changed the conf."""
+    """Refuse to use another user's secrets in a changed conf.
+
+    With another host or URL beside it, a secret could be sent to whoever changed the conf.
+    """
     is_own = (like.triggered_by or "").partition(":")[2] == user.username
     if not (conf == before or is_own or user.has(Right.READ_SECRETS)):
         raise ForbiddenError(

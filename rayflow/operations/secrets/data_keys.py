@@ -2,7 +2,6 @@
 
 import base64
 import secrets
-from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 
@@ -15,11 +14,12 @@ from rayflow.store.db.database import Connection, Database
 
 
 def keyring(conn: Connection, cipher: Cipher) -> Keyring:
-    """For the length of a transaction, in which it makes the first key if there is none."""
+    """Return a keyring for the length of a transaction, in which it makes the first key if there is none."""
     return Keyring(lambda name: _find(conn, cipher, name) or add(conn, cipher))
 
 
-def standing_keyring(database: Database, cipher: Cipher) -> Keyring:
+def shared_keyring(database: Database, cipher: Cipher) -> Keyring:
+    """Return a keyring that opens connections of its own, and so outlasts any transaction."""
     return Keyring(partial(fetch, database, cipher))
 
 
@@ -39,10 +39,16 @@ def add(conn: Connection, cipher: Cipher) -> DataKey:
 
 
 def _find(conn: Connection, cipher: Cipher, name: str | None) -> DataKey | None:
-    """With no name, the newest. One that a lost Fernet key encrypted must not keep new values from being sealed."""
+    """Decrypt the data key of that name or, with no name, the newest."""
     row = stored.data_key(conn, name)
-    if name and not row:
-        raise NotFoundError("This value was encrypted by another installation")
-    with suppress(*() if name else (ConflictError,)):
-        return DataKey(row.name, base64.b64decode(cipher.decrypt(row.key))) if row else None
-    return None
+    if row is None:
+        if name:
+            raise NotFoundError("This value was encrypted by another installation")
+        return None
+    try:
+        return DataKey(row.name, base64.b64decode(cipher.decrypt(row.key)))
+    except ConflictError:
+        if name:
+            raise
+        # A key that a lost Fernet key encrypted must not keep new values from being sealed.
+        return None

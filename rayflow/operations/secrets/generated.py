@@ -9,8 +9,8 @@ from pathlib import Path
 from rayflow.model.errors import InvalidError
 
 
-def kept_secret(path: Path, generate: Callable[[], str]) -> str:
-    """What the file holds, after creating it for its owner alone. Processes that race all get the winner's."""
+def read_or_generate(path: Path, generate: Callable[[], str]) -> str:
+    """Read a secret from a file, which is first created for its owner alone. Processes that race all get the same."""
     if not path.exists():
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):

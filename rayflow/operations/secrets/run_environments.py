@@ -15,7 +15,7 @@ _RESERVED = re.compile(r"CUDA_VISIBLE_DEVICES|PWD|AIRFLOW_CTX_.*|RAYFLOW_(?:HOME
 
 
 def seal(secrets_store: SecretsStore, env: Mapping[str, str]) -> str | None:
-    """No error has a value in it."""
+    """Check a run's environment variables and encrypt them. No error shows a value."""
     for name, value in env.items():
         if not _NAME.fullmatch(name):
             raise InvalidError(f"A name in env must be letters, digits and underscores: {name.partition('=')[0]!r:.80}")

@@ -32,7 +32,10 @@ MASKED_COLUMNS = (*SECRET_COLUMNS, *ADDRESS_COLUMNS)
 
 
 class SecretsStore(Cipher):
-    """The `get_` methods are for DAG code and give secrets in the clear. Whatever returns a reply masks them."""
+    """Reads and writes Variables and Connections.
+
+    The `get_` methods are for DAG code and give secrets in the clear. Whatever returns a reply masks them.
+    """
 
     def __init__(self, database: Database, settings: Settings) -> None:
         super().__init__(settings)
@@ -48,9 +51,9 @@ class SecretsStore(Cipher):
 
     def set_variable(self, key: str, value: str, description: str | None, origin: str | None = None) -> None:
         check_name("A variable's key", key)
-        row = {"key": key, "value": value, "origin": origin} | (
-            {} if description is None else {"description": description}
-        )
+        row = {"key": key, "value": value, "origin": origin}
+        if description is not None:
+            row["description"] = description
         with self._database.write() as conn:
             variables.put(conn, self._sealed(conn, row))
 
@@ -122,13 +125,15 @@ class SecretsStore(Cipher):
 
     def put(self, conn: Connection, table: KeyedTable, name: str, changes: Mapping[str, Any]) -> None:
         """Add or change a row. A mask stands for the secret that is stored."""
-        stored = row._asdict() if (row := table.get(conn, name)) else {table.key: name}
+        stored: dict[str, Any] = row._asdict() if (row := table.get(conn, name)) else {table.key: name}
         restored = self._restored(conn, name, changes, stored)
         # A value that an editor has written is as trusted as they are.
         is_rewritten = (
             stored.get("origin") and "value" in restored and restored["value"] != self._readable(stored["value"])
         )
-        table.put(conn, stored | self._sealed(conn, restored) | ({"origin": None} if is_rewritten else {}))
+        if is_rewritten:
+            stored["origin"] = None
+        table.put(conn, stored | self._sealed(conn, restored))
 
     def _restored(
         self, conn: Connection, name: str, changes: Mapping[str, Any], stored: Mapping[str, Any]
@@ -162,7 +167,7 @@ class SecretsStore(Cipher):
         return rest.Connection(connection_id=fields.pop("conn_id"), version=version_of(row), **fields)
 
     def _redacted(self, name: str, encrypted: str) -> str:
-        """After the key is lost, people must still be able to see and replace what was there."""
+        """Decrypt and mask a secret. If its key is lost it is all mask, so that people can still see and replace it."""
         return MASK if (text := self._readable(encrypted)) is None else redact_text(text, name)
 
     def _readable(self, encrypted: str) -> str | None:

@@ -21,7 +21,9 @@ from rayflow.store.definitions import versions
 
 
 def sealed(conn: Connection, cipher: Cipher, spec: DagSpec) -> DagSpec:
-    """The spec to store. The DAG's versions from before arguments were sealed are sealed with it."""
+    """Return the spec to store, with its secrets sealed or masked. Earlier versions that were never sealed are sealed
+    too.
+    """
     keyring = data_keys.keyring(conn, cipher)
     params = spec.header.params
     masked = {

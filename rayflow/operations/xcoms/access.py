@@ -10,7 +10,7 @@ from rayflow.model.masking import may_hold_secrets
 from rayflow.model.value_tags import MASKED, STORED_FILE
 from rayflow.operations.lookups import find_run, missing
 from rayflow.operations.secrets.cipher import Cipher
-from rayflow.operations.secrets.data_keys import standing_keyring
+from rayflow.operations.secrets.data_keys import shared_keyring
 from rayflow.operations.specs import SpecReader
 from rayflow.operations.xcoms.values import file_pieces, pieces_of, shown
 from rayflow.settings import Settings
@@ -72,4 +72,4 @@ class ValueAccess:
         return file_pieces(storage, name, may_hold_secrets, partial(shown, None))
 
     def _unmasked(self) -> SealingStorage:
-        return SealingStorage(self._url, standing_keyring(self._database, self._cipher))
+        return SealingStorage(self._url, shared_keyring(self._database, self._cipher))

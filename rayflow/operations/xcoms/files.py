@@ -29,7 +29,7 @@ def find_value(conn: Connection, storage: Storage, name: InstanceName, key: str)
 
 
 def paths_in(storage: Storage, text: str) -> list[StoredPath]:
-    """Each once, in the order in which the value has them."""
+    """List the files and folders in a value, each once, in the order in which the value has them."""
     found: dict[StoredPath, None] = {}
 
     def note(flat: dict[str, Any]) -> dict[str, Any]:
@@ -45,7 +45,7 @@ def paths_in(storage: Storage, text: str) -> list[StoredPath]:
 
 
 def as_stored_path(fields: Any) -> StoredPath | None:
-    """A task wrote the fields, so they are checked before they name anything in storage."""
+    """Convert fields that a task wrote to a stored path, or return None if they could name anything else in storage."""
     with suppress(KeyError, TypeError, msgspec.ValidationError):
         stored = msgspec.convert([fields[name] for name in StoredPath._fields], StoredPath)
         return stored if STORED_NAME.fullmatch(stored.pack) else None
@@ -59,7 +59,7 @@ def numbered(paths: list[StoredPath], number: int) -> StoredPath:
 
 
 def shown(name: str) -> str:
-    """A file's name need not be valid UTF-8, which a page and a URL must be."""
+    """Escape a file's name, which need not be valid UTF-8 as a page and a URL must be."""
     return name.encode(errors="backslashreplace").decode()
 
 
@@ -69,7 +69,7 @@ def files_of(storage: Storage, stored: StoredPath, offset: int, limit: int) -> l
 
 
 def find_file(storage: Storage, stored: StoredPath, path: str) -> Entry:
-    """`path` is as it is shown, and empty for a stored path that is itself a file."""
+    """Find a file by its path as it is shown, which is empty for a stored path that is itself a file."""
     found = (one for one in packs.read_entries(storage, stored) if one.kind == "file" and shown(one.path) == path)
     return next(found, None) or missing("file", path, repr(shown(stored.name)))
 
@@ -79,7 +79,7 @@ def contents(storage: Storage, stored: StoredPath, entry: Entry) -> Iterator[byt
 
 
 def archive(storage: Storage, stored: StoredPath) -> Iterator[bytes]:
-    """A tar file, which unlike a zip file keeps modes, links and any name."""
+    """Yield a folder as a tar file, which unlike a zip file keeps modes, links and any name."""
     piece = bytearray()
     for small in _archive_pieces(storage, stored):
         piece += small

@@ -75,13 +75,13 @@ def extra_links(conn: Connection, storage: Storage, instance: Record, task: Task
 
 
 def shown(key: str | None, stored: str) -> str:
-    """What anyone may see. Whatever an earlier Rayflow stored is masked only now."""
+    """Return a value as anyone may see it. What an earlier Rayflow stored is masked only now."""
     text = envelopes.shown(stored)
     return text if envelopes.is_sealed(stored) else Redactor().json(text, key)
 
 
 def json_pieces(storage: MaskedStorage, key: str, stored: str) -> Iterator[bytes]:
-    """As `as_json`, for a value of any size."""
+    """Yield what `as_json` gives in pieces, for a value of any size."""
     stored = unspilled(storage, stored)
     if (name := _stored_json_name(envelopes.shown(stored))) is None:
         return iter([as_json(storage, key, stored).encode()])
@@ -96,7 +96,7 @@ def json_pieces(storage: MaskedStorage, key: str, stored: str) -> Iterator[bytes
 def file_pieces(
     storage: Storage, name: str, has_parts_to_change: Callable[[str], bool], change: Callable[[str], str]
 ) -> Iterator[bytes]:
-    """A file of JSON in storage. Only one that has to be changed is ever in memory as a whole."""
+    """Yield a file of JSON in storage, in pieces. Only one that has to be changed is ever in memory as a whole."""
     size, must_change, tail = 0, False, b""
     for piece in pieces_of(storage, name):
         size, must_change = size + len(piece), must_change or has_parts_to_change((tail + piece).decode("latin-1"))
@@ -106,7 +106,10 @@ def file_pieces(
                 f"The value has more than {LARGEST_CHANGED >> 20} MiB, and parts that may have to be masked. "
                 "Read it in a task, or with the Python client as a user who may read secrets."
             )
-    yield from [change(storage.read(name).decode()).encode()] if must_change else pieces_of(storage, name)
+    if must_change:
+        yield change(storage.read(name).decode()).encode()
+    else:
+        yield from pieces_of(storage, name)
 
 
 def pieces_of(storage: Storage, name: str) -> Iterator[bytes]:
@@ -119,7 +122,10 @@ def pieces_of(storage: Storage, name: str) -> Iterator[bytes]:
 
 
 def as_json(storage: MaskedStorage, key: str, stored: str) -> str:
-    """As it is shown, with JSON that was too long for the database fetched. What only Python can read stays tagged."""
+    """Return a value as it is shown, with JSON that was too long for the database fetched from storage.
+
+    What only Python can read stays tagged.
+    """
     text = whole_text(storage, envelopes.shown(stored))
     text = text if envelopes.is_sealed(stored) else Redactor().json(text, key)
     return json.dumps(json.loads(text, object_hook=_readable)) if _has_unreadable_parts(text) else text
@@ -130,7 +136,7 @@ def _has_unreadable_parts(text: str) -> bool:
 
 
 def _readable(flat: dict[str, Any]) -> dict[str, Any]:
-    """A pickle's bytes tell people nothing, and may hold a secret that no name gave away."""
+    """Unescape a dict, and drop a pickle's bytes, which tell people nothing and may hold a secret."""
     return {key: item for key, item in flat.items() if key != "value"} if flat.get(TAG) == "pickle" else unescaped(flat)
 
 
@@ -155,7 +161,7 @@ def _gone(name: str) -> NotFoundError:
 def put(
     conn: Connection, cipher: Cipher, storage: Storage, name: InstanceName, key: str, value: Any, *, is_new: bool
 ) -> None:
-    """A mask stands for the secret that is stored, while all else stays as it was shown."""
+    """Create or change an XCom. A mask stands for the stored secret, as long as all else stays as it was shown."""
     run, text = _open(conn, name, key, is_new=is_new), json.dumps(escaped(value), separators=(",", ":"))
     if "*" in text:
         row = xcoms.get_entry(conn, run, name.task_id, key, name.map_index)
@@ -174,7 +180,7 @@ def put(
 
 
 def posted(conn: Connection, cipher: Cipher, text: str, name: str | None, origin: str) -> str:
-    """The text to store for JSON from a person, which tasks must trust no more than a conf."""
+    """Return the text to store for JSON from a person, which tasks must trust no more than a conf."""
     masked, secrets = redact_throughout(lambda redactor: redactor.json(text, name))
     return data_keys.keyring(conn, cipher).to_envelope(text, masked, secrets, origin)
 

@@ -24,15 +24,15 @@ from rayflow.model.protocol.planning import Span
 from rayflow.model.protocol.work import ConnectionRecord
 from rayflow.processor.parsing import used_files
 from rayflow.processor.parsing.messages import (
-    Answer,
-    AskLast,
-    Hide,
+    GetLastInterval,
     Job,
     Loaded,
-    LookedOutside,
+    MaskSecret,
     Message,
-    Question,
-    Touched,
+    PathRead,
+    RuntimeCall,
+    RuntimeReply,
+    UsedOutside,
 )
 from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.runtime import use_runtime
@@ -43,7 +43,7 @@ from rayflow.worker.children import be_first_to_die
 # The processor holds all of a file's DAGs at once, in several times this much.
 LARGEST_MESSAGE_MIB = 64
 READING_EVENTS = ("open", "os.listdir", "os.scandir")
-REACHING_EVENTS = ("socket.connect", "socket.getaddrinfo", "sqlite3.connect", "subprocess.Popen", "os.system")
+EXTERNAL_EVENTS = ("socket.connect", "socket.getaddrinfo", "sqlite3.connect", "subprocess.Popen", "os.system")
 
 
 class ParentRuntime:
@@ -53,40 +53,40 @@ class ParentRuntime:
         self._parent = parent
         self._lock = threading.RLock()
 
-    def tell(self, message: Message) -> None:
+    def send(self, message: Message) -> None:
         with self._lock:
             if len(encoded := msgspec.json.encode(message)) > LARGEST_MESSAGE_MIB << 20:
                 raise ValueError(f"the file's DAGs take more than {LARGEST_MESSAGE_MIB} MiB. Divide them among files")
             self._parent.send_bytes(encoded)
 
-    def _ask(self, question: Question) -> object:
+    def _ask(self, call: RuntimeCall) -> object:
         with self._lock:
-            self.tell(question)
-            answer = msgspec.json.decode(self._parent.recv_bytes(), type=Answer)
+            self.send(call)
+            answer = msgspec.json.decode(self._parent.recv_bytes(), type=RuntimeReply)
         if answer.error:
             raise RayflowError(answer.error)
         return answer.value
 
     def last_interval(self, dag_id: str) -> Span | None:
         with self._lock:
-            self.tell(AskLast(dag_id))
+            self.send(GetLastInterval(dag_id))
             last: Span | None = msgspec.json.decode(self._parent.recv_bytes(), type=Span | None)
         return last
 
     def get_variable(self, key: str) -> str | None:
-        return cast(str | None, self._ask(Question("get_variable", str(key))))
+        return cast(str | None, self._ask(RuntimeCall("get_variable", str(key))))
 
     def set_variable(self, key: str, value: str, description: str | None) -> None:
-        self._ask(Question("set_variable", str(key), value, description))
+        self._ask(RuntimeCall("set_variable", str(key), value, description))
 
     def delete_variable(self, key: str) -> None:
-        self._ask(Question("delete_variable", str(key)))
+        self._ask(RuntimeCall("delete_variable", str(key)))
 
     def get_connection(self, conn_id: str) -> ConnectionRecord | None:
-        return cast(ConnectionRecord | None, self._ask(Question("get_connection", str(conn_id))))
+        return cast(ConnectionRecord | None, self._ask(RuntimeCall("get_connection", str(conn_id))))
 
     def hide(self, secret: str) -> None:
-        self.tell(Hide(secret))
+        self.send(MaskSecret(secret))
 
 
 def parse(parent: Connection, trace: int) -> None:
@@ -104,7 +104,7 @@ def parse(parent: Connection, trace: int) -> None:
             metadata = pickled_dag.read_metadata(Path(job.root, job.file))
             loaded.warnings, loaded.packages = pickled_dag.check(metadata), metadata.task_packages
     except (RayflowError, msgspec.DecodeError) as error:
-        runtime.tell(Loaded([], str(error)))
+        runtime.send(Loaded([], str(error)))
         return
 
     def consult_timetable(dag: DAG, spec: DagSpec) -> None:
@@ -127,13 +127,13 @@ def parse(parent: Connection, trace: int) -> None:
     loaded.dags = [replace(spec, code_digest=digests.get(spec.header.dag_id, "")) for spec in parsed.dags]
     loaded.error = parsed.error and parsed.error.encode(errors="replace").decode()
     try:
-        runtime.tell(loaded)
+        runtime.send(loaded)
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        runtime.tell(Loaded([], f"A DAG in {job.file} cannot be stored: {error}"))
+        runtime.send(Loaded([], f"A DAG in {job.file} cannot be stored: {error}"))
 
 
 def _leave_stack_at_death(trace: int) -> None:
-    """However this process ends early, say where it was. `faulthandler` can do so even inside a C call."""
+    """Have this process write its stack however it ends early. `faulthandler` can do so even inside a C call."""
     faulthandler.enable(trace, all_threads=False)
     for number in (signal.SIGUSR1, signal.SIGTERM):
         faulthandler.register(number, trace, all_threads=False, chain=True)
@@ -143,36 +143,39 @@ def _leave_stack_at_death(trace: int) -> None:
         faulthandler.dump_traceback(trace, all_threads=False)
         exit_now(status)
 
-    def before_self_harm(event: str, _: object) -> None:
+    def before_kill_or_exec(event: str, _: object) -> None:
         if event in ("os.kill", "os.killpg", "os.exec"):
             faulthandler.dump_traceback(trace, all_threads=False)
 
     os._exit = exit_with_stack
-    sys.addaudithook(before_self_harm)
+    sys.addaudithook(before_kill_or_exec)
 
 
 def _report_reads(runtime: ParentRuntime, root: str) -> list[Path]:
-    """Reads are sent as they happen, so they are known even of a file that hangs. The list grows with each file."""
+    """Report each read of the snapshot as it happens, so that even those of a file that hangs are known.
+
+    Return a list that grows with each file that is opened.
+    """
     opened: list[Path] = []
     seen: set[tuple[str, bool]] = set()
     pid = os.getpid()
     installed = (*sys.path, *zoneinfo.TZPATH, str(Path(__file__).parents[1]), root)
-    looked_outside = False
+    used_outside = False
 
-    def look_outside() -> None:
-        nonlocal looked_outside
-        if not looked_outside and os.getpid() == pid:
-            looked_outside = True
-            runtime.tell(LookedOutside())
+    def note_outside() -> None:
+        nonlocal used_outside
+        if not used_outside and os.getpid() == pid:
+            used_outside = True
+            runtime.send(UsedOutside())
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in REACHING_EVENTS:
-            look_outside()
+        if event in EXTERNAL_EVENTS:
+            note_outside()
         if event not in READING_EVENTS or not isinstance(arguments[0], str | bytes | os.PathLike):
             return
         path, is_folder = os.path.abspath(os.fsdecode(arguments[0])), event != "open"  # noqa: PTH100
         if not path.startswith(installed):
-            look_outside()
+            note_outside()
         if not path.startswith(f"{root}/") or (path, is_folder) in seen or os.getpid() != pid:
             return
         # Every import and search lists the folders on the path, which would make each file depend on all the others.
@@ -185,7 +188,7 @@ def _report_reads(runtime: ParentRuntime, root: str) -> list[Path]:
             path = source_from_cache(path)
         if not is_folder:
             opened.append(Path(path))
-        runtime.tell(Touched(path.removeprefix(f"{root}/").encode(errors="replace").decode(), is_folder))
+        runtime.send(PathRead(path.removeprefix(f"{root}/").encode(errors="replace").decode(), is_folder))
 
     sys.addaudithook(audit)
     return opened

@@ -31,12 +31,12 @@ PRELOADED = (
 )
 
 
-def _parse(line: Connection, trace: int) -> None:
-    """`trace` is a file for the child's last stack."""
+def _parse(pipe: Connection, trace: int) -> None:
+    """Parse one file in a new child. `trace` is a file for the child's last stack."""
     try:
         # What a DAG file prints may hold secrets, and would be repeated at every parse.
         os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
-        child.parse(line, trace)
+        child.parse(pipe, trace)
     except BaseException:
         os.write(trace, traceback.format_exc().encode(errors="replace"))
 

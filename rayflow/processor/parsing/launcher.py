@@ -1,4 +1,4 @@
-"""The processor's side of the forker."""
+"""Starting the fork server, and asking it for a child for each parse."""
 
 import os
 import socket
@@ -16,7 +16,7 @@ class Launcher:
     def _start(self) -> None:
         self._requests, theirs = socket.socketpair()
         with theirs:
-            self._forker = subprocess.Popen(
+            self._forkserver = subprocess.Popen(
                 [sys.executable, "-P", "-m", "rayflow.processor.parsing.forkserver", str(theirs.fileno())],
                 # A fixed seed keeps the order of sets, and so each DAG's digest, the same from one start to the next.
                 env={"PYTHONHASHSEED": "0"} | without_credentials(os.environ),
@@ -30,11 +30,11 @@ class Launcher:
     def launch(self, descriptors: Sequence[int]) -> None:
         try:
             socket.send_fds(self._requests, [b"."], descriptors)
-        except ConnectionError:  # The forker was killed.
+        except ConnectionError:  # The fork server was killed.
             self.close()
             self._start()
             socket.send_fds(self._requests, [b"."], descriptors)
 
     def close(self) -> None:
         self._requests.close()
-        self._forker.wait()
+        self._forkserver.wait()

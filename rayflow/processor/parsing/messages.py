@@ -17,19 +17,19 @@ class Job(Struct):
     env: dict[str, str] = {}
 
 
-class Touched(Struct, tag=True):
+class PathRead(Struct, tag=True):
     """A file of the snapshot was opened, or a folder of it listed."""
 
     path: str
     is_folder: bool
 
 
-class LookedOutside(Struct, tag=True):
+class UsedOutside(Struct, tag=True):
     """The file used something that is not in the snapshot: another file, a socket or a program."""
 
 
-class Question(Struct, tag=True):
-    """A call to the runtime. It gets an `Answer`."""
+class RuntimeCall(Struct, tag=True):
+    """A call to the runtime. It gets a `RuntimeReply`."""
 
     method: Literal["get_variable", "set_variable", "delete_variable", "get_connection"]
     key: str
@@ -37,13 +37,13 @@ class Question(Struct, tag=True):
     description: str | None = None
 
 
-class AskLast(Struct, tag=True):
-    """It gets the interval of the DAG's last scheduled run."""
+class GetLastInterval(Struct, tag=True):
+    """A request for the interval of the DAG's last scheduled run."""
 
     dag_id: str
 
 
-class Hide(Struct, tag=True):
+class MaskSecret(Struct, tag=True):
     secret: str
 
 
@@ -59,9 +59,9 @@ class Loaded(Struct, tag=True):
     sought: set[str] = set()
 
 
-Message = Touched | LookedOutside | Question | AskLast | Hide | Loaded
+Message = PathRead | UsedOutside | RuntimeCall | GetLastInterval | MaskSecret | Loaded
 
 
-class Answer(Struct):
+class RuntimeReply(Struct):
     value: str | ConnectionRecord | None = None
     error: str | None = None

@@ -29,15 +29,15 @@ from rayflow.operations.secrets.run_environments import unseal
 from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.processor.parsing.launcher import Launcher
 from rayflow.processor.parsing.messages import (
-    Answer,
-    AskLast,
-    Hide,
+    GetLastInterval,
     Job,
     Loaded,
-    LookedOutside,
+    MaskSecret,
     Message,
-    Question,
-    Touched,
+    PathRead,
+    RuntimeCall,
+    RuntimeReply,
+    UsedOutside,
 )
 from rayflow.settings import Settings
 from rayflow.store.assets import asset_links
@@ -52,8 +52,8 @@ log = logging.getLogger(__name__)
 LONGEST_ERROR = 20_000
 LONGEST_ASSET_NAME = 1500
 # How long a child gets to write its stack.
-LAST_WORDS_SECONDS = 0.5
-WEIGHING_SECONDS = 0.1
+STACK_DUMP_SECONDS = 0.5
+MEMORY_CHECK_SECONDS = 0.1
 _decode = msgspec.json.Decoder(Message).decode
 
 
@@ -95,7 +95,7 @@ class Result:
     error: str | None
     # A digest of the variables and connections that were read.
     answers: bytes = b""
-    looked_outside: bool = False
+    used_outside: bool = False
     forecasts: dict[str, Forecast] = field(default_factory=dict)
     planned: list[PlannedRun] | None = None
     warnings: list[str] = field(default_factory=list)
@@ -121,7 +121,7 @@ class Parse:
         # Snapshots that came while it ran.
         self.missed: list[Change] = []
         self._timeout, self._most_memory = settings.core.dagbag_import_timeout, settings.dag_processor.max_parse_mib
-        self._next_weighing = 0.0
+        self._next_memory_check = 0.0
         self._secrets_store = secrets_store
         self._database = database
         self._inquiry = inquiry
@@ -131,20 +131,20 @@ class Parse:
         self._resources = contextlib.ExitStack()
 
     def start(self, launcher: Launcher, on_end: Callable[["Parse"], None]) -> None:
-        (self._line, their_line), (self._leash, their_leash) = Pipe(), Pipe()
+        (self._pipe, their_pipe), (self._control, their_control) = Pipe(), Pipe()
         self._trace = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._resources.enter_context(self._line)
-        self._resources.enter_context(self._leash)
-        # A second handle on the leash lets `release` cut it without racing the thread that closes the first.
-        self._cutter = socket.socket(fileno=os.dup(self._leash.fileno()))
-        with their_line, their_leash:
-            launcher.launch([their_line.fileno(), self._trace.fileno(), their_leash.fileno()])
+        self._resources.enter_context(self._pipe)
+        self._resources.enter_context(self._control)
+        # A second handle on the control pipe lets `release` shut it without racing the thread that closes the first.
+        self._control_copy = socket.socket(fileno=os.dup(self._control.fileno()))
+        with their_pipe, their_control:
+            launcher.launch([their_pipe.fileno(), self._trace.fileno(), their_control.fileno()])
         threading.Thread(target=self._run, args=[on_end], name=f"parse-{self.file}", daemon=True).start()
 
     def release(self) -> None:
         """Let go of the child, which ends it if it is still running."""
-        with self._cutter, contextlib.suppress(OSError):
-            self._cutter.shutdown(socket.SHUT_WR)
+        with self._control_copy, contextlib.suppress(OSError):
+            self._control_copy.shutdown(socket.SHUT_WR)
 
     def is_asleep(self) -> bool:
         try:
@@ -155,7 +155,7 @@ class Parse:
     def _run(self, on_end: Callable[["Parse"], None]) -> None:
         try:
             with self._resources:
-                loaded = self._converse()
+                loaded = self._await_result()
             error_text = loaded.error and self._tidy(loaded.error)
             self.result = Result(
                 loaded.dags,
@@ -167,7 +167,7 @@ class Parse:
                 loaded.warnings,
                 loaded.packages,
             )
-        except (EOFError, OSError):  # The parse was cancelled, or the forker died and cannot end the child.
+        except (EOFError, OSError):  # The parse was cancelled, or the fork server died and cannot end the child.
             if self._pid is not None:
                 kill_group(self._pid)
         except OUTAGES as error:
@@ -175,40 +175,40 @@ class Parse:
         finally:
             on_end(self)
 
-    def _converse(self) -> Loaded:
+    def _await_result(self) -> Loaded:
         try:
             env = unseal(self._secrets_store, self._inquiry.env if self._inquiry else None)
         except RayflowError as error:
             return Loaded([], str(error))
         for value in env.values():
             self._masker.add(value)
-        self._line.send_bytes(msgspec.json.encode(Job(str(self.root), self.file, self._inquiry, env)))
-        self._pid = int(self._leash.recv_bytes())
+        self._pipe.send_bytes(msgspec.json.encode(Job(str(self.root), self.file, self._inquiry, env)))
+        self._pid = int(self._control.recv_bytes())
         self.started = time.monotonic()
-        self._next_weighing = self.started + WEIGHING_SECONDS
-        sources: list[Connection] = [self._line, self._leash]
+        self._next_memory_check = self.started + MEMORY_CHECK_SECONDS
+        sources: list[Connection] = [self._pipe, self._control]
         while (left := self.started + self._timeout - time.monotonic()) > 0:
-            ready = wait(sources, min(left, WEIGHING_SECONDS))
+            ready = wait(sources, min(left, MEMORY_CHECK_SECONDS))
             if excess := self._excess_of_memory(self._pid):
                 return self._give_up(self._pid, excess)
             if not ready:
                 continue
-            if self._line not in ready:
-                return self._died(_describe_exit(int(self._leash.recv_bytes())))
+            if self._pipe not in ready:
+                return self._died(_describe_exit(int(self._control.recv_bytes())))
             try:
-                if loaded := self._hear(_decode(self._line.recv_bytes())):
+                if loaded := self._on_message(_decode(self._pipe.recv_bytes())):
                     return loaded
             except (EOFError, OSError):
-                sources = [self._leash]
+                sources = [self._control]
             except (msgspec.DecodeError, InvalidError) as error:
                 return Loaded([], f"A DAG in {self.file} cannot be stored: {error}")
         advice = "Move slow work into a task, or raise [core] dagbag_import_timeout"
         return self._give_up(self._pid, f"timed out after {self._timeout:g} s. {advice}")
 
     def _excess_of_memory(self, pid: int) -> str | None:
-        if time.monotonic() < self._next_weighing:
+        if time.monotonic() < self._next_memory_check:
             return None
-        self._next_weighing = time.monotonic() + WEIGHING_SECONDS
+        self._next_memory_check = time.monotonic() + MEMORY_CHECK_SECONDS
         with contextlib.suppress(psutil.Error):
             memory = psutil.Process(pid).memory_info()
             if (held := memory.rss - memory.shared) > self._most_memory << 20:
@@ -220,49 +220,49 @@ class Parse:
 
     def _give_up(self, pid: int, why: str) -> Loaded:
         os.kill(pid, signal.SIGUSR1)
-        self._leash.poll(LAST_WORDS_SECONDS)
+        self._control.poll(STACK_DUMP_SECONDS)
         return self._died(why)
 
-    def _hear(self, message: Message) -> Loaded | None:
+    def _on_message(self, message: Message) -> Loaded | None:
         match message:
             case Loaded():
                 self.reads.failed, self.reads.sought = message.error is not None, message.sought
                 for spec in message.dags:
                     _check_storable(spec)
                 return message
-            case Touched():
+            case PathRead():
                 (self.reads.folders if message.is_folder else self.reads.files).add(message.path)
-            case LookedOutside():
+            case UsedOutside():
                 self.reads.outside = True
-            case Hide():
+            case MaskSecret():
                 self._masker.add(message.secret)
-            case AskLast():
+            case GetLastInterval():
                 with self._database.read() as conn:
-                    self._line.send_bytes(msgspec.json.encode(schedules.last_interval(conn, message.dag_id)))
-            case Question():
+                    self._pipe.send_bytes(msgspec.json.encode(schedules.last_interval(conn, message.dag_id)))
+            case RuntimeCall():
                 self.reads.store = True
                 answer = msgspec.json.encode(self._answer(message))
                 self._answers.update(answer)
-                self._line.send_bytes(answer)
+                self._pipe.send_bytes(answer)
         return None
 
-    def _answer(self, question: Question) -> Answer:
+    def _answer(self, call: RuntimeCall) -> RuntimeReply:
         value: str | ConnectionRecord | None = None
         try:
-            match question.method:
+            match call.method:
                 case "get_variable":
-                    value = self._secrets_store.get_variable(question.key)
+                    value = self._secrets_store.get_variable(call.key)
                 case "get_connection":
-                    value = self._secrets_store.get_connection(question.key)
+                    value = self._secrets_store.get_connection(call.key)
                     if value and value.password:
                         self._masker.add(value.password)
                 case "set_variable":
-                    self._secrets_store.set_variable(question.key, question.value, question.description)
+                    self._secrets_store.set_variable(call.key, call.value, call.description)
                 case "delete_variable":
-                    self._secrets_store.delete_variable(question.key)
+                    self._secrets_store.delete_variable(call.key)
         except RayflowError as error:
-            return Answer(error=str(error))
-        return Answer(value)
+            return RuntimeReply(error=str(error))
+        return RuntimeReply(value)
 
     def _died(self, how: str) -> Loaded:
         self._trace.seek(0)
@@ -280,7 +280,7 @@ class Parse:
 
 
 def _check_storable(spec: DagSpec) -> None:
-    """Results are saved together, so one that the database refused would hold back every file's."""
+    """Refuse a DAG that the database would. Results are saved together, so it would hold back every file's."""
     header = spec.header
     check_name("a DAG id", header.dag_id)
     for what, names in (("a tag", header.tags), ("an owner", header.owners)):

@@ -28,7 +28,7 @@ _RUN_AS_MODULE = re.compile(r"-m\s+([\w.]+)")
 
 class UsedFiles:
     def __init__(self, root: Path, file: str, read: Iterable[Path]) -> None:
-        """To be made while the file's code is loaded, since that may have extended `sys.path`."""
+        """Find the files that all of a file's DAGs use. Its code must be loaded, since it may extend `sys.path`."""
         self._root = root
         # The last part of each path that was looked for. A file of such a name that appears may be used too.
         self.sought: set[str] = set()
@@ -43,7 +43,7 @@ class UsedFiles:
         self._follow()
 
     def digest_for(self, dag: DAG) -> str:
-        """Each DAG of the file also uses what its own tasks' fields name."""
+        """Digest the files that a DAG uses: those of its file, and those that its own tasks' fields name."""
         shared = dict(self._digests), set(self._words)
         for text in _texts([dag.template_searchpath, *(task._templated_values() for task in dag.tasks)], set()):
             self._add_text(text)
@@ -53,7 +53,9 @@ class UsedFiles:
         return hashlib.sha256(ascii(listed).encode()).hexdigest()[:32]
 
     def _follow(self, known: set[str] | None = None) -> None:
-        """`known` words have been looked up in all the folders so far."""
+        """Read files and look up their words until nothing is new. `known` words have been looked up in all folders so
+        far.
+        """
         done = set(known or ())
         while self._unread or len(done) < len(self._words):
             while self._unread:
@@ -64,7 +66,10 @@ class UsedFiles:
             done = done | words if len(self._folders) == folders else set()
 
     def _look_up(self, word: str) -> None:
-        """A path may start anywhere, as in $AIRFLOW_HOME/dags/job.sh, so its longest end that exists counts."""
+        """Find the file or folder that a word may name.
+
+        A path may start anywhere, as in $AIRFLOW_HOME/dags/job.sh, so its longest end that exists counts.
+        """
         parts = [part for part in word.split("/") if part.strip(".")]
         is_file_name = bool(parts) and "." in parts[-1]
         if is_file_name:
@@ -91,7 +96,7 @@ class UsedFiles:
             self._add_module(f"{module}.__main__", self._import_roots)
 
     def _add_module(self, name: str, roots: Iterable[Path]) -> None:
-        """With the packages that it is in."""
+        """Add a module's possible files, with those of the packages that it is in."""
         parts = name.split(".")
         if not all(map(str.isidentifier, parts)):
             return
@@ -132,7 +137,7 @@ class UsedFiles:
 
 
 def _imports(code: CodeType) -> Iterator[tuple[int, str]]:
-    """The number of leading dots and the name of each thing that may be a module."""
+    """Yield the number of leading dots and the name of each imported thing that may be a module."""
     if IMPORT_NAME not in code.co_code[::2]:
         return
     steps = [step for step in dis.get_instructions(code) if step.opcode != dis.EXTENDED_ARG]
@@ -143,7 +148,7 @@ def _imports(code: CodeType) -> Iterator[tuple[int, str]]:
 
 
 def _without_positions(constant: Any) -> Any:
-    """So that a comment or an empty line changes nothing."""
+    """Strip the line numbers from code, so that a comment or an empty line changes nothing."""
     if isinstance(constant, CodeType):
         code = constant
         names = code.co_qualname, code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars

@@ -36,13 +36,13 @@ class Revision:
 
 
 def scratch_folder(settings: Settings) -> Path:
-    """Each processor has copies of its own, so it can remove them without asking anyone."""
+    """Return this processor's own folder for copies, which it can remove without asking anyone."""
     return own_folder(settings.home.resolve() / "parsing")
 
 
 class Bundle:
     # Why it is not as new as it should be.
-    trouble: str | None = None
+    read_error: str | None = None
     _discovered: tuple[str, Discovery] | None = None
 
     def __init__(self, settings: Settings, name: str) -> None:
@@ -60,8 +60,8 @@ class Bundle:
     def close(self) -> None:
         shutil.rmtree(self._cache, ignore_errors=True)
 
-    def look(self) -> Revision | None:
-        """None until there is something to see."""
+    def scan(self) -> Revision | None:
+        """Take a snapshot and find its DAG files. Return None until there is any code."""
         raise NotImplementedError
 
     def _revision(self, snapshot: Snapshot, left_out: dict[str, str]) -> Revision:
@@ -76,7 +76,7 @@ class Bundle:
         return Revision(snapshot, root, frozenset(f"dags/{file}" for file in found.files), problems)
 
 
-class Source(Bundle):
+class LocalFolder(Bundle):
     """A folder on this machine."""
 
     def __init__(
@@ -87,10 +87,10 @@ class Source(Bundle):
         self._writer = SnapshotWriter(self._storage, BundleOptions(self._origin.airflow_version))
         self._watcher = FolderWatcher(on_change)
 
-    def look(self) -> Revision:
+    def scan(self) -> Revision:
         listing = list_folders(self._settings, folders := folders_of(self._origin, self._settings))
         self._watcher.follow(listing)
-        self.trouble = (
+        self.read_error = (
             f"There is no folder {folders['dags']}" if self._origin.path and not folders["dags"].exists() else None
         )
         return self._revision(self._writer.write(listing), listing.left_out)
@@ -106,8 +106,8 @@ class Repository(Bundle):
         self._writer = SnapshotWriter(self._storage, BundleOptions(origin.airflow_version))
         self._mirror = mirror
 
-    def look(self) -> Revision | None:
-        self.trouble, folders = self._mirror.trouble, self._mirror.folders()
+    def scan(self) -> Revision | None:
+        self.read_error, folders = self._mirror.read_error, self._mirror.folders()
         if folders is None:
             return None
         listing = list_folders(self._settings, folders)
@@ -121,5 +121,5 @@ class Repository(Bundle):
 class Upload(Bundle):
     snapshot_id = ""
 
-    def look(self) -> Revision:
+    def scan(self) -> Revision:
         return self._revision(Snapshot(self.snapshot_id, read_manifest(self._storage, self.snapshot_id)), {})

@@ -60,7 +60,7 @@ class FolderWatcher:
                 self._stopped.wait(RETRY_SECONDS)
 
     def _watch(self, places: _Places) -> None:
-        """Return when the watches have to be set up again."""
+        """Report changes until the watches have to be set up again."""
         batches = watchfiles.watch(
             *places.folders | {point.rpartition("/")[0] or "/" for point in places.points},
             watch_filter=None,
@@ -74,7 +74,7 @@ class FolderWatcher:
         )
         for number, batch in enumerate(batches):
             paths = {path for _, path in batch}
-            # The first look covers what happened before the watches were in place.
+            # The first scan covers what happened before the watches were in place.
             if number == 0 or any(map(places.matters, paths)):
                 self._on_change()
             # A folder that was replaced has the same path and needs a new watch.

@@ -26,11 +26,11 @@ class GitMirror:
         self._checkouts: list[Path] = []
         self._closed = threading.Event()
         self._masker = Masker()
-        self.trouble: str | None = None
+        self.read_error: str | None = None
         threading.Thread(target=self._run, name="git", daemon=True).start()
 
     def folders(self) -> dict[str, Path] | None:
-        """Those of the latest commit, once there is one."""
+        """Return the folders of the latest commit, once there is one."""
         return self._folders_in(self._checkouts[-1]) if self._checkouts else None
 
     def close(self) -> None:
@@ -44,12 +44,12 @@ class GitMirror:
         while not self._closed.is_set():
             try:
                 self._refresh()
-                self.trouble = None
+                self.read_error = None
             except Exception as error:  # Whatever it is, people must see it, and the next try may work.
-                self.trouble = self._masker.mask(f"Cannot fetch {self._origin.tracking_ref}: {error}")
+                self.read_error = self._masker.mask(f"Cannot fetch {self._origin.tracking_ref}: {error}")
             self._on_change()
             self._closed.wait(
-                min(self._origin.refresh_interval, RETRY_SECONDS) if self.trouble else self._origin.refresh_interval
+                min(self._origin.refresh_interval, RETRY_SECONDS) if self.read_error else self._origin.refresh_interval
             )
 
     def _refresh(self) -> None:
@@ -75,7 +75,7 @@ class GitMirror:
             shutil.rmtree(old, ignore_errors=True)
 
     def _remote(self) -> tuple[str, dict[str, str]]:
-        """Credentials go by the environment, since anyone can read a command line."""
+        """Return the URL to fetch, and its credentials as variables, since anyone can read a command line."""
         url, login, password = self._origin.repo_url or "", None, None
         if conn_id := self._origin.git_conn_id:
             found = self._secrets_store.get_connection(conn_id) or missing("connection", conn_id)

@@ -12,7 +12,7 @@ from rayflow.model.states import RunType
 from rayflow.operations.assets import catalog, events
 from rayflow.server.api.runs.dag_runs import TriggerBody, start_run
 from rayflow.server.inputs import Body, Id, Listing, MapIndex, Moment, Pattern, Words
-from rayflow.server.services import Context, Services
+from rayflow.server.services import Services, ServicesDep
 
 router = APIRouter(tags=["Asset"])
 
@@ -75,7 +75,7 @@ class QueuedEvents:
 
 
 @router.get("/assets")
-def get_assets(services: Context, query: Annotated[AssetListing, Query()]) -> Assets:
+def get_assets(services: ServicesDep, query: Annotated[AssetListing, Query()]) -> Assets:
     with services.database.read() as conn:
         return Assets(
             *catalog.list_assets(conn, query.selection(services), query.dag_ids, only_active=query.only_active)
@@ -83,79 +83,83 @@ def get_assets(services: Context, query: Annotated[AssetListing, Query()]) -> As
 
 
 @router.get("/assets/aliases")
-def get_asset_aliases(services: Context, query: Annotated[NamedListing, Query()]) -> Aliases:
+def get_asset_aliases(services: ServicesDep, query: Annotated[NamedListing, Query()]) -> Aliases:
     with services.database.read() as conn:
         return Aliases(*catalog.list_aliases(conn, query.selection(services)))
 
 
 @router.get("/assets/aliases/{asset_alias_id}")
-def get_asset_alias(services: Context, asset_alias_id: int) -> AssetAlias:
+def get_asset_alias(services: ServicesDep, asset_alias_id: int) -> AssetAlias:
     with services.database.read() as conn:
         return catalog.show_alias(conn, asset_alias_id)
 
 
 @router.get("/assets/events")
-def get_asset_events(services: Context, query: Annotated[EventListing, Query()]) -> Events:
+def get_asset_events(services: ServicesDep, query: Annotated[EventListing, Query()]) -> Events:
     with services.database.read() as conn:
         return Events(*events.list_events(conn, query.selection(services)))
 
 
 @router.post("/assets/events")
-def create_asset_event(services: Context, body: EventBody) -> AssetEvent:
+def create_asset_event(services: ServicesDep, body: EventBody) -> AssetEvent:
     with services.database.write() as conn:
         return events.post_event(conn, services.secrets_store, body.asset_id, body.extra)
 
 
 @router.get("/assets/{asset_id}")
-def get_asset(services: Context, asset_id: Id) -> Asset:
+def get_asset(services: ServicesDep, asset_id: Id) -> Asset:
     with services.database.read() as conn:
         return catalog.show_asset(conn, asset_id)
 
 
 @router.post("/assets/{asset_id}/materialize")
-def materialize_asset(services: Context, http: Request, asset_id: Id, body: TriggerBody | None = None) -> rest.DagRun:
+def materialize_asset(
+    services: ServicesDep, http: Request, asset_id: Id, body: TriggerBody | None = None
+) -> rest.DagRun:
     with services.database.read() as conn:
         dag_id = catalog.producer_of(conn, asset_id)
     return start_run(services, http.auth, dag_id, body or TriggerBody(), RunType.ASSET_MATERIALIZATION)
 
 
 @router.get("/dags/{dag_id}/dagRuns/{dag_run_id}/upstreamAssetEvents", tags=["DagRun"])
-def get_upstream_asset_events(services: Context, dag_id: str, dag_run_id: str) -> Events:
+def get_upstream_asset_events(services: ServicesDep, dag_id: str, dag_run_id: str) -> Events:
     with services.database.read() as conn:
         found = events.list_upstream_events(conn, dag_id, dag_run_id)
     return Events(found, len(found))
 
 
 @router.get("/assets/{asset_id}/queuedEvents")
-def get_asset_queued_events(services: Context, asset_id: Id, before: Moment | None = None) -> QueuedEvents:
+def get_asset_queued_events(services: ServicesDep, asset_id: Id, before: Moment | None = None) -> QueuedEvents:
     return _queued(services, None, asset_id, before)
 
 
 @router.get("/dags/{dag_id}/assets/queuedEvents")
-def get_dag_asset_queued_events(services: Context, dag_id: str, before: Moment | None = None) -> QueuedEvents:
+def get_dag_asset_queued_events(services: ServicesDep, dag_id: str, before: Moment | None = None) -> QueuedEvents:
     return _queued(services, dag_id, None, before)
 
 
 @router.get("/dags/{dag_id}/assets/{asset_id}/queuedEvents")
 def get_dag_asset_queued_event(
-    services: Context, dag_id: str, asset_id: Id, before: Moment | None = None
+    services: ServicesDep, dag_id: str, asset_id: Id, before: Moment | None = None
 ) -> QueuedEvent:
     with services.database.read() as conn:
         return events.show_queued(conn, dag_id, asset_id, before)
 
 
 @router.delete("/assets/{asset_id}/queuedEvents", status_code=204)
-def delete_asset_queued_events(services: Context, asset_id: Id, before: Moment | None = None) -> None:
+def delete_asset_queued_events(services: ServicesDep, asset_id: Id, before: Moment | None = None) -> None:
     _unqueue(services, None, asset_id, before)
 
 
 @router.delete("/dags/{dag_id}/assets/queuedEvents", status_code=204)
-def delete_dag_asset_queued_events(services: Context, dag_id: str, before: Moment | None = None) -> None:
+def delete_dag_asset_queued_events(services: ServicesDep, dag_id: str, before: Moment | None = None) -> None:
     _unqueue(services, dag_id, None, before)
 
 
 @router.delete("/dags/{dag_id}/assets/{asset_id}/queuedEvents", status_code=204)
-def delete_dag_asset_queued_event(services: Context, dag_id: str, asset_id: Id, before: Moment | None = None) -> None:
+def delete_dag_asset_queued_event(
+    services: ServicesDep, dag_id: str, asset_id: Id, before: Moment | None = None
+) -> None:
     _unqueue(services, dag_id, asset_id, before)
 
 

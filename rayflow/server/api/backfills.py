@@ -9,7 +9,7 @@ from pydantic import Field
 from rayflow.model.api.rest_backfills import Backfill, BackfillPreview, Reprocess
 from rayflow.operations.backfills import control, creation
 from rayflow.server.inputs import LARGEST_INT, Body, Id, Listing, Moment, Text
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 
 router = APIRouter(prefix="/backfills", tags=["Backfill"])
 
@@ -48,44 +48,44 @@ class Backfills:
 
 
 @router.get("")
-def list_backfills(services: Context, query: Annotated[BackfillListing, Query()]) -> Backfills:
+def list_backfills(services: ServicesDep, query: Annotated[BackfillListing, Query()]) -> Backfills:
     with services.database.read() as conn:
         return Backfills(*control.list_backfills(conn, query.selection(services), query.dag_id))
 
 
 @router.post("")
-def create_backfill(services: Context, http: Request, body: BackfillBody) -> Backfill:
+def create_backfill(services: ServicesDep, http: Request, body: BackfillBody) -> Backfill:
     return get_backfill(services, creation.create(services.database, body.request(), http.user, services.secrets_store))
 
 
 @router.post("/dry_run")
-def create_backfill_dry_run(services: Context, body: BackfillBody) -> BackfillPreview:
+def create_backfill_dry_run(services: ServicesDep, body: BackfillBody) -> BackfillPreview:
     dates, left_alone = creation.preview(services.database, body.request())
     return BackfillPreview(backfills=dates, total_entries=len(dates), left_alone=left_alone)
 
 
 @router.get("/{backfill_id}")
-def get_backfill(services: Context, backfill_id: Id) -> Backfill:
+def get_backfill(services: ServicesDep, backfill_id: Id) -> Backfill:
     with services.database.read() as conn:
         return control.show(conn, backfill_id)
 
 
 @router.put("/{backfill_id}/pause")
-def pause_backfill(services: Context, backfill_id: Id) -> Backfill:
+def pause_backfill(services: ServicesDep, backfill_id: Id) -> Backfill:
     with services.database.write() as conn:
         control.set_paused(conn, backfill_id, True)
         return control.show(conn, backfill_id)
 
 
 @router.put("/{backfill_id}/unpause")
-def unpause_backfill(services: Context, backfill_id: Id) -> Backfill:
+def unpause_backfill(services: ServicesDep, backfill_id: Id) -> Backfill:
     with services.database.write() as conn:
         control.set_paused(conn, backfill_id, False)
         return control.show(conn, backfill_id)
 
 
 @router.put("/{backfill_id}/cancel")
-def cancel_backfill(services: Context, http: Request, backfill_id: Id) -> Backfill:
+def cancel_backfill(services: ServicesDep, http: Request, backfill_id: Id) -> Backfill:
     with services.database.write() as conn:
         control.cancel(conn, backfill_id, http.user)
         return control.show(conn, backfill_id)

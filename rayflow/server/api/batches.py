@@ -19,7 +19,7 @@ from rayflow.server.api.runs.task_instances import InstanceListing, TaskInstance
 from rayflow.server.api.variables import VariableBody
 from rayflow.server.auth.permissions import needs, only_reads
 from rayflow.server.inputs import MOST_VALUES, Body, Bounds, Edit, Number, Text
-from rayflow.server.services import Context, Services
+from rayflow.server.services import Services, ServicesDep
 
 router = APIRouter(tags=["Batch"])
 
@@ -78,7 +78,7 @@ def _among(**columns: list[Any] | None) -> list[Condition]:
 
 @router.post("/dags/{dag_id}/dagRuns/list")
 @only_reads
-def get_list_dag_runs_batch(services: Context, dag_id: str, body: RunBatch) -> DagRuns:
+def get_list_dag_runs_batch(services: ServicesDep, dag_id: str, body: RunBatch) -> DagRuns:
     conditions = _among(dag_id=body.dag_ids, state=body.states)
     selection = RunListing(**body.as_query()).selection(services, *conditions).within(dag_id=dag_id)
     with services.database.read() as conn:
@@ -87,7 +87,7 @@ def get_list_dag_runs_batch(services: Context, dag_id: str, body: RunBatch) -> D
 
 @router.post("/dags/{dag_id}/dagRuns/{dag_run_id}/taskInstances/list")
 @only_reads
-def get_task_instances_batch(services: Context, dag_id: str, dag_run_id: str, body: InstanceBatch) -> TaskInstances:
+def get_task_instances_batch(services: ServicesDep, dag_id: str, dag_run_id: str, body: InstanceBatch) -> TaskInstances:
     query = InstanceListing(**body.as_query(), pool=body.pool or [], queue=body.queue or [])
     conditions = _among(
         dag_id=body.dag_ids, run_id=body.dag_run_ids, task_id=body.task_ids, state=body.state, executor=body.executor
@@ -99,18 +99,18 @@ def get_task_instances_batch(services: Context, dag_id: str, dag_run_id: str, bo
 
 @router.patch("/variables")
 @needs(Right.CONFIGURE)
-def bulk_variables(services: Context, body: Bulk[VariableBody]) -> dict[str, BulkResult]:
+def bulk_variables(services: ServicesDep, body: Bulk[VariableBody]) -> dict[str, BulkResult]:
     return _apply(services, "variable", body)
 
 
 @router.patch("/connections")
 @needs(Right.CONFIGURE)
-def bulk_connections(services: Context, body: Bulk[ConnectionBody]) -> dict[str, BulkResult]:
+def bulk_connections(services: ServicesDep, body: Bulk[ConnectionBody]) -> dict[str, BulkResult]:
     return _apply(services, "connection", body)
 
 
 @router.patch("/pools")
-def bulk_pools(services: Context, body: Bulk[PoolBody]) -> dict[str, BulkResult]:
+def bulk_pools(services: ServicesDep, body: Bulk[PoolBody]) -> dict[str, BulkResult]:
     return _apply(services, "pool", body)
 
 

@@ -22,7 +22,7 @@ from rayflow.operations.secrets import run_environments
 from rayflow.server.api.runs.dag_runs import TriggerBody
 from rayflow.server.auth.permissions import needs, only_reads
 from rayflow.server.inputs import Body, Text
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 from rayflow.server.transport import exchange
 from rayflow.server.transport.streaming import streamed
 
@@ -38,7 +38,7 @@ ZIP_BODY: dict[str, Any] = {
 }
 
 
-async def _zip(services: Context, http: Request) -> AsyncIterator[IO[bytes]]:
+async def _zip(services: ServicesDep, http: Request) -> AsyncIterator[IO[bytes]]:
     limits = services.settings.dag_processor
     most = (limits.max_snapshot_mib << 20) + limits.max_snapshot_files * uploads.MANIFEST_ROOM
     async with exchange.current.get().body(http, most, "[dag_processor] max_snapshot_mib", is_zip=True) as file:
@@ -76,7 +76,7 @@ class DeploymentBody(CodeBody):
 
 
 @router.get("/bundles")
-def get_bundles(services: Context) -> Bundles:
+def get_bundles(services: ServicesDep) -> Bundles:
     with services.database.read() as conn:
         return Bundles(shipping.list_bundles(conn, services.settings))
 
@@ -84,7 +84,7 @@ def get_bundles(services: Context) -> Bundles:
 @router.put("/bundles/{name}", openapi_extra=ZIP_BODY)
 @needs(Right.SUBMIT)
 def put_bundle(
-    services: Context,
+    services: ServicesDep,
     http: Request,
     name: str,
     content: Zip,
@@ -103,14 +103,14 @@ def put_bundle(
 
 @router.delete("/bundles/{name}", status_code=204)
 @needs(Right.SUBMIT)
-def delete_bundle(services: Context, name: str) -> None:
+def delete_bundle(services: ServicesDep, name: str) -> None:
     with services.database.write() as conn:
         shipping.delete_upload(conn, name)
 
 
 @router.get("/snapshots/limits")
 @needs(Right.SUBMIT)
-def get_snapshot_limits(services: Context) -> SnapshotLimits:
+def get_snapshot_limits(services: ServicesDep) -> SnapshotLimits:
     return limits_of(services.settings)
 
 
@@ -118,7 +118,7 @@ def get_snapshot_limits(services: Context) -> SnapshotLimits:
 @needs(Right.SUBMIT)
 @only_reads
 def offer_snapshot(
-    services: Context, content: Zip, base: Annotated[str | None, Query(pattern=SNAPSHOT_ID)] = None
+    services: ServicesDep, content: Zip, base: Annotated[str | None, Query(pattern=SNAPSHOT_ID)] = None
 ) -> SnapshotReply:
     """Takes a manifest and some of its files, and says which it still lacks. Nothing uses it until it is submitted."""
     return uploads.accept(services.storage, content, base, limits_of(services.settings))
@@ -126,26 +126,26 @@ def offer_snapshot(
 
 @router.get("/snapshots/{snapshot_id}", response_class=Response)
 @needs(Right.SUBMIT)
-def get_snapshot(services: Context, snapshot_id: SnapshotId) -> Response:
+def get_snapshot(services: ServicesDep, snapshot_id: SnapshotId) -> Response:
     """A zip of every file, data included."""
     return streamed(archives.export(services.storage, snapshot_id), "application/zip")
 
 
 @router.get("/dags/{dag_id}/snapshots/{snapshot_id}")
-def get_code_files(services: Context, http: Request, dag_id: str, snapshot_id: SnapshotId) -> run_code.CodeFiles:
+def get_code_files(services: ServicesDep, http: Request, dag_id: str, snapshot_id: SnapshotId) -> run_code.CodeFiles:
     """The files that an attempt with this `snapshot_id` ran. Only those who may submit code get more than the DAG's."""
     return run_code.list_files(services.database, services.storage, dag_id, snapshot_id, http.auth)
 
 
 @router.get("/dags/{dag_id}/snapshots/{snapshot_id}/{path:path}", response_class=Response)
-def get_code_file(services: Context, http: Request, dag_id: str, snapshot_id: SnapshotId, path: str) -> Response:
+def get_code_file(services: ServicesDep, http: Request, dag_id: str, snapshot_id: SnapshotId, path: str) -> Response:
     content = run_code.read_file(services.storage, get_code_files(services, http, dag_id, snapshot_id), path, http.auth)
     return Response(content, media_type="application/octet-stream")
 
 
 @router.post("/submissions", status_code=201)
 @needs(Right.SUBMIT)
-def submit_dag(services: Context, http: Request, body: SubmissionBody) -> rest.Submission:
+def submit_dag(services: ServicesDep, http: Request, body: SubmissionBody) -> rest.Submission:
     audit.note(env=sorted(body.env))
     env = run_environments.seal(services.secrets_store, body.env)
     trial = shipping.try_out(
@@ -170,7 +170,7 @@ def submit_dag(services: Context, http: Request, body: SubmissionBody) -> rest.S
 
 @router.post("/deployments", status_code=201)
 @needs(Right.SUBMIT)
-def deploy_dag(services: Context, http: Request, body: DeploymentBody) -> rest.Deployment:
+def deploy_dag(services: ServicesDep, http: Request, body: DeploymentBody) -> rest.Deployment:
     """Taking the place of another user's deployment needs `replace`."""
     trial, provenance = (
         shipping.try_out(

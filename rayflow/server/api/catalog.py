@@ -15,7 +15,7 @@ from rayflow.operations.dags import catalog, run_code
 from rayflow.operations.lookups import missing
 from rayflow.server.auth.permissions import needs
 from rayflow.server.inputs import MOST_VALUES, Listing, Number, Pattern
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 
 router = APIRouter(tags=["DAG"])
 
@@ -69,20 +69,20 @@ class AllStats:
 
 
 @router.get("/dags/{dag_id}/dagVersions")
-def get_dag_versions(services: Context, dag_id: str, query: Annotated[VersionListing, Query()]) -> DagVersions:
+def get_dag_versions(services: ServicesDep, dag_id: str, query: Annotated[VersionListing, Query()]) -> DagVersions:
     with services.database.read() as conn:
         return DagVersions(*catalog.list_versions(conn, dag_id, query.selection(services)))
 
 
 @router.get("/dags/{dag_id}/dagVersions/{version_number}")
-def get_dag_version(services: Context, dag_id: str, version_number: Number) -> rest.DagVersion:
+def get_dag_version(services: ServicesDep, dag_id: str, version_number: Number) -> rest.DagVersion:
     with services.database.read() as conn:
         return catalog.show_version(conn, dag_id, version_number)
 
 
 @router.get("/dagSources/{dag_id}", response_model=DagSource)
 def get_dag_source(
-    services: Context, dag_id: str, version_number: Number | None = None, accept: Annotated[str, Header()] = ""
+    services: ServicesDep, dag_id: str, version_number: Number | None = None, accept: Annotated[str, Header()] = ""
 ) -> DagSource | Response:
     """The file as it was when that version was made or, with no number, as new runs get it."""
     version, content = run_code.read_source(services.database, services.storage, dag_id, version_number)
@@ -92,14 +92,14 @@ def get_dag_source(
 
 
 @router.get("/dagTags")
-def get_dag_tags(services: Context, query: Annotated[TagListing, Query()]) -> Tags:
+def get_dag_tags(services: ServicesDep, query: Annotated[TagListing, Query()]) -> Tags:
     with services.database.read() as conn:
         return Tags(*catalog.list_tags(conn, query.selection(services)))
 
 
 @router.get("/dagStats")
 def get_dag_stats(
-    services: Context, dag_ids: Annotated[list[str] | None, Query(max_length=MOST_VALUES)] = None
+    services: ServicesDep, dag_ids: Annotated[list[str] | None, Query(max_length=MOST_VALUES)] = None
 ) -> AllStats:
     with services.database.read() as conn:
         found = catalog.count_runs(conn, dag_ids or ())
@@ -109,7 +109,7 @@ def get_dag_stats(
 
 @router.get("/config", tags=["Config"])
 @needs(Right.ADMINISTER)
-def get_config(services: Context, section: str | None = None) -> dict[str, Any]:
+def get_config(services: ServicesDep, section: str | None = None) -> dict[str, Any]:
     """With secrets masked."""
     sections = shown_settings(services.settings)
     chosen = sections if section is None else {section: sections.get(section) or missing("section", section)}
@@ -123,7 +123,7 @@ def get_config(services: Context, section: str | None = None) -> dict[str, Any]:
 
 @router.get("/config/section/{section}/option/{option}", tags=["Config"])
 @needs(Right.ADMINISTER)
-def get_config_value(services: Context, section: str, option: str) -> dict[str, Any]:
+def get_config_value(services: ServicesDep, section: str, option: str) -> dict[str, Any]:
     (found,) = get_config(services, section)["sections"]
     found["options"] = [one for one in found["options"] if one["key"] == option] or missing("option", option, section)
     return {"sections": [found]}

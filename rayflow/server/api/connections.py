@@ -14,7 +14,7 @@ from rayflow.model.protocol.work import ConnectionRecord
 from rayflow.operations.lookups import missing
 from rayflow.server.auth.permissions import needs
 from rayflow.server.inputs import Edit, Listing, Pattern, Text
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 
 router = APIRouter(prefix="/connections", tags=["Connection"])
 
@@ -22,7 +22,7 @@ EDITABLE = [name for name in ConnectionRecord.__struct_fields__ if name != "conn
 
 
 def _json_object(text: str) -> str:
-    """Only in an object can the secret parts be told from the rest."""
+    """Refuse an extra that is not a JSON object, since only in one can the secret parts be told from the rest."""
     try:
         msgspec.json.decode(text or "{}", type=dict)
     except (msgspec.DecodeError, RecursionError):
@@ -56,26 +56,26 @@ class Connections:
 
 @router.get("")
 @needs(Right.OPERATE)
-def get_connections(services: Context, query: Annotated[ConnectionListing, Query()]) -> Connections:
+def get_connections(services: ServicesDep, query: Annotated[ConnectionListing, Query()]) -> Connections:
     return Connections(*services.secrets_store.list_connections(query.selection(services)))
 
 
 @router.post("", status_code=201)
 @needs(Right.CONFIGURE)
-def post_connection(services: Context, body: ConnectionBody) -> rest.Connection:
+def post_connection(services: ServicesDep, body: ConnectionBody) -> rest.Connection:
     return services.secrets_store.add_connection(ConnectionRecord(body.connection_id, **body.changes(None, EDITABLE)))
 
 
 @router.get("/{connection_id}")
 @needs(Right.OPERATE)
-def get_connection(services: Context, connection_id: str) -> rest.Connection:
+def get_connection(services: ServicesDep, connection_id: str) -> rest.Connection:
     return services.secrets_store.show_connection(connection_id)
 
 
 @router.patch("/{connection_id}")
 @needs(Right.CONFIGURE)
 def patch_connection(
-    services: Context,
+    services: ServicesDep,
     connection_id: str,
     body: ConnectionBody,
     update_mask: Annotated[list[str] | None, Query()] = None,
@@ -87,6 +87,6 @@ def patch_connection(
 
 @router.delete("/{connection_id}", status_code=204)
 @needs(Right.CONFIGURE)
-def delete_connection(services: Context, connection_id: str) -> None:
+def delete_connection(services: ServicesDep, connection_id: str) -> None:
     if not services.secrets_store.delete_connection(connection_id):
         missing("connection", connection_id)

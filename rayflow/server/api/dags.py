@@ -17,7 +17,7 @@ from rayflow.operations.lookups import find_dag, missing
 from rayflow.operations.maintenance import deletion
 from rayflow.server.auth.permissions import needs
 from rayflow.server.inputs import Body, Listing, Pattern, Words
-from rayflow.server.services import Context, Services
+from rayflow.server.services import Services, ServicesDep
 
 router = APIRouter(tags=["DAG"])
 
@@ -72,7 +72,7 @@ class ImportErrors:
 
 
 @router.get("/dags")
-def get_dags(services: Context, query: Annotated[DagListing, Query()]) -> Dags:
+def get_dags(services: ServicesDep, query: Annotated[DagListing, Query()]) -> Dags:
     tag_sets = [[tag] for tag in query.tags] if query.tags_match_mode == "all" else [query.tags]
     selection = query.selection(services)
     if query.exclude_stale:
@@ -82,7 +82,7 @@ def get_dags(services: Context, query: Annotated[DagListing, Query()]) -> Dags:
 
 
 @router.patch("/dags")
-def patch_dags(services: Context, body: DagPatch, query: Annotated[DagsToPatch, Query()]) -> Dags:
+def patch_dags(services: ServicesDep, body: DagPatch, query: Annotated[DagsToPatch, Query()]) -> Dags:
     """Those of one page. With no `dag_id_pattern` it changes none, and ~ matches all."""
     is_asked = query.dag_id_pattern or "dag_id_prefix_pattern" in (query.model_extra or ())
     found = get_dags(services, query) if is_asked else Dags([], 0)
@@ -95,27 +95,27 @@ def patch_dags(services: Context, body: DagPatch, query: Annotated[DagsToPatch, 
 
 @router.delete("/dags/{dag_id}", status_code=204)
 @needs(Right.CONFIGURE)
-def delete_dag(services: Context, dag_id: str) -> None:
+def delete_dag(services: ServicesDep, dag_id: str) -> None:
     """With all its history. A DAG that a file still defines comes back at the file's next parse."""
     with services.database.write() as conn:
         deletion.delete_dag(conn, dag_id)
 
 
 @router.get("/dags/{dag_id}")
-def get_dag(services: Context, dag_id: str) -> rest.Dag:
+def get_dag(services: ServicesDep, dag_id: str) -> rest.Dag:
     with services.database.read() as conn:
         return serializers.dag(find_dag(conn, dag_id), services.settings)
 
 
 @router.get("/dags/{dag_id}/details")
-def get_dag_details(services: Context, dag_id: str) -> rest.DagDetails:
+def get_dag_details(services: ServicesDep, dag_id: str) -> rest.DagDetails:
     with services.database.read() as conn:
         return serializers.dag_details(find_dag(conn, dag_id), services.settings)
 
 
 @router.patch("/dags/{dag_id}")
 def patch_dag(
-    services: Context, dag_id: str, body: DagPatch, update_mask: Annotated[list[str] | None, Query()] = None
+    services: ServicesDep, dag_id: str, body: DagPatch, update_mask: Annotated[list[str] | None, Query()] = None
 ) -> rest.Dag:
     with services.database.write() as conn:
         catalog.set_paused(conn, dag_id, **body.changes(update_mask, ["is_paused"]))
@@ -123,38 +123,38 @@ def patch_dag(
 
 
 @router.get("/dags/{dag_id}/unpausePreview")
-def get_unpause_preview(services: Context, dag_id: str) -> UnpausePreview:
+def get_unpause_preview(services: ServicesDep, dag_id: str) -> UnpausePreview:
     """What unpausing the DAG now would set off."""
     return upcoming.on_unpause(services.database, services.settings, dag_id)
 
 
 @router.get("/dags/{dag_id}/nextRuns")
-def get_next_runs(services: Context, dag_id: str, limit: Annotated[int, Query(ge=1, le=1000)] = 1) -> ComingRuns:
+def get_next_runs(services: ServicesDep, dag_id: str, limit: Annotated[int, Query(ge=1, le=1000)] = 1) -> ComingRuns:
     """The scheduled runs that are yet to be created, overdue ones first."""
     runs = upcoming.next_runs(services.database, dag_id, limit)
     return ComingRuns(next_runs=runs, total_entries=len(runs))
 
 
 @router.get("/dags/{dag_id}/tasks")
-def get_tasks(services: Context, dag_id: str, order_by: Literal["task_id", "-task_id"] = "task_id") -> Tasks:
+def get_tasks(services: ServicesDep, dag_id: str, order_by: Literal["task_id", "-task_id"] = "task_id") -> Tasks:
     tasks = sorted(_tasks(services, dag_id), key=attrgetter("task_id"), reverse=order_by.startswith("-"))
     return Tasks(tasks, len(tasks))
 
 
 @router.get("/dags/{dag_id}/tasks/{task_id}")
-def get_task(services: Context, dag_id: str, task_id: str) -> rest.Task:
+def get_task(services: ServicesDep, dag_id: str, task_id: str) -> rest.Task:
     found = (task for task in _tasks(services, dag_id) if task.task_id == task_id)
     return next(found, None) or missing("task", task_id, f"DAG {dag_id!r}")
 
 
 @router.get("/importErrors", tags=["Import Error"])
-def get_import_errors(services: Context, query: Annotated[ImportErrorListing, Query()]) -> ImportErrors:
+def get_import_errors(services: ServicesDep, query: Annotated[ImportErrorListing, Query()]) -> ImportErrors:
     with services.database.read() as conn:
         return ImportErrors(*catalog.list_import_errors(conn, query.selection(services), query.bundle_name))
 
 
 @router.get("/importErrors/{import_error_id}", tags=["Import Error"])
-def get_import_error(services: Context, import_error_id: int) -> rest.ImportProblem:
+def get_import_error(services: ServicesDep, import_error_id: int) -> rest.ImportProblem:
     with services.database.read() as conn:
         return catalog.show_import_error(conn, import_error_id)
 

@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 
 from rayflow.operations.monitoring.health import health_of
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 from rayflow.server.shared_lookups import SharedLookups
 from rayflow.version import __version__
 
@@ -18,6 +18,6 @@ async def get_version() -> dict[str, str | None]:
 
 
 @router.get("/monitor/health")
-async def get_health(services: Context) -> dict[str, dict[str, str | None]]:
+async def get_health(services: ServicesDep) -> dict[str, dict[str, str | None]]:
     """Always answers 200, as Airflow's does. The statuses are in the body."""
     return await _lookups.call(health_of, services.database)

@@ -10,7 +10,7 @@ from rayflow.model.api import rest
 from rayflow.model.errors import InvalidError
 from rayflow.operations import pools
 from rayflow.server.inputs import LARGEST_INT, Edit, Listing, Pattern, Text
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 
 router = APIRouter(prefix="/pools", tags=["Pool"])
 
@@ -45,13 +45,13 @@ class Pools:
 
 
 @router.get("")
-def get_pools(services: Context, query: Annotated[PoolListing, Query()]) -> Pools:
+def get_pools(services: ServicesDep, query: Annotated[PoolListing, Query()]) -> Pools:
     with services.database.read() as conn:
         return Pools(*pools.list_pools(conn, query.selection(services)))
 
 
 @router.post("", status_code=201)
-def post_pool(services: Context, body: PoolBody) -> rest.Pool:
+def post_pool(services: ServicesDep, body: PoolBody) -> rest.Pool:
     with services.database.write() as conn:
         flags = {"include_deferred": bool(body.include_deferred), "counts_gpus": bool(body.counts_gpus)}
         pools.add_pool(conn, body.name, body.slots, body.description, **flags)
@@ -59,14 +59,14 @@ def post_pool(services: Context, body: PoolBody) -> rest.Pool:
 
 
 @router.get("/{pool_name:path}")
-def get_pool(services: Context, pool_name: str) -> rest.Pool:
+def get_pool(services: ServicesDep, pool_name: str) -> rest.Pool:
     with services.database.read() as conn:
         return pools.show_pool(conn, pool_name)
 
 
 @router.patch("/{pool_name:path}")
 def patch_pool(
-    services: Context, pool_name: str, body: PoolPatch, update_mask: Annotated[list[str] | None, Query()] = None
+    services: ServicesDep, pool_name: str, body: PoolPatch, update_mask: Annotated[list[str] | None, Query()] = None
 ) -> rest.Pool:
     if body.pool not in (None, pool_name):
         raise InvalidError("The name in the body differs from the one in the URL. A pool cannot be renamed.")
@@ -77,6 +77,6 @@ def patch_pool(
 
 
 @router.delete("/{pool_name:path}", status_code=204)
-def delete_pool(services: Context, pool_name: str) -> None:
+def delete_pool(services: ServicesDep, pool_name: str) -> None:
     with services.database.write() as conn:
         pools.delete_pool(conn, pool_name)

@@ -1,4 +1,4 @@
-"""`/metrics`, for Prometheus. They are read from the database, so every API server gives the same."""
+"""`/metrics`, for Prometheus. The numbers come from the database, so every API server gives the same."""
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -9,7 +9,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from rayflow.operations.monitoring.gauges import Gauge, read_gauges
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 
 router = APIRouter(tags=["Monitor"])
 
@@ -28,6 +28,6 @@ class _Readings(Collector):
 
 
 @router.get("/metrics", response_class=Response)
-def get_prometheus_metrics(services: Context) -> Response:
+def get_prometheus_metrics(services: ServicesDep) -> Response:
     with services.database.read() as conn:
         return Response(generate_latest(_Readings(read_gauges(conn))), media_type=CONTENT_TYPE_LATEST)

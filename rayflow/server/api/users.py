@@ -12,7 +12,7 @@ from rayflow.operations.auth import accounts, audit
 from rayflow.server.auth.permissions import needs
 from rayflow.server.auth.sessions import SESSION_COOKIE, token_of
 from rayflow.server.inputs import Body, Id, Listing, MapIndex, Moment, Pattern, Text, Words
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 
 router = APIRouter(tags=["Access"])
 
@@ -84,7 +84,7 @@ async def get_me(http: Request) -> User:
 
 @router.post("/auth/logout", status_code=204)
 @needs(Right.VIEW)
-def logout(services: Context, http: Request, response: Response) -> None:
+def logout(services: ServicesDep, http: Request, response: Response) -> None:
     """Revokes the token that it is sent with."""
     with services.database.write() as conn:
         accounts.log_out(conn, token_of(http))
@@ -93,32 +93,32 @@ def logout(services: Context, http: Request, response: Response) -> None:
 
 @router.get("/users")
 @needs(Right.ADMINISTER)
-def get_users(services: Context, query: Annotated[Listing, Query()]) -> Users:
+def get_users(services: ServicesDep, query: Annotated[Listing, Query()]) -> Users:
     with services.database.read() as conn:
         return Users(*accounts.list_users(conn, query.selection(services)))
 
 
 @router.post("/users", status_code=201)
 @needs(Right.ADMINISTER)
-def post_user(services: Context, body: UserBody) -> User:
+def post_user(services: ServicesDep, body: UserBody) -> User:
     return accounts.add_user(services.database, User(body.username, body.role, body.may_submit), body.password)
 
 
 @router.patch("/users/{username}")
 @needs(Right.ADMINISTER)
-def patch_user(services: Context, username: str, body: UserPatch) -> User:
+def patch_user(services: ServicesDep, username: str, body: UserPatch) -> User:
     return accounts.edit_user(services.database, username, body.role, body.may_submit, body.password)
 
 
 @router.delete("/users/{username}", status_code=204)
 @needs(Right.ADMINISTER)
-def delete_user(services: Context, username: str) -> None:
+def delete_user(services: ServicesDep, username: str) -> None:
     with services.database.write() as conn:
         accounts.delete_user(conn, username)
 
 
 @router.get("/tokens")
-def get_tokens(services: Context, http: Request, query: Annotated[Listing, Query()]) -> Tokens:
+def get_tokens(services: ServicesDep, http: Request, query: Annotated[Listing, Query()]) -> Tokens:
     """The caller's own or, for an admin, everyone's."""
     with services.database.read() as conn:
         return Tokens(*accounts.list_tokens(conn, http.auth, query.selection(services)))
@@ -126,7 +126,7 @@ def get_tokens(services: Context, http: Request, query: Annotated[Listing, Query
 
 @router.post("/tokens", status_code=201)
 @needs(Right.ADMINISTER)
-def post_token(services: Context, body: TokenBody) -> NewToken:
+def post_token(services: ServicesDep, body: TokenBody) -> NewToken:
     """For scripts. Only an admin may, or a stolen token could keep renewing itself."""
     with services.database.write() as conn:
         return accounts.issue_token(conn, body.username, body.name, body.expires_in)
@@ -134,14 +134,14 @@ def post_token(services: Context, body: TokenBody) -> NewToken:
 
 @router.delete("/tokens/{id}", status_code=204)
 @needs(Right.VIEW)
-def revoke_token(services: Context, http: Request, id: Id) -> None:
+def revoke_token(services: ServicesDep, http: Request, id: Id) -> None:
     with services.database.write() as conn:
         accounts.revoke_token(conn, http.auth, id)
 
 
 @router.get("/eventLogs", tags=["Event Log"])
 @needs(Right.ADMINISTER)
-def get_event_logs(services: Context, query: Annotated[EventListing, Query()]) -> EventLogs:
+def get_event_logs(services: ServicesDep, query: Annotated[EventListing, Query()]) -> EventLogs:
     tests = (
         Condition("at", "lt", query.before),
         Condition("at", "gt", query.after),
@@ -154,6 +154,6 @@ def get_event_logs(services: Context, query: Annotated[EventListing, Query()]) -
 
 @router.get("/eventLogs/{event_log_id}", tags=["Event Log"])
 @needs(Right.ADMINISTER)
-def get_event_log(services: Context, event_log_id: Id) -> EventLog:
+def get_event_log(services: ServicesDep, event_log_id: Id) -> EventLog:
     with services.database.read() as conn:
         return audit.show_event(conn, event_log_id)

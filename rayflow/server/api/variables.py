@@ -13,7 +13,7 @@ from rayflow.model.errors import InvalidError
 from rayflow.operations.lookups import missing
 from rayflow.server.auth.permissions import needs
 from rayflow.server.inputs import Edit, Listing, Pattern, Text
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 
 router = APIRouter(prefix="/variables", tags=["Variable"])
 
@@ -41,26 +41,29 @@ class Variables:
 
 @router.get("")
 @needs(Right.OPERATE)
-def get_variables(services: Context, query: Annotated[VariableListing, Query()]) -> Variables:
+def get_variables(services: ServicesDep, query: Annotated[VariableListing, Query()]) -> Variables:
     return Variables(*services.secrets_store.list_variables(query.selection(services)))
 
 
 @router.post("", status_code=201)
 @needs(Right.CONFIGURE)
-def post_variable(services: Context, body: VariableBody) -> rest.Variable:
+def post_variable(services: ServicesDep, body: VariableBody) -> rest.Variable:
     return services.secrets_store.add_variable(body.key, body.value, body.description)
 
 
 @router.get("/{variable_key:path}")
 @needs(Right.OPERATE)
-def get_variable(services: Context, variable_key: str) -> rest.Variable:
+def get_variable(services: ServicesDep, variable_key: str) -> rest.Variable:
     return services.secrets_store.show_variable(variable_key)
 
 
 @router.patch("/{variable_key:path}")
 @needs(Right.CONFIGURE)
 def patch_variable(
-    services: Context, variable_key: str, body: VariableBody, update_mask: Annotated[list[str] | None, Query()] = None
+    services: ServicesDep,
+    variable_key: str,
+    body: VariableBody,
+    update_mask: Annotated[list[str] | None, Query()] = None,
 ) -> rest.Variable:
     if body.key != variable_key:
         raise InvalidError("The key in the body differs from the one in the URL. A variable cannot be renamed.")
@@ -71,6 +74,6 @@ def patch_variable(
 
 @router.delete("/{variable_key:path}", status_code=204)
 @needs(Right.CONFIGURE)
-def delete_variable(services: Context, variable_key: str) -> None:
+def delete_variable(services: ServicesDep, variable_key: str) -> None:
     if not services.secrets_store.delete_variable(variable_key):
         missing("variable", variable_key)

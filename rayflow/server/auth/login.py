@@ -11,7 +11,7 @@ from rayflow.operations.auth import accounts
 from rayflow.server.auth.permissions import address_of
 from rayflow.server.auth.sessions import SESSION_COOKIE, require_own_origin
 from rayflow.server.inputs import Body, Text
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 
 router = APIRouter(tags=["Login"])
 # Hashing takes much memory and time on purpose, so a flood of logins gets one thread and no more.
@@ -25,7 +25,7 @@ class Credentials(Body):
 
 @router.post("/auth/token", status_code=201)
 async def create_token(
-    services: Context, http: Request, response: Response, body: Credentials, session: bool = False
+    services: ServicesDep, http: Request, response: Response, body: Credentials, session: bool = False
 ) -> NewToken:
     """With `session`, a browser also gets the token as a cookie that scripts cannot read."""
     if session:

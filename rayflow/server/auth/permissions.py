@@ -14,12 +14,12 @@ Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 SAFE_METHODS = ("GET", "HEAD")
 _rights: dict[object, Right] = {}
-_lookups: set[object] = set()
+_queries: set[object] = set()
 _previews: set[object] = set()
 
 
 def needs(right: Right) -> Callable[[Endpoint], Endpoint]:
-    """Without it, a GET is for any user and all else for operators."""
+    """Declare the right that a route needs. Without this, a GET is for any user and all else for operators."""
 
     def mark(endpoint: Endpoint) -> Endpoint:
         _rights[endpoint] = right
@@ -29,13 +29,13 @@ def needs(right: Right) -> Callable[[Endpoint], Endpoint]:
 
 
 def only_reads(endpoint: Endpoint) -> Endpoint:
-    """For a POST that is a query."""
-    _lookups.add(endpoint)
+    """Declare that a POST is a query, which any user may send and which is not audited."""
+    _queries.add(endpoint)
     return endpoint
 
 
 def previews_by_default(endpoint: Endpoint) -> Endpoint:
-    """It changes nothing unless its body turns `dry_run` off."""
+    """Declare that a route changes nothing, and so is not audited, unless its body turns `dry_run` off."""
     _previews.add(endpoint)
     return endpoint
 
@@ -45,11 +45,14 @@ def address_of(http: Request) -> str | None:
 
 
 async def authorize(http: Request) -> None:
-    """Runs before a route's input is checked. The action is recorded if the route commits a change."""
-    if http.auth is None:  # The gate lets only its open paths through without a user.
+    """Check the user's right before a route's input is checked, and announce the action to the audit log.
+
+    The action is recorded if the route commits a change.
+    """
+    if http.auth is None:  # The middleware lets only its open paths through without a user.
         return
     route = http.scope["route"]
-    reads = http.method in SAFE_METHODS or route.endpoint in _lookups
+    reads = http.method in SAFE_METHODS or route.endpoint in _queries
     http.auth.require(_rights.get(route.endpoint, Right.VIEW if reads else Right.OPERATE))
     if reads or route.path.endswith("/dry_run"):
         return

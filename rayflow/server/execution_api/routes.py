@@ -12,7 +12,7 @@ from rayflow.client.execution_api import REPEAT_HEADER
 from rayflow.operations.task_requests import TaskRequests
 from rayflow.server.auth.sessions import unauthorized
 from rayflow.server.execution_api.arguments import parse_arguments
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 from rayflow.server.transport.streaming import JSON, members, streamed
 
 router = APIRouter(prefix="/execution", include_in_schema=False)
@@ -22,7 +22,7 @@ PAGED_DICTS = ("pull", "pull_prior")
 
 
 @router.post("/{method}")
-def serve(services: Context, http: Request, method: str, body: Annotated[dict[str, Any], Body()]) -> Response:
+def serve(services: ServicesDep, http: Request, method: str, body: Annotated[dict[str, Any], Body()]) -> Response:
     if (caller := services.task_tokens.caller(http.user)) is None:
         raise unauthorized("This token's attempt has ended")
     arguments = parse_arguments(method, body)

@@ -12,7 +12,10 @@ COUNTED_AT_ONCE = 64 << 10
 
 
 def check_json(body: bytes) -> None:
-    """Stricter than the parser behind it, which lets NaN, infinities and lone surrogates through."""
+    """Refuse a body that is too large, too deep or not strictly JSON.
+
+    The parser behind it lets NaN, infinities and lone surrogates through.
+    """
     if len(body) > MOST_VALUES and _count_values(body) > MOST_VALUES:
         raise HTTPException(413, f"The body has more than {MOST_VALUES:,} JSON values")
     too_deep = HTTPException(422, f"The body is nested more than {DEEPEST_JSON} levels deep")
@@ -32,7 +35,7 @@ def check_json(body: bytes) -> None:
 
 
 def _count_values(body: bytes) -> int:
-    """About how many, names included, without building any. It stops once they are too many."""
+    """Count a body's values and names roughly, without building any. Stop once they are too many."""
     plain = body.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in body else body
     count = is_in_string = 0
     for start in range(0, len(plain), COUNTED_AT_ONCE):

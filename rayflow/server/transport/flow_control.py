@@ -1,8 +1,8 @@
-"""Sharing the server's threads, connections and memory between clients, so that none of them can take it all.
+"""Flow control: sharing the server's threads, connections and memory, so that no client can take them all.
 
-Requests are grouped in three levels: by client, then by route, then by subject, which is usually a DAG. The last is a
-flow. The next request to work is one of the client, the route and the flow that have lately had the least time.
-All of this runs on the event loop, and so needs no locks.
+A request works only while it has one of a few slots. Requests are grouped in three levels: by client, then by route,
+then by subject, which is usually a DAG. The last is a flow. The next slot goes to the client, the route and the flow
+that have lately had the least time. All of this runs on the event loop, and so needs no locks.
 """
 
 import asyncio
@@ -42,7 +42,7 @@ class _Share:
     """What a client, one of its routes or one of its flows has of the server."""
 
     open: int = 0
-    # Waiting for a turn, or having one.
+    # Waiting for a slot, or having one.
     active: int = 0
     working: int = 0
     working_from_backlog: int = 0
@@ -51,15 +51,15 @@ class _Share:
     had_small_reply: bool = False
     seconds: float = 0
     as_of: float = 0
-    queue: deque["Turn"] = field(default_factory=deque)
+    queue: deque["Ticket"] = field(default_factory=deque)
 
     def recent_seconds(self, now: float) -> float:
         return float(self.seconds * 0.5 ** ((now - self.as_of) / HALF_LIFE_SECONDS))
 
 
 @dataclass(eq=False)
-class Turn:
-    """A request's claim to work. It gives that up whenever it waits for its client, or for a run."""
+class Ticket:
+    """An open request's place in flow control. It gives up its slot whenever it waits for its client, or for a run."""
 
     client: _Share
     route: _Share
@@ -78,7 +78,9 @@ class Turn:
         return self.client, self.route, self.flow
 
 
-class Admission:
+class FlowControl:
+    """Grants slots to requests, fairly between clients, routes and flows."""
+
     def __init__(self) -> None:
         self._all = _Share()
         self._shares: WeakValueDictionary[tuple[str, ...], _Share] = WeakValueDictionary()
@@ -87,101 +89,106 @@ class Admission:
         self._waiting_flows: dict[_Share, None] = {}
         self._has_bulky = False
 
-    def open(self, key: FlowKey, *, is_read: bool = False) -> Turn:
+    def open(self, key: FlowKey, *, is_read: bool = False) -> Ticket:
         client, route, flow = (self._shares.setdefault(key[:level], _Share()) for level in (1, 2, 3))
-        most = 0 if self._all.open >= MOST_OPEN else FEW_OPEN if self._all.open >= CROWDED else MOST_OPEN_IN_A_FLOW
-        if flow.open >= most:
+        most = FEW_OPEN if self._all.open >= CROWDED else MOST_OPEN_IN_A_FLOW
+        if self._all.open >= MOST_OPEN or flow.open >= most:
             raise busy("Too many requests like this one are open")
         self._all.open += 1
         flow.open += 1
-        return Turn(client, route, flow, is_read)
+        return Ticket(client, route, flow, is_read)
 
-    def close(self, turn: Turn) -> None:
-        self.release(turn)
+    def close(self, ticket: Ticket) -> None:
+        self.release(ticket)
         self._all.open -= 1
-        turn.flow.open -= 1
-        self._recent.append(turn.shares)
+        ticket.flow.open -= 1
+        self._recent.append(ticket.shares)
 
-    async def acquire(self, turn: Turn, patience: float | None = LONGEST_WAIT_SECONDS) -> None:
-        if turn.began is not None:
+    async def acquire(self, ticket: Ticket, timeout: float | None = LONGEST_WAIT_SECONDS) -> None:
+        if ticket.began is not None:
             return
-        turn.came_alone = not turn.route.active
-        turn.route.active += 1
-        turn.granted.clear()
-        turn.flow.queue.append(turn)
-        self._waiting_flows[turn.flow] = None
-        self._grant([turn.flow])
+        ticket.came_alone = not ticket.route.active
+        ticket.route.active += 1
+        ticket.granted.clear()
+        ticket.flow.queue.append(ticket)
+        self._waiting_flows[ticket.flow] = None
+        self._grant([ticket.flow])
         try:
-            async with asyncio.timeout(patience):
-                await turn.granted.wait()
+            async with asyncio.timeout(timeout):
+                await ticket.granted.wait()
         except TimeoutError:
-            raise busy(f"The request waited {patience:g} s behind others") from None
+            raise busy(f"The request waited {timeout:g} s behind others") from None
         finally:
-            if turn.began is None:
-                turn.route.active -= 1
-                self._leave_queue(turn)
+            if ticket.began is None:
+                ticket.route.active -= 1
+                self._leave_queue(ticket)
 
-    def release(self, turn: Turn) -> None:
-        if turn.began is None:
+    def release(self, ticket: Ticket) -> None:
+        if ticket.began is None:
             return
         now = time.monotonic()
-        seconds, turn.began = now - turn.began, None
-        self._count(turn, -1)
-        turn.route.active -= 1
-        turn.flow.is_quick = seconds < QUICK_SECONDS
-        for share in turn.shares:
+        seconds, ticket.began = now - ticket.began, None
+        self._count(ticket, -1)
+        ticket.route.active -= 1
+        ticket.flow.is_quick = seconds < QUICK_SECONDS
+        for share in ticket.shares:
             share.seconds, share.as_of = share.recent_seconds(now) + seconds, now
-        turn.is_bulky = False  # Its body has been dealt with.
+        ticket.is_bulky = False  # Its body has been dealt with.
         self._grant(list(self._waiting_flows))
 
     def _grant(self, flows: list[_Share]) -> None:
         now = time.monotonic()
         while ready := [flow.queue[0] for flow in flows if flow.queue and self._may_start(flow.queue[0])]:
-            turn = min(ready, key=lambda turn: [share.recent_seconds(now) + share.working for share in turn.shares])
-            self._leave_queue(turn)
-            turn.is_from_backlog, turn.began = _is_backlog(turn), now
-            self._count(turn, 1)
-            turn.granted.set()
+            ticket = min(
+                ready, key=lambda ticket: [share.recent_seconds(now) + share.working for share in ticket.shares]
+            )
+            self._leave_queue(ticket)
+            ticket.is_from_backlog, ticket.began = _is_backlog(ticket), now
+            self._count(ticket, 1)
+            ticket.granted.set()
 
-    def _may_start(self, turn: Turn) -> bool:
-        if self._all.working >= MOST_WORKING or turn.client.working >= MOST_WORKING_OF_A_CLIENT:
+    def _may_start(self, ticket: Ticket) -> bool:
+        if self._all.working >= MOST_WORKING or ticket.client.working >= MOST_WORKING_OF_A_CLIENT:
             return False
-        if turn.is_bulky and self._has_bulky:
+        if ticket.is_bulky and self._has_bulky:
             return False
         # A large reply takes many times its size to make, and nothing in a request tells that it will have one.
-        if turn.is_read and turn.flow.working and not turn.flow.had_small_reply:
+        if ticket.is_read and ticket.flow.working and not ticket.flow.had_small_reply:
             return False
-        return not _is_backlog(turn) or (
+        return not _is_backlog(ticket) or (
             self._all.working_from_backlog < MOST_OF_BACKLOGS
-            and turn.client.working_from_backlog < MOST_OF_A_CLIENTS_BACKLOG
+            and ticket.client.working_from_backlog < MOST_OF_A_CLIENTS_BACKLOG
         )
 
-    def _count(self, turn: Turn, change: int) -> None:
-        for share in (self._all, *turn.shares):
+    def _count(self, ticket: Ticket, change: int) -> None:
+        for share in (self._all, *ticket.shares):
             share.working += change
-            share.working_from_backlog += change * turn.is_from_backlog
-        if turn.is_bulky:
+            if ticket.is_from_backlog:
+                share.working_from_backlog += change
+        if ticket.is_bulky:
             self._has_bulky = change > 0
 
-    def _leave_queue(self, turn: Turn) -> None:
-        turn.flow.queue.remove(turn)
-        if not turn.flow.queue:
-            del self._waiting_flows[turn.flow]
+    def _leave_queue(self, ticket: Ticket) -> None:
+        ticket.flow.queue.remove(ticket)
+        if not ticket.flow.queue:
+            del self._waiting_flows[ticket.flow]
 
 
-def _is_backlog(turn: Turn) -> bool:
-    return bool(turn.flow.working) or not (turn.came_alone or turn.flow.is_quick)
+def _is_backlog(ticket: Ticket) -> bool:
+    return bool(ticket.flow.working) or not (ticket.came_alone or ticket.flow.is_quick)
 
 
 class ByteBudget:
-    """Bytes that are held for clients. One that holds none may take more than its part, so any size fits at last."""
+    """Counts the bytes that are held for clients. One that holds none may take more than its part, so any size fits at
+    last.
+    """
 
     def __init__(self, most: int, most_of_a_client: int) -> None:
         self._most, self._most_of_a_client = most, most_of_a_client
         self._held: Counter[str] = Counter()
 
     def take(self, client: str, size: int, own: int) -> bool:
-        """`own` is what the same request has taken already."""
+        """Take bytes for a client, and return False if there is no room. `own` is what the same request has already."""
         others = self._held[client] - own
         if self._held.total() - own >= self._most or (others and others + own + size > self._most_of_a_client):
             return False

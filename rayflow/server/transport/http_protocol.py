@@ -1,4 +1,4 @@
-"""Uvicorn's fast HTTP protocol, which by itself keeps a URL or headers of any length, before anyone has logged in."""
+"""Uvicorn's fast HTTP protocol, with a bound on the URL and headers, which it would keep at any length before login."""
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 

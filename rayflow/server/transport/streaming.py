@@ -16,9 +16,9 @@ PIECE_BYTES = 256 << 10
 
 
 def streamed(parts: Iterable[bytes], media_type: str = JSON, headers: Mapping[str, str] | None = None) -> Response:
-    """The first piece is made now, so that what is wrong from the start gives an error and not a reply that breaks off.
+    """Make a reply that is sent in pieces, unless it is shorter than one.
 
-    A reply that is shorter than a piece is sent as any other is.
+    The first piece is made now, so that what is wrong from the start gives an error and not a reply that breaks off.
     """
     pieces = gathered(parts)
     if len(first := next(pieces, b"")) < PIECE_BYTES:
@@ -26,14 +26,14 @@ def streamed(parts: Iterable[bytes], media_type: str = JSON, headers: Mapping[st
 
     async def every_piece(made: list[bytes]) -> AsyncIterator[bytes]:
         yield made.pop()
-        async for piece in exchange.current.get().each_in_turn(pieces):
+        async for piece in exchange.current.get().stream_in_slots(pieces):
             yield piece
 
     return StreamingResponse(every_piece([first]), media_type=media_type, headers=headers)
 
 
 def spooled(parts: Iterable[bytes]) -> Response:
-    """For a reply that has to be made whole now, such as within a transaction. It waits for its client on disk."""
+    """Make a whole reply now, such as within a transaction, and keep it on disk until its client reads it."""
     file = tempfile.SpooledTemporaryFile(PIECE_BYTES)  # noqa: SIM115
     for part in parts:
         file.write(part)
@@ -47,7 +47,7 @@ def spooled(parts: Iterable[bytes]) -> Response:
 
 
 def gathered(parts: Iterable[bytes]) -> Iterator[bytes]:
-    """Each but the last has at least `PIECE_BYTES`, since each costs a turn."""
+    """Join parts into pieces of at least `PIECE_BYTES`, but for the last, since each piece has to wait for a slot."""
     held, size = list[bytes](), 0
     for part in parts:
         held.append(part)
@@ -58,12 +58,12 @@ def gathered(parts: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def members(pages: Iterable[Any]) -> Iterator[bytes]:
-    """The JSON of some lists, or of some dicts, as that of one without its brackets."""
+    """Yield the JSON of some lists, or of some dicts, as that of one without its brackets."""
     return joined([msgspec.json.encode(page)[1:-1]] for page in pages if page)
 
 
 def joined(items: Iterable[Iterable[bytes]]) -> Iterator[bytes]:
-    """With commas between the items."""
+    """Yield the items with commas between them."""
     for number, parts in enumerate(items):
         if number:
             yield b","

@@ -18,6 +18,8 @@ TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 108
 
 
 class Axis:
+    """The scale and the ticks of one axis."""
+
     def __init__(self, values: Iterable[float], kind: str = "number") -> None:
         """The kind is "number", "seconds" or "steps". Only an axis of numbers is widened to its next ticks."""
         known = list(values) or [0]
@@ -31,7 +33,7 @@ class Axis:
         steps = (
             TIME_STEPS if kind == "seconds" and 1 < rough < TIME_STEPS[-1] else [power * n for n in (1, 2, 5, 10, 20)]
         )
-        step = max(next(step for step in steps if step >= rough), kind == "steps")
+        step = max(next(step for step in steps if step >= rough), 1 if kind == "steps" else 0)
         if kind == "number":
             low, high = math.floor(low / step) * step, math.ceil(high / step) * step
         self._low, self._span = low, high - low
@@ -83,7 +85,7 @@ class Plot:
             self.curves = _merged(self.curves)
 
     def _points(self, series: Series, most: int) -> list[tuple[int, float | None]]:
-        """A long curve keeps the extremes of each stretch, so that no spike is lost."""
+        """Thin a long curve to the extremes of each stretch, so that no spike is lost."""
         points = list(zip([series.map_index] if self.is_by_index else series.steps, series.values, strict=True))
         if len(points) <= most:
             return points
@@ -109,7 +111,7 @@ class Plot:
 
 
 def _merged(dots: Sequence[Curve]) -> list[Curve]:
-    """All as one path, then the lowest and the highest, so that the legend leads to them."""
+    """Merge dots into one path, followed by the lowest and the highest, so that the legend leads to them."""
     finite = sorted((dot for dot in dots if dot.last is not None), key=lambda dot: dot.last or 0)
     ends = finite[:1] + finite[1:][-1:]
     path = "".join(dict.fromkeys(dot.path for dot in dots))
@@ -122,7 +124,7 @@ def _most_points(curve_count: int) -> int:
 
 
 def plot_of(database: Database, found: Sequence[curves.Curve]) -> Plot:
-    """It reads no more points than it can show."""
+    """Plot the curves of one metric, reading no more points than the plot can show."""
     is_sweep = all(one.stretches[0].first == one.stretches[-1].last for one in found)
     shown = found if is_sweep else found[:MOST_CURVES]
     return Plot(list(curves.series(database, shown, _most_points(len(shown)))), len(found))

@@ -11,7 +11,7 @@ current: ContextVar[Request] = ContextVar("request")
 
 
 def here(**changes: object) -> str:
-    """This page with a changed query. A list starts again at its first page, unless told otherwise."""
+    """Return this page's address with a changed query. A list starts again at its first page, unless told otherwise."""
     changes = {"page": None} | changes
     kept = [pair for pair in current.get().query_params.multi_items() if pair[0] not in changes]
     return "?" + urlencode([*kept, *(pair for pair in changes.items() if pair[1] is not None)], doseq=True)

@@ -35,7 +35,7 @@ class Field:
 
 
 def secret_field(name: str, schema: Mapping[str, Any], description: str | None, *, is_required: bool) -> Field:
-    """It shows no value, and is left out of the answer while it is empty."""
+    """Make a field that shows no value, and is left out of the answer while it is empty."""
     shown = field_for(name, schema, description, None, has_value=False)
     return replace(shown, kind="secret", is_nullable=False, is_required=is_required)
 

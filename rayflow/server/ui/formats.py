@@ -7,6 +7,7 @@ from importlib.util import decode_source
 from typing import Any
 
 from rayflow.model.value_tags import STORED_PATH, TAG
+from rayflow.model.wording import counted
 from rayflow.operations.xcoms import values
 from rayflow.operations.xcoms.files import as_stored_path, shown
 from rayflow.server.ui import current_request
@@ -33,11 +34,12 @@ def duration(seconds: float | None) -> str:
         if seconds >= pair[0][0]
     )
     rest = int(seconds % big // small)
-    return f"{int(seconds // big)} {big_name}" + f" {rest} {small_name}" * bool(rest)
+    whole = f"{int(seconds // big)} {big_name}"
+    return f"{whole} {rest} {small_name}" if rest else whole
 
 
 def elapsed(row: Any) -> float | None:
-    """Of a run, a task instance or an attempt: so far, if it has not ended."""
+    """The seconds that a run, a task instance or an attempt took or, if it has not ended, has taken so far."""
     return ((row.end_date or datetime.now(UTC)) - row.start_date).total_seconds() if row.start_date else None
 
 
@@ -62,17 +64,13 @@ def number(value: float | None, digits: int = 4) -> str:
     return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e12 else f"{value:.{digits}g}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def shortened(text: str, most: int) -> str:
-    """Without its middle, since names tend to differ at their ends."""
+    """Shorten a text by leaving out its middle, since names tend to differ at their ends."""
     return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
 
 
 def source_text(content: bytes) -> str | None:
-    """None for a file that is not text."""
+    """Decode a file, or return None if it is not text."""
     try:
         return decode_source(content)
     except (SyntaxError, ValueError):
@@ -81,13 +79,13 @@ def source_text(content: bytes) -> str | None:
 
 def pretty(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
-    cut = f"\n… and {len(text) - LONGEST_SHOWN:,} more characters" * (len(text) > LONGEST_SHOWN)
+    cut = f"\n… and {len(text) - LONGEST_SHOWN:,} more characters" if len(text) > LONGEST_SHOWN else ""
     # JSON can hold a lone surrogate, which a page cannot.
     return text[:LONGEST_SHOWN].encode(errors="backslashreplace").decode() + cut
 
 
 def stored_value(stored: str, key: str | None = None) -> str:
-    """An XCom, with what only Python can read told by its type and shape."""
+    """Format an XCom. What only Python can read is described by its type and shape."""
     text = values.shown(key, stored)
     try:
         return pretty(json.loads(text, object_hook=_described))

@@ -15,7 +15,7 @@ WAITING = "waiting"
 
 
 class Span(NamedTuple):
-    """In seconds since the chart's start. The kind is a state, or `WAITING`."""
+    """One bar of the chart, in seconds since its start. The kind is a state, or `WAITING`."""
 
     kind: str
     start: float
@@ -35,7 +35,7 @@ class Line(NamedTuple):
 def gantt(
     run: Record, spec: DagSpec, timeline: Timeline, counts: Mapping[str, states.Counts]
 ) -> tuple[Axis, list[Line]]:
-    """A task waits from when its upstream tasks, or its own previous attempt, ended."""
+    """Lay out a run's tasks in time. A task waits from when its upstream tasks, or its own previous attempt, ended."""
     latest: datetime = run.end_date or datetime.now(UTC)
 
     def at(moment: datetime | None) -> float:

@@ -43,7 +43,7 @@ class Drawing(Generic[T]):
     labels: list[tuple[float, float, str]] = field(default_factory=list)
 
 
-class Thing(NamedTuple):
+class Vertex(NamedTuple):
     kind: str
     name: str
     url: str
@@ -51,7 +51,10 @@ class Thing(NamedTuple):
 
 @lru_cache(maxsize=8)
 def task_graph(database: Database, version_id: int, flipped: frozenset[str]) -> Drawing[Item] | None:
-    """`flipped` are the groups that a person has folded or unfolded. None if there is too much to draw."""
+    """Draw a version's tasks, or return None if they are too many.
+
+    `flipped` are the groups that a person has folded or unfolded.
+    """
     with database.read() as conn:
         spec = SpecReader(conn).dag(version_id)
     if len(spec.tasks) + sum(len(task.upstream) for task in spec.tasks) <= FEW_PARTS:
@@ -117,25 +120,25 @@ def _draw_tasks(spec: DagSpec, flipped: frozenset[str]) -> Drawing[Item] | None:
     return drawing
 
 
-def asset_graph(assets: Collection[Asset]) -> Drawing[Thing]:
-    things: dict[str, Thing] = {}
+def asset_graph(assets: Collection[Asset]) -> Drawing[Vertex]:
+    vertices: dict[str, Vertex] = {}
     edges: set[Edge] = set()
     for asset in assets:
         url = f"/assets/{asset.id}"
-        things[url] = Thing("asset", asset.name, url)
+        vertices[url] = Vertex("asset", asset.name, url)
         for link in (*asset.producing_tasks, *asset.scheduled_dags, *asset.consuming_tasks):
-            things[links.dag(link.dag_id)] = Thing("DAG", link.dag_id, links.dag(link.dag_id))
+            vertices[links.dag(link.dag_id)] = Vertex("DAG", link.dag_id, links.dag(link.dag_id))
         edges |= {(links.dag(link.dag_id), url) for link in asset.producing_tasks}
         edges |= {(url, links.dag(link.dag_id)) for link in (*asset.scheduled_dags, *asset.consuming_tasks)}
-    if len(things) + len(edges) <= FEW_PARTS:
-        return _flat_graph(things, sorted(edges))
-    return sandbox.call("Drawing the graph of these assets", SECONDS, _flat_graph, things, sorted(edges))
+    if len(vertices) + len(edges) <= FEW_PARTS:
+        return _flat_graph(vertices, sorted(edges))
+    return sandbox.call("Drawing the graph of these assets", SECONDS, _flat_graph, vertices, sorted(edges))
 
 
-def _flat_graph(things: Mapping[str, Thing], edges: Iterable[Edge]) -> Drawing[Thing]:
-    sizes = {key: _size(thing.name) for key, thing in things.items()}
+def _flat_graph(vertices: Mapping[str, Vertex], edges: Iterable[Edge]) -> Drawing[Vertex]:
+    sizes = {key: _size(vertex.name) for key, vertex in vertices.items()}
     layout = arrange(sizes, edges)
-    boxes = {key: _box(layout.corners[key], sizes[key], thing) for key, thing in things.items()}
+    boxes = {key: _box(layout.corners[key], sizes[key], vertex) for key, vertex in vertices.items()}
     arrows = [_arrow(boxes[a], boxes[b], layout.ways.get((a, b), []), boxes[b].x) for a, b in edges]
     return Drawing(layout.width, layout.height, list(boxes.values()), arrows)
 
@@ -149,7 +152,7 @@ def _box(corner: Point, size: Point, item: T) -> Box[T]:
 
 
 def _arrow(start: Box[T], end: Box[T], way: list[Point], entry: float) -> str:
-    """It stays level until it has left its column, and from where it enters the other end's."""
+    """Draw an arrow that stays level until it has left its column, and from where it enters the other end's."""
     out, into = start.y + start.height / 2, end.y + end.height / 2
     leaving = [(way[0][0], out), *way[1:]] if way else []
     return curve([(start.x + start.width, out), *leaving, (entry - 7, into), (end.x - 1, into)])

@@ -56,7 +56,7 @@ def curve(points: list[Point]) -> str:
 
 
 def _worth_placing(pairs: set[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Without the edges that close cycles, which folded groups and assets can form, and without too many long ones."""
+    """Drop the edges that close cycles, as folded groups and assets can, and long edges if they are too many."""
     before: dict[int, set[int]] = defaultdict(set)
     for start, end in pairs:
         before[end].add(start)
@@ -82,7 +82,10 @@ def _add_part(
     named: Mapping[int, str],
     sizes: Mapping[str, Point],
 ) -> None:
-    """The library knows no sizes and lays out from the top down, so its places are turned and stretched."""
+    """Add one connected part to the layout.
+
+    The library knows no sizes and lays out from the top down, so its places are turned and stretched.
+    """
     size = {node: sizes[named[node]] if node in named else (0, 0) for node in places}
     widths: dict[float, float] = defaultdict(float)
     for node, (_, layer) in places.items():
@@ -112,7 +115,7 @@ def _add_part(
 
 
 def _add_loose(layout: Layout, sizes: Mapping[str, Point]) -> None:
-    """Boxes with no edges fill columns of about the same height."""
+    """Add the boxes that have no edges, in columns of about the same height."""
     rows, items = max(6, math.ceil(math.sqrt(len(sizes) * 2))), list(sizes.items())
     top, x = layout.height, 0.0
     for first in range(0, len(items), rows):

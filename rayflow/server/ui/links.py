@@ -30,7 +30,8 @@ def run(dag_id: str, run_id: str) -> str:
 
 
 def task(dag_id: str, run_id: str, task_id: str, map_index: int = UNMAPPED) -> str:
-    return f"{run(dag_id, run_id)}/tasks/{part(task_id)}" + f"/mapped/{map_index}" * (map_index != UNMAPPED)
+    page = f"{run(dag_id, run_id)}/tasks/{part(task_id)}"
+    return page if map_index == UNMAPPED else f"{page}/mapped/{map_index}"
 
 
 def dialog(name: str, /, **values: object) -> str:

@@ -31,7 +31,7 @@ def markdown(text: str | None) -> Markup:
 
 
 def docs(text: str) -> Markup:
-    """In a docstring, every line but the first is indented. Under an opening list item, an indent is nesting."""
+    """Format a `doc_md`, without the indent of a docstring. Under an opening list item, an indent is nesting."""
     return markdown(text if re.match(r"([-*+]|\d+[.)]) ", text) else inspect.cleandoc(text))
 
 
@@ -56,7 +56,7 @@ def _within_limits(to_html: Callable[[str], str], text: str) -> str | None:
 
 
 def _unless_huge(to_html: Callable[[str], str], text: str) -> str | None:
-    """A long link that is referred to often, or a table's empty cells, can make far more than was written."""
+    """Format a text, or return None if the HTML is huge, as a link that is referred to often can make it."""
     html = to_html(text)
     return html if len(html) <= 20 * LONGEST_FORMATTED else None
 

@@ -24,7 +24,7 @@ class Pager:
         return (self.number - 1) * self.size
 
     def selection(self, *conditions: Condition, searched: str = "", order_by: Sequence[str] = ()) -> Selection:
-        """`searched` is the field that the search box looks in."""
+        """Select this page's rows. `searched` is the field that the search box looks in."""
         literal = re.sub(r"[\\%_]", r"\\\g<0>", self.search)
         found = [Condition(searched, "pattern", literal)] if searched and literal else []
         return Selection([*conditions, *found], order_by, self.size, self.offset, omitted=("conf",))

@@ -34,7 +34,7 @@ _templates = Environment(
 )
 _templates.filters |= formats.FILTERS | {"json": json.dumps, "label": states.label}
 _templates.tests["has"] = operator.contains
-_templates.globals |= {"links": links, "states": states, "visit": current_request, "Right": Right}
+_templates.globals |= {"links": links, "states": states, "current_request": current_request, "Right": Right}
 for _name in ("ui", "form", "chart"):
     _templates.globals[_name] = _templates.get_template(f"{_name}.html").module
 

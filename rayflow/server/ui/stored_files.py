@@ -31,7 +31,7 @@ class Listing:
 
 
 def previews(storage: Storage, values: Iterable[tuple[str, str]]) -> dict[str, Listing]:
-    """By key, for the values that have files. Each is given as its key and as it is shown."""
+    """List the first files of each value that has any, by key. Each value is given as its key and its shown text."""
     found, folders_left = {}, OPENED_FOLDERS
     for key, text in values:
         with suppress(
@@ -47,7 +47,7 @@ def previews(storage: Storage, values: Iterable[tuple[str, str]]) -> dict[str, L
 
 
 def page_of(storage: Storage, text: str, number: int | None, pager: Pager) -> Listing:
-    """Of a value's paths or, given the number of one, of that folder's files."""
+    """List a page of a value's paths or, given the number of one, of that folder's files."""
     paths = files.paths_in(storage, text)
     if number is None:
         return Listing([Listed(at, stored) for at, stored in enumerate(pager.cut(paths), pager.offset)], len(paths))

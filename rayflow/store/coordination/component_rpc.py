@@ -50,7 +50,7 @@ def unanswered(conn: Connection, component: Component) -> dict[int, str]:
 
 
 def answer(conn: Connection, answers: Mapping[int, str]) -> None:
-    """Write answers, by the id of their request. A request that is locked is skipped, since its sender is deleting it."""
+    """Write answers, by the id of their request. A locked request is skipped, since its sender is deleting it."""
     for inquiry_id, text in answers.items():
         free = select(inquiry.c.id).where(inquiry.c.id == inquiry_id).with_for_update(skip_locked=True)
         conn.execute(update(inquiry).where(inquiry.c.id.in_(free)).values(answer=text))

@@ -269,7 +269,7 @@ def lock_runs(conn: Connection, generation: int, ids: list[int]) -> dict[int, in
 
 
 def _prepare(conn: Connection, signature: str, statement: str) -> None:
-    """Prepare a statement once on each connection. For a few rows, those of a commit take longer to plan than to run."""
+    """Prepare a statement once on each connection. Those of a small commit take longer to plan than to run."""
     if signature not in (prepared := conn.info.setdefault("prepared", set())):
         conn.exec_driver_sql(f"PREPARE {signature} AS {statement}")
         prepared.add(signature)

@@ -85,7 +85,7 @@ def pages(database: Database, stretch: Stretch) -> Iterator[list[Point]]:
 
 
 def outline(conn: Connection, stretch: Stretch, most: int) -> list[Point]:
-    """Return about `most` points that look like the whole in a plot: the extremes of each span of steps, and the last."""
+    """Return about `most` points that plot like the whole: the extremes of each span of steps, and the last."""
     width = 2 * (stretch.last - stretch.first) // most + 1
     ends = func.min(point.step), func.min(point.value), func.max(point.step), func.max(point.value)
     span = (point.step - literal_column(str(stretch.first))) // literal_column(str(width), BigInteger)

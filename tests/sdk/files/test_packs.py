@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from rayflow.model.protocol.work import Rank
-from rayflow.operations.maintenance.storage_gc import Sweeper
+from rayflow.operations.maintenance.storage_gc import StorageCollector
 from rayflow.sdk.values.encoding import decode, encode
 from rayflow.settings import load_settings
 from rayflow.storage import packs
@@ -317,10 +317,10 @@ def test_a_replica_keeps_what_it_was_built_from_and_not_what_earlier_calls_got(r
 
 
 def test_a_cached_result_keeps_its_files_from_the_sweeper_until_it_expires(run, bundle, tmp_path):
-    def sweep(cache_before):
+    def collect(cache_before):
         for path in (tmp_path / "storage").rglob("*"):
             os.utime(path, (1000, 1000))
-        Sweeper(database, installed, dry_run=False).sweep(cache_before)
+        StorageCollector(database, installed, dry_run=False).collect(cache_before)
 
     installed = load_settings({"RAYFLOW_HOME": str(tmp_path)})
     database = open_database(installed)
@@ -331,10 +331,10 @@ def test_a_cached_result_keeps_its_files_from_the_sweeper_until_it_expires(run, 
     """
     assert not run(body).outcomes["a"].was_cached
     (tmp_path / "model").unlink()
-    sweep(datetime.fromtimestamp(0, UTC))
+    collect(datetime.fromtimestamp(0, UTC))
     again = run(body)
     assert again.outcomes["a"].was_cached and again["a"]["model"].read_text() == "w" * 2**17
-    sweep(datetime.now(UTC))
+    collect(datetime.now(UTC))
     assert stored_bytes(bundle) == 0
 
 
@@ -357,10 +357,10 @@ def test_a_result_that_is_reused_while_its_entry_expires_keeps_its_files(run, tm
     installed, found = load_settings({"RAYFLOW_HOME": str(tmp_path)}), []
     for path in (tmp_path / "storage").rglob("*"):
         os.utime(path, (1000, 1000))
-    sweeper = Sweeper(open_database(installed), installed, dry_run=False)
+    sweeper = StorageCollector(open_database(installed), installed, dry_run=False)
     in_use = sweeper._values_in_use
     monkeypatch.setattr(sweeper, "_values_in_use", lambda entries: (in_use(entries), found.append(run(body)))[0])
-    sweeper.sweep(datetime.now(UTC))
+    sweeper.collect(datetime.now(UTC))
     assert found[0].outcomes["a"].was_cached and found[0]["a"].read_text() == "w"
 
 

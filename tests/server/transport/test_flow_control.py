@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from rayflow.client.rest import Client
 from rayflow.server.transport import flow_control
-from rayflow.server.transport.flow_control import Admission, FlowKey
+from rayflow.server.transport.flow_control import FlowControl, FlowKey
 from rayflow.store.db.database import Database
 from rayflow.store.db.dialects import is_timeout
 from tests.server.history import add_try
@@ -20,20 +20,20 @@ from tests.server.history import add_try
 
 async def ask(queue, client, route, subject="", count=1, *, is_bulky=False, is_read=False):
     turns = [queue.open(FlowKey(client, route, subject), is_read=is_read) for _ in range(count)]
-    for turn in turns:
-        turn.is_bulky, turn.task = is_bulky, asyncio.create_task(queue.acquire(turn))
+    for ticket in turns:
+        ticket.is_bulky, ticket.task = is_bulky, asyncio.create_task(queue.acquire(ticket))
     await asyncio.sleep(0)
     return turns
 
 
 def working(turns):
-    return [turn for turn in turns if turn.began is not None]
+    return [ticket for ticket in turns if ticket.began is not None]
 
 
 def test_backlogs_get_few_places_and_hold_up_no_other_request():
     async def check():
-        queue = Admission()
-        flood = [turn for dag in range(200) for turn in await ask(queue, "ann", "list", str(dag))]
+        queue = FlowControl()
+        flood = [ticket for dag in range(200) for ticket in await ask(queue, "ann", "list", str(dag))]
         assert len(working(flood)) == 3
         assert working(await ask(queue, "ann", "trigger"))
         assert len(working(await ask(queue, "bob", "list", count=200))) == 3
@@ -44,7 +44,7 @@ def test_backlogs_get_few_places_and_hold_up_no_other_request():
 
 def test_a_free_place_goes_to_the_flow_that_has_had_least_time():
     async def check():
-        queue = Admission()
+        queue = FlowControl()
         flood = await ask(queue, "ann", "trigger", "slow", count=200)
         (other,) = await ask(queue, "ann", "trigger", "canary")
         queue.close(flood[1])
@@ -55,7 +55,7 @@ def test_a_free_place_goes_to_the_flow_that_has_had_least_time():
 
 def test_one_large_body_works_at_a_time():
     async def check():
-        queue = Admission()
+        queue = FlowControl()
         first, second = [(await ask(queue, name, "post", is_bulky=True))[0] for name in ("ann", "bob")]
         assert working([first, second]) == [first]
         queue.close(first)
@@ -66,7 +66,7 @@ def test_one_large_body_works_at_a_time():
 
 def test_reads_go_one_at_a_time_until_their_replies_are_known_to_be_small():
     async def check():
-        queue = Admission()
+        queue = FlowControl()
         first, *rest = await ask(queue, "ann", "list", count=9, is_read=True)
         assert not working(rest)
         first.flow.had_small_reply = True
@@ -78,10 +78,10 @@ def test_reads_go_one_at_a_time_until_their_replies_are_known_to_be_small():
 
 def test_a_request_that_gives_up_leaves_its_place_to_the_next():
     async def check():
-        queue = Admission()
+        queue = FlowControl()
         turns = await ask(queue, "ann", "list", count=3)
         with pytest.raises(HTTPException, match=r"429.*behind others"):
-            await queue.acquire(queue.open(FlowKey("ann", "list", "")), patience=0)
+            await queue.acquire(queue.open(FlowKey("ann", "list", "")), timeout=0)
         later = await ask(queue, "ann", "list")
         queue.close(turns[1])
         assert working(later)
@@ -90,7 +90,7 @@ def test_a_request_that_gives_up_leaves_its_place_to_the_next():
 
 
 def test_open_requests_have_a_bound_that_spares_other_flows():
-    queue, key = Admission(), FlowKey("ann", "wait", "slow")
+    queue, key = FlowControl(), FlowKey("ann", "wait", "slow")
     turns = [queue.open(key) for _ in range(flow_control.MOST_OPEN_IN_A_FLOW)]
     with pytest.raises(HTTPException, match="429"):
         queue.open(key)

@@ -11,7 +11,7 @@ from rayflow.operations.lookups import InstanceName
 from rayflow.operations.runs import approvals
 from rayflow.server.api.runs.task_instances import StateListing
 from rayflow.server.inputs import Body, MapIndex, Moment, Number, Pattern, Text, Words
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 
 router = APIRouter(prefix="/dags/{dag_id}/dagRuns/{dag_run_id}", tags=["Task Instance"])
 
@@ -50,7 +50,7 @@ class Questions:
 
 @router.get("/hitlDetails")
 def get_hitl_details(
-    services: Context, http: Request, dag_id: str, dag_run_id: str, query: Annotated[QuestionListing, Query()]
+    services: ServicesDep, http: Request, dag_id: str, dag_run_id: str, query: Annotated[QuestionListing, Query()]
 ) -> Questions:
     searches = (("subject", query.subject_search), ("body", query.body_search))
     conditions = [*query.states(), *(Condition(field, "pattern", text) for field, text in searches if text)]
@@ -62,7 +62,7 @@ def get_hitl_details(
 
 @router.get(QUESTION)
 def get_hitl_detail(
-    services: Context, http: Request, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex
+    services: ServicesDep, http: Request, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex
 ) -> rest.Question:
     with services.database.read() as conn:
         found = approvals.show_question(conn, InstanceName(dag_id, dag_run_id, task_id, map_index))
@@ -72,7 +72,7 @@ def get_hitl_detail(
 
 @router.get(QUESTION + "/tries/{try_number}")
 def get_hitl_detail_try_detail(
-    services: Context,
+    services: ServicesDep,
     http: Request,
     dag_id: str,
     dag_run_id: str,
@@ -88,7 +88,13 @@ def get_hitl_detail_try_detail(
 
 @router.patch(QUESTION)
 def update_hitl_detail(
-    services: Context, http: Request, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex, body: AnswerBody
+    services: ServicesDep,
+    http: Request,
+    dag_id: str,
+    dag_run_id: str,
+    task_id: str,
+    map_index: MapIndex,
+    body: AnswerBody,
 ) -> rest.Answer:
     """An answer to any but the open question is a conflict. Without `question_id`, so is one that may be."""
     name = InstanceName(dag_id, dag_run_id, task_id, map_index)

@@ -24,7 +24,7 @@ from rayflow.operations.transactions import Connection
 from rayflow.server.api.runs.dag_runs import DagRuns
 from rayflow.server.auth.permissions import previews_by_default
 from rayflow.server.inputs import Body, MapIndex, Moment, Number, Text
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 from rayflow.server.transport import streaming
 
 router = APIRouter(prefix="/dags/{dag_id}", tags=["Task Instance"])
@@ -128,14 +128,16 @@ class Dependencies:
 
 @router.post("/clearTaskInstances", response_model=ChangedInstances)
 @previews_by_default
-def post_clear_task_instances(services: Context, dag_id: str, body: ClearBody, limit: Listed = None) -> Response:
+def post_clear_task_instances(services: ServicesDep, dag_id: str, body: ClearBody, limit: Listed = None) -> Response:
     tasks = None if body.task_ids is None else [(t, None) if isinstance(t, str) else t for t in body.task_ids]
     recursive = body.include_downstream if body.recursive is None else body.recursive
     dates = (body.start_date, body.end_date)
     scope = Scope(
         dag_id, body.dag_run_id, *dates, tasks=tasks, task_regex=body.task_regex, recursive=recursive, **body.flags()
     )
-    states = {TaskState.RUNNING} if body.only_running else FAILURES if body.only_failed else None
+    states = FAILURES if body.only_failed else None
+    if body.only_running:
+        states = frozenset({TaskState.RUNNING})
     with services.database.read() if body.dry_run else services.database.write() as conn:
         cleared = clear_and_mark.clear(
             conn,
@@ -153,7 +155,7 @@ def post_clear_task_instances(services: Context, dag_id: str, body: ClearBody, l
 @router.post(RUN + "/clear", tags=["DagRun"], response_model=ChangedInstances | rest.DagRun)
 @previews_by_default
 def clear_dag_run(
-    services: Context, http: Request, dag_id: str, dag_run_id: str, body: ClearRunBody
+    services: ServicesDep, http: Request, dag_id: str, dag_run_id: str, body: ClearRunBody
 ) -> Response | rest.DagRun:
     cleared = clear_dag_runs(
         services, http, dag_id, ClearRunsBody(**dict(body), dag_runs=[NamedRun(dag_run_id=dag_run_id)])
@@ -163,7 +165,7 @@ def clear_dag_run(
 
 @router.post("/clearDagRuns", tags=["DagRun"], response_model=ChangedInstances | DagRuns)
 @previews_by_default
-def clear_dag_runs(services: Context, http: Request, dag_id: str, body: ClearRunsBody) -> Response | DagRuns:
+def clear_dag_runs(services: ServicesDep, http: Request, dag_id: str, body: ClearRunsBody) -> Response | DagRuns:
     """All of them or none."""
     if dag_id != ANY and any(run.dag_id not in (None, dag_id) for run in body.dag_runs):
         raise InvalidError(f"A run's dag_id differs from the one in the URL. For several DAGs, put {ANY} there.")
@@ -187,7 +189,12 @@ def clear_dag_runs(services: Context, http: Request, dag_id: str, body: ClearRun
 
 @router.patch(RUN, tags=["DagRun"])
 def patch_dag_run(
-    services: Context, http: Request, dag_id: str, dag_run_id: str, body: MarkRunBody, update_mask: UpdateMask = None
+    services: ServicesDep,
+    http: Request,
+    dag_id: str,
+    dag_run_id: str,
+    body: MarkRunBody,
+    update_mask: UpdateMask = None,
 ) -> rest.DagRun:
     changes = body.changes(update_mask, ("state", "note"))
     state = RunState(changes["state"]) if changes.get("state") else None
@@ -204,7 +211,7 @@ def patch_dag_run(
 @router.patch(GROUP + "/dry_run", response_model=ChangedInstances)
 @router.patch(GROUP, response_model=ChangedInstances)
 def patch_task_instance(
-    services: Context,
+    services: ServicesDep,
     http: Request,
     dag_id: str,
     dag_run_id: str,
@@ -230,7 +237,7 @@ def patch_task_instance(
 @router.patch(INSTANCE + "/{map_index}/dry_run", response_model=ChangedInstances)
 @router.patch(INSTANCE + "/{map_index}", response_model=ChangedInstances)
 def patch_task_instance_by_map_index(
-    services: Context,
+    services: ServicesDep,
     http: Request,
     dag_id: str,
     dag_run_id: str,
@@ -244,7 +251,7 @@ def patch_task_instance_by_map_index(
 
 @router.get(INSTANCE + "/dependencies")
 def get_task_instance_dependencies(
-    services: Context, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex = UNMAPPED
+    services: ServicesDep, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex = UNMAPPED
 ) -> Dependencies:
     reasons = why(services.database, dag_id, dag_run_id, task_id, map_index)
     return Dependencies([rest.Dependency(name=name, reason=sentence) for name, sentence in reasons])
@@ -252,7 +259,7 @@ def get_task_instance_dependencies(
 
 @router.get(INSTANCE + "/{map_index}/dependencies")
 def get_task_instance_dependencies_by_map_index(
-    services: Context, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex
+    services: ServicesDep, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex
 ) -> Dependencies:
     return get_task_instance_dependencies(services, dag_id, dag_run_id, task_id, map_index)
 

@@ -26,7 +26,7 @@ from rayflow.operations.secrets import confs
 from rayflow.operations.transactions import OUTAGES, Connection
 from rayflow.operations.xcoms.values import json_pieces, return_values
 from rayflow.server.inputs import Body, DatedListing, Moment, Number, Pattern, Text
-from rayflow.server.services import Context, Services
+from rayflow.server.services import Services, ServicesDep
 from rayflow.server.transport import exchange
 from rayflow.server.transport.streaming import gathered, joined
 
@@ -74,7 +74,7 @@ class DagRuns:
 
 
 @router.post("")
-def trigger_dag_run(services: Context, http: Request, dag_id: str, body: TriggerBody) -> rest.DagRun:
+def trigger_dag_run(services: ServicesDep, http: Request, dag_id: str, body: TriggerBody) -> rest.DagRun:
     """Leaving out `logical_date` gives the run the present, except in an Airflow 3 DAG. With null, it has none."""
     return start_run(services, http.auth, dag_id, body, RunType.MANUAL)
 
@@ -98,26 +98,26 @@ def start_run(services: Services, user: User, dag_id: str, body: TriggerBody, ru
 
 
 @router.get("")
-def get_dag_runs(services: Context, dag_id: str, query: Annotated[RunListing, Query()]) -> DagRuns:
+def get_dag_runs(services: ServicesDep, dag_id: str, query: Annotated[RunListing, Query()]) -> DagRuns:
     with services.database.read() as conn:
         return DagRuns(*history.list_runs(conn, query.selection(services), dag_id))
 
 
 @router.get("/{dag_run_id}")
-def get_dag_run(services: Context, dag_id: str, dag_run_id: str) -> rest.DagRun:
+def get_dag_run(services: ServicesDep, dag_id: str, dag_run_id: str) -> rest.DagRun:
     with services.database.read() as conn:
         return history.show_run(conn, dag_id, dag_run_id)
 
 
 @router.delete("/{dag_run_id}", status_code=204)
-def delete_dag_run(services: Context, dag_id: str, dag_run_id: str) -> None:
+def delete_dag_run(services: ServicesDep, dag_id: str, dag_run_id: str) -> None:
     with services.database.write() as conn:
         delete_run(conn, dag_id, dag_run_id)
 
 
 @router.get("/{dag_run_id}/wait", response_class=StreamingResponse)
 def wait_dag_run_until_finished(
-    services: Context,
+    services: ServicesDep,
     dag_id: str,
     dag_run_id: str,
     interval: Annotated[float, Query(ge=0.001, le=86400)] = 10,
@@ -134,12 +134,12 @@ def wait_dag_run_until_finished(
             while True:
                 ended.clear()
                 try:
-                    state = await own.in_turn(_state_of, services, dag_id, dag_run_id)
+                    state = await own.run_in_slot(_state_of, services, dag_id, dag_run_id)
                 except OUTAGES:
                     await asyncio.sleep(OUTAGE_PAUSE_SECONDS)
                     continue
                 if state not in LIVE and result:
-                    async for piece in own.each_in_turn(gathered(_with_results(services, run.id, state, result))):
+                    async for piece in own.stream_in_slots(gathered(_with_results(services, run.id, state, result))):
                         yield piece
                     return
                 yield msgspec.json.encode({"state": state}) + b"\n"
@@ -157,7 +157,7 @@ def _state_of(services: Services, dag_id: str, run_id: str) -> RunState:
 
 
 def _with_results(services: Services, run_row: int, state: RunState, wanted: list[str]) -> Iterator[bytes]:
-    """The last line. It leaves out the tasks that returned nothing, and `results` if all did."""
+    """Yield the last line of a wait. It leaves out the tasks that returned nothing, and `results` if all did."""
     yield msgspec.json.encode({"state": state})[:-1]
     has_any = False
     for task_id in dict.fromkeys(wanted):

@@ -11,7 +11,7 @@ from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED
 from rayflow.operations.lookups import InstanceName
 from rayflow.operations.xcoms import files
 from rayflow.server.inputs import MapIndex, Number
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 from rayflow.server.transport.streaming import streamed
 from rayflow.storage.files import Storage
 from rayflow.storage.packs import StoredPath
@@ -46,7 +46,7 @@ class FolderEntries:
     total_entries: int
 
 
-async def _storage(services: Context, http: Request) -> Storage:
+async def _storage(services: ServicesDep, http: Request) -> Storage:
     return services.values.storage_for(http.auth)
 
 
@@ -54,7 +54,12 @@ UsersStorage = Annotated[Storage, Depends(_storage)]
 
 
 def _paths(
-    services: Context, dag_id: str, dag_run_id: str, task_id: str, key: str = RETURN_KEY, map_index: MapIndex = UNMAPPED
+    services: ServicesDep,
+    dag_id: str,
+    dag_run_id: str,
+    task_id: str,
+    key: str = RETURN_KEY,
+    map_index: MapIndex = UNMAPPED,
 ) -> list[StoredPath]:
     with services.database.read() as conn:
         text = files.find_value(conn, services.storage, InstanceName(dag_id, dag_run_id, task_id, map_index), key)
@@ -65,7 +70,7 @@ Paths = Annotated[list[StoredPath], Depends(_paths)]
 
 
 @router.get("")
-def get_files(services: Context, paths: Paths, limit: Number = 50, offset: Number = 0) -> FilesAndFolders:
+def get_files(services: ServicesDep, paths: Paths, limit: Number = 50, offset: Number = 0) -> FilesAndFolders:
     page = paths[offset : offset + min(limit, services.settings.api.maximum_page_limit)]
     found = [
         FileOrFolder(
@@ -78,7 +83,7 @@ def get_files(services: Context, paths: Paths, limit: Number = 50, offset: Numbe
 
 @router.get("/{number}/entries")
 def get_folder_entries(
-    services: Context, storage: UsersStorage, paths: Paths, number: Number, limit: Number = 50, offset: Number = 0
+    services: ServicesDep, storage: UsersStorage, paths: Paths, number: Number, limit: Number = 50, offset: Number = 0
 ) -> FolderEntries:
     """The files of a folder, at any depth."""
     stored = files.numbered(paths, number)

@@ -10,7 +10,7 @@ from rayflow.operations.logs.browsing import Matches, WholeLog, Window
 from rayflow.operations.logs.tailing import parts_of
 from rayflow.operations.lookups import find_instance
 from rayflow.server.inputs import LONGEST_PATTERN, Id, MapIndex, Number
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 from rayflow.server.transport.streaming import streamed
 
 router = APIRouter(
@@ -19,7 +19,7 @@ router = APIRouter(
 
 
 def _log(
-    services: Context,
+    services: ServicesDep,
     dag_id: str,
     dag_run_id: str,
     task_id: str,

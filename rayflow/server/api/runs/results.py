@@ -8,7 +8,7 @@ from fastapi.responses import StreamingResponse
 
 from rayflow.model.api import rest
 from rayflow.model.dag_spec import RETURN_KEY
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 from rayflow.server.transport.streaming import members, open_object, streamed
 
 router = APIRouter(tags=["XCom"])
@@ -20,7 +20,7 @@ Reveal = Annotated[bool, Query(description="Leave secrets unmasked, if the calle
 
 @router.get("/dags/{dag_id}/dagRuns/{dag_run_id}/taskInstances/{task_id}/values", response_model=rest.StoredValues)
 def get_values(
-    services: Context,
+    services: ServicesDep,
     http: Request,
     dag_id: str,
     dag_run_id: str,
@@ -34,6 +34,6 @@ def get_values(
 
 
 @router.get("/values/{folder}/{file}", response_class=StreamingResponse)
-def get_stored_value(services: Context, http: Request, folder: str, file: str, reveal: Reveal = False) -> Response:
+def get_stored_value(services: ServicesDep, http: Request, folder: str, file: str, reveal: Reveal = False) -> Response:
     """The bytes of a big value or of one part of a pack of files, by the name in its reference."""
     return streamed(services.values.stored_value(http.auth, f"values/{folder}/{file}", reveal=reveal), BYTES)

@@ -14,7 +14,7 @@ from rayflow.operations.logs.tailing import read_try
 from rayflow.operations.lookups import InstanceName, find_instance
 from rayflow.operations.runs import instances
 from rayflow.server.inputs import DatedListing, Listing, MapIndex, Number, Pattern, Words
-from rayflow.server.services import Context, Services
+from rayflow.server.services import Services, ServicesDep
 
 router = APIRouter(prefix="/dags/{dag_id}/dagRuns/{dag_run_id}/taskInstances", tags=["Task Instance"])
 
@@ -54,7 +54,7 @@ class InstanceListing(MappedListing):
     task_id_pattern: Pattern | None = None
 
     def tasks(self, services: Services, dag_id: str) -> list[Condition]:
-        """What only the versions of DAGs know."""
+        """Build the conditions for the filters that only the versions of DAGs can answer."""
         wanted = {name: values for name in TASK_FILTERS if (values := getattr(self, name))}
         if not (wanted or self.task_group_id):
             return []
@@ -70,7 +70,7 @@ class TaskInstances:
 
 @router.get("")
 def get_task_instances(
-    services: Context, dag_id: str, dag_run_id: str, query: Annotated[InstanceListing, Query()]
+    services: ServicesDep, dag_id: str, dag_run_id: str, query: Annotated[InstanceListing, Query()]
 ) -> TaskInstances:
     selection = query.selection(services, *query.states(), *query.tasks(services, dag_id))
     with services.database.read() as conn:
@@ -79,7 +79,7 @@ def get_task_instances(
 
 @router.get("/{task_id}/listMapped")
 def get_mapped_task_instances(
-    services: Context, dag_id: str, dag_run_id: str, task_id: str, query: Annotated[MappedListing, Query()]
+    services: ServicesDep, dag_id: str, dag_run_id: str, task_id: str, query: Annotated[MappedListing, Query()]
 ) -> TaskInstances:
     selection = query.selection(services, *query.states())
     with services.database.read() as conn:
@@ -88,7 +88,7 @@ def get_mapped_task_instances(
 
 @router.get("/{task_id}/logs/{try_number}", response_model=rest.Log)
 def get_log(
-    services: Context,
+    services: ServicesDep,
     dag_id: str,
     dag_run_id: str,
     task_id: str,
@@ -112,7 +112,7 @@ def get_log(
 # In each pair below, the map index is in the query of one route and in the path of the other.
 @router.get("/{task_id}/tries")
 def get_task_instance_tries(
-    services: Context, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex = UNMAPPED
+    services: ServicesDep, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex = UNMAPPED
 ) -> TaskInstances:
     with services.database.read() as conn:
         tries = instances.list_tries(conn, InstanceName(dag_id, dag_run_id, task_id, map_index))
@@ -121,14 +121,19 @@ def get_task_instance_tries(
 
 @router.get("/{task_id}/{map_index}/tries")
 def get_mapped_task_instance_tries(
-    services: Context, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex
+    services: ServicesDep, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex
 ) -> TaskInstances:
     return get_task_instance_tries(services, dag_id, dag_run_id, task_id, map_index)
 
 
 @router.get("/{task_id}/tries/{try_number}")
 def get_task_instance_try_details(
-    services: Context, dag_id: str, dag_run_id: str, task_id: str, try_number: Number, map_index: MapIndex = UNMAPPED
+    services: ServicesDep,
+    dag_id: str,
+    dag_run_id: str,
+    task_id: str,
+    try_number: Number,
+    map_index: MapIndex = UNMAPPED,
 ) -> rest.TaskInstance:
     with services.database.read() as conn:
         return instances.show_try(conn, InstanceName(dag_id, dag_run_id, task_id, map_index), try_number)
@@ -136,14 +141,14 @@ def get_task_instance_try_details(
 
 @router.get("/{task_id}/{map_index}/tries/{try_number}")
 def get_mapped_task_instance_try_details(
-    services: Context, dag_id: str, dag_run_id: str, task_id: str, try_number: Number, map_index: MapIndex
+    services: ServicesDep, dag_id: str, dag_run_id: str, task_id: str, try_number: Number, map_index: MapIndex
 ) -> rest.TaskInstance:
     return get_task_instance_try_details(services, dag_id, dag_run_id, task_id, try_number, map_index)
 
 
 @router.get("/{task_id}")
 def get_task_instance(
-    services: Context, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex = UNMAPPED
+    services: ServicesDep, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex = UNMAPPED
 ) -> rest.TaskInstance:
     with services.database.read() as conn:
         return instances.show_instance(conn, InstanceName(dag_id, dag_run_id, task_id, map_index))
@@ -151,6 +156,6 @@ def get_task_instance(
 
 @router.get("/{task_id}/{map_index}")
 def get_mapped_task_instance(
-    services: Context, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex
+    services: ServicesDep, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex
 ) -> rest.TaskInstance:
     return get_task_instance(services, dag_id, dag_run_id, task_id, map_index)

@@ -15,7 +15,7 @@ from rayflow.model.errors import ConflictError
 from rayflow.operations.monitoring import curves, usage
 from rayflow.operations.monitoring.cluster import cluster_view
 from rayflow.server.inputs import MapIndex, Moment, Number, Text
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 from rayflow.server.transport.streaming import PIECE_BYTES, joined, open_object, streamed
 
 router = APIRouter(tags=["Usage"])
@@ -40,7 +40,7 @@ class GpuUsage:
 
 @router.get(INSTANCE + "/attempts")
 def get_attempts(
-    services: Context, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex = UNMAPPED
+    services: ServicesDep, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex = UNMAPPED
 ) -> Attempts:
     """Every dispatch, oldest first. A try can span several, and each rank of a gang has its own."""
     with services.database.read() as conn:
@@ -49,7 +49,7 @@ def get_attempts(
 
 @router.get(INSTANCE + "/metrics", response_model=Metrics)
 def get_metrics(
-    services: Context,
+    services: ServicesDep,
     dag_id: str,
     dag_run_id: str,
     task_id: str,
@@ -65,7 +65,7 @@ def get_metrics(
 
 
 def _series_json(curve: curves.Curve, pages: curves.Pages) -> Iterator[bytes]:
-    """The values come after all the steps, and wait for that on disk if they are many."""
+    """Yield a curve as JSON. The values come after all the steps, and wait for that on disk if they are many."""
     facts = curve._asdict()
     del facts["stretches"]
     yield open_object(facts, "steps") + b"["
@@ -82,7 +82,7 @@ def _series_json(curve: curves.Curve, pages: curves.Pages) -> Iterator[bytes]:
 
 
 @router.get("/cluster")
-def get_cluster(services: Context) -> ClusterView:
+def get_cluster(services: ServicesDep) -> ClusterView:
     """The nodes, who holds what on them, and the queue."""
     if view := cluster_view(services.database):
         return view
@@ -91,7 +91,7 @@ def get_cluster(services: Context) -> ClusterView:
 
 @router.get("/usage")
 def get_usage(
-    services: Context, by: Grouping = "dag", start_date: Moment | None = None, end_date: Moment | None = None
+    services: ServicesDep, by: Grouping = "dag", start_date: Moment | None = None, end_date: Moment | None = None
 ) -> GpuUsage:
     with services.database.read() as conn:
         return GpuUsage(usage.gpu_totals(conn, by, start_date, end_date))

@@ -16,7 +16,7 @@ from rayflow.operations.lookups import InstanceName
 from rayflow.operations.specs import SpecReader
 from rayflow.operations.xcoms import values
 from rayflow.server.inputs import Body, Listing, MapIndex, Moment, Pattern, Text
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 from rayflow.server.transport.streaming import open_object, streamed
 
 router = APIRouter(prefix="/dags/{dag_id}/dagRuns/{dag_run_id}/taskInstances/{task_id}/xcomEntries", tags=["XCom"])
@@ -51,7 +51,7 @@ class XComEntries:
 
 @router.get("")
 def get_xcom_entries(
-    services: Context, dag_id: str, dag_run_id: str, task_id: str, query: Annotated[XComListing, Query()]
+    services: ServicesDep, dag_id: str, dag_run_id: str, task_id: str, query: Annotated[XComListing, Query()]
 ) -> XComEntries:
     with services.database.read() as conn:
         return XComEntries(*values.list_xcoms(conn, dag_id, dag_run_id, task_id, query.selection(services)))
@@ -59,7 +59,7 @@ def get_xcom_entries(
 
 @router.get("/{xcom_key:path}", response_model=rest.XComValue)
 def get_xcom_entry(
-    services: Context,
+    services: ServicesDep,
     dag_id: str,
     dag_run_id: str,
     task_id: str,
@@ -83,7 +83,7 @@ def _as_string(pieces: Iterator[bytes]) -> Iterator[bytes]:
 
 
 @router.post("", status_code=201, response_model=rest.XComValue)
-def create_xcom_entry(services: Context, dag_id: str, dag_run_id: str, task_id: str, body: XComBody) -> Response:
+def create_xcom_entry(services: ServicesDep, dag_id: str, dag_run_id: str, task_id: str, body: XComBody) -> Response:
     name = InstanceName(dag_id, dag_run_id, task_id, body.map_index)
     with services.database.write() as conn:
         values.put(conn, services.secrets_store, services.storage, name, body.key, body.value, is_new=True)
@@ -94,7 +94,7 @@ def create_xcom_entry(services: Context, dag_id: str, dag_run_id: str, task_id: 
 
 @router.patch("/{xcom_key:path}", response_model=rest.XComValue)
 def update_xcom_entry(
-    services: Context, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, body: XComPatch
+    services: ServicesDep, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, body: XComPatch
 ) -> Response:
     name = InstanceName(dag_id, dag_run_id, task_id, body.map_index)
     with services.database.write() as conn:
@@ -104,7 +104,7 @@ def update_xcom_entry(
 
 @router.delete("/{xcom_key:path}", status_code=204)
 def delete_xcom_entry(
-    services: Context, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, map_index: MapIndex = UNMAPPED
+    services: ServicesDep, dag_id: str, dag_run_id: str, task_id: str, xcom_key: str, map_index: MapIndex = UNMAPPED
 ) -> None:
     with services.database.write() as conn:
         values.delete(conn, InstanceName(dag_id, dag_run_id, task_id, map_index), xcom_key)

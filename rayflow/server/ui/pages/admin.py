@@ -7,7 +7,7 @@ from rayflow.model.api.selection import Condition
 from rayflow.operations import pools
 from rayflow.operations.auth import audit
 from rayflow.server.auth.permissions import needs
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 from rayflow.server.ui.paging import Paging
 from rayflow.server.ui.rendering import fragment, page
 
@@ -15,7 +15,7 @@ router = APIRouter()
 
 
 @router.get("/pools")
-def pools_page(services: Context, http: Request, pager: Paging) -> Response:
+def pools_page(services: ServicesDep, http: Request, pager: Paging) -> Response:
     with services.database.read() as conn:
         rows, total = pools.list_pools(conn, pager.selection(searched="pool_name"))
     return page(services, http, "pools.html", pager=pager, rows=rows, total=total)
@@ -23,21 +23,21 @@ def pools_page(services: Context, http: Request, pager: Paging) -> Response:
 
 @router.get("/variables")
 @needs(Right.OPERATE)
-def variables_page(services: Context, http: Request, pager: Paging) -> Response:
+def variables_page(services: ServicesDep, http: Request, pager: Paging) -> Response:
     rows, total = services.secrets_store.list_variables(pager.selection(searched="variable_key"))
     return page(services, http, "variables.html", pager=pager, rows=rows, total=total)
 
 
 @router.get("/connections")
 @needs(Right.OPERATE)
-def connections_page(services: Context, http: Request, pager: Paging) -> Response:
+def connections_page(services: ServicesDep, http: Request, pager: Paging) -> Response:
     rows, total = services.secrets_store.list_connections(pager.selection(searched="connection_id"))
     return page(services, http, "connections.html", pager=pager, rows=rows, total=total)
 
 
 @router.get("/audit")
 @needs(Right.ADMINISTER)
-def audit_page(services: Context, http: Request, pager: Paging, owner: str = "", dag_id: str = "") -> Response:
+def audit_page(services: ServicesDep, http: Request, pager: Paging, owner: str = "", dag_id: str = "") -> Response:
     narrowed = (Condition(name, "is", value) for name, value in (("owner", owner), ("dag_id", dag_id)) if value)
     with services.database.read() as conn:
         rows, total = audit.list_events(conn, pager.selection(*narrowed, searched="event", order_by=["-id"]))
@@ -46,18 +46,18 @@ def audit_page(services: Context, http: Request, pager: Paging, owner: str = "",
 
 @router.get("/dialogs/pool")
 @needs(Right.OPERATE)
-def pool_dialog(services: Context, http: Request, name: str | None = None) -> Response:
+def pool_dialog(services: ServicesDep, http: Request, name: str | None = None) -> Response:
     with services.database.read() as conn:
         return fragment(http, "dialogs/pool.html", pool=name and pools.show_pool(conn, name))
 
 
 @router.get("/dialogs/variable")
 @needs(Right.CONFIGURE)
-def variable_dialog(services: Context, http: Request, name: str | None = None) -> Response:
+def variable_dialog(services: ServicesDep, http: Request, name: str | None = None) -> Response:
     return fragment(http, "dialogs/variable.html", variable=name and services.secrets_store.show_variable(name))
 
 
 @router.get("/dialogs/connection")
 @needs(Right.CONFIGURE)
-def connection_dialog(services: Context, http: Request, name: str | None = None) -> Response:
+def connection_dialog(services: ServicesDep, http: Request, name: str | None = None) -> Response:
     return fragment(http, "dialogs/connection.html", connection=name and services.secrets_store.show_connection(name))

@@ -8,7 +8,7 @@ from rayflow.model.api import rest
 from rayflow.model.api.selection import Condition
 from rayflow.model.questions import is_secret_field
 from rayflow.operations.runs import approvals
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 from rayflow.server.ui.fields import Field, field_for, secret_field
 from rayflow.server.ui.paging import Paging
 from rayflow.server.ui.rendering import page
@@ -31,7 +31,7 @@ def _field(name: str, param: dict[str, Any]) -> Field:
 
 @router.get("/approvals")
 def approvals_page(
-    services: Context, http: Request, pager: Paging, tab: Literal["waiting", "answered"] = "waiting"
+    services: ServicesDep, http: Request, pager: Paging, tab: Literal["waiting", "answered"] = "waiting"
 ) -> Response:
     if tab == "waiting":
         selection = pager.selection(*approvals.OPEN)

@@ -10,7 +10,7 @@ from rayflow.operations.assets import catalog
 from rayflow.operations.assets.events import list_queued
 from rayflow.server.api.assets import EventListing, get_asset_events
 from rayflow.server.inputs import MOST_VALUES, Id
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 from rayflow.server.ui.graphs import asset_graph
 from rayflow.server.ui.paging import Paging
 from rayflow.server.ui.rendering import page
@@ -21,7 +21,9 @@ MOST_DRAWN = 500
 
 
 @router.get("/assets")
-def assets_page(services: Context, http: Request, pager: Paging, tab: Literal["list", "graph"] = "list") -> Response:
+def assets_page(
+    services: ServicesDep, http: Request, pager: Paging, tab: Literal["list", "graph"] = "list"
+) -> Response:
     pager.size = MOST_DRAWN if tab == "graph" else pager.size
     with services.database.read() as conn:
         found, total = catalog.list_assets(conn, pager.selection(searched="name", order_by=["name"]))
@@ -30,7 +32,7 @@ def assets_page(services: Context, http: Request, pager: Paging, tab: Literal["l
 
 
 @router.get("/assets/{asset_id}")
-def asset_page(services: Context, http: Request, pager: Paging, asset_id: Id) -> Response:
+def asset_page(services: ServicesDep, http: Request, pager: Paging, asset_id: Id) -> Response:
     with services.database.read() as conn:
         asset, drawn = catalog.show_asset(conn, asset_id), list[Asset]()
         if dag_ids := [link.dag_id for link in (*asset.producing_tasks, *asset.scheduled_dags)][:MOST_VALUES]:

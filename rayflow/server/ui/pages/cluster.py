@@ -9,7 +9,7 @@ from fastapi.responses import RedirectResponse
 from rayflow.model.errors import NotFoundError
 from rayflow.operations.monitoring import usage
 from rayflow.operations.monitoring.cluster import cluster_view
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 from rayflow.server.ui import formats, links
 from rayflow.server.ui.charts import Bar, Bars
 from rayflow.server.ui.rendering import page
@@ -18,7 +18,7 @@ router = APIRouter()
 
 
 @router.get("/cluster")
-def cluster_page(services: Context, http: Request, by: Literal["dag", "owner", "pool"] = "dag") -> Response:
+def cluster_page(services: ServicesDep, http: Request, by: Literal["dag", "owner", "pool"] = "dag") -> Response:
     with services.database.read() as conn:
         daily = {total.name: total.gpu_hours for total in usage.gpu_totals(conn, "day", None, None)}
         totals = usage.gpu_totals(conn, by, None, None)
@@ -35,8 +35,8 @@ def cluster_page(services: Context, http: Request, by: Literal["dag", "owner", "
 
 
 @router.get("/cluster/actors/{actor_id}")
-def ray_actor(services: Context, actor_id: str) -> Response:
-    """Only the scheduler knows where Ray's dashboard is, so it is asked when a link is followed."""
+def ray_actor(services: ServicesDep, actor_id: str) -> Response:
+    """Redirect to an actor in Ray's dashboard. Only the scheduler knows where that is, so it is asked at each click."""
     view = cluster_view(services.database)
     if not (view and view.ray_dashboard_url):
         raise NotFoundError("No scheduler is answering that knows of a Ray dashboard")

@@ -15,7 +15,7 @@ from rayflow.server.api.backfills import BackfillListing, list_backfills
 from rayflow.server.api.bundles import SNAPSHOT_ID
 from rayflow.server.api.catalog import VersionListing, get_dag_versions
 from rayflow.server.inputs import MOST_VALUES, Number
-from rayflow.server.services import Context, Services
+from rayflow.server.services import Services, ServicesDep
 from rayflow.server.ui import current_request, formats, links
 from rayflow.server.ui.charts import Bar, Bars
 from rayflow.server.ui.graphs import task_graph
@@ -94,7 +94,7 @@ class _Tabs:
 
 @router.get("/dags/{dag_id}")
 def dag_page(
-    services: Context,
+    services: ServicesDep,
     http: Request,
     pager: Paging,
     dag_id: str,

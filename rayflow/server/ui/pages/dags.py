@@ -9,7 +9,7 @@ from rayflow.model.states import RunState
 from rayflow.operations.dags import catalog, overview
 from rayflow.operations.monitoring.health import health_of
 from rayflow.server.inputs import MOST_VALUES
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 from rayflow.server.ui.paging import Paging
 from rayflow.server.ui.rendering import page
 
@@ -28,7 +28,7 @@ TABS = {
 @router.get("/")
 @router.get("/dags")
 def dags_page(
-    services: Context,
+    services: ServicesDep,
     http: Request,
     pager: Paging,
     tab: Literal["all", "active", "paused", "running", "failed"] = "all",

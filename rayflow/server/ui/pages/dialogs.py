@@ -14,7 +14,7 @@ from rayflow.operations.secrets import confs
 from rayflow.operations.specs import SpecReader
 from rayflow.server.auth.permissions import needs
 from rayflow.server.inputs import MapIndex
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 from rayflow.server.ui.fields import field_for
 from rayflow.server.ui.rendering import fragment
 
@@ -23,8 +23,8 @@ router = APIRouter(prefix="/dialogs")
 
 @router.get("/trigger")
 @needs(Right.OPERATE)
-def trigger_dialog(services: Context, http: Request, dag_id: str, like: str | None = None) -> Response:
-    """It starts from the conf of the run `like`."""
+def trigger_dialog(services: ServicesDep, http: Request, dag_id: str, like: str | None = None) -> Response:
+    """Show the form that triggers a run, filled in from the conf of the run `like`."""
     with services.database.read() as conn:
         dag = find_dag(conn, dag_id)
         conf = confs.shown(find_run(conn, dag_id, like).conf) if like else {}
@@ -45,14 +45,14 @@ def trigger_dialog(services: Context, http: Request, dag_id: str, like: str | No
 
 @router.get("/unpause")
 @needs(Right.OPERATE)
-def unpause_dialog(services: Context, http: Request, dag_id: str) -> Response:
+def unpause_dialog(services: ServicesDep, http: Request, dag_id: str) -> Response:
     preview = upcoming.on_unpause(services.database, services.settings, dag_id)
     return fragment(http, "dialogs/unpause.html", dag_id=dag_id, preview=preview)
 
 
 @router.get("/backfill")
 @needs(Right.OPERATE)
-def backfill_dialog(services: Context, http: Request, dag_id: str) -> Response:
+def backfill_dialog(services: ServicesDep, http: Request, dag_id: str) -> Response:
     with services.database.read() as conn:
         header = serializers.header_of(find_dag(conn, dag_id).header)
     now = datetime.now(UTC).replace(second=0, microsecond=0)
@@ -65,14 +65,14 @@ def backfill_dialog(services: Context, http: Request, dag_id: str) -> Response:
 @router.get("/note")
 @needs(Right.OPERATE)
 def rerun_dialog(
-    services: Context,
+    services: ServicesDep,
     http: Request,
     dag_id: str,
     run_id: str | None = None,
     task_id: str | None = None,
     map_index: MapIndex = UNMAPPED,
 ) -> Response:
-    """For a task, a run or, to clear, a DAG."""
+    """Show the form that clears, marks or annotates a task or a run, or that clears a DAG."""
     name = http.url.path.rpartition("/")[2]
     with services.database.read() as conn:
         header = SpecReader(conn).dag(find_dag(conn, dag_id).version_id).header

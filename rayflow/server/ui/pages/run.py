@@ -13,7 +13,7 @@ from rayflow.operations.runs import instances
 from rayflow.operations.secrets import confs
 from rayflow.operations.specs import SpecReader
 from rayflow.operations.transactions import Connection, Record
-from rayflow.server.services import Context
+from rayflow.server.services import ServicesDep
 from rayflow.server.ui import states
 from rayflow.server.ui.gantt import gantt
 from rayflow.server.ui.graphs import task_graph
@@ -36,7 +36,7 @@ def instance_list(conn: Connection, run: Record, pager: Pager, state: StateFilte
 
 @router.get("/dags/{dag_id}/runs/{run_id}")
 def run_page(
-    services: Context,
+    services: ServicesDep,
     http: Request,
     pager: Paging,
     dag_id: str,

@@ -18,7 +18,7 @@ from rayflow.operations.runs.pending_reason import why
 from rayflow.operations.specs import SpecReader
 from rayflow.operations.xcoms import files, values
 from rayflow.server.inputs import MapIndex, Number
-from rayflow.server.services import Context, Services
+from rayflow.server.services import Services, ServicesDep
 from rayflow.server.ui import formats, stored_files
 from rayflow.server.ui.charts import plot_of
 from rayflow.server.ui.pages.approvals import with_fields
@@ -32,7 +32,7 @@ router = APIRouter(prefix="/dags/{dag_id}/runs/{run_id}/tasks/{task_id}")
 @router.get("")
 @router.get("/mapped/{map_index}")
 def task_page(
-    services: Context,
+    services: ServicesDep,
     http: Request,
     pager: Paging,
     dag_id: str,
@@ -91,7 +91,7 @@ def task_page(
 
 
 def _previews(services: Services, name: InstanceName, keys: list[str]) -> dict[str, Any]:
-    """One value at a time, since each may be large."""
+    """Format a task's values and list their files, one value at a time, since each may be large."""
     texts: dict[str, str] = {}
 
     def each_shown() -> Iterator[tuple[str, str]]:
