@@ -16,7 +16,8 @@ def draw(rates):
             colour = "#2563eb" if name == "Rayflow" else "#9ca3af"
             parts.append(f'<rect x="{left}" y="{top}" width="{width:.0f}" height="18" fill="{colour}"/>')
             parts.append(f'<text x="{left + width + 6:.0f}" y="{top + 14}">{pair[panel]:,.0f}</text>')
-            parts += [f'<text x="10" y="{top + 14}">{escape(name)}</text>'] * (panel == 0)
+            if panel == 0:
+                parts.append(f'<text x="10" y="{top + 14}">{escape(name)}</text>')
     size = f'width="{LABELS + 2 * PANEL}" height="{(len(rates) + 1) * LINE + 12}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])

@@ -1,4 +1,4 @@
-"""Steps and maps whose tasks need a clean process, in turns with bare Ray's ways of giving one."""
+"""Steps and maps whose tasks need a clean process, alternating with bare Ray's ways of giving one."""
 
 import importlib.util
 from functools import partial

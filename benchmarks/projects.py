@@ -1,4 +1,4 @@
-"""Submitting a large project again after one edit, in turns with a script that is in no project."""
+"""Submitting a large project again after one edit, alternating with a script that is in no project."""
 
 import random
 import statistics
@@ -7,8 +7,8 @@ from benchmarks import report
 from tests.deployment import Deployment
 from tests.projects import Project
 
-FILES, IGNORED_PATTERNS, TURNS, ATTEMPTS = 5000, 150, 9, 100
-# Each turn is a new process, as it is for whoever edits and runs a script.
+FILES, IGNORED_PATTERNS, ROUNDS, ATTEMPTS = 5000, 150, 9, 100
+# Each round is a new process, as it is for whoever edits and runs a script.
 SCRIPT = """
     import time
     import settings
@@ -16,7 +16,7 @@ SCRIPT = """
     @task
     def first(number):
         began = time.time()
-        assert open(settings.__file__).read().split()[-1] == "{turn}"
+        assert open(settings.__file__).read().split()[-1] == "{edit}"
         return began
 
     with DAG("{name}") as made:
@@ -49,12 +49,12 @@ def run(folder, postgres):
         single, large = Project(folder / "single"), large_project(folder / "large")
         (single.root / "pyproject.toml").unlink()
 
-        def submit(project, turn, attempts=1):
-            project.write({"settings.py": f"TURN = {turn}"})
-            return project.script(site, SCRIPT.format(name=project.root.name, turn=turn, attempts=attempts))
+        def submit(project, edit, attempts=1):
+            project.write({"settings.py": f"EDIT = {edit}"})
+            return project.script(site, SCRIPT.format(name=project.root.name, edit=edit, attempts=attempts))
 
-        def row(name, key, turns):
-            ours, theirs = ([facts[key] for facts in side] for side in zip(*turns, strict=True))
+        def row(name, key, rounds):
+            ours, theirs = ([facts[key] for facts in side] for side in zip(*rounds, strict=True))
             ratios = sorted(one / other for one, other in zip(ours, theirs, strict=True))
             spread = f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
             report.row(name, *(report.duration(statistics.median(side)) for side in (ours, theirs)), spread)
@@ -62,6 +62,6 @@ def run(folder, postgres):
         submit(single, -1, ATTEMPTS)
         report.heading("From `submit` to the first task", f"{FILES:,} files", "A single file", "Ratio (range)")
         row("The first time", "first", [(submit(large, 0), submit(single, 0))])
-        row("After one edit", "first", [(submit(large, turn), submit(single, turn)) for turn in range(1, TURNS + 1)])
-        many = [(submit(large, turn, ATTEMPTS), submit(single, turn, ATTEMPTS)) for turn in range(3)]
+        row("After one edit", "first", [(submit(large, edit), submit(single, edit)) for edit in range(1, ROUNDS + 1)])
+        many = [(submit(large, edit, ATTEMPTS), submit(single, edit, ATTEMPTS)) for edit in range(3)]
         row("For each further task that opens a file", "each", many)

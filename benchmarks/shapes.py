@@ -1,4 +1,4 @@
-"""Chains, maps and many small runs, in turns with bare Ray tasks on the same cluster."""
+"""Chains, maps and many small runs, alternating with bare Ray tasks on the same cluster."""
 
 import statistics
 from functools import partial
@@ -33,18 +33,18 @@ def run(folder, postgres, repeats):
             return all(available.get(name) == total[name] for name in ("CPU", "GPU"))
 
         def compare(name, tasks, ours, bare, bare_tasks=None, *, stays_warm=False):
-            """The first turn warms both up, and is not counted."""
-            turns = []
+            """The first round warms both up, and is not counted."""
+            rounds = []
             for _ in range(repeats + 1):
-                # Workers that hold a request have ended while bare Ray had its turn.
+                # Workers that hold a request have ended while bare Ray ran.
                 if stays_warm:
                     ours()
                 seconds = ours()
                 # Rayflow's idle workers hold their CPUs and GPUs for a moment.
                 eventually(is_free)
-                turns.append((seconds / tasks, bare() / (bare_tasks or tasks)))
-            mine, theirs = (statistics.median(side) for side in zip(*turns[1:], strict=True))
-            ratios = sorted(their_seconds / our_seconds for our_seconds, their_seconds in turns[1:])
+                rounds.append((seconds / tasks, bare() / (bare_tasks or tasks)))
+            mine, theirs = (statistics.median(side) for side in zip(*rounds[1:], strict=True))
+            ratios = sorted(their_seconds / our_seconds for our_seconds, their_seconds in rounds[1:])
             spread = f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
             report.row(name, report.duration(mine), report.duration(theirs), spread)
             return 1 / mine, 1 / theirs

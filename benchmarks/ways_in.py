@@ -51,7 +51,8 @@ def routes(site):
                     url = site.url + path.format_map(names)
                 except KeyError:
                     continue
-                yield from [url] * site.http.get(url).is_success
+                if site.http.get(url).is_success:
+                    yield url
 
 
 def show(kind, actions, repeats):

@@ -24,14 +24,19 @@ def deploy(rayflow, request, tmp_path):
         head = f"{IMPORTS}SCRATCH = Path({str(tmp_path)!r})\n{textwrap.dedent(before)}\n"
         body = textwrap.indent(inspect.cleandoc("\n" + body), "    ")
         rayflow.write(f"{dag_id}.py", f"{head}with DAG({dag_id!r}, {options}) as dag:\n{body}\n")
-        rayflow.unpause(dag_id) if unpause else rayflow.await_dag(dag_id)
+        if unpause:
+            rayflow.unpause(dag_id)
+        else:
+            rayflow.await_dag(dag_id)
         deployed.add(dag_id)
         return dag_id
 
     deployed = set()
     yield deploy
+    if not rayflow.is_answering():
+        return
     # Or a test that failed would hold its workers and GPUs from those after it.
-    for dag_id in deployed if rayflow.is_answering() else ():
+    for dag_id in deployed:
         for run in rayflow.get(f"/dags/{dag_id}/dagRuns", state="running")["dag_runs"]:
             rayflow.call("PATCH", f"/dags/{dag_id}/dagRuns/{run['dag_run_id']}", {"state": "failed"})
 

@@ -17,6 +17,8 @@ import pytest
 
 PASSWORD = "a password for tests"
 MARKER = "RAYFLOW_HOME"
+# Any user but root needs a user namespace in order to make other namespaces.
+UNSHARE = ["unshare"] if os.geteuid() == 0 else ["unshare", "--map-root-user"]
 
 
 def free_port():

@@ -25,8 +25,9 @@ from rayflow import DagBag
 for file in pathlib.Path(sys.argv[1]).glob("*/example.py"):
     bag = DagBag(file.parent)
     assert bag.dags and not bag.import_errors, (file, bag.import_errors)
-    for dag in bag.dags.values() if str(file) in sys.argv else ():
-        assert dag.test(run_conf={"dataset": "digits"}).state == "success", (file, dag)
+    if str(file) in sys.argv:
+        for dag in bag.dags.values():
+            assert dag.test(run_conf={"dataset": "digits"}).state == "success", (file, dag)
 """
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -94,7 +95,8 @@ def test_examples_that_are_whole_dag_files_load_and_those_without_stand_ins_run(
             ):
                 (file := tmp_path / f"{page.stem}_{number}" / "example.py").parent.mkdir()
                 file.write_text(code)
-                complete += [file] * (not stand_ins(code))
+                if not stand_ins(code):
+                    complete.append(file)
     assert tmp_path / "README_0/example.py" in complete
     command = [sys.executable, "-c", RUN_EXAMPLES, tmp_path, *complete]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -22,7 +22,7 @@ from tests.deployment import Deployment
 NEIGHBOURS = [*of_scheduler.NEIGHBOURS, *of_server.NEIGHBOURS, *of_nodes.NEIGHBOURS]
 CANARY_SECONDS, HEALTH_SECONDS, MEMORY_MIB = 2, 1, 500
 # By their command lines.
-OTHER_SHARED = {"node agent": "[Ww]atcher", "gateway": "ray.gateway", "evaluator": "checks.sandbox"}
+OTHER_SHARED = {"node agent": "NodeAgent|node_agent", "gateway": "ray.gateway", "evaluator": "checks.sandbox"}
 
 
 def peak_mib(pid):

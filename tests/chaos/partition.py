@@ -1,4 +1,4 @@
-"""Three hosts as network namespaces, started by the cluster launcher's own commands. One is cut off mid-task.
+"""Three machines as network namespaces, started by the cluster launcher's own commands. One is cut off mid-task.
 
 Run inside a namespace of its own, which is the head. It prints what it saw as JSON.
 """
@@ -47,7 +47,7 @@ def shell(command, environ, inside=()):
     subprocess.run([*inside, "bash", "-ec", command], env=environ, check=True, stdout=sys.stderr)
 
 
-def add_host(number, environ):
+def add_machine(number, environ):
     holder = subprocess.Popen(["unshare", "--net", "sleep", "infinity"], env=environ)
     eventually(lambda: Path(f"/proc/{holder.pid}/ns/net").readlink() != Path("/proc/self/ns/net").readlink())
     inside = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
@@ -114,7 +114,7 @@ def cut_off_a_node(rayflow, environ):
     eventually(lambda: attempt(lambda: httpx.put(f"{S3}/rayflow", trust_env=False).is_success))
     for command in LAUNCHER["head_start_ray_commands"]:
         shell(command.replace("--autoscaling-config=~/ray_bootstrap_config.yaml", ""), environ)
-    hosts = {add_host(number, environ): number for number in (2, 3)}
+    machines = {add_machine(number, environ): number for number in (2, 3)}
     rayflow.url = f"http://{HEAD}:8080"
     rayflow.http.base_url = f"{rayflow.url}/api/v2"
     eventually(lambda: attempt(rayflow.log_in), 120)
@@ -123,7 +123,7 @@ def cut_off_a_node(rayflow, environ):
     eventually(
         lambda: "first attempt" in run.log("train") if run.instance("train")["state"] == "running" else False, 120
     )
-    link = f"to{hosts[eventually((folder / 'network').read_text)]}"
+    link = f"to{machines[eventually((folder / 'network').read_text)]}"
     shell(f"ip link set {link} down", environ)
     (folder / "go").touch()
     eventually((folder / "late").exists)

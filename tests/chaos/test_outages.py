@@ -39,7 +39,7 @@ def test_a_database_that_is_down_past_the_heartbeat_timeout_fails_no_task(rayflo
     assert len((tmp_path / "executions").read_text().split()) == 2
 
 
-def test_a_task_that_returns_a_secret_ends_while_the_api_server_is_away(rayflow, start, tmp_path):
+def test_a_task_that_returns_a_secret_ends_while_the_api_server_is_down(rayflow, start, tmp_path):
     run = start(
         """
         @task
@@ -62,7 +62,7 @@ def test_a_task_that_returns_a_secret_ends_while_the_api_server_is_away(rayflow,
     assert (run.wait(), run.value("make")) == ("success", {"password": "***"})
 
 
-def test_tasks_read_variables_and_write_logs_while_the_api_server_is_away(rayflow, start, tmp_path):
+def test_tasks_read_variables_and_write_logs_while_the_api_server_is_down(rayflow, start, tmp_path):
     rayflow.call("POST", "/variables", {"key": "colour", "value": "green"})
     run = start(
         """

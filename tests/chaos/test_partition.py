@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.extras import needs
+from tests.deployment import UNSHARE
 
 pytestmark = pytest.mark.slow
 
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.slow
 @needs("moto", "s3fs")
 @pytest.mark.timeout(600)
 def test_a_node_that_is_cut_off_loses_its_task_and_its_late_result_is_refused(own_postgres, tmp_path):
-    isolated = ["unshare", "--net", *["--map-root-user"] * (os.geteuid() != 0)]
+    isolated = [*UNSHARE, "--net"]
     command = [*isolated, sys.executable, "-m", "tests.chaos.partition", tmp_path, own_postgres.new_database()]
     seen = json.loads(subprocess.check_output(command).splitlines()[-1])
     assert (seen["state"], seen["value"]) == ("success", ["successor", "first"])

@@ -88,5 +88,5 @@ def test_connection_is_read_from_a_uri_and_shown_masked(rayflow):
 @pytest.mark.parametrize("rayflow", ["url"], indirect=True)
 def test_wrong_password_or_address_is_named(rayflow):
     assert "Wrong user name or password" in rayflow("dags", "list", RAYFLOW_PASSWORD="wrong").stderr
-    away = rayflow("dags", "list", "--url", f"http://127.0.0.1:{free_port()}", RAYFLOW_TOKEN="x")
-    assert (away.exit_code, "Cannot reach" in away.stderr) == (1, True)
+    down = rayflow("dags", "list", "--url", f"http://127.0.0.1:{free_port()}", RAYFLOW_TOKEN="x")
+    assert (down.exit_code, "Cannot reach" in down.stderr) == (1, True)

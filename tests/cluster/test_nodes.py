@@ -106,8 +106,9 @@ def test_a_drained_node_is_a_preemption(cluster, start, tmp_path, leaves):
         cluster.kill_node(first)
     assert run.wait() == "success"
     assert [(one["cause"], one["node"]) for one in run.attempts("train")] == [("preempted", first), (None, second)]
-    for node in [second, *[first] * leaves]:
-        cluster.kill_node(node, gracefully=True)
+    cluster.kill_node(second, gracefully=True)
+    if leaves:
+        cluster.kill_node(first, gracefully=True)
 
 
 def test_after_a_kill_no_process_or_placement_group_is_left(rayflow, cluster, start):

@@ -6,11 +6,12 @@ import subprocess
 import sys
 
 import pytest
+from tests.deployment import UNSHARE
 
 pytestmark = pytest.mark.slow
 
 LOOPBACK = re.compile(r"(::ffff:)?127\.\d+\.\d+\.\d+|::1")
-IN_NAMESPACE = ["unshare", "--net", *["--map-root-user"] * (os.geteuid() != 0)]
+IN_NAMESPACE = [*UNSHARE, "--net"]
 
 
 @pytest.fixture(scope="module")

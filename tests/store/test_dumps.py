@@ -22,7 +22,7 @@ DUMPS = Path(__file__).parent / "dumps"
 KEY = {"RAYFLOW__CORE__FERNET_KEY": "A" * 43 + "="}
 
 
-def vault_of(database, home):
+def secrets_store_of(database, home):
     return SecretsStore(database, load_settings(KEY | {"RAYFLOW_HOME": str(home)}))
 
 
@@ -39,7 +39,7 @@ def test_a_dump_migrates_whole_and_its_failed_run_can_be_finished(revision, data
         assert {
             name: conn.scalar(select(func.count()).select_from(schema.metadata.tables[name])) for name in names
         } == counts
-    assert vault_of(database, tmp_path).get_variable("名前") == "secret"
+    assert secrets_store_of(database, tmp_path).get_variable("名前") == "secret"
     scheduler = Scheduler(database, tmp_path, None)
     (run,) = scheduler.runs("d")
     scheduler.clear(run, "b")
@@ -60,7 +60,7 @@ def test_the_values_of_a_run_with_a_conf_that_an_upgrade_finds_unfinished_are_un
 def dump(home):
     database = Database(f"sqlite:///{home}/new.db")
     database.migrate()
-    vault_of(database, home).set_variable("名前", "secret", None)
+    secrets_store_of(database, home).set_variable("名前", "secret", None)
     scheduler = Scheduler(database, home, None)
     scheduler.behaviour |= {"a": succeed([1, 2]), "b": fail(log="a line\n")}
     scheduler.deploy("d", task("a"), task("b", "a", inputs=(ValueRef("a"),)), tags=("example",))

@@ -19,15 +19,15 @@ from tests.server.history import add_try
 
 
 async def ask(queue, client, route, subject="", count=1, *, is_bulky=False, is_read=False):
-    turns = [queue.open(FlowKey(client, route, subject), is_read=is_read) for _ in range(count)]
-    for ticket in turns:
+    tickets = [queue.open(FlowKey(client, route, subject), is_read=is_read) for _ in range(count)]
+    for ticket in tickets:
         ticket.is_bulky, ticket.task = is_bulky, asyncio.create_task(queue.acquire(ticket))
     await asyncio.sleep(0)
-    return turns
+    return tickets
 
 
-def working(turns):
-    return [ticket for ticket in turns if ticket.began is not None]
+def working(tickets):
+    return [ticket for ticket in tickets if ticket.began is not None]
 
 
 def test_backlogs_get_few_places_and_hold_up_no_other_request():
@@ -79,11 +79,11 @@ def test_reads_go_one_at_a_time_until_their_replies_are_known_to_be_small():
 def test_a_request_that_gives_up_leaves_its_place_to_the_next():
     async def check():
         queue = FlowControl()
-        turns = await ask(queue, "ann", "list", count=3)
+        tickets = await ask(queue, "ann", "list", count=3)
         with pytest.raises(HTTPException, match=r"429.*behind others"):
             await queue.acquire(queue.open(FlowKey("ann", "list", "")), timeout=0)
         later = await ask(queue, "ann", "list")
-        queue.close(turns[1])
+        queue.close(tickets[1])
         assert working(later)
 
     asyncio.run(check())
@@ -91,15 +91,15 @@ def test_a_request_that_gives_up_leaves_its_place_to_the_next():
 
 def test_open_requests_have_a_bound_that_spares_other_flows():
     queue, key = FlowControl(), FlowKey("ann", "wait", "slow")
-    turns = [queue.open(key) for _ in range(flow_control.MOST_OPEN_IN_A_FLOW)]
+    tickets = [queue.open(key) for _ in range(flow_control.MOST_OPEN_IN_A_FLOW)]
     with pytest.raises(HTTPException, match="429"):
         queue.open(key)
     queue.open(key._replace(subject="canary"))
-    queue.close(turns[0])
+    queue.close(tickets[0])
     queue.open(key)
 
 
-def test_client_sends_again_what_a_busy_server_turned_away():
+def test_client_sends_again_what_a_busy_server_refused():
     replies = [httpx.Response(200, json=7), *[httpx.Response(429, headers={"Retry-After": "0"})] * 2]
     client = Client("http://rayflow", transport=httpx.MockTransport(lambda _: replies.pop()))
     assert client.request(int, "POST", "/anything", {}) == 7

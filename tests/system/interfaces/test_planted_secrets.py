@@ -262,8 +262,10 @@ def addresses(site):
         needed = set(re.findall(r"{(\w+)}", path))
         fitting = [place for place in places if needed <= place.keys()]
         assert fitting, f"Nothing here can fill in {path}"
+        if "/changes" in path:  # Its reply never ends.
+            continue
         choices = [[(name, value) for value in values] for name, values in extras.items() if name in parameters]
-        for place, chosen in itertools.product(fitting, itertools.product(*choices)) if "/changes" not in path else ():
+        for place, chosen in itertools.product(fitting, itertools.product(*choices)):
             query = {name: value for name, value in [*place.items(), *chosen] if name in parameters and value != ""}
             if "dagRuns" not in path and "/runs/" not in path and "/dialogs/" not in path:
                 query = {name: value for name, value in query.items() if name not in place}
