@@ -1,12 +1,11 @@
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 
-from tests.extras import needs
 from tests.deployment import UNSHARE
+from tests.extras import needs
 
 pytestmark = pytest.mark.slow
 

@@ -7,9 +7,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.deployment import Deployment, eventually, is_alive
+from tests.deployment import UNSHARE, Deployment, eventually, is_alive
 from tests.server.site import dag_source
-from tests.deployment import UNSHARE
 
 pytestmark = pytest.mark.slow
 
@@ -149,7 +148,8 @@ def test_airflows_heartbeat_settings_fail_a_sleeping_task(install):
 def test_a_full_storage_fails_only_the_task_whose_value_does_not_fit(install, tmp_path):
     (small := tmp_path / "small").mkdir()
     mount = [
-        *UNSHARE, "--mount",
+        *UNSHARE,
+        "--mount",
         "sh",
         "-c",
         'mount -t tmpfs -o size=2m none "$0" && exec "$@"',

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+
 from tests.deployment import UNSHARE
 
 pytestmark = pytest.mark.slow

@@ -11,7 +11,7 @@ from tests.core.harness import NOW, dag, new_run, task
 
 ROWS = [
     json.loads(line)
-    for line in (Path(__file__).parents[1] / "conformance/trigger_rules.jsonl").read_text().splitlines()
+    for line in (Path(__file__).parents[2] / "conformance/trigger_rules.jsonl").read_text().splitlines()
 ]
 STATES = {"run": "scheduled", "wait": None}
 
