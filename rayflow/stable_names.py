@@ -24,7 +24,7 @@ MOVED_MODULES = {
     "model.requests": "rayflow.model.resources",
     "model.rest": "rayflow.model.api.rest",
     "model.sightings": "rayflow.model.protocol.task_queries",
-    "model.waiting": "rayflow.model.protocol.deferral",
+    "model.waiting": "rayflow.model.deferral",
     "model.work": "rayflow.model.protocol.work",
     "operators.injection": "rayflow.operators.shell.injection",
     "operators.other_dags": "rayflow.operators.external_task",

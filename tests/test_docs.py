@@ -67,6 +67,15 @@ def test_relative_links_resolve(page):
     assert broken == []
 
 
+@pytest.mark.parametrize("page", ["architecture.md", "internals.md"])
+def test_the_files_and_names_that_the_guide_to_the_code_gives_exist(page):
+    mentions = re.findall(r"`([\w/]+\.py)(?::(\w+))?`", prose(ROOT / "docs" / page))
+    assert mentions
+    for path, name in mentions:
+        source = (ROOT / "rayflow" / path).read_text()
+        assert not name or re.search(rf"^( *def |class )?{name}\b", source, re.MULTILINE), (path, name)
+
+
 @each_page
 def test_python_blocks_compile(page):
     for code in python_blocks(page):

@@ -54,6 +54,8 @@ def confirm(question: str) -> None:
 def plain(value: object) -> str:
     if isinstance(value, datetime):
         return value.isoformat(timespec="seconds")
-    text = ", ".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
+    if value is None:
+        return ""
+    text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
     # A line break would break the row, and an escape character could drive the terminal.
     return "".join(character if character.isprintable() else " " for character in text)

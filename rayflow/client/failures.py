@@ -4,7 +4,7 @@ import json
 
 from rayflow.model import errors
 from rayflow.model.api.rest import TaskInstance
-from rayflow.model.dag_spec import UNMAPPED
+from rayflow.model.dag_spec import instance_name
 from rayflow.model.errors import RayflowError
 
 _BY_STATUS = {status: kind for kind, status in errors.STATUSES.items()} | dict.fromkeys((400, 422), errors.InvalidError)
@@ -27,12 +27,8 @@ class TaskFailedError(RunFailedError):
 
     def __str__(self) -> str:
         one = self.instance
-        name = instance_name(one)
+        name = instance_name(one.task_id, one.map_index)
         return f"The task {name} of {one.dag_id} failed: {one.error or one.reason}\n\n{self.traceback}".rstrip()
-
-
-def instance_name(instance: TaskInstance) -> str:
-    return instance.task_id if instance.map_index == UNMAPPED else f"{instance.task_id}[{instance.map_index}]"
 
 
 def error_of(status: int, body: bytes) -> RayflowError:

@@ -88,8 +88,9 @@ class OwnModules:
     def _find(self, top: str) -> list[Path]:
         here, spec = PathFinder.find_spec(top, list(map(str, self.folders))), spec_of(top)
         # A folder with no `__init__.py`, such as the one that `wandb` writes to, hides no installed package.
-        found = [here] if here and here.has_location else [spec] if spec and spec.has_location else [here, spec]
-        places = [place for one in found if one for place in _places_of(one) if code_analysis.is_own_file(f"{place}/")]
+        located = [one for one in (here, spec) if one and one.has_location]
+        found = located[:1] or [one for one in (here, spec) if one]
+        places = [place for one in found for place in _places_of(one) if code_analysis.is_own_file(f"{place}/")]
         for place in places:
             # Some editable installs name each package's folder, and put none on the path.
             is_ours = self._root and place.parent.is_relative_to(self._root) and place.name.partition(".")[0] == top

@@ -13,11 +13,11 @@ from typing import IO, Any, Self
 
 from rayflow.bundles.loading.code_scope import CodeScope
 from rayflow.bundles.snapshots.archives import extract
-from rayflow.client.failures import RunFailedError, TaskFailedError, UnreachableError, instance_name
+from rayflow.client.failures import RunFailedError, TaskFailedError, UnreachableError
 from rayflow.client.progress import Display, describe
 from rayflow.client.rest import Client, path_of, run_path
 from rayflow.model.api import rest
-from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED
+from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED, instance_name
 from rayflow.model.errors import NotFoundError
 from rayflow.model.states import FINISHED, LIVE, RunState, TaskState
 from rayflow.sdk.values.encoding import decode
@@ -105,7 +105,7 @@ class Run:
                 raise NotFoundError(f"There is no task {task_id!r} in run {self.run_id!r}")
             found = [one for one in found if map_index in (UNMAPPED, one.map_index)]
             for one in sorted((one for one in found if one.start_date), key=lambda one: one.start_date or 0):
-                prefix = "" if task_id and len(found) == 1 else f"{instance_name(one)} | "
+                prefix = "" if task_id and len(found) == 1 else f"{instance_name(one.task_id, one.map_index)} | "
                 for number in (
                     [try_number] if try_number else range(1 if follow else one.try_number, one.try_number + 1)
                 ):

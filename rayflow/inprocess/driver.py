@@ -18,11 +18,11 @@ from rayflow.core.sequential import SequentialRun
 from rayflow.inprocess.sandbox import Sandbox
 from rayflow.inprocess.waits import InlineTriggers
 from rayflow.model.dag_spec import DagHeader, DagSpec, instance_name
+from rayflow.model.deferral import Fired
 from rayflow.model.errors import NotFoundError, RayflowError
 from rayflow.model.masking import Masker
 from rayflow.model.protocol.cluster import SchedulingClass, WorkerReady
-from rayflow.model.protocol.deferral import Fired
-from rayflow.model.protocol.planning import PlannedRun, Query
+from rayflow.model.protocol.planning import PlannedRun, TimetableQuery
 from rayflow.model.protocol.ports import LOOPBACK, listen_on
 from rayflow.model.protocol.work import Assignment, ConnectionRecord, Outcome, RunRequest, RunSummary
 from rayflow.model.rows import InstanceRow
@@ -79,7 +79,7 @@ class Session:
     def run(self, request: RunRequest) -> Run:
         dag, spec = self._dags[request.dag_id]
 
-        def ask(header: DagHeader, query: Query) -> list[PlannedRun]:
+        def ask(header: DagHeader, query: TimetableQuery) -> list[PlannedRun]:
             with dag._code:
                 return Planner(header, dag.timetable).answer(query)
 

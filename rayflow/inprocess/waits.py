@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
-from rayflow.model.protocol.deferral import Fired, TriggerSpec
+from rayflow.model.deferral import Fired, TriggerSpec
 from rayflow.model.rows import InstanceRow
 from rayflow.sdk.triggers import first_event, trigger_failure, unpack_trigger
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from rayflow.model.protocol.deferral import TriggerSpec
+from rayflow.model.deferral import TriggerSpec
 from rayflow.model.spec import Spec
 
 

@@ -60,9 +60,9 @@ def describe_amount(name: str, amount: float) -> str:
 
 
 class ExecutionPolicy(Spec, frozen=True):
-    # After an out-of-memory kill, its request is doubled up to this.
     """A task's options for infrastructure retries, time limits, caching and checkpoints."""
 
+    # After an out-of-memory kill, its request is doubled up to this.
     max_memory: int = 0
     # How often lost nodes and preemptions may make it run again without costing a retry.
     max_reruns: int = 10

@@ -19,7 +19,9 @@ def shown_settings(settings: Settings, *, masked: bool = True) -> dict[str, dict
 
 
 def _shown(key: str, value: object, masked: bool) -> str:
-    text = "" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if value is None:
+        return ""
+    text = value if isinstance(value, str) else json.dumps(value)
     if not (masked and text):
         return text
     return redact_text(_URL_CREDENTIALS.sub(MASK, text), key)

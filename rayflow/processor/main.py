@@ -16,7 +16,7 @@ from rayflow.bundles.snapshots.checkouts import Checkouts
 from rayflow.bundles.snapshots.content_cache import ContentCache
 from rayflow.model.api.selection import Selection
 from rayflow.model.bundles import DAG_FOLDER, DEPLOYED, SUBMITTED, split_key
-from rayflow.model.protocol.planning import Inquiry
+from rayflow.model.protocol.planning import ProcessorRequest
 from rayflow.operations.maintenance.storage_gc import claim_storage
 from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.processor.bundle_sync import RETRY_SECONDS, BundleSync
@@ -130,8 +130,8 @@ class Processor:
             return []
         return [first, *(self._events.get() for _ in range(self._events.qsize()))]
 
-    def _start(self, root: Path, file: str, inquiry: Inquiry | None = None) -> Parse:
-        parse = Parse(root, file, self._settings, self._secrets_store, self._database, inquiry)
+    def _start(self, root: Path, file: str, request: ProcessorRequest | None = None) -> Parse:
+        parse = Parse(root, file, self._settings, self._secrets_store, self._database, request)
         parse.start(self._launcher, self._events.put)
         return parse
 

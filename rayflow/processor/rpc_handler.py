@@ -8,7 +8,7 @@ import msgspec
 
 from rayflow.bundles.snapshots.checkouts import Checkouts
 from rayflow.model.bundles import DEPLOYED, Trial, split_key
-from rayflow.model.protocol.planning import Inquiry, Plan
+from rayflow.model.protocol.planning import Plan, ProcessorRequest
 from rayflow.processor.copies import Copies
 from rayflow.processor.parse_queue import MOST_PARSES, SLOW_ROUTINE_PARSE_SECONDS
 from rayflow.processor.parsing.parse import Parse
@@ -19,6 +19,8 @@ from rayflow.store.definitions import dags, schedules
 # Of parses that have just begun. A slower parse gives up its slot, since it may hang.
 MOST_AT_ONCE = 8
 
+decode_request = msgspec.json.Decoder(ProcessorRequest).decode
+
 
 class RpcHandler:
     """Starts a parse for each request that waits for the processor, and writes the answers."""
@@ -27,7 +29,7 @@ class RpcHandler:
         self,
         database: Database,
         checkouts: Checkouts,
-        start: Callable[[Path, str, Inquiry | None], Parse],
+        start: Callable[[Path, str, ProcessorRequest | None], Parse],
         wake: Callable[[], None],
     ) -> None:
         """`wake` is called from another thread when there is more to serve."""
@@ -36,7 +38,7 @@ class RpcHandler:
         # Some request waits for a slot, which time alone may free.
         self.is_full = False
         self._start = start
-        self.running: dict[Parse, tuple[int, Inquiry]] = {}
+        self.running: dict[Parse, tuple[int, ProcessorRequest]] = {}
         self._answers: dict[int, Plan | Trial] = {}
         # For deployed DAGs, whose files no bundle parses again.
         self._forecasts: dict[int, Trial] = {}
@@ -45,14 +47,14 @@ class RpcHandler:
         """Take a parse's result as the answer to its request. A parse that was cut short has none, and is started
         again.
         """
-        inquiry_id, inquiry = self.running.pop(parse)
+        request_id, request = self.running.pop(parse)
         parse.release()
-        if (result := parse.result) and inquiry.query:
+        if (result := parse.result) and request.query:
             gone = None if result.planned is not None else f"{parse.file} no longer defines the DAG"
-            self._answers[inquiry_id] = Plan(result.planned or [], result.error or gone)
+            self._answers[request_id] = Plan(result.planned or [], result.error or gone)
         elif result:
             trial = Trial(result.dags, result.error, result.forecasts, result.warnings, result.packages)
-            (self._answers if inquiry.trial else self._forecasts)[inquiry_id] = trial
+            (self._answers if request.trial else self._forecasts)[request_id] = trial
 
     def serve(self) -> set[str]:
         """Start parses for new requests and save the answers that are ready.
@@ -62,21 +64,23 @@ class RpcHandler:
         with self._database.read() as conn:
             asked = component_rpc.unanswered(conn, "processor")
             taken = {*(id for id, _ in self.running.values()), *self._answers, *self._forecasts}
-            new = {id: msgspec.json.decode(text, type=Inquiry) for id, text in asked.items() if id not in taken}
-            known = {id: dags.launchable(conn, inquiry.dag_id) for id, inquiry in new.items() if not inquiry.trial}
+            new = {
+                id: msgspec.json.decode(text, type=ProcessorRequest) for id, text in asked.items() if id not in taken
+            }
+            known = {id: dags.launchable(conn, request.dag_id) for id, request in new.items() if not request.trial}
         reminders: dict[int, str] = {}
         self._copies.release_all_but({parse.root.name for parse in self.running})
         self.is_full = False
-        for inquiry_id, inquiry in sorted(new.items()):
-            found = known.get(inquiry_id)
+        for request_id, request in sorted(new.items()):
+            found = known.get(request_id)
             bundle, file = split_key(found.file if found else "")
-            code = inquiry.trial or ((found.snapshot_id, file) if found and found.snapshot_id else None)
-            if not (inquiry.query or inquiry.trial or (code and bundle == DEPLOYED)):
-                reminders[inquiry_id] = found.file if found else ""
+            code = request.trial or ((found.snapshot_id, file) if found and found.snapshot_id else None)
+            if not (request.query or request.trial or (code and bundle == DEPLOYED)):
+                reminders[request_id] = found.file if found else ""
             elif code is None:
-                self._answers[inquiry_id] = Plan(error="Its file is gone")
+                self._answers[request_id] = Plan(error="Its file is gone")
             elif self._has_room():
-                self._start_parse(inquiry_id, inquiry, *code)
+                self._start_parse(request_id, request, *code)
             else:
                 self.is_full = True
         if self._answers or self._forecasts or reminders:
@@ -91,15 +95,15 @@ class RpcHandler:
         young = sum(time.monotonic() - parse.started < SLOW_ROUTINE_PARSE_SECONDS for parse in self.running)
         return young < MOST_AT_ONCE and len(self.running) < MOST_PARSES
 
-    def _start_parse(self, inquiry_id: int, inquiry: Inquiry, snapshot_id: str, file: str) -> None:
+    def _start_parse(self, request_id: int, request: ProcessorRequest, snapshot_id: str, file: str) -> None:
         try:
             root = self._copies.take(snapshot_id)
         except Exception as error:  # Each kind of storage has errors of its own.
-            self._answers[inquiry_id] = Plan(error=f"The DAG processor cannot read the code: {error}")
+            self._answers[request_id] = Plan(error=f"The DAG processor cannot read the code: {error}")
             return
         if root:
-            parse = self._start(root, file, inquiry if inquiry.query or inquiry.trial else None)
-            self.running[parse] = inquiry_id, inquiry
+            parse = self._start(root, file, request if request.query or request.trial else None)
+            self.running[parse] = request_id, request
 
     def _save(self, reminders: list[int]) -> None:
         with self._database.write() as conn:

@@ -8,8 +8,8 @@ from rayflow.core.queueing.limits import ConcurrencyLimits
 from rayflow.core.queueing.run_queue import RunQueues
 from rayflow.core.runs.graph import Graph
 from rayflow.model.rows import RunHead, RunRow
+from rayflow.scheduler.error_boundary import RunErrorBoundary
 from rayflow.scheduler.run_creation import RunCreator
-from rayflow.scheduler.runs.error_boundary import RunErrorBoundary
 from rayflow.settings import Settings
 from rayflow.store import pools
 from rayflow.store.coordination import outbox
@@ -36,9 +36,9 @@ class Definitions:
         self._limits.set_pools(pools.pool_sizes(reader))
         self._read_dags(reader, None)
 
-    def on_signals(self, reader: Connection, signals: outbox.Pending) -> set[str]:
+    def on_messages(self, reader: Connection, messages: outbox.Pending) -> set[str]:
         """Read what others have changed, and return the pools that now count their tasks differently."""
-        keys = signals.keys
+        keys = messages.keys
         if keys[Subject.DAG]:
             self._read_dags(reader, keys[Subject.DAG])
         if keys[Subject.BACKFILL]:
@@ -47,7 +47,7 @@ class Definitions:
         return self._limits.set_pools(pools.pool_sizes(reader)) if keys[Subject.POOL] else set()
 
     def read_missing(self, reader: Connection, heads: Collection[RunHead]) -> None:
-        """Read these runs' DAGs and backfills if they are unknown, since a run's signal may come before theirs."""
+        """Read these runs' DAGs and backfills if they are unknown, since a run's message may come before theirs."""
         if unknown := {head.dag_id for head in heads if not self.run_creator.knows(head.dag_id)}:
             self._read_dags(reader, unknown)
         if backfills := {

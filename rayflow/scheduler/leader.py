@@ -19,10 +19,10 @@ from rayflow.model.protocol.work import AttemptEvent, Outcome, Progress, Revoked
 from rayflow.model.rows import RunRow
 from rayflow.operations.secrets import data_keys
 from rayflow.operations.secrets.secrets_store import SecretsStore
+from rayflow.scheduler.error_boundary import RunErrorBoundary
 from rayflow.scheduler.events import Inbox, Woken
 from rayflow.scheduler.rpc.handler import RpcHandler
 from rayflow.scheduler.runs import saving
-from rayflow.scheduler.runs.error_boundary import RunErrorBoundary
 from rayflow.scheduler.runs.large_steps import LargeSteps
 from rayflow.scheduler.runs.live_runs import LiveRuns
 from rayflow.scheduler.runs.steps import Step, with_writes
@@ -84,7 +84,7 @@ class Leader:
         )
         # By DAG: the runs that large steps are making from their assets' events.
         self._creating: dict[str, Future[RunRow | None]] = {}
-        self._has_signals = True
+        self._has_messages = True
         self._next_renewal = 0.0
         with conn.begin():
             dialects.limit_lock_waits(conn, LOCK_SECONDS)
@@ -117,12 +117,12 @@ class Leader:
     def _handle_events(self, timeout: float) -> None:
         for event in self._inbox.take(timeout):
             if isinstance(event, Woken):
-                self._has_signals = True
+                self._has_messages = True
             else:
                 self.manager.handle(event, time.monotonic())
 
     def _seconds_to_next_pass(self) -> float:
-        if self._has_signals or self._has_work_left():
+        if self._has_messages or self._has_work_left():
             return 0
         now, renewal = datetime.now(UTC), self._next_renewal - time.monotonic()
         seconds = min(self.manager.seconds_to_next_tick(), self._rpc.seconds_to_next_round(), renewal)
@@ -139,18 +139,18 @@ class Leader:
         return now
 
     def _pass(self) -> None:
-        now, signals = self._begin_pass(), outbox.Pending()
-        if self._has_signals:
+        now, messages = self._begin_pass(), outbox.Pending()
+        if self._has_messages:
             with self._database.read() as reader:
-                signals = outbox.pending(reader)
-            self._has_signals = signals.has_more
-            if signals.keys[outbox.Subject.INQUIRY]:
+                messages = outbox.pending(reader)
+            self._has_messages = messages.has_more
+            if messages.keys[outbox.Subject.RPC]:
                 self._rpc.is_asked = True
         self._take_created_runs()
-        self._runs.on_signals(signals)
-        self._step(now, signals)
+        self._runs.on_messages(messages)
+        self._step(now, messages)
 
-    def _step(self, now: datetime, signals: outbox.Pending) -> None:
+    def _step(self, now: datetime, messages: outbox.Pending) -> None:
         runs, manager = self._runs, self.manager
         self._create_runs(now)
         if time.monotonic() > self._data_key_read_at + DATA_KEY_SECONDS:
@@ -167,7 +167,7 @@ class Leader:
         manager.withhold(self._with_unsaved_reports(unapplied))
         dispatches = self._admit(now)
         self._obstacles.note(manager.plan(self._admission.demand(now.timestamp())))
-        self._commit(signals)
+        self._commit(messages)
         self._act(dispatches, self._with_unsaved_reports(unapplied))
         self._rpc.answer_some()
 
@@ -211,7 +211,7 @@ class Leader:
             self._runs.run_creator.on_events_taken(dag_id, datetime.now(UTC))
             # At once, so that it counts against max_active_runs.
             if row:
-                self._runs.signalled.add(row.id)
+                self._runs.changed_by_others.add(row.id)
 
     def _apply(self, event: AttemptEvent, step: Step) -> None:
         """Apply an event to its run, and free the slots of an attempt that is over."""
@@ -230,14 +230,14 @@ class Leader:
         if attempt.lead_id in changes.triggers:
             self._admission.hold_deferred(run, run.task_runs[attempt.task_id].instances[attempt.map_index])
 
-    def _commit(self, signals: outbox.Pending) -> None:
+    def _commit(self, messages: outbox.Pending) -> None:
         """Write the pass's steps in one transaction, leaving out the runs that someone else has changed or locked."""
         steps = self._runs.steps
         for step in steps.values():
             saving.seal_triggers(self._secrets_store, step)
         for tries in itertools.count(1):
             try:
-                self._try_to_commit(signals)
+                self._try_to_commit(messages)
                 return
             except LockedError:
                 if tries == MOST_TRIES:
@@ -249,16 +249,16 @@ class Leader:
                 saving.find_blocked(self._conn, with_writes(steps.values()))
                 raise
 
-    def _try_to_commit(self, signals: outbox.Pending) -> None:
+    def _try_to_commit(self, messages: outbox.Pending) -> None:
         steps = self._runs.steps
         revisions = {step.run.row.id: step.run.row.revision for step in with_writes(steps.values())}
-        if not (revisions or signals.ids):
+        if not (revisions or messages.ids):
             return
         with self._conn.begin():
             if refused := live.guard(self._conn, self._generation, revisions):
                 self._runs.void(refused, 0)
             saving.save(self._conn, with_writes(steps.values()))
-            outbox.acknowledge(self._conn, signals)
+            outbox.acknowledge(self._conn, messages)
 
     def _act(self, dispatches: list[Dispatch], with_unsaved_reports: Collection[int]) -> None:
         """Carry out what the commit has made safe: send batches, start and end workers, and stop attempts."""

@@ -10,8 +10,8 @@ from datetime import UTC, datetime
 from rayflow.executors import Executor, open_executors
 from rayflow.model.protocol.cluster import NodeConfig
 from rayflow.scheduler.election import lease_seconds, wait_for_lease
+from rayflow.scheduler.error_boundary import RunFaultError
 from rayflow.scheduler.leader import Leader
-from rayflow.scheduler.runs.error_boundary import RunFaultError
 from rayflow.settings import Settings
 from rayflow.storage.files import Storage
 from rayflow.store.coordination import lease, outbox

@@ -12,7 +12,7 @@ import msgspec
 from rayflow.core import budget
 from rayflow.core.queueing.round_robin import RoundRobin
 from rayflow.core.queueing.run_queue import RunQueues
-from rayflow.model.protocol.planning import Coming, Inquiry, PlannedRun
+from rayflow.model.protocol.planning import NextRuns, PlannedRun, ProcessorRequest
 from rayflow.model.rows import RunHead, RunRow
 from rayflow.model.run_ids import default_run_id
 from rayflow.model.states import RunType
@@ -108,7 +108,9 @@ class RunCreator:
     def create_due_runs(self, conn: Connection, now: datetime) -> list[RunHead]:
         """Create one run for each DAG that `has_writes` found due. If the commit fails, this object is of no use."""
         while self._out_of_forecast:
-            component_rpc.post(conn, "processor", msgspec.json.encode(Inquiry(self._out_of_forecast.pop())).decode())
+            component_rpc.post(
+                conn, "processor", msgspec.json.encode(ProcessorRequest(self._out_of_forecast.pop())).decode()
+            )
         due, self._due, created = self._due, {}, list[RunHead]()
         with dialects.brief_lock_waits(conn, LOCK_SECONDS):
             stop_at = time.perf_counter() + budget.CREATION_SECONDS
@@ -236,7 +238,7 @@ def _plan(entry: schedules.Entry) -> PlannedRun | None:
     if entry.header.schedule.timetable.is_custom:
         return next(iter(_foreseen(entry) or ()), None)
     try:
-        return next(iter(Planner(entry.header).answer(Coming(entry.last, 1))), None)
+        return next(iter(Planner(entry.header).answer(NextRuns(entry.last, 1))), None)
     except Exception:
         log.exception("Cannot work out the next run of %s", entry.header.dag_id)
         return None

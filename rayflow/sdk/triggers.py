@@ -9,7 +9,7 @@ from datetime import timedelta
 from functools import cache
 from typing import Any, ClassVar
 
-from rayflow.model.protocol.deferral import Fired, TriggerSpec
+from rayflow.model.deferral import Fired, TriggerSpec
 from rayflow.model.states import TaskState
 from rayflow.sdk.code_analysis import keyword_parameters
 from rayflow.sdk.logs import LoggingMixin

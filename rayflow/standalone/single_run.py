@@ -18,7 +18,7 @@ from rich.live import Live
 from rayflow.bundles.projects import ProjectChoice
 from rayflow.model.dag_spec import DagHeader
 from rayflow.model.errors import InvalidError, NotFoundError, RayflowError
-from rayflow.model.protocol.planning import Inquiry, PlannedRun, Query
+from rayflow.model.protocol.planning import PlannedRun, ProcessorRequest, TimetableQuery
 from rayflow.model.protocol.ports import listen_for_api
 from rayflow.model.protocol.work import RunRequest
 from rayflow.model.states import RunState
@@ -77,8 +77,8 @@ def run_file(
             for name in dag_ids:
                 catalog.set_paused(conn, name, False)
 
-        def ask(header: DagHeader, query: Query) -> list[PlannedRun]:
-            return parse(Inquiry(header.dag_id, query)).planned or []
+        def ask(header: DagHeader, query: TimetableQuery) -> list[PlannedRun]:
+            return parse(ProcessorRequest(header.dag_id, query)).planned or []
 
         run = triggering.launch(
             supervisor.database,
@@ -109,12 +109,12 @@ def _throwaway_settings(settings: Settings, home: Path, folder: Path) -> dict[st
     }
 
 
-def _parse(settings: Settings, database: Database, code: ShippedFile, inquiry: Inquiry | None) -> Result:
+def _parse(settings: Settings, database: Database, code: ShippedFile, request: ProcessorRequest | None) -> Result:
     """Parse this file alone, and register its DAGs."""
     snapshot_id, root, file = code
     with closing(Launcher()) as launcher:
         ended: SimpleQueue[Parse] = SimpleQueue()
-        parse = Parse(root, file, settings, SecretsStore(database, settings), database, inquiry)
+        parse = Parse(root, file, settings, SecretsStore(database, settings), database, request)
         parse.start(launcher, ended.put)
         ended.get().release()
     if parse.result is None or parse.result.error:

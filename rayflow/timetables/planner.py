@@ -9,7 +9,15 @@ from typing import Any
 
 from rayflow.model.dag_spec import DagHeader
 from rayflow.model.errors import InvalidError
-from rayflow.model.protocol.planning import Between, ByHand, Coming, Forecast, PlannedRun, Query, Span
+from rayflow.model.protocol.planning import (
+    BackfillRuns,
+    Forecast,
+    ManualRun,
+    NextRuns,
+    PlannedRun,
+    Span,
+    TimetableQuery,
+)
 from rayflow.model.run_ids import checked_run_id
 from rayflow.model.states import RunType
 from rayflow.timetables.base import BuiltInTimetable, DataInterval, TimeRestriction, Timetable
@@ -32,16 +40,16 @@ class Planner:
         self._spec = header.schedule.timetable
         self._timetable = timetable or from_spec(self._spec)
 
-    def answer(self, query: Query) -> list[PlannedRun]:
+    def answer(self, query: TimetableQuery) -> list[PlannedRun]:
         match query:
-            case Coming():
+            case NextRuns():
                 return list(islice(self._coming(query.last, query.until), query.most))
-            case Between():
+            case BackfillRuns():
                 runs = self._series(None, TimeRestriction(query.earliest, query.latest, True), RunType.BACKFILL_JOB)
                 due = takewhile(lambda run: run.run_after <= query.due_by and run.interval[0] <= query.latest, runs)
                 # A custom timetable may pay no heed to the restriction.
                 return list(islice((run for run in due if run.interval[1] >= query.earliest), query.most))
-            case ByHand():
+            case ManualRun():
                 interval = query.interval or (self._manual_interval(query.logical_date) if query.logical_date else None)
                 run_id = self._run_id(query.run_type, query.run_after, query.logical_date, interval)
                 return [PlannedRun(interval or (query.run_after, query.run_after), query.run_after, run_id)]

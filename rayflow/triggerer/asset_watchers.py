@@ -10,8 +10,8 @@ import msgspec
 
 from rayflow.model.assets import AssetSpec, AssetUpdate, EventSource, leaves_of
 from rayflow.model.dag_spec import DagHeader
+from rayflow.model.deferral import TriggerSpec
 from rayflow.model.errors import RayflowError
-from rayflow.model.protocol.deferral import TriggerSpec
 from rayflow.store.db.paging import Record
 from rayflow.triggerer.messages import Ended, Job, WatcherEvent
 from rayflow.triggerer.runner_pool import RunnerPool

@@ -10,9 +10,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from rayflow.model.dag_spec import instance_name
+from rayflow.model.deferral import Fired, TriggerSpec
 from rayflow.model.errors import RayflowError
 from rayflow.model.protocol.cluster import NodeConfig
-from rayflow.model.protocol.deferral import Fired, TriggerSpec
 from rayflow.model.protocol.tokens import attempt_token
 from rayflow.operations.liveness import is_dead, this_process
 from rayflow.settings import Settings

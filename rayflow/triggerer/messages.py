@@ -6,8 +6,8 @@ import time
 
 from msgspec import Struct
 
+from rayflow.model.deferral import Fired, TriggerSpec
 from rayflow.model.protocol.cluster import NodeConfig
-from rayflow.model.protocol.deferral import Fired, TriggerSpec
 
 
 class Waiter(Struct, frozen=True, array_like=True):

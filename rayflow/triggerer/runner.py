@@ -20,8 +20,8 @@ import msgspec
 from rayflow.bundles.loading.code_scope import CodeScope
 from rayflow.bundles.snapshots.checkouts import materialize
 from rayflow.client.execution_api import ExecutionApi
+from rayflow.model.deferral import Fired
 from rayflow.model.masking import Masker, Redactor
-from rayflow.model.protocol.deferral import Fired
 from rayflow.sdk.definitions.assets import extra_as_json
 from rayflow.sdk.runtime import use_runtime
 from rayflow.sdk.tracebacks import describe

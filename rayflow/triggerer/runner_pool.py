@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from rayflow.bundles.snapshots.manifests import read_manifest
 from rayflow.model.bundles import PROJECT
+from rayflow.model.deferral import Fired
 from rayflow.model.protocol.cluster import NodeConfig
-from rayflow.model.protocol.deferral import Fired
 from rayflow.storage.files import Storage
 from rayflow.triggerer.messages import Cancel, Ended, Job, Logged, Ready, Recorded, Report, Setup, WatcherEvent
 from rayflow.triggerer.runner_process import RunnerProcess

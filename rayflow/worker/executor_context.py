@@ -4,7 +4,7 @@ import os
 
 from rayflow.model.protocol.work import Assignment
 from rayflow.worker.folders import WorkerFolder
-from rayflow.worker.process.messages import Hook
+from rayflow.worker.messages import Hook
 
 
 class ExecutorContext:

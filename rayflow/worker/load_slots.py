@@ -20,9 +20,9 @@ class NoLoadSlot(Exception):
 
 @contextmanager
 def load_slot(folder: Path, name: str) -> Iterator[None]:
-    """Hold a slot for loading a file or copying a snapshot, by its digest. Each has one for half of the node's cores."""
-    turns = max(len(os.sched_getaffinity(0)) // 2, 1)
-    locks = [folder / f"{name[:LOCK_NAME_LENGTH]}-{number}" for number in range(turns)]
+    """Hold a slot for loading a file or copying a snapshot, by its digest. Each has a slot for every two cores."""
+    slots = max(len(os.sched_getaffinity(0)) // 2, 1)
+    locks = [folder / f"{name[:LOCK_NAME_LENGTH]}-{number}" for number in range(slots)]
     with ExitStack() as held:
         while not any(_try_lock(lock, held) for lock in locks):
             if time.time() - max(lock.stat().st_mtime for lock in locks) > PATIENCE_SECONDS:

@@ -18,8 +18,8 @@ from rayflow.settings import settings
 from rayflow.worker.folders import NodeFolder, TemplateFolder, WorkerFolder
 from rayflow.worker.inputs import KEPT_INPUTS, InputKey
 from rayflow.worker.load_slots import load_slot
+from rayflow.worker.messages import Done, FileProfile, Imports, Loaded, RunnerSpec, Work, task_key
 from rayflow.worker.preload import profiles
-from rayflow.worker.process.messages import Done, FileProfile, Imports, Loaded, RunnerSpec, Work, task_key
 from rayflow.worker.template_pool import TemplatePool, digest
 from rayflow.worker.working_folders import WorkingFolders
 
@@ -42,7 +42,7 @@ class RunnerLink:
     """The worker's end of one runner."""
 
     def __init__(self, template: TemplateFolder, requests: socket.socket, liveness_lock: int, spec: RunnerSpec) -> None:
-        """Have a template fork a runner. Raises `EOFError` or `OSError` if the template has ended or does not answer."""
+        """Have a template fork a runner. Raises `EOFError` or `OSError` if the template is gone or silent."""
         self.template, self.watched = template, spec.watched
         # The large inputs that it has been sent.
         self.inputs: deque[InputKey] = deque(maxlen=KEPT_INPUTS)
@@ -124,11 +124,11 @@ class Runners:
         if env != self._spec.run_environment:
             self._pool, self._spec = self._plain_pool.with_variables(env), replace(self._spec, run_environment=env)
 
-        def turn(name: str, *, is_needed: bool = True) -> AbstractContextManager[None]:
+        def slot(name: str, *, is_needed: bool = True) -> AbstractContextManager[None]:
             return load_slot(self._node.load_slots, name) if may_hand_back and is_needed else nullcontext()
 
         # Even for a runner that has loaded it, since its copy may have gone to another snapshot meanwhile.
-        with turn(assignment.run.snapshot_id, is_needed=not self._code.has(assignment.run.snapshot_id)):
+        with slot(assignment.run.snapshot_id, is_needed=not self._code.has(assignment.run.snapshot_id)):
             self._code.prepare(assignment)
         key = self._pool.key()
         if self._spec.mode == "replica":
@@ -137,7 +137,7 @@ class Runners:
         path = self._profile_path(key, assignment)
 
         if (profile := profiles.read_profile(path)) is None:
-            with turn(path.name):
+            with slot(path.name):
                 profile = profiles.read_profile(path) or self._study(key, path, assignment)
         imports = profile.imports_for(task_key(assignment.run.dag_id, assignment.task_id))
         if not preload:
@@ -152,7 +152,7 @@ class Runners:
             self._links.move_to_end(place)
             return known, profile
         if may_share:
-            with turn(path.name):
+            with slot(path.name):
                 link = self._add(key, place, assignment, replace(self._spec, watched=profile.watched))
                 if link.await_load().is_shared:
                     return link, profile
@@ -178,7 +178,7 @@ class Runners:
         profiles.write_profile(self._profile_path(self._pool.key(), assignment), first)
 
     def outdate(self, assignment: Assignment, link: RunnerLink, profile: FileProfile) -> None:
-        """End a runner whose load read a Variable that has changed. Attempts load the file until it is studied again."""
+        """End a runner whose load read a Variable that has changed. Attempts load the file until its next study."""
         self.end(link)
         expired = replace(profile, is_load_proved=False, watched=None, expires_at=profile.studied_at + RESTUDY_SECONDS)
         if link.watched == profile.watched:

@@ -16,8 +16,8 @@ import psutil
 
 from rayflow.settings import settings
 from rayflow.worker.folders import NodeFolder, TemplateFolder
-from rayflow.worker.preload.libraries import installation_stamp
-from rayflow.worker.process.messages import Imports, TemplateSpec
+from rayflow.worker.libraries import installation_stamp
+from rayflow.worker.messages import Imports, TemplateSpec
 
 # A template that was used this recently is not given up for another, or many would take turns at being built.
 KEPT_SECONDS = 30

@@ -34,8 +34,8 @@ from rayflow.worker.folders import Identity, NodeFolder
 from rayflow.worker.inputs import LargeInputs
 from rayflow.worker.journal import Journal, Reading, read_journal
 from rayflow.worker.load_slots import NoLoadSlot
+from rayflow.worker.messages import Done, FileProfile, Result, RunnerMode, RunnerSpec, Work, task_key
 from rayflow.worker.process import rendezvous
-from rayflow.worker.process.messages import Done, FileProfile, Result, RunnerMode, RunnerSpec, Work, task_key
 from rayflow.worker.reachability import what_is_unreachable
 from rayflow.worker.reporting.output import Capture, recorded_secrets, storable
 from rayflow.worker.reporting.usage import GpuMeter

@@ -83,7 +83,7 @@ class WorkingFolders:
         return root
 
     def _join_gang(self, snapshot_id: str, gang_id: int) -> Path:
-        """Find the folder that a node's ranks share, as under `torchrun`. One of them often prepares it for the others."""
+        """Find the folder that a node's ranks share, as under `torchrun`. One often prepares it for the others."""
         shared = self._node.gangs / str(gang_id)
         with _locked(self._node.gangs):
             shared.mkdir(exist_ok=True)

@@ -82,9 +82,10 @@ def _check_sentence(scheduler, run, row, rows, sentence):
     elif found := re.match(r"It waits for (.*?) to be free", sentence):
         short = re.findall("GPU|CPU", found[1])
         assert all(request.amounts.keys() & short for request in named)
-        for name in short if "reserved" not in sentence else ():
-            assert named or "worker" in sentence
-            assert not _has_room(scheduler, task.request, name)
+        if "reserved" not in sentence:
+            for name in short:
+                assert named or "worker" in sentence
+                assert not _has_room(scheduler, task.request, name)
     elif sentence.startswith("It waits for a worker"):
         assert not task.request.amounts
     elif sentence.endswith(" to stop."):

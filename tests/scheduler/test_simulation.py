@@ -16,8 +16,8 @@ from rayflow.core import budget
 from rayflow.core.cluster.batches import Report
 from rayflow.core.cluster.workers import Worker
 from rayflow.model.dag_spec import FixedLength, ValueLength, ValueRef
+from rayflow.model.deferral import Deferral, Fired, Resumption, TriggerSpec
 from rayflow.model.errors import NotFoundError
-from rayflow.model.protocol.deferral import Deferral, Fired, Resumption, TriggerSpec
 from rayflow.model.protocol.work import Progress, Revoked
 from rayflow.model.resources import Replicas, ResourceRequest
 from rayflow.model.rows import lead_id
@@ -207,7 +207,7 @@ class World:
             oracles.check_reasons(self.scheduler, self.dag_id)
 
     def step_unwarned(self):
-        """A pass that has not heard the latest signals."""
+        """A pass that has not read the outbox's latest messages."""
         self.scheduler.handle_events()
         self.scheduler.leader._pass()
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from rayflow.model.protocol.deferral import Fired, Resumption
+from rayflow.model.deferral import Fired, Resumption
 from rayflow.model.states import Cause
 from tests.sdk.harness import DATE, IMPORTS, states
 

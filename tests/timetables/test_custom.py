@@ -4,7 +4,7 @@ import pytest
 
 from rayflow.model.dag_spec import DagHeader, Schedule
 from rayflow.model.errors import InvalidError
-from rayflow.model.protocol.planning import Between, Coming
+from rayflow.model.protocol.planning import BackfillRuns, NextRuns
 from rayflow.timetables import CronDataIntervalTimetable, DagRunInfo, DataInterval, Timetable, to_spec
 from rayflow.timetables.planner import MOST_FORECAST, Planner
 
@@ -28,7 +28,7 @@ class Late(CronDataIntervalTimetable):
 
 
 def test_a_subclass_of_a_built_in_timetable_is_obeyed():
-    runs = planner(Late()).answer(Between(START - DAY, START, 10))
+    runs = planner(Late()).answer(BackfillRuns(START - DAY, START, 10))
     assert [(run.interval[0].day, run.run_after.hour, type(run.run_after)) for run in runs] == [
         (4, 8, datetime),
         (5, 8, datetime),
@@ -58,7 +58,7 @@ class NamedAsIn3(Late):
     [(Late(), None), (NamedAsIn2(), "xscheduled__2024-01-05T00:00:00+00:00"), (NamedAsIn3(), "scheduled_Sat_08")],
 )
 def test_a_timetable_names_its_runs_with_either_airflows_arguments(timetable, run_id):
-    assert planner(timetable).answer(Coming(None, 1))[0].run_id == run_id
+    assert planner(timetable).answer(NextRuns(None, 1))[0].run_id == run_id
 
 
 @pytest.mark.parametrize(
@@ -77,4 +77,4 @@ def test_an_answer_that_cannot_be_a_run_is_refused_with_its_cause(answer, cause)
             return answer
 
     with pytest.raises(InvalidError, match=f"Stuck.next_dagrun_info.*{cause}"):
-        planner(Stuck()).answer(Coming(None, 2))
+        planner(Stuck()).answer(NextRuns(None, 2))

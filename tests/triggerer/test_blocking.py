@@ -6,8 +6,8 @@ from queue import SimpleQueue
 
 import pytest
 
+from rayflow.model.deferral import TriggerSpec
 from rayflow.model.protocol.cluster import NodeConfig
-from rayflow.model.protocol.deferral import TriggerSpec
 from rayflow.triggerer.messages import Job, Waiter
 from rayflow.triggerer.runner_pool import RunnerPool
 from rayflow.worker.folders import scratch_folder

@@ -9,7 +9,7 @@ from rayflow.model.protocol.cluster import NodeConfig
 from rayflow.settings import settings
 from rayflow.worker import template_pool
 from rayflow.worker.folders import NodeFolder
-from rayflow.worker.process.messages import Import
+from rayflow.worker.messages import Import
 from rayflow.worker.template_pool import TemplatePool
 from tests.deployment import eventually
 from tests.worker.libraries import FIT, UNFIT, VARYING

@@ -7,7 +7,7 @@ from typer import Option
 
 from rayflow.cli.options import Yes, read_date
 from rayflow.cli.output import confirm
-from rayflow.model.wording import counted
+from rayflow.model.phrases import counted
 from rayflow.settings import settings
 
 

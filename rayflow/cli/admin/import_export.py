@@ -11,7 +11,7 @@ from typer import Argument, Option
 from rayflow.cli.options import Url, client
 from rayflow.model.api.file_formats import FileFormat, format_of
 from rayflow.model.errors import InvalidError
-from rayflow.model.wording import counted
+from rayflow.model.phrases import counted
 from rayflow.settings import settings
 
 if TYPE_CHECKING:

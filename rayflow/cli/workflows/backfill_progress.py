@@ -10,7 +10,7 @@ from rayflow.cli.options import Format
 from rayflow.cli.output import say, show
 from rayflow.model.api.rest_backfills import Backfill, LeftAlone
 from rayflow.model.errors import NotFoundError, RayflowError
-from rayflow.model.wording import counted
+from rayflow.model.phrases import counted
 
 if TYPE_CHECKING:
     from rayflow.client.rest import Client
@@ -55,7 +55,10 @@ def follow(api: "Client", backfill: Backfill, output: Format) -> int:
         return INTERRUPTED
     if output is Format.JSON:
         show([backfill], output, ())
-    ending = "is blocked" if backfill.blocked_by else "was cancelled" if backfill.cancelled_at else "has ended"
+    if backfill.blocked_by:
+        ending = "is blocked"
+    else:
+        ending = "was cancelled" if backfill.cancelled_at else "has ended"
     say(f"Backfill {number} {ending}: {_in_words(backfill)}. {backfill.blocked_by or ''}".rstrip(), output)
     progress, left = backfill.progress, backfill.left_alone
     if progress.failed and not backfill.cancelled_at:

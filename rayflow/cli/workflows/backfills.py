@@ -10,7 +10,7 @@ from rayflow.cli.output import say, show
 from rayflow.cli.workflows.backfill_progress import follow, left_alone_in_words
 from rayflow.model.api.rest_backfills import Backfill
 from rayflow.model.errors import InvalidError
-from rayflow.model.wording import counted
+from rayflow.model.phrases import counted
 
 app = Typer(help="Run a DAG over a range of past dates.", no_args_is_help=True)
 
@@ -38,7 +38,9 @@ def _state(backfill: Backfill) -> str:
         return "cancelled"
     if backfill.completed_at:
         return "failed" if backfill.progress.failed else "success"
-    return "paused" if backfill.is_paused else "blocked" if backfill.blocked_by else "running"
+    if backfill.is_paused:
+        return "paused"
+    return "blocked" if backfill.blocked_by else "running"
 
 
 COLUMNS: dict[str, Any] = {
@@ -110,7 +112,10 @@ def create_and_watch(
     """Start a backfill and follow it to its end. It never asks first."""
     if (reset or rerun_failed) and reprocess is not Reprocess.NONE:
         raise InvalidError("--reprocess-behavior cannot be given with --reset-dagruns or --rerun-failed-tasks")
-    reprocess = Reprocess.COMPLETED if reset else Reprocess.FAILED if rerun_failed else reprocess
+    if reset:
+        reprocess = Reprocess.COMPLETED
+    elif rerun_failed:
+        reprocess = Reprocess.FAILED
     dates = (from_date, to_date or from_date)
     create(dag_id, *dates, conf, reprocess, max_active_runs, backwards, latest, dry_run, wait, output, url)
 

@@ -14,8 +14,8 @@ import typer
 from rayflow.bundles.loading.code_scope import ParsedFile, parse_file
 from rayflow.bundles.loading.dagbag import discover
 from rayflow.model.dag_spec import DagSpec
-from rayflow.model.protocol.planning import Coming, PlannedRun
-from rayflow.model.wording import counted
+from rayflow.model.phrases import counted
+from rayflow.model.protocol.planning import NextRuns, PlannedRun
 from rayflow.sdk.definitions.dag import DAG
 from rayflow.settings import project_folders, settings
 from rayflow.timetables.planner import Planner
@@ -84,7 +84,7 @@ def _parse(root: Path, file: str, results: Connection) -> None:
     next_runs = {}
 
     def plan(dag: DAG, spec: DagSpec) -> None:
-        next_runs[dag.dag_id] = Planner(spec.header, dag.timetable).answer(Coming(None, RUNS_SHOWN))
+        next_runs[dag.dag_id] = Planner(spec.header, dag.timetable).answer(NextRuns(None, RUNS_SHOWN))
 
     parsed = parse_file(root, file, visit=plan)
     results.send(Checked(**vars(parsed), next_runs=next_runs))

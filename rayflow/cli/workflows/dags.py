@@ -27,8 +27,8 @@ from rayflow.cli.options import (
 from rayflow.cli.output import confirm, say, show, table
 from rayflow.cli.workflows import backfills, inspection, local_runs, tasks
 from rayflow.model.api.rest_backfills import UnpausePreview
+from rayflow.model.phrases import counted
 from rayflow.model.states import RunState, RunType
-from rayflow.model.wording import counted
 
 app = Typer(help="List, trigger, pause and backfill DAGs.", no_args_is_help=True)
 app.command("backfill")(backfills.create_and_watch)

@@ -32,8 +32,8 @@ from rayflow.cli.workflows import inspection, local_runs
 from rayflow.model.api.rest import ChangedInstance, TaskInstance
 from rayflow.model.dag_spec import instance_name
 from rayflow.model.errors import InvalidError, NotFoundError
+from rayflow.model.phrases import counted
 from rayflow.model.states import FINISHED, TaskState
-from rayflow.model.wording import counted
 
 if TYPE_CHECKING:
     from rayflow.client.rest import Client

@@ -51,7 +51,7 @@ def _rerun(run: Run, instance: InstanceRow, changes: Changes) -> None:
 
 
 def _rerun_later(run: Run, instance: InstanceRow, changes: Changes) -> None:
-    """Back off, since a node may stay full for minutes, and reruns at once would all be spent within seconds."""
+    """Back off, since a node may stay full for minutes, and retries at once would all be spent within seconds."""
     pause = timedelta(seconds=min(2 ** (instance.infra_retries - 1), LONGEST_EVICTION_PAUSE))
     instance.end_date, instance.due_at = None, changes.now + pause
     reason = "Its node ran out of memory through no fault of its own."

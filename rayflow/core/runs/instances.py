@@ -7,7 +7,7 @@ import msgspec
 from rayflow.core.changes import Changes
 from rayflow.core.runs import callbacks
 from rayflow.core.runs.run import Run
-from rayflow.model.protocol.deferral import Fired, Resumption
+from rayflow.model.deferral import Fired, Resumption
 from rayflow.model.rows import InstanceRow
 from rayflow.model.states import FINISHED, IN_FLIGHT, SUSPENDED, TaskState
 

@@ -9,9 +9,9 @@ from rayflow.core.runs import callbacks
 from rayflow.core.runs.kept_values import LARGEST_KEPT
 from rayflow.core.runs.run import Run, TaskRunState
 from rayflow.model.dag_spec import UNMAPPED, ValueRef
+from rayflow.model.deferral import Resumption
 from rayflow.model.envelopes import DataKey
 from rayflow.model.protocol.callbacks import DagCallback, DeadlineCallback, TaskCallback
-from rayflow.model.protocol.deferral import Resumption
 from rayflow.model.protocol.ports import LOOPBACK
 from rayflow.model.protocol.work import Assignment, CacheMode, Input, Order, Rank, RunInfo
 from rayflow.model.rows import AttemptRow, InstanceRow

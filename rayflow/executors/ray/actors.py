@@ -45,7 +45,7 @@ class RayflowWorker:
         return self._once(call, self._worker.run)
 
     def _once(self, call: NumberedCall, work: Callable[[bytes], bytes | None]) -> bytes:
-        """Do a call's work once. A scheduler repeats the calls whose gateway it has replaced, which may have arrived."""
+        """Do a call's work once. A scheduler that replaces its gateway repeats calls, which may have arrived."""
         caller, number, payload = call
         if caller != self._last_caller or number > self._last_number:
             self._last_caller, self._last_number, self._last_reply = caller, number, None

@@ -14,7 +14,7 @@ from rayflow.model.protocol.cluster import WorkerSpec
 from rayflow.model.protocol.work import Assignment
 from rayflow.worker.executor_context import ExecutorContext
 from rayflow.worker.folders import WorkerFolder
-from rayflow.worker.process.messages import Hook
+from rayflow.worker.messages import Hook
 
 # Ray sets these for its own workers, which attempts are not.
 WORKERS_VARIABLES = ("PYTHONBREAKPOINT", "RAY_JOB_ID")

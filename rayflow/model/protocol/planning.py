@@ -17,7 +17,7 @@ class PlannedRun(Struct, frozen=True, array_like=True):
     run_id: str | None = None
 
 
-class Coming(Struct, frozen=True, tag=True):
+class NextRuns(Struct, frozen=True, tag="Coming"):  # stored name
     """The scheduled runs after the last one. With `until`, the first that is due later than that ends the list."""
 
     last: Span | None
@@ -25,7 +25,7 @@ class Coming(Struct, frozen=True, tag=True):
     until: datetime | None = None
 
 
-class Between(Struct, frozen=True, tag=True):
+class BackfillRuns(Struct, frozen=True, tag="Between"):  # stored name
     """The runs of a backfill: from one date to another, whatever the DAG's own dates, and none that is not yet due."""
 
     earliest: datetime
@@ -35,7 +35,7 @@ class Between(Struct, frozen=True, tag=True):
     due_by: datetime = field(default_factory=lambda: datetime.now(UTC))
 
 
-class ByHand(Struct, frozen=True, tag=True):
+class ManualRun(Struct, frozen=True, tag="ByHand"):  # stored name
     """One run that a person or a task asks for."""
 
     run_type: RunType
@@ -44,14 +44,14 @@ class ByHand(Struct, frozen=True, tag=True):
     interval: Span | None
 
 
-Query = Coming | Between | ByHand
+TimetableQuery = NextRuns | BackfillRuns | ManualRun
 
 
-class Inquiry(Struct, frozen=True):
+class ProcessorRequest(Struct, frozen=True):
     """A request to the processor. With no query, it asks for a new forecast and waits for no answer."""
 
     dag_id: str
-    query: Query | None = None
+    query: TimetableQuery | None = None
     # A snapshot and a file in it, to load on trial. The answer is then a `Trial`.
     trial: tuple[str, str] | None = None
     # The variables to load it with, encrypted.

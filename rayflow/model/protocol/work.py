@@ -6,9 +6,9 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from rayflow.model.assets import AssetUpdate
+from rayflow.model.deferral import Deferral, Resumption
 from rayflow.model.envelopes import DataKey
 from rayflow.model.protocol.callbacks import CallbackRequest
-from rayflow.model.protocol.deferral import Deferral, Resumption
 from rayflow.model.states import Cause, RunType, TaskState
 
 # A worker starts no more of a batch once its outcomes come to this.

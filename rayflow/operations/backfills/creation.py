@@ -11,7 +11,7 @@ from rayflow.model.api.rest_backfills import BackfillDate, LeftAlone, Reprocess
 from rayflow.model.dag_spec import DagHeader, DagSpec
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.masking.restoring import refuse_masks
-from rayflow.model.protocol.planning import Between, PlannedRun
+from rayflow.model.protocol.planning import BackfillRuns, PlannedRun
 from rayflow.model.rows import RunRow
 from rayflow.model.states import LIVE, RunState, RunType, TaskState
 from rayflow.operations.auth import audit
@@ -137,7 +137,7 @@ def _plan(database: Database, request: BackfillRequest) -> list[PlannedRun]:
     most = min(MOST_RUNS, MOST_INSTANCES // max(len(spec.tasks), 1))
     most = min(most, MOST_CONF_BYTES // len(msgspec.json.encode(request.conf)))
     is_far_too_long = _rough_count(database, header, start, min(end, datetime.now(UTC))) > 1.5 * most
-    if is_far_too_long or len(planned := plan(database, header, Between(start, end, most + 1))) > most:
+    if is_far_too_long or len(planned := plan(database, header, BackfillRuns(start, end, most + 1))) > most:
         raise InvalidError(
             f"The DAG {dag_id!r} has more than {most:,} runs {dates}. A backfill can have {MOST_RUNS:,} runs, "
             f"{MOST_INSTANCES:,} tasks and {MOST_CONF_BYTES // 2**20} MiB of conf in all, so split the range."
@@ -154,7 +154,7 @@ def _rough_count(database: Database, header: DagHeader, start: datetime, end: da
     counts = []
     for probe in range(PROBES):
         moment = start + (end - start) * (probe * GOLDEN_RATIO % 1)
-        if len(near := plan(database, header, Between(moment, end, 2))) == 2:
+        if len(near := plan(database, header, BackfillRuns(moment, end, 2))) == 2:
             counts.append((end - start) / max(near[1].run_after - near[0].run_after, near[0].run_after - moment))
     # Without the densest, which may have hit a short burst in a sparse schedule.
     return sum(sorted(counts)[: -PROBES // 20]) / PROBES

@@ -12,7 +12,7 @@ from rayflow.model.api.selection import Selection
 from rayflow.model.bundles import DEPLOYED, SUBMITTED, Bundle, Provenance, Trial, file_key, split_key
 from rayflow.model.dag_spec import DagSpec, Schedule
 from rayflow.model.errors import ConflictError, InvalidError
-from rayflow.model.protocol.planning import Inquiry
+from rayflow.model.protocol.planning import ProcessorRequest
 from rayflow.model.protocol.work import RunRequest
 from rayflow.model.rows import RunRow
 from rayflow.operations.checks.params import check_conf
@@ -57,8 +57,8 @@ def try_out(
     label = file.removesuffix(".py") + ".json"
     if not {file, label} <= read_manifest(storage, snapshot_id).keys():
         raise InvalidError(f"The snapshot has no DAG file {file!r} from the Python client")
-    inquiry = Inquiry("", trial=(snapshot_id, file), env=env)
-    answer = ask_processor(database, inquiry, "Submitted code has to be loaded")
+    request = ProcessorRequest("", trial=(snapshot_id, file), env=env)
+    answer = ask_processor(database, request, "Submitted code has to be loaded")
     trial = msgspec.json.decode(answer, type=Trial)
     if trial.error or len(trial.dags) != 1:
         raise InvalidError("\n".join([trial.error or f"{file} must define one DAG", *trial.warnings]))

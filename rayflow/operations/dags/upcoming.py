@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from rayflow.model.api.rest_backfills import ComingRun, UnpausePreview
 from rayflow.model.api.selection import Condition, Selection
-from rayflow.model.protocol.planning import Coming, PlannedRun
+from rayflow.model.protocol.planning import NextRuns, PlannedRun
 from rayflow.model.states import LIVE
 from rayflow.operations.lookups import missing_dag
 from rayflow.operations.planning import plan
@@ -23,7 +23,7 @@ MOST_LISTED = 10
 def next_runs(database: Database, dag_id: str, count: int) -> list[ComingRun]:
     """List a DAG's next scheduled runs, overdue ones too, whether or not it is paused."""
     entry = _entry(database, dag_id)
-    return list(map(_reply, plan(database, entry.header, Coming(entry.last, count))))
+    return list(map(_reply, plan(database, entry.header, NextRuns(entry.last, count))))
 
 
 def on_unpause(database: Database, settings: Settings, dag_id: str) -> UnpausePreview:
@@ -31,7 +31,7 @@ def on_unpause(database: Database, settings: Settings, dag_id: str) -> UnpausePr
     schedule = entry.header.schedule
     most = MOST_COUNTED_CUSTOM if schedule.timetable.is_custom else MOST_COUNTED
     is_timed = settings.scheduler.use_job_schedule and not entry.is_stale
-    planned = plan(database, entry.header, Coming(entry.last, most + 1, now)) if is_timed else []
+    planned = plan(database, entry.header, NextRuns(entry.last, most + 1, now)) if is_timed else []
     # The run of @continuous is due at the moment at which it is planned.
     now = datetime.now(UTC)
     due = [run for run in planned if run.run_after <= now]

@@ -10,9 +10,9 @@ import msgspec
 
 from rayflow.model.api import rest
 from rayflow.model.api.selection import ANY, Condition, Selection
+from rayflow.model.deferral import Fired
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError
 from rayflow.model.masking import MASK
-from rayflow.model.protocol.deferral import Fired
 from rayflow.model.questions import SEALED_IN, UNSEALED, is_required_field, is_secret_field
 from rayflow.model.states import TaskState
 from rayflow.operations import serializers

@@ -10,6 +10,7 @@ from rayflow.core.queueing.limits import missing_pool
 from rayflow.core.runs.graph import Graph
 from rayflow.core.runs.run import Run, TaskRunState
 from rayflow.core.runs.trigger_rules import WAIT, verdict
+from rayflow.model.phrases import first_few
 from rayflow.model.rows import InstanceRow, RunRow
 from rayflow.model.states import FINISHED, RunState, TaskState
 from rayflow.operations.lookups import find_dag, find_instance
@@ -39,7 +40,7 @@ def why(database: Database, dag_id: str, run_id: str, task_id: str, map_index: i
         run = Run(row, Graph(versions.get_spec(conn, row.version_id)), instances[row.id], out[row.id])
         instance = run.instance(task_id, map_index)
         if instance and instance.state is TaskState.UPSTREAM_FAILED and (failed := _failures_before(run, instance)):
-            return [Reason("Upstream", f"It was not run, since {_some(failed)} failed.")]
+            return [Reason("Upstream", f"It was not run, since {first_few(failed, MOST_NAMED)} failed.")]
         if instance and instance.state is TaskState.QUEUED:
             return [Reason("Worker", "Its worker is ending other attempts, or loading its code and libraries.")]
         if instance is None or instance.state in FINISHED or instance.state is TaskState.RUNNING:
@@ -68,9 +69,8 @@ def _of_run(conn: Connection, row: RunRow) -> Iterator[Reason]:
     elif row.state is RunState.QUEUED and row.run_after > datetime.now(UTC):
         yield Reason("Run", f"Its run is not due until {_time(row.run_after)}.")
     elif row.state is RunState.QUEUED and len(others := dag_runs.running_beside(conn, row)) >= limit:
-        yield Reason(
-            "Run", f"Its run is queued, since the {owner} has max_active_runs={limit} and is running {_some(others)}."
-        )
+        named = first_few(others, MOST_NAMED)
+        yield Reason("Run", f"Its run is queued, since the {owner} has max_active_runs={limit} and is running {named}.")
 
 
 def _of_instance(conn: Connection, run: Run, instance: InstanceRow) -> Iterator[Reason]:
@@ -80,7 +80,7 @@ def _of_instance(conn: Connection, run: Run, instance: InstanceRow) -> Iterator[
             yield from _upstream(run, task_run, instance.map_index)
             stopping = run.still_stopping(task_run, instance.map_index) if task_run.spec.is_teardown else ()
             if names := sorted({repr(one.task_id) for one in stopping if not run.instance_of(one)}):
-                yield Reason("Upstream", f"It waits for {_some(names)} to stop.")
+                yield Reason("Upstream", f"It waits for {first_few(names, MOST_NAMED)} to stop.")
             if task_run.spec.depends_on_past and (
                 blocker := depends_on_past.blocker(conn, run.row, run.graph, instance.task_id)
             ):
@@ -120,9 +120,8 @@ def _upstream(run: Run, task_run: TaskRunState, map_index: int) -> Iterator[Reas
             count = f"{len(states):,} of {len(instances):,} unfinished"
             waits_for.append(f"{other.spec.task_id!r} ({count if len(instances) > 1 else states[0]})")
     if waits_for:
-        yield Reason(
-            "Upstream", f"It waits for {_some(waits_for)}, under the trigger rule {task_run.spec.trigger_rule}."
-        )
+        named = first_few(waits_for, MOST_NAMED)
+        yield Reason("Upstream", f"It waits for {named}, under the trigger rule {task_run.spec.trigger_rule}.")
 
 
 def _failures_before(run: Run, instance: InstanceRow) -> list[str]:
@@ -138,11 +137,6 @@ def _failures_before(run: Run, instance: InstanceRow) -> list[str]:
             if TaskState.UPSTREAM_FAILED in states:
                 to_visit.append(other)
     return sorted(failed)
-
-
-def _some(names: list[str]) -> str:
-    named = ", ".join(names[:MOST_NAMED])
-    return f"{named} and {len(names) - MOST_NAMED:,} more" if len(names) > MOST_NAMED else named
 
 
 def _time(moment: datetime | None) -> str:

@@ -10,7 +10,7 @@ import msgspec
 from rayflow.model.bundles import SUBMITTED, split_key
 from rayflow.model.dag_spec import DagHeader, DagSpec
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError, RayflowError
-from rayflow.model.protocol.planning import ByHand, PlannedRun, Query, Span
+from rayflow.model.protocol.planning import ManualRun, PlannedRun, Span, TimetableQuery
 from rayflow.model.protocol.work import RunRequest
 from rayflow.model.rows import RunRow
 from rayflow.model.run_ids import checked_run_id, default_run_id
@@ -31,7 +31,7 @@ from rayflow.timetables.planner import Planner
 RESERVED_PREFIXES = tuple(f"{kind}__" for kind in (RunType.SCHEDULED, RunType.BACKFILL_JOB, RunType.ASSET_TRIGGERED))
 YEARS = range(1000, 9999)
 
-AskTimetable = Callable[[DagHeader, Query], list[PlannedRun]]
+AskTimetable = Callable[[DagHeader, TimetableQuery], list[PlannedRun]]
 
 
 class Code(NamedTuple):
@@ -45,7 +45,7 @@ class Code(NamedTuple):
 class UnplannedError(RayflowError):
     """The run needs an answer from a custom timetable, which no transaction should wait for."""
 
-    def __init__(self, header: DagHeader, query: ByHand) -> None:
+    def __init__(self, header: DagHeader, query: ManualRun) -> None:
         super().__init__(f"The DAG {header.dag_id!r} has a custom timetable, so its run needs a data interval")
         self.header, self.query = header, query
 
@@ -66,9 +66,10 @@ def code_for(conn: Connection, dag_id: str, run_type: RunType | None, user: str 
     """
     found = dags.launchable(conn, dag_id) or missing_dag(conn, dag_id)
     if found.is_stale or found.snapshot_id is None:
-        why = "has an import error" if found.error else "no longer defines it" if found.snapshot_id else "is gone"
-        refusal = InvalidError if found.error else NotFoundError
-        raise refusal(f"The DAG {dag_id!r} starts no new runs, since its file {found.file} {why}")
+        refusal = f"The DAG {dag_id!r} starts no new runs, since its file {found.file}"
+        if found.error:
+            raise InvalidError(f"{refusal} has an import error")
+        raise NotFoundError(f"{refusal} no longer defines it" if found.snapshot_id else f"{refusal} is gone")
     own = user and split_key(found.file)[0] == SUBMITTED and versions.latest_submission(conn, dag_id, user)
     version_id, snapshot_id = own or (found.version_id, found.snapshot_id)
     spec = versions.get_spec(conn, version_id)
@@ -136,7 +137,7 @@ def trigger(
     if date_by_default and spec.header.airflow_version != 3:
         logical_date = logical_date or run_after
     named_as = RunType.MANUAL if run_type is RunType.OPERATOR_TRIGGERED else run_type
-    query = ByHand(named_as, run_after, logical_date, _given_interval(request, logical_date))
+    query = ManualRun(named_as, run_after, logical_date, _given_interval(request, logical_date))
     planned = planned or _plan_here(spec.header, query, is_named=bool(request.run_id))
     start, end = planned.interval if logical_date else (None, None)
     run = RunRow(
@@ -166,7 +167,7 @@ def trigger(
     return run
 
 
-def _plan_here(header: DagHeader, query: ByHand, *, is_named: bool) -> PlannedRun:
+def _plan_here(header: DagHeader, query: ManualRun, *, is_named: bool) -> PlannedRun:
     timetable, needs_interval = header.schedule.timetable, query.logical_date and not query.interval
     if not (needs_interval or (timetable.names_runs and not is_named)):
         return PlannedRun(query.interval or (query.run_after, query.run_after), query.run_after)

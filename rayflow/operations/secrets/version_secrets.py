@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from rayflow.model.assets import AssetCondition, AssetGroup, AssetSpec
 from rayflow.model.dag_spec import DagSpec
+from rayflow.model.deferral import TriggerSpec
 from rayflow.model.envelopes import is_envelope
 from rayflow.model.masking import MASK, redact
 from rayflow.model.params import name_for_masking
-from rayflow.model.protocol.deferral import TriggerSpec
 from rayflow.operations.secrets import data_keys
 from rayflow.operations.secrets.cipher import Cipher
 from rayflow.storage.sealing import Keyring

@@ -98,7 +98,7 @@ def parse(parent: Connection, trace: int) -> None:
     leave_for(Path(job.root, read_options(Path(job.root)).working_folder))
     os.environ.update(job.env)
     opened = _report_reads(runtime, job.root)
-    loaded, is_trial = Loaded([], None), bool(job.inquiry and job.inquiry.trial)
+    loaded, is_trial = Loaded([], None), bool(job.request and job.request.trial)
     try:
         if is_trial:
             metadata = pickled_dag.read_metadata(Path(job.root, job.file))
@@ -108,17 +108,17 @@ def parse(parent: Connection, trace: int) -> None:
         return
 
     def consult_timetable(dag: DAG, spec: DagSpec) -> None:
-        if (is_trial or job.inquiry is None) and spec.header.schedule.timetable.is_custom:
+        if (is_trial or job.request is None) and spec.header.schedule.timetable.is_custom:
             last = runtime.last_interval(dag.dag_id)
             loaded.forecasts[dag.dag_id] = Planner(spec.header, dag.timetable).forecast(last)
-        elif job.inquiry and job.inquiry.query and job.inquiry.dag_id == dag.dag_id:
-            loaded.planned = Planner(spec.header, dag.timetable).answer(job.inquiry.query)
+        elif job.request and job.request.query and job.request.dag_id == dag.dag_id:
+            loaded.planned = Planner(spec.header, dag.timetable).answer(job.request.query)
 
     digests: dict[str, str] = {}
     used = cache(lambda: used_files.UsedFiles(Path(job.root), job.file, list(opened)))
 
     def visit(dag: DAG, spec: DagSpec) -> None:
-        if job.inquiry is None:
+        if job.request is None:
             digests[dag.dag_id] = used().digest_for(dag)
             loaded.sought = used().sought
         consult_timetable(dag, spec)

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from rayflow.model.dag_spec import DagSpec
-from rayflow.model.protocol.planning import Forecast, Inquiry, PlannedRun
+from rayflow.model.protocol.planning import Forecast, PlannedRun, ProcessorRequest
 from rayflow.model.protocol.work import ConnectionRecord
 
 
@@ -13,7 +13,7 @@ class Job(Struct):
     root: str
     file: str
     # What to ask one DAG's timetable. Without it, every custom timetable gives a forecast.
-    inquiry: Inquiry | None = None
+    request: ProcessorRequest | None = None
     env: dict[str, str] = {}
 
 
@@ -51,7 +51,7 @@ class Loaded(Struct, tag=True):
     dags: list[DagSpec]
     error: str | None
     forecasts: dict[str, Forecast] = {}
-    # The answer to the job's inquiry.
+    # The answer to the job's request.
     planned: list[PlannedRun] | None = None
     warnings: list[str] = []
     packages: dict[str, list[str]] = {}

@@ -22,7 +22,7 @@ from rayflow.model.assets import AssetSpec
 from rayflow.model.dag_spec import DagSpec
 from rayflow.model.errors import InvalidError, RayflowError
 from rayflow.model.masking import Masker
-from rayflow.model.protocol.planning import Forecast, Inquiry, PlannedRun
+from rayflow.model.protocol.planning import Forecast, PlannedRun, ProcessorRequest
 from rayflow.model.protocol.work import ConnectionRecord
 from rayflow.operations.checks.text import check_name
 from rayflow.operations.secrets.run_environments import unseal
@@ -110,7 +110,7 @@ class Parse:
         settings: Settings,
         secrets_store: SecretsStore,
         database: Database,
-        inquiry: Inquiry | None = None,
+        request: ProcessorRequest | None = None,
     ) -> None:
         self.root = root
         self.file = file
@@ -124,7 +124,7 @@ class Parse:
         self._next_memory_check = 0.0
         self._secrets_store = secrets_store
         self._database = database
-        self._inquiry = inquiry
+        self._request = request
         self._pid: int | None = None
         self._masker = Masker()
         self._answers = hashlib.sha256()
@@ -177,12 +177,12 @@ class Parse:
 
     def _await_result(self) -> Loaded:
         try:
-            env = unseal(self._secrets_store, self._inquiry.env if self._inquiry else None)
+            env = unseal(self._secrets_store, self._request.env if self._request else None)
         except RayflowError as error:
             return Loaded([], str(error))
         for value in env.values():
             self._masker.add(value)
-        self._pipe.send_bytes(msgspec.json.encode(Job(str(self.root), self.file, self._inquiry, env)))
+        self._pipe.send_bytes(msgspec.json.encode(Job(str(self.root), self.file, self._request, env)))
         self._pid = int(self._control.recv_bytes())
         self.started = time.monotonic()
         self._next_memory_check = self.started + MEMORY_CHECK_SECONDS

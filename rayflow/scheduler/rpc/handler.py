@@ -55,12 +55,12 @@ class RpcHandler:
         with self._database.read() as reader:
             asked = component_rpc.unanswered(reader, "scheduler")
         self.is_asked = False
-        for inquiry_id, question in asked.items():
+        for request_id, question in asked.items():
             if answers and time.monotonic() - began > ROUND_SECONDS:
                 self.is_asked = True
                 break
             try:
-                answers[inquiry_id] = answer(question)
+                answers[request_id] = answer(question)
             except Exception:  # It has changed nothing, so a person's question is no reason to stop scheduling.
                 log.exception("Cannot answer the question %.200s", question)
         if answers:

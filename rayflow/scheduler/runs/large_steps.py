@@ -17,9 +17,9 @@ from rayflow.core.runs.graph import Graph
 from rayflow.core.runs.run import Run
 from rayflow.model.rows import RunHead, RunRow
 from rayflow.operations.secrets.secrets_store import SecretsStore
+from rayflow.scheduler.error_boundary import RunErrorBoundary
 from rayflow.scheduler.run_creation import create_for_events
 from rayflow.scheduler.runs import saving
-from rayflow.scheduler.runs.error_boundary import RunErrorBoundary
 from rayflow.scheduler.runs.steps import Step
 from rayflow.store.coordination import lease
 from rayflow.store.db import dialects

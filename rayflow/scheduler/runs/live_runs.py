@@ -21,8 +21,8 @@ from rayflow.core.timers import Timer, Timers
 from rayflow.model.rows import AttemptRow, RunHead
 from rayflow.model.states import LIVE, RunState
 from rayflow.scheduler.definitions import Definitions
+from rayflow.scheduler.error_boundary import RunErrorBoundary
 from rayflow.scheduler.runs.depends_on_past import PastWatch, Waiter
-from rayflow.scheduler.runs.error_boundary import RunErrorBoundary
 from rayflow.scheduler.runs.large_steps import Done, LargeSteps
 from rayflow.scheduler.runs.load_queue import LoadQueue
 from rayflow.scheduler.runs.steps import Step
@@ -46,7 +46,7 @@ class LargeStep:
     # Unset until the pass in which it was begun has been committed.
     result: Future[Done | None] | None = None
     # What has come up for the run meanwhile.
-    was_signalled: bool = False
+    was_changed: bool = False
     timers: list[Timer] = field(default_factory=list)
     waits: list[int] = field(default_factory=list)
     waiters: list[Waiter] = field(default_factory=list)
@@ -73,8 +73,8 @@ class LiveRuns:
         # Each with the time at which to try it again.
         self._locked: dict[int, float] = {}
         self.in_large_steps: dict[int, LargeStep] = {}
-        self.signalled: set[int] = set()
-        self._signalled_waits: set[int] = set()
+        self.changed_by_others: set[int] = set()
+        self._fired_waits: set[int] = set()
         self._unsettled: dict[int, None] = {}
         # For the leader to act on after the commit.
         self.to_stop: list[AttemptRow] = []
@@ -93,17 +93,17 @@ class LiveRuns:
         self._read_heads(reader, set(live.live_run_ids(reader)))
         self._load(reader, self._to_load.take_all())
 
-    def on_signals(self, signals: outbox.Pending) -> None:
+    def on_messages(self, messages: outbox.Pending) -> None:
         """Take in what others have changed, and the runs that come back."""
         self._take_back_large_steps()
-        run_ids, self.signalled = self.signalled.union(map(int, signals.keys[Subject.RUN])), set()
-        wait_ids, self._signalled_waits = self._signalled_waits.union(map(int, signals.keys[Subject.TRIGGER])), set()
+        run_ids, self.changed_by_others = self.changed_by_others.union(map(int, messages.keys[Subject.RUN])), set()
+        wait_ids, self._fired_waits = self._fired_waits.union(map(int, messages.keys[Subject.TRIGGER])), set()
         now = time.monotonic()
         to_retry = [run_id for run_id, moment in self._locked.items() if moment <= now]
-        if not (signals.ids or run_ids or wait_ids or to_retry or self._to_load):
+        if not (messages.ids or run_ids or wait_ids or to_retry or self._to_load):
             return
         with self._database.read() as reader:
-            if recounted := self.definitions.on_signals(reader, signals):
+            if recounted := self.definitions.on_messages(reader, messages):
                 run_ids.update(self._unload_users_of(recounted))
             still_locked = live.locked_runs(reader, to_retry)
             self._locked |= dict.fromkeys(still_locked, now + LOCKED_SECONDS)
@@ -140,7 +140,7 @@ class LiveRuns:
         )
 
     def next_wake(self, now: datetime) -> datetime | None:
-        if self.signalled or self._signalled_waits or self._to_load or self._unsettled or self._past.to_check:
+        if self.changed_by_others or self._fired_waits or self._to_load or self._unsettled or self._past.to_check:
             return now
         moments = (
             self._timers.next_moment,
@@ -278,7 +278,7 @@ class LiveRuns:
 
     def _read_heads(self, reader: Connection, run_ids: set[int]) -> None:
         for run_id in run_ids & self.in_large_steps.keys():
-            self.in_large_steps[run_id].was_signalled = True
+            self.in_large_steps[run_id].was_changed = True
             run_ids.remove(run_id)
         found = live.run_heads(reader, run_ids)
         for run_id in run_ids - found.keys():
@@ -314,7 +314,7 @@ class LiveRuns:
 
     def _load(self, reader: Connection, heads: list[RunHead]) -> list[int]:
         rows = live.run_rows(reader, [head.id for head in heads])
-        # The signal of a run that has been deleted or changed since its head was read is on its way.
+        # The message about a run that has been deleted or changed since its head was read is on its way.
         changed = {row.id for row in rows if row.revision != self._heads[row.id].revision}
         out = live.unfinished_attempts(reader, [head.id for head in heads if head.has_attempts or head.id in changed])
         for run in live.load_runs(reader, [(row, self.definitions.graph_of(row), out[row.id]) for row in rows]):
@@ -345,10 +345,10 @@ class LiveRuns:
             if run.row.state is RunState.QUEUED:  # A slot may have become free meanwhile.
                 self._run_queues.track(self._heads[run_id], self._now)
             self._timers.add(large.timers)
-            self._signalled_waits.update(large.waits)
+            self._fired_waits.update(large.waits)
             self._past.to_check.update(dict.fromkeys(large.waiters))
-            if large.was_signalled:
-                self.signalled.add(run_id)
+            if large.was_changed:
+                self.changed_by_others.add(run_id)
 
     def _unload_users_of(self, pools: Collection[str]) -> list[int]:
         """Reload the runs that use these pools, since a task's slots are worked out when it joins the queue."""

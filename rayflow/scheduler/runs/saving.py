@@ -8,7 +8,7 @@ from rayflow.core.runs.run import Run
 from rayflow.model.states import RunState
 from rayflow.operations.dags.catalog import set_paused
 from rayflow.operations.secrets.secrets_store import SecretsStore
-from rayflow.scheduler.runs.error_boundary import RunErrorBoundary
+from rayflow.scheduler.error_boundary import RunErrorBoundary
 from rayflow.scheduler.runs.steps import Step
 from rayflow.store.db import dialects
 from rayflow.store.db.database import Connection, LockedError

@@ -8,7 +8,7 @@ from rayflow.core.changes import Changes
 from rayflow.core.runs import advance, deadlines, instances
 from rayflow.core.runs.run import Run
 from rayflow.core.timers import Timer
-from rayflow.model.protocol.deferral import Fired
+from rayflow.model.deferral import Fired
 from rayflow.model.states import SUSPENDED
 from rayflow.store.db.database import Connection
 from rayflow.store.db.paging import Record

@@ -16,7 +16,7 @@ from rayflow.model.protocol.cluster import SchedulingClass
 from rayflow.model.resources import ResourceRequest
 from rayflow.model.rows import AttemptRow
 from rayflow.model.states import TaskState
-from rayflow.scheduler.runs.error_boundary import RunErrorBoundary
+from rayflow.scheduler.error_boundary import RunErrorBoundary
 from rayflow.scheduler.workers.batch_tracker import BatchTracker
 
 

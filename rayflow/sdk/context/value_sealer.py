@@ -6,10 +6,10 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
+from rayflow.model.deferral import Deferral
 from rayflow.model.envelopes import is_envelope
 from rayflow.model.masking import secrets_in
 from rayflow.model.params import is_password
-from rayflow.model.protocol.deferral import Deferral
 from rayflow.model.protocol.work import Order, Outcome, Pushed
 from rayflow.sdk.context.trigger_input import TriggerInput
 from rayflow.sdk.runtime import TaskRuntime, current_attempt

@@ -211,7 +211,7 @@ def _asked(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _from_resources(resources: Any) -> dict[str, Any]:
-    """Translate airflow's names for the usual resources, and any others as Ray's custom ones."""
+    """Translate Airflow's names for the usual resources, and any others as Ray's custom ones."""
     if not resources:
         return {}
     if not isinstance(resources, Mapping):

@@ -4,7 +4,7 @@ import json
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from rayflow.model.protocol.deferral import Deferral, Fired, Resumption
+from rayflow.model.deferral import Deferral, Fired, Resumption
 from rayflow.model.protocol.work import Order, Outcome
 from rayflow.model.questions import SEALED_IN, UNSEALED
 from rayflow.model.states import TaskState

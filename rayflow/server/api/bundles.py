@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import IO, Annotated, Any
+from typing import IO, Annotated, Any, Literal, cast
 
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from pydantic import Field
@@ -93,7 +93,7 @@ def put_bundle(
 ) -> Bundle:
     """Sets the bundle's code, which the processor then reads as it does a folder. Another user's needs `replace`."""
     shipping.check_upload_name(services.settings, name)
-    options = BundleOptions(None if airflow_version is None else 2 if airflow_version == 2 else 3)
+    options = BundleOptions(cast(Literal[2, 3] | None, airflow_version))
     snapshot = archives.store(services.settings, services.storage, content, options)
     with services.database.write() as conn:
         displaced = shipping.put_upload(conn, name, snapshot.id, http.user, replace=replace)

@@ -37,11 +37,11 @@ def check_json(body: bytes) -> None:
 def _count_values(body: bytes) -> int:
     """Count a body's values and names roughly, without building any. Stop once they are too many."""
     plain = body.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in body else body
-    count = is_in_string = 0
+    count = open_quotes = 0
     for start in range(0, len(plain), COUNTED_AT_ONCE):
         parts = plain[start : start + COUNTED_AT_ONCE].split(b'"')
-        between = b"".join(parts[is_in_string::2])
-        is_in_string = (is_in_string + len(parts) - 1) % 2
+        between = b"".join(parts[open_quotes::2])
+        open_quotes = (open_quotes + len(parts) - 1) % 2
         if (count := count + sum(map(between.count, (b",", b":", b"[", b"{")))) > MOST_VALUES:
             break
     return count

@@ -50,7 +50,10 @@ def field_for(name: str, schema: Mapping[str, Any], description: str | None, val
         kind = "string" if value == MASK and "string" in (types or ["string"]) else "json"
     is_blank = not has_value or value is None
     is_plain = kind in ("string", "text", "date") and isinstance(value, str)
-    text = "" if is_blank else value if is_plain else json.dumps(value, indent=2 if kind == "json" else None)
+    if is_blank:
+        text = ""
+    else:
+        text = value if is_plain else json.dumps(value, indent=2 if kind == "json" else None)
     is_required = not is_nullable and kind not in ("boolean", "choices") and (is_blank or not is_plain)
     help = schema.get("description_md") or description
     made = Field(name, str(schema.get("title") or name), kind, text, help, is_nullable, is_required, schema)
@@ -58,7 +61,9 @@ def field_for(name: str, schema: Mapping[str, Any], description: str | None, val
         made.given = json.dumps(value)
     if kind in ("choice", "choices"):
         names = schema.get("values_display") or {}
-        chosen = [] if is_blank else value if kind == "choices" and isinstance(value, list) else [value]
+        chosen = []
+        if not is_blank:
+            chosen = value if kind == "choices" and isinstance(value, list) else [value]
         offered = [one for one in _choices(schema, kind) if one is not None]
         # A value that is no longer offered stays, to be refused by name. A list keeps its order.
         if [one for one in offered if one in chosen] != chosen:
@@ -75,7 +80,10 @@ def _choices(schema: Mapping[str, Any], kind: str) -> list[Any]:
 
 
 def _kind(schema: Mapping[str, Any], types: list[str], value: Any, *, is_nullable: bool) -> str:
-    kind = types[0] if len(types) == 1 else "json" if types else _KINDS.get(type(value), "json")
+    if types:
+        kind = types[0] if len(types) == 1 else "json"
+    else:
+        kind = _KINDS.get(type(value), "json")
     if "enum" in schema or "const" in schema or (kind == "boolean" and is_nullable):
         return "choice"
     if kind == "boolean" and not isinstance(value, bool | None):

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from importlib.util import decode_source
 from typing import Any
 
+from rayflow.model.phrases import counted
 from rayflow.model.value_tags import STORED_PATH, TAG
-from rayflow.model.wording import counted
 from rayflow.operations.xcoms import values
 from rayflow.operations.xcoms.files import as_stored_path, shown
 from rayflow.server.ui import current_request

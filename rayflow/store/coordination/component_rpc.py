@@ -20,12 +20,12 @@ EXPIRES_AFTER = timedelta(hours=1)
 def post(conn: Connection, component: Component, request: str) -> int:
     """Insert a request, wake the component that is to answer it, and return the request's id."""
     row = {"component": component, "question": request, "asked_at": datetime.now(UTC)}
-    inquiry_id: int = conn.execute(insert(inquiry).returning(inquiry.c.id), row).scalar_one()
+    request_id: int = conn.execute(insert(inquiry).returning(inquiry.c.id), row).scalar_one()
     if component == "scheduler":
-        outbox.send(conn, outbox.Subject.INQUIRY, [""])
+        outbox.send(conn, outbox.Subject.RPC, [""])
     else:
         dialects.notify(conn, component)
-    return inquiry_id
+    return request_id
 
 
 def ask(database: Database, component: Component, request: str, timeout: float) -> str | None:
@@ -51,8 +51,8 @@ def unanswered(conn: Connection, component: Component) -> dict[int, str]:
 
 def answer(conn: Connection, answers: Mapping[int, str]) -> None:
     """Write answers, by the id of their request. A locked request is skipped, since its sender is deleting it."""
-    for inquiry_id, text in answers.items():
-        free = select(inquiry.c.id).where(inquiry.c.id == inquiry_id).with_for_update(skip_locked=True)
+    for request_id, text in answers.items():
+        free = select(inquiry.c.id).where(inquiry.c.id == request_id).with_for_update(skip_locked=True)
         conn.execute(update(inquiry).where(inquiry.c.id.in_(free)).values(answer=text))
 
 

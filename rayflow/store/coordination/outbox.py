@@ -20,7 +20,7 @@ RUNS_CHANNEL = "runs"
 TRIGGERS_CHANNEL = "triggers"
 MOST_AT_ONCE = 500
 # More keys than this are sent in bulk: so many to a row, each followed by a line break. A pass takes one such row of
-# each subject, so that they hold up nobody else's signals.
+# each subject, so that they hold up nobody else's messages.
 KEYS_IN_A_ROW = 200
 
 
@@ -31,7 +31,7 @@ class Subject(StrEnum):
     BACKFILL = "backfill"  # Its limit has changed, or it was paused or resumed.
     TRIGGER = "trigger"  # It has fired.
     ASSET = "asset"  # The key is a DAG for which an event was queued.
-    INQUIRY = "inquiry"  # An RPC request waits for the scheduler.
+    RPC = "inquiry"  # A request waits for the scheduler.
 
 
 def send(conn: Connection, subject: Subject, keys: Iterable[object]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 import msgspec
 from sqlalchemy import Connection, bindparam, select, update
 
-from rayflow.model.protocol.deferral import Fired
+from rayflow.model.deferral import Fired
 from rayflow.store.coordination import outbox
 from rayflow.store.db.dialects import chunks
 from rayflow.store.db.paging import Record

@@ -14,9 +14,9 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from rayflow.sdk.code_analysis import is_own_file
-from rayflow.worker.preload import libraries
+from rayflow.worker import libraries
+from rayflow.worker.messages import CONTEXT_PREFIX, Import, Variables
 from rayflow.worker.preload.library_use import INDIFFERENT, has_used_libraries
-from rayflow.worker.process.messages import CONTEXT_PREFIX, Import, Variables
 
 JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 

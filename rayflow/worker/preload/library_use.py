@@ -10,7 +10,7 @@ from typing import Any
 
 from rayflow.sdk import code_analysis
 from rayflow.sdk.bytecode import Operation, operations
-from rayflow.worker.preload import libraries
+from rayflow.worker import libraries
 from rayflow.worker.proof.bytecode import NAME_LOADS
 
 # These load the same way whatever was called before.

@@ -11,8 +11,8 @@ import sys
 import weakref
 from contextlib import suppress
 
+from rayflow.worker.messages import Import
 from rayflow.worker.preload.vetting import Vetting, version_of
-from rayflow.worker.process.messages import Import
 
 
 class UnfitToFork(Exception):

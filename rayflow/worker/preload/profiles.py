@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from rayflow.bundles.layout import hides, read_options
-from rayflow.worker.preload.libraries import leading_libraries, package_of
-from rayflow.worker.process.messages import FileProfile, Import
+from rayflow.worker.libraries import leading_libraries, package_of
+from rayflow.worker.messages import FileProfile, Import
 from rayflow.worker.proof.bytecode import leading_imports
 
 MOST_PROFILES = 4000

@@ -11,9 +11,9 @@ from rayflow.sdk import code_analysis
 from rayflow.sdk.bytecode import operations, with_inner_code
 from rayflow.sdk.definitions.abstract_operator import Task
 from rayflow.sdk.definitions.dag import DAG
-from rayflow.worker.preload import libraries
+from rayflow.worker import libraries
+from rayflow.worker.messages import FileProfile, Import, task_key
 from rayflow.worker.preload.library_use import INDIFFERENT
-from rayflow.worker.process.messages import FileProfile, Import, task_key
 from rayflow.worker.proof.bytecode import constant_key, leading_imports, matches
 from rayflow.worker.proof.tasks import CALLING_OPERATORS
 
@@ -27,10 +27,12 @@ def code_of(task: Task) -> list[Any]:
     found = list(task._own_code())
     values: list[Any] = [*vars(task).values(), task.dag.user_defined_macros]
     for value in values:
-        items: Iterable[Any] = (
-            value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-        )
-        found += filter(callable, items)
+        if type(value) is dict:
+            found += filter(callable, value.values())
+        elif type(value) in (list, tuple):
+            found += filter(callable, value)
+        elif callable(value):
+            found.append(value)
     return list({id(one): one for one in found}.values())
 
 

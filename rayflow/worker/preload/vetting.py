@@ -27,8 +27,9 @@ import psutil
 from rayflow.model.errors import RayflowError
 from rayflow.sdk import read_notes
 from rayflow.sdk.runtime import Runtime, use_runtime
-from rayflow.worker.preload import libraries, reviewed
-from rayflow.worker.process.messages import CONTEXT_PREFIX
+from rayflow.worker import libraries
+from rayflow.worker.messages import CONTEXT_PREFIX
+from rayflow.worker.preload import reviewed
 
 # jemalloc goes on without its thread in a fork.
 EXPENDABLE_THREADS = frozenset({"jemalloc_bg_thd"})

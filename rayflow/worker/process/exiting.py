@@ -27,7 +27,7 @@ class OwnGlobals:
         self._loaded: dict[ModuleType, tuple[int, list[str]]] = {}
 
     def note_shared_load(self) -> None:
-        """Leave out what a shared load made. A fork that so much as looked at thousands of DAGs would copy their pages."""
+        """Leave out what a shared load made. A fork that even looked at thousands of DAGs would copy their pages."""
         for module in self._modules.values():
             names = vars(module)
             self._loaded[module] = len(names), [name for name, value in names.items() if type(value) is not DAG]

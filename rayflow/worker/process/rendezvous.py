@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from rayflow.model.protocol.ports import LOOPBACK, listen_on
-from rayflow.worker.process.messages import Hook
+from rayflow.worker.messages import Hook
 
 HOOK = Hook("torch.distributed.rendezvous", f"{__name__}:keep_on_loopback", b"")
 

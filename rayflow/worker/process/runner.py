@@ -32,18 +32,10 @@ from rayflow.sdk.runtime import use_runtime
 from rayflow.sdk.secrets import masking
 from rayflow.sdk.values import encoding
 from rayflow.settings import settings
-from rayflow.worker import children
+from rayflow.worker import children, libraries
 from rayflow.worker.folders import NodeFolder, TemplateFolder
 from rayflow.worker.journal import Entry, Journal
-from rayflow.worker.preload import libraries, task_code
-from rayflow.worker.preload.import_log import ImportLog
-from rayflow.worker.preload.library_use import has_used_libraries
-from rayflow.worker.preload.preloader import Preloader
-from rayflow.worker.preload.vetting import has_one_thread
-from rayflow.worker.process import subprocesses
-from rayflow.worker.process.attempt import Attempts, CaptureHandler, NotBegun
-from rayflow.worker.process.exiting import OwnGlobals, exit_like_a_script
-from rayflow.worker.process.messages import (
+from rayflow.worker.messages import (
     CONTEXT_PREFIX,
     Done,
     FileProfile,
@@ -55,6 +47,14 @@ from rayflow.worker.process.messages import (
     WatchedLoad,
     Work,
 )
+from rayflow.worker.preload import task_code
+from rayflow.worker.preload.import_log import ImportLog
+from rayflow.worker.preload.library_use import has_used_libraries
+from rayflow.worker.preload.preloader import Preloader
+from rayflow.worker.preload.vetting import has_one_thread
+from rayflow.worker.process import subprocesses
+from rayflow.worker.process.attempt import Attempts, CaptureHandler, NotBegun
+from rayflow.worker.process.exiting import OwnGlobals, exit_like_a_script
 from rayflow.worker.process.runtime import WorkerRuntime
 from rayflow.worker.proof.bytecode import Unproved
 from rayflow.worker.proof.effects import EffectProof, digest_of_variable

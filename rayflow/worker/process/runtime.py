@@ -28,7 +28,7 @@ from rayflow.storage.sealing import Keyring
 from rayflow.worker.folders import NodeFolder, WorkerFolder
 from rayflow.worker.inputs import KEPT_INPUTS, InputKey, input_key
 from rayflow.worker.journal import Entry, Journal
-from rayflow.worker.process.messages import RunnerSpec
+from rayflow.worker.messages import RunnerSpec
 from rayflow.worker.reporting.metrics import MetricBuffer
 from rayflow.worker.reporting.output import (
     record_secret,

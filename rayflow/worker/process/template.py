@@ -20,8 +20,8 @@ from rayflow.settings import leave_for
 from rayflow.worker import children
 from rayflow.worker.folders import TemplateFolder
 from rayflow.worker.forkserver import ForkServer
+from rayflow.worker.messages import Import, Imports, TemplateSpec
 from rayflow.worker.preload.preloader import Preloader, UnfitToFork
-from rayflow.worker.process.messages import Import, Imports, TemplateSpec
 from rayflow.worker.process.runner import Runner
 from rayflow.worker.reporting.output import flush_streams, prepare_streams
 

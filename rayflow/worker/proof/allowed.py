@@ -103,7 +103,7 @@ def is_immutable(value: Any) -> bool:
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it is immutable data, or lists, dicts and sets of it. One that contains itself raises `RecursionError`."""
+    """Whether it is immutable data, or lists, dicts and sets of it. A cycle raises `RecursionError`."""
     if type(value) is dict:
         return all(map(is_immutable, value)) and all(map(is_plain, value.values()))
     return all(map(is_plain, value)) if type(value) in (list, tuple, set) else is_immutable(value)

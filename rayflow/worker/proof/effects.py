@@ -24,7 +24,7 @@ from rayflow.bundles.loading.importer import BundleLoader
 from rayflow.client.execution_api import ExecutionApi
 from rayflow.compat.helpers import get_parsing_context
 from rayflow.settings import settings
-from rayflow.worker.preload import libraries
+from rayflow.worker import libraries
 from rayflow.worker.proof.allowed import words
 from rayflow.worker.proof.bytecode import Unproved
 

@@ -25,7 +25,10 @@ def overwrite_unseen(path, outside):
 
 
 def swap_for_link(path, outside):
-    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
     path.symlink_to(outside)
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from rayflow.core.changes import Changes
 from rayflow.core.runs import advance
+from rayflow.core.runs.trigger_rules import RULES
 from rayflow.model.states import TaskState, TriggerRule
 from tests.core.harness import NOW, dag, new_run, task
 
@@ -29,6 +30,10 @@ def state_after(rule, upstream_states):
             run._change_state(run.instance(name, -1), TaskState(state), changes, None)
     advance.settle(run, changes)
     return run.instance("it", -1).state
+
+
+def test_every_rule_has_its_clauses():
+    assert RULES.keys() == set(TriggerRule)
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row['rule']}-{'-'.join(map(str, row['upstream']))}")

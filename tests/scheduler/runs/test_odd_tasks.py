@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from rayflow.model.dag_spec import DeadlineSpec, FixedLength, ValueRef
-from rayflow.model.protocol.deferral import Deferral, Resumption
+from rayflow.model.deferral import Deferral, Resumption
 from rayflow.model.resources import ExecutionPolicy, ResourceRequest
 from rayflow.model.states import TaskState
 from tests.core.harness import task

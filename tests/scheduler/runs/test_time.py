@@ -1,8 +1,8 @@
 from datetime import UTC, datetime, timedelta
 
 from rayflow.model.dag_spec import DeadlineSpec
+from rayflow.model.deferral import Deferral, Fired, Resumption, TriggerSpec
 from rayflow.model.protocol.callbacks import DeadlineCallback
-from rayflow.model.protocol.deferral import Deferral, Fired, Resumption, TriggerSpec
 from rayflow.model.states import TaskState
 from rayflow.operations.dags import catalog
 from rayflow.store.runs import waits

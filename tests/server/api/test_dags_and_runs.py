@@ -33,7 +33,7 @@ def fields(item, *names):
     return tuple(item[name] for name in names)
 
 
-def signalled(site, action):
+def outbox_subjects(site, action):
     with site.database.write() as conn:
         outbox.acknowledge(conn, outbox.pending(conn))
     action()
@@ -68,10 +68,10 @@ def test_dag_and_its_tasks_are_described(site):
 
 
 def test_scheduler_is_told_of_each_change(site):
-    assert signalled(site, lambda: site.call("PATCH", "/dags/other", {"is_paused": False})) == {"dag"}
+    assert outbox_subjects(site, lambda: site.call("PATCH", "/dags/other", {"is_paused": False})) == {"dag"}
     assert site.get("/dags/other")["is_paused"] is False
-    assert signalled(site, lambda: site.trigger("other")) == {"run"}
-    assert signalled(site, lambda: site.call("POST", "/pools", {"name": "spare", "slots": 1})) == {"pool"}
+    assert outbox_subjects(site, lambda: site.trigger("other")) == {"run"}
+    assert outbox_subjects(site, lambda: site.call("POST", "/pools", {"name": "spare", "slots": 1})) == {"pool"}
 
 
 def test_triggered_run_has_its_interval_conf_and_task_instances(site):

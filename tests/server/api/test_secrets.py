@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from sqlalchemy import select, update
 
 from rayflow.model.assets import AssetSpec
+from rayflow.model.deferral import TriggerSpec
 from rayflow.model.errors import ConflictError
-from rayflow.model.protocol.deferral import TriggerSpec
 from rayflow.model.rows import ValueRow
 from rayflow.operations.lookups import find_dag
 from rayflow.operations.secrets import confs, data_keys, version_secrets

@@ -80,7 +80,9 @@ def test_every_route_refuses_too_low_a_role_and_no_other(site, stranger):
     roles = {"viewer": ["viewer"], "operator": ["operator"], "submitter": ["operator", True], "boss": ["admin"]}
     tokens = {name: user(site, name, *role) for name, role in roles.items()}
     for path, methods in site.http.get(f"{site.url}/openapi.json").json()["paths"].items():
-        for method in () if path in OPEN or path.endswith("/logout") else methods:
+        if path in OPEN or path.endswith("/logout"):
+            continue
+        for method in methods:
             allowed = set()
             for name, headers in tokens.items():
                 with stranger.stream(method, re.sub(r"{.*?}", "0", path), headers=headers) as reply:

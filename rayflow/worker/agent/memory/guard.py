@@ -26,7 +26,7 @@ REACTION_SECONDS, LARGEST_LEAD = 0.1, 0.05
 # With less than this part of the memory left, others may kill first, so each attempt's holding is kept on record.
 TIGHT, RECORDING_SECONDS = 0.1, 1
 FREEING_SECONDS = 5
-# Long enough for an evicted attempt's reruns, which find the node full from their start.
+# Long enough for an evicted attempt's retries, which find the node full from their start.
 RECENT_SECONDS = 600
 LOW_POINT_STEP = 2**24
 

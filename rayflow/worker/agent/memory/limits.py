@@ -69,7 +69,7 @@ class NodeMemory:
         return min(levels, key=lambda level: level.room)
 
     def count_kills(self) -> int | None:
-        """Count the kernel's out-of-memory kills. A cgroup's own count is best, since it leaves out other containers."""
+        """Count the kernel's out-of-memory kills. A cgroup's own count is best: it leaves out other containers."""
         for file in (*(cgroup / self._files.events for cgroup in self._cgroups), self._vmstat):
             with suppress(OSError, KeyError):
                 return read_numbers(file)["oom_kill"]
