@@ -37,7 +37,7 @@ def _to_database() -> Client:
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
     from rayflow.operations.transactions import open_database
-    from rayflow.server.api import subjects_for
+    from rayflow.server.api import route_modules_for
     from rayflow.server.app import create_app
     from rayflow.server.services import Services
 
@@ -45,7 +45,7 @@ def _to_database() -> Client:
 
     # Whoever can open the database can do anything already, so there is no login.
     async def as_admin(scope: Any, receive: Any, send: Any) -> None:
-        app = app_with(subjects_for(scope["method"], scope["path"]))
+        app = app_with(route_modules_for(scope["method"], scope["path"]))
         await app(scope | {"user": ADMIN, "auth": User(ADMIN, Role.ADMIN, may_submit=True)}, receive, send)
 
     return Client("http://rayflow", transport=MountedApp(httpx.ASGITransport(as_admin, client=("cli", 0))))

@@ -7,12 +7,12 @@ from datetime import datetime
 
 from rayflow.core.timers import Timer
 from rayflow.model.assets import AssetUpdate, EventSource
-from rayflow.model.rows import AttemptRow, InstanceRow, MetricRow, QuestionRow, RunRow, TriggerRow, ValueRow
+from rayflow.model.rows import AttemptRow, InstanceRow, MetricRow, QuestionRow, RunRow, TriggerRow, XComRow
 
 InstanceKey = tuple[int, str, int]
 
 
-def key_of(row: InstanceRow | AttemptRow | ValueRow) -> InstanceKey:
+def key_of(row: InstanceRow | AttemptRow | XComRow) -> InstanceKey:
     return row.run, row.task_id, row.map_index
 
 
@@ -39,7 +39,7 @@ class Changes:
     runs: dict[int, RunRow] = field(default_factory=dict)
     instances: dict[InstanceKey, InstanceRow] = field(default_factory=dict)
     attempts: dict[int, AttemptRow] = field(default_factory=dict)
-    values: dict[InstanceKey, dict[str, ValueRow]] = field(default_factory=dict)
+    values: dict[InstanceKey, dict[str, XComRow]] = field(default_factory=dict)
     triggers: dict[int, TriggerRow] = field(default_factory=dict)
     questions: list[QuestionRow] = field(default_factory=list)
     metrics: list[MetricRow] = field(default_factory=list)
@@ -50,7 +50,7 @@ class Changes:
     timers: list[Timer] = field(default_factory=list)
     stops: list[AttemptRow] = field(default_factory=list)
     # The tasks, by run, that need to know how they fared in the run before.
-    past_questions: list[tuple[int, str]] = field(default_factory=list)
+    depends_on_past_checks: list[tuple[int, str]] = field(default_factory=list)
 
     def afford(self, instances: int) -> None:
         if len(self.instances) + instances > self.most_instances:

@@ -83,7 +83,9 @@ class Session:
             with dag._code:
                 return Planner(header, dag.timetable).answer(query)
 
-        row = triggering.launch(self.sandbox.database, request, "test", date_by_default=True, run_type=None, ask=ask)
+        row = triggering.trigger_run(
+            self.sandbox.database, request, "test", date_by_default=True, run_type=None, ask=ask
+        )
         with self.sandbox.database.read() as conn:
             (run,) = live.load_runs(conn, [(row, Graph(spec, settings().core.max_map_length), ())])
         with dag._code, InlineTriggers() as triggers:

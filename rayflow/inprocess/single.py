@@ -60,7 +60,7 @@ def run_task(
         real_conf = sandbox.storage.open_envelope(real.conf if real else "{}")
         hide_all(real_conf.secrets, sandbox)
         request = RunRequest(dag.dag_id, logical_date=date, conf=json.loads(real_conf.text) | conf)
-        row = triggering.launch(
+        row = triggering.trigger_run(
             sandbox.database, request, "test", run_type=None, ask=lambda h, q: Planner(h, dag.timetable).answer(q)
         )
         with sandbox.database.write() as conn:

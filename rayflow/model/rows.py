@@ -108,7 +108,7 @@ class InstanceRow(Struct, gc=False):
     memory: int | None = None
     checkpoints_after: int | None = None
     # The JSON of the outcome that a gang will have once all its ranks have ended.
-    verdict: str | None = None
+    gang_outcome: str | None = field(default=None, name="verdict")
     note: str | None = None
     # It is skipped only because its run was stopped, so its work is still to be done.
     was_stopped: bool | None = None
@@ -187,7 +187,7 @@ class MetricRow(Struct, gc=False):
     at: datetime
 
 
-class ValueRow(Struct, gc=False):
+class XComRow(Struct, gc=False):
     """An XCom."""
 
     run: int

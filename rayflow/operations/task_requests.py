@@ -14,7 +14,7 @@ from rayflow.model.envelopes import DataKey
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.protocol.task_queries import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
 from rayflow.model.protocol.work import ConnectionRecord, InstanceSummary, Metric, Pushed, RunRequest, RunSummary
-from rayflow.model.rows import ValueRow
+from rayflow.model.rows import XComRow
 from rayflow.model.states import RunState, RunType
 from rayflow.operations.checks.text import check_name
 from rayflow.operations.lookups import find_run, missing
@@ -111,7 +111,7 @@ class TaskRequests:
             if task_instances.is_awaited(conn, own, self.attempt_id):
                 now = datetime.now(UTC)
                 rows = {
-                    v.key: ValueRow(own.run, own.task_id, v.key, own.map_index, v.data, v.length, now) for v in values
+                    v.key: XComRow(own.run, own.task_id, v.key, own.map_index, v.data, v.length, now) for v in values
                 }
                 xcoms.put(conn, *rows.values())
 
@@ -135,7 +135,7 @@ class TaskRequests:
     def trigger_run(self, request: RunRequest) -> RunSummary:
         triggered_by = f"operator:{self.attempt_id}"
         try:
-            run = triggering.launch(
+            run = triggering.trigger_run(
                 self.database, request, triggered_by, run_type=RunType.OPERATOR_TRIGGERED, cipher=self.secrets_store
             )
         except ConflictError:

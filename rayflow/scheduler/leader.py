@@ -109,7 +109,7 @@ class Leader:
             last_heard = heartbeats.latest(reader).get("scheduler", now)
         dispatching.adopt_all(self._batches, self._runs.loaded.values(), last_heard)
         self.manager.follow(self.manager.placement.warm_up(SchedulingClass(self._default_executor), time.monotonic()))
-        self._step(now, outbox.Pending())
+        self._schedule(now, outbox.Pending())
 
     def _wait(self) -> None:
         self._handle_events(timeout=max(self._seconds_to_next_pass(), 0))
@@ -130,7 +130,7 @@ class Leader:
         return min(seconds, (moment - now).total_seconds()) if moment else seconds
 
     def _has_work_left(self) -> bool:
-        return bool(self._obstacles.to_show) or any(
+        return bool(self._obstacles.to_write) or any(
             one.run_id not in self._runs.unavailable for one in self._batches.reports
         )
 
@@ -148,9 +148,9 @@ class Leader:
                 self._rpc.is_asked = True
         self._take_created_runs()
         self._runs.on_messages(messages)
-        self._step(now, messages)
+        self._schedule(now, messages)
 
-    def _step(self, now: datetime, messages: outbox.Pending) -> None:
+    def _schedule(self, now: datetime, messages: outbox.Pending) -> None:
         runs, manager = self._runs, self.manager
         self._create_runs(now)
         if time.monotonic() > self._data_key_read_at + DATA_KEY_SECONDS:
@@ -162,7 +162,7 @@ class Leader:
             if step := runs.step_of(report.run_id):
                 with RunErrorBoundary(report.run_id):
                     self._apply(report.event, step)
-        self._obstacles.show()
+        self._obstacles.write_reasons()
         runs.advance()
         manager.withhold(self._with_unsaved_reports(unapplied))
         dispatches = self._admit(now)
@@ -242,7 +242,7 @@ class Leader:
             except LockedError:
                 if tries == MOST_TRIES:
                     raise
-                self._runs.void(saving.find_blocked(self._conn, with_writes(steps.values())), BLOCKED_SECONDS)
+                self._runs.discard_steps(saving.find_blocked(self._conn, with_writes(steps.values())), BLOCKED_SECONDS)
             except (*OUTAGES, lease.LeaseLostError):
                 raise
             except Exception:
@@ -256,7 +256,7 @@ class Leader:
             return
         with self._conn.begin():
             if refused := live.guard(self._conn, self._generation, revisions):
-                self._runs.void(refused, 0)
+                self._runs.discard_steps(refused, 0)
             saving.save(self._conn, with_writes(steps.values()))
             outbox.acknowledge(self._conn, messages)
 

@@ -18,8 +18,8 @@ from rayflow.version import __version__
 STATUSES = errors.STATUSES | {NoProcessorError: 503}
 
 
-def create_app(services: Services, subjects: Iterable[str], *first: APIRouter) -> FastAPI:
-    """Build the application. Routes are tried in order: those of `first`, then the `subjects` under /api/v2."""
+def create_app(services: Services, route_modules: Iterable[str], *first: APIRouter) -> FastAPI:
+    """Build the application. Routes are tried in order: those of `first`, then the `route_modules` under /api/v2."""
     # FastAPI's own documentation pages load their scripts from a CDN.
     app = FastAPI(title="Rayflow", version=__version__, docs_url=None, redoc_url=None)
     app.state.services = services
@@ -29,8 +29,8 @@ def create_app(services: Services, subjects: Iterable[str], *first: APIRouter) -
     app.exception_handler(404)(_no_route)
     for router in first:
         app.include_router(router)
-    for subject in subjects:
-        router = import_module(f"rayflow.server.api.{subject}").router
+    for module in route_modules:
+        router = import_module(f"rayflow.server.api.{module}").router
         app.include_router(router, prefix="/api/v2", dependencies=[Depends(authorize)])
     return app
 

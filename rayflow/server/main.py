@@ -17,7 +17,7 @@ from rayflow.model.access import ADMIN
 from rayflow.model.protocol.ports import listen_for_api
 from rayflow.operations.auth.accounts import ensure_admin
 from rayflow.operations.transactions import open_database
-from rayflow.server.api import SUBJECTS, prometheus
+from rayflow.server.api import ROUTE_MODULES, prometheus
 from rayflow.server.app import create_app
 from rayflow.server.auth import login
 from rayflow.server.auth.permissions import authorize
@@ -80,7 +80,7 @@ def _return_large_blocks() -> None:
 
 
 def whole_app(services: Services) -> FastAPI:
-    app = create_app(services, SUBJECTS, execution_api.router)
+    app = create_app(services, ROUTE_MODULES, execution_api.router)
     app.include_router(prometheus.router, dependencies=[Depends(authorize)])
     app.include_router(login.router)
     return add_pages(app)

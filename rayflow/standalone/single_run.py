@@ -80,7 +80,7 @@ def run_file(
         def ask(header: DagHeader, query: TimetableQuery) -> list[PlannedRun]:
             return parse(ProcessorRequest(header.dag_id, query)).planned or []
 
-        run = triggering.launch(
+        run = triggering.trigger_run(
             supervisor.database,
             request,
             "cli",

@@ -91,8 +91,8 @@ def raise_fencing_token(folder: WorkerFolder, attempt_id: int) -> None:
 
 
 @dataclass
-class Reading:
-    """What a journal says."""
+class JournalState:
+    """What a journal says of its worker's batch."""
 
     size: int
     # When it was last written to.
@@ -116,7 +116,7 @@ class Reading:
                     found.append(process)
         return found
 
-    def casualty(self) -> Outcome:
+    def outcome_if_died(self) -> Outcome:
         """The outcome, but for its log, of a running attempt whose process has died."""
         assert self.running is not None
         return Outcome(
@@ -134,9 +134,9 @@ class Reading:
         return msgspec.msgpack.decode(self.finished[attempt_id], type=Outcome)
 
 
-def read_journal(folder: WorkerFolder) -> Reading:
+def read_journal(folder: WorkerFolder) -> JournalState:
     data = folder.journal.read_bytes()
-    reading, position = Reading(len(data), folder.journal.stat().st_mtime), 0
+    journaled, position = JournalState(len(data), folder.journal.stat().st_mtime), 0
     pushed: dict[str, Pushed] = {}
     while position + HEADER.size <= len(data):
         entry, attempt_id, length = HEADER.unpack_from(data, position)
@@ -146,23 +146,23 @@ def read_journal(folder: WorkerFolder) -> Reading:
         body = data[position - length : position]
         if entry == Entry.STARTED:
             started, pid = START.unpack(body.ljust(START.size, b"\0"))  # One left by 0.1.0 has no pid.
-            reading.running = Progress(attempt_id, datetime.fromtimestamp(started, UTC))
-            reading.rendered_at, reading.pids, reading.result = None, [pid], None
+            journaled.running = Progress(attempt_id, datetime.fromtimestamp(started, UTC))
+            journaled.rendered_at, journaled.pids, journaled.result = None, [pid], None
             pushed.clear()
         elif entry == Entry.FORKED:
-            reading.pids, reading.result = list(FORK.unpack(body)), None
+            journaled.pids, journaled.result = list(FORK.unpack(body)), None
         elif entry == Entry.RESULT:
-            reading.result = body
+            journaled.result = body
         elif entry == Entry.REFUSED:
-            reading.running = None
+            journaled.running = None
         elif entry == Entry.FINISHED:
-            reading.running, reading.finished[attempt_id] = None, body
-        elif reading.running and entry == Entry.PUSHED:
+            journaled.running, journaled.finished[attempt_id] = None, body
+        elif journaled.running and entry == Entry.PUSHED:
             value = msgspec.msgpack.decode(body, type=Pushed)
             pushed[value.key] = value
-        elif running := reading.running:
+        elif running := journaled.running:
             running.rendered, running.map_label, moment = msgspec.msgpack.decode(body)
-            reading.rendered_at = reading.rendered_at or moment
-    if reading.running:
-        reading.running.values = tuple(pushed.values())
-    return reading
+            journaled.rendered_at = journaled.rendered_at or moment
+    if journaled.running:
+        journaled.running.values = tuple(pushed.values())
+    return journaled

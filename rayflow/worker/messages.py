@@ -121,7 +121,7 @@ class Done(Struct, array_like=True):
     """The attempts that the runner has finished. The one after them may have been left for the worker to finish."""
 
     outcomes: list[Raw]
-    has_left_one: bool = False
+    has_unfinished_attempt: bool = False
     # Of the fork that ran that one, once all its descendants have ended too.
     exit_code: int | None = None
     # How much more memory than its runner that fork came to hold.

@@ -32,7 +32,7 @@ from rayflow.worker.agent.memory.oom import OomKills
 from rayflow.worker.executor_context import ExecutorContext
 from rayflow.worker.folders import Identity, NodeFolder
 from rayflow.worker.inputs import LargeInputs
-from rayflow.worker.journal import Journal, Reading, read_journal
+from rayflow.worker.journal import Journal, JournalState, read_journal
 from rayflow.worker.load_slots import NoLoadSlot
 from rayflow.worker.messages import Done, FileProfile, Result, RunnerMode, RunnerSpec, Work, task_key
 from rayflow.worker.process import rendezvous
@@ -199,31 +199,31 @@ class Worker:
         if done and done.is_outdated:
             self._runners.outdate(assignment, link, profile)
             return done.outcomes, Next.RESTART if is_restart and not done.outcomes else Next.CONTINUE
-        if done and not done.has_left_one:
+        if done and not done.has_unfinished_attempt:
             return done.outcomes, Next.CONTINUE if len(done.outcomes) == len(assignment.orders) else Next.STOP
         exit_code = done.exit_code if done else self._runners.end(link)
-        reading = read_journal(self.folder)
+        journaled = read_journal(self.folder)
         started = (order.attempt_id for order in assignment.orders)
-        finished = [Raw(reading.finished[attempt_id]) for attempt_id in started if attempt_id in reading.finished]
-        if reading.running and done is None and exit_code is None:
-            children.kill_orphans(reading.processes(), str(self.folder.path))
+        finished = [Raw(journaled.finished[attempt_id]) for attempt_id in started if attempt_id in journaled.finished]
+        if journaled.running and done is None and exit_code is None:
+            children.kill_orphans(journaled.processes(), str(self.folder.path))
         has_process_ended = done is None or exit_code is not None
         written = self._working_folders.reset() if has_process_ended else []
-        if reading.running is None:
+        if journaled.running is None:
             return finished, Next.CONTINUE
-        if (outcome := self._outcome_left(assignment, reading, exit_code, done)) is None:
+        if (outcome := self._outcome_left(assignment, journaled, exit_code, done)) is None:
             return finished, Next.RESTART
         if written:
             self._capture.write(storable(describe_removal(written)))
         return [*finished, self._finish(outcome)], Next.CONTINUE
 
     def _outcome_left(
-        self, assignment: Assignment, reading: Reading, exit_code: int | None, done: Done | None
+        self, assignment: Assignment, journaled: JournalState, exit_code: int | None, done: Done | None
     ) -> Outcome | None:
         """The outcome of the attempt that a runner has left in the journal. None if its task was not begun."""
-        if reading.result is None:
-            return self._casualty(reading, exit_code, done.peak_growth if done else 0)
-        result = msgspec.msgpack.decode(reading.result, type=Result)
+        if journaled.result is None:
+            return self._outcome_of_death(journaled, exit_code, done.peak_growth if done else 0)
+        result = msgspec.msgpack.decode(journaled.result, type=Result)
         if result.outcome is None:
             self._runners.unlearn(assignment)
             self._capture.clear()
@@ -239,22 +239,22 @@ class Worker:
             self._forked_tasks.add(task_key(assignment.run.dag_id, assignment.task_id))
         return result.outcome
 
-    def _casualty(self, reading: Reading, exit_code: int | None, peak_growth: int) -> Outcome:
-        outcome = reading.casualty()
+    def _outcome_of_death(self, journaled: JournalState, exit_code: int | None, peak_growth: int) -> Outcome:
+        outcome = journaled.outcome_if_died()
         how = "it was killed or crashed" if exit_code is None else children.describe_exit(exit_code)
         outcome.error = f"The worker died: {how}."
         if exit_code not in (None, -signal.SIGKILL, -signal.SIGTERM):
             return outcome
         holding = shares.recorded_holding(self.folder, outcome.attempt_id)
         if holding and holding.is_victim:
-            outcome.cause, outcome.error = holding.verdict()
+            outcome.cause, outcome.error = holding.death_reason()
             return outcome
         if exit_code != -signal.SIGTERM and self._oom_kills.has_risen():
             request = self._request.memory
             holding = holding or shares.Holding(outcome.attempt_id, 0, request, request or shares.SMALLEST_SHARE)
             # The kernel came first, so the attempt has grown since the node agent last looked, if that ever did.
             holding.held = max(holding.held, peak_growth)
-            outcome.cause, outcome.error = holding.verdict()
+            outcome.cause, outcome.error = holding.death_reason()
         time.sleep(OUTLIVING_SECONDS)
         return outcome
 

@@ -103,7 +103,7 @@ class FakeWorker:
             if running and status.revoked:
                 self.executor.partial_revocations += 1
         if running and not self.is_alive:
-            status.exit, status.casualty = "it was killed", Outcome(running.id, TaskState.FAILED)
+            status.exit, status.interrupted = "it was killed", Outcome(running.id, TaskState.FAILED)
         elif running and running.id in query.stop and self.executor.obeys_stops:
             running.end(fail(cause=Cause.STOPPED))
         elif running and (query.known_size != status.journal_size or query.stop or status.revoked):

@@ -134,7 +134,7 @@ class Scheduler:
 
     def launch(self, dag_id, **fields):
         """Without a pass."""
-        return triggering.launch(self.database, RunRequest(dag_id, **fields), "test")
+        return triggering.trigger_run(self.database, RunRequest(dag_id, **fields), "test")
 
     def clear(self, run, *task_ids, states=None, latest=None, **scope):
         targets = [(name, None) if isinstance(name, str) else name for name in task_ids] or None

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from sqlalchemy import update
 
-from rayflow.model.rows import AttemptRow, InstanceRow, QuestionRow, TriggerRow, ValueRow
+from rayflow.model.rows import AttemptRow, InstanceRow, QuestionRow, TriggerRow, XComRow
 from rayflow.model.states import RunState, TaskState
 from rayflow.store.coordination import outbox
 from rayflow.store.db import dialects, schema
@@ -34,7 +34,7 @@ def add_try(site, run, task_id, state, *, number=1, map_index=-1, log=None, valu
             (schema.task_instance, [InstanceRow(row, task_id, map_index, state, number, 0, attempt.id, **dates)]),
             (
                 schema.xcom,
-                [ValueRow(row, task_id, key, map_index, data, None, now) for key, data in dict(values).items()],
+                [XComRow(row, task_id, key, map_index, data, None, now) for key, data in dict(values).items()],
             ),
         )
     return attempt.id

@@ -67,7 +67,7 @@ def test_the_victim_is_the_attempt_furthest_over_its_share(held_and_requested, c
     holdings = [Holding(at, held * MIB, request * MIB) for at, (held, request) in enumerate(held_and_requested)]
     shares.set_shares(holdings, capacity * MIB, total=24 * GIB)
     chosen = shares.choose_victim(holdings, worthwhile=400 * MIB)
-    assert (chosen and chosen.attempt_id, chosen and chosen.verdict()[0]) == (victim, cause)
+    assert (chosen and chosen.attempt_id, chosen and chosen.death_reason()[0]) == (victim, cause)
 
 
 def test_an_attempt_holds_what_its_processes_share_once_and_nothing_of_its_runners():

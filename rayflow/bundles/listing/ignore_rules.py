@@ -17,14 +17,14 @@ Syntax = Literal["glob", "regexp", "either", "git"]
 _ONLY_AN_EXPRESSION = re.compile(r"^\^|\$$|\\[.dw/]|\||\.\+|\.\*[\w(-]|^\.\*/.|[/_)-]\.\*")
 _END = "\x01"
 # Whether a path is ignored, or None when the file says nothing about it.
-Verdict = Callable[[str], bool | None]
+Matcher = Callable[[str], bool | None]
 
 
 @dataclass(frozen=True)
 class IgnoreRules:
     """The rules in force in one folder. Paths are relative to the top folder, and a folder's ends in a slash."""
 
-    verdicts: tuple[Verdict, ...] = ()
+    matchers: tuple[Matcher, ...] = ()
     # Stands for the files that they came from.
     digest: str = ""
 
@@ -35,15 +35,15 @@ class IgnoreRules:
         text = file.read_text(encoding="utf-8-sig", errors="replace")
         if "\0" in text:
             raise InvalidError("None of its rules apply, since it is not UTF-8 text. Save it as UTF-8")
-        verdicts = [_as_git_does(text)] if syntax == "git" else _as_airflow_does(text, syntax)
+        matchers = [_as_git_does(text)] if syntax == "git" else _as_airflow_does(text, syntax)
         digest = hashlib.sha256(f"{self.digest}\0{prefix}\0{syntax}\0{text}".encode(errors="replace")).hexdigest()
-        return IgnoreRules((*(partial(_below, prefix, verdict) for verdict in verdicts), *self.verdicts), digest)
+        return IgnoreRules((*(partial(_below, prefix, matcher) for matcher in matchers), *self.matchers), digest)
 
     def ignores(self, path: str) -> bool:
-        return next((ignored for verdict in self.verdicts if (ignored := verdict(path)) is not None), False)
+        return next((ignored for matcher in self.matchers if (ignored := matcher(path)) is not None), False)
 
 
-def _as_git_does(text: str) -> Verdict:
+def _as_git_does(text: str) -> Matcher:
     """Read the rules of a `.gitignore` file.
 
     Compiled only once it is needed, since what was decided about a folder is remembered.
@@ -52,7 +52,7 @@ def _as_git_does(text: str) -> Verdict:
     return lambda path: compiled()(path)
 
 
-def _as_airflow_does(text: str, syntax: Syntax) -> list[Verdict]:
+def _as_airflow_does(text: str, syntax: Syntax) -> list[Matcher]:
     lines = [rule for line in text.splitlines() if (rule := re.sub(r"\s*(?<!\\)#.*", "", line).strip())]
     try:
         expressions = [line for line in lines if _is_expression(line, syntax)]
@@ -77,11 +77,11 @@ def _is_valid_for_git(line: str) -> bool:
     return True
 
 
-def _below(prefix: str, verdict: Verdict, path: str) -> bool | None:
-    return verdict(path.removeprefix(prefix))
+def _below(prefix: str, matcher: Matcher, path: str) -> bool | None:
+    return matcher(path.removeprefix(prefix))
 
 
-def _globs(lines: list[str]) -> Verdict:
+def _globs(lines: list[str]) -> Matcher:
     """Compile glob rules, of which the last line that matches decides, as in git.
 
     pathspec would also let a line match all that is below a folder, and then rank lines in a way of its own, which gets
@@ -93,14 +93,14 @@ def _globs(lines: list[str]) -> Verdict:
         if glob.lstrip("!"):
             rules += [(one, line.endswith("/")) for one in GitIgnoreSpec.from_lines([glob + _END]).patterns]
 
-    def verdict(path: str) -> bool | None:
+    def matcher(path: str) -> bool | None:
         is_folder, marked = path.endswith("/"), path.removesuffix("/") + _END
         matching = (one for one, needs_folder in rules if (is_folder or not needs_folder) and one.match_file(marked))
         return next((one.include for one in matching), None)
 
-    return verdict
+    return matcher
 
 
-def _expressions(lines: list[str]) -> Verdict:
+def _expressions(lines: list[str]) -> Matcher:
     patterns = [re.compile(line) for line in lines]
     return lambda path: any(pattern.search(path.removesuffix("/")) for pattern in patterns) or None

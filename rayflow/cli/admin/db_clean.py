@@ -37,5 +37,5 @@ def clean(
     # Cache entries belong to no DAG.
     cache_before = datetime.fromtimestamp(0, moment.tzinfo) if names else moment
     for collected in StorageCollector(database, settings(), dry_run=dry_run).collect(cache_before):
-        verdict = "unused already" if dry_run else "removed"
-        print(f"{collected.folder}: {counted(collected.files, 'file')} {verdict}, {collected.bytes / 2**20:,.1f} MiB")
+        result = "unused already" if dry_run else "removed"
+        print(f"{collected.folder}: {counted(collected.files, 'file')} {result}, {collected.bytes / 2**20:,.1f} MiB")

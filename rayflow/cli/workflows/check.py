@@ -91,11 +91,11 @@ def _parse(root: Path, file: str, results: Connection) -> None:
 
 
 def _report(file: str, parsed: Checked) -> None:
-    verdict = typer.style("FAILED", fg="red") if parsed.error else typer.style("ok", fg="green")
+    result = typer.style("FAILED", fg="red") if parsed.error else typer.style("ok", fg="green")
     lines = [*(parsed.error or "").splitlines(), *(f"warning: {warning}" for warning in parsed.warnings)]
     lines += [line for dag in parsed.dags for line in _describe(dag, parsed.next_runs[dag.header.dag_id])]
     typer.echo(
-        "\n    ".join([f"{verdict} {file}", *(lines or ["It defines no DAG. A function under @dag has to be called."])])
+        "\n    ".join([f"{result} {file}", *(lines or ["It defines no DAG. A function under @dag has to be called."])])
     )
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rayflow.core.cluster.workers import NodeState, Worker
 from rayflow.model.errors import WorkerError
-from rayflow.model.protocol.cluster import EVICTED, Verdict, WorkerQuery, WorkerStatus
+from rayflow.model.protocol.cluster import EVICTED, DeathReason, WorkerQuery, WorkerStatus
 from rayflow.model.protocol.work import AttemptEvent, Outcome, Progress, Revoked, Usage
 from rayflow.model.states import Cause, TaskState
 from rayflow.settings import Settings
@@ -27,7 +27,7 @@ DEAD_ACCOUNT_SECONDS = 3.0
 # A node that goes down ends its workers first. So a worker is blamed only if its node agent outlives it by this long.
 CAUSE_SECONDS = 0.5
 
-PREEMPTED = Verdict(Cause.PREEMPTED, "The worker's node was preempted.")
+PREEMPTED = DeathReason(Cause.PREEMPTED, "The worker's node was preempted.")
 
 
 class Pending(NamedTuple):
@@ -81,7 +81,7 @@ class KillDeadline(NamedTuple):
     """When to kill the worker unless it has answered by then, and what to tell the user."""
 
     at: float
-    verdict: Verdict
+    reason: DeathReason
 
 
 @dataclass(slots=True)
@@ -140,8 +140,8 @@ class InFlightBatch:
             self._start_dying(now).terminated = outcome
             self.polling.next_at = min(self.polling.next_at, now + CAUSE_SECONDS)
             return
-        if outcome.cause is Cause.STOPPED and self.kill_deadline and self.kill_deadline.verdict.cause is Cause.STALLED:
-            outcome.cause, outcome.error = self.kill_deadline.verdict
+        if outcome.cause is Cause.STOPPED and self.kill_deadline and self.kill_deadline.reason.cause is Cause.STALLED:
+            outcome.cause, outcome.error = self.kill_deadline.reason
         if outcome.cause is Cause.WORKER_DIED and self.node.info.is_draining:
             outcome.cause, outcome.error = PREEMPTED
         outcome.usage = outcome.usage or self._usage_of(outcome.attempt_id)
@@ -153,12 +153,12 @@ class InFlightBatch:
 
     def on_node_lost(self, error: str) -> None:
         """Fail all that is pending. Nobody can say what became of the attempts, so each counts as having started."""
-        verdict = self._known_verdict() or Verdict(Cause.NODE_LOST, error)
+        reason = self._known_reason() or DeathReason(Cause.NODE_LOST, error)
         for attempt_id in list(self.pending):
             outcome = self.terminated
             if outcome is None or outcome.attempt_id != attempt_id:
                 outcome = Outcome(attempt_id, TaskState.FAILED, notified=False, usage=self._usage_of(attempt_id))
-            outcome.cause, outcome.error = verdict
+            outcome.cause, outcome.error = reason
             outcome.ended_at = outcome.ended_at or self.seen_at
             self._report(outcome)
 
@@ -267,38 +267,38 @@ class InFlightBatch:
 
     def _on_death(self, status: WorkerStatus, now: float) -> None:
         dying = self._start_dying(now)
-        if (verdict := self._cause_of_death(dying, status, now)) is None:
+        if (reason := self._cause_of_death(dying, status, now)) is None:
             self.polling.next_at = now + FIRST_POLL_SECONDS
             return
-        if casualty := dying.terminated or status.casualty:
-            casualty.cause, casualty.error = verdict
-            casualty.usage = casualty.usage or self._usage_of(casualty.attempt_id)
-            casualty.ended_at = max(casualty.ended_at or self.seen_at, self.seen_at)
-            self._report(casualty)
+        if interrupted := dying.terminated or status.interrupted:
+            interrupted.cause, interrupted.error = reason
+            interrupted.usage = interrupted.usage or self._usage_of(interrupted.attempt_id)
+            interrupted.ended_at = max(interrupted.ended_at or self.seen_at, self.seen_at)
+            self._report(interrupted)
         self.on_node_lost("The worker's machine was restarted, or its scratch files were deleted.")
 
-    def _cause_of_death(self, dying: Dying, status: WorkerStatus, now: float) -> Verdict | None:
+    def _cause_of_death(self, dying: Dying, status: WorkerStatus, now: float) -> DeathReason | None:
         """Why the worker died. None while its node may yet turn out to be going down."""
         if self.kill_deadline and self.kill_deadline.at <= now:
-            return self.kill_deadline.verdict
+            return self.kill_deadline.reason
         if status.was_out_of_memory:
-            return status.memory_verdict
-        if known := self._known_verdict(status.memory_verdict):
+            return status.memory_reason
+        if known := self._known_reason(status.memory_reason):
             return known
         if status.predates_agent and self.is_adopted and not self.running:
-            return Verdict(Cause.NODE_LOST, "The worker ended together with the rest of Rayflow on its machine.")
+            return DeathReason(Cause.NODE_LOST, "The worker ended together with the rest of Rayflow on its machine.")
         if not status.exit and now < dying.since + CAUSE_SECONDS:
             return None
         if dying.terminated:
-            return Verdict(Cause.STOPPED, "Something other than Rayflow sent the worker SIGTERM.")
+            return DeathReason(Cause.STOPPED, "Something other than Rayflow sent the worker SIGTERM.")
         how = status.exit or dying.failure
-        return Verdict(Cause.WORKER_DIED, f"The worker died: {how}." if how else "The worker died.")
+        return DeathReason(Cause.WORKER_DIED, f"The worker died: {how}." if how else "The worker died.")
 
-    def _known_verdict(self, memory_verdict: Verdict = EVICTED) -> Verdict | None:
+    def _known_reason(self, memory_reason: DeathReason = EVICTED) -> DeathReason | None:
         """What the executor has said of the worker's end, or of its node."""
         cause = self.dying.failure.cause if self.dying and self.dying.failure else None
         if cause is Cause.OUT_OF_MEMORY:
-            return memory_verdict
+            return memory_reason
         return PREEMPTED if cause is Cause.PREEMPTED or self.node.info.is_draining else None
 
     def _usage_of(self, attempt_id: int) -> Usage | None:
@@ -310,4 +310,4 @@ class InFlightBatch:
 
     def _kill_by(self, deadline: float, cause: Cause, error: str) -> None:
         if self.kill_deadline is None or deadline < self.kill_deadline.at:
-            self.kill_deadline = KillDeadline(deadline, Verdict(cause, error))
+            self.kill_deadline = KillDeadline(deadline, DeathReason(cause, error))

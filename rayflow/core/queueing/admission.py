@@ -35,7 +35,7 @@ LARGEST_DEMAND = 256
 # How long a scheduling class keeps its place once it is served. A shorter turn would go on starting workers.
 TURN_SECONDS = 3
 # A file gets no spare while this many of its DAGs have a worker or wait for one, or it could take every spare.
-CROWD = 4
+MOST_BUSY_DAGS_OF_A_FILE = 4
 
 ChangesOf = Callable[[Run], Changes]
 # What a ready queue may wait for: slots, or a worker.
@@ -289,7 +289,8 @@ class Admission:
         """Give spare workers to the DAGs that have none, which then need not wait for another's long attempts."""
         for sched_class, waiting in self._waiting_for_worker.items():
             while waiting.ready_queues and sched_class.is_plain and self._placement.has_idle(sched_class.spare):
-                if (ready_queue := waiting.ready_queues.first_without_attempts(sched_class, CROWD)) is None:
+                ready_queue = waiting.ready_queues.first_without_attempts(sched_class, MOST_BUSY_DAGS_OF_A_FILE)
+                if ready_queue is None:
                     break
                 waiting.ready_queues.remove(ready_queue)
                 if not self._set_aside(ready_queue):

@@ -12,7 +12,7 @@ from rayflow.core.runs.run import Run
 from rayflow.model.assets import EventSource
 from rayflow.model.dag_spec import SKIPPED_KEY
 from rayflow.model.protocol.work import AttemptEvent, Outcome, Progress, Pushed, Revoked
-from rayflow.model.rows import AttemptRow, InstanceRow, MetricRow, QuestionRow, TriggerRow, ValueRow
+from rayflow.model.rows import AttemptRow, InstanceRow, MetricRow, QuestionRow, TriggerRow, XComRow
 from rayflow.model.states import FINISHED, INFRASTRUCTURE, Cause, TaskState
 
 
@@ -189,7 +189,7 @@ def _record(run: Run, attempt: AttemptRow, report: Progress | Outcome, changes: 
 def _keep_values(run: Run, instance: InstanceRow, values: Iterable[Pushed], changes: Changes) -> None:
     kept, rows = run.task_runs[instance.task_id].values, changes.values.setdefault(key_of(instance), {})
     for value in values:
-        rows[value.key] = ValueRow(
+        rows[value.key] = XComRow(
             instance.run, instance.task_id, value.key, instance.map_index, value.data, value.length, changes.now
         )
         if value.key in kept:

@@ -32,7 +32,7 @@ def clear(run: Run, instances: Iterable[InstanceRow], changes: Changes, *, resum
         # What has yet to run for the first time may still take its result from the cache.
         if not (instance.was_stopped and instance.attempt_id is None):
             instance.clears += 1
-        instance.infra_retries, instance.memory, instance.verdict = 0, None, None
+        instance.infra_retries, instance.memory, instance.gang_outcome = 0, None, None
         if not resume:
             instance.checkpoints_after = last_attempt(instance.task_id)
         instance.max_tries = instance.try_number + run.task_runs[instance.task_id].spec.retries

@@ -12,10 +12,10 @@ def review(run: Run, task_run: TaskRunState, map_index: int | None, changes: Cha
     """Schedule, skip or fail a task's waiting instance, or all of them for None, if its dependencies now say so."""
     if not task_run.waiting:
         return
-    if task_run.is_counted:
-        _review_counted(run, task_run, map_index, changes)
+    if task_run.is_expanded:
+        _review_expanded(run, task_run, map_index, changes)
     else:
-        _review_uncounted(run, task_run, changes)
+        _review_unexpanded(run, task_run, changes)
 
 
 def on_past_met(run: Run, task_id: str) -> None:
@@ -24,7 +24,7 @@ def on_past_met(run: Run, task_id: str) -> None:
     run.to_review.append((task_run, None))
 
 
-def _review_counted(run: Run, task_run: TaskRunState, map_index: int | None, changes: Changes) -> None:
+def _review_expanded(run: Run, task_run: TaskRunState, map_index: int | None, changes: Changes) -> None:
     rule, is_aligned = task_run.spec.trigger_rule, task_run.spec.mapped_group is not None
     # Outside a mapped group, every instance gets the same verdict.
     state = WAIT if is_aligned else verdict(rule, *run.upstream_states(task_run, UNMAPPED))
@@ -51,11 +51,11 @@ def _waits_for_past(run: Run, task_run: TaskRunState, state: TaskState, changes:
         return False
     if task_run.is_past_met is None:
         task_run.is_past_met = False
-        changes.past_questions.append((run.row.id, task_run.spec.task_id))
+        changes.depends_on_past_checks.append((run.row.id, task_run.spec.task_id))
     return True
 
 
-def _review_uncounted(run: Run, task_run: TaskRunState, changes: Changes) -> None:
+def _review_unexpanded(run: Run, task_run: TaskRunState, changes: Changes) -> None:
     """Expand a mapped task, or end it if it will never be."""
     in_group = task_run.spec.mapped_group is not None
     state, reason = verdict(task_run.spec.trigger_rule, *run.upstream_states(task_run, UNMAPPED)), None

@@ -11,7 +11,7 @@ from rayflow.model.states import INFRASTRUCTURE, Cause, TaskState
 
 def outcome_so_far(instance: InstanceRow) -> Outcome | None:
     """The outcome that the gang will have, going by the ranks that have ended."""
-    return msgspec.json.decode(instance.verdict, type=Outcome) if instance.verdict else None
+    return msgspec.json.decode(instance.gang_outcome, type=Outcome) if instance.gang_outcome else None
 
 
 def on_rank_ended(
@@ -21,24 +21,24 @@ def on_rank_ended(
 
     That is rank 0's if all succeed. Otherwise the others are stopped, and it is that of the rank that was to blame.
     """
-    verdict = outcome_so_far(instance)
-    was_sound = verdict is None or verdict.state is TaskState.SUCCESS
+    so_far = outcome_so_far(instance)
+    was_sound = so_far is None or so_far.state is TaskState.SUCCESS
     if outcome.state is TaskState.SUCCESS:
         decides = was_sound and attempt.rank == 0
     else:
         # When a node goes, the ranks on other nodes often fail before its loss is known.
-        decides = was_sound or (verdict is not None and _blame(outcome) > _blame(verdict))
+        decides = was_sound or (so_far is not None and _blame(outcome) > _blame(so_far))
     others = run.attempts_of(instance)
     if decides:
         error = outcome.error and f"Rank {attempt.rank}: {outcome.error}"
-        verdict = msgspec.structs.replace(
+        so_far = msgspec.structs.replace(
             outcome, attempt_id=attempt.lead_id, values=(), metrics=(), log=None, error=error, notified=False
         )
         if was_sound and outcome.state is not TaskState.SUCCESS:
             changes.stops += others
-    instance.verdict = msgspec.json.encode(verdict).decode() if others and verdict else None
+    instance.gang_outcome = msgspec.json.encode(so_far).decode() if others and so_far else None
     changes.save(instance)
-    return None if others else verdict
+    return None if others else so_far
 
 
 def _blame(outcome: Outcome) -> int:

@@ -43,7 +43,7 @@ def expand(run: Run, task_run: TaskRunState, changes: Changes) -> None:
             changes.delete_instance(placeholder)
         else:
             _resize(run, member, count, changes)
-        member.is_counted = True
+        member.is_expanded = True
         run.to_review.append((member, None))
 
 

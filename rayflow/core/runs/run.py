@@ -19,7 +19,7 @@ class TaskRunState:
     __slots__ = (
         "cache_misses",
         "instances",
-        "is_counted",
+        "is_expanded",
         "is_past_met",
         "obstacle",
         "own",
@@ -43,7 +43,7 @@ class TaskRunState:
         self.setups = Tally() if task.spec.setups else None
         self.values = {key: KeptValues(allowance) for key in task.needed_keys}
         # Whether the number of its instances is known to be right. After a clear, its input may have another length.
-        self.is_counted = task.spec.expansion is None
+        self.is_expanded = task.spec.expansion is None
         # Why no worker can be had for it, as last seen.
         self.obstacle: str | None = None
         # The map indexes that a probe has looked up in vain.
@@ -210,7 +210,7 @@ class Run:
         if state in FINISHED:
             instance.start_date = instance.start_date or changes.now
             instance.end_date = instance.end_date or changes.now
-            instance.due_at = instance.resumption = instance.verdict = None
+            instance.due_at = instance.resumption = instance.gang_outcome = None
         if BIT[old] != BIT[state]:
             self._count(task_run, BIT[old], BIT[state])
             if task_run.spec.mapped_group:

@@ -19,7 +19,7 @@ WAIT, RUN, SKIP, FAIL = None, TaskState.SCHEDULED, TaskState.SKIPPED, TaskState.
 OTHERWISE = ~0
 Clauses = tuple[tuple[int, Verdict], ...]
 
-# The first clause whose states occur gives the verdict.
+# The first clause with any of its states upstream gives the verdict. If none has, the task runs.
 RULES: dict[TriggerRule, Clauses] = {
     TriggerRule.ALL_SUCCESS: ((ANY_FAILURE, FAIL), (SKIPPED, SKIP), (PENDING, WAIT)),
     TriggerRule.ALL_FAILED: ((SUCCEEDED | SKIPPED, SKIP), (PENDING, WAIT)),

@@ -42,7 +42,7 @@ class RayExecutorContext(ExecutorContext):
         if not self._spec.devices:
             return ()
         gpu_leases.file_claim(folder, self._spec)
-        while (taken := gpu_leases.read_verdict(folder)) is None:
+        while (taken := gpu_leases.read_answer(folder)) is None:
             time.sleep(LEASE_POLL_SECONDS)
         return taken
 

@@ -43,20 +43,20 @@ def file_claim(folder: WorkerFolder, spec: WorkerSpec) -> None:
     _publish(folder, "gpu-claim", Claim(frozenset(spec.devices), spec.sched_class.request.lend == "all"))
 
 
-def read_verdict(folder: WorkerFolder) -> tuple[int, ...] | None:
+def read_answer(folder: WorkerFolder) -> tuple[int, ...] | None:
     """The claimed devices that others hold, which is none if the claim is met. None until that is known."""
     with suppress(FileNotFoundError):
-        return msgspec.msgpack.decode((folder.path / "gpu-verdict").read_bytes(), type=tuple[int, ...])
+        return msgspec.msgpack.decode((folder.path / "gpu-answer").read_bytes(), type=tuple[int, ...])
     return None
 
 
 def read_claims(folders: Iterable[WorkerFolder]) -> dict[WorkerFolder, tuple[Claim, tuple[int, ...] | None]]:
-    """The workers' claims, each with its verdict."""
+    """The workers' claims, each with its answer."""
     claims = {}
     for folder in folders:
         with suppress(FileNotFoundError):
             claim = msgspec.msgpack.decode((folder.path / "gpu-claim").read_bytes(), type=Claim)
-            claims[folder] = claim, read_verdict(folder)
+            claims[folder] = claim, read_answer(folder)
     return claims
 
 
@@ -103,8 +103,8 @@ class GpuLeases:
         claims = read_claims(self._node.all_workers())
         self._inherit()
         self._take_news()
-        waiting = {folder: claim for folder, (claim, verdict) in claims.items() if verdict is None}
-        met = [claim for claim, verdict in claims.values() if verdict == ()]
+        waiting = {folder: claim for folder, (claim, answer) in claims.items() if answer is None}
+        met = [claim for claim, answer in claims.values() if answer == ()]
         lent = {device for claim in met if claim.lends for device in claim.devices}
         in_use = {device for claim in met for device in claim.devices}
         self._interchangeable = self._interchangeable | in_use if lent else set()
@@ -114,7 +114,7 @@ class GpuLeases:
         taken = self._taken_by_others(missing, spare)
         for folder, claim in waiting.items():
             if claim.devices & taken or not claim.devices & missing:
-                _publish(folder, "gpu-verdict", sorted(claim.devices & taken))
+                _publish(folder, "gpu-answer", sorted(claim.devices & taken))
         self._given_up_at |= dict.fromkeys(taken, now := time.monotonic())
         # A running worker's lease may have died, and its device gone to someone else. That is tried only now and then.
         resting = {device for device in in_use if now - self._given_up_at.get(device, -math.inf) < RETRY_SECONDS}

@@ -11,7 +11,7 @@ from rayflow.model.states import Cause
 DEFAULT_QUEUE = "default"
 
 
-class Verdict(NamedTuple):
+class DeathReason(NamedTuple):
     """Why an attempt died, and what to tell its user."""
 
     cause: Cause
@@ -19,7 +19,7 @@ class Verdict(NamedTuple):
 
 
 # On an attempt that nothing shows to have exceeded its share.
-EVICTED = Verdict(Cause.EVICTED, "The attempt's worker was killed, since its node ran out of memory.")
+EVICTED = DeathReason(Cause.EVICTED, "The attempt's worker was killed, since its node ran out of memory.")
 
 
 class NodeInfo(Struct, frozen=True):
@@ -159,11 +159,11 @@ class WorkerStatus(Struct):
     outcomes: list[Outcome] = []
     revoked: list[int] = []
     # For a dead worker: the outcome of the attempt that it was running, and how it ended, where that is known.
-    casualty: Outcome | None = None
+    interrupted: Outcome | None = None
     exit: str | None = None
     was_out_of_memory: bool = False
     # What follows if it died for lack of memory.
-    memory_verdict: Verdict = EVICTED
+    memory_reason: DeathReason = EVICTED
     # Its node agent is newer than it is, so they may have been killed together.
     predates_agent: bool = False
     # Of the running attempt: how long ago it last showed progress, and what its process has used in all.

@@ -95,7 +95,7 @@ def submit(
     check_conf(spec.header.params, request.conf)
     code = triggering.Code(spec, version_id, snapshot_id)
     by = f"rest_api:{provenance.author}"
-    return triggering.trigger(conn, request, by, date_by_default=date_by_default, code=code, env=env, cipher=cipher)
+    return triggering.insert_run(conn, request, by, date_by_default=date_by_default, code=code, env=env, cipher=cipher)
 
 
 def deploy(conn: Connection, trial: Trial, snapshot_id: str, provenance: Provenance, *, replace: bool) -> str | None:

@@ -78,7 +78,7 @@ def code_for(conn: Connection, dag_id: str, run_type: RunType | None, user: str 
     return Code(spec, version_id, snapshot_id)
 
 
-def launch(
+def trigger_run(
     database: Database,
     request: RunRequest,
     triggered_by: str,
@@ -89,7 +89,7 @@ def launch(
     code: Code | None = None,
     cipher: Cipher | None = None,
 ) -> RunRow:
-    """Check a conf and `trigger` a run in a transaction of its own, for any timetable.
+    """Check a conf and queue a run in a transaction of its own, for any timetable.
 
     The processor evaluates a custom timetable, unless `ask` does.
     """
@@ -98,19 +98,19 @@ def launch(
             code = code_for(conn, request.dag_id, run_type)
     # It may take a while, and on SQLite a transaction holds up every other.
     check_conf(code.spec.header.params, request.conf)
-    queue = partial(trigger, triggered_by=triggered_by, code=code, run_type=run_type, cipher=cipher)
+    insert = partial(insert_run, triggered_by=triggered_by, code=code, run_type=run_type, cipher=cipher)
     try:
         with database.write() as conn:
-            return queue(conn, request, date_by_default=date_by_default)
+            return insert(conn, request, date_by_default=date_by_default)
     except UnplannedError as error:
         header, query = error.header, error.query
     (planned,) = (ask or partial(plan, database))(header, query)
     request = msgspec.structs.replace(request, run_after=query.run_after, logical_date=query.logical_date)
     with database.write() as conn:
-        return queue(conn, request, planned=planned)
+        return insert(conn, request, planned=planned)
 
 
-def trigger(
+def insert_run(
     conn: Connection,
     request: RunRequest,
     triggered_by: str,

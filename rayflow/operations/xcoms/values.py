@@ -13,7 +13,7 @@ from rayflow.model.dag_spec import RETURN_KEY, SKIPPED_KEY, TaskSpec
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError, TooLargeError
 from rayflow.model.masking import Redactor, is_sensitive, may_hold_secrets, redact_throughout
 from rayflow.model.masking.restoring import UncertainMaskError, has_mask, refuse_damaged_masks, refuse_masks
-from rayflow.model.rows import ValueRow
+from rayflow.model.rows import XComRow
 from rayflow.model.value_tags import STORED_NAME, TAG, escaped, unescaped
 from rayflow.operations import serializers
 from rayflow.operations.checks.text import check_name
@@ -176,7 +176,7 @@ def put(
         refuse_masks("The value", value, key)
     stored = posted(conn, cipher, text, key, f"the XCom {key!a:.100} that was posted through the API")
     length = len(value) if isinstance(value, list | dict) else None
-    xcoms.put(conn, ValueRow(run, name.task_id, key, name.map_index, stored, length, datetime.now(UTC)))
+    xcoms.put(conn, XComRow(run, name.task_id, key, name.map_index, stored, length, datetime.now(UTC)))
 
 
 def posted(conn: Connection, cipher: Cipher, text: str, name: str | None, origin: str) -> str:

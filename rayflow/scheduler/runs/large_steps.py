@@ -78,7 +78,7 @@ class LargeSteps:
             run = Run(rows[0], graph, instances.pop(head.id, ()), out[head.id])
             live.load_values(reader, run)
             step = Step(run, Changes(datetime.now(UTC), callbacks.placeholder_ids()))
-            step.take_up(reader, may_start)
+            step.resume(reader, may_start)
         return self._finish(step)
 
     def _finish(self, step: Step) -> Done | None:

@@ -157,11 +157,11 @@ class LiveRuns:
         looked_at = self._check_past()
         self._settle([*self._unsettled, *self.steps])
         self._settle(self._start_runs())
-        self._make_way(looked_at.union(step.run.row.dag_id for step in self.steps.values()))
+        self._requeue_runs_blocking_their_past(looked_at.union(step.run.row.dag_id for step in self.steps.values()))
         for step in self.steps.values():
             self._enqueue(step, by_ready_queue(step.run, step.changes.ready))
 
-    def void(self, run_ids: Collection[int], seconds: float) -> None:
+    def discard_steps(self, run_ids: Collection[int], seconds: float) -> None:
         """Discard what this pass did to the runs that its commit leaves out, and read them again later."""
         rows = [self.steps[run_id].run.row for run_id in run_ids]
         # Nor may a run start in the place of one that has not ended after all.
@@ -188,7 +188,7 @@ class LiveRuns:
         run, row, changes = step.run, step.run.row, step.changes
         self.to_stop += changes.stops
         self._timers.add(changes.timers)
-        self._past.to_check.update(dict.fromkeys(changes.past_questions))
+        self._past.to_check.update(dict.fromkeys(changes.depends_on_past_checks))
         self._past.on_committed(run)
         self._heads[row.id].state, self._heads[row.id].deadline_at = row.state, row.deadline_at
         if row.state is not RunState.RUNNING and not run.attempts:
@@ -265,7 +265,7 @@ class LiveRuns:
             self._run_queues.track(head, self._now)
         return may_start
 
-    def _make_way(self, dag_ids: Collection[str]) -> None:
+    def _requeue_runs_blocking_their_past(self, dag_ids: Collection[str]) -> None:
         """Requeue the runs that can only wait for an earlier one, and hold the slot that it needs."""
         for run_id, previous in self._past.waiting_in(dag_ids):
             run = self.loaded.get(run_id)
@@ -323,7 +323,7 @@ class LiveRuns:
             step = self.steps[run_id] = Step(run, Changes(self._now, self._callback_ids))
             with RunErrorBoundary(run_id):
                 self._admission.hold(run)
-                step.take_up(reader, run_id not in changed and self._may_start(self._heads[run_id]))
+                step.resume(reader, run_id not in changed and self._may_start(self._heads[run_id]))
         return [row.id for row in rows]
 
     def _take_back_large_steps(self) -> None:

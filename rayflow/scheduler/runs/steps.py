@@ -36,7 +36,7 @@ class Step:
     def is_large(self) -> bool:
         return len(self.changes.instances) > budget.ROWS + self.rows_for_reports
 
-    def take_up(self, reader: Connection, may_start: bool) -> None:
+    def resume(self, reader: Connection, may_start: bool) -> None:
         """Catch up with a run that was just read. Whatever fell due while it was not in memory is in its rows."""
         advance.resume(self.run, self.changes)
         if may_start:

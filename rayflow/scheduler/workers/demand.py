@@ -75,7 +75,7 @@ class Demand:
         node.is_suspect = not is_final
         self._start_failures[sched_class] = (now + RETRY_START_SECONDS, Obstacle(reason, is_final))
 
-    def show(self) -> None:
+    def tell_autoscalers(self) -> None:
         for name, executor in self._executors.items():
             unmet = ((sched_class, count * sched_class.request.processes) for sched_class, count in self._unmet.items())
             wanted = [sched_class for sched_class, count in unmet if sched_class.executor == name for _ in range(count)]

@@ -184,7 +184,7 @@ class WorkerManager:
 
     def _survey(self, now: float) -> None:
         """Ask for the list of nodes, and end the workers that are stuck in starting or idle on a closing node."""
-        self._demand.show()
+        self._demand.tell_autoscalers()
         for name, executor in self._executors.items():
             self._inbox.post_when_done(executor.list_nodes(), partial(NodesListed, name))
         self.agents.check(now)

@@ -22,7 +22,7 @@ class Obstacles:
         self._admission = admission
         self._runs = runs
         self._by_sched_class: dict[SchedulingClass, Obstacle] = {}
-        self.to_show: OrderedDict[ReadyQueue, None] = OrderedDict()
+        self.to_write: OrderedDict[ReadyQueue, None] = OrderedDict()
 
     def note(self, by_sched_class: dict[SchedulingClass, Obstacle]) -> None:
         """Find the ready queues that show the wrong reason, among those that have moved or have a new obstacle."""
@@ -31,15 +31,15 @@ class Obstacles:
         for sched_class in before.keys() | by_sched_class.keys():
             if before.get(sched_class) != by_sched_class.get(sched_class):
                 ready_queues.update(self._admission.waiting_for(sched_class))
-        self.to_show.update((ready_queue, None) for ready_queue in ready_queues if self._is_outdated(ready_queue))
+        self.to_write.update((ready_queue, None) for ready_queue in ready_queues if self._is_outdated(ready_queue))
 
-    def show(self) -> None:
+    def write_reasons(self) -> None:
         """Write the reasons, before the runs advance, so that a long ready queue's rows can still be written apart."""
         rows = 0
-        for _ in range(min(len(self.to_show), budget.RUNS)):
-            ready_queue, _ = self.to_show.popitem(last=False)
+        for _ in range(min(len(self.to_write), budget.RUNS)):
+            ready_queue, _ = self.to_write.popitem(last=False)
             if self._runs.loaded.get(ready_queue.run.row.id) is ready_queue.run and self._is_outdated(ready_queue):
-                _show(ready_queue, self._of(ready_queue), self._runs.changes_of(ready_queue.run))
+                _write_reason(ready_queue, self._of(ready_queue), self._runs.changes_of(ready_queue.run))
                 if (rows := rows + len(ready_queue.items)) > budget.ROWS:
                     break
 
@@ -59,7 +59,7 @@ class Obstacles:
         return obstacle.is_final or last.reason != obstacle.reason
 
 
-def _show(ready_queue: ReadyQueue, obstacle: Obstacle | None, changes: Changes) -> None:
+def _write_reason(ready_queue: ReadyQueue, obstacle: Obstacle | None, changes: Changes) -> None:
     """Give each instance the obstacle as its reason, or fail it for a final one. None clears the reason."""
     run, reason = ready_queue.run, obstacle.reason if obstacle else None
     task_run = run.task_runs[ready_queue.items[-1].task_id]

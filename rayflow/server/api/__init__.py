@@ -4,7 +4,7 @@ import re
 
 # Each module, in the order in which routes are tried, with a pattern found in each one's method and path. A command
 # that mounts the application loads only the modules that could answer it, since all would take half of its time.
-SUBJECTS = {
+ROUTE_MODULES = {
     "runs.dag_runs": "/dagRuns",
     "runs.xcoms": "/xcomEntries",
     "runs.approvals": "/hitlDetails",
@@ -25,9 +25,9 @@ SUBJECTS = {
     "users": "/auth|/users|/tokens|/eventLogs",
     "bundles": "/bundles|/submissions|/deployments|/snapshots",
     "catalog": "/dag(Versions|Sources|Tags|Stats)|/config",
-    "batches": "/list$|^PATCH .*/(variables|connections|pools)$",
+    "bulk": "/list$|^PATCH .*/(variables|connections|pools)$",
 }
 
 
-def subjects_for(method: str, path: str) -> tuple[str, ...]:
-    return tuple(name for name, pattern in SUBJECTS.items() if re.search(pattern, f"{method} {path}", re.DOTALL))
+def route_modules_for(method: str, path: str) -> tuple[str, ...]:
+    return tuple(name for name, pattern in ROUTE_MODULES.items() if re.search(pattern, f"{method} {path}", re.DOTALL))

@@ -83,7 +83,7 @@ def get_dags(services: ServicesDep, query: Annotated[DagListing, Query()]) -> Da
 
 @router.patch("/dags")
 def patch_dags(services: ServicesDep, body: DagPatch, query: Annotated[DagsToPatch, Query()]) -> Dags:
-    """Those of one page. With no `dag_id_pattern` it changes none, and ~ matches all."""
+    """Pause or unpause the DAGs on one page of results. With no `dag_id_pattern` it changes none, and ~ matches all."""
     is_asked = query.dag_id_pattern or "dag_id_prefix_pattern" in (query.model_extra or ())
     found = get_dags(services, query) if is_asked else Dags([], 0)
     with services.database.write() as conn:

@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, Connection, delete, func, select, tuple_
 
 from rayflow.model.api.selection import Selection
 from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED
-from rayflow.model.rows import ValueRow
+from rayflow.model.rows import XComRow
 from rayflow.model.states import TaskState
 from rayflow.store.db import dialects
 from rayflow.store.db.database import Database
@@ -124,7 +124,7 @@ def under_key(conn: Connection, run_row: int, key: str) -> Sequence[Record]:
     ).all()
 
 
-def put(conn: Connection, *rows: ValueRow) -> None:
+def put(conn: Connection, *rows: XComRow) -> None:
     dialects.upsert(conn, (xcom, rows))
 
 
@@ -134,4 +134,4 @@ def remove(conn: Connection, run_row: int, task_id: str, key: str, map_index: in
 
 def copy_run(source: Connection, run_row: int, target: Connection, to_row: int) -> None:
     rows = source.execute(select(xcom).where(entry.run == run_row))
-    dialects.upsert(target, (xcom, [ValueRow(to_row, *row[1:]) for row in rows]))
+    dialects.upsert(target, (xcom, [XComRow(to_row, *row[1:]) for row in rows]))

@@ -22,7 +22,7 @@ from rayflow.worker.agent.memory import shares
 from rayflow.worker.agent.memory.limits import NodeMemory
 from rayflow.worker.agent.memory.oom import OomKills
 from rayflow.worker.folders import Identity, NodeFolder, WorkerFolder
-from rayflow.worker.journal import Reading, raise_fencing_token, read_journal
+from rayflow.worker.journal import JournalState, raise_fencing_token, read_journal
 from rayflow.worker.reporting.output import publish_log, recorded_secrets
 from rayflow.worker.trash import empty_trash_of, throw_away
 from rayflow.worker.working_folders import remove_ended_gangs
@@ -86,8 +86,8 @@ class NodeAgent:
         for folder in folders:
             if (identity := folder.read_identity()) and (process := identity.live_process()):
                 children.kill_all([process])
-            if identity and (reading := read_journal(folder)).running:
-                children.kill_orphans(reading.processes(), str(folder.path))
+            if identity and (journaled := read_journal(folder)).running:
+                children.kill_orphans(journaled.processes(), str(folder.path))
         deadline = time.monotonic() + LAST_MOMENT_SECONDS
         for folder in folders:
             while folder.has_processes() and time.monotonic() < deadline:
@@ -105,44 +105,44 @@ class NodeAgent:
         if process and query.kill:
             children.kill_all([process])
         status = WorkerStatus(query.worker, is_alive=process is not None)
-        reading = read_journal(folder)
+        journaled = read_journal(folder)
         if process:
             with suppress(psutil.Error):
-                _observe(folder, [process, *reading.processes()], status)
-        status.journal_size = reading.size
+                _observe(folder, [process, *journaled.processes()], status)
+        status.journal_size = journaled.size
         must_revoke = query.revoke or bool(query.stop) or process is None
         if not wanted or (status.journal_size == query.known_size and not must_revoke):
             return status
 
-        if must_revoke or (reading.running and reading.running.attempt_id in wanted):
+        if must_revoke or (journaled.running and journaled.running.attempt_id in wanted):
             raise_fencing_token(folder, max(wanted))
-            reading = read_journal(folder)
-            started = {*reading.finished, reading.running and reading.running.attempt_id}
+            journaled = read_journal(folder)
+            started = {*journaled.finished, journaled.running and journaled.running.attempt_id}
             # A journal is not synced, so after a restart of the machine it cannot prove that nothing started.
             if process or not identity.is_from_an_earlier_boot:
                 status.revoked = [attempt_id for attempt_id in wanted if attempt_id not in started]
-        status.journal_size = reading.size
-        status.outcomes = [reading.outcome(attempt_id) for attempt_id in wanted if attempt_id in reading.finished]
-        running = reading.running if reading.running and reading.running.attempt_id in wanted else None
+        status.journal_size = journaled.size
+        status.outcomes = [journaled.outcome(attempt_id) for attempt_id in wanted if attempt_id in journaled.finished]
+        running = journaled.running if journaled.running and journaled.running.attempt_id in wanted else None
         if process is None:
-            children.kill_orphans(reading.processes(), str(folder.path))
+            children.kill_orphans(journaled.processes(), str(folder.path))
             status.exit = self._exit_of(identity.pid)
             status.predates_agent = identity.is_from_an_earlier_boot or identity.started < self._started
             status.was_out_of_memory = self._oom_kills.is_recent() and "SIGKILL" in (status.exit or "SIGKILL")
             if running and (holding := shares.recorded_holding(folder, running.attempt_id)):
-                status.memory_verdict = holding.verdict()
-            status.casualty = self._casualty(folder, reading) if running else None
+                status.memory_reason = holding.death_reason()
+            status.interrupted = self._outcome_of_death(folder, journaled) if running else None
         elif running:
             status.progress = running
-            if reading.rendered_at:
-                status.timed_seconds = max(time.time() - reading.rendered_at, 0)
+            if journaled.rendered_at:
+                status.timed_seconds = max(time.time() - journaled.rendered_at, 0)
             if running.attempt_id in query.stop:
                 status.was_signalled = True
-                _tell_to_stop([process, *reading.processes()])
+                _tell_to_stop([process, *journaled.processes()])
         return status
 
-    def _casualty(self, folder: WorkerFolder, reading: Reading) -> Outcome:
-        outcome = reading.casualty()
+    def _outcome_of_death(self, folder: WorkerFolder, journaled: JournalState) -> Outcome:
+        outcome = journaled.outcome_if_died()
         # Nobody may have asked for days, and those are not the attempt's.
         outcome.ended_at = datetime.fromtimestamp(folder.last_sign_of_life(), UTC)
         outcome.log = publish_log(folder, outcome.attempt_id, recorded_secrets(folder), self._storage)

@@ -1,4 +1,4 @@
-"""Packages and modules whose source has been read, and whose doings as they load make no difference to a task."""
+"""Packages and modules whose source has been read, and whose effects on import make no difference to a task."""
 
 _NUMERICAL = ("fsspec", "numpy", "scipy", "sympy", "torch")
 
@@ -6,7 +6,7 @@ NOTES_ITS_START = (*_NUMERICAL, "ray")
 # PyTorch and many others import tqdm, which keeps only the variables that are named after it.
 LISTS_THE_ENVIRONMENT = (*_NUMERICAL, "ray", "tqdm.utils")
 # Not Ray, which names each function that it defines with a random id that must differ between jobs.
-DRAWS = (
+USES_RANDOMNESS = (
     *_NUMERICAL,
     "mlflow.telemetry",  # The id in its usage reports.
     "multiprocess.process",  # Its key, which each fork draws again. Hugging Face's datasets imports it.

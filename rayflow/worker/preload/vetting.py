@@ -130,14 +130,14 @@ class Vetting:
             self._find("asks for its working folder", reviewed.ASKS_FOR_ITS_FOLDER)
 
     def _on_draw(self, size: int) -> None:
-        self._find("draws random bytes", reviewed.DRAWS)
+        self._find("draws random bytes", reviewed.USES_RANDOMNESS)
 
     def _on_seed(self, generator: random.Random, seed: object = None, *_: object) -> None:
         if seed is None:
             self.generators.add(generator)
         else:
             # Nothing tells a constant from the time or the pid.
-            self._find("seeds a random generator", reviewed.DRAWS)
+            self._find("seeds a random generator", reviewed.USES_RANDOMNESS)
 
     def _on_temporary_file(self, *_: object) -> None:
         self._find("makes a temporary file", reviewed.MAKES_TEMPORARY_FILES)

@@ -1,5 +1,6 @@
-"""A runner: a fork of a template that serves one worker's attempts of one DAG file.
+"""A runner: a process that serves one worker's attempts of one DAG file.
 
+It is forked from a template, which is a fork server that has the file's libraries imported.
 It runs an attempt itself only if that is proved to neither leave nor see state, so it always is what a fresh process
 would be. Any other attempt gets a fork of it, which ends with the attempt, as do all its descendants.
 """
@@ -190,7 +191,7 @@ class Runner:
                 break
             if not runs_here:
                 exit_code, peak_growth = self._fork(work, order, started)
-                return Done(done.outcomes, has_left_one=True, exit_code=exit_code, peak_growth=peak_growth)
+                return Done(done.outcomes, has_unfinished_attempt=True, exit_code=exit_code, peak_growth=peak_growth)
             outcome = self._run(assignment, order, started)
             needs_fork = not is_replica and self._has_run_unproved_code(assignment, outcome)
             if needs_fork or outcome.cause in INTERRUPTIONS:
@@ -201,8 +202,8 @@ class Runner:
                 outcome.log = self._capture.short_log(masker)
             # The worker adds a long log, and what a replica's GPUs did.
             if outcome.log is None:
-                self._leave(order, Result(outcome))
-                return Done(done.outcomes, has_left_one=True)
+                self._journal_result(order, Result(outcome))
+                return Done(done.outcomes, has_unfinished_attempt=True)
             done.outcomes.append(self._journal.finish(outcome))
             if outcome.log:
                 self._capture.clear()
@@ -304,7 +305,7 @@ class Runner:
         try:
             outcome = self._attempts.run(assignment, order, started, partial(self._begin_task, work.variables))
         except NotBegun:
-            self._leave(order, Result(None))
+            self._journal_result(order, Result(None))
             os._exit(0)
         shows_imports = work.variables is not None and not order.callback and order.cache != "probe"
         self._end_process(order, Result(outcome, self._imports_to_preload(assignment) if shows_imports else ()))
@@ -326,11 +327,11 @@ class Runner:
                     return tuple(self._imports.imports)
         return ()
 
-    def _leave(self, order: Order, result: Result) -> None:
+    def _journal_result(self, order: Order, result: Result) -> None:
         self._journal.append(Entry.RESULT, order.attempt_id, msgspec.msgpack.encode(result))
 
     def _end_process(self, order: Order, result: Result) -> NoReturn:
-        self._leave(order, result)
+        self._journal_result(order, result)
         was_interrupted = result.outcome is not None and result.outcome.cause in INTERRUPTIONS
         seconds = INTERRUPTED_OVERTIME_SECONDS if was_interrupted else settings().core.task_success_overtime
         exit_like_a_script(self._own_globals, seconds)

@@ -83,9 +83,9 @@ def _preload(preloader: Preloader, imports: Imports, folder: TemplateFolder) -> 
         # A library's first import on a machine may write its settings or a cache, and its second only read them.
         for _ in range(2):
             log_size = folder.log.stat().st_size
-            if (verdict := _import_in_fork(preloader, step, folder)) != WROTE_FILES:
+            if (result := _import_in_fork(preloader, step, folder)) != WROTE_FILES:
                 break
-        if verdict != KEPT:
+        if result != KEPT:
             break
         printed += folder.log.read_bytes()[log_size:]
         _freeze()

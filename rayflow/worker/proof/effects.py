@@ -1,4 +1,4 @@
-"""The proof that a load which the author's lines alone do not explain may still serve many attempts, by their forks.
+"""Proving, by watching its calls, that loading a DAG file has no outside effects, so that forks can share one load.
 
 A fork inherits whatever the load did to its process, so only the process's dealings with the outside matter. Python
 code has those through compiled functions, which a profiler lists, and the audit events say which files they were given.

@@ -38,8 +38,8 @@ def test_time_under_earlier_leaders_counts(scheduler, monkeypatch, limit, age, c
         scheduler.settle()
         (batch,) = scheduler.batches.in_flight.values()
         deadline = batch.kill_deadline
-        return (deadline.at - time.monotonic(), deadline.verdict.cause) if deadline else (math.inf, None)
+        return (deadline.at - time.monotonic(), deadline.reason.cause) if deadline else (math.inf, None)
 
     assert seconds_left_after(HOUR / 2)[0] > HOUR / 3
-    left, verdict = seconds_left_after(2 * HOUR)
-    assert left <= scheduler.settings.core.killed_task_cleanup_time and verdict is cause
+    left, reason = seconds_left_after(2 * HOUR)
+    assert left <= scheduler.settings.core.killed_task_cleanup_time and reason is cause

@@ -13,7 +13,7 @@ from rayflow.model.assets import AssetRef
 from rayflow.model.protocol.task_queries import EventFilter, RunFilter
 from rayflow.model.protocol.tokens import attempt_token
 from rayflow.model.protocol.work import Metric, Pushed
-from rayflow.model.rows import InstanceRow, ValueRow
+from rayflow.model.rows import InstanceRow, XComRow
 from rayflow.operations.monitoring import curves
 from rayflow.server.ui.charts import plot_of
 from rayflow.store.assets import asset_events
@@ -51,8 +51,8 @@ def api(site, run):
 def test_values_are_read_in_pages_of_bounded_bytes(site, run, api):
     texts = {index: json.dumps(str(index) * 25_000) for index in range(60)}
     with site.database.write() as conn:
-        xcoms.put(conn, *(ValueRow(run.row, "map", "return_value", i, text, None, NOW) for i, text in texts.items()))
-        xcoms.put(conn, ValueRow(run.row, "map", "later", 59, "1", None, datetime.now(UTC)))
+        xcoms.put(conn, *(XComRow(run.row, "map", "return_value", i, text, None, NOW) for i, text in texts.items()))
+        xcoms.put(conn, XComRow(run.row, "map", "later", 59, "1", None, datetime.now(UTC)))
     pages = list(xcoms.value_pages(site.database, run.row, "map", "return_value", None))
     assert len(pages) == 3
     assert max(sum(map(len, page.values())) for page in pages) <= PAGE_BYTES

@@ -9,7 +9,7 @@ from sqlalchemy import select, update
 from rayflow.model.assets import AssetSpec
 from rayflow.model.deferral import TriggerSpec
 from rayflow.model.errors import ConflictError
-from rayflow.model.rows import ValueRow
+from rayflow.model.rows import XComRow
 from rayflow.operations.lookups import find_dag
 from rayflow.operations.secrets import confs, data_keys, version_secrets
 from rayflow.operations.secrets.secrets_store import SecretsStore
@@ -161,7 +161,7 @@ def test_what_was_stored_before_sealing_opens_and_is_masked(site, run):
     with site.database.write() as conn:
         conn.execute(update(schema.dag_run).filter_by(run_id=old.run_id).values(conf='{"pwd":"hidden-old"}'))
         row = get_run(conn, "conf", old.run_id).id
-        xcoms.put(conn, ValueRow(row, "only", "return_value", -1, '{"pwd":"hidden-old"}', 1, datetime.now(UTC)))
+        xcoms.put(conn, XComRow(row, "only", "return_value", -1, '{"pwd":"hidden-old"}', 1, datetime.now(UTC)))
     assert old.get()["conf"] == old.value("only") == {"pwd": "***"}
     assert whole_conf(site, old.run_id) == {"pwd": "hidden-old"}
     assert old.get("/taskInstances/only/values", reveal=True)["values"] == {"-1": '{"pwd":"hidden-old"}'}

@@ -14,7 +14,7 @@ import pytest
 
 from rayflow import Client, dag, task
 from rayflow.model.errors import ForbiddenError
-from rayflow.server.api import SUBJECTS
+from rayflow.server.api import ROUTE_MODULES
 from rayflow.server.ui.pages_app import ROUTERS
 from tests.deployment import Deployment, eventually
 
@@ -250,7 +250,7 @@ def addresses(site):
         for path, methods in documented.items()
         if "get" in methods
     }
-    assert len(routes) > 2 * len(SUBJECTS)
+    assert len(routes) > 2 * len(ROUTE_MODULES)
     routes |= {
         route.path: [one.name for one in route.dependant.query_params] for router in ROUTERS for route in router.routes
     }

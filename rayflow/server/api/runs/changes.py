@@ -1,4 +1,4 @@
-"""The stream of state changes, as server-sent events. It costs nothing while nobody listens."""
+"""Following runs as they change: counts of states, and a stream of events that costs nothing while nobody listens."""
 
 import asyncio
 import time

@@ -21,7 +21,7 @@ from rayflow.model.states import LIVE, RunState, RunType
 from rayflow.operations.lookups import find_run
 from rayflow.operations.maintenance.deletion import delete_run
 from rayflow.operations.runs import history
-from rayflow.operations.runs.triggering import code_for, launch
+from rayflow.operations.runs.triggering import code_for, trigger_run
 from rayflow.operations.secrets import confs
 from rayflow.operations.transactions import OUTAGES, Connection
 from rayflow.operations.xcoms.values import json_pieces, return_values
@@ -75,7 +75,7 @@ class DagRuns:
 
 @router.post("")
 def trigger_dag_run(services: ServicesDep, http: Request, dag_id: str, body: TriggerBody) -> rest.DagRun:
-    """Leaving out `logical_date` gives the run the present, except in an Airflow 3 DAG. With null, it has none."""
+    """Trigger a run. Without `logical_date` it gets the current time, except in an Airflow 3 DAG. Null means none."""
     return start_run(services, http.auth, dag_id, body, RunType.MANUAL)
 
 
@@ -84,7 +84,7 @@ def start_run(services: Services, user: User, dag_id: str, body: TriggerBody, ru
         code = code_for(conn, dag_id, run_type, user.username)
         request = body.request(conn, services, user, code.spec.header)
     by, is_undated = f"rest_api:{user.username}", body.is_undated
-    run = launch(
+    run = trigger_run(
         services.database,
         request,
         by,

@@ -95,10 +95,10 @@ class MemoryGuard:
 
 def _running_in(folder: WorkerFolder) -> Running | None:
     with suppress(psutil.Error, OSError):
-        reading, identity = read_journal(folder), folder.read_identity()
-        if identity and reading.running and (processes := reading.processes()):
-            holding = Holding(reading.running.attempt_id, shares.measure(processes), identity.memory_request)
-            return Running(folder, processes[-1], reading.running.started_at.timestamp(), holding)
+        journaled, identity = read_journal(folder), folder.read_identity()
+        if identity and journaled.running and (processes := journaled.processes()):
+            holding = Holding(journaled.running.attempt_id, shares.measure(processes), identity.memory_request)
+            return Running(folder, processes[-1], journaled.running.started_at.timestamp(), holding)
     return None
 
 

@@ -9,7 +9,7 @@ import msgspec
 import psutil
 from msgspec import Struct
 
-from rayflow.model.protocol.cluster import EVICTED, Verdict
+from rayflow.model.protocol.cluster import EVICTED, DeathReason
 from rayflow.model.states import Cause
 from rayflow.worker.agent.memory.limits import read_numbers
 from rayflow.worker.folders import WorkerFolder
@@ -33,7 +33,7 @@ class Holding(Struct):
     def excess(self) -> int:
         return self.held - self.share
 
-    def verdict(self) -> Verdict:
+    def death_reason(self) -> DeathReason:
         """Say whether an attempt that died while its node was out of memory was at fault."""
         if self.held <= 0:  # It was never measured.
             return EVICTED
@@ -41,8 +41,8 @@ class Holding(Struct):
         share = f"its share of {describe_memory(self.share)} ({basis})"
         held = f"The attempt was killed, since its node ran out of memory. It held {describe_memory(self.held)}"
         if self.excess > 0:
-            return Verdict(Cause.OUT_OF_MEMORY, f"{held}, which is more than {share}.")
-        return Verdict(Cause.EVICTED, f"{held}, which is within {share}, so it was not at fault.")
+            return DeathReason(Cause.OUT_OF_MEMORY, f"{held}, which is more than {share}.")
+        return DeathReason(Cause.EVICTED, f"{held}, which is within {share}, so it was not at fault.")
 
 
 def describe_memory(amount: int) -> str:

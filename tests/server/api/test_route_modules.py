@@ -11,11 +11,11 @@ def test_every_module_of_routes_is_served():
     with_routes = {
         module.__name__.removeprefix("rayflow.server.api.") for module in modules if hasattr(module, "router")
     }
-    assert with_routes == {*api.SUBJECTS, "prometheus"}
+    assert with_routes == {*api.ROUTE_MODULES, "prometheus"}
 
 
-@pytest.mark.parametrize("subject", api.SUBJECTS)
-def test_a_command_loads_the_module_that_has_the_route_it_asks_for(subject):
-    for route in import_module(f"rayflow.server.api.{subject}").router.routes:
+@pytest.mark.parametrize("name", api.ROUTE_MODULES)
+def test_a_command_loads_the_module_that_has_the_route_it_asks_for(name):
+    for route in import_module(f"rayflow.server.api.{name}").router.routes:
         for method in route.methods:
-            assert subject in api.subjects_for(method, f"/api/v2{route.path}"), route.path
+            assert name in api.route_modules_for(method, f"/api/v2{route.path}"), route.path
