@@ -22,7 +22,7 @@ class Discovery:
 
 
 def might_define_dags(source: bytes) -> bool:
-    """Apply airflow's safe mode, which keeps scripts and helpers from being run as DAG files."""
+    """Apply Airflow's safe mode, which keeps scripts and helpers from being run as DAG files."""
     text = source.lower()
     return (b"airflow" in text or b"rayflow" in text) and (b"dag" in text or b"asset" in text)
 

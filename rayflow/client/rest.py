@@ -354,7 +354,7 @@ def to_json(body: object) -> bytes:
 
 
 def _from_array(value: Any) -> Any:
-    """Convert numPy's and PyTorch's numbers and arrays. Their times would come out as bare counts of nanoseconds."""
+    """Convert NumPy's and PyTorch's numbers and arrays. Their times would come out as bare counts of nanoseconds."""
     kind = getattr(getattr(value, "dtype", None), "kind", None)
     if hasattr(value, "tolist") and kind not in ("m", "M") and type(plain := value.tolist()) is not type(value):
         return plain

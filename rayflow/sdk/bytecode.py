@@ -6,6 +6,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
+IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 # They neither compute nor reach anything.
 PADDING = frozenset({"CACHE", "EXTENDED_ARG", "KW_NAMES", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL", "RESUME"})
 SPELLINGS = {
@@ -33,6 +34,14 @@ class Operation(NamedTuple):
     is_jump_target: bool
 
 
+class ImportStatement(NamedTuple):
+    # The number of leading dots.
+    level: int
+    module: str
+    # What follows `import` in a `from` statement.
+    members: tuple[str, ...]
+
+
 @lru_cache(maxsize=4096)
 def _operations(code: CodeType, file: str) -> tuple[Operation, ...]:
     found, is_target = [], False
@@ -56,6 +65,17 @@ def _operations(code: CodeType, file: str) -> tuple[Operation, ...]:
 
 def operations(code: CodeType) -> tuple[Operation, ...]:
     return _operations(code, code.co_filename)
+
+
+def import_statements(code: CodeType) -> Iterator[ImportStatement]:
+    """Yield the code's own import statements, and not those of the functions within it."""
+    # Most functions have none, and disassembling is slow.
+    if IMPORT_NAME not in code.co_code[::2]:
+        return
+    steps = [step for step in dis.get_instructions(code) if step.opcode != dis.EXTENDED_ARG]
+    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opcode == IMPORT_NAME:
+            yield ImportStatement(level.argval, step.argval, members.argval or ())
 
 
 def with_inner_code(code: CodeType) -> Iterator[CodeType]:

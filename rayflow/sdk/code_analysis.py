@@ -12,7 +12,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal, NamedTuple
 
-from rayflow.sdk.bytecode import operations, with_inner_code
+from rayflow.sdk.bytecode import import_statements, operations, with_inner_code
 
 PACKAGE_FOLDER = f"{Path(__file__).parents[1]}/"
 # Ray's libraries, by what they need for their own tasks and actors.
@@ -52,15 +52,10 @@ def is_own(value: Any) -> bool:
 @lru_cache(maxsize=4096)
 def mentions(code: CodeType) -> Mentions:
     """Return the names that the code uses, with those of the functions and classes within it."""
-    found_globals, names, imports = [], set(code.co_names), []
-    steps = operations(code)
+    steps, names = operations(code), set(code.co_names)
+    found_globals = [step.argument for step in steps if step.name in ("LOAD_GLOBAL", "LOAD_NAME")]
+    imports = ["." * statement.level + statement.module for statement in import_statements(code)]
     wholes, aliases = set[str](), {}
-    for position, step in enumerate(steps):
-        if step.name in ("LOAD_GLOBAL", "LOAD_NAME"):
-            found_globals.append(step.argument)
-        elif step.name == "IMPORT_NAME":
-            level = steps[position - 2].argument
-            imports.append("." * level + step.argument)
     for step, following in pairwise(steps):
         if step.name in ("IMPORT_NAME", "IMPORT_FROM") and following.name.startswith("STORE_"):
             aliases[following.argument] = step.argument.rpartition(".")[2]

@@ -1,6 +1,7 @@
 """Waiting out an outage of a service that a task depends on."""
 
 import logging
+import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -26,12 +27,13 @@ class OutagePolicy(NamedTuple):
             if not (self.seconds and self.is_outage(error)):
                 raise
             log.warning("Waiting for %s: %s", self.service, error)
+        time.sleep(self.first_pause)
         # Only now, so that the usual call pays nothing for it.
         from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_exponential
 
         retrying = Retrying(
             retry=retry_if_exception(lambda error: isinstance(error, Exception) and self.is_outage(error)),
-            wait=wait_exponential(self.first_pause, max=self.longest_pause),
+            wait=wait_exponential(2 * self.first_pause, max=self.longest_pause),
             stop=stop_after_delay(self.seconds),
             reraise=True,
         )

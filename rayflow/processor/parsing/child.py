@@ -34,6 +34,7 @@ from rayflow.processor.parsing.messages import (
     RuntimeReply,
     UsedOutside,
 )
+from rayflow.sdk.code_analysis import PACKAGE_FOLDER
 from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.runtime import use_runtime
 from rayflow.settings import leave_for
@@ -159,7 +160,7 @@ def _report_reads(runtime: ParentRuntime, root: str) -> list[Path]:
     opened: list[Path] = []
     seen: set[tuple[str, bool]] = set()
     pid = os.getpid()
-    installed = (*sys.path, *zoneinfo.TZPATH, str(Path(__file__).parents[1]), root)
+    installed = (*sys.path, *zoneinfo.TZPATH, PACKAGE_FOLDER, root)
     used_outside = False
 
     def note_outside() -> None:

@@ -3,7 +3,6 @@
 They are those that its file read as it loaded, and whatever those import or name, as a template or a script.
 """
 
-import dis
 import hashlib
 import os
 import re
@@ -16,12 +15,12 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from rayflow.sdk.bytecode import import_statements, with_inner_code
 from rayflow.sdk.definitions.dag import DAG
 
 # These may name further files.
 SCRIPTS_AND_TEMPLATES = (".bash", ".hql", ".html", ".j2", ".jinja", ".jinja2", ".sh", ".sql", ".tpl")
 IMPORTING_FUNCTIONS = frozenset({"__import__", "import_module", "import_string", "resolve_name"})
-IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 _WORD = re.compile(r"[\w./-]+")
 _RUN_AS_MODULE = re.compile(r"-m\s+([\w.]+)")
 
@@ -117,7 +116,8 @@ class UsedFiles:
             with suppress(SyntaxError, ValueError, RecursionError):
                 code = compile(content, path, "exec", dont_inherit=True)
                 content = ascii(_without_positions(code)).encode()
-                self._read_code(code, path)
+                for inner in with_inner_code(code):
+                    self._read_code(inner, path)
         elif path.suffix in SCRIPTS_AND_TEMPLATES:
             self._add_folder(path.parent)
             self._add_text(content.decode(errors="replace"))
@@ -128,23 +128,11 @@ class UsedFiles:
             self._add_text(text)
             if not IMPORTING_FUNCTIONS.isdisjoint(code.co_names):
                 self._add_module(text.partition(":")[0], self._import_roots)
-        for level, name in _imports(code):
+        for level, module, members in import_statements(code):
             # A script imports from its own folder.
-            self._add_module(name, path.parents[level - 1 : level] if level else [*self._import_roots, path.parent])
-        for inner in code.co_consts:
-            if isinstance(inner, CodeType):
-                self._read_code(inner, path)
-
-
-def _imports(code: CodeType) -> Iterator[tuple[int, str]]:
-    """Yield the number of leading dots and the name of each imported thing that may be a module."""
-    if IMPORT_NAME not in code.co_code[::2]:
-        return
-    steps = [step for step in dis.get_instructions(code) if step.opcode != dis.EXTENDED_ARG]
-    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
-        if step.opcode == IMPORT_NAME:
-            for member in ("", *(members.argval or ())):
-                yield level.argval, f"{step.argval}.{member}".strip(".")
+            roots = path.parents[level - 1 : level] if level else [*self._import_roots, path.parent]
+            for member in ("", *members):
+                self._add_module(f"{module}.{member}".strip("."), roots)
 
 
 def _without_positions(constant: Any) -> Any:

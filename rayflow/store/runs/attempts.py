@@ -66,9 +66,13 @@ def dag_of_attempt(conn: Connection, attempt_id: int) -> str | None:
 
 
 def attempts_with_output(conn: Connection, run: int, after: int) -> Sequence[Record]:
-    """Return a run's attempts after an id that have a log or an error, or may yet get one. Oldest first."""
+    """Return a run's attempts after an id that have a log or an error, or may yet get one. Oldest first.
+
+    Callbacks that wait for a worker come before them, since their ids are only placeholders.
+    """
     has_output = attempt.c.log.is_distinct_from("") | attempt.c.error.is_not(None)
-    query = select(attempt).where(attempt.c.run == run, attempt.c.id > after, has_output)
+    is_new = (attempt.c.id > after) | attempt.c.end_date.is_(None)
+    query = select(attempt).where(attempt.c.run == run, is_new, has_output)
     return conn.execute(query.order_by(attempt.c.id)).all()
 
 
