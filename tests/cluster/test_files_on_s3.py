@@ -16,8 +16,8 @@ pytestmark = [pytest.mark.slow, needs("moto", "s3fs")]
 CLEAN = """
 from datetime import timedelta
 from rayflow.cli.main import app
-from rayflow.operations import sweeping
-sweeping.GRACE = timedelta(0)
+from rayflow.operations.maintenance import storage_gc
+storage_gc.GRACE = timedelta(0)
 app(["db", "clean", "--clean-before-timestamp", "2000-01-01", "--yes"])
 """
 
