@@ -16,6 +16,8 @@ with DAG("waits"):
     DateTimeSensor.partial(task_id="wait", deferrable=True).expand(target_time=moments)
 """
 IDLE_SECONDS = 5
+# Every wait must be deferred before their common moment, and each deferral takes a fork.
+SECONDS_TO_DEFER = 150
 
 
 def weigh(rayflow):
@@ -59,4 +61,4 @@ def run(folder, postgres):
     with Deployment(folder, database__sql_alchemy_conn=postgres.new_database()) as rayflow:
         rayflow.write("waits.py", DAGS)
         print()
-        measure(rayflow, count=10_000, seconds=18)
+        measure(rayflow, count=10_000, seconds=SECONDS_TO_DEFER)
