@@ -18,6 +18,7 @@ Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 
 EXECUTORS = ("RayExecutor", "LocalExecutor", "SequentialExecutor")
+CLOUDS = ("aws", "gcp", "azure")
 # An Airflow on the same machine must keep its database, executor and ports to itself.
 NEVER_INHERITED = {
     ("database", "sql_alchemy_conn"),
@@ -30,7 +31,7 @@ NEVER_INHERITED = {
 }
 # Those of earlier releases, each with why it is gone.
 REMOVED = {"ray.restart_after_hosts": "the scheduler no longer grows with the workers that have ended"}
-SHARED_SECTIONS = ("core", "api", "scheduler", "operators", "sensors", "smtp")
+SHARED_SECTIONS = ("core", "api", "scheduler", "operators", "sensors", "smtp", "spot")
 # Kept out of the environment of every process that runs DAG code.
 CREDENTIALS = (
     "__SQL_ALCHEMY_CONN",
@@ -177,6 +178,27 @@ class Smtp(Struct, frozen=True):
     smtp_timeout: Seconds = 30
 
 
+class Spot(Struct, frozen=True):
+    # The clouds whose notices each node's agent reads, as a comma list. Unset: none, and no request is made.
+    notices: str = ""
+    # All three clouds answer at this address.
+    metadata_url: str = "http://169.254.169.254"
+
+    def __post_init__(self) -> None:
+        for name in self.clouds:
+            if name not in CLOUDS:
+                raise ValueError(f"cloud {name!r} is not one of {', '.join(CLOUDS)}")
+
+    @property
+    def clouds(self) -> list[str]:
+        return self.notices.lower().replace(",", " ").split()
+
+
+class Retention(Struct, frozen=True):
+    # How long history is kept. Unset: for ever.
+    days: Annotated[float, Meta(gt=0)] | None = None
+
+
 class Settings(Struct, frozen=True):
     home: Path
     core: Core = field(default_factory=Core)
@@ -191,6 +213,8 @@ class Settings(Struct, frozen=True):
     sensors: Sensors = field(default_factory=Sensors)
     triggerer: Triggerer = field(default_factory=Triggerer)
     smtp: Smtp = field(default_factory=Smtp)
+    spot: Spot = field(default_factory=Spot)
+    retention: Retention = field(default_factory=Retention)
 
     @property
     def database_url(self) -> str:
