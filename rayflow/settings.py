@@ -1,6 +1,7 @@
 """Settings, from `RAYFLOW__SECTION__KEY`, then `AIRFLOW__SECTION__KEY`, then `rayflow.toml` in the home."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -28,7 +29,12 @@ NEVER_INHERITED = {
     ("api", "host"),
     ("api", "port"),
     ("api", "base_url"),
+    ("webserver", "base_url"),
 }
+# With a host or without one. The path has only characters that need no escaping, since it goes into cookies and pages.
+BASE_URL = re.compile(
+    r"(?P<origin>https?://(?:[\w.-]+|\[[\da-f:.]+\])(?::\d+)?)?(?P<path>(?:/[\w~-][\w.~-]*)*)/*", re.I | re.A
+)
 # Those of earlier releases, each with why it is gone.
 REMOVED = {"ray.restart_after_hosts": "the scheduler no longer grows with the workers that have ended"}
 SHARED_SECTIONS = ("core", "api", "scheduler", "operators", "sensors", "smtp", "spot")
@@ -98,9 +104,31 @@ class Database(Struct, frozen=True):
 class Api(Struct, frozen=True):
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=1, le=65535)] = 8080
+    # Where people reach the server, if that is through a proxy.
+    base_url: str = ""
+    # Certificates of further authorities, for clients of a server that is behind TLS.
+    ssl_ca_file: str | None = None
     admin_password: str | None = None
     maximum_page_limit: Positive = 1000
     max_body_mib: Positive = 16
+
+    def __post_init__(self) -> None:
+        self._base_url_part("path")
+
+    @property
+    def origin(self) -> str:
+        """The scheme and host of `base_url`, or "" if it names none."""
+        return self._base_url_part("origin").lower()
+
+    @property
+    def prefix(self) -> str:
+        """The path of `base_url`, with no slash at its end."""
+        return self._base_url_part("path")
+
+    def _base_url_part(self, name: str) -> str:
+        if not (parts := BASE_URL.fullmatch(self.base_url)):
+            raise ValueError("base_url must be like https://example.com/rayflow, with no query, password or escapes")
+        return parts[name] or ""
 
 
 class Webserver(Struct, frozen=True):
@@ -241,7 +269,13 @@ class Settings(Struct, frozen=True):
         return self.home / "run"
 
     @property
+    def public_url(self) -> str:
+        """Where links that people follow begin."""
+        return (self.api.origin or self.api_url) + self.api.prefix
+
+    @property
     def api_url(self) -> str:
+        """Where the server is reached from its own machine."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.api.host, self.api.host)
         return f"http://[{host}]:{self.api.port}" if ":" in host else f"http://{host}:{self.api.port}"
 
@@ -275,6 +309,8 @@ def raw_settings(environ: Mapping[str, str] = os.environ) -> dict[str, dict[str,
                 section, _, key = name.removeprefix(prefix).lower().partition("__")
                 if prefix == "RAYFLOW__" or (section, key) not in NEVER_INHERITED:
                     sections.setdefault(section, {})[key] = value
+    if base_url := sections.get("webserver", {}).pop("base_url", None):  # Its place in Airflow 2.
+        sections.setdefault("api", {}).setdefault("base_url", base_url)
     return sections
 
 
@@ -309,6 +345,8 @@ def leave_for(folder: Path) -> None:
     os.environ["RAYFLOW__CORE__DAGS_FOLDER"] = str(found.bundle_folders["dags"])
     if found.core.plugins_folder:
         os.environ["RAYFLOW__CORE__PLUGINS_FOLDER"] = str(found.bundle_folders["plugins"])
+    if found.api.ssl_ca_file:
+        os.environ["RAYFLOW__API__SSL_CA_FILE"] = str(Path(found.api.ssl_ca_file).expanduser().absolute())
     if found.core.storage:
         os.environ["RAYFLOW__CORE__STORAGE"] = found.storage_url
     settings.cache_clear()

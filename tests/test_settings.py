@@ -31,6 +31,34 @@ def test_a_misspelt_key_is_pointed_out_and_a_foreign_one_is_not(monkeypatch):
     assert likely_typos() == ["There is no setting core.dag_folder. Did you mean core.dags_folder?"]
 
 
+@pytest.mark.parametrize(
+    "name, given, public_url, prefix",
+    [
+        (
+            "RAYFLOW__API__BASE_URL",
+            "https://Example.com:8443/Team/flow/",
+            "https://example.com:8443/Team/flow",
+            "/Team/flow",
+        ),
+        ("RAYFLOW__WEBSERVER__BASE_URL", "http://[::1]/", "http://[::1]", ""),
+        ("RAYFLOW__API__BASE_URL", "/flow", "http://127.0.0.1:8080/flow", "/flow"),
+        ("AIRFLOW__WEBSERVER__BASE_URL", "https://example.com/airflow", "http://127.0.0.1:8080", ""),
+    ],
+)
+def test_links_begin_with_the_base_url_on_every_machine(monkeypatch, name, given, public_url, prefix):
+    monkeypatch.setenv(name, given)
+    for found in (load_settings(), load_settings(shared_environment())):
+        assert (found.public_url, found.api.prefix) == (public_url, prefix)
+
+
+@pytest.mark.parametrize(
+    "url", ["example.com/a", "//example.com", "https://a:b@c/", "https://c/a b", "/a/../b", "/a?b"]
+)
+def test_a_base_url_that_links_cannot_begin_with_is_refused(url):
+    with pytest.raises(InvalidError, match="base_url must be like"):
+        load_settings({"RAYFLOW__API__BASE_URL": url})
+
+
 def test_a_home_that_is_a_file_is_named():
     with pytest.raises(InvalidError, match="must be a folder"):
         load_settings({"RAYFLOW_HOME": __file__})

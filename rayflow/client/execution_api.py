@@ -165,6 +165,8 @@ class ExecutionApi:
     def _call(self, reply_type: Any, method: str, /, **arguments: object) -> Any:
         import httpx  # Slow to import, and most attempts make no call.
 
+        from rayflow.client import tls
+
         try:
             body = msgspec.json.encode(arguments, enc_hook=_plain)
         except (TypeError, ValueError) as error:
@@ -181,10 +183,11 @@ class ExecutionApi:
             except (httpx.InvalidURL, httpx.UnsupportedProtocol):
                 raise InvalidError(f"[core] execution_api_server_url is not an HTTP URL: {self._base_url}") from None
             except httpx.TransportError as error:
+                tls.raise_if_refused(self._base_url, error)
                 raise _Outage(error) from None
             if response.is_success:
                 return content
-            refusal = error_of(response.status_code, content)
+            refusal = error_of(response.status_code, content, response.headers.get("location"))
             if response.status_code in (*OUTAGE_STATUSES, BUSY):
                 raise _Outage(refusal)
             raise refusal
@@ -194,6 +197,8 @@ class ExecutionApi:
         except _Outage as outage:
             seconds = self._outages.seconds
             raise RayflowError(f"The API server at {self._base_url} was down for {seconds:g} s: {outage}") from None
+        except msgspec.DecodeError as error:  # Such as a proxy's own login page.
+            raise RayflowError(f"{self._base_url} does not answer as a Rayflow server does: {error}") from None
 
     def _transport(self) -> "httpx.HTTPTransport":
         """Return this process's HTTP transport.
@@ -202,10 +207,10 @@ class ExecutionApi:
         """
         import httpx
 
+        from rayflow.client import tls
+
         if (pid := os.getpid()) not in self._transports:
-            # Loading the certificates takes longer than most tasks do, and plain HTTP has no use for them.
-            transport = httpx.HTTPTransport(verify=not self._base_url.startswith("http://"))
-            self._transports.setdefault(pid, transport)
+            self._transports.setdefault(pid, httpx.HTTPTransport(verify=tls.context_for(self._base_url)))
         return self._transports[pid]
 
 

@@ -31,7 +31,10 @@ class TaskFailedError(RunFailedError):
         return f"The task {name} of {one.dag_id} failed: {one.error or one.reason}\n\n{self.traceback}".rstrip()
 
 
-def error_of(status: int, body: bytes) -> RayflowError:
+def error_of(status: int, body: bytes, location: str | None = None) -> RayflowError:
+    if location:
+        # Following it could take a password or a token elsewhere.
+        return RayflowError(f"The server redirects to {location}. Give Rayflow the URL that needs no redirect.")
     try:
         detail = json.loads(body)["detail"]
         if isinstance(detail, list):
@@ -40,4 +43,6 @@ def error_of(status: int, body: bytes) -> RayflowError:
             )
     except (ValueError, KeyError, TypeError):
         detail = f"The server answered with HTTP {status}: {body[:200].decode(errors='replace')}"
+        if status == 404:  # It is a proxy's, and so does not say that the thing asked for is missing.
+            return RayflowError(f"The URL does not lead to Rayflow. Is its path right? {detail}")
     return _BY_STATUS.get(status, UnreachableError if status in (502, 503, 504) else RayflowError)(detail)

@@ -11,6 +11,7 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
+from rayflow.client import tls
 from rayflow.client.failures import UnreachableError, error_of
 from rayflow.model.access import User
 from rayflow.model.api import rest
@@ -51,7 +52,9 @@ class Client:
     ) -> None:
         try:
             # A proxy from the environment would see the password.
-            self._http = httpx.Client(base_url=url, transport=transport, timeout=TIMEOUT, trust_env=False)
+            self._http = httpx.Client(
+                base_url=url, transport=transport, verify=tls.context_for(url), timeout=TIMEOUT, trust_env=False
+            )
         except httpx.InvalidURL as error:
             raise InvalidError(f"{url!r} is not a URL: {error}") from None
         if self._http.base_url.scheme not in ("http", "https"):
@@ -328,9 +331,10 @@ class Client:
         try:
             with closing(self._send(request)) as response:
                 if not response.is_success:
-                    raise error_of(response.status_code, response.read())
+                    raise error_of(response.status_code, response.read(), response.headers.get("location"))
                 yield response
         except httpx.TransportError as error:
+            tls.raise_if_refused(str(self._http.base_url), error)
             raise UnreachableError(f"Cannot reach the API server at {self._http.base_url}: {error}") from None
 
     def _send(self, request: httpx.Request) -> httpx.Response:

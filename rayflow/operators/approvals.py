@@ -164,7 +164,8 @@ class HITLOperator(BaseOperator):
         page = f"{page_of(task_instance, base_url)}/required_actions"
         fields = self._question()["params"]
         filled = {k: v for k, v in (params_input or {}).items() if not is_secret_field(k, fields.get(k, {}))}
-        query = urlencode(({"_options": as_list(options)} if options else {}) | filled, doseq=True)
+        typed = {k: v if isinstance(v, str) else json.dumps(v, default=str) for k, v in filled.items()}
+        query = urlencode(({"_options": as_list(options)} if options else {}) | typed, doseq=True)
         return f"{page}?{query}" if query else page
 
     @staticmethod

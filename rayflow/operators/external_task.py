@@ -44,7 +44,7 @@ class ExternalDagLink(BaseOperatorLink):
     name = "External DAG"
 
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
-        return f"{settings().api_url}/dags/{operator.external_dag_id}"
+        return f"{settings().public_url}/dags/{operator.external_dag_id}"
 
 
 def pauses(longest: float) -> Iterator[float]:

@@ -5,13 +5,14 @@ from importlib import import_module
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, RedirectResponse, Response
 
 from rayflow.model import errors
 from rayflow.model.errors import RayflowError
 from rayflow.operations.planning import NoProcessorError
 from rayflow.server.auth.permissions import authorize
 from rayflow.server.middleware import RequestMiddleware
+from rayflow.server.proxy import without_last_slash
 from rayflow.server.services import Services
 from rayflow.version import __version__
 
@@ -22,6 +23,8 @@ def create_app(services: Services, route_modules: Iterable[str], *first: APIRout
     """Build the application. Routes are tried in order: those of `first`, then the `route_modules` under /api/v2."""
     # FastAPI's own documentation pages load their scripts from a CDN.
     app = FastAPI(title="Rayflow", version=__version__, docs_url=None, redoc_url=None)
+    # The router's own redirect would lose a proxy's scheme and prefix.
+    app.router.redirect_slashes = False
     app.state.services = services
     app.add_middleware(RequestMiddleware, services=services)
     app.exception_handler(RayflowError)(_refusal)
@@ -40,7 +43,9 @@ async def _refusal(_: Request, error: RayflowError) -> JSONResponse:
     return JSONResponse({"detail": str(error)}, status)
 
 
-async def _no_route(request: Request, _: Exception) -> JSONResponse:
+async def _no_route(request: Request, _: Exception) -> Response:
+    if location := without_last_slash(request.scope):
+        return RedirectResponse(location)
     return JSONResponse({"detail": f"Rayflow has no route for {request.method} {request.scope['path']}"}, 404)
 
 

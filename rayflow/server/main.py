@@ -23,6 +23,7 @@ from rayflow.server.auth import login
 from rayflow.server.auth.permissions import authorize
 from rayflow.server.execution_api import routes as execution_api
 from rayflow.server.middleware import READ_SECONDS
+from rayflow.server.proxy import ProxyMiddleware, check_prefix
 from rayflow.server.services import Services
 from rayflow.server.transport.flow_control import MOST_OPEN
 from rayflow.server.transport.http_protocol import BoundedProtocol
@@ -42,6 +43,7 @@ M_MMAP_THRESHOLD = -3
 def main(settings: Settings) -> None:
     # Uvicorn raises the signal again once it has shut down.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    check_prefix(settings.api.prefix)
     database = open_database(settings)
     database.limit_reads(READ_SECONDS)
     listener = listen_for_api(settings.api.host, settings.api.port)
@@ -61,6 +63,8 @@ def main(settings: Settings) -> None:
     )
     source = "[api] admin_password" if settings.api.admin_password else settings.admin_password_file
     log.info("Serving %s. The password of %s is in %s", settings.api_url, ADMIN, source)
+    if settings.api.host in ("0.0.0.0", "::") and not settings.api.origin:
+        log.warning("Links in alerts lead to %s. Set [api] base_url to where people reach it.", settings.public_url)
     gc.freeze()
     _return_large_blocks()
     sys.setswitchinterval(SWITCH_SECONDS)
@@ -83,4 +87,8 @@ def whole_app(services: Services) -> FastAPI:
     app = create_app(services, ROUTE_MODULES, execution_api.router)
     app.include_router(prometheus.router, dependencies=[Depends(authorize)])
     app.include_router(login.router)
+    prefix = services.settings.api.prefix
+    app.add_middleware(ProxyMiddleware, prefix=prefix)
+    if prefix:
+        app.servers = [{"url": prefix}]
     return add_pages(app)

@@ -20,6 +20,7 @@ from rayflow.operations.auth.accounts import user_of
 from rayflow.operations.transactions import LOCK_SECONDS, OUTAGES, LockedError, is_timeout
 from rayflow.server.auth.permissions import SAFE_METHODS, address_of
 from rayflow.server.auth.sessions import token_of, unauthorized
+from rayflow.server.proxy import public_path
 from rayflow.server.services import Services
 from rayflow.server.shared_lookups import SharedLookups
 from rayflow.server.transport.bodies import check_json
@@ -178,8 +179,8 @@ def wants_page(http: Request) -> bool:
 
 def _reply_to(http: Request, refusal: HTTPException) -> Response:
     if refusal.status_code == 401 and wants_page(http):
-        wanted = http.scope["raw_path"]
+        wanted = public_path("").encode() + http.scope["raw_path"]
         if query := http.scope["query_string"]:
             wanted += b"?" + query
-        return RedirectResponse(f"{LOGIN_PAGE}?{urlencode({'next': wanted})}", 303)
+        return RedirectResponse(f"{public_path(LOGIN_PAGE)}?{urlencode({'next': wanted})}", 303)
     return JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)

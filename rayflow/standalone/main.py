@@ -52,7 +52,10 @@ def _is_up(supervisor: Supervisor) -> bool:
 def _announcement(supervisor: Supervisor, password: str) -> str:
     settings, cluster = supervisor.settings, supervisor.cluster
     shown_password = "the password that you set" if settings.api.admin_password else password
-    lines = {"Web UI": settings.api_url, "Login": f"admin / {shown_password}", "API": f"{settings.api_url}/api/v2"}
+    url = settings.public_url
+    lines = {"Web UI": url, "Login": f"admin / {shown_password}", "API": f"{url}/api/v2"}
+    if settings.api.origin:
+        lines["Listening on"] = settings.api_url
     if cluster and (dashboard := cluster.addresses().dashboard):
         lines["Ray dashboard"] = f"{dashboard} (its token is in {cluster.token_file})"
     lines |= {

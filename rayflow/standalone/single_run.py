@@ -104,6 +104,8 @@ def _throwaway_settings(settings: Settings, home: Path, folder: Path) -> dict[st
         "RAYFLOW__CORE__EXECUTION_API_SERVER_URL": f"{settings.api_url.rpartition(':')[0]}:{port}/execution",
         "RAYFLOW__DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{home}/rayflow.db",
         "RAYFLOW__API__PORT": str(port),
+        # The installation's proxy does not lead to this server.
+        "RAYFLOW__API__BASE_URL": "/",
         "RAYFLOW__RAY__DASHBOARD": "false",
         "RAYFLOW__SCHEDULER__USE_JOB_SCHEDULE": "false",
     }

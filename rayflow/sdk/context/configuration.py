@@ -22,7 +22,7 @@ def _lookup(section: str, key: str) -> Any:
         # The copy that this code was loaded from, which is the only one that every machine has.
         return paths[0]
     if (section, key) in (("webserver", "base_url"), ("api", "base_url")):
-        return raw_settings().get(section, {}).get(key, settings().api_url)
+        return settings().public_url
     default = getattr(getattr(settings(), section, None), key, DEFAULTS.get(section, {}).get(key))
     value = raw_settings().get(section, {}).get(key, default)
     # Only code that uses a provider pays for finding them all.

@@ -254,6 +254,6 @@ class TaskInstance(LoggingMixin):
 
 def page_of(ti: TaskInstance, base_url: str | None = None) -> str:
     """Return the URL of a task instance's page in the UI."""
-    server = (base_url or settings().api_url).rstrip("/")
-    page = f"{server}/dags/{ti.dag_id}/runs/{quote(ti.run_id, safe='')}/tasks/{ti.task_id}"
+    server = (base_url or settings().public_url).rstrip("/")
+    page = f"{server}/dags/{quote(ti.dag_id)}/runs/{quote(ti.run_id, safe='')}/tasks/{quote(ti.task_id)}"
     return page if ti.map_index == UNMAPPED else f"{page}/mapped/{ti.map_index}"

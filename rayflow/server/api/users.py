@@ -10,7 +10,7 @@ from rayflow.model.access import EventLog, NewToken, Right, Role, TokenInfo, Use
 from rayflow.model.api.selection import Condition
 from rayflow.operations.auth import accounts, audit
 from rayflow.server.auth.permissions import needs
-from rayflow.server.auth.sessions import SESSION_COOKIE, token_of
+from rayflow.server.auth.sessions import end_session, token_of
 from rayflow.server.inputs import Body, Id, Listing, MapIndex, Moment, Pattern, Text, Words
 from rayflow.server.services import ServicesDep
 
@@ -88,7 +88,7 @@ def logout(services: ServicesDep, http: Request, response: Response) -> None:
     """Revokes the token that it is sent with."""
     with services.database.write() as conn:
         accounts.log_out(conn, token_of(http))
-    response.delete_cookie(SESSION_COOKIE)
+    end_session(response)
 
 
 @router.get("/users")

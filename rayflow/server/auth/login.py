@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from rayflow.model.access import NewToken
 from rayflow.operations.auth import accounts
 from rayflow.server.auth.permissions import address_of
-from rayflow.server.auth.sessions import SESSION_COOKIE, require_own_origin
+from rayflow.server.auth.sessions import begin_session, require_own_origin
 from rayflow.server.inputs import Body, Text
 from rayflow.server.services import ServicesDep
 
@@ -34,6 +34,5 @@ async def create_token(
     log_in = partial(accounts.log_in, services.database, limits, body.username, body.password, address_of(http))
     token = await asyncio.get_running_loop().run_in_executor(_hashing, log_in)
     if session:
-        lifetime, is_secure = int(limits.jwt_expiration_time), http.url.scheme == "https"
-        response.set_cookie(SESSION_COOKIE, token.access_token, lifetime, secure=is_secure, httponly=True)
+        begin_session(http, response, token.access_token, int(limits.jwt_expiration_time))
     return token

@@ -124,7 +124,7 @@ def asset_graph(assets: Collection[Asset]) -> Drawing[Vertex]:
     vertices: dict[str, Vertex] = {}
     edges: set[Edge] = set()
     for asset in assets:
-        url = f"/assets/{asset.id}"
+        url = links.asset(asset.id)
         vertices[url] = Vertex("asset", asset.name, url)
         for link in (*asset.producing_tasks, *asset.scheduled_dags, *asset.consuming_tasks):
             vertices[links.dag(link.dag_id)] = Vertex("DAG", link.dag_id, links.dag(link.dag_id))

@@ -1,11 +1,10 @@
-"""The addresses of pages, and of the REST routes that their forms call."""
+"""The addresses of pages, and of the REST routes that their forms call. Each has a proxy's prefix, if any."""
 
 from functools import lru_cache
 from urllib.parse import quote, urlencode
 
 from rayflow.model.dag_spec import UNMAPPED
-
-API = "/api/v2"
+from rayflow.server.proxy import public_path
 
 
 @lru_cache(maxsize=8192)
@@ -17,8 +16,28 @@ def query(**values: object) -> str:
     return "?" + urlencode({name: value for name, value in values.items() if value is not None})
 
 
+def page(path: str) -> str:
+    return public_path(path)
+
+
+def static(name: str) -> str:
+    return public_path(f"/static/{name}")
+
+
+def rest(path: str) -> str:
+    return public_path(f"/api/v2{path}")
+
+
+def asset(asset_id: int) -> str:
+    return page(f"/assets/{asset_id}")
+
+
+def actor(ray_actor_id: str) -> str:
+    return page(f"/cluster/actors/{part(ray_actor_id)}")
+
+
 def dag(dag_id: str) -> str:
-    return f"/dags/{part(dag_id)}"
+    return page(f"/dags/{part(dag_id)}")
 
 
 def code(dag_id: str, snapshot_id: str) -> str:
@@ -30,18 +49,18 @@ def run(dag_id: str, run_id: str) -> str:
 
 
 def task(dag_id: str, run_id: str, task_id: str, map_index: int = UNMAPPED) -> str:
-    page = f"{run(dag_id, run_id)}/tasks/{part(task_id)}"
-    return page if map_index == UNMAPPED else f"{page}/mapped/{map_index}"
+    whole = f"{run(dag_id, run_id)}/tasks/{part(task_id)}"
+    return whole if map_index == UNMAPPED else f"{whole}/mapped/{map_index}"
 
 
 def dialog(name: str, /, **values: object) -> str:
-    return f"/dialogs/{name}{query(**values)}"
+    return page(f"/dialogs/{name}{query(**values)}")
 
 
 def api(dag_id: str, run_id: str | None = None, task_id: str | None = None) -> str:
     of_run = f"/dagRuns/{part(run_id)}" if run_id else ""
-    return API + dag(dag_id) + of_run + (f"/taskInstances/{part(task_id)}" if task_id else "")
+    return rest(f"/dags/{part(dag_id)}") + of_run + (f"/taskInstances/{part(task_id)}" if task_id else "")
 
 
 def changes(dag_id: str | None = None, run_id: str | None = None) -> str:
-    return f"{API}/changes{query(dag_id=dag_id, dag_run_id=run_id)}"
+    return rest(f"/changes{query(dag_id=dag_id, dag_run_id=run_id)}")

@@ -39,7 +39,7 @@ def add_pages(app: FastAPI) -> FastAPI:
 
 async def _as_page(as_json: Callable[..., Any], http: Request, error: Any) -> Response:
     reply: Response = await as_json(http, error)
-    if not wants_page(http):
+    if not wants_page(http) or "location" in reply.headers:
         return reply
     detail = json.loads(bytes(reply.body))["detail"]
     message = detail if isinstance(detail, str) else "; ".join(f"{one['loc'][-1]}: {one['msg']}" for one in detail)

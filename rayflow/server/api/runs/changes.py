@@ -62,5 +62,4 @@ def stream_changes(
                     )
             await asyncio.sleep(max(POLL_SECONDS, (time.monotonic() - began) * REST_FACTOR))
 
-    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-    return StreamingResponse(events(), media_type="text/event-stream", headers=headers)
+    return StreamingResponse(events(), media_type="text/event-stream", headers={"Cache-Control": "no-store"})

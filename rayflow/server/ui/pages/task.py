@@ -27,10 +27,14 @@ from rayflow.server.ui.paging import Paging
 from rayflow.server.ui.rendering import page
 
 router = APIRouter(prefix="/dags/{dag_id}/runs/{run_id}/tasks/{task_id}")
+# As in Airflow, this ends the link to a task's question, whose query suggests an answer.
+ANSWERING = "/required_actions"
 
 
 @router.get("")
 @router.get("/mapped/{map_index}")
+@router.get(ANSWERING)
+@router.get("/mapped/{map_index}" + ANSWERING)
 def task_page(
     services: ServicesDep,
     http: Request,
@@ -77,7 +81,10 @@ def task_page(
         context["asking"] = None
         if instance.state is TaskState.AWAITING_INPUT:
             with services.database.read() as conn:
-                context["asking"] = with_fields(approvals.show_question(conn, name))
+                question = approvals.show_question(conn, name)
+            is_suggested = http.scope["route"].path.endswith(ANSWERING)
+            context["asking"] = with_fields(question, http.query_params if is_suggested else None)
+            context["suggested"] = http.query_params.getlist("_options") if is_suggested else []
     # Storage may be slow, so it is read after the connection has been given back.
     if tab == "values" and key is not None:
         listing = stored_files.page_of(services.values.storage_for(http.auth), value, number, pager)

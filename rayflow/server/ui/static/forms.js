@@ -3,24 +3,26 @@ import { call } from "./api.js";
 import { toast } from "./dom.js";
 import { bodyOf, keyOf } from "./form-body.js";
 import { fetchPage, go, parse, refresh } from "./live.js";
+import { isOwn, publicPath } from "./paths.js";
 import { previews } from "./previews.js";
 
 const dialog = document.getElementById("dialog");
-const dagPage = ({ dag_id }) => `/dags/${encodeURIComponent(dag_id)}`;
+const dagPage = ({ dag_id }) => publicPath(`/dags/${encodeURIComponent(dag_id)}`);
 
 function wantedPage() {
+  const home = publicPath("/");
   try {
-    const next = new URL(new URLSearchParams(location.search).get("next") ?? "/", location);
-    return next.origin === location.origin ? next : "/";
+    const next = new URL(new URLSearchParams(location.search).get("next") ?? home, location);
+    return isOwn(next) ? next : home;
   } catch {
-    return "/";
+    return home;
   }
 }
 
 const SEQUELS = {
   run: (run) => go(`${dagPage(run)}/runs/${encodeURIComponent(run.dag_run_id)}`),
   backfills: (backfill) => go(`${dagPage(backfill)}?tab=backfills`),
-  login: () => location.assign("/login"),
+  login: () => location.assign(publicPath("/login")),
   enter: () => location.replace(wantedPage()),
 };
 

@@ -1,5 +1,6 @@
 // Follows links without a reload, and keeps the page current. The server renders it anew whenever it may have changed.
 import { morph } from "./morph.js";
+import { isOwn } from "./paths.js";
 
 // However large the page, refreshing it keeps the server busy for at most one part in this many.
 const REST_FACTOR = 4;
@@ -93,7 +94,7 @@ if (page()) {
     const link = event.target.closest("a[href]:not([target], [download], .prose a, [href^='#'])");
     if (!link || event.defaultPrevented || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
     const url = new URL(link.getAttribute("href"), location);
-    if (url.origin !== location.origin) return;
+    if (!isOwn(url)) return;
     event.preventDefault();
     const isElsewhere = url.pathname !== location.pathname || link.closest(".pages");
     go(url).then(() => isElsewhere && scrollTo(0, 0));
