@@ -1,5 +1,6 @@
 """A Ray cluster of several nodes on loopback, held by a process of its own so that tests need not import Ray."""
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -11,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.deployment import free_port
+
 # So that Ray gives up on a dead node in 3 s, and not in 14.
 QUICK_HEALTH_CHECKS = {
     "health_check_initial_delay_ms": 0,
@@ -18,15 +21,16 @@ QUICK_HEALTH_CHECKS = {
     "health_check_timeout_ms": 10_000,
     "health_check_failure_threshold": 4,
 }
+IDLE_SECONDS = 6
 held = {}
 
 
 class RayCluster:
     """Its head has no CPUs. `environ` is what a process needs in order to join it."""
 
-    def __init__(self, variables=None):
-        """Every node has the `variables`."""
-        self._variables = variables or {}
+    def __init__(self, variables=None, node_types=None):
+        """Every node has the `variables`. With `node_types`, Ray's own autoscaler adds and removes nodes."""
+        self._variables, self._node_types = variables or {}, node_types
 
     def __enter__(self):
         self._folder = Path(tempfile.mkdtemp(prefix="ray-"))
@@ -39,12 +43,15 @@ class RayCluster:
             "RAY_AUTH_TOKEN_PATH": str(self._folder / "token"),
         }
         self._holder = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self.address = self.call(_start, self._folder, self.environ)
+        self.address = self.call(_start, self._folder, self.environ, self._node_types)
         return self
 
     def __exit__(self, *_):
         self.call(_stop)
         self._holder.shutdown()
+        for process in self.processes():  # The autoscaler leaves its nodes behind.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def call(self, function, *arguments):
@@ -80,11 +87,16 @@ class RayCluster:
     def placement_groups(self):
         return self.call(_placement_groups)
 
-    def requested_resources(self):
-        return self.call(_requested_resources)
+    def demand(self):
+        """The bundles that wait for a node, as the autoscaler is shown them."""
+        return self.call(_demand)
+
+    def worker_nodes(self):
+        """The autoscaler's type of each live node but the head, by its id."""
+        return self.call(_worker_nodes)
 
 
-def _start(folder, environ):
+def _start(folder, environ, node_types):
     os.environ.update(environ, RAY_TMPDIR=str(folder))
     import ray
     from ray.cluster_utils import Cluster
@@ -93,9 +105,46 @@ def _start(folder, environ):
 
     prevent_cloud_probe(folder)
     head = {"num_cpus": 0, "include_dashboard": False, "_system_config": QUICK_HEALTH_CHECKS}
+    if node_types:
+        head |= _with_autoscaler(folder, node_types)
     cluster = held["cluster"] = Cluster(initialize_head=True, head_node_args=head)
     ray.init(cluster.address, log_to_driver=False)
     return cluster.address
+
+
+def _with_autoscaler(folder, node_types):
+    """Return the head's options for the real autoscaler, with the provider whose nodes are local processes."""
+    from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FAKE_HEAD_NODE_TYPE
+
+    port, small_store = free_port(), {"object_store_memory": 100 << 20}
+    types = {
+        name: {"node_config": {}, "min_workers": 0, **one, "resources": one["resources"] | small_store}
+        for name, one in node_types.items()
+    }
+    config = {
+        "cluster_name": "test",
+        "max_workers": sum(one["max_workers"] for one in types.values()),
+        "idle_timeout_minutes": IDLE_SECONDS / 60,
+        "provider": {
+            "type": "fake_multinode",
+            "gcs_address": f"127.0.0.1:{port}",
+            "launch_multiple": True,
+            "use_node_id_as_ip": True,
+            "disable_node_updaters": True,
+            "disable_launch_config_check": True,
+        },
+        "head_node_type": FAKE_HEAD_NODE_TYPE,
+        "available_node_types": types | {FAKE_HEAD_NODE_TYPE: {"resources": {}, "node_config": {}, "max_workers": 0}},
+    }
+    (folder / "autoscaling.json").write_text(json.dumps(config))
+    os.environ.update(
+        RAY_FAKE_CLUSTER="1",
+        AUTOSCALER_UPDATE_INTERVAL_S="1",
+        RAY_CLOUD_INSTANCE_ID=FAKE_HEAD_NODE_ID,
+        RAY_OVERRIDE_NODE_ID_FOR_TESTING=FAKE_HEAD_NODE_ID,
+    )
+    system = QUICK_HEALTH_CHECKS | {"enable_autoscaler_v2": True}
+    return {"gcs_server_port": port, "autoscaling_config": str(folder / "autoscaling.json"), "_system_config": system}
 
 
 def _stop():
@@ -125,12 +174,15 @@ def _drain_node(node_id):
     assert accepted
 
 
-def _is_idle(node_id):
+def _resource_state():
     from ray._raylet import GcsClient
     from ray.autoscaler.v2.sdk import get_cluster_resource_state
 
-    nodes = get_cluster_resource_state(GcsClient(address=held["cluster"].address)).node_states
-    return any(node.node_id.hex() == node_id and node.idle_duration_ms > 0 for node in nodes)
+    return get_cluster_resource_state(GcsClient(address=held["cluster"].address))
+
+
+def _is_idle(node_id):
+    return any(node.node_id.hex() == node_id and node.idle_duration_ms > 0 for node in _resource_state().node_states)
 
 
 def _available(node_id):
@@ -158,8 +210,16 @@ def _placement_groups():
     return [group["state"] for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
 
 
-def _requested_resources():
-    from ray._private.ray_constants import AUTOSCALER_RESOURCE_REQUEST_CHANNEL
-    from ray.experimental.internal_kv import _internal_kv_get
+def _demand():
+    state = _resource_state()
+    singles = [one.request for one in state.pending_resource_requests for _ in range(one.count)]
+    ranks = [rank for gang in state.pending_gang_resource_requests for rank in gang.requests]
+    return [dict(request.resources_bundle) for request in singles + ranks]
 
-    return json.loads(_internal_kv_get(AUTOSCALER_RESOURCE_REQUEST_CHANNEL) or "[]")
+
+def _worker_nodes():
+    import ray
+
+    live = {node["NodeID"] for node in ray.nodes() if node["Alive"]} - {held["cluster"].head_node.node_id}
+    types = {node.node_id.hex(): node.ray_node_type_name for node in _resource_state().node_states}
+    return {node_id: types.get(node_id) for node_id in live}

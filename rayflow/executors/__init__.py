@@ -5,7 +5,7 @@ from typing import Protocol
 
 import msgspec
 
-from rayflow.model.protocol.cluster import NodeConfig, NodeInfo, SchedulingClass, WorkerSpec
+from rayflow.model.protocol.cluster import NodeConfig, NodeInfo, Outlook, SchedulingClass, Shortage, WorkerSpec
 from rayflow.settings import Settings
 
 EMPTY_BATCH = msgspec.msgpack.encode([])
@@ -37,8 +37,8 @@ class Executor(Protocol):
     def end_agent(self, node: str) -> None:
         """End the agent of a node that has no workers. An autoscaler removes a node only once nothing runs there."""
 
-    def show_demand(self, sched_classes: list[SchedulingClass]) -> None:
-        """Tell an autoscaler, if there is one, every process that is running or waiting for room."""
+    def show_demand(self, shortages: list[Shortage], nodes: frozenset[str]) -> Future[dict[SchedulingClass, Outlook]]:
+        """Tell an autoscaler, if there is one, all that these nodes have no room for. Give what it has said so far."""
 
     def end_all(self) -> None:
         """End every worker and node agent, earlier leaders' included. Nothing is running."""

@@ -1,5 +1,6 @@
 """What a task asks of the cluster, and how its attempts are looked after. Memory is in bytes, and times in seconds."""
 
+import json
 from typing import Literal
 
 from rayflow.model.spec import Spec
@@ -43,6 +44,15 @@ class ResourceRequest(Spec, frozen=True, cache_hash=True):
         """How much it needs of each resource, by Ray's names."""
         all_amounts = {"CPU": self.num_cpus, "GPU": self.num_gpus, "memory": self.memory, **dict(self.resources)}
         return {name: amount for name, amount in all_amounts.items() if amount}
+
+    @property
+    def shares_cores(self) -> bool:
+        """Whether it reserves nothing to compute with, so that it needs a node with CPUs and counts against none."""
+        return not (self.num_cpus or self.num_gpus or self.resources)
+
+    @property
+    def image(self) -> str | None:
+        return json.loads(self.runtime_env).get("image_uri") if self.runtime_env else None
 
     def competes_with(self, other: "ResourceRequest") -> bool:
         return not self.amounts.keys().isdisjoint(other.amounts)

@@ -71,8 +71,8 @@ def _started(process: psutil.Process) -> float:
 
 
 def _workers_folder(config: NodeConfig, node_id: str) -> Path:
-    """The folder of a node's workers. It has the node's id in its name, since nodes can share a machine."""
-    return scratch_folder(config.name) / f"node-{node_id[:8]}"
+    """The folder of a node's workers. Nodes can share a machine, and Ray's local autoscaler numbers them at the end."""
+    return scratch_folder(config.name) / f"node-{node_id[-8:]}"
 
 
 def worker_socket(config: NodeConfig, node_id: str, worker_id: str) -> Path:

@@ -118,7 +118,8 @@ class Worker:
             if not self._run_assignment(assignment, outcomes):
                 break
         self._context.show_work(None)
-        return msgspec.msgpack.encode(EncodedReply(outcomes, self._is_reusable, self._handed_back))
+        reply = EncodedReply(outcomes, self._is_reusable, self._handed_back, self._node.draining.exists())
+        return msgspec.msgpack.encode(reply)
 
     def _attempts_environment(self) -> dict[str, str]:
         request, environment = self._request, self._context.environment()

@@ -41,10 +41,10 @@ def test_each_kind_of_request_finds_its_node(cluster, start):
 def test_a_request_that_no_node_holds_is_shown_to_the_autoscaler_and_runs_when_one_comes(cluster, start):
     run = start("task(node, num_gpus=4, accelerator_type='B200')()", before=NODE)
     eventually(lambda: run.instance("node")["reason"] == "No node has the accelerator B200.")
-    eventually(lambda: {"GPU": 4, "accelerator_type:B200": 0.001} in cluster.requested_resources())
+    eventually(lambda: {"GPU": 4, "accelerator_type:B200": 0.001} in cluster.demand())
     added = cluster.add_node(num_cpus=0, num_gpus=4, labels={"ray.io/accelerator-type": "B200"})
     assert (run.wait(), run.value("node")) == ("success", added)
-    eventually(lambda: not cluster.requested_resources())
+    eventually(lambda: not cluster.demand())
     cluster.kill_node(added, gracefully=True)
 
 

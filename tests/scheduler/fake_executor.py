@@ -119,7 +119,7 @@ class FakeExecutor:
 
     def __init__(self):
         self.nodes = [NodeInfo("node", {"CPU": 4, "GPU": 2, "memory": 2**34})]
-        self.behaviour, self.workers, self.started, self.demand = {}, {}, [], []
+        self.behaviour, self.workers, self.started, self.shortages = {}, {}, [], []
         self.obeys_stops, self.of_callbacks = True, succeed()
         # What attempts say that they took. At a second, each gets a batch of its own.
         self.attempt_seconds = 1
@@ -163,8 +163,9 @@ class FakeExecutor:
         worker = self.workers.get(query.worker)
         return worker.inspect(query) if worker else WorkerStatus(query.worker, is_alive=False)
 
-    def show_demand(self, sched_classes):
-        self.demand = sched_classes
+    def show_demand(self, shortages, nodes):
+        self.shortages = shortages
+        return done({})
 
     def end_agent(self, node):
         pass

@@ -142,7 +142,7 @@ class InFlightBatch:
             return
         if outcome.cause is Cause.STOPPED and self.kill_deadline and self.kill_deadline.reason.cause is Cause.STALLED:
             outcome.cause, outcome.error = self.kill_deadline.reason
-        if outcome.cause is Cause.WORKER_DIED and self.node.info.is_draining:
+        if outcome.cause is Cause.WORKER_DIED and self.node.is_draining:
             outcome.cause, outcome.error = PREEMPTED
         outcome.usage = outcome.usage or self._usage_of(outcome.attempt_id)
         self._report(outcome)
@@ -299,7 +299,7 @@ class InFlightBatch:
         cause = self.dying.failure.cause if self.dying and self.dying.failure else None
         if cause is Cause.OUT_OF_MEMORY:
             return memory_reason
-        return PREEMPTED if cause is Cause.PREEMPTED or self.node.info.is_draining else None
+        return PREEMPTED if cause is Cause.PREEMPTED or self.node.is_draining else None
 
     def _usage_of(self, attempt_id: int) -> Usage | None:
         return self.running.usage if self.running and self.running.attempt_id == attempt_id else None

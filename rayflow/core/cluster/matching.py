@@ -1,5 +1,6 @@
 """Which nodes could ever run a scheduling class, and what is missing when none can."""
 
+import hashlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -9,6 +10,9 @@ from rayflow.model.protocol.cluster import DEFAULT_QUEUE, NodeInfo, SchedulingCl
 from rayflow.model.resources import ResourceRequest, describe_amount
 
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
+# On a node that was started from an image of its own. With the second it also takes the tasks that name no image.
+IMAGE_LABEL, DEFAULT_IMAGE_LABEL = "rayflow/image", "rayflow/default-image"
+LONGEST_LABEL = 63
 SELECTOR = re.compile(r"(!?)(?:in\((.*)\)|(.*))", re.DOTALL)
 
 Condition = tuple[str, Callable[[NodeInfo], bool]]
@@ -28,10 +32,31 @@ def queues_of(node: NodeInfo) -> set[str]:
     return names | {node.labels["queue"]} if "queue" in node.labels else names or {DEFAULT_QUEUE}
 
 
+def image_label(image: str) -> str:
+    """An image's name as the value of a label, which has few characters to choose from and a limit on its length."""
+    value = re.sub(r"[^A-Za-z0-9_.-]", "-", image).strip("_.-")
+    if len(value) <= LONGEST_LABEL:
+        return value
+    return f"{value[: LONGEST_LABEL - 9]}-{hashlib.sha256(image.encode()).hexdigest()[:8]}"
+
+
+def has_image(image: str, node: NodeInfo) -> bool:
+    """Whether the node itself was started from the image, so that a worker there needs no container."""
+    return node.labels.get(IMAGE_LABEL) == image_label(image)
+
+
+def has_default_image(node: NodeInfo) -> bool:
+    return IMAGE_LABEL not in node.labels or node.labels.get(DEFAULT_IMAGE_LABEL) == "true"
+
+
 def _conditions(sched_class: SchedulingClass) -> Iterator[Condition]:
     """All that a node has to have, each with its description."""
     request, queue = sched_class.request, sched_class.queue
     yield f"the label queue={queue}", lambda node: node.serves_every_queue or queue in queues_of(node)
+    if image := request.image:
+        yield f"the image {image} (the label {IMAGE_LABEL}={image_label(image)})", partial(_can_run, image)
+    else:
+        yield "the default image", has_default_image
     if kind := request.accelerator_type:
         yield f"the accelerator {kind}", partial(_has_accelerator, kind)
     for key, selector in request.label_selector:
@@ -41,6 +66,10 @@ def _conditions(sched_class: SchedulingClass) -> Iterator[Condition]:
         yield "any CPUs", lambda node: node.cpus > 0
     for name, amount in request.amounts.items():
         yield describe_amount(name, amount), partial(_has_resource, name, amount)
+
+
+def _can_run(image: str, node: NodeInfo) -> bool:
+    return has_image(image, node) or (node.runs_containers and has_default_image(node))
 
 
 def _has_accelerator(kind: str, node: NodeInfo) -> bool:

@@ -1,7 +1,7 @@
 """Which workers exist, where, and which of them takes the next attempts. Times are seconds on any steady clock."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -46,6 +46,8 @@ class Placement:
         self._filling: dict[SchedulingClass, list[Worker]] = defaultdict(list)
         self._reserved_nodes: list[NodeState] = []
         self._matches: dict[SchedulingClass, tuple[list[NodeState], str | None]] = {}
+        # How many attempts each scheduling class has been given, since whoever reads this last cleared it.
+        self.taken = Counter[SchedulingClass]()
 
     def set_nodes(self, executor: str, listed: Iterable[NodeInfo]) -> list[Worker]:
         """Take an executor's list of its nodes, and return the workers whose node is gone."""
@@ -89,7 +91,7 @@ class Placement:
     def set_idle(self, worker: Worker, now: float, *, is_new: bool = False) -> bool:
         """Offer a worker for a batch. False if it has to end: its node is going, or a reservation needs the room."""
         node = self.node_of(worker)
-        if node is None or node.info.is_draining or (node.reserved_against(worker.sched_class) and not is_new):
+        if node is None or node.is_draining or (node.reserved_against(worker.sched_class) and not is_new):
             return False
         worker.is_blocked, worker.since = False, now
         self._idle[worker.sched_class][worker] = None
@@ -110,6 +112,7 @@ class Placement:
             worker = max(self._filling[sched_class], key=lambda worker: worker.seconds_left)
         count = max(1, min(wanted, int(worker.seconds_left / seconds)))
         worker.seconds_left -= count * seconds
+        self.taken[sched_class] += count
         return worker, count
 
     def close_batches(self) -> None:
@@ -123,21 +126,23 @@ class Placement:
         for sched_class, count in demand:
             seen.add(sched_class)
             nodes, reason = self._match(sched_class)
-            if reason:
-                plan.impossible[sched_class], plan.unmet[sched_class] = reason, count
-                continue
             count -= self._count_starting(sched_class)
             if replicas := sched_class.request.replicas:
                 existing = len(self.workers_of(sched_class)) // sched_class.request.processes
                 count = min(count, replicas.count - existing)
+            if reason:
+                plan.impossible[sched_class], plan.unmet[sched_class] = reason, max(count, 0)
+                continue
             usable = [node for node in nodes if node.is_open and not node.reserved_against(sched_class)]
             for place in itertools.islice(self._places(sched_class, usable, plan), max(count, 0)):
                 self._start(sched_class, place, now, plan)
                 count -= 1
-            if count > 0 and units_of(sched_class.request):
-                plan.unmet[sched_class] = count
+            if count <= 0:
+                continue
+            plan.unmet[sched_class] = count
+            if units_of(sched_class.request):
                 self._reserve(sched_class, usable, frozenset(seen))
-            elif count > 0 and sched_class.is_plain:
+            elif sched_class.is_plain:
                 self._keep_spare(sched_class.spare, usable, now, plan)
         self._end_idle(now, plan)
         return plan
@@ -208,7 +213,7 @@ class Placement:
         """How many more of its workers may start on the node."""
         request = sched_class.request
         room = node.free.fits(request, request.processes)
-        if request.num_cpus or request.num_gpus or request.resources or request.replicas or not room:
+        if not request.shares_cores or request.replicas or not room:
             return room
         # Nothing that it asks for bounds the number of its processes, so they grow only while they wait.
         pool = [worker for worker in node.workers if worker.sched_class == sched_class]
@@ -282,10 +287,8 @@ class Placement:
                     self._end(worker, plan)
 
     def _may_stay_warm(self, worker: Worker) -> bool:
-        """Whether an idle worker may stay. Not on a node with GPUs that an autoscaler could otherwise give back."""
+        """Whether an idle worker may stay. Not on a node that could otherwise be given back, as any with GPUs may."""
         node = self.node_of(worker)
-        return (
-            node is not None
-            and not worker.sched_class.is_spare
-            and (node.info.serves_every_queue or not node.info.gpus)
-        )
+        if node is None or worker.sched_class.is_spare:
+            return False
+        return node.info.serves_every_queue or not (node.info.gpus or node.info.is_removable)

@@ -78,11 +78,17 @@ class NodeState:
     packages: dict[str, tuple[bool, float]] = field(default_factory=dict)
     is_asked_for_packages: bool = False
     # How many more times to look here for earlier leaders' workers, some of which may still be starting.
-    sweeps_left: int = 4
+    sweeps_left: int = 0
+    # It has said itself that it is draining, which the executor's list of nodes shows only a moment later.
+    has_notice: bool = False
+
+    @property
+    def is_draining(self) -> bool:
+        return self.has_notice or self.info.is_draining
 
     @property
     def is_open(self) -> bool:
-        return not (self.is_silent or self.info.is_draining)
+        return not (self.is_silent or self.is_draining)
 
     def reserved_against(self, sched_class: SchedulingClass) -> frozenset[str]:
         """What a scheduling class needs here, and has to leave to a more urgent one."""

@@ -16,7 +16,7 @@ from rayflow.executors.daemons import Daemon
 from rayflow.executors.links import GET_READY, Link, WorkerLinks
 from rayflow.executors.local.wire import NODE, SPAWN, agent_socket
 from rayflow.model.errors import WorkerError
-from rayflow.model.protocol.cluster import NodeConfig, NodeInfo, SchedulingClass, WorkerSpec
+from rayflow.model.protocol.cluster import NodeConfig, NodeInfo, Outlook, SchedulingClass, Shortage, WorkerSpec
 from rayflow.model.states import Cause
 from rayflow.settings import Settings
 from rayflow.worker.folders import make_private, scratch_folder
@@ -103,8 +103,9 @@ class LocalExecutor:
     def end_agent(self, node: str) -> None:
         """Leave the agent running, since it is what makes new workers quick."""
 
-    def show_demand(self, sched_classes: list[SchedulingClass]) -> None:
+    def show_demand(self, shortages: list[Shortage], nodes: frozenset[str]) -> Future[dict[SchedulingClass, Outlook]]:
         """Do nothing, since one machine cannot grow."""
+        return _done({})
 
     def end_all(self) -> None:
         """Do nothing, since the workers end with their node agent, which `close` stops."""

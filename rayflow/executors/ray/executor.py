@@ -19,7 +19,7 @@ from rayflow.executors.links import WorkerLinks
 from rayflow.executors.ray.cluster import PrivateCluster
 from rayflow.executors.ray.gateway_process import GatewayProcess
 from rayflow.model.errors import RayflowError
-from rayflow.model.protocol.cluster import NodeConfig, NodeInfo, SchedulingClass, WorkerSpec
+from rayflow.model.protocol.cluster import NodeConfig, NodeInfo, Outlook, SchedulingClass, Shortage, WorkerSpec
 from rayflow.settings import Settings, shared_environment
 from rayflow.worker.folders import worker_socket
 
@@ -87,8 +87,8 @@ class RayExecutor:
     def ask_agent(self, node: str, request: bytes) -> Future[bytes]:
         return self._ask("ask_agent", node, request)
 
-    def show_demand(self, sched_classes: list[SchedulingClass]) -> None:
-        self._ask("show_demand", sched_classes).add_done_callback(_log_failure)
+    def show_demand(self, shortages: list[Shortage], nodes: frozenset[str]) -> Future[dict[SchedulingClass, Outlook]]:
+        return self._ask("show_demand", shortages, nodes)
 
     def end_all(self) -> None:
         self._ask("end_all").exception()
@@ -130,8 +130,3 @@ class RayExecutor:
         old.close()
         for request in old.unanswered():
             new.send(request)
-
-
-def _log_failure(future: Future[None]) -> None:
-    if error := future.exception():
-        log.warning("Cannot show Ray's autoscaler the demand: %s", error)

@@ -21,10 +21,11 @@ from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RuntimeEn
 
 from rayflow.executors.ray import gpu_leases, nodes
 from rayflow.executors.ray.actors import NumberedCall, RayflowNodeAgent, RayflowWorker
+from rayflow.executors.ray.autoscaler import Autoscaler
 from rayflow.executors.ray.gateway_process import Joined
 from rayflow.executors.ray.start_probes import StartProbes
 from rayflow.model.errors import RayflowError, WorkerError
-from rayflow.model.protocol.cluster import NodeConfig, NodeInfo, SchedulingClass, WorkerSpec
+from rayflow.model.protocol.cluster import NodeConfig, NodeInfo, Outlook, SchedulingClass, Shortage, WorkerSpec
 from rayflow.model.states import Cause
 
 LONGEST_ACCOUNT = 1500
@@ -48,6 +49,7 @@ class Gateway:
         self.joined = Joined(dashboard_url, f"node:{ray.util.get_node_ip_address()}")
         self._worker_class, self._agent_class = ray.remote(RayflowWorker), ray.remote(RayflowNodeAgent)
         self._probes = StartProbes()
+        self._autoscaler = Autoscaler() if config.is_remote else None
         # The workers that were asked for and not ended. One may be ended while a probe still holds it back.
         self._wanted: set[str] = set()
         self._actors: dict[str, Any] = {}
@@ -97,11 +99,13 @@ class Gateway:
 
         return self._call(name, create, method, payload)
 
-    def show_demand(self, sched_classes: list[SchedulingClass]) -> Future[None]:
-        return self._background.submit(nodes.request_nodes, sched_classes)
+    def show_demand(self, shortages: list[Shortage], known: frozenset[str]) -> Future[dict[SchedulingClass, Outlook]]:
+        return self._background.submit(lambda: self._autoscaler.show(shortages, known) if self._autoscaler else {})
 
     def _survey(self) -> list[NodeInfo]:
         found = nodes.live_nodes(is_private=not self._config.is_remote)
+        if self._autoscaler:
+            found = self._autoscaler.hand_over(found)
         self._nodes = {node.id: node for node in found}
         return found
 

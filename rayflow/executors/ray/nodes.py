@@ -1,36 +1,59 @@
 """What Ray's head knows of the cluster. Ray has no public call for most of it, so tests pin these."""
 
 import json
+import os
 from typing import Any
 
-import ray
-from ray._private import state
-from ray.autoscaler.sdk import request_resources
+from ray._private import state, worker
+from ray.core.generated import autoscaler_pb2, gcs_pb2
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayflow.executors.ray.variables import split_variables
-from rayflow.model.protocol.cluster import DEFAULT_QUEUE, NodeInfo, SchedulingClass
+from rayflow.model.protocol.cluster import NodeInfo, SchedulingClass
 
 # What Ray itself takes of an accelerator's resource, which stands for a kind and not an amount.
 ACCELERATOR_SHARE = 0.001
+HEAD_SECONDS = 30
+
+
+def head() -> Any:
+    """This process's client of the cluster's head."""
+    return worker.global_worker.gcs_client  # type: ignore[attr-defined]
+
+
+def cluster_status() -> Any:
+    return autoscaler_pb2.GetClusterStatusReply.FromString(head().get_cluster_status(HEAD_SECONDS))
+
+
+def drain(node_id: str, reason: str, deadline: float) -> None:
+    """Tell Ray that a node will be gone by a time, so that it sends no more work there and has it replaced."""
+    head().drain_node(node_id, autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION, reason, int(deadline * 1000), HEAD_SECONDS)
 
 
 def live_nodes(*, is_private: bool) -> list[NodeInfo]:
-    nodes = [node for node in ray.nodes() if node["Alive"]]
+    nodes = head().get_all_node_info(timeout=HEAD_SECONDS, state_filter=gcs_pb2.GcsNodeInfo.ALIVE)
     draining = {} if is_private else state.state.get_draining_nodes()
     available = state.available_resources_per_node() if len(nodes) > 1 else {}
+    found = {node_id.hex(): node for node_id, node in nodes.items()}
     return [
         NodeInfo(
-            node["NodeID"],
-            node["Resources"],
-            node["Labels"],
-            f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})",
-            available.get(node["NodeID"]),
-            node["NodeID"] in draining,
+            node_id,
+            dict(node.resources_total),
+            dict(node.labels),
+            f"{node.node_manager_hostname} ({node_id[:8]})",
+            available.get(node_id),
+            node_id in draining,
             serves_every_queue=is_private,
+            is_removable=bool(node.instance_id) and not node.is_head_node,
+            runs_containers=is_private or not is_on_kubernetes(),
         )
-        for node in nodes
+        for node_id, node in found.items()
     ]
+
+
+def is_on_kubernetes() -> bool:
+    """Whether this process is in a pod. The scheduler runs on one of the cluster's nodes, so then they all are."""
+    return "KUBERNETES_SERVICE_HOST" in os.environ
 
 
 def pinned(name: str, node: str) -> dict[str, Any]:
@@ -50,17 +73,3 @@ def actor_options(sched_class: SchedulingClass, node: NodeInfo | None) -> dict[s
         "resources": resources,
         "runtime_env": split_variables(json.loads(request.runtime_env or "{}"))[0] or None,
     }
-
-
-def request_nodes(sched_classes: list[SchedulingClass]) -> None:
-    bundles, selectors = [], []
-    for sched_class in sched_classes:
-        request = sched_class.request
-        accelerator = (
-            {f"accelerator_type:{request.accelerator_type}": ACCELERATOR_SHARE} if request.accelerator_type else {}
-        )
-        bundles.append((request.amounts or {"CPU": 1}) | accelerator)
-        selectors.append(
-            dict(request.label_selector) | ({} if sched_class.queue == DEFAULT_QUEUE else {"queue": sched_class.queue})
-        )
-    request_resources(bundles=bundles, bundle_label_selectors=selectors if any(selectors) else None)

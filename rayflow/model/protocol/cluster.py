@@ -7,6 +7,7 @@ from msgspec import Raw, Struct
 from rayflow.model.protocol.work import Outcome, Progress, Usage
 from rayflow.model.resources import ResourceRequest
 from rayflow.model.states import Cause
+from rayflow.version import __version__
 
 DEFAULT_QUEUE = "default"
 
@@ -35,6 +36,10 @@ class NodeInfo(Struct, frozen=True):
     is_draining: bool = False
     # On an installation of one machine there is nowhere else to send a task.
     serves_every_queue: bool = False
+    # An autoscaler started it, and gives it back once nothing runs there.
+    is_removable: bool = False
+    # Whether a worker can be put in a container there, which it cannot in a pod.
+    runs_containers: bool = True
 
     @property
     def cpus(self) -> float:
@@ -70,6 +75,23 @@ class SchedulingClass(Struct, frozen=True, cache_hash=True):
         return bool(self.request.num_workers)
 
 
+class Shortage(Struct, frozen=True):
+    """The workers, or gangs, of one scheduling class for which the cluster should grow."""
+
+    sched_class: SchedulingClass
+    count: int
+    # The nodes that have room for some of a gang's ranks.
+    nodes_with_room: frozenset[str] = frozenset()
+
+
+class Outlook(Struct, frozen=True):
+    """Whether a node is coming for a shortage, as a sentence."""
+
+    text: str
+    # None ever will, so the tasks fail.
+    is_final: bool = False
+
+
 class NodeConfig(Struct, frozen=True):
     """All that a node's agent and workers are told. There are no credentials in it."""
 
@@ -81,6 +103,8 @@ class NodeConfig(Struct, frozen=True):
     environment: dict[str, str] = {}
     # Whether nodes may be other machines than the scheduler's.
     is_remote: bool = False
+    # The scheduler's release of Rayflow.
+    version: str = __version__
 
     @property
     def storage_marker(self) -> str:
@@ -120,6 +144,7 @@ class Reply(Struct, array_like=True):
     is_reusable: bool
     # Among those without one: the attempts whose file other workers are busy loading.
     handed_back: list[int] = []
+    is_draining: bool = False
 
 
 class EncodedReply(Struct, array_like=True):
@@ -128,6 +153,7 @@ class EncodedReply(Struct, array_like=True):
     outcomes: list[Raw]
     is_reusable: bool
     handed_back: list[int]
+    is_draining: bool
 
 
 class WorkerQuery(Struct):
@@ -186,6 +212,7 @@ class AgentReply(Struct):
     is_short_of_memory: bool
     # Whether the node has each that was asked about.
     packages: dict[str, bool] = {}
+    is_draining: bool = False
 
 
 class PackageNeed(Struct, frozen=True):

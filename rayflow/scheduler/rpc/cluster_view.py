@@ -44,7 +44,7 @@ def _node(executor: str, node: NodeState, running: Mapping[str | None, InstanceN
         name: amount for name, amount in info.resources.items() if not name.startswith(("node:", "object_store"))
     }
     shown = Node(info.id, info.name, executor, "ready", resources, dict(reserved), info.labels, workers)
-    if info.is_draining:
+    if node.is_draining:
         shown.state = "draining"
     elif node.is_silent:
         shown.state = "silent"

@@ -71,7 +71,7 @@ class RpcHandler:
 
     def of_this_moment(self) -> Callable[[str], str]:
         runs, placement = self._runs.loaded, self._manager.placement
-        reasons = PendingReasons(runs, self._admission, placement)
+        reasons = PendingReasons(runs, self._admission, placement, self._manager.autoscaling)
 
         @cache
         def answer(question: str) -> str:

@@ -18,6 +18,7 @@ from rayflow.model.protocol.cluster import SchedulingClass
 from rayflow.model.resources import describe_amount
 from rayflow.model.rows import AttemptRow, InstanceRow
 from rayflow.model.states import TaskState
+from rayflow.scheduler.workers.autoscaling import Autoscaling
 
 MOST_NAMED = 3
 ABOUT_TO_START = "It is about to start."
@@ -26,10 +27,13 @@ ABOUT_TO_START = "It is about to start."
 class PendingReasons:
     """Explains the queue as it is at one moment. It looks at all of it, so it is only for when a person asks."""
 
-    def __init__(self, runs: Mapping[int, Run], admission: Admission, placement: Placement) -> None:
+    def __init__(
+        self, runs: Mapping[int, Run], admission: Admission, placement: Placement, autoscaling: Autoscaling
+    ) -> None:
         self._runs = runs
         self._admission = admission
         self._placement = placement
+        self._autoscaling = autoscaling
         self._short_of = cache(self._find_shortages)
         self._holding = cache(_by_attempt)
         self._size = cache(lambda ready_queue: sum(item.state is TaskState.SCHEDULED for item in ready_queue.items))
@@ -93,7 +97,9 @@ class PendingReasons:
             for one in self._admission.waiting_for(sched_class)
         )
         ahead = alike + self._ahead(ready_queue, 0, filter(_is_movable, others))
-        return f"{self._for_worker(ready_queue.sched_class)} {_place(ahead)}"
+        reason = f"{self._for_worker(ready_queue.sched_class)} {_place(ahead)}"
+        outlook = self._autoscaling.outlook(ready_queue.sched_class)
+        return f"{reason} {outlook.text}" if outlook else reason
 
     def _ahead(self, ready_queue: ReadyQueue, position: int, earlier: Iterable[ReadyQueue]) -> int:
         """How many go first. Another DAG of the same priority gets only one turn for each of this DAG's."""

@@ -101,6 +101,7 @@ class BatchTracker:
             batch.polling.next_at = now
         else:
             reply = decode_reply(event.result)
+            batch.node.has_notice |= reply.is_draining
             for outcome in reply.outcomes:
                 batch.on_outcome(outcome, now)
             if not batch.terminated:

@@ -1,4 +1,4 @@
-"""Meeting the demand for workers: starting those that are missing, and showing an autoscaler what does not fit."""
+"""Meeting the demand for workers: starting those that are missing, and saying why some cannot be had."""
 
 import logging
 from collections import Counter
@@ -11,6 +11,7 @@ from rayflow.executors import Executor
 from rayflow.model.protocol.cluster import SchedulingClass
 from rayflow.model.states import Cause
 from rayflow.scheduler.events import Failure
+from rayflow.scheduler.workers.autoscaling import Autoscaling
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +30,13 @@ class Obstacle(NamedTuple):
 class Demand:
     """Passes the demand on to placement, holding back for a while what has just failed to start."""
 
-    def __init__(self, executors: Mapping[str, Executor], placement: Placement) -> None:
+    def __init__(self, executors: Mapping[str, Executor], placement: Placement, autoscaling: Autoscaling) -> None:
         self._executors = executors
         self._placement = placement
+        self._autoscaling = autoscaling
         self._start_failures: dict[SchedulingClass, tuple[float, Obstacle]] = {}
         # In how many rounds in a row a worker of that scheduling class has died as it started.
         self._deaths = Counter[SchedulingClass]()
-        self._unmet: dict[SchedulingClass, int] = {}
-        self._shown: dict[str, list[SchedulingClass]] = {}
 
     def plan(
         self, waiting: list[tuple[SchedulingClass, int]], now: float
@@ -54,8 +54,13 @@ class Demand:
             if failure and (retry_at > now or not failure.is_final):
                 obstacles[sched_class] = failure
         plan = self._placement.plan(wanted, now)
-        self._unmet = plan.unmet
-        return plan, obstacles | {sched_class: Obstacle(reason) for sched_class, reason in plan.impossible.items()}
+        self._autoscaling.follow(plan, now)
+        for sched_class, reason in plan.impossible.items():
+            if outlook := self._autoscaling.outlook(sched_class):
+                obstacles[sched_class] = Obstacle(f"{reason} {outlook.text}", outlook.is_final)
+            else:
+                obstacles[sched_class] = Obstacle(reason)
+        return plan, obstacles
 
     def on_started(self, sched_class: SchedulingClass, node: NodeState) -> None:
         node.is_suspect = False
@@ -74,19 +79,3 @@ class Demand:
         is_final = failure.cause is Cause.EXCEPTION or self._deaths[sched_class] >= MOST_DEATHS
         node.is_suspect = not is_final
         self._start_failures[sched_class] = (now + RETRY_START_SECONDS, Obstacle(reason, is_final))
-
-    def tell_autoscalers(self) -> None:
-        for name, executor in self._executors.items():
-            unmet = ((sched_class, count * sched_class.request.processes) for sched_class, count in self._unmet.items())
-            wanted = [sched_class for sched_class, count in unmet if sched_class.executor == name for _ in range(count)]
-            if wanted:
-                nodes = (node for key, node in self._placement.nodes.items() if key.executor == name)
-                wanted += (
-                    worker.sched_class
-                    for node in nodes
-                    for worker in node.workers
-                    if worker.sched_class.request.amounts
-                )
-            if wanted != self._shown.get(name, []):
-                self._shown[name] = wanted
-                executor.show_demand(wanted)

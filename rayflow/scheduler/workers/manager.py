@@ -9,7 +9,7 @@ from typing import assert_never
 import msgspec
 
 from rayflow.core.cluster.placement import Placement, Plan
-from rayflow.core.cluster.workers import Worker
+from rayflow.core.cluster.workers import NodeState, Worker
 from rayflow.executors import Executor
 from rayflow.model.protocol.cluster import SchedulingClass, WorkerReady, WorkerSpec
 from rayflow.scheduler.events import (
@@ -22,6 +22,7 @@ from rayflow.scheduler.events import (
     WorkersEnded,
     WorkerStarted,
 )
+from rayflow.scheduler.workers.autoscaling import Autoscaling
 from rayflow.scheduler.workers.batch_tracker import BatchTracker
 from rayflow.scheduler.workers.demand import Demand, Obstacle
 from rayflow.scheduler.workers.node_agents import NodeAgents
@@ -45,16 +46,17 @@ class WorkerManager:
         self._term = term
         self._inbox = inbox
         self.placement = Placement(f"worker-{term:x}-{number}" for number in itertools.count())
+        for name, executor in executors.items():
+            self.placement.set_nodes(name, executor.list_nodes().result())
         self.agents = NodeAgents(executors, self.placement.nodes, term, inbox)
         self.batches = BatchTracker(executors, settings, self.placement, self.agents, inbox, self._on_batch_closed)
-        self._demand = Demand(executors, self.placement)
+        self.autoscaling = Autoscaling(executors, self.placement)
+        self._demand = Demand(executors, self.placement, self.autoscaling)
         self._to_start: list[Worker] = []
         self._starting: dict[str, Worker] = {}
         # Idle, but with reports that the pass will not commit.
         self._withheld: set[Worker] = set()
         self._next_survey = 0.0
-        for name, executor in executors.items():
-            self.placement.set_nodes(name, executor.list_nodes().result())
 
     @property
     def is_idle(self) -> bool:
@@ -152,7 +154,15 @@ class WorkerManager:
             if member.id not in self.batches.in_flight:
                 self._end(member)
 
+    def _end_idle_on(self, node: NodeState) -> None:
+        for worker in list(node.workers):
+            if worker in node.workers and self.placement.is_idle(worker.members[0]):
+                self._end_unused(worker)
+
     def _on_batch_closed(self, worker: Worker, is_reusable: bool) -> None:
+        # Before its task is dispatched again, which would use up its reruns here within a second.
+        if (node := self.placement.node_of(worker)) and node.is_draining:
+            self._end_idle_on(node)
         if is_reusable and not worker.sched_class.is_single_use:
             self.set_idle(worker)
         else:
@@ -184,15 +194,15 @@ class WorkerManager:
 
     def _survey(self, now: float) -> None:
         """Ask for the list of nodes, and end the workers that are stuck in starting or idle on a closing node."""
-        self._demand.tell_autoscalers()
         for name, executor in self._executors.items():
             self._inbox.post_when_done(executor.list_nodes(), partial(NodesListed, name))
         self.agents.check(now)
         for node in self.placement.nodes.values():
             node.free.stop_withholding(now)
+            if not node.is_open:
+                self._end_idle_on(node)
             for worker in list(node.workers):
-                is_stranded = not node.is_open and self.placement.is_idle(worker)
-                if worker in node.workers and (is_stranded or _is_stuck(worker, now)):
+                if worker in node.workers and _is_stuck(worker, now):
                     self._end_unused(worker)
 
 

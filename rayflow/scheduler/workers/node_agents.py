@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 SWEEP_SECONDS = 30
 SILENT_SECONDS = 10
 UNNEEDED_SECONDS = 10
+SWEEPS = 4
 
 
 class NodeAgents:
@@ -35,6 +36,9 @@ class NodeAgents:
         self._releasing = Counter[NodeKey]()
         self._began = time.monotonic()
         self._next_sweep = 0.0
+        # Not on the nodes that join later. Each sweep starts an agent, and so keeps an idle node for longer.
+        for node in nodes.values():
+            node.sweeps_left = SWEEPS
 
     def ask(self, call: AgentCall, request: AgentRequest) -> bool:
         """Send a request, whose answer comes as `AgentAnswered`. False if the node is gone."""
@@ -68,6 +72,7 @@ class NodeAgents:
             return None
         reply = msgspec.msgpack.decode(event.result, type=AgentReply)
         node.is_silent, node.is_short_of_memory = False, reply.is_short_of_memory
+        node.has_notice |= reply.is_draining
         node.packages |= {name: (is_there, now) for name, is_there in reply.packages.items()}
         if reply.workers:
             self._release_orphans(key, node, reply.workers)
@@ -116,7 +121,7 @@ class NodeAgents:
             return
         self._next_sweep = now + min(now - self._began + 2, SWEEP_SECONDS)
         for key, node in self._nodes.items():
-            if node.workers or (node.sweeps_left > 0 and (node.info.cpus or node.info.gpus)):
+            if node.workers or (node.sweeps_left > 0 and (node.info.cpus or node.info.gpus or node.info.is_removable)):
                 node.sweeps_left -= 1
                 self.ask(AgentCall(key, "sweep"), AgentRequest(list_workers=True))
 

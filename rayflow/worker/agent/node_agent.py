@@ -62,7 +62,8 @@ class NodeAgent:
         level = self._memory.level()
         is_short_of_memory = level.room <= 0 or level.used > SHORT_OF_MEMORY * level.total
         packages = {name: is_installed(name) for name in request.packages}
-        return msgspec.msgpack.encode(AgentReply(statuses, workers, is_short_of_memory, packages))
+        is_draining = self.node.draining.exists()
+        return msgspec.msgpack.encode(AgentReply(statuses, workers, is_short_of_memory, packages, is_draining))
 
     def release_all(self) -> None:
         """End every worker. The attempts that are running get a moment for `on_kill`."""

@@ -1,0 +1,63 @@
+"""For how much of the demand that does not fit the cluster should grow."""
+
+import math
+from collections.abc import Iterator
+
+from rayflow.core.cluster.placement import LARGEST_POOL, Placement, Plan
+from rayflow.core.cluster.workers import NodeState
+from rayflow.model.protocol.cluster import SchedulingClass, Shortage
+
+# Over how long a backlog's pace is measured.
+WINDOW_SECONDS = 5
+# No node would come in time for a backlog that is worked off within this.
+HORIZON_SECONDS = 30
+
+
+class Growth:
+    """A request that reserves something is short as soon as it does not fit. One that reserves nothing always fits
+    sooner or later, so its backlog is judged by how fast it moves.
+    """
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        self._window_began = 0.0
+        # The scheduling classes that have had a backlog throughout this window.
+        self._lasting: set[SchedulingClass] = set()
+        # How many more workers the last window showed each to need.
+        self._wanted: dict[SchedulingClass, int] = {}
+
+    def shortages(self, plan: Plan, now: float) -> Iterator[Shortage]:
+        """To be called several times in each window."""
+        self._measure(plan.unmet, now)
+        for sched_class, count in plan.unmet.items():
+            request, nodes = sched_class.request, self._placement.nodes_for(sched_class)
+            if request.shares_cores and not request.replicas:
+                if sched_class in plan.impossible or not any(node.is_open for node in nodes):
+                    # Nothing is known of its pace, and it may be thousands of tasks of a millisecond.
+                    count = min(count, math.ceil(LARGEST_POOL / request.processes))
+                else:
+                    count, nodes = min(count, self._wanted.get(sched_class, 0)), []
+            if count:
+                with_room = (node.info.id for node in nodes if request.num_workers and _has_room(node, sched_class))
+                yield Shortage(sched_class, count, frozenset(with_room))
+
+    def _measure(self, unmet: dict[SchedulingClass, int], now: float) -> None:
+        self._lasting &= unmet.keys()
+        self._wanted = {sched_class: count for sched_class, count in self._wanted.items() if sched_class in unmet}
+        if (seconds := now - self._window_began) < WINDOW_SECONDS:
+            return
+        for sched_class in self._lasting:
+            self._wanted[sched_class] = waiting = unmet[sched_class]
+            if taken := self._placement.taken[sched_class]:
+                workers = len(self._placement.workers_of(sched_class)) / sched_class.request.processes
+                seconds_left = waiting / taken * seconds
+                self._wanted[sched_class] = max(math.ceil(workers * (seconds_left / HORIZON_SECONDS - 1)), 0)
+        self._placement.taken.clear()
+        self._window_began, self._lasting = now, set(unmet)
+
+
+def _has_room(node: NodeState, sched_class: SchedulingClass) -> bool:
+    """Whether a rank fits, on a node where Ray counts the same as Rayflow. Elsewhere it would find more room."""
+    if any(worker.is_starting or worker.sched_class.request.lend != "nothing" for worker in node.workers):
+        return False
+    return node.is_open and not node.reserved_against(sched_class) and bool(node.free.fits(sched_class.request))

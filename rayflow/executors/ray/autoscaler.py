@@ -1,0 +1,122 @@
+"""Asking Ray's autoscaler for nodes, and reading from its reports whether they will come."""
+
+from collections import Counter, deque
+from typing import Any
+
+from ray.autoscaler.v2.utils import is_autoscaler_v2
+
+from rayflow.executors.ray import nodes
+from rayflow.executors.ray.node_kinds import NodeKinds
+from rayflow.executors.ray.placeholders import Placeholder, Placeholders, names_in
+from rayflow.model.protocol.cluster import NodeInfo, Outlook, SchedulingClass, Shortage
+
+# Of all scheduling classes together, and at least for each. The rest is shown as these get their nodes.
+MOST_PROCESSES, FEWEST_PROCESSES = 1000, 16
+MOST_GANGS = 16
+# Demand is surely known to the autoscaler once it has stood through all of a round, and so in parts of three.
+ROUNDS = 3
+LONGEST_REASON = 300
+
+ASKED = Outlook("Ray's autoscaler has been asked for a node.")
+COMING = Outlook("A node is coming: Ray's autoscaler is adding one.")
+NONE_CAN = Outlook("No node is coming: Ray's autoscaler has no node type for it, or may add no more.")
+NO_GROUP = Outlook(
+    "No worker group that could hold it has that label. On Kubernetes, an image needs a worker group of its own.",
+    is_final=True,
+)
+
+
+def last_report() -> Any:
+    """The `AutoscalingState` of the autoscaler's last round. None if the cluster has none that reports."""
+    if not is_autoscaler_v2():
+        return None
+    return nodes.cluster_status().autoscaling_state
+
+
+class Autoscaler:
+    def __init__(self) -> None:
+        self._kinds, self._placeholders = NodeKinds(), Placeholders()
+        self._live: frozenset[str] = frozenset()
+        self._round = 0
+        # For each of the last rounds, the fewest of each placeholder that waited during it.
+        self._shown: deque[Counter[Placeholder]] = deque([Counter()], ROUNDS)
+        self._now_shown, self._refused = Counter[Placeholder](), Counter[Placeholder]()
+        self._outlooks: dict[SchedulingClass, Outlook] = {}
+
+    def hand_over(self, found: list[NodeInfo]) -> list[NodeInfo]:
+        """Return the nodes that the scheduler may use. A new one is left out once, while placeholders get off it."""
+        before, self._live = self._live, frozenset(node.id for node in found)
+        for node in found:
+            if node.id not in before:
+                self._kinds.learn(node)
+        if self._live <= before or not self._placeholders:
+            return found
+        self._set(Counter())
+        return [node for node in found if node.id in before]
+
+    def show(self, shortages: list[Shortage], known: frozenset[str]) -> dict[SchedulingClass, Outlook]:
+        """Show what the `known` nodes have no room for. It waits while there are others, which may have."""
+        if not (shortages and self._live <= known):
+            self._set(Counter())
+            self._outlooks = self._outlooks if shortages else {}
+            return self._outlooks
+        report = last_report()
+        unmet = self._read(report) if report else Counter[str]()
+        seen = Counter(self._shown[0]) if len(self._shown) == ROUNDS else Counter[Placeholder]()
+        for shown in self._shown:
+            seen &= shown
+        most, wanted, outlooks = max(MOST_PROCESSES // len(shortages), FEWEST_PROCESSES), Counter[Placeholder](), {}
+        for shortage in shortages:
+            sched_class, request = shortage.sched_class, shortage.sched_class.request
+            count = min(shortage.count, max(most // request.processes, 1), MOST_GANGS if request.num_workers else most)
+            outlook = NONE_CAN
+            # What one kind of node cannot meet is asked of the next.
+            for kind in self._kinds.suited_to(sched_class):
+                one = Placeholder(
+                    kind, known - shortage.nodes_with_room, request.num_workers, request.placement_strategy
+                )
+                wanted[one] += count
+                left = unmet[one.name] + self._refused[one]
+                if left < seen[one]:
+                    outlook = _coming(report)
+                elif not left and outlook is NONE_CAN:
+                    outlook = self._outlooks.get(sched_class, ASKED)
+                if not (count := min(count, left)):
+                    break
+            if self._lacks_group(request.image) and (outlook is NONE_CAN or not report):
+                outlooks[sched_class] = NO_GROUP
+            elif report:
+                outlooks[sched_class] = outlook
+        self._set(wanted)
+        self._outlooks = outlooks
+        return outlooks
+
+    def _lacks_group(self, image: str | None) -> bool:
+        return image is not None and nodes.is_on_kubernetes() and not self._kinds.has_seen(image)
+
+    def _set(self, wanted: Counter[Placeholder]) -> None:
+        self._refused = self._placeholders.set(wanted)
+        self._shown[-1] &= wanted
+        self._now_shown = wanted
+
+    def _read(self, report: Any) -> Counter[str]:
+        """Note a new round, and return how many of each placeholder the autoscaler could not meet, by name."""
+        if report.last_seen_cluster_resource_state_version != self._round:
+            self._round = report.last_seen_cluster_resource_state_version
+            self._shown.append(Counter(self._now_shown))
+        gangs = (
+            gang.bundle_selectors[0].resource_requests[0]
+            for gang in report.infeasible_gang_resource_requests
+            if gang.bundle_selectors
+        )
+        return Counter(name for request in (*report.infeasible_resource_requests, *gangs) for name in names_in(request))
+
+
+def _coming(report: Any) -> Outlook:
+    if report.failed_instance_requests and not report.pending_instances:
+        failed = max(report.failed_instance_requests, key=lambda request: request.failed_ts)
+        reason = " ".join(failed.reason.split())[:LONGEST_REASON].rstrip(".")
+        return Outlook(
+            f"Ray's autoscaler is trying to add a node, and could not get a {failed.ray_node_type_name}: {reason}."
+        )
+    return COMING

@@ -1,0 +1,115 @@
+"""Under Ray's own autoscaler, from no nodes but the head."""
+
+import os
+import signal
+
+import pytest
+
+from tests.deployment import Deployment, eventually
+from tests.ray_cluster import RayCluster
+
+pytestmark = pytest.mark.slow
+
+NODE_TYPES = {
+    "cpu": {"resources": {"CPU": 2}, "max_workers": 2},
+    "gpu": {"resources": {"GPU": 2}, "max_workers": 2},
+    "night": {"resources": {"GPU": 1, "tape": 1}, "labels": {"queue": "night"}, "max_workers": 1},
+}
+NODE = """
+def node():
+    import ray
+    return ray.get_runtime_context().get_node_id()
+
+def hold(index):
+    (SCRATCH / f"began-{index}").touch()
+    while not (SCRATCH / "go").exists():
+        time.sleep(0.1)
+    return node()
+"""
+NONE_CAN = "No node is coming: Ray's autoscaler has no node type for it, or may add no more."
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with RayCluster(node_types=NODE_TYPES) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def rayflow(cluster, postgres, tmp_path_factory):
+    settings = {"ray__address": cluster.address, "database__sql_alchemy_conn": postgres.new_database()}
+    deployment = Deployment(tmp_path_factory.mktemp("autoscaled"), **settings)
+    deployment.environ |= cluster.environ
+    with deployment.watched():
+        yield deployment
+
+
+def types_in(cluster):
+    return sorted(cluster.worker_nodes().values())
+
+
+def why(run, task_id, map_index=-1):
+    found = run.get(f"/taskInstances/{task_id}/{map_index}/dependencies")["dependencies"]
+    return " ".join(one["reason"] for one in found)
+
+
+def test_demand_dies_with_its_leader(rayflow, cluster, start):
+    run = start("task(node, num_gpus=8)()\ntask(node, task_id='gang', num_gpus=8, num_workers=2)()", before=NODE)
+    eventually(lambda: len(cluster.demand()) == 3)
+    eventually(lambda: why(run, "node") == f"No node has 8 GPUs. {NONE_CAN}")
+    eventually(lambda: NONE_CAN in why(run, "gang"))
+    # So that it cannot start another scheduler.
+    os.kill(supervisor := rayflow.pid("standalone"), signal.SIGSTOP)
+    try:
+        os.kill(rayflow.pid("scheduler"), signal.SIGKILL)
+        eventually(lambda: not cluster.demand())
+    finally:
+        os.kill(supervisor, signal.SIGCONT)
+    eventually(lambda: len(cluster.demand()) == 3)
+    assert not cluster.worker_nodes()
+
+
+def test_a_sweep_wider_than_the_maximum_finishes_beside_an_impossible_request_though_the_leader_is_killed(
+    rayflow, cluster, start, tmp_path
+):
+    impossible = start("task(node, num_gpus=8)()", before=NODE, suffix="_impossible")
+    run = start("task(hold, num_gpus=1, queue='default').expand(index=range(9))", before=NODE)
+    eventually(lambda: len(list(tmp_path.glob("began-*"))) == 4)
+    eventually(lambda: NONE_CAN in why(run, "hold", 8))
+    assert "It waits for 1 GPU to be free" in why(run, "hold", 8)
+    os.kill(rayflow.pid("scheduler"), signal.SIGKILL)
+    (tmp_path / "go").touch()
+    assert run.wait() == "success"
+    assert {len(run.attempts("hold", index)) for index in range(9)} == {1}
+    eventually(lambda: not cluster.worker_nodes())
+    assert NONE_CAN in why(impossible, "node")
+
+
+def test_a_gang_gets_the_nodes_that_its_strategy_needs_and_a_queue_those_of_its_label(cluster, start, tmp_path):
+    run = start(
+        """
+        @task(num_workers=2, num_gpus=1, placement_strategy="STRICT_SPREAD")
+        def ranks():
+            return hold(node())
+        ranks()
+        task(hold, task_id="night", num_gpus=1, queue="night")("night")
+        """,
+        before=NODE,
+    )
+    eventually(lambda: len(list(tmp_path.glob("began-*"))) == 3)
+    types = cluster.worker_nodes()
+    (tmp_path / "go").touch()
+    assert run.wait() == "success"
+    assert sorted(types.values()) == ["gpu", "gpu", "night"]
+    assert types[run.value("night")] == "night"
+
+
+def test_tasks_that_ask_for_nothing_get_a_node_and_their_backlog_gets_more(cluster, start, tmp_path):
+    assert start("task(node)()", before=NODE, suffix="_one").wait() == "success"
+    assert types_in(cluster).count("cpu") == 1
+    busy = "def busy(index):\n    while not (SCRATCH / 'go').exists():\n        sum(range(10_000))"
+    run = start("task(busy).expand(index=range(40))", "max_active_tasks=40", before=busy)
+    eventually(lambda: types_in(cluster).count("cpu") == 2)
+    (tmp_path / "go").touch()
+    assert run.wait() == "success"
+    eventually(lambda: not cluster.worker_nodes(), 150)
