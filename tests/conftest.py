@@ -5,7 +5,7 @@ import pytest
 from rayflow.settings import settings
 from rayflow.store.db.database import Database
 from tests.deployment import Deployment
-from tests.postgres import find_programs, throwaway_postgres
+from tests.postgres import NO_POSTGRES, find_programs, throwaway_postgres
 
 pytest.register_assert_rewrite("tests.project_cases")
 pytest_plugins = ["tests.dag_fixtures"]
@@ -13,7 +13,6 @@ pytest_plugins = ["tests.dag_fixtures"]
 collect_ignore = ["providers"]
 
 LONG_GROUPS = ("clusters", "RayExecutor", "LocalExecutor")
-NO_POSTGRES = "Postgres's server programs (initdb, pg_ctl) are not installed, so tests run on SQLite alone"
 
 
 def pytest_configure(config):

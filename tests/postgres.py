@@ -11,11 +11,13 @@ from pathlib import Path
 
 import psycopg2
 
+NO_POSTGRES = "Postgres's server programs (initdb, pg_ctl) are not installed, so tests run on SQLite alone"
+
 
 def find_programs():
     """The folder that holds initdb, or None."""
     if found := shutil.which("initdb"):
-        return Path(found).parent
+        return Path(found).resolve().parent
     return next((path.parent for path in sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), reverse=True)), None)
 
 
@@ -42,20 +44,29 @@ class Postgres:
     def stop(self):
         self.run("pg_ctl", "stop", "--wait", "-m", "immediate")
 
+    def execute(self, statement):
+        """Return the first value of the statement's result, if it has one."""
+        with contextlib.closing(psycopg2.connect(host=self.folder, user="rayflow", dbname="postgres")) as connection:
+            connection.autocommit = True
+            (cursor := connection.cursor()).execute(statement)
+            return cursor.fetchone()[0] if cursor.description else None
+
     def new_database(self):
         """Create an empty database and return its URL."""
         name = f"rayflow_{next(self._numbers)}"
-        with contextlib.closing(psycopg2.connect(host=self.folder, user="rayflow", dbname="postgres")) as connection:
-            connection.autocommit = True
-            connection.cursor().execute(f"CREATE DATABASE {name}")
+        self.execute(f"CREATE DATABASE {name}")
         return f"postgresql://rayflow@/{name}?host={self.folder}"
 
 
 @contextlib.contextmanager
-def throwaway_postgres(durable=False):
+def throwaway_postgres(durable=False, standby_of=None):
     with tempfile.TemporaryDirectory(prefix="rayflow-pg-") as folder:
         server = Postgres(Path(folder), durable)
-        server.run("initdb", "-U", "rayflow", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync")
+        if standby_of:
+            source = ("-h", standby_of.folder, "-U", "rayflow")
+            server.run("pg_basebackup", *source, "--write-recovery-conf", "--checkpoint=fast", "--no-sync")
+        else:
+            server.run("initdb", "-U", "rayflow", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync")
         server.start()
         try:
             yield server

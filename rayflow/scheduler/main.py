@@ -64,6 +64,8 @@ class Scheduler:
 
     def _lead(self, generation: int) -> None:
         with self._database.engine.connect() as conn:
+            # The leader's short limits must not go back to the pool with it.
+            conn.detach()
             with conn.begin():
                 dialects.limit_idle_transactions(conn, lease_seconds(self._settings))
             leader = self._leader = Leader(self._settings, self._database, conn, self._executors, generation)

@@ -1,5 +1,6 @@
 """Everything that differs between Postgres and SQLite: types, connecting, locking, bulk writes and wake-ups."""
 
+import re
 import select
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -9,7 +10,8 @@ from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
-from psycopg2.errors import LockNotAvailable
+import psycopg2
+from psycopg2.errors import LockNotAvailable, ReadOnlySqlTransaction
 from sqlalchemy import (
     JSON,
     URL,
@@ -44,6 +46,10 @@ CHUNK = 1000
 SQLITE_POLL_SECONDS = 0.02
 # A server that vanishes without closing its connections would otherwise be waited for for two hours.
 NOTICE_SILENCE = {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3, "tcp_user_timeout": 30_000}
+# How often a listener that hears nothing asks whether its server is still the primary.
+LISTENER_CHECK_SECONDS = 2
+# libpq's way to name several servers, as in postgresql://user@one:5432,two:5432/name.
+_SEVERAL_HOSTS = re.compile(r"(?P<start>postgres[^:]*://(?:[^@]*@)?)(?P<hosts>[^@/?]*,[^@/?]*)(?P<rest>(?:[/?][^@]*)?)")
 MIGRATION_LOCK = 0x7261_7966
 # Postgres ends a transaction that its client has left idle for this long, which frees the locks of a frozen process.
 IDLE_SECONDS = 15
@@ -107,24 +113,14 @@ def make_reader(engine: Engine) -> Engine:
 
 
 def make_engine(address: str | URL, **options: Any) -> Engine:
-    url = make_url(address)
+    url = _parse(address) if isinstance(address, str) else address
     # The rest of the password would be taken for a host, and so be looked up and printed.
     if url.password is not None and "@" in f"{url.host}{url.database}":
         raise InvalidError("The database's URL has a second @. In a password, write it as %40.")
     if isinstance(password := url.query.get("password"), str):  # There it would show whenever the URL is printed.
         url = url.set(username=url.username or "", password=password).difference_update_query(["password"])
     if url.get_backend_name() in ("postgresql", "postgres"):
-        engine = create_engine(
-            url.set(drivername="postgresql+psycopg2"),
-            pool_size=5,
-            max_overflow=10,
-            pool_pre_ping=True,
-            connect_args={"connect_timeout": 10, "client_encoding": "utf8", **NOTICE_SILENCE},
-            **options,
-        )
-        event.listen(engine, "handle_error", _as_outage)
-        event.listen(engine, "connect", _set_limits)
-        return engine
+        return _postgres_engine(url, options)
     if url.get_backend_name() != "sqlite":
         raise InvalidError(f"Rayflow keeps its state in Postgres or SQLite, not in {url.get_backend_name()}")
     engine = create_engine(url, connect_args={"timeout": 60, "isolation_level": None})
@@ -142,6 +138,48 @@ def make_engine(address: str | URL, **options: Any) -> Engine:
     return engine
 
 
+def _parse(address: str) -> URL:
+    """Parse a URL. SQLAlchemy takes several servers only in the query, so they are moved there."""
+    if not (found := _SEVERAL_HOSTS.fullmatch(address)):
+        return make_url(address)
+    servers = [make_url(f"postgresql://{server}") for server in found["hosts"].split(",")]
+    hosts = ",".join(server.host or "" for server in servers)
+    ports = ",".join(str(server.port or "") for server in servers)
+    return make_url(found["start"] + found["rest"]).update_query_dict({"host": hosts, "port": ports})
+
+
+def _postgres_engine(url: URL, options: dict[str, Any]) -> Engine:
+    """Make an engine that keeps no connection to a read-only server, as a primary may be after a failover.
+
+    That goes for reading too, since such a server may be behind by any amount.
+    """
+    # With this, libpq goes on to the next of several servers or addresses.
+    target = url.query.get("target_session_attrs", "read-write")
+    engine = create_engine(
+        url.set(drivername="postgresql+psycopg2"),
+        pool_size=5,
+        max_overflow=10,
+        pool_pre_ping=True,
+        connect_args={"connect_timeout": 10, "client_encoding": "utf8", "target_session_attrs": target}
+        | NOTICE_SILENCE,
+        **options,
+    )
+    engine.dialect.do_ping = _takes_writes  # type: ignore[method-assign]
+    event.listen(engine, "handle_error", _as_outage)
+    event.listen(engine, "connect", _set_limits)
+    return engine
+
+
+def _takes_writes(dbapi_connection: Any) -> bool:
+    """Ask the server of a connection that is in no transaction."""
+    was_autocommit, dbapi_connection.autocommit = dbapi_connection.autocommit, True
+    with dbapi_connection.cursor() as cursor:
+        cursor.execute("SHOW transaction_read_only")
+        (read_only,) = cursor.fetchone()
+    dbapi_connection.autocommit = was_autocommit
+    return bool(read_only == "off")
+
+
 def _set_limits(driver: Any, _: object) -> None:
     with driver.cursor() as cursor:
         cursor.execute(f"SET idle_in_transaction_session_timeout = '{IDLE_SECONDS}s'")
@@ -152,12 +190,14 @@ def _set_limits(driver: Any, _: object) -> None:
 
 
 def _as_outage(context: ExceptionContext) -> OperationalError | None:
-    """Turn a lock timeout into `LockedError`, and any lost connection into `OperationalError`.
+    """Turn a lock timeout into `LockedError`, and any lost or read-only connection into `OperationalError`.
 
     psycopg2 reports some lost connections as a bare DatabaseError, which would pass for a fault of ours.
     """
     if isinstance(context.original_exception, LockNotAvailable):
         return LockedError(context.statement, None, context.original_exception)
+    if isinstance(context.original_exception, ReadOnlySqlTransaction):
+        context.is_disconnect = True
     if not (context.is_disconnect and context.sqlalchemy_exception):
         return None
     return OperationalError(context.statement, None, context.original_exception, connection_invalidated=True)
@@ -303,7 +343,10 @@ def notify(conn: Connection, channel: str) -> None:
 
 
 def listen(engine: Engine, channel: str) -> Iterator[None]:
-    """Yield once when listening has begun, then whenever something may have changed. Raises if the link breaks."""
+    """Yield once when listening has begun, then whenever something may have changed.
+
+    Raises if the link breaks, or the server turns read-only.
+    """
     # Not from the pool, which would try to reset it once it has broken, and log a traceback.
     driver: Any = engine.pool._creator()  # type: ignore[call-arg]
     with closing(driver):
@@ -312,15 +355,22 @@ def listen(engine: Engine, channel: str) -> Iterator[None]:
             driver.cursor().execute(f"LISTEN rayflow_{channel}")
             while True:
                 yield
-                select.select([driver], [], [])
-                driver.poll()
-                driver.notifies.clear()
+                _await_notification(driver)
         seen = None
         while True:
             if (version := driver.execute("PRAGMA data_version").fetchone()) != seen:
                 seen = version
                 yield
             time.sleep(SQLITE_POLL_SECONDS)
+
+
+def _await_notification(driver: Any) -> None:
+    while not driver.notifies:
+        if select.select([driver], [], [], LISTENER_CHECK_SECONDS)[0]:
+            driver.poll()
+        elif not _takes_writes(driver):
+            raise psycopg2.OperationalError("The server has turned read-only")
+    driver.notifies.clear()
 
 
 def continue_numbering(conn: Connection, table: Table) -> None:
