@@ -106,3 +106,17 @@ def test_a_running_tasks_gpu_is_shown_by_its_name_and_ray_gives_it_to_nobody_els
     (tmp_path / "go").touch()
     assert run.wait() == "success" and run.value("meet") != theirs
     assert f">device {run.value('meet')}<" in page
+
+
+def test_ranks_with_two_gpus_each_find_theirs_by_local_rank(node, start):
+    run = start(f"""
+        @task(num_workers=2, num_gpus=2, {HERE})
+        def rank():
+            first, step = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+            print(*os.environ["CUDA_VISIBLE_DEVICES"].split(",")[first::step])
+        rank()
+    """)
+    assert run.wait() == "success"
+    assert {one["rank"]: [NAMES[device] for device in one["devices"]] for one in run.attempts("rank")} == {
+        rank: run.log("rank", rank=rank).split() for rank in (0, 1)
+    }

@@ -1,6 +1,7 @@
 """Writing the work orders for queued attempts."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 import msgspec
 
@@ -56,26 +57,34 @@ def assignment(
 
 
 def rank_of(worker: Worker, gang_id: int) -> Rank:
-    """A worker's place in its gang. It sees its gang's GPUs on its node, since scripts pick theirs by LOCAL_RANK."""
+    """A worker's place in its gang, as `torchrun` would tell it."""
     first, nodes = worker.gang[0].ready, list(dict.fromkeys(member.node_id for member in worker.gang))
     assert first is not None
     local = [member for member in worker.gang if member.node_id == worker.node_id]
-    devices = [device for member in local if member.ready for device in member.ready.devices.split(",")]
+    # Scripts pick their GPU by LOCAL_RANK, so each rank's first comes before any second. CUDA refuses a list that
+    # repeats a device, so ranks that share one have the same LOCAL_RANK.
+    in_turns = zip(*map(_devices_of, local), strict=True)
+    devices, own = list(dict.fromkeys(chain.from_iterable(in_turns))), _devices_of(worker)
     values = {
         "RANK": worker.gang.index(worker),
         "WORLD_SIZE": len(worker.gang),
-        "LOCAL_RANK": local.index(worker),
+        "LOCAL_RANK": devices.index(own[0]) if own else local.index(worker),
         "LOCAL_WORLD_SIZE": len(local),
         "NODE_RANK": nodes.index(worker.node_id),
         "GROUP_RANK": nodes.index(worker.node_id),
         "GROUP_WORLD_SIZE": len(nodes),
         "MASTER_ADDR": LOOPBACK if len(nodes) == 1 else first.address,
         "MASTER_PORT": first.port,
-        "CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(filter(None, devices))),
+        "CUDA_VISIBLE_DEVICES": ",".join(devices),
     }
     if values["MASTER_ADDR"] == LOOPBACK:
         values |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     return Rank(gang_id, worker.gang.index(worker), {name: str(value) for name, value in values.items()})
+
+
+def _devices_of(worker: Worker) -> list[str]:
+    assert worker.ready is not None
+    return list(filter(None, worker.ready.devices.split(",")))
 
 
 def _order(run: Run, attempt: AttemptRow, token: str) -> Order:

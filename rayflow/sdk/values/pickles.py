@@ -16,8 +16,9 @@ from typing import IO, Any
 
 import cloudpickle
 
+from rayflow.sdk.values.devices import load_placed, placed, placing_reduction
 from rayflow.sdk.values.reductions import lossless_reduction
-from rayflow.stable_names import loads, stable_reduction
+from rayflow.stable_names import stable_reduction
 
 # How many parts follow, and then the size of each: the pickle first, and then the buffers that it refers to.
 COUNT = struct.Struct("<Q")
@@ -90,7 +91,7 @@ def unpickle(file: IO[bytes], file_at: Callable[[int], Any]) -> Any:
     stream, *buffers = (_read_exactly(file, size) for size in sizes)
     token = _files.set(file_at)
     try:
-        return loads(stream, buffers)
+        return load_placed(stream, buffers)
     finally:
         _files.reset(token)
 
@@ -130,7 +131,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self.as_file and (file := self.as_file(value)):
             self.files.append(file)
             return _file, (len(self.files) - 1,)
-        if reduced := lossless_reduction(value):
+        if reduced := lossless_reduction(value) or placing_reduction(value):
             return reduced
         numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
         if numpy and type(value) is numpy.ndarray and not (value.flags.writeable and value.flags.forc):
@@ -141,14 +142,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             row = value.detach().resolve_conj().resolve_neg().cpu().contiguous().as_strided([value.numel()], [1])
             flat = row.view(torch.uint8).numpy()
             return _tensor, (flat, value.dtype, tuple(value.shape), value.device.type, value.requires_grad)
-        if torch and torch.is_storage(value):
-            # Of any other tensor. PyTorch's own way to load it insists on the writer's device.
-            return _tensor_storage, value.__reduce__()[1]
+        if torch and type(value) is torch.UntypedStorage:
+            # Of any other tensor with a newer dtype, such as float8. PyTorch pickles it in a form that it cannot load.
+            return torch.TypedStorage(wrap_storage=value, dtype=torch.uint8, _internal=True).__reduce__()
         reduced = super().reducer_override(value)
         return stable_reduction(value) if reduced is NotImplemented else reduced
 
 
-# Stored pickles call `_file`, `_tensor` and `_tensor_storage` by name, so their arguments must stay as they are.
+# Stored pickles call `_file` and `_tensor` by name, so their arguments must stay as they are.
 def _file(position: int) -> Any:
     return _files.get()(position)
 
@@ -160,13 +161,4 @@ def _is_dense(tensor: Any, torch: Any) -> bool:
 
 def _tensor(flat: Any, dtype: Any, shape: tuple[int, ...], device_type: str, requires_grad: bool) -> Any:
     tensor = import_module("torch").from_numpy(flat).view(dtype).reshape(shape)
-    return _placed(tensor, device_type).requires_grad_(requires_grad)
-
-
-def _tensor_storage(saved: bytes) -> Any:
-    return import_module("torch").load(io.BytesIO(saved), _placed, weights_only=False)
-
-
-def _placed(data: Any, device: str) -> Any:
-    """Put what was on a GPU on the reader's, or leave it on the CPU if the reader has none."""
-    return data.cuda() if device.startswith("cuda") and import_module("torch").cuda.is_available() else data
+    return placed(tensor, device_type).requires_grad_(requires_grad)

@@ -131,9 +131,10 @@ def test_fractions_fill_the_gpus_and_each_task_has_the_one_that_is_shown(rayflow
     assert shown["large_a"] != shown["large_b"] and shown["small_a"] != shown["small_b"]
 
 
-def test_each_rank_has_the_gpu_that_its_attempt_records(start, tmp_path):
-    run = start("""
-        @task(num_workers=2, num_gpus=1)
+@pytest.mark.parametrize("num_gpus", [1, 0.5])
+def test_each_rank_has_the_gpu_that_its_attempt_records(start, num_gpus):
+    run = start(f"""
+        @task(num_workers=2, num_gpus={num_gpus})
         def rank():
             print(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[int(os.environ["LOCAL_RANK"])])
         rank()
