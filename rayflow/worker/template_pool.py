@@ -15,6 +15,7 @@ import msgspec
 import psutil
 
 from rayflow.settings import settings
+from rayflow.worker.agent.memory.limits import NodeMemory
 from rayflow.worker.folders import NodeFolder, TemplateFolder
 from rayflow.worker.libraries import installation_stamp
 from rayflow.worker.messages import Imports, TemplateSpec
@@ -71,7 +72,7 @@ class TemplatePool:
                 live[folder] = _memory_of(folder)
             else:
                 folder.remove()
-        most_memory = limits.template_memory_fraction * psutil.virtual_memory().total
+        most_memory = limits.template_memory_fraction * NodeMemory().size()
         for folder in sorted(live, key=TemplateFolder.last_used):
             if len(live) < limits.max_templates and sum(live.values()) < most_memory:
                 break

@@ -13,7 +13,7 @@ from rayflow.worker.agent.memory import shares
 from rayflow.worker.agent.memory.limits import Level, NodeMemory
 from rayflow.worker.agent.memory.shares import Holding
 from tests.deployment import Deployment, eventually
-from tests.memory import threshold_leaving
+from tests.memory import threshold_leaving, write_files
 
 MIB, GIB = 2**20, 2**30
 MEMINFO = f"MemTotal: {64 * 2**20} kB\nMemAvailable: {60 * 2**20} kB\n"
@@ -35,19 +35,33 @@ V1 = {
     "sys/fs/cgroup/memory/memory.stat": f"active_file 0\ntotal_active_file {GIB}\ntotal_inactive_file {2 * GIB}\n",
     "sys/fs/cgroup/memory/memory.oom_control": "under_oom 0\noom_kill 3\n",
 }
+THROTTLED = {"sys/fs/cgroup/pods/pod/memory.high": f"{3 * GIB}\n"}
+MOUNTED_IN_PARTS = {
+    "proc/self/cgroup": "0::/a\\x2db/pod/box\n",
+    "proc/self/mountinfo": "29 20 0:26 /other /mnt/other rw - cgroup2 cgroup2 rw\n"
+    "30 20 0:26 /a\\134x2db /sys/fs/cgroup/pods rw - cgroup2 cgroup2 rw\n",
+}
+UNDER_A_HIDDEN_LIMIT = {
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": "9223372036854771712\n",
+    "sys/fs/cgroup/memory/memory.stat": f"hierarchical_memory_limit {6 * GIB}\ntotal_active_file {GIB}\n",
+}
 
 
 @pytest.mark.parametrize(
     "files, level, kills",
-    [(V2, Level(4 * GIB, GIB), 3), (V1, Level(4 * GIB, GIB), 3), ({}, Level(64 * GIB, 4 * GIB), 7)],
-    ids=["v2", "v1", "machine"],
+    [
+        pytest.param(V2, Level(4 * GIB, GIB), 3, id="v2"),
+        pytest.param(V2 | THROTTLED, Level(3 * GIB, GIB), 3, id="throttled"),
+        pytest.param(V2 | MOUNTED_IN_PARTS, Level(4 * GIB, GIB), 3, id="mounted in parts"),
+        pytest.param(V1, Level(4 * GIB, GIB), 3, id="v1"),
+        pytest.param(V1 | UNDER_A_HIDDEN_LIMIT, Level(6 * GIB, 3 * GIB), 3, id="under a hidden limit"),
+        pytest.param({}, Level(64 * GIB, 4 * GIB), 7, id="machine"),
+    ],
 )
 def test_the_limit_is_the_tightest_one_and_the_page_cache_is_not_use(tmp_path, files, level, kills):
-    for name, text in (files | {"proc/meminfo": MEMINFO, "proc/vmstat": "oom_kill 7\n"}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+    write_files(tmp_path, files | {"proc/meminfo": MEMINFO, "proc/vmstat": "oom_kill 7\n"})
     memory = NodeMemory(tmp_path)
-    assert (memory.level(), memory.count_kills()) == (level, kills)
+    assert (memory.level(), memory.size(), memory.count_kills()) == (level, level.total, kills)
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,7 @@ def on_rank_ended(
 
 
 def _blame(outcome: Outcome) -> int:
-    if outcome.cause in INFRASTRUCTURE:
+    """A rank that runs out of memory may take its node down, and a node that goes makes the other ranks fail."""
+    if outcome.cause is Cause.OUT_OF_MEMORY:
         return 2
-    return 1 if outcome.cause is Cause.OUT_OF_MEMORY else 0
+    return 1 if outcome.cause in INFRASTRUCTURE else 0

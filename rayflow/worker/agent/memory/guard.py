@@ -24,7 +24,11 @@ SHORTEST_PAUSE, LONGEST_PAUSE = 0.005, 0.25
 # What a leak takes while its attempt is found and killed counts as used already, up to this part of the memory.
 REACTION_SECONDS, LARGEST_LEAD = 0.1, 0.05
 # With less than this part of the memory left, others may kill first, so each attempt's holding is kept on record.
-TIGHT, RECORDING_SECONDS = 0.1, 1
+TIGHT, RECORDING_SECONDS = 0.1, 0.25
+# With less than this part left, a node that dies is taken to have run out of memory.
+NEARLY_FULL = 0.05
+# The scheduler's news of a node may be this old when it dies, so both of those count what will be used by then.
+FORESIGHT_SECONDS = 1.5
 FREEING_SECONDS = 5
 # Long enough for an evicted attempt's retries, which find the node full from their start.
 RECENT_SECONDS = 600
@@ -45,6 +49,8 @@ class MemoryGuard:
         self._next_record = self._rests_until = 0.0
         # For any time up to the first of each pair, the least memory that has been in use since.
         self._low_points: list[tuple[float, int]] = []
+        # When the attempts were last measured, and what each held.
+        self._last_survey: tuple[float, dict[int, int]] = 0, {}
 
     def tick(self) -> float:
         """Kill an attempt if memory is short, and return how long to wait before the next look."""
@@ -55,7 +61,7 @@ class MemoryGuard:
         room = level.room - min(growth * REACTION_SECONDS, LARGEST_LEAD * level.total)
         if room <= 0 and now >= self._rests_until:
             self._relieve(level)
-        elif room < TIGHT * level.total and now >= self._next_record:
+        elif level.room - growth * FORESIGHT_SECONDS < TIGHT * level.total and now >= self._next_record:
             self._survey(level)
         return min(max(room / FASTEST_LEAK, SHORTEST_PAUSE), LONGEST_PAUSE)
 
@@ -74,16 +80,28 @@ class MemoryGuard:
     def _survey(self, level: Level) -> list[Running]:
         began = time.monotonic()
         running = list(filter(None, map(_running_in, self._node.all_workers())))
-        others_use = max(level.used - sum(one.holding.held for one in running), 0)
+        holdings = [one.holding for one in running]
+        self._note_growth(holdings, level, began)
+        others_use = max(level.used - sum(one.held for one in holdings), 0)
         # What others have taken lately does not shrink their shares.
         since = min((one.started for one in running), default=math.inf) - RECENT_SECONDS
         lowest = next((used for at, used in self._low_points if at >= since), level.used)
-        shares.set_shares([one.holding for one in running], level.limit - min(others_use, lowest), level.total)
+        shares.set_shares(holdings, level.limit - min(others_use, lowest), level.total)
+        pause = max(RECORDING_SECONDS, 20 * (time.monotonic() - began))
+        is_nearly_full = level.room - sum(one.growth for one in holdings) < NEARLY_FULL * level.total
+        if is_nearly_full and (suspect := shares.choose_suspect(holdings)):
+            suspect.suspect_until = time.time() + pause + FORESIGHT_SECONDS
         for one in running:
             with suppress(FileNotFoundError):
                 shares.record_holding(one.folder, one.holding)
-        self._next_record = time.monotonic() + max(RECORDING_SECONDS, 20 * (time.monotonic() - began))
+        self._next_record = time.monotonic() + pause
         return running
+
+    def _note_growth(self, holdings: list[Holding], level: Level, now: float) -> None:
+        (then, before), self._last_survey = self._last_survey, (now, {one.attempt_id: one.held for one in holdings})
+        for one in holdings:
+            pace = max(one.held - before.get(one.attempt_id, one.held), 0) / max(now - then, RECORDING_SECONDS)
+            one.growth = min(int(pace * FORESIGHT_SECONDS), max(level.total - level.used, 0))
 
     def _note_low_point(self, used: int) -> None:
         """Record how little memory was in use, in steps so that the list stays short."""

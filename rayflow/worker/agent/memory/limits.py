@@ -1,7 +1,9 @@
 """How much memory the node's processes may use, and how much they do: the machine's, or a container's."""
 
+import math
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -32,15 +34,16 @@ class Level(NamedTuple):
 
 
 class CgroupFiles(NamedTuple):
-    limit: str
+    limits: tuple[str, ...]
     usage: str
     # Begins the entries of memory.stat that take in the cgroups below.
     prefix: str
     events: str
 
 
-V1 = CgroupFiles("memory.limit_in_bytes", "memory.usage_in_bytes", "total_", "memory.oom_control")
-V2 = CgroupFiles("memory.max", "memory.current", "", "memory.events")
+V1 = CgroupFiles(("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_", "memory.oom_control")
+# Past `memory.high` nothing is killed, but every process is slowed until it all but stops.
+V2 = CgroupFiles(("memory.max", "memory.high"), "memory.current", "", "memory.events")
 
 
 def read_numbers(file: Path) -> dict[str, int]:
@@ -57,16 +60,31 @@ class NodeMemory:
 
     def level(self) -> Level:
         """The memory in use of whichever has the least room: the machine, this process's cgroup or one above it."""
+        return min(self._levels(), key=lambda level: level.room)
+
+    def size(self) -> int:
+        """The most that the node's processes could ever have."""
+        return min(level.total for level in self._levels())
+
+    def _levels(self) -> Iterator[Level]:
         machine = read_numbers(self._meminfo)
-        levels = [Level(machine["MemTotal"], machine["MemTotal"] - machine["MemAvailable"])]
+        yield Level(machine["MemTotal"], machine["MemTotal"] - machine["MemAvailable"])
         for cgroup in self._cgroups:
-            # One with no limit has no such file, or says "max".
             with suppress(OSError, ValueError):
-                if (total := int((cgroup / self._files.limit).read_text())) < machine["MemTotal"]:
+                if (total := min(self._limits_of(cgroup), default=math.inf)) < machine["MemTotal"]:
                     usage, parts = int((cgroup / self._files.usage).read_text()), read_numbers(cgroup / "memory.stat")
                     cache = sum(parts.get(self._files.prefix + kind, 0) for kind in RECLAIMABLE)
-                    levels.append(Level(total, usage - cache))
-        return min(levels, key=lambda level: level.room)
+                    yield Level(int(total), max(usage - cache, 0))
+
+    def _limits_of(self, cgroup: Path) -> Iterator[int]:
+        for name in self._files.limits:
+            # One with no limit has no such file, or says "max".
+            with suppress(OSError, ValueError):
+                yield int((cgroup / name).read_text())
+        if self._files is V1 and cgroup == self._cgroups[-1]:
+            # The tightest of the ancestors that a container is not shown, such as its pod.
+            with suppress(OSError, KeyError):
+                yield read_numbers(cgroup / "memory.stat")["hierarchical_memory_limit"]
 
     def count_kills(self) -> int | None:
         """Count the kernel's out-of-memory kills. A cgroup's own count is best: it leaves out other containers."""
@@ -88,10 +106,16 @@ def _find_cgroups(root: Path) -> tuple[CgroupFiles, list[Path]]:
         (V2, "0:", "cgroup2 "),
     ):
         own = re.search(f"^{membership}:(.*)$", memberships, re.MULTILINE)
-        mount = re.search(rf"^\S+ \S+ \S+ (\S+) /(\S*) .*- {file_system}", mounts, re.MULTILINE)
-        if own and mount:
-            path, top = PurePosixPath(own[1]), root / mount[2]
+        found = re.findall(rf"^\S+ \S+ \S+ (\S+) /(\S*) .*- {file_system}", mounts, re.MULTILINE)
+        if own and found:
             # A container is often shown only its own part of the tree.
-            inner = path.relative_to(mount[1]) if path.is_relative_to(mount[1]) else PurePosixPath()
+            path, shown = PurePosixPath(own[1]), [(_unescape(part), root / _unescape(top)) for part, top in found]
+            around = ((path.relative_to(part), top) for part, top in shown if path.is_relative_to(part))
+            inner, top = next(around, (PurePosixPath(), shown[0][1]))
             return files, [top / part for part in (inner, *inner.parents)]
     return V2, []
+
+
+def _unescape(mount_path: str) -> str:
+    """The kernel writes some characters in octal, among them the backslashes in the names of systemd's units."""
+    return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), mount_path)

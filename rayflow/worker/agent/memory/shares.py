@@ -28,6 +28,12 @@ class Holding(Struct):
     share: int = 0
     # The node agent has chosen to kill it.
     is_victim: bool = False
+    # What it is about to add, if it goes on at its pace.
+    growth: int = 0
+    # It has most of a node that could never give it all of its request.
+    fills_node: bool = False
+    # Should the whole node die before this time, this attempt is taken to have filled it.
+    suspect_until: float = 0
 
     @property
     def excess(self) -> int:
@@ -42,6 +48,8 @@ class Holding(Struct):
         held = f"The attempt was killed, since its node ran out of memory. It held {describe_memory(self.held)}"
         if self.excess > 0:
             return DeathReason(Cause.OUT_OF_MEMORY, f"{held}, which is more than {share}.")
+        if self.fills_node:
+            return DeathReason(Cause.OUT_OF_MEMORY, f"{held}, and the node cannot give it all of {share}.")
         return DeathReason(Cause.EVICTED, f"{held}, which is within {share}, so it was not at fault.")
 
 
@@ -58,6 +66,8 @@ def set_shares(holdings: Sequence[Holding], capacity: int, total: int) -> None:
     fair_part = unreserved // (sum(not one.request for one in holdings) + 1)
     for one in holdings:
         one.share = one.request or max(fair_part, min(SMALLEST_SHARE, total // 4))
+        # Ray offers all of a pod's memory for requests, though it needs some itself.
+        one.fills_node = one.request > capacity and one.held + one.growth > total / 2
 
 
 def choose_victim(holdings: Sequence[Holding], worthwhile: int) -> Holding | None:
@@ -66,6 +76,12 @@ def choose_victim(holdings: Sequence[Holding], worthwhile: int) -> Holding | Non
         return max(over, key=lambda one: one.excess)
     large = [one for one in holdings if one.held > worthwhile]
     return max(large, key=lambda one: (not one.request, one.held), default=None)
+
+
+def choose_suspect(holdings: Sequence[Holding]) -> Holding | None:
+    """Choose the attempt that will be at fault if the memory runs out before anything is done about it."""
+    at_fault = [one for one in holdings if one.excess + one.growth > 0 or one.fills_node]
+    return max(at_fault, key=lambda one: one.excess + one.growth, default=None)
 
 
 def measure(processes: Sequence[psutil.Process]) -> int:
@@ -111,3 +127,19 @@ def recorded_holding(folder: WorkerFolder, attempt_id: int) -> Holding | None:
         holding = msgspec.msgpack.decode(folder.holding.read_bytes(), type=Holding)
         return holding if holding.attempt_id == attempt_id else None
     return None
+
+
+def suspicion_of(folder: WorkerFolder, attempt_id: int) -> DeathReason | None:
+    """What to say of a running attempt if its worker's last sign of life turns out to be its whole node's.
+
+    Where the kernel kills a container as one, nothing is left to tell that it was for lack of memory.
+    """
+    holding = recorded_holding(folder, attempt_id)
+    if holding is None or holding.suspect_until < folder.last_sign_of_life():
+        return None
+    return DeathReason(
+        Cause.OUT_OF_MEMORY,
+        "The attempt's node was lost as its memory ran out, which is how the kernel ends a container. "
+        f"The attempt last held {describe_memory(holding.held)}{' and was growing' if holding.growth else ''}, "
+        f"and its share was {describe_memory(holding.share)}.",
+    )
