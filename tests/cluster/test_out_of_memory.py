@@ -1,6 +1,9 @@
 import psutil
 import pytest
 
+from tests.deployment import eventually
+from tests.memory import Container
+
 pytestmark = pytest.mark.slow
 
 
@@ -34,3 +37,28 @@ def test_a_task_that_fills_its_node_reruns_with_twice_as_much_and_its_neighbour_
     assert found == [(1, "out_of_memory", 2**30), (1, None, 2**31)]
     assert len(run.attempts("neighbour")) == 1
     cluster.kill_node(tight, gracefully=True)
+
+
+def test_a_container_that_dies_nearly_full_fails_its_task_for_lack_of_memory(cluster, start, tmp_path):
+    container = Container(tmp_path / "container", 2**30)
+    node = cluster.add_node(num_cpus=0, resources={"boxed": 1}, env_vars=container.variables())
+    run = start("""
+        @task(resources={"boxed": 1}, memory="64MiB")
+        def hungry(ti):
+            from rayflow.worker import children, folders
+            from rayflow.worker.agent.memory.shares import suspicion_of
+
+            ballast, folder = b"x" * 2**27, folders.WorkerFolder(Path(os.environ[children.WORKER_VARIABLE]))
+            while not suspicion_of(folder, ti.order.attempt_id):
+                time.sleep(0.05)
+            # The scheduler hears of both in the same answer.
+            ti.xcom_push("seen", True)
+            time.sleep(600)
+        hungry()
+    """)
+    container.fill_to(0.9)
+    eventually(lambda: run.get("/taskInstances/hungry/xcomEntries")["xcom_entries"])
+    cluster.kill_node(node)
+    assert run.wait() == "failed"
+    (attempt,) = run.attempts("hungry")
+    assert attempt["cause"] == "out_of_memory" and "node was lost" in attempt["error"]

@@ -60,6 +60,7 @@ class FakeWorker:
         self.is_alive, self.fencing_token = True, 0
         self.batch, self.unstarted, self.attempt = [], deque(), None
         self.journal, self.replies = {}, []
+        self.suspicion = None
 
     @property
     def running(self):
@@ -97,6 +98,7 @@ class FakeWorker:
         """What its node agent would say."""
         wanted, status = query.attempt_ids, WorkerStatus(query.worker, self.is_alive, is_sleeping=True)
         running = self.running if self.running and self.running.id in wanted else None
+        status.suspicion = self.suspicion if running else None
         if wanted and (running or query.revoke or query.stop or not self.is_alive):
             self.fencing_token = max(self.fencing_token, *wanted)
             status.revoked = [one for one in wanted if one not in self.journal and not (running and one == running.id)]

@@ -68,6 +68,8 @@ class Running:
 
     attempt_id: int
     usage: Usage | None = None
+    # Set if it was then filling its node's memory.
+    suspicion: DeathReason | None = None
 
 
 @dataclass(slots=True)
@@ -158,7 +160,7 @@ class InFlightBatch:
             outcome = self.terminated
             if outcome is None or outcome.attempt_id != attempt_id:
                 outcome = Outcome(attempt_id, TaskState.FAILED, notified=False, usage=self._usage_of(attempt_id))
-            outcome.cause, outcome.error = reason
+            outcome.cause, outcome.error = self._suspicion_of(attempt_id, reason) or reason
             outcome.ended_at = outcome.ended_at or self.seen_at
             self._report(outcome)
 
@@ -242,6 +244,7 @@ class InFlightBatch:
             self._kill_by(limit + self.settings.core.killed_task_cleanup_time, Cause.TIMEOUT, error)
 
     def _on_signs_of_life(self, running: Running, status: WorkerStatus, now: float) -> None:
+        running.suspicion = status.suspicion
         if status.usage:
             peak = max(status.usage.peak_memory, running.usage.peak_memory if running.usage else 0)
             running.usage = Usage(peak, status.usage.cpu_seconds)
@@ -286,7 +289,8 @@ class InFlightBatch:
         if known := self._known_reason(status.memory_reason):
             return known
         if status.predates_agent and self.is_adopted and not self.running:
-            return DeathReason(Cause.NODE_LOST, "The worker ended together with the rest of Rayflow on its machine.")
+            error = "The worker ended together with the rest of Rayflow on its machine."
+            return status.suspicion or DeathReason(Cause.NODE_LOST, error)
         if not status.exit and now < dying.since + CAUSE_SECONDS:
             return None
         if dying.terminated:
@@ -300,6 +304,12 @@ class InFlightBatch:
         if cause is Cause.OUT_OF_MEMORY:
             return memory_reason
         return PREEMPTED if cause is Cause.PREEMPTED or self.node.is_draining else None
+
+    def _suspicion_of(self, attempt_id: int, reason: DeathReason) -> DeathReason | None:
+        """A node that runs out of memory gives neither notice nor SIGTERM."""
+        if reason.cause is Cause.PREEMPTED or self.terminated:
+            return None
+        return self.running.suspicion if self.running and self.running.attempt_id == attempt_id else None
 
     def _usage_of(self, attempt_id: int) -> Usage | None:
         return self.running.usage if self.running and self.running.attempt_id == attempt_id else None

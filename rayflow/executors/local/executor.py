@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
-import psutil
 
 from rayflow.core.cluster.matching import ACCELERATOR_LABEL
 from rayflow.executors.daemons import Daemon
@@ -19,6 +18,7 @@ from rayflow.model.errors import WorkerError
 from rayflow.model.protocol.cluster import NodeConfig, NodeInfo, Outlook, SchedulingClass, Shortage, WorkerSpec
 from rayflow.model.states import Cause
 from rayflow.settings import Settings
+from rayflow.worker.agent.memory.limits import NodeMemory
 from rayflow.worker.folders import make_private, scratch_folder
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ class LocalExecutor:
         )
         cpus = len(os.sched_getaffinity(0)) if declared.num_cpus is None else declared.num_cpus
         gpus = found_gpus if declared.num_gpus is None else declared.num_gpus
-        resources = {"CPU": cpus, "GPU": gpus, "memory": psutil.virtual_memory().total, **declared.resources}
+        resources = {"CPU": cpus, "GPU": gpus, "memory": NodeMemory().size(), **declared.resources}
         kind = _accelerator_type() if found_gpus else None
         labels = ({ACCELERATOR_LABEL: kind} if kind else {}) | declared.labels
         return _done([NodeInfo(NODE, resources, labels, "this machine", serves_every_queue=True)])

@@ -190,6 +190,8 @@ class WorkerStatus(Struct):
     was_out_of_memory: bool = False
     # What follows if it died for lack of memory.
     memory_reason: DeathReason = EVICTED
+    # Set while the running attempt is filling its node: what follows if the whole node dies now.
+    suspicion: DeathReason | None = None
     # Its node agent is newer than it is, so they may have been killed together.
     predates_agent: bool = False
     # Of the running attempt: how long ago it last showed progress, and what its process has used in all.

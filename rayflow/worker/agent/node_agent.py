@@ -110,6 +110,8 @@ class NodeAgent:
         if process:
             with suppress(psutil.Error):
                 _observe(folder, [process, *journaled.processes()], status)
+        if journaled.running:
+            status.suspicion = shares.suspicion_of(folder, journaled.running.attempt_id)
         status.journal_size = journaled.size
         must_revoke = query.revoke or bool(query.stop) or process is None
         if not wanted or (status.journal_size == query.known_size and not must_revoke):

@@ -1,8 +1,9 @@
 import pytest
+from msgspec.structs import replace
 
 from rayflow.model.dag_spec import FixedLength
 from rayflow.model.errors import NotFoundError, WorkerError
-from rayflow.model.protocol.cluster import NodeInfo
+from rayflow.model.protocol.cluster import DeathReason, NodeInfo
 from rayflow.model.resources import ExecutionPolicy, ResourceRequest
 from rayflow.model.states import Cause
 from tests.core.harness import task
@@ -43,6 +44,48 @@ def test_a_worker_that_rays_monitor_kills_costs_its_attempt_no_retry(scheduler):
     assert [(row.try_number, row.cause) for row in scheduler.rows("attempt")] == [(1, "evicted"), (1, None)]
 
 
+@pytest.mark.parametrize(
+    "meanwhile, cause, memory",
+    [("nothing", "out_of_memory", 2 * GIB), ("relief", "node_lost", GIB), ("notice", "preempted", GIB)],
+)
+def test_a_node_that_is_lost_as_an_attempt_fills_it_ran_out_of_memory(scheduler, meanwhile, cause, memory):
+    scheduler.behaviour["a"] = scheduler.behaviour["bystander"] = HOLD
+    options = {"request": ResourceRequest(memory=GIB), "policy": ExecutionPolicy(max_memory=4 * GIB)}
+    scheduler.deploy("d", task("a", **options), task("bystander", **options))
+    scheduler.trigger("d")
+    (worker,) = (one.worker for one in scheduler.held() if one.name == "a")
+    worker.suspicion = DeathReason(Cause.OUT_OF_MEMORY, "It filled its node.")
+    scheduler.settle()
+    if meanwhile == "relief":
+        worker.suspicion = None
+    worker_node = scheduler.batches.in_flight[worker.spec.id].node
+    worker_node.has_notice = meanwhile == "notice"
+    scheduler.settle()
+    for one in scheduler.held():
+        one.worker.is_alive = False
+    scheduler.executor.nodes = [NodeInfo("its successor", {"CPU": 4, "memory": 16 * GIB})]
+    scheduler.executor.workers.clear()
+    scheduler.leader.manager._next_survey = 0
+    scheduler.settle()
+    found = {name: scheduler.rows("attempt", task_id=name) for name in ("a", "bystander")}
+    assert [(row.cause, row.memory) for row in found["a"]] == [(cause, GIB), (None, memory)]
+    assert found["bystander"][0].cause == ("preempted" if meanwhile == "notice" else "node_lost")
+
+
+@pytest.mark.parametrize("cause", [Cause.OUT_OF_MEMORY, Cause.NODE_LOST])
+def test_an_installation_that_died_as_an_attempt_filled_its_container_says_so_when_it_is_back(scheduler, cause):
+    scheduler.behaviour["a"] = HOLD
+    scheduler.deploy("d", task("a"))
+    scheduler.trigger("d")
+    worker = scheduler.held()[0].worker
+    worker.is_alive, inspect = False, worker.inspect
+    worker.inspect = lambda query: replace(inspect(query), predates_agent=True)
+    worker.suspicion = DeathReason(cause, "It filled its node.") if cause is Cause.OUT_OF_MEMORY else None
+    scheduler.restart()
+    scheduler.settle()
+    assert scheduler.rows("attempt")[0].cause == cause
+
+
 def test_memory_is_doubled_up_to_its_ceiling_for_the_instance_that_ran_out(scheduler):
     scheduler.behaviour["a"] = lambda one: succeed() if one.order.map_index else fail(cause=Cause.OUT_OF_MEMORY)
     spec = task(
@@ -52,6 +95,18 @@ def test_memory_is_doubled_up_to_its_ceiling_for_the_instance_that_ran_out(sched
     assert scheduler.state(scheduler.trigger("d")) == "failed"
     asked = [(row.map_index, row.try_number, row.memory / GIB) for row in scheduler.rows("attempt")]
     assert sorted(asked) == [(0, 1, 1), (0, 1, 2), (0, 1, 4), (0, 1, 5), (1, 1, 1)]
+
+
+@pytest.mark.parametrize("causes", [(Cause.OUT_OF_MEMORY, Cause.NODE_LOST), (Cause.EVICTED, Cause.OUT_OF_MEMORY)])
+def test_a_gang_gets_more_memory_if_one_rank_ran_out_and_took_another_with_it(scheduler, causes):
+    scheduler.behaviour["a"], scheduler.executor.obeys_stops = HOLD, False
+    request = ResourceRequest(memory=GIB, num_workers=2)
+    scheduler.deploy("d", task("a", request=request, policy=ExecutionPolicy(max_memory=4 * GIB)))
+    scheduler.trigger("d")
+    for rank, cause in zip(scheduler.held(), causes, strict=True):
+        rank.end(fail(cause=cause))
+    scheduler.settle()
+    assert [row.memory / GIB for row in scheduler.rows("attempt")] == [1, 1, 2, 2]
 
 
 def test_a_gang_that_lost_a_node_is_not_blamed_on_the_rank_that_noticed_first(scheduler):
