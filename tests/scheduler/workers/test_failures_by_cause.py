@@ -105,6 +105,7 @@ def test_a_gang_gets_more_memory_if_one_rank_ran_out_and_took_another_with_it(sc
     scheduler.trigger("d")
     for rank, cause in zip(scheduler.held(), causes, strict=True):
         rank.end(fail(cause=cause))
+    scheduler.behaviour["a"] = succeed()
     scheduler.settle()
     assert [row.memory / GIB for row in scheduler.rows("attempt")] == [1, 1, 2, 2]
 
