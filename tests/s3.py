@@ -15,8 +15,8 @@ class S3Server:
     """Its address is known before it starts, since a Ray node takes its environment as it starts."""
 
     def __init__(self, folder):
-        self._port, self._log = free_port(), folder / "moto.log"
-        self.url = f"http://127.0.0.1:{self._port}"
+        self.port, self._log = free_port(), folder / "moto.log"
+        self.url = f"http://127.0.0.1:{self.port}"
         self.environ = {
             "AWS_ENDPOINT_URL": self.url,
             "AWS_ACCESS_KEY_ID": "test",
@@ -25,7 +25,7 @@ class S3Server:
         }
 
     def __enter__(self):
-        command = [Path(sys.executable).with_name("moto_server"), "-H", "127.0.0.1", "-p", str(self._port)]
+        command = [Path(sys.executable).with_name("moto_server"), "-H", "127.0.0.1", "-p", str(self.port)]
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(command, stdout=log, stderr=log)
         try:

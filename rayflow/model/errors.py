@@ -35,6 +35,10 @@ class TooLargeError(InvalidError):
     """The input is past a stated limit."""
 
 
+class UnavailableError(RayflowError):
+    """Something that it needs is down, so the same request may succeed later."""
+
+
 class WorkerError(RayflowError):
     """A worker could not be started or reached.
 

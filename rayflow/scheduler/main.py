@@ -8,6 +8,7 @@ import threading
 from datetime import UTC, datetime
 
 from rayflow.executors import Executor, open_executors
+from rayflow.model.errors import UnavailableError
 from rayflow.model.protocol.cluster import NodeConfig
 from rayflow.scheduler.election import lease_seconds, wait_for_lease
 from rayflow.scheduler.error_boundary import RunFaultError
@@ -56,6 +57,11 @@ class Scheduler:
             except OUTAGES as error:
                 if is_connected:
                     log.warning("Lost the database, and will keep trying. Running tasks go on. %s", error.orig)
+                is_connected = False
+                self._stopping.wait(RECONNECT_SECONDS)
+            except UnavailableError as error:
+                if is_connected:
+                    log.warning("%s. The scheduler will keep trying.", error)
                 is_connected = False
                 self._stopping.wait(RECONNECT_SECONDS)
             self._leader = None

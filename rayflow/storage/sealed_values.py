@@ -5,7 +5,7 @@ It is encrypted under that name and `.sealed` and, if it is JSON, also kept with
 """
 
 import io
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -81,8 +81,8 @@ class SealingStorage(_ValueStorage):
             stored |= inner.stored
         return shown, Held(frozenset(secrets), frozenset(stored))
 
-    def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
-        if not (STORED_FILE.fullmatch(name) and self._write_sealed(name, chunks := list(chunks))):
+    def write(self, name: str, chunks: Sequence[bytes | memoryview]) -> None:
+        if not (STORED_FILE.fullmatch(name) and self._write_sealed(name, chunks)):
             super().write(name, chunks)
 
     def put(self, name: str, data: bytes) -> None:

@@ -21,6 +21,7 @@ from rayflow.bundles.loading.code_scope import CodeScope
 from rayflow.bundles.snapshots.checkouts import materialize
 from rayflow.client.execution_api import ExecutionApi
 from rayflow.model.deferral import Fired
+from rayflow.model.errors import UnavailableError
 from rayflow.model.masking import Masker, Redactor
 from rayflow.sdk.definitions.assets import extra_as_json
 from rayflow.sdk.runtime import use_runtime
@@ -179,7 +180,7 @@ class Runner:
 
     async def _wait(self, job: Job) -> None:
         try:
-            trigger = self._make(job)
+            trigger = await self._make_patiently(job)
         except (Exception, SystemExit) as error:
             self._end(job, trigger_failure(error))
             return
@@ -225,6 +226,16 @@ class Runner:
                     await recorded.wait()
         finally:
             await _call_hook(trigger.cleanup)
+
+    async def _make_patiently(self, job: Job) -> BaseTrigger:
+        """Wait out an outage of the storage, which has the trigger's code and its big arguments."""
+        pause = FIRST_PAUSE
+        while True:
+            try:
+                return self._make(job)
+            except UnavailableError as error:
+                log.warning("%s. The trigger starts once that is back.", error)
+            await asyncio.sleep(pause := min(2 * pause, LONGEST_PAUSE))
 
     def _make(self, job: Job) -> BaseTrigger:
         self._loop_holder.set(job.key, -IMPORT_SECONDS)

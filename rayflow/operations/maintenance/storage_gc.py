@@ -11,7 +11,7 @@ from itertools import islice
 import msgspec
 
 from rayflow.bundles.snapshots.manifests import Manifest, content_name, manifest_name
-from rayflow.model.errors import ConflictError
+from rayflow.model.errors import ConflictError, UnavailableError
 from rayflow.model.value_tags import STORED_FILE, STORED_NAME
 from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.settings import Settings
@@ -46,7 +46,7 @@ def claim_storage(database: Database, settings: Settings) -> None:
     """Mark the storage root as used, so that an installation which shares it does not take our files for orphans."""
     with database.read() as conn:
         name = get_installation(conn).name
-    with suppress(OSError):  # Taking a snapshot will fail too, and say why.
+    with suppress(OSError, UnavailableError):  # Taking a snapshot will fail too, and say why.
         Storage(settings.storage_url).write(f"{OWNERS}/{name}", [b""])
 
 

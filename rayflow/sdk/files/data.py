@@ -140,10 +140,12 @@ class File(Data):
 
     def open(self, mode: str = "r", **options: Any) -> IO[Any]:
         """Stream from or to where the file is, with no local copy. The options are those of fsspec's `open`."""
+        from rayflow.sdk.files.streaming import open_stream
+
         remote = self._remote()
         if "r" in mode:
             self._note_read()
-        return cast(IO[Any], remote.filesystem.open(remote.path, mode, **options))
+        return open_stream(remote, mode, options)
 
 
 class Dir(Data):

@@ -4,25 +4,30 @@ import hashlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
-import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.sdk.files.local_copies import LocalCopies
 from rayflow.sdk.files.object_storage import connection_options
 from rayflow.sdk.files.transfers import PIECE_BYTES, THREADS, copy_range, in_parallel
+from rayflow.sdk.runtime import running
 from rayflow.storage import packs
+from rayflow.storage.failures import ATTEMPT_OUTAGE_SECONDS, wait_out
+from rayflow.storage.filesystems import OBJECT_STORES, is_object_store, open_filesystem, protocols_of
+from rayflow.storage.streams import read_range
+
+T = TypeVar("T")
 
 TRIES = 3
 # Small objects take a request each, and most of its time is spent waiting.
 THREADS_FOR_SMALL_FILES = 32
 # These serve any range of a file, to several threads at once. Others are read from start to end.
-RANGED = frozenset({"s3", "gs", "abfs", "file", "memory"})
+RANGED = OBJECT_STORES | {"file", "memory"}
 # What each store calls a fact that changes with the contents. The first that it gives is used.
 STAMPS = ("ETag", "etag", "generation", "md5Hash", "Content-MD5", "Digest", "sha", "blob_id")
 TIMES = ("mtime", "LastModified", "last_modified", "Last-Modified", "updated", "modify", "modification_time", "created")
@@ -51,11 +56,28 @@ class Listing(NamedTuple):
 class Remote:
     def __init__(self, url: str, conn_id: str | None, *, is_folder: bool) -> None:
         self._url, self._conn_id, self._is_folder = url, conn_id, is_folder
-        options = connection_options(url.partition("://")[0], conn_id) if conn_id else {}
-        self.filesystem, self.path = fsspec.url_to_fs(url, use_listings_cache=False, **options)
+        self._options = connection_options(url.partition("://")[0], conn_id) if conn_id else {}
+        filesystem, self.path = open_filesystem(url, **self._options)
+        self._opened = os.getpid(), filesystem
         self._is_local = isinstance(self.filesystem, LocalFileSystem)
-        protocol = self.filesystem.protocol
-        self._has_ranges = not RANGED.isdisjoint([protocol] if isinstance(protocol, str) else protocol)
+        self._has_ranges = not RANGED.isdisjoint(protocols_of(filesystem))
+        self.is_object_store = is_object_store(filesystem)
+
+    @property
+    def filesystem(self) -> Any:
+        """That of this process, since an open file may be read in a forked child."""
+        if self._opened[0] != os.getpid():
+            self._opened = os.getpid(), open_filesystem(self._url, **self._options)[0]
+        return self._opened[1]
+
+    def info(self) -> dict[str, Any]:
+        try:
+            return self._patiently(lambda: dict(self.filesystem.info(self.path)))
+        except FileNotFoundError:
+            raise FileNotFoundError(f"There is nothing at {self._url}") from None
+
+    def read(self, path: str, start: int, end: int) -> bytes:
+        return self._patiently(lambda: read_range(self.filesystem, path, start, end))
 
     def version(self) -> str:
         files, folders = self.listing()
@@ -65,10 +87,7 @@ class Remote:
         return hashlib.sha256(ascii((facts, folders)).encode()).hexdigest()[:32]
 
     def listing(self) -> Listing:
-        try:
-            top = self.filesystem.info(self.path)
-        except FileNotFoundError:
-            raise FileNotFoundError(f"There is nothing at {self._url}") from None
+        top = self.info()
         is_folder = Path(self.path).is_dir() if self._is_local else top["type"] == "directory"
         if is_folder and not self._is_folder:
             raise IsADirectoryError(f"{self._url} is a folder. Name it with Dir, not File.")
@@ -104,10 +123,15 @@ class Remote:
                 top.unlink()
         raise ConflictError(f"{self._url} kept changing while it was being fetched")
 
+    def _patiently(self, action: Callable[[], T]) -> T:
+        """In a task, wait out an object store's outage. Any other host that does not answer may be misspelled."""
+        return wait_out(self._url, ATTEMPT_OUTAGE_SECONDS, action) if running and self.is_object_store else action()
+
     def _walk_remote(self) -> Iterator[tuple[str, Item | None]]:
         yield "", None
         prefix = self.path.rstrip("/") + "/"
-        for path, info in self.filesystem.find(self.path, withdirs=True, detail=True).items():
+        found = self._patiently(lambda: self.filesystem.find(self.path, withdirs=True, detail=True))
+        for path, info in found.items():
             if not path.startswith(prefix) or not (name := path.removeprefix(prefix).rstrip("/")):
                 continue
             if not {"", ".", ".."}.isdisjoint(name.split("/")):
@@ -159,7 +183,7 @@ class Remote:
     def _download(self, item: Item, start: int, file: IO[bytes]) -> None:
         if self._has_ranges:
             wanted = _end(item, start) - start
-            count = file.write(self.filesystem.cat_file(item.path, start=start, end=start + wanted))
+            count = file.write(self.read(item.path, start, start + wanted))
         else:
             # With no blocks, HTTP makes one request and needs no support for ranges.
             options = {"block_size": 0} if self._url.startswith(("http://", "https://")) else {}

@@ -1,5 +1,6 @@
 """`ObjectStoragePath`: a `pathlib` path in any store that fsspec reaches, with credentials from a connection."""
 
+import os
 from functools import partial
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -66,6 +67,7 @@ class ObjectStoragePath(ProxyUPath):
             conn_id, first = conn_id or url.username, first.replace(f"{url.netloc.rpartition('@')[0]}@", "", 1)
         super().__init__(first, *map(str, rest), protocol=protocol, **options)
         self.conn_id, self._options, self._is_connected = conn_id, options, conn_id is None
+        self._pid = os.getpid()
 
     def _from_upath(self, upath: Any, /) -> Self:  # type: ignore[override]
         if isinstance(upath, type(self)):
@@ -77,8 +79,12 @@ class ObjectStoragePath(ProxyUPath):
 
     def _connect(self) -> None:
         if self.conn_id and not self._is_connected:
-            options = connection_options(self.protocol, self.conn_id)
-            self.__wrapped__, self._is_connected = UPath(str(self), **options | self._options), True
+            options = connection_options(self.protocol, self.conn_id) | self._options
+        elif self._pid != os.getpid():  # A file system does not work in a forked child.
+            options = dict(self.__wrapped__.storage_options)
+        else:
+            return
+        self.__wrapped__, self._is_connected, self._pid = UPath(str(self), **options), True, os.getpid()
 
     @property
     def fs(self) -> Any:

@@ -4,9 +4,10 @@ import io
 import os
 from collections import defaultdict
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
+from typing import IO
 
 from rayflow.model.errors import InvalidError, NotFoundError
 from rayflow.sdk.files.listings import aligned, real, scan
@@ -127,10 +128,7 @@ class Pack:
     def _write_part(self, number: int) -> None:
         name, size = packs.part_name(self._name, number), min(self._size - number * packs.PART_BYTES, packs.PART_BYTES)
         if self._storage.local_path(name):
-            with self._storage.create(name) as file:
-                file.truncate(size)
-                for source, span in self._parts[number]:
-                    _copy(source, span, file.fileno())
+            self._storage.write_with(name, partial(self._copy_part, number, size))
         else:
             # Not every store takes a bytearray, and this gives its bytes without a copy.
             data = io.BytesIO(bytes(size))
@@ -139,6 +137,11 @@ class Pack:
                     _read(source, span, whole[span.in_part : span.in_part + span.size])
             self._storage.put(name, data.getvalue())
         self._runtime.show_progress()
+
+    def _copy_part(self, number: int, size: int, file: IO[bytes]) -> None:
+        file.truncate(size)
+        for source, span in self._parts[number]:
+            _copy(source, span, file.fileno())
 
 
 def _copy(source: Source, span: Span, part: int) -> None:

@@ -21,12 +21,23 @@ def write_with_files(runtime: TaskRuntime, name: str, value: Any) -> None:
     if not pickled.files:
         runtime.storage.write(name, pickled.chunks())
         return
-    with runtime.storage.create(name) as file:
+
+    def fill(file: IO[bytes]) -> None:
         for chunk in pickled.chunks():
             file.write(chunk)
         with tarfile.open(fileobj=file, mode="w|", dereference=True) as archive:
             for position, path in enumerate(pickled.files):
                 archive.add(path, f"{position}/{real(path).name if path.name in ('', '..') else path.name}")
+
+    runtime.storage.write_with(name, fill)
+
+
+def write_folder(runtime: TaskRuntime, name: str, folder: Path) -> None:
+    def fill(file: IO[bytes]) -> None:
+        with tarfile.open(fileobj=file, mode="w|", dereference=True) as archive:
+            archive.add(folder, ".")
+
+    runtime.storage.write_with(name, fill)
 
 
 def read_with_files(runtime: TaskRuntime, file: IO[bytes]) -> Any:

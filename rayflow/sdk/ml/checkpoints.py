@@ -7,7 +7,6 @@ logs metrics leaves a file that says where their curves had got to.
 
 import hashlib
 import itertools
-import tarfile
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -67,11 +66,7 @@ class Checkpoint:
         if self._rank:
             return
         if isinstance(state, Path):
-            with (
-                storage.create(name + FOLDER_ENDING) as file,
-                tarfile.open(fileobj=file, mode="w|", dereference=True) as archive,
-            ):
-                archive.add(state, ".")
+            checkpoint_files.write_folder(self._runtime, name + FOLDER_ENDING, state)
         else:
             checkpoint_files.write_with_files(self._runtime, name + OBJECT_ENDING, state)
         self._remove_old()

@@ -133,7 +133,9 @@ def publish_log(folder: WorkerFolder, attempt_id: int, masker: Masker, storage: 
         size = os.fstat(file.fileno()).st_size
         if size > LARGEST_INLINE:
             try:
-                logs.write_whole(storage, attempt_id, (mask_bytes(chunk, masker) for chunk in _kept_parts(file, size)))
+                logs.write_whole(
+                    storage, attempt_id, lambda: (mask_bytes(chunk, masker) for chunk in _kept_parts(file, size))
+                )
                 return None
             except Exception as error:
                 # A full or unreachable storage must not change the attempt's outcome.
@@ -161,6 +163,7 @@ def whole_lines(data: bytes) -> bytes:
 
 def _kept_parts(file: IO[bytes], size: int) -> Iterator[bytes]:
     head, tail = kept_sizes()
+    file.seek(0)
     if size <= head + tail:
         yield from _chunks(file, size)
         return

@@ -121,9 +121,9 @@ def test_growing_log_is_read_in_whole_lines_and_its_task_fills_a_pool(site):
     attempt = add_try(site, run, "extract", "running")
     assert fields(site.get("/pools/database"), "running_slots", "open_slots") == (1, 2)
 
-    logs.write_part(storage, attempt, 0, b"one\ntw")
+    logs.GrowingLog(storage, attempt).append(b"one\ntw")
     first = run.get("/taskInstances/extract/logs/1")
-    logs.write_whole(storage, attempt, [b"one\ntwo\n\xffend"])
+    logs.write_whole(storage, attempt, lambda: [b"one\ntwo\n\xffend"])
     end_attempt(site, attempt)
     rest = run.get("/taskInstances/extract/logs/1", token=first["continuation_token"])
     assert first["content"] == [{"event": "one"}]
