@@ -2,7 +2,9 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -10,12 +12,16 @@ import ray
 from ray._private import state, worker
 
 from rayflow.executors.links import WorkerEnd, listen
+from rayflow.executors.ray import nodes
 from rayflow.model.errors import WorkerError
 from rayflow.model.protocol.cluster import NodeConfig, WorkerSpec
+from rayflow.settings import settings
 
 LEASE_SECONDS, BUSY_LEASE_SECONDS = 0.25, 0.02
 DRAIN_POLL_SECONDS = 1
 TIDYING_SECONDS = 60
+# A live leader asks every 30 s while it has workers here, and soon ends the agent when it has none.
+FORGOTTEN_SECONDS = 120
 
 # The scheduler that makes it, a number that rises with each of its calls, and the payload.
 NumberedCall = tuple[str, int, bytes]
@@ -77,10 +83,18 @@ class RayflowNodeAgent:
         repeat("remove Ray's logs of ended workers", lambda: remove_old_logs(logs), TIDYING_SECONDS)
         if config.is_remote:
             repeat("ask whether the node is draining", self._watch_for_draining, DRAIN_POLL_SECONDS)
+        if settings().spot.clouds:
+            from rayflow.worker.agent.spot_notices import SpotNotices
+
+            self._has_told_ray = False
+            repeat("read spot notices", partial(SpotNotices(settings().spot).watch, self._on_notice))
+        self._asked_at = time.monotonic()
+        repeat("end when forgotten", self._end_if_forgotten, DRAIN_POLL_SECONDS)
 
     def answer(self, request: bytes) -> bytes:
         if os.getppid() != self._raylet:
             os._exit(1)  # Or its workers would be blamed for dying with their node.
+        self._asked_at = time.monotonic()
         return self._agent.answer(request)
 
     def claim_gpus(self, encoded: bytes) -> bytes:
@@ -99,3 +113,15 @@ class RayflowNodeAgent:
     def _watch_for_draining(self) -> None:
         if self._node_id in state.state.get_draining_nodes():
             self._agent.node.draining.touch()
+
+    def _on_notice(self, text: str, deadline: float) -> None:
+        # First, since attempts must learn of it even while Ray's head is away.
+        self._agent.node.draining.touch()
+        if not self._has_told_ray:
+            nodes.drain(self._node_id, text, deadline)
+            self._has_told_ray = True
+
+    def _end_if_forgotten(self) -> None:
+        """Let the node be given back if its leader has died before it could end this agent."""
+        if time.monotonic() - self._asked_at > FORGOTTEN_SECONDS and not self._agent.node.all_workers():
+            os._exit(0)
