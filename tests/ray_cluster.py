@@ -126,12 +126,18 @@ def _with_autoscaler(folder, node_types):
         "max_workers": sum(one["max_workers"] for one in types.values()),
         "idle_timeout_minutes": IDLE_SECONDS / 60,
         "provider": {
-            "type": "fake_multinode",
+            # Not by its own name, since the wheel lacks that provider's file of defaults.
+            "type": "external",
+            "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
             "gcs_address": f"127.0.0.1:{port}",
             "launch_multiple": True,
             "use_node_id_as_ip": True,
             "disable_node_updaters": True,
             "disable_launch_config_check": True,
+        },
+        **{
+            key: []
+            for key in ("setup_commands", "head_setup_commands", "worker_setup_commands", "cluster_synced_files")
         },
         "head_node_type": FAKE_HEAD_NODE_TYPE,
         "available_node_types": types | {FAKE_HEAD_NODE_TYPE: {"resources": {}, "node_config": {}, "max_workers": 0}},

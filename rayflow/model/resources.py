@@ -52,7 +52,9 @@ class ResourceRequest(Spec, frozen=True, cache_hash=True):
 
     @property
     def image(self) -> str | None:
-        return json.loads(self.runtime_env).get("image_uri") if self.runtime_env else None
+        runtime_env = json.loads(self.runtime_env or "{}")
+        image: str | None = runtime_env.get("image_uri") or runtime_env.get("container", {}).get("image")
+        return image
 
     def competes_with(self, other: "ResourceRequest") -> bool:
         return not self.amounts.keys().isdisjoint(other.amounts)

@@ -10,6 +10,7 @@ from rayflow.worker.messages import Hook
 class ExecutorContext:
     address = "127.0.0.1"
     ray_actor_id: str | None = None
+    is_in_container = False
 
     def __init__(self, node_id: str) -> None:
         self.node_id = node_id

@@ -18,7 +18,7 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from rayflow.model.errors import RayflowError
+from rayflow.model.errors import RayflowError, WorkerError
 from rayflow.model.protocol.cluster import EncodedReply, NodeConfig, WorkerReady, WorkerSpec
 from rayflow.model.protocol.ports import reserve_port
 from rayflow.model.protocol.work import REPLY_BYTES, Assignment, Outcome, Rank
@@ -36,7 +36,7 @@ from rayflow.worker.journal import Journal, JournalState, read_journal
 from rayflow.worker.load_slots import NoLoadSlot
 from rayflow.worker.messages import Done, FileProfile, Result, RunnerMode, RunnerSpec, Work, task_key
 from rayflow.worker.process import rendezvous
-from rayflow.worker.reachability import what_is_unreachable
+from rayflow.worker.reachability import version_problem, what_is_wrong
 from rayflow.worker.reporting.output import Capture, recorded_secrets, storable
 from rayflow.worker.reporting.usage import GpuMeter
 from rayflow.worker.run_environments import RunEnvironments
@@ -66,11 +66,15 @@ class Worker:
     """Takes batches from the scheduler, hands each attempt to a runner, and replies with the outcomes."""
 
     def __init__(self, spec: WorkerSpec, config: NodeConfig, context: ExecutorContext) -> None:
+        if spec.sched_class.request.image and (problem := version_problem(config)):
+            raise WorkerError(problem)  # Another node of the same image would be no better.
         adopt_environment(config.environment)
         self._node = NodeFolder(config, context.node_id)
         self.folder = self._node.worker(spec.id)
         self.folder.create(spec.term)
-        self._problem = what_is_unreachable(config, self._node)
+        # What a node reaches says nothing of a container on it.
+        checked = self.folder.path / "checked" if context.is_in_container else self._node.checked
+        self._problem = what_is_wrong(config, checked)
         self._spec, self._config, self._context = spec, config, context
         self._request = spec.sched_class.request
         self._kept_port: socket.socket | None = None

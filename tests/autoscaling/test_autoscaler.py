@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.deployment import Deployment, eventually
+from tests.metadata_service import MetadataService
 from tests.ray_cluster import RayCluster
 
 pytestmark = pytest.mark.slow
@@ -14,6 +15,8 @@ NODE_TYPES = {
     "cpu": {"resources": {"CPU": 2}, "max_workers": 2},
     "gpu": {"resources": {"GPU": 2}, "max_workers": 2},
     "night": {"resources": {"GPU": 1, "tape": 1}, "labels": {"queue": "night"}, "max_workers": 1},
+    "spot": {"resources": {"spot": 1}, "max_workers": 1},
+    "trainer": {"resources": {"CPU": 4}, "labels": {"rayflow/image": "example.com-team-trainer-1.2"}, "max_workers": 1},
 }
 NODE = """
 def node():
@@ -36,10 +39,18 @@ def cluster():
 
 
 @pytest.fixture(scope="module")
-def rayflow(cluster, postgres, tmp_path_factory):
+def metadata():
+    with MetadataService("aws") as service:
+        yield service
+
+
+@pytest.fixture(scope="module")
+def rayflow(cluster, metadata, postgres, tmp_path_factory):
+    """It takes its nodes for pods."""
     settings = {"ray__address": cluster.address, "database__sql_alchemy_conn": postgres.new_database()}
+    settings |= {"spot__notices": "gcp,aws", "spot__metadata_url": metadata.url}
     deployment = Deployment(tmp_path_factory.mktemp("autoscaled"), **settings)
-    deployment.environ |= cluster.environ
+    deployment.environ |= cluster.environ | {"KUBERNETES_SERVICE_HOST": "127.0.0.1"}
     with deployment.watched():
         yield deployment
 
@@ -56,7 +67,7 @@ def why(run, task_id, map_index=-1):
 def test_demand_dies_with_its_leader(rayflow, cluster, start):
     run = start("task(node, num_gpus=8)()\ntask(node, task_id='gang', num_gpus=8, num_workers=2)()", before=NODE)
     eventually(lambda: len(cluster.demand()) == 3)
-    eventually(lambda: why(run, "node") == f"No node has 8 GPUs. {NONE_CAN}")
+    eventually(lambda: why(run, "node") == f"No node has 8 GPU. {NONE_CAN}")
     eventually(lambda: NONE_CAN in why(run, "gang"))
     # So that it cannot start another scheduler.
     os.kill(supervisor := rayflow.pid("standalone"), signal.SIGSTOP)
@@ -102,6 +113,56 @@ def test_a_gang_gets_the_nodes_that_its_strategy_needs_and_a_queue_those_of_its_
     assert run.wait() == "success"
     assert sorted(types.values()) == ["gpu", "gpu", "night"]
     assert types[run.value("night")] == "night"
+
+
+def test_training_on_a_node_with_a_spot_notice_saves_moves_and_repeats_no_step(metadata, start, tmp_path):
+    run = start(
+        """
+        @task(resources={"spot": 1}, retries=0)
+        def train(checkpoint):
+            first = step = checkpoint.load() or 0
+            while not first or step < first + 5:
+                with (SCRATCH / "steps").open("a") as steps:
+                    print(step, file=steps)
+                step += 1
+                time.sleep(0.05)
+                if checkpoint.is_draining:
+                    checkpoint.save(step)
+                    (SCRATCH / "saved").touch()
+                    raise Preempted
+            return step
+        train()
+        """
+    )
+    eventually((tmp_path / "steps").exists)
+    metadata.notice = "terminate"
+    eventually((tmp_path / "saved").exists)
+    metadata.notice = None  # The next node asks the same stand-in.
+    assert run.wait() == "success"
+    assert (tmp_path / "steps").read_text().split() == [str(step) for step in range(run.value("train"))]
+    first, second = run.attempts("train")
+    assert (first["cause"], second["try_number"]) == ("preempted", 1)
+    assert first["node"] != second["node"]
+
+
+def test_an_image_gets_its_worker_group_which_takes_no_other_task_and_one_with_no_group_is_refused(cluster, start):
+    run = start(
+        """
+        def on(image):
+            return {"KubernetesExecutor": {"image": image}}
+        own = task(node, task_id="own", executor_config=on("example.com/team/trainer:1.2"))()
+        own >> task(node, task_id="usual", num_cpus=1)()
+        task(node, task_id="unknown", executor_config=on("example.com/team/trainer:1.3"), retries=3)()
+        """,
+        before=NODE,
+    )
+    run.wait_for("own", "success")
+    assert cluster.worker_nodes()[run.value("own")] == "trainer"
+    assert run.wait() == "failed"
+    assert cluster.worker_nodes()[run.value("usual")] == "cpu"
+    reason = run.instance("unknown")["reason"]
+    assert "rayflow/image=example.com-team-trainer-1.3" in reason
+    assert "an image needs a worker group of its own" in reason
 
 
 def test_tasks_that_ask_for_nothing_get_a_node_and_their_backlog_gets_more(cluster, start, tmp_path):

@@ -1,5 +1,6 @@
 """Asking Ray's autoscaler for nodes, and reading from its reports whether they will come."""
 
+import time
 from collections import Counter, deque
 from typing import Any
 
@@ -15,11 +16,13 @@ MOST_PROCESSES, FEWEST_PROCESSES = 1000, 16
 MOST_GANGS = 16
 # Demand is surely known to the autoscaler once it has stood through all of a round, and so in parts of three.
 ROUNDS = 3
+SILENT_SECONDS = 60
 LONGEST_REASON = 300
 
 ASKED = Outlook("Ray's autoscaler has been asked for a node.")
 COMING = Outlook("A node is coming: Ray's autoscaler is adding one.")
 NONE_CAN = Outlook("No node is coming: Ray's autoscaler has no node type for it, or may add no more.")
+SILENT = Outlook("Ray's autoscaler does not answer. Its log is monitor.err on the head.")
 NO_GROUP = Outlook(
     "No worker group that could hold it has that label. On Kubernetes, an image needs a worker group of its own.",
     is_final=True,
@@ -37,7 +40,7 @@ class Autoscaler:
     def __init__(self) -> None:
         self._kinds, self._placeholders = NodeKinds(), Placeholders()
         self._live: frozenset[str] = frozenset()
-        self._round = 0
+        self._round, self._round_began = 0, time.monotonic()
         # For each of the last rounds, the fewest of each placeholder that waited during it.
         self._shown: deque[Counter[Placeholder]] = deque([Counter()], ROUNDS)
         self._now_shown, self._refused = Counter[Placeholder](), Counter[Placeholder]()
@@ -79,14 +82,14 @@ class Autoscaler:
                 left = unmet[one.name] + self._refused[one]
                 if left < seen[one]:
                     outlook = _coming(report)
-                elif not left and outlook is NONE_CAN:
+                elif seen[one] < count and outlook is NONE_CAN:
                     outlook = self._outlooks.get(sched_class, ASKED)
                 if not (count := min(count, left)):
                     break
             if self._lacks_group(request.image) and (outlook is NONE_CAN or not report):
                 outlooks[sched_class] = NO_GROUP
             elif report:
-                outlooks[sched_class] = outlook
+                outlooks[sched_class] = SILENT if time.monotonic() - self._round_began > SILENT_SECONDS else outlook
         self._set(wanted)
         self._outlooks = outlooks
         return outlooks
@@ -102,7 +105,7 @@ class Autoscaler:
     def _read(self, report: Any) -> Counter[str]:
         """Note a new round, and return how many of each placeholder the autoscaler could not meet, by name."""
         if report.last_seen_cluster_resource_state_version != self._round:
-            self._round = report.last_seen_cluster_resource_state_version
+            self._round, self._round_began = report.last_seen_cluster_resource_state_version, time.monotonic()
             self._shown.append(Counter(self._now_shown))
         gangs = (
             gang.bundle_selectors[0].resource_requests[0]

@@ -1,6 +1,7 @@
 """A worker's view of the Ray cluster that it is part of."""
 
 import json
+import os
 import time
 
 import msgspec
@@ -8,6 +9,7 @@ import ray
 from ray._private import worker
 
 from rayflow.executors.ray import gpu_leases
+from rayflow.executors.ray.containers import without_image
 from rayflow.executors.ray.in_task.driver_spec import DriverSpec
 from rayflow.model.dag_spec import instance_name
 from rayflow.model.protocol.cluster import WorkerSpec
@@ -29,6 +31,10 @@ class RayExecutorContext(ExecutorContext):
         self._spec = spec
         self._namespace, self._gcs_address = context.namespace, context.gcs_address
         self._resources = context.get_assigned_resources()
+        self.is_in_container = "container" in context.runtime_env
+        if self.is_in_container:
+            # Its templates are in the container too, which ends with this worker.
+            self.anchor = os.getpid()
 
     def environment(self) -> dict[str, str]:
         environment = {name: value for name, value in super().environment().items() if name not in WORKERS_VARIABLES}
@@ -48,11 +54,12 @@ class RayExecutorContext(ExecutorContext):
 
     def import_hook(self, folder: WorkerFolder, devices: str) -> Hook:
         request = self._spec.sched_class.request
+        runtime_env = json.loads(request.runtime_env or "{}")
         driver = DriverSpec(
             self._gcs_address,
             self._namespace,
             self.node_id,
-            json.loads(request.runtime_env or "{}"),
+            runtime_env if self.is_in_container else without_image(runtime_env),
             self._resources | ({"GPU": request.num_gpus} if request.num_gpus else {}),
             list(filter(None, devices.split(","))),
             str(folder.path) if request.lend == "all" and devices else None,

@@ -3,6 +3,7 @@
 Workers and node agents are detached actors that Ray never restarts: they outlive the scheduler, and run nothing twice.
 """
 
+import json
 import logging
 import os
 import sys
@@ -19,13 +20,17 @@ import ray
 from ray._private import worker
 from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RuntimeEnvSetupError
 
+from rayflow.core.cluster.matching import has_image
 from rayflow.executors.ray import gpu_leases, nodes
 from rayflow.executors.ray.actors import NumberedCall, RayflowNodeAgent, RayflowWorker
 from rayflow.executors.ray.autoscaler import Autoscaler
+from rayflow.executors.ray.containers import without_image
 from rayflow.executors.ray.gateway_process import Joined
-from rayflow.executors.ray.start_probes import StartProbes
+from rayflow.executors.ray.start_probes import RuntimeEnv, StartProbes
+from rayflow.executors.ray.variables import split_variables
 from rayflow.model.errors import RayflowError, WorkerError
 from rayflow.model.protocol.cluster import NodeConfig, NodeInfo, Outlook, SchedulingClass, Shortage, WorkerSpec
+from rayflow.model.resources import ResourceRequest
 from rayflow.model.states import Cause
 
 LONGEST_ACCOUNT = 1500
@@ -48,7 +53,7 @@ class Gateway:
         dashboard_url = f"http://{context.dashboard_url}" if context.dashboard_url else None
         self.joined = Joined(dashboard_url, f"node:{ray.util.get_node_ip_address()}")
         self._worker_class, self._agent_class = ray.remote(RayflowWorker), ray.remote(RayflowNodeAgent)
-        self._probes = StartProbes()
+        self._probes = StartProbes(config)
         self._autoscaler = Autoscaler() if config.is_remote else None
         # The workers that were asked for and not ended. One may be ended while a probe still holds it back.
         self._wanted: set[str] = set()
@@ -61,21 +66,29 @@ class Gateway:
         return self._background.submit(self._survey)
 
     def start_worker(self, node: str, spec: WorkerSpec) -> Future[bytes]:
-        options = nodes.actor_options(spec.sched_class, self._nodes.get(node))
+        options = nodes.pinned(spec.id, node) | nodes.actor_options(spec.sched_class, self._nodes.get(node))
 
-        def create() -> Any:
+        def create(runtime_env: RuntimeEnv) -> Any:
             if spec.id not in self._wanted:
                 raise WorkerError("it was ended before it was started")
             try:
-                return self._worker_class.options(**nodes.pinned(spec.id, node), **options).remote(spec, self._config)
+                return self._worker_class.options(**options, runtime_env=runtime_env or None).remote(spec, self._config)
             except (TypeError, ValueError) as error:
                 raise RuntimeEnvSetupError(str(error)) from None
+
+        def start(runtime_env: RuntimeEnv) -> Future[bytes]:
+            return self._call(spec.id, partial(create, runtime_env), "get_ready", b"")
 
         if spec.devices:
             self._call_agent(node, "claim_gpus", msgspec.msgpack.encode(spec))
         self._wanted.add(spec.id)
-        start = partial(self._call, spec.id, create, "get_ready", b"")
-        return self._probes.start(start, node, options["runtime_env"]) if options["runtime_env"] else start()
+        return self._probes.start(start, node, spec.sched_class, self._runtime_env(spec.sched_class.request, node))
+
+    def _runtime_env(self, request: ResourceRequest, node: str) -> RuntimeEnv:
+        runtime_env, _ = split_variables(json.loads(request.runtime_env or "{}"))
+        if request.image and (info := self._nodes.get(node)) and has_image(request.image, info):
+            return without_image(runtime_env)
+        return runtime_env
 
     def call_worker(self, worker_id: str, method: str, call: NumberedCall) -> Future[bytes]:
         return self._call(worker_id, lambda: ray.get_actor(worker_id), method, call)

@@ -1,6 +1,5 @@
 """What Ray's head knows of the cluster. Ray has no public call for most of it, so tests pin these."""
 
-import json
 import os
 from typing import Any
 
@@ -8,11 +7,11 @@ from ray._private import state, worker
 from ray.core.generated import autoscaler_pb2, gcs_pb2
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rayflow.executors.ray.variables import split_variables
 from rayflow.model.protocol.cluster import NodeInfo, SchedulingClass
 
 # What Ray itself takes of an accelerator's resource, which stands for a kind and not an amount.
 ACCELERATOR_SHARE = 0.001
+HEAD_RESOURCE = "node:__internal_head__"
 HEAD_SECONDS = 30
 
 
@@ -27,7 +26,11 @@ def cluster_status() -> Any:
 
 def drain(node_id: str, reason: str, deadline: float) -> None:
     """Tell Ray that a node will be gone by a time, so that it sends no more work there and has it replaced."""
-    head().drain_node(node_id, autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION, reason, int(deadline * 1000), HEAD_SECONDS)
+    # A drained node ends as soon as it is idle, and the head would take the cluster with it before its time.
+    if HEAD_RESOURCE not in state.total_resources_per_node()[node_id]:
+        head().drain_node(
+            node_id, autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION, reason, int(deadline * 1000), HEAD_SECONDS
+        )
 
 
 def live_nodes(*, is_private: bool) -> list[NodeInfo]:
@@ -71,5 +74,4 @@ def actor_options(sched_class: SchedulingClass, node: NodeInfo | None) -> dict[s
         "num_cpus": request.num_cpus if request.lend == "nothing" else 0,
         "memory": request.memory or None,
         "resources": resources,
-        "runtime_env": split_variables(json.loads(request.runtime_env or "{}"))[0] or None,
     }

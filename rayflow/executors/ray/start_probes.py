@@ -10,12 +10,15 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rayflow.model.errors import WorkerError
+from rayflow.executors.ray import containers
+from rayflow.model.errors import RayflowError, WorkerError
+from rayflow.model.protocol.cluster import NodeConfig, SchedulingClass
 from rayflow.model.states import Cause
 
 USUAL_START_SECONDS = 3
@@ -26,42 +29,62 @@ NEED_NO_SETUP = frozenset({"config", "env_vars", "py_executable"})
 FOR_THE_INTERPRETER = re.compile("PYTHON|LD_")
 LONGEST_OUTPUT = 1500
 
+RuntimeEnv = dict[str, Any]
+# It runs on the node, with the seconds that it may take. It returns the `runtime_env` to use, or raises why none works.
+Trial = Callable[[RuntimeEnv, float | None], RuntimeEnv]
+
 
 class StartProbes:
-    def __init__(self) -> None:
-        # Both are by node and `runtime_env`. What trying Python has shown is kept only if that worked.
-        self._tried: dict[tuple[str, str], Future[str | None]] = {}
-        # The starts that each probe is for.
+    def __init__(self, config: NodeConfig) -> None:
+        self._config = config
+        # What a trial has shown, which is kept only if it worked.
+        self._tried: dict[tuple[str, SchedulingClass], Future[RuntimeEnv]] = {}
+        # The starts that each probe is for, by node and `runtime_env`.
         self._waiting: dict[tuple[str, str], list[Future[bytes]]] = {}
         self._lock = threading.Lock()
 
-    def start(self, create: Callable[[], Future[bytes]], node: str, runtime_env: dict[str, Any]) -> Future[bytes]:
+    def start(
+        self,
+        create: Callable[[RuntimeEnv], Future[bytes]],
+        node: str,
+        sched_class: SchedulingClass,
+        runtime_env: RuntimeEnv,
+    ) -> Future[bytes]:
         """The `WorkerReady` of the worker that `create` makes, unless it turns out that it would never come."""
         result: Future[bytes] = Future()
 
-        def go_ahead() -> None:
-            create().add_done_callback(lambda done: _settle(result, done.exception() or done.result()))
+        def go_ahead(prepared: RuntimeEnv) -> None:
+            create(prepared).add_done_callback(lambda done: _settle(result, done.exception() or done.result()))
+            if not prepared.keys() <= NEED_NO_SETUP:
+                self._watch(result, (node, json.dumps(prepared)), prepared)
 
-        def on_tried(tried: Future[str | None]) -> None:
-            if problem := tried.result():
-                self._tried.pop(key, None)
-                _settle(result, WorkerError(f"Python does not start in its runtime_env: {problem}", Cause.EXCEPTION))
+        def on_tried(tried: Future[RuntimeEnv]) -> None:
+            if error := tried.exception():
+                self._tried.pop((node, sched_class), None)
+                _settle(result, error)
             else:
-                go_ahead()
+                go_ahead(tried.result())
 
-        key = node, json.dumps(runtime_env)
-        if not runtime_env.keys() <= NEED_NO_SETUP:
-            go_ahead()
-            self._watch(result, key, runtime_env)
-        elif "py_executable" in runtime_env or any(map(FOR_THE_INTERPRETER.match, runtime_env.get("env_vars", ()))):
-            # Ray would keep starting it for minutes, and meanwhile start nobody else's workers on that node.
-            if (tried := self._tried.get(key)) is None:
-                tried = self._tried[key] = Future()
-                threading.Thread(target=_run_trial, args=(tried, node, runtime_env), daemon=True).start()
+        if trial := self._trial_for(sched_class, runtime_env):
+            if (tried := self._tried.get((node, sched_class))) is None:
+                tried = self._tried[node, sched_class] = Future()
+                threading.Thread(target=_run_trial, args=(tried, trial, node, runtime_env), daemon=True).start()
             tried.add_done_callback(on_tried)
         else:
-            go_ahead()
+            go_ahead(runtime_env)
         return result
+
+    def _trial_for(self, sched_class: SchedulingClass, runtime_env: RuntimeEnv) -> Trial | None:
+        request = sched_class.request
+        if request.image and not runtime_env.keys().isdisjoint(containers.IMAGE_KEYS):
+            return partial(
+                containers.prepare, image=request.image, config=self._config, has_gpus=bool(request.num_gpus)
+            )
+        # Ray would keep starting such a Python for minutes, and meanwhile start nobody else's workers on that node.
+        is_changed = "py_executable" in runtime_env or any(
+            map(FOR_THE_INTERPRETER.match, runtime_env.get("env_vars", ()))
+        )
+        return _try_python if is_changed and runtime_env.keys() <= NEED_NO_SETUP else None
 
     def _watch(self, result: Future[bytes], key: tuple[str, str], runtime_env: dict[str, Any]) -> None:
         """Probe a `runtime_env` if its worker is slow. That may only wait for resources, so the probe asks for none."""
@@ -83,42 +106,62 @@ class StartProbes:
                 _settle(result, error)
 
 
-def _on_node(function: Callable[..., Any], node: str, **options: Any) -> Any:
+def on_node(function: Callable[..., Any], node: str, **options: Any) -> Any:
     strategy = NodeAffinitySchedulingStrategy(node, soft=False)
     options.update(num_cpus=0, max_retries=0, scheduling_strategy=strategy)
     return ray.remote(**options)(function)
 
 
-def _run_trial(tried: Future[str | None], node: str, runtime_env: dict[str, Any]) -> None:
-    problem = None
-    with suppress(Exception):  # Then the worker is likely to fail in the same way, with Ray's account.
-        problem = ray.get(_on_node(_try_python, node).remote(runtime_env))
-    tried.set_result(problem)
+def _run_trial(tried: Future[RuntimeEnv], trial: Trial, node: str, runtime_env: RuntimeEnv) -> None:
+    def run() -> RuntimeEnv | str:
+        try:
+            return trial(runtime_env, _setup_seconds(runtime_env))
+        except RayflowError as error:
+            return str(error)
+
+    try:
+        found = ray.get(on_node(run, node).remote())
+    except Exception as error:  # The node's fault, as when it is lost meanwhile.
+        tried.set_exception(WorkerError(f"its runtime_env could not be tried: {error}"))
+        return
+    if isinstance(found, str):
+        tried.set_exception(WorkerError(found, Cause.EXCEPTION))
+    else:
+        tried.set_result(found)
 
 
-def _try_python(runtime_env: dict[str, Any]) -> str | None:
-    """Start Python as Ray would, and return what it printed if that fails. `py_executable` is a shell command."""
+def _setup_seconds(runtime_env: RuntimeEnv) -> float | None:
+    seconds: float = runtime_env.get("config", {}).get("setup_timeout_seconds", SETUP_SECONDS)
+    return None if seconds < 0 else seconds
+
+
+def _try_python(runtime_env: RuntimeEnv, seconds: float | None) -> RuntimeEnv:
+    """Start Python as Ray would. `py_executable` is a shell command."""
     variables = {name: os.path.expandvars(value) for name, value in runtime_env.get("env_vars", {}).items()}
     command = f"exec {runtime_env.get('py_executable') or shlex.quote(sys.executable)} -c 'import ray'"
     try:
         ended = subprocess.run(
-            command, shell=True, env=os.environ | variables, capture_output=True, timeout=SETUP_SECONDS, check=False
+            command, shell=True, env=os.environ | variables, capture_output=True, timeout=seconds, check=False
         )
     except subprocess.TimeoutExpired:
-        return f"it took more than {SETUP_SECONDS} s"
-    printed = ended.stderr[-LONGEST_OUTPUT:].decode(errors="replace").strip()
-    return (printed or f"it ended with the status {ended.returncode}") if ended.returncode else None
+        problem = f"it took more than {seconds:g} s"
+    else:
+        if not ended.returncode:
+            return runtime_env
+        printed = ended.stderr[-LONGEST_OUTPUT:].decode(errors="replace").strip()
+        problem = printed or f"it ended with the status {ended.returncode}"
+    raise RayflowError(f"Python does not start in its runtime_env: {problem}")
 
 
 def _try_to_start(node: str, runtime_env: dict[str, Any]) -> WorkerError | None:
-    setup = runtime_env.get("config", {}).get("setup_timeout_seconds", SETUP_SECONDS)
-    probe = _on_node(lambda: None, node, runtime_env=runtime_env, max_calls=1).remote()
-    if ray.wait([probe], timeout=None if setup < 0 else setup + PROCESS_SECONDS)[0]:
+    seconds = None if (setup := _setup_seconds(runtime_env)) is None else setup + PROCESS_SECONDS
+    probe = on_node(lambda: None, node, runtime_env=runtime_env, max_calls=1).remote()
+    if ray.wait([probe], timeout=seconds)[0]:
         return None  # If it failed, the worker fails in the same way, with Ray's account.
     ray.cancel(probe)
     parts = ", ".join(sorted((*runtime_env.keys() - {"config", "env_vars"}, *runtime_env.get("env_vars", ()))))
     return WorkerError(
-        f"Python did not start within {setup + PROCESS_SECONDS:g} s under its runtime_env's {parts}. "
+        f"Python did not start within {seconds:g} s under its runtime_env's {parts}. "
         "What it printed is in that node's raylet.err",
         Cause.EXCEPTION,
     )

@@ -36,6 +36,7 @@ KUBERNETES_KEYS = {
     "limit_gpu": "num_gpus",
     "node_selectors": "label_selector",
 }
+POD_RESOURCES = {"cpu": "num_cpus", "memory": "memory", "nvidia.com/gpu": "num_gpus"}
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(i?))?B?", re.IGNORECASE)
 
 
@@ -134,6 +135,10 @@ def _environment(value: Any) -> str | None:
         raise ValueError("a dict with only one of pip, uv and conda")
     if not all("://" in str(place) for place in [*value.get("py_modules", ()), value.get("working_dir", "://")]):
         raise ValueError("a dict whose working_dir and py_modules are URLs (the DAG folder is shipped anyway)")
+    container = value.get("container", {"image": "none"})
+    images = (value.get("image_uri", "none"), container.get("image") if isinstance(container, Mapping) else None)
+    if not all(image and is_name(image) for image in images):
+        raise ValueError("a dict that names its image by a string, as in {'image_uri': 'trainer:1.2'}")
     try:
         return json.dumps(dict(value), sort_keys=True) if value else None
     except TypeError:
@@ -224,10 +229,14 @@ def _from_resources(resources: Any) -> dict[str, Any]:
 
 
 def _from_kubernetes(config: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
-    """Return what carries over from the settings of a pod: its image, and in the older form its requests."""
+    """Return what carries over from the settings of a pod: its image and its requests."""
     older = config.get("KubernetesExecutor") or {}
     containers = getattr(getattr(config.get("pod_override"), "spec", None), "containers", None) or [None]
-    asked = {option: older[name] for name, option in KUBERNETES_KEYS.items() if older.get(name)}
+    resources = getattr(containers[0], "resources", None)
+    # As in Kubernetes, a limit with no request is the request too.
+    amounts = {**(getattr(resources, "limits", None) or {}), **(getattr(resources, "requests", None) or {})}
+    asked = {option: amounts[name] for name, option in POD_RESOURCES.items() if amounts.get(name)}
+    asked |= {option: older[name] for name, option in KUBERNETES_KEYS.items() if older.get(name)}
     for option in asked.keys() & {"num_cpus", "num_gpus"}:
         text = str(asked[option])
         asked[option] = float(text[:-1]) / 1000 if text.endswith("m") else float(text)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from rayflow.bundles.layout import read_options
+from rayflow.executors.ray.containers import IMAGE_KEYS
 from rayflow.model.bundles import MODULES, PROJECT
 from rayflow.sdk.runtime import TaskRuntime
 
@@ -17,7 +18,8 @@ MODULES_FOLDER = ".rayflow-modules"
 def with_project(runtime_env: dict[str, Any], runtime: TaskRuntime) -> dict[str, Any]:
     """Add the shipped project to a `runtime_env`, without the data that the attempt may have written since."""
     folder = runtime.working_folder()
-    if "working_dir" in runtime_env or not (folder.is_project and folder.root):
+    # Ray takes no folder beside an image.
+    if runtime_env.keys() & {"working_dir", *IMAGE_KEYS} or not (folder.is_project and folder.root):
         return runtime_env
     archive = runtime.scratch_folder() / f"project-{os.getpid()}.zip"
     with zipfile.ZipFile(archive, "w") as zipped:
