@@ -13,6 +13,7 @@ from rayflow.model.protocol.cluster import NodeConfig
 from rayflow.scheduler.election import lease_seconds, wait_for_lease
 from rayflow.scheduler.error_boundary import RunFaultError
 from rayflow.scheduler.leader import Leader
+from rayflow.scheduler.retention import applying_retention
 from rayflow.settings import Settings
 from rayflow.storage.files import Storage
 from rayflow.store.coordination import lease, outbox
@@ -77,7 +78,8 @@ class Scheduler:
             leader = self._leader = Leader(self._settings, self._database, conn, self._executors, generation)
             log.info("Leading, with %s", " and ".join(self._executors))
             try:
-                leader.lead(self._stopping.is_set)
+                with applying_retention(self._settings):
+                    leader.lead(self._stopping.is_set)
             except RunFaultError as fault:
                 log.exception("Failing run number %d, and restarting without it", fault.run_id)
                 with self._database.write() as own:

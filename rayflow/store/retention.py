@@ -2,18 +2,59 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, delete, func, select, union
+from sqlalchemy import ColumnElement, Connection, Table, delete, exists, func, insert, or_, select, true, tuple_, union
 
 from rayflow.model.states import RunState, RunType
 from rayflow.store.coordination import outbox
 from rayflow.store.db import dialects, schema
-from rayflow.store.db.schema import attempt, dag, dag_run, dag_version
+from rayflow.store.db.paging import Record
+from rayflow.store.db.schema import attempt, dag, dag_run, dag_version, deleted_run
+from rayflow.store.runs.depends_on_past import BY_HAND
 
-run = dag_run.c
+run, other = dag_run.c, dag_run.alias("other").c
 _UNFINISHED = select(attempt.c.run).where(attempt.c.end_date.is_(None))
-_VERSIONS_RUN = select(attempt.c.version_id).where(attempt.c.version_id.is_not(None))
-_IS_BUSY = run.id.in_(_UNFINISHED)
+
+
+def _of_next_run(column: ColumnElement[Any], *conditions: ColumnElement[bool]) -> ColumnElement[Any]:
+    """A column of the DAG's next run that meets some conditions. For EXISTS, Postgres would not use the index."""
+    later = select(column).where(other.dag_id == run.dag_id, other.logical_date > run.logical_date, *conditions)
+    return later.order_by(other.logical_date).limit(1).scalar_subquery()
+
+
+def _precedes_unfinished_run(is_of_its_kind: ColumnElement[bool]) -> ColumnElement[bool]:
+    """Whether an unfinished run comes after a run, and before the next one of its kind."""
+    is_unfinished = other.end_date.is_(None)
+    return _of_next_run(is_unfinished, is_unfinished | is_of_its_kind).is_(true())
+
+
+def _is_last_scheduled(*of_its_kind: ColumnElement[bool]) -> ColumnElement[bool]:
+    following = _of_next_run(other.id, other.run_type == RunType.SCHEDULED, *of_its_kind)
+    return (run.run_type == RunType.SCHEDULED) & following.is_(None)
+
+
+_IS_BUSY = _UNFINISHED.where(attempt.c.run == run.id).exists()
+# It counts its progress by its runs.
+_IS_IN_UNFINISHED_BACKFILL = run.backfill_id.is_not(None) & run.backfill_id.in_(
+    select(other.backfill_id).where(other.end_date.is_(None), other.backfill_id.is_not(None))
+)
+# The tasks of a run that assets have started can read the runs that updated those.
+_SOURCE = schema.asset_event.c["source_dag_id", "source_run_id"]
+_HAS_STARTED_UNFINISHED_RUN = tuple_(run.dag_id, run.run_id).in_(
+    select(*_SOURCE)
+    .join_from(schema.asset_event, schema.run_event)
+    .where(schema.run_event.c.run.in_(select(other.id).where(other.end_date.is_(None))))
+    .where(*(column.is_not(None) for column in _SOURCE))
+)
+# What `depends_on_past` and `prev_data_interval_end_success` look at, in an unfinished run or the next scheduled one.
+_IS_PREVIOUS = (
+    _precedes_unfinished_run(true()),
+    run.run_type.not_in(BY_HAND) & _precedes_unfinished_run(other.run_type.not_in(BY_HAND)),
+    (run.state == RunState.SUCCESS) & _precedes_unfinished_run(other.state == RunState.SUCCESS),
+    _is_last_scheduled(),
+    (run.state == RunState.SUCCESS) & _is_last_scheduled(other.state == RunState.SUCCESS),
+)
 
 
 def _runs_of(dag_id: str, run_id: str | None) -> list[ColumnElement[bool]]:
@@ -39,33 +80,63 @@ def running_run(conn: Connection, dag_id: str, run_id: str | None) -> str | None
     return found
 
 
-def old_runs(conn: Connection, before: datetime, dag_ids: Collection[str], only: Sequence[int] = ()) -> Sequence[int]:
-    """Return the runs that ended before a date and may be deleted. With `only`, look at those and lock them.
-
-    Each DAG's last scheduled run stays, since the next may depend on it.
-    """
-    other = dag_run.alias().c
-    later = select(other.id).where(other.dag_id == run.dag_id, other.run_type == run.run_type)
-    is_last = (run.run_type == RunType.SCHEDULED) & ~later.where(other.logical_date > run.logical_date).exists()
-    # An unfinished backfill counts its progress by its runs.
-    is_needed = select(other.id).where(other.backfill_id == run.backfill_id, other.end_date.is_(None)).exists()
-    query = select(run.id).where(run.end_date < before, run.deadline_at.is_(None), ~_IS_BUSY, ~is_last, ~is_needed)
+def ended_runs(
+    conn: Connection, before: datetime, dag_ids: Collection[str], after: Record | None, most: int
+) -> Sequence[Record]:
+    """Return the `id` and `end_date` of some runs that ended before a date, the oldest first, from `after` on."""
+    query = select(run.id, run.end_date).where(run.end_date < before)
     if dag_ids:
         query = query.where(run.dag_id.in_(dag_ids))
-    return conn.scalars((query.where(run.id.in_(only)).with_for_update() if only else query).order_by(run.id)).all()
+    if after:
+        query = query.where(run.end_date >= after.end_date, (run.end_date > after.end_date) | (run.id > after.id))
+    return conn.execute(query.order_by(run.end_date, run.id).limit(most)).all()
+
+
+def deletable_runs(
+    conn: Connection, ids: Sequence[int], before: datetime, now: datetime, *, lock: bool = False
+) -> Sequence[int]:
+    """Return those of the runs that ended before a date and that nothing needs. To lock, it skips those in use."""
+    needs = (_IS_BUSY, _IS_IN_UNFINISHED_BACKFILL, _HAS_STARTED_UNFINISHED_RUN, *_IS_PREVIOUS, _awaits_catch_up(now))
+    query = select(run.id).where(run.id.in_(ids), run.end_date < before, run.deadline_at.is_(None), ~or_(*needs))
+    return conn.scalars(query.with_for_update(skip_locked=True) if lock else query).all()
+
+
+def _awaits_catch_up(now: datetime) -> ColumnElement[bool]:
+    """A run that someone made for a date that the schedule has yet to reach is why that date is not run again."""
+    is_behind = (dag.c.next_run_after <= now) & (dag.c.next_interval_start <= run.logical_date)
+    is_next = dag.c.next_interval_start == run.logical_date
+    return exists().where(dag.c.dag_id == run.dag_id, is_behind | is_next)
 
 
 def delete_runs(conn: Connection, ids: Sequence[int]) -> None:
-    """Delete runs, with their rows in the tables that have no foreign key to them. The other tables cascade."""
+    """Delete runs, but for their rows in the largest tables, which are left to `delete_remains`."""
     for some in dialects.chunks(ids):
-        attempts = select(attempt.c.id).where(attempt.c.run.in_(some))
-        conn.execute(delete(schema.metric).where(schema.metric.c.attempt.in_(attempts)))
-        for table in (attempt, schema.task_instance, schema.xcom, schema.trigger, schema.question, schema.backfill_run):
+        for table in (schema.trigger, schema.question, schema.backfill_run):
             conn.execute(delete(table).where(table.c.run.in_(some)))
         conn.execute(delete(dag_run).where(run.id.in_(some)))
+        conn.execute(insert(deleted_run), [{"id": id} for id in some])
     outbox.send(conn, outbox.Subject.RUN, ids)
     dialects.notify(conn, outbox.RUNS_CHANNEL)
     dialects.notify(conn, outbox.TRIGGERS_CHANNEL)
+
+
+def runs_with_remains(conn: Connection, most: int) -> Sequence[int]:
+    return conn.scalars(select(deleted_run.c.id).order_by(deleted_run.c.id).limit(most)).all()
+
+
+def delete_remains(conn: Connection, ids: Sequence[int], most: int) -> bool:
+    """Delete up to about so many of the rows that deleted runs have left, and return whether none are left."""
+    if attempts := conn.scalars(select(attempt.c.id).where(attempt.c.run.in_(ids)).limit(most)).all():
+        metrics = dialects.among(conn, schema.metric.c.attempt, attempts)
+        if dialects.delete_some(conn, schema.metric, metrics, most) == most:
+            return False
+        conn.execute(delete(attempt).where(dialects.among(conn, attempt.c.id, attempts)))
+    left = most - len(attempts)
+    for table in (schema.task_instance, schema.xcom):
+        if not (left and (left := left - dialects.delete_some(conn, table, table.c.run.in_(ids), left))):
+            return False
+    conn.execute(delete(deleted_run).where(deleted_run.c.id.in_(ids)))
+    return True
 
 
 def delete_dag(conn: Connection, dag_id: str) -> None:
@@ -73,23 +144,42 @@ def delete_dag(conn: Connection, dag_id: str) -> None:
     outbox.send(conn, outbox.Subject.DAG, [dag_id])
 
 
-def delete_old_records(conn: Connection, before: datetime, now: datetime) -> dict[str, int]:
-    """Delete old rows that belong to no run, and return their counts by table.
+class OldRecords(NamedTuple):
+    """The old rows of a table that belong to no run, and that nothing uses."""
 
-    An event stays while it is queued or a run has it, and a version while it is the latest or was run.
-    """
-    event, backfill, state = schema.asset_event.c, schema.backfill.c, schema.kept_state.c
-    used_events = union(select(schema.asset_queue.c.event_id), select(schema.run_event.c.event_id))
-    used_versions = union(select(dag.c.version_id), select(run.version_id), _VERSIONS_RUN)
-    with_runs = select(schema.backfill_run.c.backfill_id).where(schema.backfill_run.c.run.is_not(None))
-    conditions = {
-        schema.event_log: schema.event_log.c.at < before,
-        schema.asset_event: (event.at < before) & event.id.not_in(used_events),
-        schema.backfill: (backfill.created_at < before) & backfill.id.not_in(with_runs),
-        dag_version: (dag_version.c.created_at < before) & dag_version.c.id.not_in(used_versions),
-        schema.kept_state: state.expires_at < now,
-    }
-    return {table.name: conn.execute(delete(table).where(test)).rowcount for table, test in conditions.items()}
+    table: Table
+    is_old: ColumnElement[bool]
+    # Too slow to ask again with a lock held. It can become false only if `is_old` does.
+    was_never_used: ColumnElement[bool] = true()
+
+    def find(self, conn: Connection) -> Sequence[int]:
+        id = self.table.c.id
+        return conn.scalars(select(id).where(self.is_old, self.was_never_used).order_by(id)).all()
+
+    def delete(self, conn: Connection, ids: Sequence[int]) -> int:
+        return conn.execute(delete(self.table).where(self.table.c.id.in_(ids), self.is_old)).rowcount
+
+
+def old_records(before: datetime) -> list[OldRecords]:
+    """An event stays while it is queued or a run has it, and a version while it is the latest or was run."""
+    event, backfill, version = schema.asset_event.c, schema.backfill.c, dag_version.c
+    is_queued = event.id.in_(select(schema.asset_queue.c.event_id))
+    has_started_run = exists().where(schema.run_event.c.event_id == event.id)
+    dates = schema.backfill_run.c
+    has_runs = exists().where(dates.backfill_id == backfill.id, dates.run.is_not(None))
+    is_latest = exists().where(dag.c.dag_id == version.dag_id, dag.c.version_id == version.id)
+    is_pinned = exists().where(run.version_id == version.id)
+    was_run = version.id.in_(select(attempt.c.version_id).where(attempt.c.version_id.is_not(None)).distinct())
+    return [
+        OldRecords(schema.event_log, schema.event_log.c.at < before),
+        OldRecords(schema.asset_event, (event.at < before) & ~is_queued & ~has_started_run),
+        OldRecords(schema.backfill, (backfill.created_at < before) & ~has_runs),
+        OldRecords(dag_version, (version.created_at < before) & ~is_latest & ~is_pinned, ~was_run),
+    ]
+
+
+def delete_expired_state(conn: Connection, now: datetime, most: int) -> int:
+    return dialects.delete_some(conn, schema.kept_state, schema.kept_state.c.expires_at < now, most)
 
 
 def oldest_unfinished_attempt(conn: Connection) -> datetime | None:

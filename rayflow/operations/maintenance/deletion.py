@@ -1,8 +1,5 @@
 """Deleting runs and DAGs."""
 
-from collections.abc import Collection, Sequence
-from datetime import UTC, datetime
-
 from rayflow.model.bundles import DEPLOYED, SUBMITTED, split_key
 from rayflow.model.errors import ConflictError
 from rayflow.operations.lookups import find_dag, find_run
@@ -10,7 +7,7 @@ from rayflow.operations.monitoring import usage
 from rayflow.store import retention
 from rayflow.store.coordination import heartbeats
 from rayflow.store.db import dialects
-from rayflow.store.db.database import Connection, Database
+from rayflow.store.db.database import Connection
 from rayflow.store.definitions import dag_files, dags
 
 
@@ -36,31 +33,8 @@ def _delete_runs(conn: Connection, dag_id: str, run_id: str | None) -> None:
     ids = retention.lock_runs(conn, dag_id, run_id)
     if running := retention.running_run(conn, dag_id, run_id):
         raise ConflictError(f"The run {running!r} of {dag_id!r} is running. Mark it failed first, or let it end.")
-    _remove(conn, ids)
-
-
-def _remove(conn: Connection, run_ids: Sequence[int]) -> None:
-    usage.keep_gpu_usage(conn, run_ids)
-    retention.delete_runs(conn, run_ids)
-
-
-def delete_history(database: Database, before: datetime, dag_ids: Collection[str], *, dry_run: bool) -> dict[str, int]:
-    """Delete what ended before a date, and return the number of rows by table. A dry run counts only runs.
-
-    It takes many short transactions, so that the scheduler never waits long.
-    """
-    with database.read() as conn:
-        for dag_id in dag_ids:
-            find_dag(conn, dag_id)
-        old = retention.old_runs(conn, before, dag_ids)
-    if dry_run:
-        return {"dag_run": len(old)}
-    counts = {"dag_run": 0}
-    for some in dialects.chunks(old):
-        with database.write() as conn:
-            _remove(conn, still_old := retention.old_runs(conn, before, dag_ids, some))
-            counts["dag_run"] += len(still_old)
-    if not dag_ids:
-        with database.write() as conn:
-            counts |= retention.delete_old_records(conn, before, datetime.now(UTC))
-    return counts
+    usage.keep_gpu_usage(conn, ids)
+    retention.delete_runs(conn, ids)
+    for some in dialects.chunks(ids):
+        while not retention.delete_remains(conn, some, dialects.LARGEST_WRITE):
+            pass

@@ -8,6 +8,7 @@ from cryptography.fernet import Fernet
 from rayflow.executors.daemons import API_SERVERS, is_held
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.operations.liveness import is_dead
+from rayflow.operations.maintenance.history import HistoryCleaner
 from rayflow.operations.runs import approvals
 from rayflow.operations.secrets import data_keys
 from rayflow.operations.secrets.cipher import KEY_FILE
@@ -27,6 +28,8 @@ def copy_database(settings: Settings, url: str) -> dict[str, int]:
     _require_stopped(settings, source, "whatever it wrote after the copy would be lost")
     target = Database(url)
     target.migrate()
+    # The new database numbers its runs from the last that is left, so a new run could inherit a deleted one's rows.
+    HistoryCleaner(source).delete_remains()
     return copying.copy_all(source, target)
 
 

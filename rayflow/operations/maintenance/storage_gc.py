@@ -70,10 +70,14 @@ class StorageCollector:
         # In a dry run, those that would have been.
         self._removed: set[str] = set()
 
-    def collect(self, cache_before: datetime) -> list[Collected]:
-        """Remove the unused files of each folder. Cache entries go by their age, since nothing ever refers to them."""
+    def collect(self, cache_before: datetime | None) -> list[Collected]:
+        """Remove the unused files of each folder.
+
+        Nothing ever refers to a cache entry, so those from before `cache_before` go. With None, all stay.
+        """
         entries = self._storage.files_under("cache")
-        expired = {name: entries[name] for name in entries if self._is_older(name, min(cache_before, self._young_from))}
+        before = cache_before and min(cache_before, self._young_from)
+        expired = {name: entries[name] for name in entries if before and self._is_older(name, before)}
         in_use = self._values_in_use(entries.keys() - expired.keys())
         for folder in (pins.PINS, pins.NOTICES):
             self._remove(folder, self._storage.files_under(folder), ())
@@ -110,7 +114,21 @@ class StorageCollector:
         owners = {name: int(found[1]) for name in files if (found := pattern.match(name))}
         with self._database.read() as conn:
             alive = retention.existing(conn, table, set(owners.values()))
-        return self._remove(folder, files, (name for name in files if name not in owners or owners[name] in alive))
+        needed = (name for name in files if name not in owners or owners[name] in alive)
+        collected = self._remove(folder, files, needed)
+        if not self._dry_run:
+            self._remove_emptied(pattern, owners)
+        return collected
+
+    def _remove_emptied(self, pattern: re.Pattern[str], names: Iterable[str]) -> None:
+        """Remove the folders of owners that have no file left, which every later listing would walk through."""
+        is_emptied: dict[str, bool] = {}
+        for name in names:
+            if (found := pattern.match(name)) and name.startswith(f"{(own := found[0].rstrip('/'))}/"):
+                is_emptied[own] = is_emptied.get(own, True) and name in self._removed
+        for own in filter(is_emptied.get, is_emptied):
+            if self._storage.local_path(own):
+                self._storage.remove_folder(own)
 
     def _code(self) -> Iterator[Collected]:
         contents, manifests = self._storage.files_under("code/files"), self._storage.files_under("code/snapshots")

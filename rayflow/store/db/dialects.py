@@ -26,10 +26,12 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
+    any_,
     cast,
     create_engine,
     event,
     func,
+    literal_column,
     make_url,
     type_coerce,
 )
@@ -293,6 +295,15 @@ def delete_of_instances(conn: Connection, table: Table, keys: Sequence[tuple[int
             conn.exec_driver_sql(statement, (msgspec.json.encode(some).decode(),))
         else:
             conn.exec_driver_sql(f"DELETE FROM {table.name} WHERE {match.format(*'???')}", some)
+
+
+def delete_some(conn: Connection, table: Table, condition: ColumnElement[bool], most: int) -> int:
+    """Delete up to so many of the rows that meet a condition, and return how many went."""
+    place: ColumnElement[Any] = literal_column("ctid" if is_postgres(conn) else "rowid")
+    found = table.select().with_only_columns(place).select_from(table).where(condition).limit(most).correlate(None)
+    # With IN, Postgres would read the whole table.
+    is_found = place == any_(func.array(found.scalar_subquery())) if is_postgres(conn) else place.in_(found)
+    return conn.execute(table.delete().where(is_found)).rowcount
 
 
 def lock_runs(conn: Connection, generation: int, ids: list[int]) -> dict[int, int]:

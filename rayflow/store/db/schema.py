@@ -155,7 +155,7 @@ dag_run = Table(
     required("run_type", word(RunType)),
     required("state", word(RunState)),
     required("revision", Integer),
-    required("version_id", Id, ForeignKey("dag_version.id")),
+    required("version_id", Id, ForeignKey("dag_version.id"), index=True),
     required("snapshot_id", Text),
     # It may be large, so it is not written again with each change of state.
     required("conf", Text, info={NOT_REPLACED: True}),
@@ -178,9 +178,13 @@ dag_run = Table(
     UniqueConstraint("dag_id", "run_id"),
     UniqueConstraint("dag_id", "logical_date"),
     Index(None, "dag_id", "run_after"),
+    partial_index("dag_run_ended_idx", "end_date", "id", where="end_date IS NOT NULL"),
     partial_index("dag_run_live_idx", "dag_id", "state", where="end_date IS NULL"),
     sqlite_autoincrement=True,
 )
+
+# The runs that are gone, while their rows in the tables with no foreign key to them are still being deleted.
+deleted_run = Table("deleted_run", metadata, key("id", Id))
 
 # The next three are written for every task. They have no foreign key to their run, whose check would
 # cost more than the insert, so whoever deletes a run deletes its rows here.
