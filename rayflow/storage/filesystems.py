@@ -18,7 +18,12 @@ def open_filesystem(url: str, **options: Any) -> tuple[Any, str]:
     """Return a URL's file system and its path there. The file system serves only the process that opened it."""
     import fsspec  # Slow to import, and most attempts never touch storage.
 
-    return cast(tuple[Any, str], fsspec.url_to_fs(url, use_listings_cache=False, **options))
+    options["use_listings_cache"] = False
+    if url.startswith(("gs://", "gcs://")) and fsspec.get_filesystem_class("gs").__name__ == "ExtendedGcsFileSystem":
+        # That one asks for a bucket's layout over gRPC, which hangs in the child of a process that has used it.
+        plain = sys.modules["gcsfs.core"].GCSFileSystem(**options)
+        return plain, plain._strip_protocol(url)
+    return cast(tuple[Any, str], fsspec.url_to_fs(url, **options))
 
 
 def protocols_of(filesystem: Any) -> set[str]:

@@ -26,7 +26,7 @@ class OutagePolicy(NamedTuple):
         except Exception as error:
             if not (self.seconds and self.is_outage(error)):
                 raise
-            log.warning("Waiting for %s: %s", self.service, error)
+            log.warning("Waiting for %s: %s", self.service, str(error) or type(error).__name__)
         time.sleep(self.first_pause)
         # Only now, so that the usual call pays nothing for it.
         from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_exponential

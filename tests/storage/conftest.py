@@ -19,7 +19,9 @@ def store(request, tmp_path_factory):
         return
     with emulated(request.param, tmp_path_factory.mktemp(request.param)) as store:
         yield store
-    fsspec.get_filesystem_class(request.param).clear_instance_cache()
+    for kind in fsspec.get_filesystem_class(request.param).__mro__:
+        if issubclass(kind, fsspec.AbstractFileSystem):
+            kind.clear_instance_cache()
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import pytest
 
 from rayflow import Dir, File, ObjectStoragePath
 from rayflow.storage import files
+from rayflow.storage.filesystems import open_filesystem
 from tests.extras import needs
 
 # Two parts of an upload, and some more.
@@ -96,6 +97,16 @@ def test_the_workers_of_a_data_loader_read_what_their_parent_has_opened(storage)
     options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 60}
     assert list(DataLoader(range(2), collate_fn=read_in_every_way, **options)) == [{b"sample"}] * 2
     assert list(storage.sizes("seen")) == ["0", "1"]
+
+
+@pytest.mark.slow
+@needs("gcsfs")
+def test_gcs_is_reached_without_grpc_which_would_hang_in_a_forked_child():
+    """The emulator cannot show it, since gcsfs uses gRPC only with a server that has TLS."""
+    from gcsfs.core import GCSFileSystem
+
+    filesystem, path = open_filesystem("gs://bucket/root", token="anon")
+    assert (type(filesystem), path) == (GCSFileSystem, "bucket/root")
 
 
 FORKING = """

@@ -23,6 +23,8 @@ LARGEST_INLINE = 8 * 1024
 CHUNK_BYTES = 1024 * 1024
 SHORTEST_IN_ENVIRONMENT = 8
 STDOUT, STDERR = 1, 2
+# Those of the clients that Rayflow itself uses in an attempt. Two of them log every request.
+CHATTY_LOGGERS = ("httpx", "azure.core.pipeline.policies.http_logging_policy", "gcsfs")
 
 # FALLOC_FL_PUNCH_HOLE, which needs FALLOC_FL_KEEP_SIZE.
 PUNCH_HOLE = 3
@@ -45,7 +47,8 @@ def prepare_streams() -> None:
     handler = logging.StreamHandler(sys.stdout)
     handler.setFormatter(formatter)
     logging.basicConfig(handlers=[handler], level=logging.INFO, force=True)
-    logging.getLogger("httpx").setLevel(logging.WARNING)
+    for chatty in CHATTY_LOGGERS:
+        logging.getLogger(chatty).setLevel(logging.WARNING)
     faulthandler.enable(STDERR)
 
 
