@@ -8,7 +8,18 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option, Typer, echo
 from typer.core import TyperGroup
 
-from rayflow.cli.admin import bundles, config, connections, db_clean, maintenance, pools, usage, users, variables
+from rayflow.cli.admin import (
+    bundles,
+    config,
+    connections,
+    db_clean,
+    doctor,
+    maintenance,
+    pools,
+    usage,
+    users,
+    variables,
+)
 from rayflow.cli.options import Conf, LogicalDate, read_conf, read_date
 from rayflow.cli.workflows import approvals, assets, backfills, dags, tasks
 from rayflow.model.errors import RayflowError
@@ -52,6 +63,7 @@ app.add_typer(users.tokens, name="tokens")
 app.add_typer(config.app, name="config")
 app.command()(users.audit)
 app.command()(usage.usage)
+app.command()(doctor.doctor)
 db.command()(db_clean.clean)
 
 

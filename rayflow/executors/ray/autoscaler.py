@@ -22,7 +22,7 @@ LONGEST_REASON = 300
 ASKED = Outlook("Ray's autoscaler has been asked for a node.")
 COMING = Outlook("A node is coming: Ray's autoscaler is adding one.")
 NONE_CAN = Outlook("No node is coming: Ray's autoscaler has no node type for it, or may add no more.")
-SILENT = Outlook("Ray's autoscaler does not answer. Its log is monitor.err on the head.")
+SILENT = Outlook("Ray's autoscaler does not answer. See monitor.log and monitor.err among the head's logs.")
 NO_GROUP = Outlook(
     "No worker group that could hold it has that label. On Kubernetes, an image needs a worker group of its own.",
     is_final=True,
@@ -34,6 +34,11 @@ def last_report() -> Any:
     if not is_autoscaler_v2():
         return None
     return nodes.cluster_status().autoscaling_state
+
+
+def round_of(report: Any) -> int:
+    """A number that is higher in each round."""
+    return int(report.last_seen_cluster_resource_state_version)
 
 
 class Autoscaler:
@@ -104,8 +109,8 @@ class Autoscaler:
 
     def _read(self, report: Any) -> Counter[str]:
         """Note a new round, and return how many of each placeholder the autoscaler could not meet, by name."""
-        if report.last_seen_cluster_resource_state_version != self._round:
-            self._round, self._round_began = report.last_seen_cluster_resource_state_version, time.monotonic()
+        if round_of(report) != self._round:
+            self._round, self._round_began = round_of(report), time.monotonic()
             self._shown.append(Counter(self._now_shown))
         gangs = (
             gang.bundle_selectors[0].resource_requests[0]

@@ -205,6 +205,11 @@ def _as_outage(context: ExceptionContext) -> OperationalError | None:
     return OperationalError(context.statement, None, context.original_exception, connection_invalidated=True)
 
 
+def postgres_clock(conn: Connection) -> float:
+    """The server's time, in seconds since the epoch."""
+    return float(conn.exec_driver_sql("SELECT extract(epoch FROM clock_timestamp())").scalar_one())
+
+
 def lock_for_migration(conn: Connection) -> None:
     if is_postgres(conn):
         limit_lock_waits(conn, 0, only_this_one=True)

@@ -44,6 +44,14 @@ def test_a_kubernetes_image_and_its_requests_carry_over(bundle):
     assert task.request == ResourceRequest(0.5, memory=2**30, runtime_env='{"image_uri": "trainer:3"}')
 
 
+def test_a_pod_overrides_image_and_requests_carry_over(bundle):
+    resources = "Part(requests={'cpu': '2', 'memory': '4Gi'}, limits={'cpu': '8', 'nvidia.com/gpu': 1})"
+    pod = f"Part(spec=Part(containers=[Part(image='trainer:3', resources={resources})]))"
+    operator = f"EmptyOperator(task_id='t', executor_config=dict(pod_override={pod}))"
+    (task,) = bundle.tasks(f"from types import SimpleNamespace as Part; {operator}").values()
+    assert task.request == ResourceRequest(2, 1, memory=4 << 30, runtime_env='{"image_uri": "trainer:3"}')
+
+
 def test_num_workers_in_default_args_makes_no_gangs(bundle):
     (task,) = bundle.tasks("EmptyOperator(task_id='t')", "default_args={'num_workers': 8, 'num_cpus': 2}").values()
     assert task.request == ResourceRequest(2)

@@ -1,0 +1,1 @@
+"""`rayflow doctor`: checking an installation and its cluster, and saying what to mend."""
