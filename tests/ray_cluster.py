@@ -126,9 +126,8 @@ def _with_autoscaler(folder, node_types):
         "max_workers": sum(one["max_workers"] for one in types.values()),
         "idle_timeout_minutes": IDLE_SECONDS / 60,
         "provider": {
-            # Not by its own name, since the wheel lacks that provider's file of defaults.
             "type": "external",
-            "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
+            "module": "tests.autoscaling.provider.Provider",
             "gcs_address": f"127.0.0.1:{port}",
             "launch_multiple": True,
             "use_node_id_as_ip": True,
@@ -144,6 +143,7 @@ def _with_autoscaler(folder, node_types):
     }
     (folder / "autoscaling.json").write_text(json.dumps(config))
     os.environ.update(
+        PYTHONPATH=str(Path(__file__).parents[1]),
         RAY_FAKE_CLUSTER="1",
         AUTOSCALER_UPDATE_INTERVAL_S="1",
         RAY_CLOUD_INSTANCE_ID=FAKE_HEAD_NODE_ID,

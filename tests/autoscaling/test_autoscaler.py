@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -15,6 +17,7 @@ NODE_TYPES = {
     "cpu": {"resources": {"CPU": 2}, "max_workers": 2},
     "gpu": {"resources": {"GPU": 2}, "max_workers": 2},
     "night": {"resources": {"GPU": 1, "tape": 1}, "labels": {"queue": "night"}, "max_workers": 1},
+    "sold-out": {"resources": {"rare": 1}, "max_workers": 1},
     "spot": {"resources": {"spot": 1}, "max_workers": 1},
     "trainer": {"resources": {"CPU": 4}, "labels": {"rayflow/image": "example.com-team-trainer-1.2"}, "max_workers": 1},
 }
@@ -78,6 +81,17 @@ def test_demand_dies_with_its_leader(rayflow, cluster, start):
         os.kill(supervisor, signal.SIGCONT)
     eventually(lambda: len(cluster.demand()) == 3)
     assert not cluster.worker_nodes()
+
+
+def test_a_task_and_the_doctor_say_why_the_cloud_gives_no_node(rayflow, start):
+    run = start("task(node, resources={'rare': 1})()", before=NODE)
+    eventually(lambda: "could not get a sold-out: " in why(run, "node"))
+    assert "None is left in this zone" in why(run, "node")
+    doctor = subprocess.run(
+        [sys.executable, "-m", "rayflow", "doctor"], env=rayflow.environ, capture_output=True, text=True, check=False
+    )
+    assert "ok       autoscaler: It is running." in doctor.stdout
+    assert "problem  autoscaler: Within the last hour, it could not get a sold-out" in doctor.stdout
 
 
 def test_a_sweep_wider_than_the_maximum_finishes_beside_an_impossible_request_though_the_leader_is_killed(

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.deployment import eventually, is_alive
+from tests.extras import needs
 
 pytestmark = pytest.mark.slow
 
@@ -109,6 +110,39 @@ def test_a_drained_node_is_a_preemption(cluster, start, tmp_path, leaves):
     cluster.kill_node(second, gracefully=True)
     if leaves:
         cluster.kill_node(first, gracefully=True)
+
+
+@needs("torch")
+def test_a_gang_with_one_rank_on_a_drained_node_stops_at_one_step_and_goes_on_from_it(cluster, start, tmp_path):
+    nodes = [cluster.add_node(num_cpus=0, resources={"spot": 1}) for _ in range(2)]
+    run = start("""
+        @task(num_workers=2, resources={"spot": 1}, retries=0)
+        def train(checkpoint):
+            import torch
+            torch.distributed.init_process_group("gloo")
+            first = step = checkpoint.load() or 0
+            while not first or step < first + 3:
+                with (SCRATCH / f"steps-{os.environ['RANK']}").open("a") as steps:
+                    print(step, file=steps)
+                step += 1
+                time.sleep(0.05)
+                is_draining = torch.tensor(int(checkpoint.is_draining))
+                torch.distributed.all_reduce(is_draining)
+                if is_draining:
+                    checkpoint.save(step)
+                    torch.distributed.barrier()
+                    raise Preempted
+            return step
+        train()
+    """)
+    eventually((tmp_path / "steps-1").exists, 120)
+    cluster.drain_node(nodes[1])
+    nodes.append(cluster.add_node(num_cpus=0, resources={"spot": 1}))
+    assert run.wait() == "success"
+    every_step = [str(step) for step in range(run.value("train"))]
+    assert [(tmp_path / f"steps-{rank}").read_text().split() for rank in range(2)] == [every_step] * 2
+    for node in nodes:
+        cluster.kill_node(node, gracefully=True)
 
 
 def test_after_a_kill_no_process_or_placement_group_is_left(rayflow, cluster, start):

@@ -90,6 +90,7 @@ class Pod:
         root = Path(tempfile.mkdtemp(dir=self._folder))
         (root / "dags").symlink_to(self._folder / "dags")
         environ = plain_environment(root) | {"KUBERNETES_SERVICE_HOST": "192.0.2.254"}
+        environ["GRPC_DNS_RESOLVER"] = "native"  # Its own would wait for a DNS server.
         for source in container.get("envFrom", ()):
             environ |= self._secrets[source["secretRef"]["name"]]
         for variable in container.get("env", ()):

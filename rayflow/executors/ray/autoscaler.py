@@ -17,16 +17,14 @@ MOST_GANGS = 16
 # Demand is surely known to the autoscaler once it has stood through all of a round, and so in parts of three.
 ROUNDS = 3
 SILENT_SECONDS = 60
+PODS_START_SECONDS = 600
 LONGEST_REASON = 300
 
 ASKED = Outlook("Ray's autoscaler has been asked for a node.")
 COMING = Outlook("A node is coming: Ray's autoscaler is adding one.")
 NONE_CAN = Outlook("No node is coming: Ray's autoscaler has no node type for it, or may add no more.")
 SILENT = Outlook("Ray's autoscaler does not answer. See monitor.log and monitor.err among the head's logs.")
-NO_GROUP = Outlook(
-    "No worker group that could hold it has that label. On Kubernetes, an image needs a worker group of its own.",
-    is_final=True,
-)
+NO_GROUP = "No worker group that could hold it has that label. On Kubernetes, an image needs a worker group of its own."
 
 
 def last_report() -> Any:
@@ -92,7 +90,9 @@ class Autoscaler:
                 if not (count := min(count, left)):
                     break
             if self._lacks_group(request.image) and (outlook is NONE_CAN or not report):
-                outlooks[sched_class] = NO_GROUP
+                # With no autoscaler to ask, the group's pods may still be on their way to a new head.
+                is_final = bool(report) or time.monotonic() - self._round_began > PODS_START_SECONDS
+                outlooks[sched_class] = Outlook(NO_GROUP, is_final)
             elif report:
                 outlooks[sched_class] = SILENT if time.monotonic() - self._round_began > SILENT_SECONDS else outlook
         self._set(wanted)

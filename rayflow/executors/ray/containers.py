@@ -62,16 +62,18 @@ def _run_options(config: NodeConfig) -> list[str]:
     folders = [make_private(scratch_folder(config.name))]
     if "://" not in (storage := config.storage_url.removeprefix("file://")):
         folders.append(Path(storage))
+    # The container does not see the node's file of settings.
+    own_settings = shared_environment()
+    variables = config.environment | own_settings | dict(os.environ)
     # Such as keys and certificates.
-    files = {value for name, value in os.environ.items() if name.startswith(PASSED_ON) and _names_a_file(value)}
+    files = {value for name, value in variables.items() if name.startswith(PASSED_ON) and _names_a_file(value)}
     return [
         "--rm",
         *AS_THE_NODES_USER,
         *(f"--volume={folder}:{folder}" for folder in folders),
         *(f"--volume={file}:{file}:ro" for file in sorted(files)),
         *(f"--env={prefix}*" for prefix in PASSED_ON),
-        # The container does not see the node's file of settings.
-        *(f"--env={name}={value}" for name, value in sorted(shared_environment().items())),
+        *(f"--env={name}={value}" for name, value in sorted(own_settings.items())),
     ]
 
 
