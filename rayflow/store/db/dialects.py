@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from functools import cache
+from itertools import cycle
 from typing import Any, TypeVar
 
 import msgspec
@@ -169,7 +170,26 @@ def _postgres_engine(url: URL, options: dict[str, Any]) -> Engine:
     engine.dialect.do_ping = _takes_writes  # type: ignore[method-assign]
     event.listen(engine, "handle_error", _as_outage)
     event.listen(engine, "connect", _set_limits)
+    _try_last_primary_first(engine)
     return engine
+
+
+def _try_last_primary_first(engine: Engine) -> None:
+    """Reorder a URL's servers. libpq starts from the first each time, and waits out the timeout if that is silent."""
+    given = engine.dialect.create_connect_args(engine.url)[1]
+    hosts, ports = (str(given.get(name) or "").split(",") for name in ("host", "port"))
+    if len(hosts) == 1 or len(ports) not in (1, len(hosts)) or "hostaddr" in given:
+        return
+    servers = list(zip(hosts, cycle(ports)))
+
+    @event.listens_for(engine, "do_connect")
+    def connect(dialect: Dialect, _: object, arguments: Any, options: dict[str, Any]) -> Any:
+        nonlocal servers
+        in_order = dict(zip(("host", "port"), map(",".join, zip(*servers, strict=True)), strict=True))
+        driver: Any = dialect.connect(*arguments, **options | in_order)
+        host, port = driver.info.host, str(driver.info.port)
+        servers = sorted(servers, key=lambda server: server not in ((host, port), (host, "")))
+        return driver
 
 
 def _takes_writes(dbapi_connection: Any) -> bool:

@@ -1,3 +1,7 @@
+import socketserver
+import threading
+from contextlib import closing
+
 import pytest
 from sqlalchemy import text
 
@@ -43,3 +47,23 @@ def test_a_url_may_name_several_servers_as_libpq_does(servers, hosts, ports):
     _, given = engine.dialect.create_connect_args(engine.url)
     rest = {"user": "me", "password": "a,b@c", "dbname": "name", "sslmode": "require"}
     assert given == {"host": hosts, "port": ports, **rest}
+
+
+def test_a_server_that_is_gone_is_not_tried_again_for_each_connection(postgres):
+    """If it is silent, each try takes the whole timeout."""
+
+    def turn_away(connection, *_):
+        knocks.append(connection.recv(4096))
+        fields = b"SFATAL\0C57P03\0Mthe database system is shutting down\0\0"
+        connection.sendall(b"E" + (4 + len(fields)).to_bytes(4) + fields)
+
+    knocks = []
+    with socketserver.TCPServer(("127.0.0.1", 0), turn_away) as gone:
+        threading.Thread(target=gone.serve_forever, args=[0.01], daemon=True).start()
+        url = postgres.new_database().replace("host=", "host=127.0.0.1,") + f"&port={gone.server_address[1]},5432"
+        url += "&sslmode=disable&gssencmode=disable"
+        with closing(Database(url)) as database, database.read():
+            first = len(knocks)
+            with database.read(), database.read():
+                assert len(knocks) == first > 0
+        gone.shutdown()
