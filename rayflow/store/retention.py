@@ -120,8 +120,14 @@ def delete_runs(conn: Connection, ids: Sequence[int]) -> None:
     dialects.notify(conn, outbox.TRIGGERS_CHANNEL)
 
 
-def runs_with_remains(conn: Connection, most: int) -> Sequence[int]:
-    return conn.scalars(select(deleted_run.c.id).order_by(deleted_run.c.id).limit(most)).all()
+def has_remains(conn: Connection) -> bool:
+    return conn.scalar(select(deleted_run.c.id).limit(1)) is not None
+
+
+def claim_remains(conn: Connection, most: int) -> Sequence[int]:
+    """Lock some deleted runs that have rows left. Of two who deleted the same rows, one would think that it is done."""
+    query = select(deleted_run.c.id).order_by(deleted_run.c.id).limit(most)
+    return conn.scalars(query.with_for_update(skip_locked=True)).all()
 
 
 def delete_remains(conn: Connection, ids: Sequence[int], most: int) -> bool:

@@ -12,6 +12,7 @@ from rayflow.operations.dags import catalog
 from rayflow.operations.maintenance import history
 from rayflow.scheduler.retention import Retention
 from rayflow.storage.files import Storage
+from rayflow.store import retention
 from rayflow.store.assets import asset_events
 from rayflow.store.db import schema
 from tests.core.harness import task
@@ -160,3 +161,17 @@ def test_a_version_stays_while_it_is_the_latest_or_a_kept_run_has_it(scheduler):
             scheduler.trigger("d")
     apply_retention(scheduler)
     assert [version.number for version in scheduler.rows("dag_version")] == [2, 4]
+
+
+@pytest.mark.parametrize("database_url", ["postgres"], indirect=True)
+def test_a_run_that_another_cleaner_is_working_on_is_left_to_that_one(scheduler):
+    """Rows that the other deletes first would not be counted, so this one could think that none are left."""
+    scheduler.deploy("d", task("a"))
+    run = scheduler.trigger("d")
+    scheduler.do(retention.delete_runs, [run.id])
+    with scheduler.database.write() as other:
+        assert retention.claim_remains(other, 1) == [run.id]
+        history.HistoryCleaner(scheduler.database).delete_remains()
+        assert len(scheduler.rows("task_instance")) == len(scheduler.rows("deleted_run")) == 1
+    history.HistoryCleaner(scheduler.database).delete_remains()
+    assert scheduler.rows("task_instance") == scheduler.rows("deleted_run") == []

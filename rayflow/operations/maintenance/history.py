@@ -47,10 +47,13 @@ class HistoryCleaner:
     def delete_remains(self) -> None:
         """Delete the task instances, attempts, values and metrics of the runs that are gone."""
         while True:
+            # Reading takes no lock, and there is usually nothing.
             with self._database.read() as conn:
-                if not (ids := retention.runs_with_remains(conn, RUNS_IN_A_STEP)):
+                if not retention.has_remains(conn):
                     return
             with self._step() as conn:
+                if not (ids := retention.claim_remains(conn, RUNS_IN_A_STEP)):
+                    return
                 retention.delete_remains(conn, ids, ROWS_IN_A_STEP)
 
     def delete_records(self, before: datetime) -> dict[str, int]:
