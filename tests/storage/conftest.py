@@ -1,4 +1,5 @@
 import uuid
+from contextlib import asynccontextmanager
 
 import fsspec
 import pytest
@@ -24,6 +25,16 @@ def store(request, tmp_path_factory):
             kind.clear_instance_cache()
 
 
+@asynccontextmanager
+async def _one_after_another(lookups):
+    """gcsfs races a lookup of a file with one of a folder, and the loser's requests would turn up in a later count."""
+    try:
+        yield lookups, (), ()
+    finally:
+        for lookup in lookups:
+            lookup.close()
+
+
 @pytest.fixture
 def storage(store, tmp_path, monkeypatch):
     """An empty root. The store's client uploads in small parts, and repeats nothing, so each fault reaches Rayflow."""
@@ -38,6 +49,7 @@ def storage(store, tmp_path, monkeypatch):
         monkeypatch.setitem(fsspec.config.conf, "s3", {"default_block_size": BLOCK_BYTES})
     elif store.url.startswith("gs"):
         monkeypatch.setattr("gcsfs.retry.is_retriable", lambda _: False)
+        monkeypatch.setattr("gcsfs.core.parallel_tasks_first_completed", _one_after_another)
         monkeypatch.setitem(fsspec.config.conf, "gs", {"token": "anon", "block_size": BLOCK_BYTES})
     else:
         monkeypatch.setattr("azure.storage.blob._shared.policies.StorageRetryPolicy.increment", lambda *_, **__: False)

@@ -68,8 +68,7 @@ def test_following_a_day_old_log_costs_as_much_as_following_a_new_one(storage, p
         polled = len(proxy.exchanges)
         proxy.spoil()
         assert logs.log_size(storage, lines_before) == size + len(LINE)
-        # gcsfs may or may not have been answered a second question that it asks along with the first.
-        assert len(proxy.exchanges) <= 5
+        assert len(proxy.exchanges) <= 4
         return written, polled
 
     assert cost_of_a_line(1) == cost_of_a_line(24 * 3600) == (1, 4)
