@@ -23,7 +23,6 @@ NODE_SECONDS = 60
 NODES_AT_ONCE = 64
 # It has a round every 5 s.
 AUTOSCALER_SECONDS = 15
-RECENT_SECONDS = 3600
 
 
 def check(address: str, config: NodeConfig, has_storage: bool) -> Iterator[Finding]:
@@ -94,9 +93,8 @@ def _check_autoscaler(live: list[NodeInfo]) -> Iterator[Finding]:
             return
         time.sleep(0.2)
     yield Finding("ok", "autoscaler", "It is running.")
-    recent = (one for one in report.failed_instance_requests if one.failed_ts > time.time() - RECENT_SECONDS)
-    for node_type, reason in {one.ray_node_type_name: " ".join(one.reason.split()) for one in recent}.items():
-        yield Finding("problem", "autoscaler", f"Within the last hour, it could not get a {node_type}: {reason}")
+    if refused := autoscaler.refused_types(first) | autoscaler.refused_types(report):
+        yield Finding("problem", "autoscaler", autoscaler.describe_refusal(refused))
 
 
 if __name__ == "__main__":

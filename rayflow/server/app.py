@@ -16,7 +16,7 @@ from rayflow.server.proxy import without_last_slash
 from rayflow.server.services import Services
 from rayflow.version import __version__
 
-STATUSES = errors.STATUSES | {NoProcessorError: 503}
+STATUSES = errors.STATUSES | {NoProcessorError: 503, errors.UnavailableError: 503}
 
 
 def create_app(services: Services, route_modules: Iterable[str], *first: APIRouter) -> FastAPI:

@@ -83,15 +83,14 @@ def test_demand_dies_with_its_leader(rayflow, cluster, start):
     assert not cluster.worker_nodes()
 
 
-def test_a_task_and_the_doctor_say_why_the_cloud_gives_no_node(rayflow, start):
+def test_a_task_and_the_doctor_say_that_the_cloud_gives_no_node(rayflow, start):
     run = start("task(node, resources={'rare': 1})()", before=NODE)
-    eventually(lambda: "could not get a sold-out: " in why(run, "node"))
-    assert "None is left in this zone" in why(run, "node")
+    eventually(lambda: "could not get a node of the type sold-out" in why(run, "node"))
     doctor = subprocess.run(
         [sys.executable, "-m", "rayflow", "doctor"], env=rayflow.environ, capture_output=True, text=True, check=False
     )
     assert "ok       autoscaler: It is running." in doctor.stdout
-    assert "problem  autoscaler: Within the last hour, it could not get a sold-out" in doctor.stdout
+    assert "problem  autoscaler: Ray's autoscaler could not get a node of the type sold-out" in doctor.stdout
 
 
 def test_a_sweep_wider_than_the_maximum_finishes_beside_an_impossible_request_though_the_leader_is_killed(

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, deque
+from collections.abc import Iterable
 from typing import Any
 
 from ray.autoscaler.v2.utils import is_autoscaler_v2
@@ -16,9 +17,8 @@ MOST_PROCESSES, FEWEST_PROCESSES = 1000, 16
 MOST_GANGS = 16
 # Demand is surely known to the autoscaler once it has stood through all of a round, and so in parts of three.
 ROUNDS = 3
-SILENT_SECONDS = 60
+SILENT_SECONDS = FAILURE_SECONDS = 60
 PODS_START_SECONDS = 600
-LONGEST_REASON = 300
 
 ASKED = Outlook("Ray's autoscaler has been asked for a node.")
 COMING = Outlook("A node is coming: Ray's autoscaler is adding one.")
@@ -39,6 +39,17 @@ def round_of(report: Any) -> int:
     return int(report.last_seen_cluster_resource_state_version)
 
 
+def refused_types(report: Any) -> set[str]:
+    """The node types that the autoscaler has lately failed to launch. Its reports leave out why."""
+    recent = (one for one in report.failed_instance_requests if one.failed_ts > time.time() - FAILURE_SECONDS)
+    return {one.ray_node_type_name for one in recent}
+
+
+def describe_refusal(node_types: Iterable[str]) -> str:
+    names = " or ".join(sorted(node_types))
+    return f"Ray's autoscaler could not get a node of the type {names}. It says why in monitor.log on the head."
+
+
 class Autoscaler:
     def __init__(self) -> None:
         self._kinds, self._placeholders = NodeKinds(), Placeholders()
@@ -48,6 +59,8 @@ class Autoscaler:
         self._shown: deque[Counter[Placeholder]] = deque([Counter()], ROUNDS)
         self._now_shown, self._refused = Counter[Placeholder](), Counter[Placeholder]()
         self._outlooks: dict[SchedulingClass, Outlook] = {}
+        # When each node type last failed to launch.
+        self._failures: dict[str, float] = {}
 
     def hand_over(self, found: list[NodeInfo]) -> list[NodeInfo]:
         """Return the nodes that the scheduler may use. A new one is left out once, while placeholders get off it."""
@@ -84,7 +97,7 @@ class Autoscaler:
                 wanted[one] += count
                 left = unmet[one.name] + self._refused[one]
                 if left < seen[one]:
-                    outlook = _coming(report)
+                    outlook = self._coming(report)
                 elif seen[one] < count and outlook is NONE_CAN:
                     outlook = self._outlooks.get(sched_class, ASKED)
                 if not (count := min(count, left)):
@@ -119,12 +132,8 @@ class Autoscaler:
         )
         return Counter(name for request in (*report.infeasible_resource_requests, *gangs) for name in names_in(request))
 
-
-def _coming(report: Any) -> Outlook:
-    if report.failed_instance_requests and not report.pending_instances:
-        failed = max(report.failed_instance_requests, key=lambda request: request.failed_ts)
-        reason = " ".join(failed.reason.split())[:LONGEST_REASON].rstrip(".")
-        return Outlook(
-            f"Ray's autoscaler is trying to add a node, and could not get a {failed.ray_node_type_name}: {reason}."
-        )
-    return COMING
+    def _coming(self, report: Any) -> Outlook:
+        # A failure is reported only until the next try.
+        self._failures |= dict.fromkeys(refused_types(report), time.monotonic())
+        refused = [name for name, at in self._failures.items() if time.monotonic() - at < FAILURE_SECONDS]
+        return Outlook(describe_refusal(refused)) if refused and not report.pending_instances else COMING
