@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run test test-gpu test-providers chaos lint format bench
+.PHONY: install run test test-gpu test-providers test-lowest chaos lint format bench
 
 # Each process would otherwise compile the source anew, wherever Python is told to write no bytecode.
 install: $(VENV)/.installed
@@ -49,6 +49,21 @@ $(PROVIDERS)/.installed: pyproject.toml $(wildcard tests/providers/*.txt) | inst
 
 test-providers: $(PROVIDERS)/.installed
 	$(PROVIDERS)/bin/pytest tests/providers
+
+# An environment of its own has the lowest version of each dependency that pyproject.toml allows. These tests use most.
+LOWEST := .venv-lowest
+LOWEST_TESTS := tests/test_dependencies.py tests/timetables/test_recorded_cases.py tests/bundles/test_projects.py \
+	tests/sdk/values/test_encoding.py tests/store/db/test_migrations.py tests/ui/test_shown_values.py \
+	tests/cli/test_commands.py::test_bad_command_names_its_cause tests/standalone/test_default_start.py
+
+$(LOWEST)/.installed: pyproject.toml | install
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python --resolution lowest-direct --editable .
+	$(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python hypothesis playwright pytest pytest-timeout pytest-xdist time-machine
+	touch $@
+
+test-lowest: $(LOWEST)/.installed
+	PYTHONDONTWRITEBYTECODE= $(LOWEST)/bin/pytest --numprocesses 2 --dist loadgroup -m 'not gpu' $(LOWEST_TESTS)
 
 lint: install
 	$(BIN)/ruff check
