@@ -71,7 +71,9 @@ setup_commands:
   - grep -q rayflow/bin ~/.bashrc || echo 'export PATH=~/rayflow/bin:$PATH' >> ~/.bashrc
 
 head_setup_commands:
-  - ~/rayflow/bin/pip install --quiet "$(ls -t ~/site/rayflow-*.whl | head -1)[s3]" boto3 $(find ~/site -name requirements.txt -printf '-r %p')
+  - ~/rayflow/bin/pip install --quiet "$(ls -t ~/site/rayflow-*.whl | head -1)[s3]" $(find ~/site -name requirements.txt -printf '-r %p')
+  # For the autoscaler. The newest would want a botocore that s3fs cannot use.
+  - ~/rayflow/bin/pip install --quiet boto3==$(~/rayflow/bin/python -c 'import botocore; print(botocore.__version__)')
   - ~/rayflow/bin/pip freeze > ~/rayflow-versions.txt
   # So that `ray exec deploy/ray-cluster.yaml 'rayflow doctor'` has the scheduler's settings.
   - touch ~/rayflow.sh; grep -q rayflow.sh ~/.bashrc || echo '. ~/rayflow.sh' >> ~/.bashrc
