@@ -78,11 +78,14 @@ class RayCluster:
         return self.call(_available, node_id)
 
     def take_gpu(self, node_id):
-        """As another user of the cluster. Return its names."""
-        return self.call(_take_gpu, node_id)
+        return self.take(num_gpus=1, label_selector={"ray.io/node-id": node_id})
 
-    def give_gpu_back(self):
-        self.call(_give_gpu_back)
+    def take(self, **options):
+        """Hold something as another user of the cluster. Return the names of its GPUs."""
+        return self.call(_take, options)
+
+    def give_back(self):
+        self.call(_give_back)
 
     def placement_groups(self):
         return self.call(_placement_groups)
@@ -197,16 +200,15 @@ def _available(node_id):
     return state.available_resources_per_node()[node_id]
 
 
-def _take_gpu(node_id):
+def _take(options):
     import ray
 
     neighbour = type("Neighbour", (), {"devices": lambda self: ray.get_gpu_ids()})
-    options = {"num_gpus": 1, "num_cpus": 0, "label_selector": {"ray.io/node-id": node_id}}
-    held["neighbour"] = ray.remote(**options)(neighbour).remote()
+    held["neighbour"] = ray.remote(num_cpus=0, **options)(neighbour).remote()
     return ray.get(held["neighbour"].devices.remote())
 
 
-def _give_gpu_back():
+def _give_back():
     del held["neighbour"]
 
 

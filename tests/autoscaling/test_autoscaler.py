@@ -19,7 +19,12 @@ NODE_TYPES = {
     "night": {"resources": {"GPU": 1, "tape": 1}, "labels": {"queue": "night"}, "max_workers": 1},
     "sold-out": {"resources": {"rare": 1}, "max_workers": 1},
     "spot": {"resources": {"spot": 1}, "max_workers": 1},
-    "trainer": {"resources": {"CPU": 4}, "labels": {"rayflow/image": "example.com-team-trainer-1.2"}, "max_workers": 1},
+    "trainer": {
+        "resources": {"CPU": 4},
+        "labels": {"rayflow/image": "example.com-team-trainer-1.2"},
+        "max_workers": 1,
+        "node_config": {"seconds_to_start": 8},
+    },
 }
 NODE = """
 def node():
@@ -68,8 +73,14 @@ def why(run, task_id, map_index=-1):
 
 
 def test_demand_dies_with_its_leader(rayflow, cluster, start):
-    run = start("task(node, num_gpus=8)()\ntask(node, task_id='gang', num_gpus=8, num_workers=2)()", before=NODE)
-    eventually(lambda: len(cluster.demand()) == 3)
+    run = start(
+        """
+        task(node, num_gpus=8)()
+        task(node, task_id="gang", num_gpus=1, num_workers=3, placement_strategy="STRICT_PACK")()
+        """,
+        before=NODE,
+    )
+    eventually(lambda: len(cluster.demand()) == 2)
     eventually(lambda: why(run, "node") == f"No node has 8 GPU. {NONE_CAN}")
     eventually(lambda: NONE_CAN in why(run, "gang"))
     # So that it cannot start another scheduler.
@@ -79,7 +90,7 @@ def test_demand_dies_with_its_leader(rayflow, cluster, start):
         eventually(lambda: not cluster.demand())
     finally:
         os.kill(supervisor, signal.SIGCONT)
-    eventually(lambda: len(cluster.demand()) == 3)
+    eventually(lambda: len(cluster.demand()) == 2)
     assert not cluster.worker_nodes()
 
 
@@ -128,6 +139,10 @@ def test_a_gang_gets_the_nodes_that_its_strategy_needs_and_a_queue_those_of_its_
     assert types[run.value("night")] == "night"
 
 
+def test_a_gang_of_fractions_gets_a_card_for_each_that_cannot_share(start):
+    assert start("task(node, num_gpus=0.6, num_workers=3)()", before=NODE).wait() == "success"
+
+
 def test_training_on_a_node_with_a_spot_notice_saves_moves_and_repeats_no_step(metadata, start, tmp_path):
     run = start(
         """
@@ -164,6 +179,8 @@ def test_an_image_gets_its_worker_group_which_takes_no_other_task_and_one_with_n
         def on(image):
             return {"KubernetesExecutor": {"image": image}}
         own = task(node, task_id="own", executor_config=on("example.com/team/trainer:1.2"))()
+        # The group's one pod is coming for another task, and will have no room for this one beside it.
+        task(node, task_id="wide", num_cpus=4, executor_config=on("example.com/team/trainer:1.2"))()
         own >> task(node, task_id="usual", num_cpus=1)()
         task(node, task_id="unknown", executor_config=on("example.com/team/trainer:1.3"), retries=3)()
         """,
@@ -172,6 +189,7 @@ def test_an_image_gets_its_worker_group_which_takes_no_other_task_and_one_with_n
     run.wait_for("own", "success")
     assert cluster.worker_nodes()[run.value("own")] == "trainer"
     assert run.wait() == "failed"
+    assert run.instance("wide")["state"] == "success"
     assert cluster.worker_nodes()[run.value("usual")] == "cpu"
     reason = run.instance("unknown")["reason"]
     assert "rayflow/image=example.com-team-trainer-1.3" in reason
@@ -179,7 +197,8 @@ def test_an_image_gets_its_worker_group_which_takes_no_other_task_and_one_with_n
 
 
 def test_tasks_that_ask_for_nothing_get_a_node_and_their_backlog_gets_more(cluster, start, tmp_path):
-    assert start("task(node)()", before=NODE, suffix="_one").wait() == "success"
+    # A gang of these needs no CPU for each rank.
+    assert start("task(node, num_workers=5)()", before=NODE, suffix="_one").wait() == "success"
     assert types_in(cluster).count("cpu") == 1
     busy = "def busy(index):\n    while not (SCRATCH / 'go').exists():\n        sum(range(10_000))"
     run = start("task(busy).expand(index=range(40))", "max_active_tasks=40", before=busy)

@@ -88,7 +88,7 @@ def test_a_lease_and_a_node_agent_that_are_killed_are_replaced(cluster, node, st
 def test_a_gpu_that_another_user_of_ray_holds_is_left_alone(cluster, node, start, request):
     eventually(lambda: cluster.available(node).get("GPU") == 4)
     (theirs,) = cluster.take_gpu(node)
-    request.addfinalizer(cluster.give_gpu_back)
+    request.addfinalizer(cluster.give_back)
     run = start(f"task(meet, num_gpus=1, {HERE}).partial(count=3).expand(name=range(3))", before=HELPERS)
     assert run.wait() == "success"
     printed = [run.value("meet", map_index=index) for index in range(3)]
@@ -101,7 +101,7 @@ def test_a_running_tasks_gpu_is_shown_by_its_name_and_ray_gives_it_to_nobody_els
     run = start(f"task(meet, num_gpus=0.5, {HERE})('ours', 2)", before=HELPERS)
     eventually((tmp_path / "ours").exists)
     (theirs,) = cluster.take_gpu(node)
-    request.addfinalizer(cluster.give_gpu_back)
+    request.addfinalizer(cluster.give_back)
     page = rayflow.http.get(f"{rayflow.url}/cluster").text
     (tmp_path / "go").touch()
     assert run.wait() == "success" and run.value("meet") != theirs

@@ -3,14 +3,17 @@
 import math
 from collections.abc import Iterator
 
-from rayflow.core.cluster.placement import LARGEST_POOL, Placement, Plan
+from rayflow.core.cluster.placement import Placement, Plan
 from rayflow.core.cluster.workers import NodeState
 from rayflow.model.protocol.cluster import SchedulingClass, Shortage
+from rayflow.model.resources import ResourceRequest
 
 # Over how long a backlog's pace is measured.
 WINDOW_SECONDS = 5
 # No node would come in time for a backlog that is worked off within this.
 HORIZON_SECONDS = 30
+# Of its workers. A few slow attempts at a map's start say little of the rest.
+MOST_GROWTH = 4
 
 
 class Growth:
@@ -28,32 +31,42 @@ class Growth:
 
     def shortages(self, plan: Plan, now: float) -> Iterator[Shortage]:
         """To be called several times in each window."""
-        self._measure(plan.unmet, now)
+        self._measure(plan, now)
         for sched_class, count in plan.unmet.items():
             request, nodes = sched_class.request, self._placement.nodes_for(sched_class)
             if request.shares_cores and not request.replicas:
                 if sched_class in plan.impossible or not any(node.is_open for node in nodes):
                     # Nothing is known of its pace, and it may be thousands of tasks of a millisecond.
-                    count = min(count, math.ceil(LARGEST_POOL / request.processes))
+                    count = min(count, 1)
                 else:
                     count, nodes = min(count, self._wanted.get(sched_class, 0)), []
             if count:
-                with_room = (node.info.id for node in nodes if request.num_workers and _has_room(node, sched_class))
+                with_room = (node.info.id for node in nodes if _may_spread(request) and _has_room(node, sched_class))
                 yield Shortage(sched_class, count, frozenset(with_room))
 
-    def _measure(self, unmet: dict[SchedulingClass, int], now: float) -> None:
-        self._lasting &= unmet.keys()
+    def _measure(self, plan: Plan, now: float) -> None:
+        unmet = plan.unmet
+        self._lasting = {one for one in self._lasting if one in unmet and not self._has_yet_to_begin(one, plan)}
         self._wanted = {sched_class: count for sched_class, count in self._wanted.items() if sched_class in unmet}
         if (seconds := now - self._window_began) < WINDOW_SECONDS:
             return
         for sched_class in self._lasting:
-            self._wanted[sched_class] = waiting = unmet[sched_class]
-            if taken := self._placement.taken[sched_class]:
-                workers = len(self._placement.workers_of(sched_class)) / sched_class.request.processes
-                seconds_left = waiting / taken * seconds
-                self._wanted[sched_class] = max(math.ceil(workers * (seconds_left / HORIZON_SECONDS - 1)), 0)
+            workers = max(len(self._placement.workers_of(sched_class)) / sched_class.request.processes, 1)
+            taken = self._placement.taken[sched_class]
+            seconds_left = unmet[sched_class] / taken * seconds if taken else math.inf
+            growth = min(seconds_left / HORIZON_SECONDS - 1, MOST_GROWTH)
+            self._wanted[sched_class] = max(math.ceil(workers * growth), 0)
         self._placement.taken.clear()
         self._window_began, self._lasting = now, set(unmet)
+
+    def _has_yet_to_begin(self, sched_class: SchedulingClass, plan: Plan) -> bool:
+        workers = self._placement.workers_of(sched_class)
+        is_starting = bool(workers) and all(one.is_starting and not one.is_behind_others for one in workers)
+        return is_starting or sched_class in plan.impossible
+
+
+def _may_spread(request: ResourceRequest) -> bool:
+    return bool(request.num_workers) and request.placement_strategy != "STRICT_PACK"
 
 
 def _has_room(node: NodeState, sched_class: SchedulingClass) -> bool:

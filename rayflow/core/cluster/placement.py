@@ -18,6 +18,8 @@ WARM_WORKERS = 2
 MOST_SPARES = 16
 IDLE_SECONDS = 60
 RESERVING_IDLE_SECONDS = 3
+# A worker that was placed behind other users' work, and has not started within this, counts as having no room.
+BEHIND_OTHERS_SECONDS = 5
 
 
 @dataclass(slots=True)
@@ -29,6 +31,12 @@ class Plan:
     # Demand that has to wait for capacity, and why some of it will wait until the cluster grows.
     unmet: dict[SchedulingClass, int] = field(default_factory=dict)
     impossible: dict[SchedulingClass, str] = field(default_factory=dict)
+
+
+def is_held_up(worker: Worker, now: float) -> bool:
+    """Whether a worker, or a rank of its gang, seems to wait in Ray for what other users hold."""
+    is_behind = any(member.is_behind_others and member.ready is None for member in worker.members)
+    return is_behind and now - worker.since > BEHIND_OTHERS_SECONDS
 
 
 class Placement:
@@ -54,7 +62,9 @@ class Placement:
         self._matches.clear()
         current = {NodeKey(executor, info.id): info for info in listed}
         for key, info in current.items():
-            self.nodes.setdefault(key, NodeState(info, Capacity(info))).info = info
+            node = self.nodes.setdefault(key, NodeState(info, Capacity(info)))
+            node.info = info
+            node.newly_taken.clear()
         gone = [key for key in self.nodes if key.executor == executor and key not in current]
         return [worker for key in gone for worker in self.nodes.pop(key).workers]
 
@@ -77,6 +87,8 @@ class Placement:
             self._starting.pop(worker.sched_class, None)
         if node := self.node_of(worker):
             node.workers.remove(worker)
+            if worker.ready:
+                node.note_taken(worker.sched_class, -1)
             node.free.give_back(worker.sched_class.request, worker.devices)
 
     def is_idle(self, worker: Worker) -> bool:
@@ -137,9 +149,11 @@ class Placement:
             for place in itertools.islice(self._places(sched_class, usable, plan), max(count, 0)):
                 self._start(sched_class, place, now, plan)
                 count -= 1
+            if held_up := self._move_held_up(sched_class, usable, now, plan):
+                plan.unmet[sched_class] = held_up
             if count <= 0:
                 continue
-            plan.unmet[sched_class] = count
+            plan.unmet[sched_class] = count + held_up
             if units_of(sched_class.request):
                 self._reserve(sched_class, usable, frozenset(seen))
             elif sched_class.is_plain:
@@ -168,6 +182,17 @@ class Placement:
             if place := next(self._places(spare, with_memory, plan), None):
                 self._start(spare, place, now, plan)
 
+    def _move_held_up(self, sched_class: SchedulingClass, nodes: list[NodeState], now: float, plan: Plan) -> int:
+        """Start the workers that wait behind other users' work on nodes that are free. Return how many wait on."""
+        held_up = [worker for worker in self._starting.get(sched_class, ()) if is_held_up(worker, now)]
+        while held_up:
+            free = [node for node in nodes if not node.taken_by_others(sched_class)]
+            if not (place := next(self._places(sched_class, free, plan), None)):
+                break
+            self._end(held_up.pop(), plan)
+            self._start(sched_class, place, now, plan)
+        return len(held_up)
+
     def _count_starting(self, sched_class: SchedulingClass) -> int:
         if sched_class in self._starting:
             live = self._workers[sched_class]
@@ -181,7 +206,7 @@ class Placement:
             nodes = [node for key, node in self.nodes.items() if key.executor == sched_class.executor]
             suited = [node for node in nodes if matching.suits(node.info, sched_class)]
             # Nodes without GPUs first, which keeps the others' CPUs and memory for GPU work.
-            suited.sort(key=lambda node: (node.is_suspect, node.is_taken_by_others(sched_class), node.info.gpus))
+            suited.sort(key=lambda node: (node.is_suspect, bool(node.taken_by_others(sched_class)), node.info.gpus))
             self._matches[sched_class] = suited, matching.why_impossible(sched_class, [node.info for node in nodes])
         return self._matches[sched_class]
 
@@ -202,9 +227,13 @@ class Placement:
 
     def _start(self, sched_class: SchedulingClass, place: list[NodeState], now: float, plan: Plan) -> None:
         workers = [Worker(next(self._worker_ids), sched_class, node.info.id, since=now) for node in place]
-        for worker in workers:
+        # A worker says at once if its GPUs are taken, and does not ask Ray for what it lends.
+        never_awaited = {"GPU"} if sched_class.request.lend == "nothing" else {"GPU", "CPU"}
+        for worker, node in zip(workers, place, strict=True):
             if sched_class.request.num_workers:
                 worker.gang = workers
+            worker.is_behind_others = bool(node.taken_by_others(sched_class) - never_awaited)
+            node.note_taken(sched_class, 1)
             self.add(worker)
         self._starting.setdefault(sched_class, []).append(workers[0])
         plan.start += workers

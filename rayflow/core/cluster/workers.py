@@ -1,5 +1,6 @@
 """What the scheduler keeps track of for each worker and each node."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -7,6 +8,8 @@ from msgspec import Struct
 
 from rayflow.core.cluster.capacity import Capacity, units_of
 from rayflow.model.protocol.cluster import NodeInfo, SchedulingClass, WorkerReady
+
+ROUNDING = 1e-6
 
 
 class NodeKey(Struct, frozen=True, gc=False):
@@ -34,6 +37,8 @@ class Worker:
     pokes: bool = False
     # The seconds of work that its next batch can still take.
     seconds_left: float = 0
+    # As it was placed, work that Rayflow did not place seemed to hold what it needs there.
+    is_behind_others: bool = False
 
     @property
     def node_key(self) -> NodeKey:
@@ -65,6 +70,8 @@ class NodeState:
     free: Capacity
     workers: set[Worker] = field(default_factory=set)
     reservation: Reservation | None = None
+    # By the workers that were placed since `info` was read, less those that have ended.
+    newly_taken: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     is_short_of_memory: bool = False
     # A worker has failed to start here, so other nodes go first for a while.
     is_suspect: bool = False
@@ -96,8 +103,13 @@ class NodeState:
             return frozenset()
         return self.reservation.resources.intersection(units_of(sched_class.request))
 
-    def is_taken_by_others(self, sched_class: SchedulingClass) -> bool:
-        """Whether work that Rayflow did not place seems to hold what the scheduling class needs."""
+    def taken_by_others(self, sched_class: SchedulingClass) -> set[str]:
+        """What the scheduling class needs here, and work that Rayflow did not place seems to hold."""
         if (available := self.info.available) is None:
-            return False
-        return any(available.get(name, 0) < amount for name, amount in sched_class.request.amounts.items())
+            return set()
+        amounts = sched_class.request.amounts.items()
+        return {name for name, amount in amounts if available.get(name, 0) - self.newly_taken[name] < amount - ROUNDING}
+
+    def note_taken(self, sched_class: SchedulingClass, count: int) -> None:
+        for name, amount in sched_class.request.amounts.items():
+            self.newly_taken[name] += count * amount

@@ -1,5 +1,6 @@
 """Asking Ray's autoscaler for nodes, and reading from its reports whether they will come."""
 
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -8,7 +9,7 @@ from typing import Any
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 
 from rayflow.executors.ray import nodes
-from rayflow.executors.ray.node_kinds import NodeKinds
+from rayflow.executors.ray.node_kinds import NodeKinds, ranks_shown
 from rayflow.executors.ray.placeholders import Placeholder, Placeholders, names_in
 from rayflow.model.protocol.cluster import NodeInfo, Outlook, SchedulingClass, Shortage
 
@@ -18,7 +19,7 @@ MOST_GANGS = 16
 # Demand is surely known to the autoscaler once it has stood through all of a round, and so in parts of three.
 ROUNDS = 3
 SILENT_SECONDS = FAILURE_SECONDS = 60
-PODS_START_SECONDS = 600
+PODS_START_SECONDS, JOINING_SECONDS = 600, 5
 
 ASKED = Outlook("Ray's autoscaler has been asked for a node.")
 COMING = Outlook("A node is coming: Ray's autoscaler is adding one.")
@@ -59,6 +60,8 @@ class Autoscaler:
         self._shown: deque[Counter[Placeholder]] = deque([Counter()], ROUNDS)
         self._now_shown, self._refused = Counter[Placeholder](), Counter[Placeholder]()
         self._outlooks: dict[SchedulingClass, Outlook] = {}
+        # When a node was last seen to be on its way.
+        self._grew_at = -math.inf
         # When each node type last failed to launch.
         self._failures: dict[str, float] = {}
 
@@ -92,7 +95,7 @@ class Autoscaler:
             # What one kind of node cannot meet is asked of the next.
             for kind in self._kinds.suited_to(sched_class):
                 one = Placeholder(
-                    kind, known - shortage.nodes_with_room, request.num_workers, request.placement_strategy
+                    kind, known - shortage.nodes_with_room, ranks_shown(request), request.placement_strategy
                 )
                 wanted[one] += count
                 left = unmet[one.name] + self._refused[one]
@@ -103,9 +106,7 @@ class Autoscaler:
                 if not (count := min(count, left)):
                     break
             if self._lacks_group(request.image) and (outlook is NONE_CAN or not report):
-                # With no autoscaler to ask, the group's pods may still be on their way to a new head.
-                is_final = bool(report) or time.monotonic() - self._round_began > PODS_START_SECONDS
-                outlooks[sched_class] = Outlook(NO_GROUP, is_final)
+                outlooks[sched_class] = self._without_group(has_autoscaler=bool(report))
             elif report:
                 outlooks[sched_class] = SILENT if time.monotonic() - self._round_began > SILENT_SECONDS else outlook
         self._set(wanted)
@@ -114,6 +115,12 @@ class Autoscaler:
 
     def _lacks_group(self, image: str | None) -> bool:
         return image is not None and nodes.is_on_kubernetes() and not self._kinds.has_seen(image)
+
+    def _without_group(self, *, has_autoscaler: bool) -> Outlook:
+        """The group may be there after all, with pods that are starting for other tasks or for a new head."""
+        if not has_autoscaler:
+            return Outlook(NO_GROUP, is_final=time.monotonic() - self._round_began > PODS_START_SECONDS)
+        return Outlook(NO_GROUP, is_final=True) if time.monotonic() - self._grew_at > JOINING_SECONDS else ASKED
 
     def _set(self, wanted: Counter[Placeholder]) -> None:
         self._refused = self._placeholders.set(wanted)
@@ -125,6 +132,8 @@ class Autoscaler:
         if round_of(report) != self._round:
             self._round, self._round_began = round_of(report), time.monotonic()
             self._shown.append(Counter(self._now_shown))
+        if report.pending_instances or report.pending_instance_requests:
+            self._grew_at = time.monotonic()
         gangs = (
             gang.bundle_selectors[0].resource_requests[0]
             for gang in report.infeasible_gang_resource_requests
@@ -136,4 +145,6 @@ class Autoscaler:
         # A failure is reported only until the next try.
         self._failures |= dict.fromkeys(refused_types(report), time.monotonic())
         refused = [name for name, at in self._failures.items() if time.monotonic() - at < FAILURE_SECONDS]
-        return Outlook(describe_refusal(refused)) if refused and not report.pending_instances else COMING
+        requested = {one.ray_node_type_name for one in report.pending_instance_requests}
+        has_hope = report.pending_instances or requested.difference(refused)
+        return Outlook(describe_refusal(refused)) if refused and not has_hope else COMING

@@ -37,6 +37,8 @@ AS_THE_NODES_USER = ["--userns=host", "--user=0:0", "--security-opt=label=disabl
 RAYS_OPTIONS = ["--cgroup-manager=cgroupfs", "--network=host", "--pid=host", "--ipc=host", "--entrypoint=python"]
 PRINT_VERSIONS = "import sys, ray, rayflow; print('%d.%d' % sys.version_info[:2], ray.__version__, rayflow.__version__)"
 GPU_ADVICE = "A container gets GPUs from NVIDIA's Container Toolkit, after `nvidia-ctk cdi generate` on the node."
+FETCH_ADVICE = "Podman cannot fetch or start it. Give its full name, and log the node in to a private registry."
+PODMAN_FAILED = 125
 LONGEST_OUTPUT = 1500
 
 
@@ -92,6 +94,8 @@ def _check(image: str, options: list[str], config: NodeConfig, seconds: float | 
     advice = "An image needs Python {}, Ray {} and Rayflow {}, as its node has.".format(*needed)
     if ended.returncode:
         printed = ended.stderr[-LONGEST_OUTPUT:].strip()
-        raise RayflowError(f"The image {image} does not run. {GPU_ADVICE if 'CDI' in printed else advice}\n{printed}")
+        if ended.returncode == PODMAN_FAILED:
+            advice = GPU_ADVICE if "CDI" in printed else FETCH_ADVICE
+        raise RayflowError(f"The image {image} does not run. {advice}\n{printed}")
     if (found := ended.stdout.split()[-3:]) != needed:
         raise RayflowError(f"The image {image} has " + "Python {}, Ray {} and Rayflow {}. ".format(*found) + advice)

@@ -1,6 +1,7 @@
 """The kinds of node that would suit a scheduling class, in the terms of Ray's autoscaler."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -9,13 +10,18 @@ from rayflow.core.cluster import matching
 from rayflow.core.cluster.matching import ACCELERATOR_LABEL, IMAGE_LABEL
 from rayflow.executors.ray.nodes import ACCELERATOR_SHARE, is_on_kubernetes
 from rayflow.model.protocol.cluster import DEFAULT_QUEUE, NodeInfo, SchedulingClass
-from rayflow.model.resources import Pairs
+from rayflow.model.resources import Pairs, ResourceRequest
 
 NODE_ID_LABEL = "ray.io/node-id"
+# Ray counts in ten-thousandths.
+UNITS = 10_000
 
 
 class NodeKind(NamedTuple):
-    """What one process needs of a node. Ray's selectors have no "or", so each way to suit it is a kind of its own."""
+    """What one process, or one gang that is packed strictly, needs of a node.
+
+    Ray's selectors have no "or", so each way to suit it is a kind of its own.
+    """
 
     bundle: tuple[tuple[str, float], ...]
     selector: Pairs
@@ -23,6 +29,28 @@ class NodeKind(NamedTuple):
 
 def none_of(values: Iterable[str]) -> str:
     return f"!in({','.join(sorted(values))})"
+
+
+def ranks_shown(request: ResourceRequest) -> int:
+    """How many bundles stand for a gang, or 0 for one that is no placement group. Ranks that have to share a node are
+    shown as one, since the autoscaler fails to add up bundles whose selectors have several labels.
+    """
+    return 0 if request.placement_strategy == "STRICT_PACK" else request.num_workers
+
+
+def _bundle_of(request: ResourceRequest) -> dict[str, float]:
+    bundle = dict(request.amounts)
+    if request.shares_cores:
+        # A whole gang of these fits wherever there is a CPU.
+        bundle["CPU"] = 1 / request.processes
+    if 0 < request.num_gpus < 1:
+        # The autoscaler adds fractions up, as if one could lie across two cards.
+        bundle["GPU"] = 1 / (UNITS // round(request.num_gpus * UNITS))
+    if request.num_workers and not ranks_shown(request):
+        bundle = {name: round(amount * request.num_workers, 6) for name, amount in bundle.items()}
+        if bundle.get("GPU", 0) > 1:
+            bundle["GPU"] = math.ceil(bundle["GPU"])
+    return {name: math.floor(round(amount * UNITS, 2)) / UNITS for name, amount in bundle.items()}
 
 
 class NodeKinds:
@@ -53,7 +81,7 @@ class NodeKinds:
         request, own_labels = sched_class.request, dict(sched_class.request.label_selector)
         if not own_labels.get(NODE_ID_LABEL, "!").startswith("!"):
             return []
-        bundle = request.amounts | ({"CPU": 1} if request.shares_cores else {})
+        bundle = _bundle_of(request)
         accelerators: list[tuple[dict[str, float], dict[str, str]]] = [({}, {})]
         if name := request.accelerator_type:
             accelerators = [({f"accelerator_type:{name}": ACCELERATOR_SHARE}, {}), ({}, {ACCELERATOR_LABEL: name})]

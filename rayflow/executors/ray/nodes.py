@@ -36,7 +36,7 @@ def drain(node_id: str, reason: str, deadline: float) -> None:
 def live_nodes(*, is_private: bool) -> list[NodeInfo]:
     nodes = head().get_all_node_info(timeout=HEAD_SECONDS, state_filter=gcs_pb2.GcsNodeInfo.ALIVE)
     draining = {} if is_private else state.state.get_draining_nodes()
-    available = state.available_resources_per_node() if len(nodes) > 1 else {}
+    available = {} if is_private else state.available_resources_per_node()
     found = {node_id.hex(): node for node_id, node in nodes.items()}
     return [
         NodeInfo(

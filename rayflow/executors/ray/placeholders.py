@@ -90,7 +90,7 @@ class Placeholders:
                 for _ in range(count)
             ]
         cpus, gpus, memory = (bundle.pop(name, 0) for name in ("CPU", "GPU", "memory"))
-        amounts = {"num_cpus": cpus, "num_gpus": gpus, "memory": memory or None, "resources": bundle}
+        amounts = {"num_cpus": cpus, "num_gpus": gpus, "memory": int(memory) or None, "resources": bundle}
         task = self._task.options(**amounts, label_selector=selector, enable_task_events=False)
         return [task.remote() for _ in range(count)]
 

@@ -1,12 +1,13 @@
 """Saying what scheduled task instances wait for, which only the leader knows."""
 
 import itertools
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cache, cached_property
 
 from rayflow.core.cluster.capacity import units_of
-from rayflow.core.cluster.placement import Placement
+from rayflow.core.cluster.placement import Placement, is_held_up
 from rayflow.core.cluster.workers import NodeState, Worker
 from rayflow.core.queueing.admission import Admission
 from rayflow.core.queueing.limits import ConcurrencyLimit
@@ -88,6 +89,9 @@ class PendingReasons:
             (one for one in earlier if one.sched_class == ready_queue.sched_class and _is_movable(one)),
         )
         if alike < len(starting := self._starting(ready_queue.sched_class)):
+            if all(is_held_up(worker, time.monotonic()) for worker in starting):
+                reason = f"Its worker waits on {self._node_names(starting)} for what other users of Ray hold."
+                return self._with_outlook(reason, ready_queue.sched_class)
             return f"Its worker is starting on {self._node_names(starting)}."
         sched_classes = self._admission.sched_classes_before(ready_queue.sched_class)
         others = (
@@ -98,7 +102,10 @@ class PendingReasons:
         )
         ahead = alike + self._ahead(ready_queue, 0, filter(_is_movable, others))
         reason = f"{self._for_worker(ready_queue.sched_class)} {_place(ahead)}"
-        outlook = self._autoscaling.outlook(ready_queue.sched_class)
+        return self._with_outlook(reason, ready_queue.sched_class)
+
+    def _with_outlook(self, reason: str, sched_class: SchedulingClass) -> str:
+        outlook = self._autoscaling.outlook(sched_class)
         return f"{reason} {outlook.text}" if outlook else reason
 
     def _ahead(self, ready_queue: ReadyQueue, position: int, earlier: Iterable[ReadyQueue]) -> int:

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from rayflow.core.cluster.growth import WINDOW_SECONDS, Growth
-from rayflow.core.cluster.placement import LARGEST_POOL, Placement
+from rayflow.core.cluster.placement import Placement
 from rayflow.model.protocol.cluster import NodeInfo, SchedulingClass, WorkerReady
 from rayflow.model.resources import Replicas, ResourceRequest
 
@@ -22,9 +22,9 @@ class Cluster:
         self.placement.set_nodes("ray", [NodeInfo(name, resources) for name, resources in nodes.items()])
         self._growth = Growth(self.placement)
 
-    def shortages(self, sched_class, waiting, now=0):
+    def shortages(self, sched_class, waiting, now=0, workers_start=True):
         for worker in (plan := self.placement.plan([(sched_class, waiting)], now)).start:
-            worker.ready = WorkerReady()
+            worker.ready = WorkerReady() if workers_start else None
         return list(self._growth.shortages(plan, now))
 
 
@@ -42,11 +42,28 @@ def test_a_gang_may_use_the_room_that_there_is():
     assert (shortage.count, shortage.nodes_with_room) == (1, {"a"})
 
 
-def test_a_large_map_of_unknown_pace_starts_from_no_nodes_with_a_few():
-    assert [one.count for one in Cluster(head={}).shortages(PLAIN, 100_000)] == [LARGEST_POOL]
+def test_a_backlog_is_not_judged_while_its_first_workers_start():
+    cluster = Cluster(a={"CPU": 4})
+    for window in (1, 2, 3):
+        assert cluster.shortages(PLAIN, 1200, window * WINDOW_SECONDS, workers_start=False) == []
 
 
-@pytest.mark.parametrize(("taken", "wanted"), [(5000, []), (50, [12]), (0, [1200])], ids=["quick", "slow", "stuck"])
+def test_a_worker_behind_other_users_work_asks_for_a_node_and_moves_to_it():
+    cluster, one = Cluster(), asking(num_cpus=1)
+    taken = NodeInfo("taken", {"CPU": 2}, available={"CPU": 1})
+    cluster.placement.set_nodes("ray", [taken])
+    assert cluster.shortages(one, 2, workers_start=False) == []
+    assert [shortage.count for shortage in cluster.shortages(one, 2, 10, workers_start=False)] == [1]
+    cluster.placement.set_nodes("ray", [taken, NodeInfo("new", {"CPU": 2}, available={"CPU": 2})])
+    assert cluster.shortages(one, 2, 11, workers_start=False) == []
+    assert sorted(worker.node_id for worker in cluster.placement.workers_of(one)) == ["new", "taken"]
+
+
+def test_a_large_map_of_unknown_pace_starts_from_no_nodes_with_one():
+    assert [one.count for one in Cluster(head={}).shortages(PLAIN, 100_000)] == [1]
+
+
+@pytest.mark.parametrize(("taken", "wanted"), [(5000, []), (50, [12]), (0, [16])], ids=["quick", "slow", "stuck"])
 def test_a_backlog_that_asks_for_nothing_is_judged_by_its_pace(taken, wanted):
     cluster = Cluster(a={"CPU": 4})
     assert cluster.shortages(PLAIN, 1200, WINDOW_SECONDS) == []
