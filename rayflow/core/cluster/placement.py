@@ -20,6 +20,7 @@ IDLE_SECONDS = 60
 RESERVING_IDLE_SECONDS = 3
 # A worker that was placed behind other users' work, and has not started within this, counts as having no room.
 BEHIND_OTHERS_SECONDS = 5
+SLOW_SECONDS = 20
 
 
 @dataclass(slots=True)
@@ -184,7 +185,13 @@ class Placement:
 
     def _move_held_up(self, sched_class: SchedulingClass, nodes: list[NodeState], now: float, plan: Plan) -> int:
         """Start the workers that wait behind other users' work on nodes that are free. Return how many wait on."""
-        held_up = [worker for worker in self._starting.get(sched_class, ()) if is_held_up(worker, now)]
+        starting = self._starting.get(sched_class, ())
+        # The others may have come since the node was last read. Building an environment takes this long by itself.
+        if not sched_class.request.runtime_env:
+            for worker in (one for first in starting if now - first.since > SLOW_SECONDS for one in first.members):
+                node = self.node_of(worker)
+                worker.is_behind_others |= node is not None and node.would_keep_waiting(sched_class)
+        held_up = [worker for worker in starting if is_held_up(worker, now)]
         while held_up:
             free = [node for node in nodes if not node.taken_by_others(sched_class)]
             if not (place := next(self._places(sched_class, free, plan), None)):
@@ -227,12 +234,10 @@ class Placement:
 
     def _start(self, sched_class: SchedulingClass, place: list[NodeState], now: float, plan: Plan) -> None:
         workers = [Worker(next(self._worker_ids), sched_class, node.info.id, since=now) for node in place]
-        # A worker says at once if its GPUs are taken, and does not ask Ray for what it lends.
-        never_awaited = {"GPU"} if sched_class.request.lend == "nothing" else {"GPU", "CPU"}
         for worker, node in zip(workers, place, strict=True):
             if sched_class.request.num_workers:
                 worker.gang = workers
-            worker.is_behind_others = bool(node.taken_by_others(sched_class) - never_awaited)
+            worker.is_behind_others = node.would_keep_waiting(sched_class)
             node.note_taken(sched_class, 1)
             self.add(worker)
         self._starting.setdefault(sched_class, []).append(workers[0])

@@ -37,7 +37,7 @@ class Worker:
     pokes: bool = False
     # The seconds of work that its next batch can still take.
     seconds_left: float = 0
-    # As it was placed, work that Rayflow did not place seemed to hold what it needs there.
+    # Work that Rayflow did not place seems to hold what it needs on its node.
     is_behind_others: bool = False
 
     @property
@@ -109,6 +109,11 @@ class NodeState:
             return set()
         amounts = sched_class.request.amounts.items()
         return {name for name, amount in amounts if available.get(name, 0) - self.newly_taken[name] < amount - ROUNDING}
+
+    def would_keep_waiting(self, sched_class: SchedulingClass) -> bool:
+        """A worker says at once if its GPUs are taken, and does not ask Ray for the CPUs that it lends."""
+        never_awaited = {"GPU"} if sched_class.request.lend == "nothing" else {"GPU", "CPU"}
+        return bool(self.taken_by_others(sched_class) - never_awaited)
 
     def note_taken(self, sched_class: SchedulingClass, count: int) -> None:
         for name, amount in sched_class.request.amounts.items():

@@ -59,6 +59,14 @@ def test_a_worker_behind_other_users_work_asks_for_a_node_and_moves_to_it():
     assert sorted(worker.node_id for worker in cluster.placement.workers_of(one)) == ["new", "taken"]
 
 
+def test_a_worker_that_others_have_overtaken_asks_for_a_node_later():
+    cluster, one = Cluster(), asking(num_cpus=1)
+    cluster.placement.set_nodes("ray", [NodeInfo("a", {"CPU": 1}, available={"CPU": 1})])
+    cluster.shortages(one, 1, workers_start=False)
+    cluster.placement.set_nodes("ray", [NodeInfo("a", {"CPU": 1}, available={})])
+    assert [len(cluster.shortages(one, 1, now, workers_start=False)) for now in (10, 30)] == [0, 1]
+
+
 def test_a_large_map_of_unknown_pace_starts_from_no_nodes_with_one():
     assert [one.count for one in Cluster(head={}).shortages(PLAIN, 100_000)] == [1]
 
