@@ -50,12 +50,12 @@ def test_a_request_that_no_node_holds_is_shown_to_the_autoscaler_and_runs_when_o
 
 
 def test_a_task_behind_other_users_work_is_shown_to_the_autoscaler_and_moves_to_the_new_node(cluster, start):
-    nodes = [cluster.add_node(num_cpus=0, resources={"disk": 1})]
-    cluster.take(resources={"disk": 1})
-    run = start("task(node, resources={'disk': 1})()", before=NODE)
-    eventually(lambda: {"disk": 1} in cluster.demand())
+    nodes = [cluster.add_node(num_cpus=0, resources={"licence": 1})]
+    cluster.take(resources={"licence": 1})
+    run = start("task(node, resources={'licence': 1})()", before=NODE)
+    eventually(lambda: {"licence": 1} in cluster.demand())
     assert "for what other users of Ray hold" in str(run.get("/taskInstances/node/dependencies"))
-    nodes.append(cluster.add_node(num_cpus=0, resources={"disk": 1}))
+    nodes.append(cluster.add_node(num_cpus=0, resources={"licence": 1}))
     assert (run.wait(), run.value("node")) == ("success", nodes[1])
     cluster.give_back()
     for node in nodes:
