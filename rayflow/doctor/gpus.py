@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import pynvml
 
 from rayflow.doctor.findings import Finding
-from rayflow.model.protocol.ports import LOOPBACK, reserve_port
+from rayflow.model.protocol.ports import LOOPBACK, LOOPBACK_INTERFACES, reserve_port
 
 JOB_SECONDS = 90
 # Two show whether a node's cards reach one another.
@@ -92,7 +92,7 @@ def check_all_reduce(ranks: list[tuple[GpuNode, int]], device: str) -> Finding:
         return Finding("problem", "NCCL", f"It could not be tried on {names[0]}: {failure}")
     meeting = {"MASTER_ADDR": address, "MASTER_PORT": str(port), "WORLD_SIZE": str(len(ranks))}
     if address == LOOPBACK:
-        meeting |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        meeting |= LOOPBACK_INTERFACES
     with ThreadPoolExecutor(len(ranks)) as threads:
         errors = [error for error in threads.map(partial(run_rank, meeting), range(len(ranks))) if error]
     where = f"Ranks: {len(ranks)}. Nodes: {len(names)}."

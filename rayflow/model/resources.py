@@ -1,7 +1,7 @@
 """What a task asks of the cluster, and how its attempts are looked after. Memory is in bytes, and times in seconds."""
 
 import json
-from typing import Literal
+from typing import Any, Literal
 
 from rayflow.model.spec import Spec
 
@@ -51,8 +51,16 @@ class ResourceRequest(Spec, frozen=True, cache_hash=True):
         return not (self.num_cpus or self.num_gpus or self.resources)
 
     @property
+    def may_span_nodes(self) -> bool:
+        return bool(self.num_workers) and self.placement_strategy != "STRICT_PACK"
+
+    def read_runtime_env(self) -> dict[str, Any]:
+        runtime_env: dict[str, Any] = json.loads(self.runtime_env or "{}")
+        return runtime_env
+
+    @property
     def image(self) -> str | None:
-        runtime_env = json.loads(self.runtime_env or "{}")
+        runtime_env = self.read_runtime_env()
         image: str | None = runtime_env.get("image_uri") or runtime_env.get("container", {}).get("image")
         return image
 

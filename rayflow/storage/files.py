@@ -14,8 +14,6 @@ from rayflow.storage import folders, streams
 from rayflow.storage.failures import ATTEMPT_OUTAGE_SECONDS, wait_out
 from rayflow.storage.filesystems import is_object_store, open_filesystem
 
-__all__ = ["ATTEMPT_OUTAGE_SECONDS", "Storage"]
-
 T = TypeVar("T")
 Item = TypeVar("Item")
 TRANSFERS = 8

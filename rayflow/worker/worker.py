@@ -3,7 +3,6 @@
 It runs no DAG code. Its runners do, and it finishes what they leave to it: long logs, and attempts whose process ended.
 """
 
-import json
 import os
 import signal
 import socket
@@ -82,7 +81,7 @@ class Worker:
         self._storage = Storage.for_attempts(config.storage_url)
         self._journal, self._capture = Journal(self.folder), Capture(self.folder)
         self._inputs = LargeInputs(config.api_url, self._storage)
-        runtime_env = json.loads(self._request.runtime_env or "{}")
+        runtime_env = self._request.read_runtime_env()
         self._tasks_variables: dict[str, str] = runtime_env.get("env_vars", {})
         self._environment = self._attempts_environment()
         self._run_environments = RunEnvironments(config.api_url, self._tasks_variables)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from rayflow.core.cluster.placement import Placement, Plan
 from rayflow.core.cluster.workers import NodeState
 from rayflow.model.protocol.cluster import SchedulingClass, Shortage
-from rayflow.model.resources import ResourceRequest
 
 # Over how long a backlog's pace is measured.
 WINDOW_SECONDS = 5
@@ -41,7 +40,7 @@ class Growth:
                 else:
                     count, nodes = min(count, self._wanted.get(sched_class, 0)), []
             if count:
-                with_room = (node.info.id for node in nodes if _may_spread(request) and _has_room(node, sched_class))
+                with_room = (node.info.id for node in nodes if request.may_span_nodes and _has_room(node, sched_class))
                 yield Shortage(sched_class, count, frozenset(with_room))
 
     def _measure(self, plan: Plan, now: float) -> None:
@@ -63,10 +62,6 @@ class Growth:
         workers = self._placement.workers_of(sched_class)
         is_starting = bool(workers) and all(one.is_starting and not one.is_behind_others for one in workers)
         return is_starting or sched_class in plan.impossible
-
-
-def _may_spread(request: ResourceRequest) -> bool:
-    return bool(request.num_workers) and request.placement_strategy != "STRICT_PACK"
 
 
 def _has_room(node: NodeState, sched_class: SchedulingClass) -> bool:

@@ -1,15 +1,13 @@
 """What the scheduler keeps track of for each worker and each node."""
 
-from collections import defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from rayflow.core.cluster.capacity import Capacity, units_of
+from rayflow.core.cluster.capacity import UNIT, Capacity, units_of
 from rayflow.model.protocol.cluster import NodeInfo, SchedulingClass, WorkerReady
-
-ROUNDING = 1e-6
 
 
 class NodeKey(Struct, frozen=True, gc=False):
@@ -70,8 +68,8 @@ class NodeState:
     free: Capacity
     workers: set[Worker] = field(default_factory=set)
     reservation: Reservation | None = None
-    # By the workers that were placed since `info` was read, less those that have ended.
-    newly_taken: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    # In units, by the workers that were placed since `info` was read, less those that have ended.
+    newly_taken: Counter[str] = field(default_factory=Counter)
     is_short_of_memory: bool = False
     # A worker has failed to start here, so other nodes go first for a while.
     is_suspect: bool = False
@@ -107,8 +105,8 @@ class NodeState:
         """What the scheduling class needs here, and work that Rayflow did not place seems to hold."""
         if (available := self.info.available) is None:
             return set()
-        amounts = sched_class.request.amounts.items()
-        return {name for name, amount in amounts if available.get(name, 0) - self.newly_taken[name] < amount - ROUNDING}
+        needed = units_of(sched_class.request).items()
+        return {name for name, units in needed if round(available.get(name, 0) * UNIT) - self.newly_taken[name] < units}
 
     def would_keep_waiting(self, sched_class: SchedulingClass) -> bool:
         """A worker says at once if its GPUs are taken, and does not ask Ray for the CPUs that it lends."""
@@ -116,5 +114,5 @@ class NodeState:
         return bool(self.taken_by_others(sched_class) - never_awaited)
 
     def note_taken(self, sched_class: SchedulingClass, count: int) -> None:
-        for name, amount in sched_class.request.amounts.items():
-            self.newly_taken[name] += count * amount
+        for name, units in units_of(sched_class.request).items():
+            self.newly_taken[name] += count * units

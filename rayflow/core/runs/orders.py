@@ -13,7 +13,7 @@ from rayflow.model.dag_spec import UNMAPPED, ValueRef
 from rayflow.model.deferral import Resumption
 from rayflow.model.envelopes import DataKey
 from rayflow.model.protocol.callbacks import DagCallback, DeadlineCallback, TaskCallback
-from rayflow.model.protocol.ports import LOOPBACK
+from rayflow.model.protocol.ports import LOOPBACK, LOOPBACK_INTERFACES
 from rayflow.model.protocol.work import Assignment, CacheMode, Input, Order, Rank, RunInfo
 from rayflow.model.rows import AttemptRow, InstanceRow
 from rayflow.model.states import FINISHED
@@ -78,7 +78,7 @@ def rank_of(worker: Worker, gang_id: int) -> Rank:
         "CUDA_VISIBLE_DEVICES": ",".join(devices),
     }
     if values["MASTER_ADDR"] == LOOPBACK:
-        values |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        values |= LOOPBACK_INTERFACES
     return Rank(gang_id, worker.gang.index(worker), {name: str(value) for name, value in values.items()})
 
 

@@ -1,6 +1,5 @@
 """The scheduler's end of the Local executor."""
 
-import json
 import os
 from concurrent.futures import Future
 from contextlib import suppress
@@ -80,7 +79,7 @@ class LocalExecutor:
         return _done([NodeInfo(NODE, resources, labels, "this machine", serves_every_queue=True)])
 
     def start_worker(self, node: str, spec: WorkerSpec) -> Future[bytes]:
-        if unsupported := sorted(json.loads(spec.sched_class.request.runtime_env or "{}").keys() - {"env_vars"}):
+        if unsupported := sorted(spec.sched_class.request.read_runtime_env().keys() - {"env_vars"}):
             refused: Future[bytes] = Future()
             refused.set_exception(
                 WorkerError(f"only RayExecutor can give it {', '.join(unsupported)}", Cause.EXCEPTION)

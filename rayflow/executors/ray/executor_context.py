@@ -1,6 +1,5 @@
 """A worker's view of the Ray cluster that it is part of."""
 
-import json
 import os
 import time
 
@@ -54,7 +53,7 @@ class RayExecutorContext(ExecutorContext):
 
     def import_hook(self, folder: WorkerFolder, devices: str) -> Hook:
         request = self._spec.sched_class.request
-        runtime_env = json.loads(request.runtime_env or "{}")
+        runtime_env = request.read_runtime_env()
         driver = DriverSpec(
             self._gcs_address,
             self._namespace,

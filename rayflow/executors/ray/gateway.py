@@ -3,7 +3,6 @@
 Workers and node agents are detached actors that Ray never restarts: they outlive the scheduler, and run nothing twice.
 """
 
-import json
 import logging
 import os
 import sys
@@ -85,7 +84,7 @@ class Gateway:
         return self._probes.start(start, node, spec.sched_class, self._runtime_env(spec.sched_class.request, node))
 
     def _runtime_env(self, request: ResourceRequest, node: str) -> RuntimeEnv:
-        runtime_env, _ = split_variables(json.loads(request.runtime_env or "{}"))
+        runtime_env, _ = split_variables(request.read_runtime_env())
         if request.image and (info := self._nodes.get(node)) and has_image(request.image, info):
             return without_image(runtime_env)
         return runtime_env

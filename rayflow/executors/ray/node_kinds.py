@@ -7,14 +7,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from rayflow.core.cluster import matching
+from rayflow.core.cluster.capacity import UNIT, units_of
 from rayflow.core.cluster.matching import ACCELERATOR_LABEL, IMAGE_LABEL
 from rayflow.executors.ray.nodes import ACCELERATOR_SHARE, is_on_kubernetes
 from rayflow.model.protocol.cluster import DEFAULT_QUEUE, NodeInfo, SchedulingClass
 from rayflow.model.resources import Pairs, ResourceRequest
 
 NODE_ID_LABEL = "ray.io/node-id"
-# Ray counts in ten-thousandths.
-UNITS = 10_000
 
 
 class NodeKind(NamedTuple):
@@ -35,7 +34,7 @@ def ranks_shown(request: ResourceRequest) -> int:
     """How many bundles stand for a gang, or 0 for one that is no placement group. Ranks that have to share a node are
     shown as one, since the autoscaler fails to add up bundles whose selectors have several labels.
     """
-    return 0 if request.placement_strategy == "STRICT_PACK" else request.num_workers
+    return request.num_workers if request.may_span_nodes else 0
 
 
 def _bundle_of(request: ResourceRequest) -> dict[str, float]:
@@ -45,12 +44,12 @@ def _bundle_of(request: ResourceRequest) -> dict[str, float]:
         bundle["CPU"] = 1 / request.processes
     if 0 < request.num_gpus < 1:
         # The autoscaler adds fractions up, as if one could lie across two cards.
-        bundle["GPU"] = 1 / (UNITS // round(request.num_gpus * UNITS))
-    if request.num_workers and not ranks_shown(request):
+        bundle["GPU"] = 1 / (UNIT // units_of(request)["GPU"])
+    if request.num_workers and not request.may_span_nodes:
         bundle = {name: round(amount * request.num_workers, 6) for name, amount in bundle.items()}
         if bundle.get("GPU", 0) > 1:
             bundle["GPU"] = math.ceil(bundle["GPU"])
-    return {name: math.floor(round(amount * UNITS, 2)) / UNITS for name, amount in bundle.items()}
+    return {name: math.floor(round(amount * UNIT, 2)) / UNIT for name, amount in bundle.items()}
 
 
 class NodeKinds:

@@ -7,6 +7,8 @@ import socket
 from rayflow.model.errors import RayflowError
 
 LOOPBACK = "127.0.0.1"
+# For ranks that are all on one machine.
+LOOPBACK_INTERFACES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def listen_on(host: str, port: int) -> socket.socket:

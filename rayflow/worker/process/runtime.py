@@ -22,7 +22,8 @@ from rayflow.model.protocol.work import Assignment, CurveEnd, Input, Metric, Ord
 from rayflow.sdk.definitions.xcom_arg import split_ahead
 from rayflow.sdk.runtime import WorkingFolder
 from rayflow.sdk.secrets.masking import hide_all
-from rayflow.storage.files import ATTEMPT_OUTAGE_SECONDS, Storage
+from rayflow.storage.failures import ATTEMPT_OUTAGE_SECONDS
+from rayflow.storage.files import Storage
 from rayflow.storage.sealed_values import SealingStorage
 from rayflow.storage.sealing import Keyring
 from rayflow.worker.folders import NodeFolder, WorkerFolder
