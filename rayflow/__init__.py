@@ -58,6 +58,7 @@ if TYPE_CHECKING:
     from rayflow.sdk.bases.retry_policy import RetryRule as RetryRule
     from rayflow.sdk.bases.sensor import BaseSensorOperator as BaseSensorOperator
     from rayflow.sdk.bases.sensor import PokeReturnValue as PokeReturnValue
+    from rayflow.sdk.children.futures import ChildFuture as ChildFuture
     from rayflow.sdk.context.asset_events import Metadata as Metadata
     from rayflow.sdk.context.task_context import Context as Context
     from rayflow.sdk.context.task_context import get_current_context as get_current_context
@@ -84,12 +85,16 @@ if TYPE_CHECKING:
     from rayflow.sdk.exceptions import AirflowSensorTimeout as AirflowSensorTimeout
     from rayflow.sdk.exceptions import AirflowSkipException as AirflowSkipException
     from rayflow.sdk.exceptions import AirflowTaskTimeout as AirflowTaskTimeout
+    from rayflow.sdk.exceptions import ChildTaskError as ChildTaskError
     from rayflow.sdk.exceptions import Preempted as Preempted
     from rayflow.sdk.files.data import Dir as Dir
     from rayflow.sdk.files.data import File as File
     from rayflow.sdk.files.object_storage import ObjectStoragePath as ObjectStoragePath
+    from rayflow.sdk.ml.artifacts import log_artifact as log_artifact
     from rayflow.sdk.ml.checkpoints import Checkpoint as Checkpoint
     from rayflow.sdk.ml.metrics import log_metric as log_metric
+    from rayflow.sdk.ml.metrics import log_metrics as log_metrics
+    from rayflow.sdk.ml.params import log_params as log_params
     from rayflow.sdk.notifications.deadlines import Callback as Callback
     from rayflow.sdk.notifications.deadlines import DeadlineAlert as DeadlineAlert
     from rayflow.sdk.notifications.deadlines import DeadlineReference as DeadlineReference
@@ -115,7 +120,9 @@ _NAMES_BY_MODULE = {
     "model.states": "TriggerRule",
     "operators.actors": "actor",
     "sdk.ml.checkpoints": "Checkpoint",
-    "sdk.ml.metrics": "log_metric",
+    "sdk.ml.artifacts": "log_artifact",
+    "sdk.ml.metrics": "log_metric log_metrics",
+    "sdk.ml.params": "log_params",
     "operators.approvals": "ApprovalOperator HITLBranchOperator HITLEntryOperator HITLOperator request_input",
     "operators.asset_decorator": "asset",
     "operators.bash": "BashOperator",
@@ -130,6 +137,7 @@ _NAMES_BY_MODULE = {
     "operators.trigger_dagrun": "TriggerDagRunOperator",
     "operators.triggers": "DateTimeTrigger FileDeleteTrigger FileTrigger TimeDeltaTrigger",
     "operators.virtualenv": "ExternalPythonOperator PythonVirtualenvOperator",
+    "sdk.children.futures": "ChildFuture",
     "sdk.context.asset_events": "Metadata",
     "sdk.definitions.assets": "Asset AssetAlias AssetAll AssetAny AssetOrTimeSchedule AssetWatcher",
     "sdk.secrets.connections": "BaseHook Connection",
@@ -140,7 +148,7 @@ _NAMES_BY_MODULE = {
     "sdk.definitions.edges": "Label chain chain_linear cross_downstream",
     "sdk.exceptions": """
         AirflowException AirflowFailException AirflowSensorTimeout AirflowSkipException AirflowTaskTimeout
-        Preempted
+        ChildTaskError Preempted
     """,
     "sdk.definitions.task_group": "TaskGroup task_group",
     "sdk.notifications.notifier": "BaseNotifier",

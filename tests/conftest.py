@@ -1,4 +1,6 @@
 import os
+import shutil
+from contextlib import closing
 
 import pytest
 
@@ -26,6 +28,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         executor = getattr(item, "callspec", None) and item.callspec.params.get("rayflow")
         has_own_ray = item.path.parent.name in ("cluster", "standalone")
+        if item.path.parent.name == "chaos":  # Their leases last 2 s.
+            item.add_marker(pytest.mark.alone)
         item.add_marker(pytest.mark.xdist_group(executor or ("clusters" if has_own_ray else item.path.stem)))
     if hasattr(config, "workerinput"):
         # The long groups spend much of their time waiting, so they start first and the others fill in.
@@ -57,20 +61,41 @@ def postgres():
         yield server
 
 
+def migrated(url):
+    with closing(Database(url)) as database:
+        database.migrate()
+    return url
+
+
+@pytest.fixture(scope="session")
+def migrated_postgres(postgres):
+    return migrated(postgres.new_database())
+
+
+@pytest.fixture(scope="session")
+def migrated_sqlite(tmp_path_factory):
+    file = tmp_path_factory.mktemp("migrated") / "test.db"
+    migrated(f"sqlite:///{file}")
+    return file
+
+
 @pytest.fixture(params=["postgres", "sqlite"])
 def database_url(request, tmp_path):
-    """An empty database of each kind."""
-    if request.param == "sqlite":
-        return f"sqlite:///{tmp_path / 'test.db'}"
-    return request.getfixturevalue("postgres").new_database()
+    """An empty database of each kind. For `database` it is a copy of a migrated one, which is quicker to make."""
+    is_copy = "database" in request.fixturenames
+    if request.param == "postgres":
+        like = request.getfixturevalue("migrated_postgres") if is_copy else None
+        return request.getfixturevalue("postgres").new_database(like)
+    if is_copy:
+        shutil.copy(request.getfixturevalue("migrated_sqlite"), tmp_path / "test.db")
+    return f"sqlite:///{tmp_path / 'test.db'}"
 
 
 @pytest.fixture
 def database(database_url):
-    database = Database(database_url)
-    database.migrate()
-    yield database
-    database.close()
+    with closing(Database(database_url)) as database:
+        database.migrate()
+        yield database
 
 
 @pytest.fixture

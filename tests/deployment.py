@@ -46,6 +46,13 @@ def is_alive(pid):
     return False
 
 
+def processes_with(variable, value, running):
+    # The command is read here, since asking a process afterwards raises if it has ended meanwhile.
+    everyone = psutil.process_iter(["environ", "cmdline"])
+    own = (one for one in everyone if (one.info["environ"] or {}).get(variable) == value)
+    return [one for one in own if running in " ".join(one.info["cmdline"] or ()) and is_alive(one.pid)]
+
+
 def environment(folder, **settings):
     """Settings are given as section__key."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAYFLOW_", "AIRFLOW_"))}
@@ -132,10 +139,9 @@ class Deployment:
     def pid(self, component):
         return int(eventually((self.home / "run" / f"{component}.pid").read_text))
 
-    def processes(self):
-        """Everything that was started with this home and is still alive."""
-        everyone = psutil.process_iter(["environ"])
-        return [p for p in everyone if (p.info["environ"] or {}).get(MARKER) == str(self.home) and is_alive(p.pid)]
+    def processes(self, running=""):
+        """Everything that was started with this home and is still alive, or those with a text in their command."""
+        return processes_with(MARKER, str(self.home), running)
 
     def is_answering(self):
         with contextlib.suppress(httpx.TransportError):

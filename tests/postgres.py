@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psycopg2
 
@@ -51,10 +52,10 @@ class Postgres:
             (cursor := connection.cursor()).execute(statement)
             return cursor.fetchone()[0] if cursor.description else None
 
-    def new_database(self):
-        """Create an empty database and return its URL."""
+    def new_database(self, like=None):
+        """Create an empty database, or a copy of the one at the URL `like`, and return its URL."""
         name = f"rayflow_{next(self._numbers)}"
-        self.execute(f"CREATE DATABASE {name}")
+        self.execute(f"CREATE DATABASE {name} TEMPLATE {urlsplit(like).path[1:] if like else 'template1'}")
         return f"postgresql://rayflow@/{name}?host={self.folder}"
 
 

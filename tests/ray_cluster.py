@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.deployment import free_port
+from tests.deployment import free_port, processes_with
 
 # So that Ray gives up on a dead node in 3 s, and not in 14.
 QUICK_HEALTH_CHECKS = {
@@ -67,9 +67,8 @@ class RayCluster:
     def drain_node(self, node_id):
         self.call(_drain_node, node_id)
 
-    def processes(self):
-        everyone = psutil.process_iter(["environ", "cmdline"])
-        return [one for one in everyone if (one.info["environ"] or {}).get("RAY_TMPDIR") == str(self._folder)]
+    def processes(self, running=""):
+        return processes_with("RAY_TMPDIR", str(self._folder), running)
 
     def is_idle(self, node_id):
         return self.call(_is_idle, node_id)

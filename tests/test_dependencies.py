@@ -20,7 +20,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 REQUIRED = {one.name: one for one in map(Requirement, PROJECT["dependencies"])}
 USERS_EXTRAS = ("azure", "gcs", "s3", "torch")
 # They are imported only where the user has them.
-OPTIONAL = {"IPython", "airflow", "torch"}
+OPTIONAL = {"IPython", "PIL", "airflow", "lightning", "numpy", "plotly", "pytorch_lightning", "torch", "transformers"}
 
 IMPORT_ALL = f"""
 import importlib, pkgutil, rayflow

@@ -21,7 +21,7 @@ from rayflow.cli.admin import (
     variables,
 )
 from rayflow.cli.options import Conf, LogicalDate, read_conf, read_date
-from rayflow.cli.workflows import approvals, assets, backfills, dags, tasks
+from rayflow.cli.workflows import approvals, assets, backfills, dags, local_runs, runs, tasks
 from rayflow.model.errors import RayflowError
 from rayflow.settings import likely_typos, settings
 from rayflow.version import __version__
@@ -49,6 +49,7 @@ class Commands(TyperGroup):
 app = Typer(cls=Commands, no_args_is_help=True, pretty_exceptions_enable=False)
 db = Typer(help="Look after the database.", no_args_is_help=True)
 app.add_typer(dags.app, name="dags")
+app.add_typer(runs.app, name="runs")
 app.add_typer(tasks.app, name="tasks")
 app.add_typer(backfills.app, name="backfill")
 app.add_typer(assets.app, name="assets")
@@ -84,7 +85,7 @@ def standalone() -> None:
     main(settings())
 
 
-@app.command()
+@app.command(cls=local_runs.RunCommand)
 def run(
     file: Annotated[Path, Argument(metavar="FILE", help="A DAG file.")],
     dag_id: Annotated[str | None, Argument(metavar="[DAG_ID]", help="Needed if the file has several DAGs.")] = None,
@@ -94,13 +95,13 @@ def run(
         Path | None, Option(metavar="FOLDER", help="What to ship, if not the file's own project.")
     ] = None,
     no_project: Annotated[bool, Option("--no-project", help="Ship only the file's folder.")] = False,
+    resume: local_runs.Resume = None,
 ) -> None:
     """Run a DAG once, to its end, with no server to start. Exits with 1 if the run fails."""
     from rayflow.standalone.single_run import run_file
 
-    raise Exit(
-        run_file(settings(), file, dag_id, read_conf(conf), read_date(logical_date), False if no_project else project)
-    )
+    values, date = None if conf is None else read_conf(conf), read_date(logical_date)
+    raise Exit(run_file(settings(), file, dag_id, values, date, False if no_project else project, resume))
 
 
 @app.command(rich_help_panel=COMPONENTS)

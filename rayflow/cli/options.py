@@ -45,6 +45,7 @@ TaskId = Annotated[str, Argument(metavar="TASK_ID")]
 RunName = Annotated[str, Argument(metavar="RUN", help="A run's id or its logical date.")]
 MapIndex = Annotated[int | None, Option("--map-index", min=-1, help="One instance of a mapped task.")]
 Note = Annotated[str | None, Option("--note", help="A note to keep with it.")]
+Tags = Annotated[list[str] | None, Option("--tag", metavar="TAG", help="A tag for the run. May be repeated.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
 DryRun = Annotated[bool, Option("--dry-run", "-n", help="Show what would happen, and change nothing.")]
 Latest = Annotated[

@@ -29,7 +29,7 @@ def table(items: Sequence[object], columns: Columns) -> str:
     from rich.cells import cell_len
 
     readers = columns.values() if isinstance(columns, Mapping) else [attrgetter(column) for column in columns]
-    headings = [column.rpartition(".")[2] for column in columns]
+    headings = [column if isinstance(columns, Mapping) else column.rpartition(".")[2] for column in columns]
     rows = [headings, *([plain(read(item)) for read in readers] for item in items)]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     padded = ((cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)) for row in rows)

@@ -11,6 +11,7 @@ from rayflow.client.failures import error_of
 from rayflow.model.assets import AssetRef, AssetSpec
 from rayflow.model.envelopes import DataKey
 from rayflow.model.errors import InvalidError, RayflowError
+from rayflow.model.protocol.resume import EarlierRun
 from rayflow.model.protocol.task_queries import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
 from rayflow.model.protocol.work import ConnectionRecord, InstanceSummary, Metric, Pushed, RunRequest, RunSummary
 from rayflow.storage.outages import OutagePolicy
@@ -60,6 +61,12 @@ class ExecutionApi:
 
     def next_metric_steps(self, earlier_id: int | None) -> dict[str, int]:
         return self._call(dict[str, int], "next_metric_steps", earlier_id=earlier_id)
+
+    def child_metrics(
+        self, dag_id: str, run_id: str, task_id: str, map_index: int
+    ) -> dict[str, dict[int, float | None]]:
+        place = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "map_index": map_index}
+        return self._call(dict[str, dict[int, float | None]], "child_metrics", **place)
 
     def get_variable(self, key: str) -> str | None:
         value: str | None = self._call(str | None, "get_variable", key=key)
@@ -130,6 +137,16 @@ class ExecutionApi:
     def outline_dag(self, dag_id: str) -> DagOutline | None:
         outline: DagOutline | None = self._call(DagOutline | None, "outline_dag", dag_id=dag_id)
         return outline
+
+    def earlier_runs(self, key: str) -> list[EarlierRun]:
+        return self._call(list[EarlierRun], "earlier_runs", key=key)
+
+    def first_computed(self, task_ids: list[str]) -> str | None:
+        task_id: str | None = self._call(str | None, "first_computed", task_ids=task_ids)
+        return task_id
+
+    def claim_checkpoint(self, saved_by: int) -> bool:
+        return self._call(bool, "claim_checkpoint", saved_by=saved_by)
 
     def count_reschedules(self) -> int:
         return self._call(int, "count_reschedules")

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
 from typing import Any, Literal, Self, TypeVar
@@ -138,8 +138,9 @@ class Client:
         conf: Mapping[str, Any] | None = None,
         run_id: str | None = None,
         logical_date: datetime | None = None,
+        tags: Sequence[str] = (),
     ) -> rest.DagRun:
-        body = run_request(conf, run_id, logical_date)
+        body = run_request(conf, run_id, logical_date, tags)
         return self.request(rest.DagRun, "POST", path_of("dags", dag_id, "dagRuns"), body)
 
     def runs(self, dag_id: str = "~", states: Sequence[RunState] = (), **filters: Any) -> Iterator[rest.DagRun]:
@@ -365,9 +366,20 @@ def _from_array(value: Any) -> Any:
     raise TypeError(f"it has a {type(value).__name__}")
 
 
-def run_request(conf: Mapping[str, Any] | None, run_id: str | None, logical_date: datetime | None) -> dict[str, Any]:
+def run_request(
+    conf: Mapping[str, Any] | None, run_id: str | None, logical_date: datetime | None, tags: Sequence[str] = ()
+) -> dict[str, Any]:
     """Make the body that creates a run. Without the field `logical_date`, the server picks one."""
-    return {"dag_run_id": run_id, "conf": conf and dict(conf), **_given(logical_date=logical_date)}
+    return {
+        "dag_run_id": run_id,
+        "conf": None if conf is None else dict(conf),
+        **_given(logical_date=logical_date, tags=listed(tags) or None),
+    }
+
+
+def listed(names: Iterable[str] | None) -> list[str]:
+    """Take one name as a list of one, and not as its letters."""
+    return [names] if isinstance(names, str) else list(names or ())
 
 
 def _given(**fields: Any) -> dict[str, Any]:

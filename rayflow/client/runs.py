@@ -5,20 +5,24 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import IO, Any, Self
 
 from rayflow.bundles.loading.code_scope import CodeScope
 from rayflow.bundles.snapshots.archives import extract
+from rayflow.client import inputs, resuming
 from rayflow.client.failures import RunFailedError, TaskFailedError, UnreachableError
 from rayflow.client.progress import Display, describe
+from rayflow.client.records import RunRecords
 from rayflow.client.rest import Client, path_of, run_path
 from rayflow.model.api import rest
 from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED, instance_name
 from rayflow.model.errors import NotFoundError
+from rayflow.model.protocol.resume import ResumeReport
 from rayflow.model.states import FINISHED, LIVE, RunState, TaskState
 from rayflow.sdk.values.encoding import decode
 from rayflow.storage.files import Storage
@@ -33,13 +37,13 @@ _UNFAILED = (TaskState.SUCCESS, TaskState.SKIPPED, TaskState.REMOVED)
 _decoding = threading.Lock()
 
 
-class Run:
+class Run(RunRecords):
     """Follows a run: its state, its results and its logs."""
 
     def __init__(self, client: Client, run: rest.DagRun, modules: Mapping[str, ModuleType] | None = None) -> None:
         """`modules` has this process's own classes, under the names that workers know them by."""
         self.dag_id, self.run_id = run.dag_id, run.dag_run_id
-        self._client, self._modules = client, modules or {}
+        self._client, self._modules, self._resumed_from = client, modules or {}, run.resumed_from
 
     def __repr__(self) -> str:
         return f"<Run {self.dag_id} {self.run_id}>"
@@ -64,9 +68,16 @@ class Run:
 
         Raises `RunFailedError` or `TimeoutError`. Progress shows by default in a terminal or a notebook.
         """
-        if self._await_end(timeout, progress) is RunState.FAILED:
+        state = self._await_end(timeout, progress)
+        if self._resumed_from and (Display().is_watched if progress is None else progress):
+            print(self.resume_report(), file=sys.stderr)
+        if state is RunState.FAILED:
             raise self._failure()
         return self
+
+    def resume_report(self) -> ResumeReport:
+        """Say which task instances were taken over from the run that this one resumes, and why others were not."""
+        return resuming.report(self.run_id, self._resumed_from, self.task_instances())
 
     def result(self, task_id: str, key: str = RETURN_KEY, *, timeout: float | None = None) -> Any:
         """Return the task's value, once the run has ended. For a mapped task, a list. Its files are copied to this
@@ -83,8 +94,16 @@ class Run:
             raise self._failure(task_id)
         if key != RETURN_KEY and not stored.values:
             raise NotFoundError(f"The task {task_id!r} pushed nothing under the key {key!r}")
-        values = self._decode(stored)
+        values = self._decode(stored.values.values(), stored.snapshot_id)
         return values if stored.is_mapped else next(iter(values), None)
+
+    def inputs(self, task_id: str, map_index: int | None = None) -> Any:
+        """Return the arguments that the task's latest attempt got, by name. For a mapped task with no index, a list.
+
+        It waits for the run to end if the task has yet to get them. Files and secrets come as in `result`.
+        """
+        wait = partial(self._await_end, None, None)
+        return inputs.Inputs(self._client, self.dag_id, self.run_id, task_id).read(map_index, wait, self._decode)
 
     def logs(
         self,
@@ -163,20 +182,20 @@ class Run:
             return RunFailedError(
                 f"{self!r} {'failed' if self.state is RunState.FAILED else 'was stopped'}. {note or ''}".strip()
             )
-        culprit = next((one for one in failed if one.task_id == task_id), failed[0])
+        culprit = min(failed, key=lambda one: (one.task_id != task_id, one.parent_task_id is not None))
         log = "\n".join(self._new_lines(culprit, culprit.try_number, {})) if culprit.start_date else ""
         return TaskFailedError(culprit, log[log.rfind(_TRACEBACK) :] if _TRACEBACK in log else "")
 
-    def _decode(self, stored: rest.StoredValues) -> list[Any]:
+    def _decode(self, texts: Collection[str], snapshot_id: str) -> list[Any]:
         storage = _ServersValues(self._client)
         with _decoding:
             try:
                 sys.modules.update(self._modules)
-                return [decode(text, storage) for text in stored.values.values()]
+                return [decode(text, storage) for text in texts]
             except ModuleNotFoundError:
                 # The value is of a class from the run's own code, which this process has not seen.
-                with self._code(stored.snapshot_id):
-                    return [decode(text, storage) for text in stored.values.values()]
+                with self._code(snapshot_id):
+                    return [decode(text, storage) for text in texts]
             finally:
                 for name in self._modules:
                     sys.modules.pop(name, None)

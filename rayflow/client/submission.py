@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
@@ -13,7 +13,8 @@ from rayflow.bundles.listing.git import git_state
 from rayflow.bundles.loading.importer import module_name_of
 from rayflow.bundles.projects import ProjectChoice
 from rayflow.bundles.uploads import offer
-from rayflow.client import rest
+from rayflow.client import rest, resuming
+from rayflow.client.comparing import Comparing
 from rayflow.client.credentials import log_in_to
 from rayflow.client.pickled_dag import PickledDag, pickle_dag
 from rayflow.client.runs import Run
@@ -28,7 +29,7 @@ from rayflow.settings import settings
 MOST_OFFERS = 3
 
 
-class Client(rest.Client):
+class Client(Comparing):
     """Submits, deploys and triggers DAGs on a server.
 
     What is left out comes from RAYFLOW_URL, RAYFLOW_TOKEN, RAYFLOW_USERNAME, RAYFLOW_PASSWORD and the settings.
@@ -58,16 +59,21 @@ class Client(rest.Client):
         project: ProjectChoice = None,
         include: Iterable[str | Path] = (),
         env: Mapping[str, str] | None = None,
+        tags: Sequence[str] = (),
+        resume: Run | str | None = None,
     ) -> Run:
         """Ship the DAG with its project and run it once, whatever its schedule.
 
         `include` names further files and folders to ship, and `env` the run's own environment variables.
+        `resume` is an ended run of the DAG, or its id. What succeeded in it and has not changed is taken over.
         """
         for name, value in (env or {}).items():
             if not isinstance(value, str):
                 raise InvalidError(f"The variable {name} of env must be text, not {type(value).__name__}")
         pickled, code = self._ship(dag, project, include)
-        body = rest.run_request(conf, run_id, logical_date) | code | {"env": dict(env or {})}
+        body = rest.run_request(conf, run_id, logical_date, tags) | code | {"env": dict(env or {})}
+        if resume is not None:
+            body["resume"] = resuming.id_to_resume(resume, dag.dag_id)
         reply = self.request(Submission, "POST", rest.path_of("submissions"), body)
         _warn([*pickled.warnings, *reply.warnings])
         module = ModuleType(module_name_of(pickled.file))
@@ -90,9 +96,10 @@ class Client(rest.Client):
         *,
         run_id: str | None = None,
         logical_date: datetime | None = None,
+        tags: Sequence[str] = (),
     ) -> Run:
         """Run code that the server already has."""
-        run = self.create_run(dag_id, conf=conf, run_id=run_id, logical_date=logical_date)
+        run = self.create_run(dag_id, conf=conf, run_id=run_id, logical_date=logical_date, tags=tags)
         if self.dag(dag_id).is_paused:
             _warn([f"The DAG is paused, so the run waits for: client.set_paused({dag_id!r}, False)"])
         return Run(self, run)
@@ -100,6 +107,10 @@ class Client(rest.Client):
     def attach(self, dag_id: str, run_id: str) -> Run:
         """Follow a run that was started elsewhere."""
         return Run(self, self.run(dag_id, run_id))
+
+    def latest(self, dag_id: str) -> Run:
+        """Return the DAG's newest successful run."""
+        return Run(self, resuming.newest_success(self, dag_id))
 
     def _ship(
         self, dag: DAG, project: ProjectChoice, include: Iterable[str | Path]

@@ -7,7 +7,17 @@ from datetime import datetime
 
 from rayflow.core.timers import Timer
 from rayflow.model.assets import AssetUpdate, EventSource
-from rayflow.model.rows import AttemptRow, InstanceRow, MetricRow, QuestionRow, RunRow, TriggerRow, XComRow
+from rayflow.model.rows import (
+    AttemptRow,
+    ChildRow,
+    ChildTaskRow,
+    InstanceRow,
+    MetricRow,
+    QuestionRow,
+    RunRow,
+    TriggerRow,
+    XComRow,
+)
 
 InstanceKey = tuple[int, str, int]
 
@@ -41,6 +51,8 @@ class Changes:
     attempts: dict[int, AttemptRow] = field(default_factory=dict)
     values: dict[InstanceKey, dict[str, XComRow]] = field(default_factory=dict)
     triggers: dict[int, TriggerRow] = field(default_factory=dict)
+    child_tasks: dict[tuple[int, str], ChildTaskRow] = field(default_factory=dict)
+    children: dict[InstanceKey, ChildRow] = field(default_factory=dict)
     questions: list[QuestionRow] = field(default_factory=list)
     metrics: list[MetricRow] = field(default_factory=list)
     asset_updates: list[tuple[AssetUpdate, EventSource]] = field(default_factory=list)
@@ -100,6 +112,8 @@ def rows_of_all(parts: Sequence[Changes]) -> Changes:
         whole.attempts |= part.attempts
         whole.values |= part.values
         whole.triggers |= part.triggers
+        whole.child_tasks |= part.child_tasks
+        whole.children |= part.children
         whole.questions += part.questions
         whole.metrics += part.metrics
         whole.asset_updates += part.asset_updates

@@ -32,17 +32,28 @@ class SequentialRun:
             task_run.is_past_met = True
         advance.start(run, self.changes)
 
-    def start_next(self, now: datetime) -> Assignment | None:
-        """Start an attempt. None if the run has ended, or has to wait for a timer or a trigger."""
+    def start_next(self, now: datetime, parent: InstanceRow | None = None) -> Assignment | None:
+        """Start an attempt. None if the run has ended, or has to wait for a timer or a trigger.
+
+        With `parent`, only one of its children is started.
+        """
         self._settle(now)
-        while queue := self._ready or self._poking:
-            if (waiting := queue.popleft()).state is TaskState.SCHEDULED:
+        while waiting := self._take_next(parent):
+            if waiting.state is TaskState.SCHEDULED:
                 (attempt,) = attempts.queue(self.run, waiting, self._worker, self._attempt_ids, self.changes)
                 assignment = orders.assignment(self.run, [attempt], token_for=str)
                 # A probe saves waiting for resources, and here there are none to wait for.
                 assignment.orders[0].cache = "use"
                 attempts.on_event(self.run, Progress(attempt.id, now), self.changes)
                 return assignment
+        return None
+
+    def _take_next(self, parent: InstanceRow | None) -> InstanceRow | AttemptRow | None:
+        for queue in (self._ready, self._poking):
+            for position, waiting in enumerate(queue):
+                if parent is None or (isinstance(waiting, InstanceRow) and self.run.parent_of(waiting) is parent):
+                    del queue[position]
+                    return waiting
         return None
 
     def on_outcome(self, outcome: Outcome, now: datetime) -> None:

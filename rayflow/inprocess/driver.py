@@ -3,15 +3,21 @@
 import itertools
 import logging
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from rayflow.bundles.loading.dagbag import DagBag
+from rayflow.core.changes import Changes
 from rayflow.core.cluster.workers import Worker
-from rayflow.core.runs import instances, orders
+from rayflow.core.runs import children, instances, orders
+from rayflow.core.runs.child_news import ChildNews
 from rayflow.core.runs.graph import Graph
 from rayflow.core.runs.run import Run
 from rayflow.core.sequential import SequentialRun
@@ -21,13 +27,15 @@ from rayflow.model.dag_spec import DagHeader, DagSpec, instance_name
 from rayflow.model.deferral import Fired
 from rayflow.model.errors import NotFoundError, RayflowError
 from rayflow.model.masking import Masker
+from rayflow.model.protocol.children import ChildRequest, ChildResponse
 from rayflow.model.protocol.cluster import SchedulingClass, WorkerReady
 from rayflow.model.protocol.planning import PlannedRun, TimetableQuery
 from rayflow.model.protocol.ports import LOOPBACK, listen_on
-from rayflow.model.protocol.work import Assignment, ConnectionRecord, Outcome, RunRequest, RunSummary
-from rayflow.model.rows import InstanceRow
-from rayflow.model.states import TaskState
+from rayflow.model.protocol.work import Assignment, ConnectionRecord, Order, Outcome, RunInfo, RunRequest, RunSummary
+from rayflow.model.rows import InstanceRow, RunRow
+from rayflow.model.states import FINISHED, TaskState
 from rayflow.operations.runs import triggering
+from rayflow.sdk.bases.operator import BaseOperator
 from rayflow.sdk.context.dag_run import DagRun
 from rayflow.sdk.definitions import definition_context
 from rayflow.sdk.definitions.dag import DAG
@@ -89,7 +97,7 @@ class Session:
         with self.sandbox.database.read() as conn:
             (run,) = live.load_runs(conn, [(row, Graph(spec, settings().core.max_map_length), ())])
         with dag._code, InlineTriggers() as triggers:
-            Driver(self, dag, run, triggers).drive()
+            Driver(self.sandbox, dag, SequentialRun(run, self.attempt_ids, datetime.now(UTC)), triggers).drive()
         log.info("The run %s of %s has ended: %s", row.run_id, row.dag_id, row.state)
         return run
 
@@ -108,19 +116,17 @@ class Session:
             if dag is None:
                 raise NotFoundError(f"There is no DAG {request.dag_id!r} in {self._folder}")
             self._add(dag)
-        caller = self.sandbox.attempt_id, self.sandbox.pushed
         with definition_context.fresh_context(None):
             row = self.run(request).row
-        self.sandbox.attempt_id, self.sandbox.pushed = caller
         return RunSummary(row.run_id, row.state, row.logical_date)
 
 
 class Driver:
     """Runs a run's attempts and triggers in this process, and saves its rows to the scratch database."""
 
-    def __init__(self, session: Session, dag: DAG, run: Run, triggers: InlineTriggers) -> None:
-        self._sandbox, self._dag, self._run, self._triggers = session.sandbox, dag, run, triggers
-        self._steps = SequentialRun(run, session.attempt_ids, datetime.now(UTC))
+    def __init__(self, sandbox: Sandbox, dag: DAG, steps: SequentialRun, triggers: InlineTriggers) -> None:
+        self._sandbox, self._dag, self._steps, self._triggers = sandbox, dag, steps, triggers
+        self._run = steps.run
 
     def drive(self) -> None:
         while True:
@@ -138,6 +144,9 @@ class Driver:
         for trigger_id in changes.deleted_triggers:
             self._triggers.cancel(trigger_id)
         changes.triggers.clear()  # Their arguments may hold credentials, and no triggerer will read them.
+        self._write(changes)
+
+    def _write(self, changes: Changes) -> None:
         with self._sandbox.database.write() as conn:
             live.save(conn, changes)
 
@@ -150,22 +159,54 @@ class Driver:
             instances.on_fired(self._run, instance, trigger_id, fired, self._steps.changes)
 
     def _attempt(self, assignment: Assignment) -> None:
-        sandbox, task_id, (order,) = self._sandbox, assignment.task_id, assignment.orders
+        task_id, (order,) = assignment.task_id, assignment.orders
         attempt = self._run.attempts[order.attempt_id]
         name = attempt.callback or instance_name(attempt.task_id, attempt.map_index)
         log.info("Running %s", name)
-        sandbox.attempt_id, sandbox.pushed = attempt.id, []
-        with _restoring_the_environment():
-            if task_id and self._run.task_runs[task_id].spec.request.num_workers:
-                os.environ.update(_variables_of_a_lone_rank(attempt.id))
-            outcome = run_attempt(self._dag, task_id, assignment.run, order, sandbox)
+        is_gang = bool(task_id and self._run.task_runs[task_id].spec.request.num_workers)
+        outcome = self._execute(task_id, assignment.run, order, self._run.instance_of(attempt), is_gang=is_gang)
         if (outcome.error or "").startswith(("KeyboardInterrupt", "BdbQuit")):
             raise KeyboardInterrupt
         log.info("%s: %s", name, outcome.state)
         self._record(self._run.instance_of(attempt), outcome)
 
+    def _execute(
+        self, task_id: str | None, info: RunInfo, order: Order, instance: InstanceRow | None, *, is_gang: bool
+    ) -> Outcome:
+        """Run an attempt, which may be within another: that of its parent, or of the task that triggered its run."""
+        sandbox = self._sandbox
+        outer = sandbox.attempt_id, sandbox.pushed, sandbox.run_children
+        sandbox.attempt_id, sandbox.pushed = order.attempt_id, []
+        if instance:
+            sandbox.run_children = partial(self._run_children, ChildNews(self._run, instance), threading.Lock())
+        try:
+            with _restoring_the_environment():
+                if is_gang:
+                    os.environ.update(_variables_of_a_lone_rank(order.attempt_id))
+                outcome = run_attempt(self._dag, task_id, info, order, sandbox)
+            outcome.values = (*sandbox.pushed, *outcome.values)
+            return outcome
+        finally:
+            sandbox.attempt_id, sandbox.pushed, sandbox.run_children = outer
+
+    def _run_children(self, news: ChildNews, lock: threading.Lock, request: ChildRequest) -> ChildResponse:
+        """Run the children that a task submits to their ends, before it goes on."""
+        with lock:
+            news.apply(request, self._steps.changes)
+            submitted = [children.find(self._run, news.parent, new.key) for new in request.submit]
+            for child in filter(None, submitted):
+                while child.state not in FINISHED:
+                    assignment = self._steps.start_next(datetime.now(UTC), news.parent)
+                    self._save()
+                    if assignment:
+                        self._attempt(assignment)
+                    elif child.state not in FINISHED:
+                        self._wait()
+                news.note(child, self._steps.changes)
+            return news.take_response()
+
     def _record(self, instance: InstanceRow | None, outcome: Outcome) -> None:
-        outcome.values, now = (*self._sandbox.pushed, *outcome.values), datetime.now(UTC)
+        now = datetime.now(UTC)
         if outcome.state is TaskState.FAILED:
             outcome.due_at = now
         self._steps.on_outcome(outcome, now)
@@ -176,6 +217,45 @@ class Driver:
         else:
             log.warning("Nobody can answer in a test, so the question is treated as out of time")
             instances.on_fired(self._run, instance, outcome.attempt_id, Fired(timed_out=True), self._steps.changes)
+
+
+class LoneDriver(Driver):
+    """Runs one attempt by itself. Its children belong to a run that exists only in memory, and has no other task."""
+
+    def __init__(self, sandbox: Sandbox, dag: DAG, task_id: str, info: RunInfo, triggers: InlineTriggers) -> None:
+        with definition_context.fresh_context(None), DAG(dag.dag_id) as stand_in:
+            BaseOperator(task_id)
+        now, graph = datetime.now(UTC), Graph(serialize_dag(stand_in, info.file), settings().core.max_map_length)
+        row = RunRow(
+            run_type=info.run_type,
+            version_id=0,
+            run_after=now,
+            queued_at=now,
+            id=info.id,
+            dag_id=dag.dag_id,
+            run_id=info.run_id,
+            snapshot_id=info.snapshot_id,
+        )
+        self._instance, self._info = InstanceRow(info.id, task_id), info
+        # Far from the ids of any run that the task triggers.
+        steps = SequentialRun(Run(row, graph, [self._instance]), itertools.count(2**40), now)
+        steps.start_next(now)
+        super().__init__(sandbox, dag, steps, triggers)
+
+    def run(self, order: Order) -> Outcome:
+        is_gang = bool(self._dag.get_task(self._instance.task_id)._resource_request.num_workers)
+        return self._execute(self._instance.task_id, self._info, order, self._instance, is_gang=is_gang)
+
+    def _attempt(self, assignment: Assignment) -> None:
+        super()._attempt(replace(assignment, run=self._info))
+
+    def _write(self, changes: Changes) -> None:
+        """Write nothing."""
+
+
+def run_alone(sandbox: Sandbox, dag: DAG, task_id: str, info: RunInfo, order: Order) -> Outcome:
+    with InlineTriggers() as triggers:
+        return LoneDriver(sandbox, dag, task_id, info, triggers).run(order)
 
 
 def _variables_of_a_lone_rank(gang_id: int) -> dict[str, str]:

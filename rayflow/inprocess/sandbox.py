@@ -5,6 +5,7 @@ import secrets
 import shutil
 import tempfile
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,11 +15,13 @@ from rayflow.model.assets import AssetRef, AssetSpec
 from rayflow.model.dag_spec import DagSpec
 from rayflow.model.envelopes import DataKey
 from rayflow.model.masking import Masker
+from rayflow.model.protocol.children import ChildRequest, ChildResponse
 from rayflow.model.protocol.task_queries import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance
 from rayflow.model.protocol.work import ConnectionRecord, CurveEnd, Metric, Pushed, RunRequest, RunSummary
+from rayflow.model.records import Records
 from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.operations.task_requests import TaskRequests
-from rayflow.sdk.runtime import WorkingFolder
+from rayflow.sdk.runtime import WorkingFolder, running
 from rayflow.settings import settings
 from rayflow.storage.files import Storage
 from rayflow.storage.sealed_values import SealingStorage
@@ -35,18 +38,23 @@ SNAPSHOT_ID = "test"
 class Sandbox(TaskRequests):
     """The runtime of a test run's tasks. Nothing that they do through it reaches the installation."""
 
+    installation = "test"
+    runs_children_inline = True
+
     def __init__(
         self,
         variables: Mapping[str, str],
         connections: Mapping[str, ConnectionRecord],
         run_other: Callable[[RunRequest], RunSummary],
+        *,
+        reads_installation: bool = True,
     ) -> None:
         folder = tempfile.mkdtemp(prefix="rayflow-test-")
         # The finished run goes on reading from it.
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         database = scratch_database(f"{folder}/rayflow.db")
         super().__init__(database, SecretsStore(database, settings()), 0)
-        installed = existing_database(settings())
+        installed = existing_database(settings()) if reads_installation else None
         self._installation = TaskRequests(installed, SecretsStore(installed, settings()), 0) if installed else None
         self._variables: dict[str, str | None] = dict(variables)
         self._connections = connections
@@ -59,6 +67,10 @@ class Sandbox(TaskRequests):
         self._working_folder = WorkingFolder(Path.cwd())
         self.masker = Masker()
         self.pushed: list[Pushed] = []
+        # Set by whoever runs an attempt.
+        self.run_children: Callable[[ChildRequest], ChildResponse] | None = None
+        # Of child tasks, whose parents may ask for them.
+        self._curves: dict[tuple[str, str, str, int], dict[str, dict[int, float | None]]] = defaultdict(dict)
 
     def register(self, spec: DagSpec) -> None:
         dag_id, file, now = spec.header.dag_id, spec.header.file, datetime.now(UTC)
@@ -117,6 +129,24 @@ class Sandbox(TaskRequests):
 
     def log_metric(self, metric: Metric) -> None:
         log.info("%s = %s%s", metric.name, metric.value, f" at step {metric.step}" if metric.step >= 0 else "")
+        if (ti := running[-1].context.ti).order.call:
+            curve = self._curves[ti.dag_id, ti.run_id, ti.task_id, ti.map_index].setdefault(metric.name, {})
+            curve[metric.step if metric.step >= 0 else next(reversed(curve), -1) + 1] = metric.value
+
+    def request_children(self, request: ChildRequest) -> ChildResponse:
+        assert self.run_children is not None
+        return self.run_children(request)
+
+    def child_metrics(
+        self, dag_id: str, run_id: str, task_id: str, map_index: int
+    ) -> dict[str, dict[int, float | None]]:
+        return self._curves[dag_id, run_id, task_id, map_index]
+
+    def report_records(self, new: Records) -> None:
+        for name, value in new.params.items():
+            log.info("Param %s = %r", name, value)
+        for name, artifact in new.artifacts.items():
+            log.info("Artifact %s: %s of %s bytes", name, artifact.kind, f"{artifact.size:,}")
 
     def curve_end(self) -> None:
         """Give nothing, since metrics are only printed."""
@@ -132,6 +162,9 @@ class Sandbox(TaskRequests):
 
     def report_rendered(self, fields: Mapping[str, Any], map_label: str | None) -> None:
         """Do nothing, since there is no page to show the fields on."""
+
+    def report_inputs(self, inputs: str) -> None:
+        """Do nothing, since no client can ask for them."""
 
     def trigger_run(self, request: RunRequest) -> RunSummary:
         return self._run_other(request)

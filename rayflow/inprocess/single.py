@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from rayflow.core.runs import orders
 from rayflow.core.runs.graph import Graph
-from rayflow.inprocess.driver import Session, log, logging_to_the_terminal
+from rayflow.inprocess.driver import Session, log, logging_to_the_terminal, run_alone
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.errors import InvalidError
 from rayflow.model.masking import secrets_in
@@ -20,7 +20,6 @@ from rayflow.operations.lookups import missing
 from rayflow.operations.runs import triggering
 from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.exceptions import AirflowSkipException
-from rayflow.sdk.execution.task_runner import run_attempt
 from rayflow.sdk.runtime import use_runtime
 from rayflow.sdk.secrets.masking import hide_all
 from rayflow.settings import settings
@@ -81,7 +80,7 @@ def run_task(
         if only_render:
             task._pre_execute_hook, task.on_skipped_callback, task.on_failure_callback = stop_here, None, None
         info = replace(orders.run_info(run), start_date=datetime.now(UTC))
-        outcome = run_attempt(dag, task_id, info, Order(1, map_index, 1, 0), sandbox)
+        outcome = run_alone(sandbox, dag, task_id, info, Order(1, map_index, 1, 0))
         if not only_render or outcome.state is TaskState.FAILED:
             log.info("%s: %s", task_id, outcome.state)
         return outcome, fields

@@ -118,6 +118,12 @@ class TaskSpec(Spec, frozen=True):
     template_fields: tuple[str, ...] = ()
     # Links to other systems: the name of each, and the key of the value that an attempt leaves its address in.
     links: tuple[tuple[str, str], ...] = ()
+    # For a child task, which is no part of its DAG: the task whose instances submit it.
+    parent: str | None = None
+
+    @property
+    def has_indexes(self) -> bool:
+        return self.expansion is not None or self.parent is not None
 
 
 class GroupSpec(Spec, frozen=True):
@@ -203,6 +209,8 @@ class DagHeader(Spec, frozen=True):
     doc_md: str | None = None
     tags: tuple[str, ...] = ()
     owners: tuple[str, ...] = ()
+    # Set for code from the Python client or `rayflow run`, whose runs can be resumed.
+    is_resumable: bool = False
 
 
 class DagSpec(Spec, frozen=True):

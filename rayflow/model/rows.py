@@ -43,6 +43,10 @@ class RunRow(Struct, kw_only=True):
     deadline_at: datetime | None = None
     # Its own environment variables, as an encrypted JSON object.
     env: str | None = None
+    # A JSON list.
+    tags: str | None = None
+    # The id of the run of its DAG whose results it takes over.
+    resumed_from: str | None = None
 
 
 class RunHead(Struct, gc=False):
@@ -152,6 +156,14 @@ class AttemptRow(Struct, gc=False):
     cache_reason: str | None = None
     # The version that it ran, which a clear may since have replaced in its run. Unset until it is queued.
     version_id: int | None = None
+    # The JSON of its `Records`, and the attempt whose result it took in place of computing one.
+    records: str | None = None
+    reused: int | None = None
+    # As in its outcome. Only the SDK reads the record.
+    resume_key: str | None = None
+    resume_record: str | None = None
+    # The JSON of its `RecordedInputs`.
+    inputs: str | None = None
 
     @property
     def lead_id(self) -> int:
@@ -164,6 +176,29 @@ def lead_id(attempt_id: int, rank: int | None) -> int:
     No column holds it, since the ranks of a gang are stored under consecutive ids.
     """
     return attempt_id - (rank or 0)
+
+
+class ChildTaskRow(Struct, gc=False):
+    """A child task of one run."""
+
+    run: int
+    task_id: str
+    # The JSON of its `TaskSpec`.
+    spec: str
+
+
+class ChildRow(Struct, gc=False):
+    """What a child task's instance has besides its `InstanceRow`: who submitted it, and what it runs."""
+
+    run: int
+    task_id: str
+    map_index: int
+    parent_task_id: str
+    parent_map_index: int
+    # By which each attempt of the parent finds it. Empty once another instance has taken its place.
+    key: str
+    function: str
+    arguments: str
 
 
 class GpuUsageRow(Struct, gc=False):

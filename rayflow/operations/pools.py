@@ -67,8 +67,8 @@ def _with_usage(conn: Connection, rows: Sequence[Record]) -> list[rest.Pool]:
     used: dict[tuple[str, TaskState], float] = defaultdict(float)
     of_gpus = {row.name for row in rows if row.counts_gpus}
     reader = SpecReader(conn)
-    for version_id, task_id, state, count in task_instances.count_live(conn, COUNTED):
-        task = reader.task(version_id, task_id)
+    for version_id, task_id, state, run_of_child, count in task_instances.count_live(conn, COUNTED):
+        task = reader.task(version_id, task_id, run_of_child)
         each = task.request.num_gpus * task.request.processes if task.pool in of_gpus else task.pool_slots
         used[task.pool, state] += each * count
 

@@ -137,7 +137,7 @@ def tasks(spec: DagSpec) -> list[rest.Task]:
 def run(row: Record, specs: SpecReader) -> rest.DagRun:
     name = specs.dag_name(row.version_id)
     # It is stored as the way in and, after a colon, the user or the attempt.
-    way, _, who = (row.triggered_by or "").partition(":")
+    way = (row.triggered_by or "").partition(":")[0]
     return rest.DagRun(
         dag_id=row.dag_id,
         dag_run_id=row.run_id,
@@ -153,18 +153,29 @@ def run(row: Record, specs: SpecReader) -> rest.DagRun:
         end_date=row.end_date,
         duration=_elapsed(row),
         triggered_by=way or None,
-        triggering_user_name=who if who and way != "operator" else None,
+        triggering_user_name=user_of(row),
         conf=confs.shown(row.conf),
         note=row.note,
         dag_versions=[version(row, name)],
         bundle_version=row.snapshot_id,
         git_commit=row.git_commit,
         git_dirty=row.git_dirty,
+        tags=tags_of(row),
+        resumed_from=row.resumed_from,
     )
 
 
+def user_of(run: Record) -> str | None:
+    way, _, who = (run.triggered_by or "").partition(":")
+    return who if who and way != "operator" else None
+
+
+def tags_of(run: Record) -> list[str]:
+    return json.loads(run.tags) if run.tags else []
+
+
 def instance(row: Record, specs: SpecReader) -> rest.TaskInstance:
-    name, task = specs.dag_name(row.version_id), specs.task(row.version_id, row.task_id)
+    name, task = specs.dag_name(row.version_id), specs.task(row.version_id, row.task_id, row.run)
     return rest.TaskInstance(
         id=uuid5(NAMESPACE_OID, f"{row.run}/{row.task_id}/{row.map_index}"),
         dag_id=row.dag_id,
@@ -198,6 +209,8 @@ def instance(row: Record, specs: SpecReader) -> rest.TaskInstance:
         reason=row.reason,
         was_stopped=bool(row.was_stopped),
         cache_reason=row.cache_reason,
+        parent_task_id=row.parent_task_id,
+        parent_map_index=row.parent_map_index,
         note=row.note,
         trigger=_trigger(row) if row.trigger_classpath else None,
     )

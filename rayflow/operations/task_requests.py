@@ -12,6 +12,7 @@ from msgspec import Meta
 from rayflow.model.assets import AssetRef, AssetSpec
 from rayflow.model.envelopes import DataKey
 from rayflow.model.errors import ConflictError, InvalidError
+from rayflow.model.protocol.resume import EarlierRun
 from rayflow.model.protocol.task_queries import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
 from rayflow.model.protocol.work import ConnectionRecord, InstanceSummary, Metric, Pushed, RunRequest, RunSummary
 from rayflow.model.rows import XComRow
@@ -19,7 +20,7 @@ from rayflow.model.states import RunState, RunType
 from rayflow.operations.checks.text import check_name
 from rayflow.operations.lookups import find_run, missing
 from rayflow.operations.monitoring import curves
-from rayflow.operations.runs import approvals, clear_and_mark, triggering
+from rayflow.operations.runs import approvals, clear_and_mark, resuming, triggering
 from rayflow.operations.runs.scopes import Scope
 from rayflow.operations.secrets import data_keys, run_environments
 from rayflow.operations.secrets.secrets_store import SecretsStore
@@ -32,6 +33,8 @@ from rayflow.store.runs import attempts, dag_runs, metrics, state_store, task_in
 P = ParamSpec("P")
 T = TypeVar("T")
 MapIndex = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
+# A longer curve of a child task is thinned, as for a plot.
+MOST_POINTS = 10_000
 
 
 def _summary(run: Record) -> RunSummary:
@@ -78,6 +81,14 @@ class TaskRequests:
         """
         with self.database.read() as conn:
             return curves.next_steps(conn, self.attempt_id, earlier_id)
+
+    def child_metrics(
+        self, dag_id: str, run_id: str, task_id: str, map_index: MapIndex
+    ) -> dict[str, dict[int, float | None]]:
+        with self.database.read() as conn:
+            found = [curve for curve in curves.find(conn, dag_id, run_id, task_id, map_index) if not curve.rank]
+        thinned = curves.series(self.database, found, MOST_POINTS)
+        return {one.name: dict(zip(one.steps, one.values, strict=True)) for one in thinned}
 
     def get_variable(self, key: str) -> str | None:
         return self.secrets_store.get_variable(key)
@@ -197,6 +208,15 @@ class TaskRequests:
             spec = versions.get_spec(conn, dag.version_id)
         task_ids, group_ids = [task.task_id for task in spec.tasks], [group.group_id for group in spec.groups]
         return DagOutline(dag.is_paused, dag.is_stale, task_ids, group_ids)
+
+    def earlier_runs(self, key: str) -> list[EarlierRun]:
+        return resuming.earlier_runs(self.database, self.attempt_id, key)
+
+    def first_computed(self, task_ids: list[str]) -> str | None:
+        return resuming.first_computed(self.database, self.attempt_id, task_ids)
+
+    def claim_checkpoint(self, saved_by: Annotated[int, Meta(ge=0, le=2**63 - 1)]) -> bool:
+        return resuming.claim_checkpoint(self.database, self.attempt_id, saved_by)
 
     def count_reschedules(self) -> int:
         with self.database.read() as conn:

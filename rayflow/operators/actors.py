@@ -12,7 +12,7 @@ from typing import Any, overload
 
 from rayflow.model.resources import Replicas
 from rayflow.operators.decorators import DecoratedOperator, TaskFunction
-from rayflow.sdk.cache.history import History, SharesHistory
+from rayflow.sdk.cache.history import History, Remembered, SharesHistory
 from rayflow.sdk.context.task_context import Context
 from rayflow.sdk.definitions.expansion import GroupArgument
 from rayflow.sdk.definitions.resources import seconds
@@ -113,7 +113,8 @@ class ActorMethod(DecoratedOperator, SharesHistory):
 
     def _cache_key_parts(self, context: Context) -> dict[str, Any]:
         code = self._actor._of.cls, self.python_callable.__name__, type(self)
-        built_from = self._actor._rendered(self, context)
+        source = context.dag_run.runtime, self._actor._source(self, context)
+        built_from = Remembered(source, partial(self._actor._rendered, self, context))
         return super()._cache_key_parts(context) | {"its code": code, "what its actor is built from": built_from}
 
     def _history(self) -> History:
@@ -123,7 +124,8 @@ class ActorMethod(DecoratedOperator, SharesHistory):
         return _histories[key][1]
 
     def execute(self, context: Context) -> Any:
-        with nullcontext() if self._policy.cache else self._history().unrecorded_call():
+        is_recorded = self._policy.cache or context.dag_run.info.is_resumable
+        with nullcontext() if is_recorded else self._history().unrecorded_call():
             self.python_callable = getattr(self._actor._instance(self, context), self.python_callable.__name__)
             return super().execute(context)
 

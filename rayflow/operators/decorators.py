@@ -6,16 +6,23 @@ import re
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial, update_wrapper
 from pkgutil import resolve_name
-from typing import Any, Self, get_origin, is_typeddict, overload
+from typing import TYPE_CHECKING, Any, Self, get_origin, is_typeddict, overload
 
-from rayflow.operators.python import BranchPythonOperator, PythonOperator, ShortCircuitOperator, parameters_of
+from rayflow.operators.python import BranchPythonOperator, PythonOperator, ShortCircuitOperator
 from rayflow.sdk.bases.operator import BaseOperator
+from rayflow.sdk.bases.task_function import BaseTaskFunction
 from rayflow.sdk.context.task_context import CONTEXT_NAMES, Context
 from rayflow.sdk.definitions.abstract_operator import group_to_join
 from rayflow.sdk.definitions.expansion import Expansion, KeywordSets, Product
 from rayflow.sdk.definitions.xcom_arg import TaskOutput
 from rayflow.sdk.exceptions import AirflowSkipException
+from rayflow.sdk.logs import attempt_log
+from rayflow.sdk.parameters import parameters_of
 from rayflow.sdk.providers import task_decorator
+from rayflow.sdk.runtime import running
+
+if TYPE_CHECKING:
+    from rayflow.sdk.children.futures import ChildFuture
 
 Function = Callable[..., Any]
 _DICT_ANNOTATION = re.compile(r"(\w+\.)*(dict|Dict|Mapping|MutableMapping|OrderedDict|defaultdict)(\[.*\])?")
@@ -55,7 +62,7 @@ def _returns_dict(function: Function) -> bool:
     return is_typeddict(kind) or (isinstance(kind, type) and issubclass(kind, Mapping))
 
 
-class TaskFunction:
+class TaskFunction(BaseTaskFunction):
     """A decorated function. Calling it adds a task to the DAG, and gives that task's output."""
 
     def __init__(self, function: Function, operator_class: type[BaseOperator], options: dict[str, Any]) -> None:
@@ -74,7 +81,20 @@ class TaskFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> TaskOutput:
         kwargs = self._fixed | kwargs
         self._check_arguments(args, kwargs, complete=True)
-        return self._new_task(args, kwargs).output
+        operator = self._new_task(args, kwargs)
+        if running and not operator.has_dag():
+            attempt_log.warning("Calling %r inside a task runs nothing. Use its submit() or its function.", self)
+        return operator.output
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> "ChildFuture":
+        """Inside a running task: start a child task instance that calls the function, and return its future."""
+        from rayflow.sdk.children.parent import submit
+
+        if issubclass(self.operator_class, BranchPythonOperator | ShortCircuitOperator):
+            raise TypeError(f"{self!r} cannot be submitted, since a child task has no tasks after it to skip")
+        kwargs = self._fixed | kwargs
+        self._check_arguments(args, kwargs, complete=True)
+        return submit(self, args, kwargs)
 
     def override(self, **options: Any) -> Self:
         """Return the same function, with other task options."""

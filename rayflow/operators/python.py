@@ -2,36 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import CoroutineType, FunctionType, GeneratorType
-from typing import Any, NamedTuple
+from types import CoroutineType, GeneratorType
+from typing import Any
 
 from rayflow.operators.branch import BranchMixIn, SkipMixin
 from rayflow.sdk.bases.operator import BaseOperator
 from rayflow.sdk.context.asset_events import take_metadata
 from rayflow.sdk.context.task_context import CONTEXT_NAMES, Context, get_current_context
-
-
-class Parameters(NamedTuple):
-    # Those that may be passed by position come first.
-    names: tuple[str, ...]
-    positional: int
-    # Whether there is a `**kwargs`.
-    takes_all: bool
-
-
-def parameters_of(function: Callable[..., Any]) -> Parameters:
-    # A plain function's code object is far cheaper to read than its signature.
-    if type(function) is FunctionType and not function.__dict__:
-        code = function.__code__
-        own = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        return Parameters(own, code.co_argcount, bool(code.co_flags & inspect.CO_VARKEYWORDS))
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # Some built-in functions have no signature.
-        return Parameters((), 0, False)
-    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    names = (*positional, *(p.name for p in parameters if p.kind is p.KEYWORD_ONLY))
-    return Parameters(names, len(positional), any(p.kind is p.VAR_KEYWORD for p in parameters))
+from rayflow.sdk.parameters import parameters_of
 
 
 def determine_kwargs(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,10 +83,14 @@ class PythonOperator(BaseOperator):
         return type(self), self.python_callable
 
     def _cache_key_parts(self, context: Context) -> dict[str, Any]:
-        context["templates_dict"] = self.templates_dict
         found = super()._cache_key_parts(context)
         for name in ("python_callable", "op_args", "op_kwargs"):
             found.pop(f"its field {name}", None)
+        return found | self._given_key_parts(context) | {"its code": (self.python_callable, type(self))}
+
+    def _given_key_parts(self, context: Context) -> dict[str, Any]:
+        context["templates_dict"] = self.templates_dict
+        found: dict[str, Any] = {"its field templates_dict": self.templates_dict}
         names, positional, _ = parameters_of(self.python_callable)
         given = {names[at] if at < positional else str(at + 1): value for at, value in enumerate(self.op_args)}
         by_name = self.determine_kwargs(context)
@@ -118,7 +100,7 @@ class PythonOperator(BaseOperator):
         for name in sorted(by_name):
             # A positional-only argument may have the same name.
             found[f"its keyword {name}" if name in given else f"its argument {name}"] = by_name[name]
-        return found | {"its code": (self.python_callable, type(self))}
+        return found
 
     def execute_callable(self) -> Any:
         result = self.python_callable(*self.op_args, **self.op_kwargs)

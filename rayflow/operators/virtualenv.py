@@ -19,11 +19,12 @@ from pathlib import Path
 from typing import Any
 
 from rayflow.operators.decorators import DecoratedOperator
-from rayflow.operators.python import BranchPythonOperator, PythonOperator, parameters_of
+from rayflow.operators.python import BranchPythonOperator, PythonOperator
 from rayflow.operators.shell.subprocesses import project_path, run_command
 from rayflow.sdk.context.task_context import AIRFLOW_2, DATED, Context
 from rayflow.sdk.definitions.options import as_list
 from rayflow.sdk.exceptions import AirflowException
+from rayflow.sdk.parameters import parameters_of
 from rayflow.sdk.unsupported import refuse_unsupported
 
 SERIALIZERS = ("pickle", "cloudpickle", "dill")

@@ -14,7 +14,7 @@ from rayflow.processor.recorder import Recorder
 from rayflow.processor.sources.bundles import Revision
 from rayflow.store.coordination import heartbeats
 from rayflow.store.db.database import Database
-from rayflow.store.definitions import dag_files
+from rayflow.store.definitions import commits, dag_files
 
 log = logging.getLogger(__name__)
 
@@ -120,6 +120,8 @@ class ParseResults:
             recorder = Recorder(conn, revision.snapshot.id, now, self._paused_at_creation, self._errors, self._bundle)
             unsaved, clashing = dict(self._unsaved), dict(self._clashing)
             if is_new := revision is not self._saved_revision:
+                if revision.commit:
+                    commits.record(conn, revision.snapshot.id, revision.commit, now)
                 files = [*revision.dag_files, *revision.problems]
                 if read_error:
                     files.append(WHOLE_BUNDLE)

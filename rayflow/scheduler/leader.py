@@ -28,6 +28,7 @@ from rayflow.scheduler.runs.live_runs import LiveRuns
 from rayflow.scheduler.runs.steps import Step, with_writes
 from rayflow.scheduler.workers import dispatching
 from rayflow.scheduler.workers.manager import WorkerManager
+from rayflow.scheduler.workers.parents import Parents
 from rayflow.scheduler.workers.unschedulable import Obstacles
 from rayflow.settings import Settings
 from rayflow.store.coordination import heartbeats, lease, outbox
@@ -78,6 +79,7 @@ class Leader:
         self._admission = Admission(self.manager.placement, list(executors), settings.core.slots)
         self._large_steps = LargeSteps(database, self._secrets_store, generation, self.wake)
         self._runs = LiveRuns(settings, database, self._admission, self._large_steps)
+        self._parents = Parents(self._runs, self._admission, self.manager.placement, self._batches)
         self._obstacles = Obstacles(self._admission, self._runs)
         self._rpc = RpcHandler(
             database, self._runs, self._admission, self.manager, self._default_executor, dashboard_url
@@ -125,7 +127,12 @@ class Leader:
         if self._has_messages or self._has_work_left():
             return 0
         now, renewal = datetime.now(UTC), self._next_renewal - time.monotonic()
-        seconds = min(self.manager.seconds_to_next_tick(), self._rpc.seconds_to_next_round(), renewal)
+        seconds = min(
+            self.manager.seconds_to_next_tick(),
+            self._rpc.seconds_to_next_round(),
+            self._parents.seconds_to_next_response(),
+            renewal,
+        )
         moment = self._runs.next_wake(now)
         return min(seconds, (moment - now).total_seconds()) if moment else seconds
 
@@ -162,8 +169,10 @@ class Leader:
             if step := runs.step_of(report.run_id):
                 with RunErrorBoundary(report.run_id):
                     self._apply(report.event, step)
+        self._parents.apply_requests()
         self._obstacles.write_reasons()
         runs.advance()
+        self._parents.note_changes()
         manager.withhold(self._with_unsaved_reports(unapplied))
         dispatches = self._admit(now)
         self._obstacles.note(manager.plan(self._admission.demand(now.timestamp())))
@@ -225,6 +234,7 @@ class Leader:
         if isinstance(event, Outcome) and event.started_at and attempt.end_date:
             seconds = (attempt.end_date - event.started_at).total_seconds()
             self._admission.durations.observe(run.row.dag_id, attempt.task_id, seconds)
+        self._parents.on_attempt_ended(attempt)
         if attempt.rank is None or not run.is_in_flight(attempt.lead_id):
             self._admission.release(run.row.id, attempt.lead_id)
         if attempt.lead_id in changes.triggers:
@@ -278,6 +288,7 @@ class Leader:
             else:
                 sent.append(dispatch)
         dispatching.send_all(batches, sent, self._token_for, self._data_key)
+        self._parents.respond()
         for unused in {dispatch.worker for dispatch in dispatches} - {dispatch.worker for dispatch in sent}:
             manager.set_idle(unused)
         manager.after_commit()

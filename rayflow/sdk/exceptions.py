@@ -131,6 +131,10 @@ class VariableNotFound(AirflowNotFoundException, KeyError):
     __str__ = Exception.__str__
 
 
+class ChildTaskError(AirflowException):
+    """A child task has failed for good, or was past a limit and not started."""
+
+
 class UnsupportedFeature(AirflowException):
     """The file asks for something that Rayflow cannot honour."""
 

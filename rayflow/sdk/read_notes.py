@@ -40,6 +40,8 @@ class Kind(StrEnum):
     ENVIRONMENT = "environment"
     GIVEN_ENVIRONMENT = "given environment"
     ENVIRONMENT_NAMES = "environment names"
+    # All those that compiled code may read unseen.
+    UNSEEN_ENVIRONMENT = "unseen environment"
     RUN = "run"
 
 
@@ -68,10 +70,9 @@ def tell_parent(kind: Kind, name: str) -> None:
             notes.write(json.dumps([kind, name]) + "\n")
 
 
-def take_from_children(file: Path) -> list[tuple[Kind, str]]:
+def told_by_children(file: Path) -> list[tuple[Kind, str]]:
     try:
         lines = dict.fromkeys(file.read_text().splitlines())
     except FileNotFoundError:
         return []
-    file.unlink()
     return [(Kind(kind), name) for kind, name in map(json.loads, lines)]

@@ -1,12 +1,15 @@
 """How DAG code reaches the world. Whoever loads or runs that code supplies a runtime."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
 from rayflow.model.assets import AssetRef, AssetSpec
+from rayflow.model.protocol.children import ChildRequest, ChildResponse
+from rayflow.model.protocol.resume import EarlierRun
 from rayflow.model.protocol.task_queries import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
 from rayflow.model.protocol.work import (
     ConnectionRecord,
@@ -18,6 +21,8 @@ from rayflow.model.protocol.work import (
     RunRequest,
     RunSummary,
 )
+from rayflow.model.records import Records
+from rayflow.sdk.child_keys import ChildKeys
 from rayflow.storage.sealed_values import SealingStorage
 
 
@@ -65,8 +70,12 @@ class TaskRuntime(Runtime, Protocol):
     """What is available during an attempt. Requests that cannot be met raise a `RayflowError`."""
 
     storage: SealingStorage
+    # Its name. Several may share a storage root, and so a cache.
+    installation: str
     # What the run was given as `env=`. The process has these variables too.
     run_environment: Mapping[str, str]
+    # Whether `request_children` itself runs the children that are submitted, on the caller's thread.
+    runs_children_inline: bool
 
     def get_variable_with_origin(self, key: str) -> tuple[str, str | None] | None:
         """Return a Variable, with the trigger input that the task which set it had read, if any."""
@@ -89,6 +98,9 @@ class TaskRuntime(Runtime, Protocol):
     def log_metric(self, metric: Metric) -> None:
         """Record a point of a curve. A negative step stands for the next."""
 
+    def report_records(self, new: Records) -> None:
+        """Add to the attempt's params and artifacts."""
+
     def curve_end(self) -> CurveEnd | None:
         """Return where the attempt's curves have got to, or None if it has no metrics."""
 
@@ -110,8 +122,18 @@ class TaskRuntime(Runtime, Protocol):
     def push(self, value: Pushed) -> None:
         """Publish a value before the attempt ends. It is kept however the attempt ends."""
 
+    def report_inputs(self, inputs: str) -> None:
+        """Record the attempt's arguments, which are sealed already."""
+
     def report_rendered(self, fields: Mapping[str, Any], map_label: str | None) -> None:
         """Record the rendered template fields. They may be any objects: the runtime masks and shortens them."""
+
+    def request_children(self, request: ChildRequest) -> ChildResponse: ...
+
+    def child_metrics(
+        self, dag_id: str, run_id: str, task_id: str, map_index: int
+    ) -> dict[str, dict[int, float | None]]:
+        """Return a task instance's curves: by name, the values by step."""
 
     def trigger_run(self, request: RunRequest) -> RunSummary: ...
 
@@ -130,6 +152,15 @@ class TaskRuntime(Runtime, Protocol):
         """Return the instances of the named tasks and of the group's. With neither, all that the runs have."""
 
     def outline_dag(self, dag_id: str) -> DagOutline | None: ...
+
+    def earlier_runs(self, key: str) -> list[EarlierRun]:
+        """Return what the runs that this one resumes have for this task instance, the nearest first."""
+
+    def first_computed(self, task_ids: list[str]) -> str | None:
+        """Return one of these tasks that has run in this run, and not only reused a result."""
+
+    def claim_checkpoint(self, saved_by: int) -> bool:
+        """Return whether this task instance may go on from what an attempt of an earlier run has saved."""
 
     def count_reschedules(self) -> int:
         """Return how often this try has been rescheduled."""
@@ -161,6 +192,15 @@ class RunningAttempt:
     variables: VariableStore
     dag: Any
     context: Any
+    # Its `children.parent.Parent`, once it has submitted a child task.
+    parent: Any = None
+    child_keys: ChildKeys = field(default_factory=ChildKeys)
+    pid: int = field(default_factory=os.getpid)
+    records: Records = field(default_factory=Records)
+
+    def record(self, new: Records) -> None:
+        self.records.update(new)
+        self.runtime.report_records(new)
 
 
 # Innermost last, since a task may call `dag.test()`. Process-wide, so that the threads of a task find it too.

@@ -59,6 +59,11 @@ def serialize_dag(dag: DAG, file: str) -> DagSpec:
     )
 
 
+def serialize_child(task: Task) -> TaskSpec:
+    _validate(task)
+    return _task(task, None, ())
+
+
 def _validate(task: Task) -> None:
     """Check what the file may have changed since it made the task."""
     owner, state = f"Task {task.task_id!r}", vars(task)
@@ -158,7 +163,7 @@ def _param(dag: DAG, name: str, param: Param) -> ParamSpec:
     return ParamSpec(_as_json(param.schema), param.has_value, default, _text(param.description))
 
 
-def _task(task: Task, schedule: Schedule, setups: tuple[str, ...]) -> TaskSpec:
+def _task(task: Task, schedule: Schedule | None, setups: tuple[str, ...]) -> TaskSpec:
     group = task.task_group
     mapped_group = group and group.mapped_group
     expansion = mapped_group.expansion if mapped_group else task._expansion
@@ -206,8 +211,8 @@ def _task(task: Task, schedule: Schedule, setups: tuple[str, ...]) -> TaskSpec:
         weight_rule=WeightRule(str(task.weight_rule)).value,
         max_active_tis_per_dag=task.max_active_tis_per_dag,
         max_active_tis_per_dagrun=task.max_active_tis_per_dagrun,
-        start_date=None if start == schedule.start_date else start,
-        end_date=None if end == schedule.end_date else end,
+        start_date=None if schedule is None or start == schedule.start_date else start,
+        end_date=None if schedule is None or end == schedule.end_date else end,
         group_id=group.group_id if group else None,
         owner=task.owner,
         display_name=task.task_display_name,

@@ -39,7 +39,7 @@ def ship_file(own: Settings, throwaway: Settings, file: Path, choice: ProjectCho
             own, storage, root.resolve(), file, folder.resolve() if is_dag_folder else None
         )
     else:
-        listing, name = list_folders(throwaway), f"dags/{file.relative_to(folder)}"
+        listing, name = list_folders(own, throwaway.bundle_folders), f"dags/{file.relative_to(folder)}"
         snapshot = SnapshotWriter(storage, BundleOptions(working_folder="" if is_dag_folder else "dags")).write(listing)
         if name not in snapshot.files:
             raise InvalidError("\n".join([f"{name} cannot be shipped to workers.", *listing.left_out.values()]))

@@ -22,6 +22,10 @@ def new_name() -> str:
 def spill(storage: Storage, text: str) -> str:
     """Store a value's text, and return the reference to it."""
     storage.put(name := new_name(), text.encode())
+    return reference_to(name)
+
+
+def reference_to(name: str) -> str:
     return f'{_PREFIX}{name}"}}'
 
 

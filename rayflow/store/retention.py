@@ -4,7 +4,22 @@ from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Table, delete, exists, func, insert, or_, select, true, tuple_, union
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Table,
+    bindparam,
+    delete,
+    exists,
+    func,
+    insert,
+    or_,
+    select,
+    true,
+    tuple_,
+    union,
+    update,
+)
 
 from rayflow.model.states import RunState, RunType
 from rayflow.store.coordination import outbox
@@ -124,25 +139,71 @@ def has_remains(conn: Connection) -> bool:
     return conn.scalar(select(deleted_run.c.id).limit(1)) is not None
 
 
-def claim_remains(conn: Connection, most: int) -> Sequence[int]:
+def claim_remains(conn: Connection, most: int, among: Collection[int] | None = None) -> Sequence[int]:
     """Lock some deleted runs that have rows left. Of two who deleted the same rows, one would think that it is done."""
     query = select(deleted_run.c.id).order_by(deleted_run.c.id).limit(most)
+    if among is not None:
+        query = query.where(dialects.among(conn, deleted_run.c.id, among))
     return conn.scalars(query.with_for_update(skip_locked=True)).all()
+
+
+def reused_runs(conn: Connection, ids: Sequence[int]) -> Sequence[int]:
+    """Return the runs whose results these have reused."""
+    hit = attempt.alias("hit").c
+    query = select(attempt.c.run).where(hit.reused == attempt.c.id, dialects.among(conn, hit.run, ids))
+    return conn.scalars(query.distinct()).all()
 
 
 def delete_remains(conn: Connection, ids: Sequence[int], most: int) -> bool:
     """Delete up to about so many of the rows that deleted runs have left, and return whether none are left."""
-    if attempts := conn.scalars(select(attempt.c.id).where(attempt.c.run.in_(ids)).limit(most)).all():
+    if not _hand_on_reuse(conn, ids, most):
+        return False
+    is_kept = _is_reused(ids)
+    if attempts := conn.scalars(select(attempt.c.id).where(attempt.c.run.in_(ids), ~is_kept).limit(most)).all():
         metrics = dialects.among(conn, schema.metric.c.attempt, attempts)
         if dialects.delete_some(conn, schema.metric, metrics, most) == most:
             return False
+        conn.execute(delete(schema.curve).where(dialects.among(conn, schema.curve.c.attempt, attempts)))
+        _release_origins(conn, attempts)
         conn.execute(delete(attempt).where(dialects.among(conn, attempt.c.id, attempts)))
     left = most - len(attempts)
-    for table in (schema.task_instance, schema.xcom):
+    for table in (schema.task_instance, schema.xcom, schema.child_instance, schema.child_task):
         if not (left and (left := left - dialects.delete_some(conn, table, table.c.run.in_(ids), left))):
             return False
+    # What is left is there only for its params, metrics and artifacts, and holds on to no code and no values.
+    unneeded = ("version_id", "rendered", "log", "error", "gpus", "resume_key", "resume_record", "inputs")
+    emptied = dict.fromkeys(unneeded, None) | {"snapshot_id": ""}
+    conn.execute(update(attempt).where(attempt.c.run.in_(ids), attempt.c.snapshot_id != "").values(emptied))
     conn.execute(delete(deleted_run).where(deleted_run.c.id.in_(ids)))
     return True
+
+
+def _is_reused(ids: Sequence[int]) -> ColumnElement[bool]:
+    """Whether an attempt is of a task instance whose result a run other than these has reused, and so shows."""
+    origin, hit = attempt.alias("origin").c, attempt.alias("hit").c
+    same = (origin.run == attempt.c.run, origin.task_id == attempt.c.task_id, origin.map_index == attempt.c.map_index)
+    return attempt.c.reused.is_(None) & exists().where(*same, hit.reused == origin.id, hit.run.not_in(ids))
+
+
+def _hand_on_reuse(conn: Connection, ids: Sequence[int], most: int) -> bool:
+    """Where an attempt has reused one of these runs' that had reused another, refer it to that. True once all do."""
+    middle = attempt.alias("middle").c
+    found = select(attempt.c.id.label("hit"), middle.reused.label("origin")).where(
+        middle.run.in_(ids), middle.reused < middle.id, attempt.c.reused == middle.id
+    )
+    if links := conn.execute(found.limit(most)).mappings().all():
+        refer = update(attempt).where(attempt.c.id == bindparam("hit")).values(reused=bindparam("origin"))
+        conn.execute(refer, [dict(link) for link in links])
+    return not links
+
+
+def _release_origins(conn: Connection, attempt_ids: Sequence[int]) -> None:
+    """Have the remains of deleted runs looked at again, if these attempts are what they were kept for."""
+    hit = attempt.alias("hit").c
+    reused = select(hit.reused).where(dialects.among(conn, hit.id, attempt_ids))
+    is_gone = ~exists().where(run.id == attempt.c.run)
+    if gone := conn.scalars(select(attempt.c.run).where(attempt.c.id.in_(reused), is_gone).distinct()).all():
+        conn.execute(dialects.insert(conn, deleted_run).on_conflict_do_nothing(), [{"id": id} for id in sorted(gone)])
 
 
 def delete_dag(conn: Connection, dag_id: str) -> None:
@@ -201,7 +262,7 @@ def existing(conn: Connection, table_name: str, ids: Collection[int]) -> set[int
 
 def snapshots_in_use(conn: Connection) -> set[str]:
     tables = (schema.dag_file, dag_version, dag_run, attempt, schema.trigger, schema.upload)
-    return set(conn.scalars(union(*(select(table.c.snapshot_id) for table in tables))))
+    return set(conn.scalars(union(*(select(table.c.snapshot_id) for table in tables)))) - {""}
 
 
 def texts_with_references(conn: Connection) -> Iterator[str]:
@@ -214,6 +275,8 @@ def texts_with_references(conn: Connection) -> Iterator[str]:
         schema.kept_state.c.value,
         instance.verdict,
         schema.xcom.c.data,
+        *schema.child_instance.c["function", "arguments"],
+        attempt.c.inputs,
     ):
         yield from conn.scalars(select(column).where(column.contains("values/")))
 

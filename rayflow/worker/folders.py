@@ -161,6 +161,8 @@ class WorkerFolder:
         self.output = path / "output"
         self.secrets = path / "secrets"
         self.socket = path / "socket"
+        # Where the running attempt makes its requests about child tasks.
+        self.child_socket = path / "child"
         self.scratch = path / "scratch"
         # Its copies of snapshots, and where the running attempt has moved one.
         self.checkouts = path / "code"

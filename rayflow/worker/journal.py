@@ -19,6 +19,7 @@ import msgspec
 import psutil
 
 from rayflow.model.protocol.work import Outcome, Progress, Pushed
+from rayflow.model.records import Records
 from rayflow.model.states import Cause, TaskState
 from rayflow.worker.folders import WorkerFolder
 
@@ -33,6 +34,8 @@ class Entry(IntEnum):
     FORKED = 6
     # Its code has ended. What it came to is for the worker to finish.
     RESULT = 7
+    RECORDED = 8
+    GIVEN = 9
 
 
 HEADER = struct.Struct("<BqI")
@@ -41,7 +44,7 @@ START = struct.Struct("<dI")
 FORK = struct.Struct("<II")
 FENCING_TOKEN_BYTES = 8
 SMALL_BYTES = 8192
-# The node agent reads all of it at each look. Past this, what an attempt pushes waits for its outcome.
+# The node agent reads all of it at each look. Past this, what an attempt pushes or records waits for its outcome.
 LARGEST_PROGRESS = 2**20
 
 
@@ -57,7 +60,7 @@ class Journal:
             os.ftruncate(self._file, 0)
 
     def append(self, entry: Entry, attempt_id: int, body: bytes = b"") -> None:
-        if entry is Entry.PUSHED and os.lseek(self._file, 0, os.SEEK_END) > LARGEST_PROGRESS:
+        if entry in (Entry.PUSHED, Entry.RECORDED) and os.lseek(self._file, 0, os.SEEK_END) > LARGEST_PROGRESS:
             return
         record = HEADER.pack(entry, attempt_id, len(body)) + body
         while record:
@@ -128,6 +131,8 @@ class JournalState:
             rendered=self.running.rendered,
             map_label=self.running.map_label,
             notified=False,
+            records=self.running.records,
+            inputs=self.running.inputs,
         )
 
     def outcome(self, attempt_id: int) -> Outcome:
@@ -138,6 +143,7 @@ def read_journal(folder: WorkerFolder) -> JournalState:
     data = folder.journal.read_bytes()
     journaled, position = JournalState(len(data), folder.journal.stat().st_mtime), 0
     pushed: dict[str, Pushed] = {}
+    recorded: list[bytes] = []
     while position + HEADER.size <= len(data):
         entry, attempt_id, length = HEADER.unpack_from(data, position)
         position += HEADER.size + length
@@ -149,6 +155,7 @@ def read_journal(folder: WorkerFolder) -> JournalState:
             journaled.running = Progress(attempt_id, datetime.fromtimestamp(started, UTC))
             journaled.rendered_at, journaled.pids, journaled.result = None, [pid], None
             pushed.clear()
+            recorded.clear()
         elif entry == Entry.FORKED:
             journaled.pids, journaled.result = list(FORK.unpack(body)), None
         elif entry == Entry.RESULT:
@@ -160,9 +167,21 @@ def read_journal(folder: WorkerFolder) -> JournalState:
         elif journaled.running and entry == Entry.PUSHED:
             value = msgspec.msgpack.decode(body, type=Pushed)
             pushed[value.key] = value
+        elif entry == Entry.RECORDED:
+            recorded.append(body)
+        elif journaled.running and entry == Entry.GIVEN:
+            journaled.running.inputs = body.decode()
         elif running := journaled.running:
             running.rendered, running.map_label, moment = msgspec.msgpack.decode(body)
             journaled.rendered_at = journaled.rendered_at or moment
     if journaled.running:
         journaled.running.values = tuple(pushed.values())
+        journaled.running.records = _merged(recorded) if recorded else None
     return journaled
+
+
+def _merged(recorded: list[bytes]) -> str:
+    records = Records()
+    for body in recorded:
+        records.update(msgspec.msgpack.decode(body, type=Records))
+    return msgspec.json.encode(records).decode()

@@ -5,6 +5,7 @@ import os
 import socket
 import time
 from collections import OrderedDict, deque
+from collections.abc import Generator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -15,6 +16,7 @@ from msgspec.structs import replace
 from rayflow.model.errors import RayflowError
 from rayflow.model.protocol.work import Assignment
 from rayflow.settings import settings
+from rayflow.worker.child_requests import ChildRequests
 from rayflow.worker.folders import NodeFolder, TemplateFolder, WorkerFolder
 from rayflow.worker.inputs import KEPT_INPUTS, InputKey
 from rayflow.worker.load_slots import load_slot
@@ -68,10 +70,12 @@ class RunnerLink:
         self._used_at = time.monotonic()
         return not self.template.touch()
 
-    def call(self, work: Work) -> Done | None:
-        """Give the runner work, and return what it did. None if it has ended."""
+    def call(self, work: Work, requests: ChildRequests) -> Generator[bytes, None, Done | None]:
+        """Give the runner work, yield its requests about child tasks, and return what it did. None if it has ended."""
         try:
             self._connection.send_bytes(msgspec.msgpack.encode(work))
+            while (request := requests.next_before(self._connection.fileno())) is not None:
+                yield request
             return decode_done(self._connection.recv_bytes())
         except (EOFError, OSError):
             return None

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import time
+from collections.abc import Generator
 from contextlib import suppress
 from datetime import UTC, datetime
 from enum import Enum, auto
@@ -18,6 +19,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from rayflow.model.errors import RayflowError, WorkerError
+from rayflow.model.protocol.children import RESPONSE_MARK, ChildResponse
 from rayflow.model.protocol.cluster import EncodedReply, NodeConfig, WorkerReady, WorkerSpec
 from rayflow.model.protocol.ports import reserve_port
 from rayflow.model.protocol.work import REPLY_BYTES, Assignment, Outcome, Rank
@@ -28,6 +30,7 @@ from rayflow.worker import children
 from rayflow.worker.agent.memory import shares
 from rayflow.worker.agent.memory.limits import NodeMemory
 from rayflow.worker.agent.memory.oom import OomKills
+from rayflow.worker.child_requests import ChildRequests
 from rayflow.worker.executor_context import ExecutorContext
 from rayflow.worker.folders import Identity, NodeFolder
 from rayflow.worker.inputs import LargeInputs
@@ -47,6 +50,7 @@ from rayflow.worker.working_folders import WorkingFolders, describe_removal
 OUTLIVING_SECONDS = 0.5
 MOST_FAILED_RUNNERS = 4
 DEVICES = "CUDA_VISIBLE_DEVICES"
+FORGOTTEN = msgspec.msgpack.encode(ChildResponse(is_forgotten=True))
 
 decode_batch = msgspec.msgpack.Decoder(list[Assignment]).decode
 
@@ -93,6 +97,9 @@ class Worker:
         # Proved tasks that have turned out to run more than their proof covers.
         self._forked_tasks: set[str] = set()
         self._busy_runner: RunnerLink | None = None
+        self._child_requests = ChildRequests(self.folder)
+        # The batch, while its attempt waits for the scheduler's response.
+        self._suspended: Generator[bytes, None, EncodedReply] | None = None
         self._runners = self._new_runners(None)
         if not (self._request.num_workers or self._problem):
             self._runners.warm_up()
@@ -108,21 +115,38 @@ class Worker:
         actor_id, devices = self._context.ray_actor_id, self._environment[DEVICES]
         return msgspec.msgpack.encode(WorkerReady(actor_id, self._problem, devices, address, port, taken))
 
-    def run(self, batch: bytes) -> bytes:
-        """Run a batch, and return its encoded `Reply`. An empty one only tells a new leader that the last is over."""
+    def run(self, call: bytes) -> bytes:
+        """Run a batch, or go on with one whose attempt has made a request, and return the encoded `Reply`.
+
+        An empty batch is how a new leader takes over the last one.
+        """
+        is_response = call.startswith(RESPONSE_MARK)
+        batch, self._suspended = self._suspended, None
+        if batch:
+            self._child_requests.respond(call.removeprefix(RESPONSE_MARK) if is_response else FORGOTTEN)
+        else:
+            batch = self._run_batch([] if is_response else decode_batch(call))
+        try:
+            reply = EncodedReply([], True, [], False, child_request=next(batch))
+            self._suspended = batch
+        except StopIteration as end:
+            reply = end.value
+        return msgspec.msgpack.encode(reply)
+
+    def _run_batch(self, assignments: list[Assignment]) -> Generator[bytes, None, EncodedReply]:
+        """Run a batch. Like the methods that it calls, it yields each request about child tasks."""
         outcomes: list[Raw] = []
         self._handed_back: list[int] = []
-        if assignments := decode_batch(batch):
+        if assignments:
             self._journal.make_room()
         for assignment in assignments:
             if (rank := assignment.orders[0].rank) and self._kept_port:
                 self._kept_port.close()
                 self._runners = self._new_runners(rank)
-            if not self._run_assignment(assignment, outcomes):
+            if not (yield from self._run_assignment(assignment, outcomes)):
                 break
         self._context.show_work(None)
-        reply = EncodedReply(outcomes, self._is_reusable, self._handed_back, self._node.draining.exists())
-        return msgspec.msgpack.encode(reply)
+        return EncodedReply(outcomes, self._is_reusable, self._handed_back, self._node.draining.exists())
 
     def _attempts_environment(self) -> dict[str, str]:
         request, environment = self._request, self._context.environment()
@@ -154,7 +178,7 @@ class Worker:
         )
         return Runners(self._node, self.folder, self._working_folders, pool, spec)
 
-    def _run_assignment(self, assignment: Assignment, outcomes: list[Raw]) -> bool:
+    def _run_assignment(self, assignment: Assignment, outcomes: list[Raw]) -> Generator[bytes, None, bool]:
         """Run an assignment's attempts and add their outcomes. False if none may follow: by a revocation, or a full
         reply.
         """
@@ -178,7 +202,7 @@ class Worker:
                 finished = self._fail_unstarted(assignment, error, is_restart=is_restart)
                 step = Next.CONTINUE if finished else Next.STOP
             else:
-                finished, step = self._call(link, profile, assignment, is_restart=is_restart)
+                finished, step = yield from self._call(link, profile, assignment, is_restart=is_restart)
             outcomes += finished
             if step is Next.STOP or sum(map(len, outcomes)) >= REPLY_BYTES:
                 return False
@@ -189,7 +213,7 @@ class Worker:
 
     def _call(
         self, link: RunnerLink, profile: FileProfile, assignment: Assignment, *, is_restart: bool
-    ) -> tuple[list[Raw], Next]:
+    ) -> Generator[bytes, None, tuple[list[Raw], Next]]:
         """Give a runner the assignment, and finish whatever attempt it leaves to the worker."""
         fetched = {key: sent for key, sent in self._inputs.of(assignment).items() if key not in link.inputs}
         link.inputs.extend(fetched)
@@ -198,7 +222,8 @@ class Worker:
             self._gpus.reset()
         self._oom_kills.forget_earlier()
         self._busy_runner = link
-        done = link.call(Work(assignment, list(fetched.values()), must_fork, is_restart, profile.variables))
+        work = Work(assignment, list(fetched.values()), must_fork, is_restart, profile.variables)
+        done = yield from link.call(work, self._child_requests)
         self._busy_runner = None
         if done and done.is_outdated:
             self._runners.outdate(assignment, link, profile)

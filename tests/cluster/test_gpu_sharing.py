@@ -74,7 +74,7 @@ def test_a_lease_and_a_node_agent_that_are_killed_are_replaced(cluster, node, st
     eventually((tmp_path / "ours").exists)
 
     def actors(kind):
-        return [one for one in cluster.processes() if f"ray::Rayflow{kind}" in " ".join(one.info["cmdline"])]
+        return cluster.processes(f"ray::Rayflow{kind}")
 
     kept, killed = eventually(lambda: len(leases := actors("GpuLease")) == 2 and leases)
     for process in (killed, *(one for one in actors("NodeAgent") if one.ppid() == kept.ppid())):

@@ -56,7 +56,7 @@ def test_attempts_are_forks_that_share_no_cuda_state(start):
     steps = [run.value("step", map_index=index) for index in range(3)]
     assert [one["seen"] for one in steps] == [[False, False, 0]] * 3
     assert len({one["drawn"] for one in steps}) == 3
-    assert all(one["bytes_read"] < 5 * 2**20 for one in steps), "Each attempt imported PyTorch itself"
+    assert all(one["bytes_read"] < 5 * 2**20 for one in steps), f"An attempt imported PyTorch itself: {steps}"
 
 
 @pytest.mark.parametrize(

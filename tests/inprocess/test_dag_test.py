@@ -136,3 +136,30 @@ def test_a_question_gets_its_defaults(bundle, caplog):
     assert states(run) == {"lenient": "success", "strict": "failed"}
     assert value(run, "lenient")["params_input"] == {"n": 3}
     assert "Nobody can answer in a test" in caplog.text
+
+
+def test_child_tasks_run_as_they_are_submitted_with_their_retries(bundle):
+    run = bundle.test(
+        """
+        from rayflow import log_metric
+        @task
+        def double(x):
+            return 2 * x
+        @task(retries=1)
+        def flaky(x, ti):
+            assert ti.try_number == 2
+            log_metric("loss", x)
+            return double.submit(x).result()
+        @task
+        def broken():
+            raise ValueError
+        @task
+        def search(ti):
+            ti.xcom_push("before", 1)
+            trials = [flaky.submit(x) for x in (1, 2)]
+            return [one.result() for one in trials], bool(broken.submit().exception()), trials[1].metrics()
+        search()
+        """
+    )
+    assert value(run, "search") == ([2, 4], True, {"loss": {0: 2}})
+    assert run.get_task_instance("search").xcom_pull("search", key="before") == 1

@@ -2,16 +2,18 @@ import io
 import json
 import subprocess
 import zipfile
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from rayflow import DAG, Client
 from rayflow.bundles.snapshots.archives import zipped
 from rayflow.model.errors import ConflictError
+from rayflow.operations.maintenance.history import HistoryCleaner
 from rayflow.timetables import DataInterval, Timetable
 from tests.deployment import PASSWORD
 from tests.server.site import Site, dag_source
+from tests.server.trials import add_trials
 
 AIRFLOW_DAG = """
 from airflow import DAG
@@ -59,6 +61,23 @@ def test_each_folder_has_its_own_imports_and_airflow_version(site):
     assert (astro["description"], astro["bundle_name"], as_2["bundle_name"]) == ("abc", "team", "dags-folder")
     assert (as_2["catchup"], as_3["catchup"]) == (True, False)
     assert [dag["dag_id"] for dag in site.get("/dags", bundle_name="team")["dags"]] == ["as_3", "astro"]
+
+
+@pytest.mark.slow
+def test_a_run_of_a_git_bundle_has_its_commit_though_the_dag_keeps_its_version(site):
+    def started_at_head():
+        head = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=site.folder / "repo", text=True).strip()
+        return site.until(lambda: (run := site.trigger("from_git")).get()["git_commit"] == head and run), head
+
+    site.until(lambda: site.dag("from_git"))
+    first, old = started_at_head()
+    commit(site.folder / "repo", {"flows/names.txt": "a"})
+    second, new = started_at_head()
+    add_trials(site.database, second, "fit", [({}, {"loss": [1]})])
+    HistoryCleaner(site.database).delete_records(datetime.now(UTC))
+    assert (first.get()["git_commit"], first.get()["git_dirty"]) == (old, False)
+    assert first.get()["dag_versions"] == second.get()["dag_versions"]
+    assert [trial["git_commit"] for trial in site.get("/dags/from_git/compare")["trials"]] == [new]
 
 
 def test_git_bundle_follows_its_ref_and_keeps_its_dags_when_a_commit_is_refused(site):

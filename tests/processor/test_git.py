@@ -105,7 +105,7 @@ class Mirror(git.GitMirror):
         return self._refreshes.get(timeout=20)
 
     def has(self, text):
-        return (folders := self.folders()) and text in (folders["dags"] / "x.py").read_text()
+        return (latest := self.latest()) and text in (latest[1]["dags"] / "x.py").read_text()
 
 
 def stall(repository):

@@ -1,6 +1,8 @@
 import pytest
 
-from tests.server.site import dag_source
+from tests.server.site import dag_source, on_one_database
+
+pytestmark = on_one_database
 
 HEAD = "import ctypes, os, sys, time\nfrom rayflow import *  # dag\n"
 # Each fault is on line 3 of its file.

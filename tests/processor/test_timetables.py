@@ -2,6 +2,10 @@
 
 import pytest
 
+from tests.server.site import on_one_database
+
+pytestmark = on_one_database
+
 WEEKDAYS = """
     from datetime import timedelta
     from airflow.timetables.base import DagRunInfo, DataInterval, Timetable

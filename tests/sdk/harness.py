@@ -19,6 +19,7 @@ from rayflow.model.envelopes import DataKey
 from rayflow.model.errors import ConflictError
 from rayflow.model.masking import Masker
 from rayflow.model.protocol.work import Order, RunInfo, RunSummary
+from rayflow.model.records import Records
 from rayflow.model.states import RunType, TaskState
 from rayflow.sdk.cache.tracing.load_recording import recording_load
 from rayflow.sdk.execution.task_runner import run_attempt
@@ -42,6 +43,7 @@ class MemoryRuntime:
         self.requests, self.instances = [], []
         self.previous = None
         self.asked_for_previous = 0
+        self.installation, self.records = "memory", Records()
 
     def working_folder(self):
         return WorkingFolder(self.bundle.root, self.bundle.root, self.bundle.root)
@@ -60,6 +62,9 @@ class MemoryRuntime:
 
     def show_progress(self):
         """Nothing watches for it."""
+
+    def report_records(self, new):
+        self.records.update(new)
 
     def curve_end(self):
         """It keeps no metrics."""
@@ -96,6 +101,9 @@ class MemoryRuntime:
     def push(self, value):
         self.values[self.task_id, value.key][self.map_index] = value.data
         self.pushed.append(value)
+
+    def report_inputs(self, inputs):
+        self.inputs = inputs
 
     def report_rendered(self, fields, map_label):
         self.rendered, self.map_label = fields, map_label

@@ -7,6 +7,7 @@ import pytest
 
 from rayflow.store.db.database import Database
 from tests.deployment import PASSWORD, Deployment, eventually
+from tests.postgres import find_programs
 
 
 def dag_source(dag_id, arguments="", body="EmptyOperator(task_id='only')"):
@@ -65,6 +66,10 @@ class Site(Deployment):
 
     def error_in(self, file):
         return self.until(lambda: self.errors().get(file))
+
+
+# For a module whose subject has no SQL of its own, and whose tests all use `site`.
+on_one_database = pytest.mark.parametrize("site", ["postgres" if find_programs() else "sqlite"], indirect=True)
 
 
 @pytest.fixture(scope="module", params=["postgres", "sqlite"])

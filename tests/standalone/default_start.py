@@ -43,7 +43,7 @@ def main(folder):
         urls = (f"{rayflow.url}/api/v2/dags", f"{dashboard}/api/v0/actors")
         seen["without_token"] = [httpx.get(url, trust_env=False).status_code for url in urls]
         seen["output"] = rayflow.output()
-    seen["left"] = [process.cmdline() for process in rayflow.processes()]
+    seen["left"] = [process.info["cmdline"] for process in rayflow.processes()]
     print(json.dumps(seen))
 
 

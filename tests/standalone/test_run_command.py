@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -39,6 +40,7 @@ def test_it_runs_once_with_local_modules_conf_and_the_stored_variables(rayflow):
     assert (status, output.count("greet | hello you !"), "good: success" in output) == (0, 1, True), output
 
 
+@pytest.mark.slow
 def test_a_failed_run_shows_its_traceback_and_exits_with_1(rayflow):
     status, output = rayflow("run", "pipeline.py", "bad")
     assert (status, "ZeroDivisionError" in output, "bad: failed" in output) == (1, True, True), output
@@ -73,3 +75,43 @@ def test_it_ships_the_files_project_whose_modules_come_first(rayflow, tmp_path):
     status, output = rayflow("run", "project/dags/train.py")
     assert (status, "train | main" in output, "train | mine small" in output) == (0, True, True), output
     assert project.contents() == before
+
+
+@pytest.mark.slow
+def test_it_resumes_a_failed_or_interrupted_run_with_the_mended_file(rayflow, tmp_path):
+    source = """
+import os, signal, time
+from pathlib import Path
+from rayflow import DAG, task
+
+with DAG("mended", params={"size": 1}):
+    @task
+    def prepare(params):
+        Path("rows").write_text(f"{params['size']} at {time.time()}")
+        print("prepared", Path("rows").read_text())
+        return Path("rows")
+
+    @task
+    def report(rows):
+        print("reported", rows.read_text(), BUG)
+
+    report(prepare())
+"""
+    assert "There is no run of pipeline.py to resume" in rayflow("run", "pipeline.py", "--resume")[1]
+    (tmp_path / "pipeline.py").write_text(source)
+    status, output = rayflow("run", "pipeline.py", "--conf", '{"size": 3}')
+    rows, run_id = re.search("prepared (.*)", output)[1], re.search(r"--resume (\S+)", output)[1]
+    assert (status, rows[0]) == (1, "3")
+
+    stop = (
+        "os.kill(__import__('psutil').Process(int(Path(os.environ['RAYFLOW_HOME'], 'run/scheduler.pid').read_text()))"
+    )
+    (tmp_path / "pipeline.py").write_text(source.replace("BUG", f"{stop}.ppid(), signal.SIGTERM), time.sleep(60)"))
+    assert rayflow("run", "--resume", "pipeline.py")[0] == 130
+
+    (tmp_path / "pipeline.py").write_text(source.replace(", BUG", ""))
+    for choice in ([], [run_id]):
+        status, output = rayflow("run", "pipeline.py", "--resume", *choice)
+        assert (status, f"reported {rows}" in output, "prepared" in output) == (0, True, False), output
+        assert re.search(r"Took over 1 task instance from \S+: prepare\nDid not take over report: it failed", output)
+    assert len(list((tmp_path / ".state/home/local-runs").iterdir())) == 3

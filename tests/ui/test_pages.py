@@ -175,10 +175,10 @@ def test_every_view_renders(rayflow):
     run.wait()
     views = {
         "/dags": "all active paused running failed",
-        "/dags/shop": "grid graph runs backfills code docs",
-        address(run): "graph gantt tasks details",
-        address(run, "group.each"): "instances metrics",
-        address(run, "group.each/mapped/1"): "log attempts metrics values details",
+        "/dags/shop": "grid graph runs compare backfills code docs",
+        address(run): "graph gantt tasks compare details",
+        address(run, "group.each"): "instances compare metrics",
+        address(run, "group.each/mapped/1"): "log attempts metrics artifacts values details",
         "/assets": "list graph",
         "/approvals": "waiting answered",
         **dict.fromkeys(("/assets/1", "/cluster", "/pools", "/connections", "/audit"), "only"),
@@ -281,6 +281,13 @@ def test_login_works_in_a_browser_without_url_parse(page):
     page.context.clear_cookies()
     log_in(page)
     expect(page.locator("h1")).to_have_text("DAGs")
+
+
+def test_no_button_can_be_pressed_before_the_scripts_have_come(page):
+    page.route("**/forms.js", lambda route: (page.wait_for_timeout(1000), route.continue_()))
+    page.goto("/dags?q=shop", wait_until="commit")
+    page.get_by_role("button", name="Trigger shop").click()
+    expect(page.get_by_label("gate")).to_be_visible()
 
 
 def test_timeout_and_emptiness_are_explained(rayflow, page):

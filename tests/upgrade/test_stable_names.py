@@ -15,7 +15,7 @@ from rayflow.sdk.values.encoding import decode, encode_whole
 PACKAGE = Path(stable_names.__file__).parent
 # The stable names of the modules whose classes and functions a DAG or a value can refer to.
 KNOWN = Path(__file__).with_name("stable_modules.txt")
-NEVER_STORED = ("rayflow.sdk.cache.", "rayflow.sdk.execution.")
+NEVER_STORED = ("rayflow.sdk.cache.", "rayflow.sdk.children.", "rayflow.sdk.execution.")
 
 
 def storable_modules():

@@ -1,6 +1,7 @@
 """The released code writes a home, and the present code takes it over."""
 
 import ast
+import compileall
 import io
 import os
 import shutil
@@ -35,6 +36,8 @@ def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")
+    # Each of its processes would otherwise compile it anew, wherever Python is told to write no bytecode.
+    compileall.compile_dir(folder / "rayflow", quiet=1)
     return folder
 
 

@@ -5,6 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
+import msgspec
+
 from rayflow.bundles.snapshots.manifests import Manifest, read_content, read_manifest
 from rayflow.settings import settings
 from rayflow.storage.files import Storage
@@ -21,7 +23,12 @@ class ContentCache:
         self._folder = folder
 
     def manifest(self, snapshot_id: str) -> Manifest:
-        return read_manifest(self._storage, snapshot_id)
+        def fetch(file: IO[bytes]) -> None:
+            file.write(msgspec.json.encode(read_manifest(self._storage, snapshot_id)))
+
+        # Kept even from a storage on this disk, since attempts read it, and most have no other use for the storage.
+        with self._cache.open(f"{snapshot_id}.json", fetch) as file:
+            return msgspec.json.decode(file.read(), type=Manifest)
 
     def fetch(self, digests: Iterable[str]) -> None:
         """Fetch these files into the cache, several at a time."""

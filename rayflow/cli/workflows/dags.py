@@ -17,6 +17,7 @@ from rayflow.cli.options import (
     Note,
     Output,
     RunName,
+    Tags,
     Url,
     Yes,
     client,
@@ -115,13 +116,15 @@ def trigger(
     conf: Conf = None,
     run_id: Annotated[str | None, Option("--run-id", "-r", help="Made from the time if left out.")] = None,
     logical_date: LogicalDate = None,
+    tags: Tags = None,
     output: Output = Format.TABLE,
     url: Url = None,
 ) -> None:
     """Queue a run."""
     values, date = read_conf(conf), read_date(logical_date)
     api = client(url)
-    show([api.create_run(dag_id, conf=values, run_id=run_id, logical_date=date)], output, RUN_COLUMNS[:4])
+    run = api.create_run(dag_id, conf=values, run_id=run_id, logical_date=date, tags=tags or ())
+    show([run], output, RUN_COLUMNS[:4])
     if api.dag(dag_id).is_paused:
         echo(f"The DAG is paused, so the run waits for: rayflow dags unpause {dag_id}", err=True)
 

@@ -1,11 +1,23 @@
 """Commands that run DAG code in this process, and record nothing."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
+from typer.core import TyperCommand
 
-from rayflow.cli.options import Conf, DagId, MapIndex, TaskId, read_conf, read_date, read_map_index
+from rayflow.cli.options import (
+    Conf,
+    DagId,
+    MapIndex,
+    TaskId,
+    Url,
+    client,
+    find_run,
+    read_conf,
+    read_date,
+    read_map_index,
+)
 from rayflow.model.errors import NotFoundError
 from rayflow.model.states import RunState, TaskState
 from rayflow.settings import settings
@@ -18,6 +30,21 @@ Place = Annotated[
     Path | None,
     Option("--dagfile-path", "-f", "--subdir", "-S", help="A file or folder. Else the DAG folder.", exists=True),
 ]
+Resume = Annotated[
+    str | None,
+    Option(metavar="[RUN_ID]", help="Take over what succeeded and has not changed in a run. Else the file's newest."),
+]
+
+
+class RunCommand(TyperCommand):
+    """Lets `--resume` stand with or without a value, which Typer has no way to declare."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for position, argument in enumerate(args):
+            following = args[position + 1] if args[position + 1 :] else "-"
+            if argument == "--resume" and (following.startswith("-") or following.endswith(".py")):
+                args[position] = "--resume="
+        return super().parse_args(ctx, args)
 
 
 def test_dag(
@@ -49,6 +76,27 @@ def test_task(
     if dry_run:
         for name, value in fields.items():
             print(f"# {name}\n{value}\n")
+    raise Exit(int(outcome.state is TaskState.FAILED))
+
+
+def debug_task(
+    dag_id: DagId,
+    task_id: TaskId,
+    run: Annotated[str | None, Argument(metavar="[RUN]", help="A run's id or logical date. Else the newest.")] = None,
+    map_index: MapIndex = None,
+    place: Annotated[
+        Path | None,
+        Option("--file", "--dagfile-path", "-f", help="The local file, or a folder to look in.", exists=True),
+    ] = None,
+    url: Url = None,
+) -> None:
+    """Run a run's task here, with its inputs and the local code, and open pdb if it fails. It stores nothing."""
+    from rayflow.inprocess import debug
+
+    api = client(url)
+    if (found := find_run(api, dag_id, run) if run else next(api.runs(dag_id), None)) is None:
+        raise NotFoundError(f"The DAG {dag_id!r} has no runs")
+    outcome = debug.debug_task(api, found, task_id, map_index, place, is_local=not url)
     raise Exit(int(outcome.state is TaskState.FAILED))
 
 

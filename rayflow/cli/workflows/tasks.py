@@ -38,12 +38,13 @@ from rayflow.model.states import FINISHED, TaskState
 if TYPE_CHECKING:
     from rayflow.client.rest import Client
 
-app = Typer(help="Inspect, test, clear and mark tasks.", no_args_is_help=True)
+app = Typer(help="Inspect, test, debug, clear and mark tasks.", no_args_is_help=True)
 app.command("list")(inspection.list_tasks)
 app.command("state")(inspection.task_state)
 app.command("states-for-dag-run")(inspection.states_for_dag_run)
 app.command("logs")(inspection.logs)
 app.command("test")(local_runs.test_task)
+app.command("debug")(local_runs.debug_task)
 app.command("render")(local_runs.render)
 
 COLUMNS = ("dag_id", "dag_run_id", "task_id", "rendered_map_index", "state", "change")

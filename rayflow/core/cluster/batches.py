@@ -128,7 +128,11 @@ class InFlightBatch:
     @property
     def spoils_worker(self) -> bool:
         """Whether the worker has to end with it, since a signal meant for this batch could still reach the next."""
-        return bool(self.is_adopted or self.dying or self.stopping)
+        return self.is_adopted or self.is_ending or self.worker.has_lent
+
+    @property
+    def is_ending(self) -> bool:
+        return bool(self.dying or self.stopping)
 
     @property
     def terminated(self) -> Outcome | None:

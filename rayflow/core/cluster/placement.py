@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from rayflow.core.cluster import matching
 from rayflow.core.cluster.capacity import Capacity, units_of
+from rayflow.core.cluster.lending import Lenders, counted_as_free
 from rayflow.core.cluster.workers import NodeKey, NodeState, Reservation, Worker
 from rayflow.model.protocol.cluster import NodeInfo, SchedulingClass
 
@@ -53,6 +54,7 @@ class Placement:
         self._starting: dict[SchedulingClass, list[Worker]] = {}
         # The workers whose next batch is being put together.
         self._filling: dict[SchedulingClass, list[Worker]] = defaultdict(list)
+        self._lenders = Lenders()
         self._reserved_nodes: list[NodeState] = []
         self._matches: dict[SchedulingClass, tuple[list[NodeState], str | None]] = {}
         # How many attempts each scheduling class has been given, since whoever reads this last cleared it.
@@ -81,6 +83,7 @@ class Placement:
             worker.devices = node.free.take(worker.sched_class.request, worker.devices)
 
     def remove(self, worker: Worker) -> None:
+        self._lenders.discard(worker)
         self._idle[worker.sched_class].pop(worker, None)
         self._workers[worker.sched_class].discard(worker)
         if not self._workers[worker.sched_class]:
@@ -99,7 +102,22 @@ class Placement:
         del self._idle[worker.sched_class][worker]
 
     def has_idle(self, sched_class: SchedulingClass) -> bool:
-        return bool(self._idle.get(sched_class))
+        return self._next_idle(sched_class) is not None
+
+    def _next_idle(self, sched_class: SchedulingClass) -> Worker | None:
+        for worker in reversed(self._idle.get(sched_class, {})):
+            if not sched_class.family or all(map(self._lenders.may_work, worker.members)):
+                return worker
+        return None
+
+    def set_waiting(self, worker: Worker, family: str | None) -> None:
+        """Note that a worker's attempt waits for the child tasks of a family or, for None, that it no longer does."""
+        if family and self.node_of(worker):
+            worker.is_blocked = worker.pokes = True
+            if units_of(worker.sched_class.request):
+                self._lenders.add(worker, family)
+        else:
+            self._lenders.discard(worker)
 
     def set_idle(self, worker: Worker, now: float, *, is_new: bool = False) -> bool:
         """Offer a worker for a batch. False if it has to end: its node is going, or a reservation needs the room."""
@@ -117,8 +135,8 @@ class Placement:
 
     def take(self, sched_class: SchedulingClass, seconds: float, wanted: int) -> tuple[Worker, int]:
         """A worker, and how many attempts of about `seconds` each to add to its next batch. Needs `has_room`."""
-        if self._idle[sched_class]:
-            worker = self._idle[sched_class].popitem()[0]
+        if worker := self._next_idle(sched_class):
+            self.set_busy(worker)
             worker.seconds_left = 0 if sched_class.is_single_use else BATCH_SECONDS
             self._filling[sched_class].append(worker)
         else:
@@ -150,6 +168,8 @@ class Placement:
             for place in itertools.islice(self._places(sched_class, usable, plan), max(count, 0)):
                 self._start(sched_class, place, now, plan)
                 count -= 1
+            if count > 0 and sched_class.family:
+                count -= self._borrow(sched_class, self._lenders.of({sched_class.family}), count, now, plan)
             if held_up := self._move_held_up(sched_class, usable, now, plan):
                 plan.unmet[sched_class] = held_up
             if count <= 0:
@@ -159,6 +179,8 @@ class Placement:
                 self._reserve(sched_class, usable, frozenset(seen))
             elif sched_class.is_plain:
                 self._keep_spare(sched_class.spare, usable, now, plan)
+        if len(self._lenders) > 1:
+            self._break_deadlock(now, plan)
         self._end_idle(now, plan)
         return plan
 
@@ -172,6 +194,39 @@ class Placement:
     def nodes_for(self, sched_class: SchedulingClass) -> list[NodeState]:
         """The nodes that could hold it if they were empty."""
         return self._match(sched_class)[0]
+
+    def _borrow(self, sched_class: SchedulingClass, lenders: list[Worker], most: int, now: float, plan: Plan) -> int:
+        """Start workers on what parents hold while they wait, and return how many.
+
+        No reservation counts, since the request that it is for may well be waiting for those parents to end.
+        """
+        if not lenders:
+            return 0
+        nodes, count = [node for node in self.nodes_for(sched_class) if node.is_open], 0
+        with counted_as_free({worker: node for worker in lenders if (node := self.node_of(worker))}):
+            for place in itertools.islice(self._places(sched_class, nodes, plan), most):
+                for worker in self._start(sched_class, place, now, plan):
+                    worker.lenders = tuple(one for one in lenders if one.node_key == worker.node_key)
+                    worker.is_behind_others &= not worker.lenders
+                    for lender in worker.lenders:
+                        lender.has_lent = True
+                count += 1
+        return count
+
+    def _break_deadlock(self, now: float, plan: Plan) -> None:
+        """Where families can go on only with what each other's parents hold, let the most urgent borrow from them."""
+        stuck = [one for one in plan.unmet if one.family and one not in plan.impossible and self._is_stuck(one)]
+        lenders = self._lenders.of({one.family for one in stuck})
+        for sched_class in stuck:
+            if self._borrow(sched_class, lenders, 1, now, plan):
+                return
+
+    def _is_stuck(self, sched_class: SchedulingClass) -> bool:
+        if not all(self.is_idle(one) or self._lenders.is_waiting(one) for one in self.workers_of(sched_class)):
+            return False
+        nodes = [node for node in self.nodes_for(sched_class) if node.is_open]
+        family = sched_class.family
+        return bool(self._lenders.of({family})) and self._lenders.leave_no_room(sched_class.request, nodes, family)
 
     def _keep_spare(self, spare: SchedulingClass, nodes: list[NodeState], now: float, plan: Plan) -> None:
         """Keep one spare worker idle, or about to be, while the usual ones are all taken."""
@@ -232,7 +287,7 @@ class Placement:
                 return
             yield [node for node, count in zip(nodes, counts, strict=True) for _ in range(count)]
 
-    def _start(self, sched_class: SchedulingClass, place: list[NodeState], now: float, plan: Plan) -> None:
+    def _start(self, sched_class: SchedulingClass, place: list[NodeState], now: float, plan: Plan) -> list[Worker]:
         workers = [Worker(next(self._worker_ids), sched_class, node.info.id, since=now) for node in place]
         for worker, node in zip(workers, place, strict=True):
             if sched_class.request.num_workers:
@@ -242,6 +297,7 @@ class Placement:
             self.add(worker)
         self._starting.setdefault(sched_class, []).append(workers[0])
         plan.start += workers
+        return workers
 
     def _room(self, sched_class: SchedulingClass, node: NodeState) -> int:
         """How many more of its workers may start on the node."""

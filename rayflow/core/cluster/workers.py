@@ -37,6 +37,10 @@ class Worker:
     seconds_left: float = 0
     # Work that Rayflow did not place seems to hold what it needs on its node.
     is_behind_others: bool = False
+    # The workers whose resources it uses, which it may only while their attempts wait for child tasks.
+    lenders: tuple["Worker", ...] = ()
+    # It has to end with its batch, since a child may still be using what it holds.
+    has_lent: bool = False
 
     @property
     def node_key(self) -> NodeKey:

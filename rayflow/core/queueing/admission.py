@@ -57,6 +57,7 @@ class Hold(NamedTuple):
     costs: SlotCosts
     # None for a task that is deferred.
     usage: ShareUsage | None
+    is_lent: bool = False
 
 
 @dataclass(slots=True)
@@ -64,6 +65,8 @@ class LimitQueue:
     """The ready queues that are parked at one limit."""
 
     ready_queues: FairQueue = field(default_factory=FairQueue)
+    # Those of child tasks, which may use more of it.
+    children: FairQueue = field(default_factory=FairQueue)
     # Those that need more than its whole capacity, kept apart so that they hold up no others.
     oversized: FairQueue = field(default_factory=FairQueue)
 
@@ -139,10 +142,22 @@ class Admission:
             return
         for limit, slots in hold.costs.items():
             limit.used -= slots
+            if hold.is_lent:
+                limit.lent -= slots
         self._opened.update(hold.costs)
         if hold.usage:
             hold.usage.remove()
             self._relieved.add(hold.usage.share)
+
+    def lend(self, run_id: int, lead_id: int, is_lent: bool) -> None:
+        """Let child tasks use an attempt's slots, or no longer."""
+        hold = self._held.get(run_id, {}).get(lead_id)
+        if hold is None or hold.is_lent == is_lent:
+            return
+        self._held[run_id][lead_id] = hold._replace(is_lent=is_lent)
+        for limit, slots in hold.costs.items():
+            limit.lent += slots if is_lent else -slots
+        self._opened.update(hold.costs)
 
     def withdraw(self, run_id: int) -> Iterable[ReadyQueue]:
         """Take a run's ready queues out, to be given to `restore` or dropped. Its attempts keep their slots."""
@@ -230,7 +245,7 @@ class Admission:
             if ready_queue.blocking_limit or not ready_queue.has_work():
                 stuck.append(ready_queue)
                 continue
-            rooms = ((limit.room - taken.get(limit, 0)) / slots for limit, slots in ready_queue.costs.items())
+            rooms = ((ready_queue.room_at(one) - taken.get(one, 0)) / slots for one, slots in ready_queue.costs.items())
             count = max(int(min(len(ready_queue.items), LARGEST_DEMAND, *rooms)), 0)
             for limit, slots in ready_queue.costs.items():
                 taken[limit] = taken.get(limit, 0) + count * slots
@@ -250,7 +265,7 @@ class Admission:
                 holder.reconsider(share)
         for limit in self.limits.take_resized():
             if parked := self._parked.pop(limit, None):
-                for queue in (parked.ready_queues, parked.oversized):
+                for queue in (parked.ready_queues, parked.children, parked.oversized):
                     while queue:
                         self._runnable.push(queue.pop())
         came_from: dict[ReadyQueue, Bottleneck] = {}
@@ -264,20 +279,19 @@ class Admission:
     def _unpark_one(self, bottleneck: Bottleneck, came_from: dict[ReadyQueue, Bottleneck]) -> None:
         """Let the best ready queue that waits there try again. The next follows it if there is still room."""
         if isinstance(bottleneck, ConcurrencyLimit):
-            waiting = self._parked[bottleneck].ready_queues
+            queues = [self._parked[bottleneck].children, self._parked[bottleneck].ready_queues]
         else:
-            waiting = self._waiting_for_worker[bottleneck].ready_queues
-        if not waiting:
-            return
-        ready_queue = waiting.first()
+            queues = [self._waiting_for_worker[bottleneck].ready_queues]
+        for waiting in filter(None, queues):
+            if self._may_move(ready_queue := waiting.first(), bottleneck) or not ready_queue.has_work():
+                waiting.remove(ready_queue)
+                self._runnable.push(ready_queue)
+                came_from[ready_queue] = bottleneck
+
+    def _may_move(self, ready_queue: ReadyQueue, bottleneck: Bottleneck) -> bool:
         if isinstance(bottleneck, ConcurrencyLimit):
-            may_move = ready_queue.costs[bottleneck] <= bottleneck.room
-        else:
-            may_move = self._placement.has_room(bottleneck, self._expected_seconds(ready_queue.run, ready_queue.key))
-        if may_move or not ready_queue.has_work():
-            waiting.remove(ready_queue)
-            self._runnable.push(ready_queue)
-            came_from[ready_queue] = bottleneck
+            return ready_queue.costs[bottleneck] <= ready_queue.room_at(bottleneck)
+        return self._placement.has_room(bottleneck, self._expected_seconds(ready_queue.run, ready_queue.key))
 
     def _wait_for_worker(self, ready_queue: ReadyQueue) -> None:
         if ready_queue.sched_class not in self._waiting_for_worker:
@@ -307,7 +321,8 @@ class Admission:
         """Give a ready queue one turn: as many attempts as fit its limits and one worker's batch."""
         run, key, items = ready_queue.run, ready_queue.key, ready_queue.items
         changes, hold = changes_of(run), Hold(ready_queue.costs, ready_queue.usage)
-        wanted = min(len(items), LARGEST_BATCH, *(limit.room / slots for limit, slots in ready_queue.costs.items()))
+        rooms = (ready_queue.room_at(limit) / slots for limit, slots in ready_queue.costs.items())
+        wanted = min(len(items), LARGEST_BATCH, *rooms)
         worker, count = self._placement.take(sched_class, self._expected_seconds(run, key), int(wanted))
         worker.pokes = isinstance(key, TaskKey) and run.task_runs[key.task_id].spec.pokes
         queued: list[AttemptRow] = []
@@ -339,6 +354,8 @@ class Admission:
             parked = self._parked[limit] = LimitQueue()
         if ready_queue.costs[limit] > limit.capacity:
             parked.oversized.push(ready_queue)
+        elif ready_queue.is_child:
+            parked.children.push(ready_queue)
         else:
             parked.ready_queues.push(ready_queue)
         self.moved.add(ready_queue)
@@ -375,7 +392,9 @@ class Admission:
             spec, memory = msgspec.structs.replace(spec, request=ResourceRequest(), pool=DEFAULT_POOL), None
         sched_class = self._sched_class(run, spec, memory)
         usage, costs = self._usage(run, spec.pool, sched_class), self.limits.costs(run, spec)
-        return ReadyQueue(run, key, sched_class, usage, task.stated_priority, rank, costs, seconds)
+        if key.family:
+            sched_class = msgspec.structs.replace(sched_class, family=key.family)
+        return ReadyQueue(run, key, sched_class, usage, task.stated_priority, rank, costs, seconds, bool(spec.parent))
 
     def _usage(self, run: Run, pool: str | None, sched_class: SchedulingClass) -> ShareUsage:
         run_queue = run_queue_of(run.row)

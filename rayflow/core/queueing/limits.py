@@ -28,6 +28,8 @@ class ConcurrencyLimit:
     name: str
     capacity: float
     used: float = 0
+    # Of those, the slots of parents that wait. Child tasks may use them meanwhile.
+    lent: float = 0
     # Whether a task keeps its slots while it is deferred.
     counts_deferred: bool = False
     counts_gpus: bool = False

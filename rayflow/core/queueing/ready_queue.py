@@ -25,6 +25,8 @@ class TaskKey(Struct, frozen=True, gc=False):
     # In place of the task's own request, after running out of memory.
     memory: int | None
     is_probe: bool
+    # As in `SchedulingClass`.
+    family: str | None = None
 
 
 class CallbackKey(Struct, frozen=True, gc=False):
@@ -40,10 +42,19 @@ def by_ready_queue(run: Run, items: Iterable[InstanceRow | AttemptRow]) -> Ready
     ready = defaultdict[ReadyKey, list[InstanceRow | AttemptRow]](list)
     for item in items:
         if isinstance(item, InstanceRow):
-            ready[TaskKey(item.task_id, item.memory, run.needs_probe(item))].append(item)
+            is_probe = run.needs_probe(item)
+            family = run.family_of(item) if run.children and not is_probe and _may_borrow(run, item) else None
+            ready[TaskKey(item.task_id, item.memory, is_probe, family)].append(item)
         else:
             ready[CallbackKey(item.id)].append(item)
     return ready
+
+
+def _may_borrow(run: Run, instance: InstanceRow) -> bool:
+    """Whether it needs resources, and an ancestor may hold some."""
+    needs_some = instance.memory or run.task_runs[instance.task_id].spec.request.amounts
+    ancestors = run.graph.ancestors(instance.task_id)
+    return bool(needs_some) and any(task.spec.request.amounts or task.spec.policy.max_memory for task in ancestors)
 
 
 class Holder(Protocol):
@@ -108,6 +119,7 @@ class ReadyQueue:
     costs: SlotCosts
     # What a turn for one of its items is expected to cost.
     seconds: float
+    is_child: bool = False
     items: deque[InstanceRow | AttemptRow] = field(default_factory=deque)
     queue: Holder | None = None
 
@@ -117,11 +129,14 @@ class ReadyQueue:
             self.items.popleft()
         return bool(self.items)
 
+    def room_at(self, limit: ConcurrencyLimit) -> float:
+        return round(limit.room + limit.lent, 4) if self.is_child else limit.room
+
     @property
     def blocking_limit(self) -> ConcurrencyLimit | None:
         """The limit that holds it back, if any does."""
         for limit, slots in self.costs.items():
-            if limit.room < slots:
+            if self.room_at(limit) < slots:
                 return limit
         return None
 

@@ -65,7 +65,7 @@ def on_timer(run: Run, timer: Timer, changes: Changes) -> None:
             instances.on_timer(run, current, changes)
     elif (limit := _time_limit(run)) and limit <= changes.now:
         reason = f"The run exceeded its dagrun_timeout of {run.graph.header.dagrun_timeout:g} s."
-        for unfinished in list(run.unfinished_instances()):
+        for unfinished in [one for one in run.unfinished_instances() if not run.ends_with_parent(one)]:
             instances.stop(run, unfinished, reason, changes)
         finish(run, RunState.FAILED, "timed_out", changes)
 

@@ -163,6 +163,8 @@ def _record_end(attempt: AttemptRow, outcome: Outcome, changes: Changes) -> None
     attempt.state, attempt.end_date = outcome.state, outcome.ended_at or changes.now
     attempt.cause, attempt.error, attempt.log = outcome.cause, outcome.error, outcome.log
     attempt.was_cached, attempt.cache_reason = outcome.was_cached or None, outcome.cache_reason
+    attempt.reused = outcome.reused
+    attempt.resume_key, attempt.resume_record = outcome.resume_key, outcome.resume_record
     if usage := outcome.usage:
         attempt.peak_memory, attempt.cpu_seconds = usage.peak_memory, usage.cpu_seconds
         attempt.gpu_utilization, attempt.peak_gpu_memory = usage.gpu_utilization, usage.peak_gpu_memory
@@ -176,6 +178,8 @@ def _record(run: Run, attempt: AttemptRow, report: Progress | Outcome, changes: 
     if attempt.start_date and attempt.end_date:
         attempt.end_date = max(attempt.end_date, attempt.start_date)
     attempt.rendered = report.rendered or attempt.rendered
+    attempt.records = report.records or attempt.records
+    attempt.inputs = report.inputs or attempt.inputs
     changes.attempts[attempt.id] = attempt
     if instance := run.instance_of(attempt):
         instance.start_date = instance.start_date or attempt.start_date
@@ -198,7 +202,7 @@ def _keep_values(run: Run, instance: InstanceRow, values: Iterable[Pushed], chan
 
 def _on_unwanted_gone(run: Run, attempt: AttemptRow, changes: Changes) -> None:
     """Release what waited for an attempt to stop: its own instance's restart, and teardowns."""
-    if task := run.graph.tasks.get(attempt.task_id):
+    if task := run.graph.owner_of(attempt.task_id):
         run.to_review.extend((task_run, None) for task_run in run.present(task.awaited_by) if task_run.spec.is_teardown)
     instance = run.instance(attempt.task_id, attempt.map_index)
     if (

@@ -1,9 +1,9 @@
 """What people do to a run: clearing and marking it, and moving it to another version of its DAG."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 
-from rayflow.core.changes import Changes
+from rayflow.core.changes import Changes, key_of
 from rayflow.core.runs import advance
 from rayflow.core.runs.graph import Graph
 from rayflow.core.runs.instances import interrupt, refund_unused_try, stop
@@ -15,10 +15,12 @@ from rayflow.model.states import FINISHED, IN_FLIGHT, SUSPENDED, Cause, RunState
 UNDER_WAY = IN_FLIGHT | SUSPENDED | {TaskState.UP_FOR_RESCHEDULE, TaskState.RESTARTING}
 
 
-def clear(run: Run, instances: Iterable[InstanceRow], changes: Changes, *, resume: bool = False) -> None:
+def clear(run: Run, instances: Iterable[InstanceRow], changes: Changes, *, resume: bool = False) -> list[InstanceRow]:
     """Reset task instances so that they run again, with their retries renewed. Their earlier attempts stay.
 
     An attempt that is in flight has to end first. Unless they are to resume, they no longer see their checkpoints.
+    Their child tasks are removed until they are submitted again, but for those that have succeeded if they are to
+    resume. Return the children that are removed.
     """
 
     # Of all a task's instances, since an item may have another index after the clear.
@@ -27,7 +29,9 @@ def clear(run: Run, instances: Iterable[InstanceRow], changes: Changes, *, resum
         own = run.task_runs[task_id].instances.values()
         return max(one.attempt_id or one.checkpoints_after or 0 for one in own) or None
 
-    for instance in instances:
+    chosen = {key_of(instance): instance for instance in instances}
+    removed = {key_of(child): child for one in chosen.values() for child in _outdated_children(run, one, resume)}
+    for key, instance in (chosen | removed).items():
         refund_unused_try(instance)
         # What has yet to run for the first time may still take its result from the cache.
         if not (instance.was_stopped and instance.attempt_id is None):
@@ -37,7 +41,18 @@ def clear(run: Run, instances: Iterable[InstanceRow], changes: Changes, *, resum
             instance.checkpoints_after = last_attempt(instance.task_id)
         instance.max_tries = instance.try_number + run.task_runs[instance.task_id].spec.retries
         instance.start_date = instance.end_date = instance.due_at = instance.first_start = instance.resumption = None
-        run.override_state(instance, TaskState.RESTARTING if run.attempts_of(instance) else None, changes)
+        if key not in removed:
+            run.override_state(instance, TaskState.RESTARTING if run.attempts_of(instance) else None, changes)
+    for child in reversed(removed.values()):
+        interrupt(run, child, TaskState.REMOVED, "Its parent was cleared, and has not submitted it since.", changes)
+    return list(removed.values())
+
+
+def _outdated_children(run: Run, parent: InstanceRow, resume: bool) -> Iterator[InstanceRow]:
+    for child in run.children_of(parent):
+        if child.state is not TaskState.REMOVED and not (resume and child.state is TaskState.SUCCESS):
+            yield child
+            yield from _outdated_children(run, child, resume)
 
 
 def left_undone(run: Run) -> list[InstanceRow]:
@@ -69,7 +84,7 @@ def mark_run(run: Run, state: RunState, reason: str, changes: Changes) -> None:
     Teardowns that have yet to run are left to run, and the run then ends by itself. A failure stops callbacks too.
     """
     for instance in run.instances():
-        if instance.state in FINISHED or _must_still_run(run, instance):
+        if instance.state in FINISHED or _must_still_run(run, instance) or run.ends_with_parent(instance):
             continue
         if instance.state in UNDER_WAY:
             interrupt(run, instance, TaskState(state), reason, changes)
@@ -91,10 +106,11 @@ def _must_still_run(run: Run, instance: InstanceRow) -> bool:
 def fit_to_version(row: RunRow, graph: Graph, instances: Iterable[InstanceRow], changes: Changes) -> list[InstanceRow]:
     """The instances that a run has under a new version. Those that it no longer has become removed."""
     specs = {task.task_id: task for task in graph.spec.tasks_at(row.logical_date)}
+    children = {task_id: task.spec for task_id, task in graph.tasks.items() if task.spec.parent}
     kept = []
     for instance in instances:
-        spec = specs.get(instance.task_id)
-        if spec and (spec.expansion or instance.map_index == UNMAPPED):
+        spec = specs.get(instance.task_id) or children.get(instance.task_id)
+        if spec and (spec.has_indexes or instance.map_index == UNMAPPED):
             kept.append(instance)
             if instance.state is TaskState.REMOVED and instance.map_index == UNMAPPED:
                 instance.state, instance.reason, instance.max_tries = None, None, instance.try_number + spec.retries

@@ -1,8 +1,9 @@
 """A DAG version, indexed for scheduling. All its runs share one graph."""
 
+import copy
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import or_
@@ -62,6 +63,30 @@ class Graph:
                 task.counts_for_run = not task.downstream
         self._set_priorities()
         self.highest_priority = max((task.stated_priority for task in self.tasks.values()), default=DEFAULT_WEIGHT)
+
+    def with_children(self, specs: Iterable[TaskSpec]) -> "Graph":
+        """The graph of one run that has these child tasks. Those whose parent the DAG no longer has are left out."""
+        graph = copy.copy(self)
+        tasks = graph.tasks = dict(self.tasks)
+        # A child's id begins with its parent's, so parents come first.
+        for spec in sorted(specs, key=lambda spec: spec.task_id):
+            is_taken = spec.task_id in tasks and tasks[spec.task_id].spec.parent is None
+            if (parent := tasks.get(spec.parent or "")) and not is_taken:
+                # Before its parent's other instances, which would only add to those that wait.
+                priority = parent.priority + max(spec.priority_weight, 1)
+                stated = parent.stated_priority if spec.priority_weight == DEFAULT_WEIGHT else spec.priority_weight
+                tasks[spec.task_id] = Task(spec, priority, stated, counts_for_run=False)
+        return graph
+
+    def ancestors(self, task_id: str) -> list[Task]:
+        """A child task's parent, that one's parent, and so on up to a task of the DAG."""
+        parent = self.tasks[task_id].spec.parent
+        return [self.tasks[parent], *self.ancestors(parent)] if parent else []
+
+    def owner_of(self, task_id: str) -> Task | None:
+        """The task of the DAG that has this id, or that this child task descends from."""
+        task = self.tasks.get(task_id)
+        return self.ancestors(task_id)[-1] if task and task.spec.parent else task
 
     def _link(self, task: Task) -> None:
         spec = task.spec

@@ -66,10 +66,12 @@ def _resume(run: Run, instance: InstanceRow, fired: Fired, changes: Changes) -> 
 
 def fail(run: Run, instance: InstanceRow, error: str | None, changes: Changes, *, notify: bool) -> None:
     """Fail an instance for good."""
-    run.set_state(instance, TaskState.FAILED, changes, instance.reason)
-    if notify and run.task_runs[instance.task_id].spec.notifies_on_failure:
+    spec = run.task_runs[instance.task_id].spec
+    # A parent is told the reason, and decides whether the failure matters.
+    run.set_state(instance, TaskState.FAILED, changes, error if spec.parent else instance.reason)
+    if notify and spec.notifies_on_failure:
         callbacks.order_for_task(run, instance, error, changes)
-    if run.graph.header.fail_fast:
+    if run.graph.header.fail_fast and not spec.parent:
         _stop_all_but_teardowns(run, f"{instance.task_id!r} failed, and the DAG has fail_fast set.", changes)
 
 
@@ -78,6 +80,8 @@ def _stop_all_but_teardowns(run: Run, reason: str, changes: Changes) -> None:
         if task_run.is_finished or task_run.spec.is_teardown:
             continue
         for instance in task_run.instances.values():
+            if run.ends_with_parent(instance):
+                continue
             if instance.state in IN_FLIGHT:
                 interrupt(run, instance, TaskState.FAILED, reason, changes)
             elif instance.state not in FINISHED:

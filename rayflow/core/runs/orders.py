@@ -9,10 +9,11 @@ from rayflow.core.cluster.workers import Worker
 from rayflow.core.runs import callbacks
 from rayflow.core.runs.kept_values import LARGEST_KEPT
 from rayflow.core.runs.run import Run, TaskRunState
-from rayflow.model.dag_spec import UNMAPPED, ValueRef
+from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED, ValueRef
 from rayflow.model.deferral import Resumption
 from rayflow.model.envelopes import DataKey
 from rayflow.model.protocol.callbacks import DagCallback, DeadlineCallback, TaskCallback
+from rayflow.model.protocol.children import ChildCall
 from rayflow.model.protocol.ports import LOOPBACK, LOOPBACK_INTERFACES
 from rayflow.model.protocol.work import Assignment, CacheMode, Input, Order, Rank, RunInfo
 from rayflow.model.rows import AttemptRow, InstanceRow
@@ -39,6 +40,8 @@ def run_info(run: Run) -> RunInfo:
         start_date=row.start_date,
         clear_number=row.clear_number,
         has_env=row.env is not None,
+        is_resumable=run.graph.header.is_resumable,
+        resumed_from=row.resumed_from,
     )
 
 
@@ -52,7 +55,7 @@ def assignment(
         made.task_id = None
     elif task_run := run.task_runs.get(attempts[0].task_id):
         made.inputs = [sent for ref in task_run.spec.inputs if (sent := _input(run, task_run, ref, orders))]
-        made.needed_keys = tuple(task_run.task.needed_keys)
+        made.needed_keys = (RETURN_KEY,) if task_run.spec.parent else tuple(task_run.task.needed_keys)
     return made
 
 
@@ -97,8 +100,10 @@ def _order(run: Run, attempt: AttemptRow, token: str) -> Order:
     if instance := run.instance(attempt.task_id, attempt.map_index):
         order.max_tries, order.checkpoints_after = instance.max_tries, instance.checkpoints_after or 0
         order.first_started_at, order.try_started_at = instance.first_start, instance.start_date
-        if run.task_runs[instance.task_id].spec.policy.cache:
+        if run.task_runs[instance.task_id].spec.policy.cache or run.row.resumed_from:
             order.cache = _cache_mode(run, instance)
+        if child := run.children.get((instance.task_id, instance.map_index)):
+            order.call = ChildCall(child.function, child.arguments)
         if instance.resumption:
             order.resumption = msgspec.json.decode(instance.resumption, type=Resumption)
     return order

@@ -8,8 +8,9 @@ from rayflow.core.runs.graph import Graph, Task
 from rayflow.core.runs.kept_values import Allowance, KeptValues
 from rayflow.core.runs.transitions import OVERRIDES, TRANSITIONS, IllegalTransitionError
 from rayflow.core.runs.trigger_rules import BIT, PENDING, SKIPPED, Tally
+from rayflow.model.dag_spec import TaskSpec, instance_name
 from rayflow.model.protocol.callbacks import CallbackRequest
-from rayflow.model.rows import AttemptRow, InstanceRow, RunRow
+from rayflow.model.rows import AttemptRow, ChildRow, InstanceRow, RunRow
 from rayflow.model.states import FINISHED, IN_FLIGHT, SUSPENDED, TaskState
 
 
@@ -60,7 +61,12 @@ class Run:
     """A DAG run with its task instances and its unfinished attempts."""
 
     def __init__(
-        self, row: RunRow, graph: Graph, instances: Iterable[InstanceRow], attempts: Iterable[AttemptRow] = ()
+        self,
+        row: RunRow,
+        graph: Graph,
+        instances: Iterable[InstanceRow],
+        attempts: Iterable[AttemptRow] = (),
+        children: Iterable[ChildRow] = (),
     ) -> None:
         self.row = row
         self.graph = graph
@@ -81,6 +87,12 @@ class Run:
         }
         for instance in rows:
             self.add(instance)
+        # Both are by task id and map index: the child's own, and its parent's followed by its key.
+        self.children: dict[tuple[str, int], ChildRow] = {}
+        self.children_by_parent: dict[tuple[str, int], dict[str, ChildRow]] = {}
+        for child in children:
+            if self.instance(child.task_id, child.map_index) and graph.tasks[child.task_id].spec.parent:
+                self.add_child(child)
 
     def instance(self, task_id: str, map_index: int) -> InstanceRow | None:
         task_run = self.task_runs.get(task_id)
@@ -98,6 +110,36 @@ class Run:
             for instance in task_run.instances.values()
             if instance.state not in FINISHED
         )
+
+    def put_child_task(self, spec: TaskSpec) -> None:
+        """Add a child task, or give one other options."""
+        self.graph = self.graph.with_children([spec])
+        task = self.graph.tasks[spec.task_id]
+        task_run = self.task_runs.setdefault(spec.task_id, TaskRunState(task, Allowance()))
+        task_run.task, task_run.spec = task, spec
+
+    def add_child(self, child: ChildRow) -> None:
+        self.children[child.task_id, child.map_index] = child
+        if child.key:
+            self.children_by_parent.setdefault((child.parent_task_id, child.parent_map_index), {})[child.key] = child
+
+    def children_of(self, parent: InstanceRow) -> list[InstanceRow]:
+        rows = self.children_by_parent.get((parent.task_id, parent.map_index), {}).values()
+        return [self.task_runs[row.task_id].instances[row.map_index] for row in rows]
+
+    def parent_of(self, instance: InstanceRow) -> InstanceRow | None:
+        child = self.children.get((instance.task_id, instance.map_index))
+        return self.instance(child.parent_task_id, child.parent_map_index) if child else None
+
+    def ends_with_parent(self, instance: InstanceRow) -> bool:
+        """Whether it is the child of an unfinished task instance, so that stopping that one stops it."""
+        return (parent := self.parent_of(instance)) is not None and parent.state not in FINISHED
+
+    def family_of(self, instance: InstanceRow) -> str:
+        """A name that a task instance of the DAG shares with all its descendants."""
+        while parent := self.parent_of(instance):
+            instance = parent
+        return f"{self.row.id} {instance_name(instance.task_id, instance.map_index)}"
 
     def add_attempt(self, attempt: AttemptRow) -> None:
         self.attempts[attempt.id] = attempt
@@ -139,15 +181,19 @@ class Run:
             attempt
             for attempt in self.attempts.values()
             if attempt.callback is None
-            and (task := self.graph.tasks.get(attempt.task_id))
+            and (task := self.graph.owner_of(attempt.task_id))
             and teardown.spec.task_id in task.awaited_by
-            and (attempt.map_index == map_index or not task.aligned_with(teardown.task))
+            and (
+                attempt.map_index == map_index
+                or attempt.task_id != task.spec.task_id
+                or not task.aligned_with(teardown.task)
+            )
         ]
 
     def needs_probe(self, instance: InstanceRow) -> bool:
-        """Whether to look in the cache before waiting for resources that a hit would not need."""
+        """Whether to look for an earlier result before waiting for resources that reusing it would not need."""
         task_run = self.task_runs[instance.task_id]
-        if not task_run.spec.policy.cache:
+        if not (task_run.spec.policy.cache or self.row.resumed_from):
             return False
         if instance.clears or instance.first_start or instance.map_index in task_run.cache_misses:
             return False
@@ -211,12 +257,21 @@ class Run:
             instance.start_date = instance.start_date or changes.now
             instance.end_date = instance.end_date or changes.now
             instance.due_at = instance.resumption = instance.gang_outcome = None
+            if self.children:
+                self._stop_children(instance, changes)
         if BIT[old] != BIT[state]:
             self._count(task_run, BIT[old], BIT[state])
             if task_run.spec.mapped_group:
                 for follower in self.present((*task_run.task.awaited_by, *task_run.task.set_up)):
                     if follower.task.aligned_with(task_run.task):
                         self.to_review.append((follower, instance.map_index))
+
+    def _stop_children(self, parent: InstanceRow, changes: Changes) -> None:
+        reason = f"Its parent, {instance_name(parent.task_id, parent.map_index)}, had ended as {parent.state}."
+        for child in self.children_of(parent):
+            if child.state not in FINISHED:
+                changes.stops += self.attempts_of(child)
+                self.override_state(child, TaskState.SKIPPED, changes, reason)
 
     def drop_values(self, instance: InstanceRow, changes: Changes) -> None:
         changes.delete_values(instance)

@@ -65,7 +65,9 @@ class Gateway:
         return self._background.submit(self._survey)
 
     def start_worker(self, node: str, spec: WorkerSpec) -> Future[bytes]:
-        options = nodes.pinned(spec.id, node) | nodes.actor_options(spec.sched_class, self._nodes.get(node))
+        options = nodes.pinned(spec.id, node) | {"num_cpus": 0}
+        if not spec.is_borrowing:
+            options |= nodes.actor_options(spec.sched_class, self._nodes.get(node))
 
         def create(runtime_env: RuntimeEnv) -> Any:
             if spec.id not in self._wanted:

@@ -148,6 +148,9 @@ class DagRun:
     # Of the project that its code was shipped from.
     git_commit: str | None = None
     git_dirty: bool | None = None
+    tags: list[str] = field(default_factory=list)
+    # The id of the run whose results it takes over.
+    resumed_from: str | None = None
     last_scheduling_decision: datetime | None = None
     partition_key: str | None = None
     partition_date: datetime | None = None
@@ -166,7 +169,7 @@ class Trigger:
 
 @dataclass(kw_only=True)
 class TaskInstance:
-    """A task instance, or one of its tries. The fields from `cause` to `cache_reason` are Rayflow's additions."""
+    """A task instance, or one of its tries. The fields from `cause` to `parent_map_index` are Rayflow's additions."""
 
     id: UUID
     dag_id: str
@@ -201,6 +204,9 @@ class TaskInstance:
     # It is skipped only because its run was stopped.
     was_stopped: bool
     cache_reason: str | None
+    # For a child task: the task instance that submitted it.
+    parent_task_id: str | None
+    parent_map_index: int | None
     note: str | None
     trigger: Trigger | None
     scheduled_when: datetime | None = None

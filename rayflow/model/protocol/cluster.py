@@ -60,6 +60,8 @@ class SchedulingClass(Struct, frozen=True, cache_hash=True):
     replica_key: str | None = None
     # Its workers are kept for DAGs that have none, while others keep all the usual ones busy.
     is_spare: bool = False
+    # Set for child tasks whose ancestors hold resources, which they may use while those wait.
+    family: str | None = None
 
     @property
     def spare(self) -> "SchedulingClass":
@@ -120,6 +122,8 @@ class WorkerSpec(Struct, frozen=True):
     # That of the leader which starts it. Each leader has a higher one than all before it.
     term: int
     devices: tuple[int, ...] = ()
+    # Its resources are held by another worker, whose attempt waits for a child task.
+    is_borrowing: bool = False
 
 
 class WorkerReady(Struct, frozen=True):
@@ -145,6 +149,8 @@ class Reply(Struct, array_like=True):
     # Among those without one: the attempts whose file other workers are busy loading.
     handed_back: list[int] = []
     is_draining: bool = False
+    # An encoded `ChildRequest`. With one, the batch is not over, and the rest of the reply says nothing.
+    child_request: bytes | None = None
 
 
 class EncodedReply(Struct, array_like=True):
@@ -154,6 +160,7 @@ class EncodedReply(Struct, array_like=True):
     is_reusable: bool
     handed_back: list[int]
     is_draining: bool
+    child_request: bytes | None = None
 
 
 class WorkerQuery(Struct):

@@ -9,6 +9,7 @@ from rayflow.model.assets import AssetUpdate
 from rayflow.model.deferral import Deferral, Resumption
 from rayflow.model.envelopes import DataKey
 from rayflow.model.protocol.callbacks import CallbackRequest
+from rayflow.model.protocol.children import ChildCall
 from rayflow.model.states import Cause, RunType, TaskState
 
 # A worker starts no more of a batch once its outcomes come to this.
@@ -36,6 +37,9 @@ class RunInfo(Struct, frozen=True):
     start_date: datetime | None = None
     clear_number: int = 0
     has_env: bool = False
+    # Whether its attempts record what a resume compares, and the id of the run that this one resumes.
+    is_resumable: bool = False
+    resumed_from: str | None = None
 
 
 class Rank(Struct, frozen=True):
@@ -98,8 +102,10 @@ class Order(Struct, array_like=True, gc=False):
     rank: Rank | None = None
     # Checkpoints up to this attempt are from before a clear.
     checkpoints_after: int = 0
-    # None for a task that is not cached.
+    # None for a task that is not cached, in a run that resumes no other.
     cache: CacheMode | None = None
+    # Set for a child task, whose DAG does not have it.
+    call: ChildCall | None = None
 
     @property
     def lead_id(self) -> int:
@@ -148,8 +154,11 @@ class Reused(Struct):
 
     values: tuple[Pushed, ...]
     skip: tuple[str, ...]
-    # Where they were computed.
+    # Where they were computed, in words and by the attempt's id. Release 0.1.0 kept no id.
     origin: str
+    attempt_id: int | None = None
+    # The installation in which that id holds. None for the one that reads this.
+    installation: str | None = None
 
 
 class Outcome(Struct, array_like=True, gc=False):
@@ -184,6 +193,14 @@ class Outcome(Struct, array_like=True, gc=False):
     # Why a cached task's result was or was not reused.
     cache_reason: str | None = None
     is_cache_miss: bool = False
+    # The JSON of its `Records`, and the attempt whose result it took in place of computing one.
+    records: str | None = None
+    reused: int | None = None
+    # What a run that resumes this one finds the result by, and what it checks before it takes that over.
+    resume_key: str | None = None
+    resume_record: str | None = None
+    # The JSON of its `RecordedInputs`.
+    inputs: str | None = None
 
     @classmethod
     def cache_miss(cls, attempt_id: int) -> "Outcome":
@@ -199,6 +216,8 @@ class Progress(Struct, array_like=True):
     values: tuple[Pushed, ...] = ()
     rendered: str | None = None
     map_label: str | None = None
+    records: str | None = None
+    inputs: str | None = None
 
 
 class Revoked(Struct, array_like=True, gc=False):
@@ -236,6 +255,7 @@ class RunRequest(Struct, frozen=True):
     note: str | None = None
     # Those that the task which asks knows to be in the conf, under whatever names.
     secrets: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
 
 
 class RunSummary(Struct, frozen=True):

@@ -19,7 +19,7 @@ from rayflow.operations.checks.params import check_conf
 from rayflow.operations.dags.packages import check_workers
 from rayflow.operations.lookups import missing
 from rayflow.operations.planning import ask_processor
-from rayflow.operations.runs import triggering
+from rayflow.operations.runs import resuming, triggering
 from rayflow.operations.secrets import version_secrets
 from rayflow.operations.secrets.cipher import Cipher
 from rayflow.settings import Settings
@@ -64,7 +64,8 @@ def try_out(
         raise InvalidError("\n".join([trial.error or f"{file} must define one DAG", *trial.warnings]))
     check_workers(database, trial)
     with database.write_unaudited() as conn:
-        return structs.replace(trial, dags=[version_secrets.sealed(conn, cipher, spec) for spec in trial.dags])
+        specs = [version_secrets.sealed(conn, cipher, resuming.resumable(spec)) for spec in trial.dags]
+    return structs.replace(trial, dags=specs)
 
 
 def submit(
@@ -77,6 +78,7 @@ def submit(
     cipher: Cipher,
     *,
     date_by_default: bool,
+    resumed_from: str | None = None,
 ) -> RunRow:
     """Queue one run of shipped code. It gets no schedule, and a DAG that is deployed under its id stays as it is."""
     never = NullTimetable()
@@ -95,7 +97,9 @@ def submit(
     check_conf(spec.header.params, request.conf)
     code = triggering.Code(spec, version_id, snapshot_id)
     by = f"rest_api:{provenance.author}"
-    return triggering.insert_run(conn, request, by, date_by_default=date_by_default, code=code, env=env, cipher=cipher)
+    return triggering.insert_run(
+        conn, request, by, date_by_default=date_by_default, code=code, env=env, cipher=cipher, resumed_from=resumed_from
+    )
 
 
 def deploy(conn: Connection, trial: Trial, snapshot_id: str, provenance: Provenance, *, replace: bool) -> str | None:

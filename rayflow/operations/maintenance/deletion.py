@@ -1,5 +1,7 @@
 """Deleting runs and DAGs."""
 
+from collections.abc import Sequence
+
 from rayflow.model.bundles import DEPLOYED, SUBMITTED, split_key
 from rayflow.model.errors import ConflictError
 from rayflow.operations.lookups import find_dag, find_run
@@ -34,7 +36,14 @@ def _delete_runs(conn: Connection, dag_id: str, run_id: str | None) -> None:
     if running := retention.running_run(conn, dag_id, run_id):
         raise ConflictError(f"The run {running!r} of {dag_id!r} is running. Mark it failed first, or let it end.")
     usage.keep_gpu_usage(conn, ids)
+    origins = retention.reused_runs(conn, ids)
     retention.delete_runs(conn, ids)
+    _delete_remains(conn, ids)
+    # Of a run that was deleted before, what only these still showed.
+    _delete_remains(conn, retention.claim_remains(conn, len(origins), origins))
+
+
+def _delete_remains(conn: Connection, ids: Sequence[int]) -> None:
     for some in dialects.chunks(ids):
         while not retention.delete_remains(conn, some, dialects.LARGEST_WRITE):
             pass

@@ -10,6 +10,7 @@ from rayflow.operations.monitoring import usage
 from rayflow.store import retention
 from rayflow.store.db import dialects
 from rayflow.store.db.database import Connection, Database
+from rayflow.store.definitions import commits
 
 RUNS_IN_A_STEP = 100
 # Fewer for records, since deleting one may cascade.
@@ -66,6 +67,8 @@ class HistoryCleaner:
             for some in dialects.chunks(ids, RECORDS_IN_A_STEP):
                 with self._step() as conn:
                     counts[records.table.name] += records.delete(conn, some)
+        with self._step() as conn:
+            commits.delete_unused(conn, before)
         counts["kept_state"], deleted = 0, ROWS_IN_A_STEP
         while deleted == ROWS_IN_A_STEP:
             with self._step() as conn:

@@ -12,6 +12,7 @@ import msgspec
 
 from rayflow.bundles.snapshots.manifests import Manifest, content_name, manifest_name
 from rayflow.model.errors import ConflictError, UnavailableError
+from rayflow.model.records import ARTIFACTS
 from rayflow.model.value_tags import STORED_FILE, STORED_NAME
 from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.settings import Settings
@@ -27,6 +28,7 @@ OWNERS = "installations"
 FILES_PER_NOTICE = 500
 _LOG = re.compile(r"logs/(?:running|\d+)/(\d{1,18})\b")
 _CHECKPOINT = re.compile(r"checkpoints/(\d{1,18})/")
+_ARTIFACT = re.compile(rf"{ARTIFACTS}/(\d{{1,18}})/")
 _STORED_JSON = re.compile(rf"(?:stored_json|spilled)\W+value\W+({STORED_NAME.pattern})")
 
 
@@ -86,6 +88,7 @@ class StorageCollector:
             self._values(in_use),
             self._by_owner("logs", _LOG, "attempt"),
             self._by_owner("checkpoints", _CHECKPOINT, "dag_run"),
+            self._by_owner(ARTIFACTS, _ARTIFACT, "attempt"),
             *self._code(),
         ]
 

@@ -85,7 +85,7 @@ def keep_gpu_usage(conn: Connection, run_ids: Sequence[int]) -> None:
 def _charged(conn: Connection, rows: Iterable[Record]) -> Iterator[GpuUsageRow]:
     specs = SpecReader(conn)
     for row in rows:
-        task = specs.task(row.version_id, row.task_id)
+        task = specs.task(row.version_id, row.task_id, row.run)
         yield GpuUsageRow(
             row.id, row.dag_id, task.owner, task.pool, row.gpus, row.start_date, row.end_date, row.gpu_utilization
         )

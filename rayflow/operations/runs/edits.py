@@ -19,7 +19,7 @@ from rayflow.operations.runs.scopes import Choice, Chooser, Scope
 from rayflow.store.coordination import outbox
 from rayflow.store.db import dialects
 from rayflow.store.db.database import Connection
-from rayflow.store.runs import dag_runs, live, xcoms
+from rayflow.store.runs import children, dag_runs, live, xcoms
 
 # The slowest that an edit may work in memory before its transaction is taken for an idle one.
 INSTANCES_A_SECOND = 5000
@@ -30,7 +30,6 @@ class Edit:
 
     def __init__(self, conn: Connection, chooser: Chooser, scope: Scope, dry_run: bool) -> None:
         self._conn = conn
-        self._chooser = chooser
         self._choices: Mapping[int, Choice] = chooser.choose(scope)
         self._dry_run = dry_run
         self.changes = Changes(datetime.now(UTC), callbacks.placeholder_ids())
@@ -83,8 +82,8 @@ class Edit:
             had = {instance.task_id for instance in own if instance.state is not TaskState.REMOVED}
             if choice.snapshot_id and choice.version_id != row.version_id:
                 own = clear_and_mark.fit_to_version(row, choice.graph, own, trial)
-            graph = choice.graph if choice.snapshot_id else self._chooser.graph(row.version_id)
-            run = Run(row, graph, own, out[row.id])
+            has_children = len(choice.graph.tasks) > len(choice.graph.spec.tasks)
+            run = Run(row, choice.graph, own, out[row.id], children.rows_of(self._conn, row.id) if has_children else ())
             present = [i for i in run.instances() if i.state is not TaskState.REMOVED]
             added = [i for i in present if i.task_id not in had]
             chosen = [i for i in present if wanted and choice.has(i.task_id, i.map_index) and wanted(i)]
@@ -104,7 +103,8 @@ class Edit:
     def clear(self, run: Run, instances: Iterable[InstanceRow], *, resume: bool = False) -> None:
         """Clear task instances, and all that a stop has left undone in their run, and reopen the run."""
         cleared = {key_of(instance): instance for instance in (*instances, *clear_and_mark.left_undone(run))}
-        clear_and_mark.clear(run, cleared.values(), self.changes, resume=resume)
+        for child in clear_and_mark.clear(run, cleared.values(), self.changes, resume=resume):
+            self.changed[key_of(child)] = "removed"
         for key in cleared:
             self.changed.setdefault(key, "added" if key in self._added else "cleared")
         if any(node.own.states & SUCCEEDED for node in run.task_runs.values()):

@@ -45,7 +45,8 @@ def list_instances(
 def list_mapped(
     conn: Connection, dag_id: str, run_id: str, task_id: str, selection: Selection
 ) -> tuple[list[rest.TaskInstance], int]:
-    if SpecReader(conn).task(find_run(conn, dag_id, run_id).version_id, task_id).expansion is None:
+    run = find_run(conn, dag_id, run_id)
+    if not SpecReader(conn).task(run.version_id, task_id, run.id).has_indexes:
         missing("mapped task", task_id, f"DAG {dag_id!r}")
     return list_instances(
         conn, dag_id, run_id, selection.where(Condition("map_index", "gte", 0)).within(task_id=task_id)

@@ -37,7 +37,8 @@ def why(database: Database, dag_id: str, run_id: str, task_id: str, map_index: i
     with database.read() as conn:
         (row,) = live.run_rows(conn, [find_instance(conn, dag_id, run_id, task_id, map_index).run])
         instances, out = live.instance_rows(conn, [row.id]), live.unfinished_attempts(conn, [row.id])
-        run = Run(row, Graph(versions.get_spec(conn, row.version_id)), instances[row.id], out[row.id])
+        graph = Graph(versions.get_spec(conn, row.version_id))
+        run = live.with_children(conn, row, graph, instances[row.id], out[row.id])
         instance = run.instance(task_id, map_index)
         if instance and instance.state is TaskState.UPSTREAM_FAILED and (failed := _failures_before(run, instance)):
             return [Reason("Upstream", f"It was not run, since {first_few(failed, MOST_NAMED)} failed.")]

@@ -21,7 +21,7 @@ from rayflow.model.rows import RunRow
 from rayflow.operations.lookups import find_dag, find_run, missing
 from rayflow.store.db.database import Connection
 from rayflow.store.definitions import dags, versions
-from rayflow.store.runs import dag_runs, task_instances
+from rayflow.store.runs import children, dag_runs, task_instances
 from rayflow.timetables.moments import plain_utc
 
 LONGEST_REGEX = 1000
@@ -93,23 +93,25 @@ class Chooser:
         if scope.task_regex is not None:
             _compile(scope.task_regex)
         rows, latest_for = self._runs(scope), cache(partial(self._latest_version, scope.dag_id))
-        by_version: dict[int, set[Target] | None] = {}
+        child_tasks = children.tasks_of(self._conn, [row.id for row in rows])
+        by_graph: dict[Graph, set[Target] | None] = {}
         added = []
         for row in rows:
             version_id, snapshot_id = latest_for(row.version_id) or (row.version_id, None)
             graph = self.graph(version_id)
-            if version_id not in by_version:
-                by_version[version_id] = self._targets(scope, graph)
-            choice = Choice(graph, version_id, snapshot_id, by_version[version_id])
+            if row.id in child_tasks:
+                graph = graph.with_children(child_tasks[row.id])
+            if graph not in by_graph:
+                by_graph[graph] = self._targets(scope, graph)
+            choice = Choice(graph, version_id, snapshot_id, by_graph[graph])
             if (earlier := self.choices.get(row.id)) and choice.targets is not None:
                 choice.targets = None if earlier.targets is None else earlier.targets | choice.targets
             self.choices[row.id] = choice
             added.append((row, choice))
-        graphs = [self.graph(version_id) for version_id in by_version]
         for name, _ in scope.tasks or ():
-            if graphs and not any(_members(graph, name) for graph in graphs):
+            if by_graph and not any(_members(graph, name) for graph in by_graph):
                 missing("task", name, f"DAG {scope.dag_id!r}")
-        if graphs and scope.task_regex is not None and not any(by_version.values()):
+        if by_graph and scope.task_regex is not None and not any(by_graph.values()):
             missing("task that matches", scope.task_regex, f"DAG {scope.dag_id!r}")
         return added
 

@@ -12,6 +12,7 @@ from rayflow.model.dag_spec import DagHeader, DagSpec
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError, RayflowError
 from rayflow.model.protocol.planning import ManualRun, PlannedRun, Span, TimetableQuery
 from rayflow.model.protocol.work import RunRequest
+from rayflow.model.records import checked_tags
 from rayflow.model.rows import RunRow
 from rayflow.model.run_ids import checked_run_id, default_run_id
 from rayflow.model.states import RunType
@@ -88,6 +89,7 @@ def trigger_run(
     ask: AskTimetable | None = None,
     code: Code | None = None,
     cipher: Cipher | None = None,
+    resumed_from: str | None = None,
 ) -> RunRow:
     """Check a conf and queue a run in a transaction of its own, for any timetable.
 
@@ -98,7 +100,9 @@ def trigger_run(
             code = code_for(conn, request.dag_id, run_type)
     # It may take a while, and on SQLite a transaction holds up every other.
     check_conf(code.spec.header.params, request.conf)
-    insert = partial(insert_run, triggered_by=triggered_by, code=code, run_type=run_type, cipher=cipher)
+    insert = partial(
+        insert_run, triggered_by=triggered_by, code=code, run_type=run_type, cipher=cipher, resumed_from=resumed_from
+    )
     try:
         with database.write() as conn:
             return insert(conn, request, date_by_default=date_by_default)
@@ -121,6 +125,7 @@ def insert_run(
     planned: PlannedRun | None = None,
     env: str | None = None,
     cipher: Cipher | None = None,
+    resumed_from: str | None = None,
 ) -> RunRow:
     """Queue a run by hand, whose conf has been checked. With no `run_type`, it is a manual run that tests the DAG.
 
@@ -155,6 +160,8 @@ def insert_run(
         triggered_by=triggered_by,
         note=request.note,
         env=env,
+        tags=msgspec.json.encode(checked_tags(request.tags)).decode() if request.tags else None,
+        resumed_from=resumed_from,
     )
     if not create_run(conn, run, spec):
         rival = logical_date and dag_runs.run_at(conn, run.dag_id, logical_date)

@@ -46,7 +46,7 @@ class ValueAccess:
         """Read a task's values, still encoded. With `reveal`, secrets are left unmasked if the user may read them."""
         with self._database.read() as conn:
             run = find_run(conn, dag_id, run_id)
-            if not (task := SpecReader(conn).task(run.version_id, task_id)).operator:
+            if not (task := SpecReader(conn).task(run.version_id, task_id, run.id)).operator:
                 missing("task", task_id, f"run {run_id!r} of DAG {dag_id!r}")
         keyring = self._unmasked().keyring if reveal and user.has(Right.READ_SECRETS) else None
 
@@ -56,7 +56,7 @@ class ValueAccess:
                     text = unspilled(self._as_stored, stored)
                     yield {index: keyring.open(text).text if keyring else shown(key, text)}
 
-        return TaskValues(run.snapshot_id, task.expansion is not None, one_by_one())
+        return TaskValues(run.snapshot_id, task.has_indexes, one_by_one())
 
     def stored_value(self, user: User, name: str, *, reveal: bool) -> Iterator[bytes]:
         """Read a big value, or one part of a pack of files, by its name in storage. `reveal` is as above."""

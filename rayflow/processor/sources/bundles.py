@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -29,6 +29,8 @@ class Revision:
     dag_files: frozenset[str]
     # What is wrong with files that are not parsed.
     problems: dict[str, str]
+    # One that changes none of the files makes no new revision.
+    commit: str | None = field(default=None, compare=False)
 
     def change_from(self, earlier: "Revision | None") -> Change:
         old, new = earlier.snapshot.files if earlier else {}, self.snapshot.files
@@ -64,7 +66,7 @@ class Bundle:
         """Take a snapshot and find its DAG files. Return None until there is any code."""
         raise NotImplementedError
 
-    def _revision(self, snapshot: Snapshot, left_out: dict[str, str]) -> Revision:
+    def _revision(self, snapshot: Snapshot, left_out: dict[str, str], commit: str | None = None) -> Revision:
         root, core = self.root_of(snapshot.id), self._settings.core
         if not self._discovered or self._discovered[0] != snapshot.id:
             if OPTIONS_FILE in snapshot.files:
@@ -73,7 +75,7 @@ class Bundle:
             self._discovered = snapshot.id, find_dag_files(root / "dags", core)
         found = self._discovered[1]
         problems = left_out | {f"dags/{file}": problem for file, problem in found.problems.items()}
-        return Revision(snapshot, root, frozenset(f"dags/{file}" for file in found.files), problems)
+        return Revision(snapshot, root, frozenset(f"dags/{file}" for file in found.files), problems, commit)
 
 
 class LocalFolder(Bundle):
@@ -107,11 +109,12 @@ class Repository(Bundle):
         self._mirror = mirror
 
     def scan(self) -> Revision | None:
-        self.read_error, folders = self._mirror.read_error, self._mirror.folders()
-        if folders is None:
+        self.read_error, latest = self._mirror.read_error, self._mirror.latest()
+        if latest is None:
             return None
+        commit, folders = latest
         listing = list_folders(self._settings, folders)
-        return self._revision(self._writer.write(listing), listing.left_out)
+        return self._revision(self._writer.write(listing), listing.left_out, commit)
 
     def close(self) -> None:
         self._mirror.close()

@@ -34,9 +34,10 @@ class GitMirror:
         self.read_error: str | None = None
         threading.Thread(target=self._run, name="git", daemon=True).start()
 
-    def folders(self) -> dict[str, Path] | None:
-        """Return the folders of the latest commit, once there is one."""
-        return self._folders_in(self._checkouts[-1]) if self._checkouts else None
+    def latest(self) -> tuple[str, dict[str, Path]] | None:
+        """Return the latest commit and its folders, once there is one."""
+        checkouts = self._checkouts
+        return (checkouts[-1].name, self._folders_in(checkouts[-1])) if checkouts else None
 
     def close(self) -> None:
         self._closed.set()

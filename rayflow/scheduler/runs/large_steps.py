@@ -14,7 +14,6 @@ from rayflow.core.changes import Changes
 from rayflow.core.queueing.ready_queue import Ready, by_ready_queue
 from rayflow.core.runs import advance, callbacks
 from rayflow.core.runs.graph import Graph
-from rayflow.core.runs.run import Run
 from rayflow.model.rows import RunHead, RunRow
 from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.scheduler.error_boundary import RunErrorBoundary
@@ -72,10 +71,10 @@ class LargeSteps:
             if not rows:
                 return None
             out, instances = live.unfinished_attempts(reader, [head.id]), live.instance_rows(reader, [head.id])
+            run = live.with_children(reader, rows[0], graph, instances.pop(head.id, ()), out[head.id])
             # A change that came between two pages would have left half of each version.
             if live.revisions(reader, [head.id]) != {head.id: head.revision}:
                 return None
-            run = Run(rows[0], graph, instances.pop(head.id, ()), out[head.id])
             live.load_values(reader, run)
             step = Step(run, Changes(datetime.now(UTC), callbacks.placeholder_ids()))
             step.resume(reader, may_start)

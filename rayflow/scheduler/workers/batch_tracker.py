@@ -17,6 +17,7 @@ from rayflow.core.cluster.placement import Placement
 from rayflow.core.cluster.workers import NodeKey, NodeState, Worker
 from rayflow.executors import EMPTY_BATCH, Executor
 from rayflow.model.errors import WorkerError
+from rayflow.model.protocol.children import RESPONSE_MARK, ChildRequest, ChildResponse
 from rayflow.model.protocol.cluster import AgentReply, AgentRequest, NodeInfo, Reply, WorkerReady
 from rayflow.model.protocol.work import Assignment
 from rayflow.scheduler.events import AgentCall, BatchId, BatchReturned, Failure, Inbox
@@ -29,6 +30,7 @@ HANDED_BACK_SECONDS = 1
 REST_SECONDS = 20e-6
 
 decode_reply = msgspec.msgpack.Decoder(Reply).decode
+decode_child_request = msgspec.msgpack.Decoder(ChildRequest).decode
 
 
 class BatchTracker:
@@ -56,6 +58,8 @@ class BatchTracker:
         self.reports: list[Report] = []
         # By worker.
         self.in_flight: dict[str, InFlightBatch] = {}
+        # Each of these batches waits for `respond`.
+        self.child_requests: dict[InFlightBatch, ChildRequest] = {}
         self._numbers = itertools.count()
         # Batches that are over but for the attempts that their workers handed back, each with when to revoke those.
         self._handed_back: deque[tuple[float, InFlightBatch]] = deque()
@@ -77,6 +81,11 @@ class BatchTracker:
         else:
             batch.on_node_lost("The worker's node was gone when the scheduler started.")
 
+    def respond(self, batch: InFlightBatch, response: ChildResponse) -> None:
+        """Respond to a request about child tasks. The worker's reply is the next one, or else that of the batch."""
+        if self.in_flight.get(batch.worker.id) is batch:
+            self._call(batch, RESPONSE_MARK + msgspec.msgpack.encode(response))
+
     def stop(self, worker_id: str, attempt_id: int) -> None:
         if (batch := self.in_flight.get(worker_id)) and attempt_id in batch.pending:
             batch.request_stop(attempt_id, time.monotonic())
@@ -96,17 +105,24 @@ class BatchTracker:
             return
         if isinstance(event.result, Failure):
             batch.on_failure(WorkerError(event.result.error, event.result.cause), now)
+        elif (reply := decode_reply(event.result)).child_request is not None:
+            self._on_child_request(batch, reply.child_request)
         elif batch.is_adopted:
             # The batch that the earlier leader sent is over, and the journal has all its outcomes.
             batch.polling.next_at = now
         else:
-            reply = decode_reply(event.result)
             batch.node.has_notice |= reply.is_draining
             for outcome in reply.outcomes:
                 batch.on_outcome(outcome, now)
             if not batch.terminated:
                 self._close_with(batch, reply, now)
         self._plan_round(batch)
+
+    def _on_child_request(self, batch: InFlightBatch, encoded: bytes) -> None:
+        try:
+            self.child_requests[batch] = decode_child_request(encoded)
+        except msgspec.DecodeError as error:
+            self.respond(batch, ChildResponse(problem=f"The scheduler cannot read the request: {error}"))
 
     def on_polled(self, call: AgentCall, reply: AgentReply | None, now: float) -> None:
         wall_time = datetime.now(UTC)

@@ -222,6 +222,10 @@ class BaseOperator(Task, Templater, LoggingMixin):
         reads_context = any(name in _GIVEN_CONTEXT and uses_arguments(code) for name, code in methods)
         return {"its code": type(self), **own, "its run": context if reads_context else None}
 
+    def _given_key_parts(self, context: Context) -> dict[str, Any]:
+        """Return those of its key's parts that may differ between its attempts."""
+        return self._cache_key_parts(context)
+
     def _timeout_message(self) -> str:
         return f"Task {self.task_id!r} ran past its execution_timeout of {self.execution_timeout}"
 

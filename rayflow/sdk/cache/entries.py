@@ -31,6 +31,11 @@ class Digests(Struct):
         salt = os.urandom(16).hex()
         return cls(salt, [(kind, escape(name), salted(salt, state)) for (kind, name), state in states.items()])
 
+    @property
+    def unseen(self) -> str | None:
+        """Why the whole project counts, if it does."""
+        return next((unescape(name) for kind, name, _ in self.items if kind is Kind.PROJECT), None)
+
 
 class Entry(Struct):
     result: Reused
@@ -54,7 +59,8 @@ def salted(salt: str, state: str) -> str:
 
 def escape(name: str) -> str:
     """Make a name fit for JSON, since a file's name may be any bytes."""
-    return name.encode("unicode_escape").decode()
+    is_plain = name.isascii() and name.isprintable() and "\\" not in name
+    return name if is_plain else name.encode("unicode_escape").decode()
 
 
 def unescape(name: str) -> str:

@@ -1,9 +1,9 @@
 """What an attempt's process has read that a result may depend on. In an actor's replica it spans many attempts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from rayflow.sdk import read_notes
 from rayflow.sdk.read_notes import Kind
@@ -16,11 +16,20 @@ States = dict[tuple[Kind, str], str]
 PER_CALL = (Kind.RUN, Kind.ENVIRONMENT, Kind.MEMBER)
 
 
+class Remembered(NamedTuple):
+    """A part of a key that is costly to make, and stays the same for as long as its source does."""
+
+    source: object
+    make: Callable[[], object]
+
+
 @dataclass
 class History:
     # As they were before the first cached call.
     loaded: "LoadedModules | None" = None
     states: States = field(default_factory=dict)
+    # Of each remembered part of its calls' keys: its source and its digest.
+    digests: dict[str, tuple[object, str]] = field(default_factory=dict)
     # Why more may have been read than the states say, and why no result may be kept.
     unseen: str | None = None
     problem: str | None = None

@@ -83,6 +83,8 @@ class Inputs:
                 return project.relocate(state_of(environment.given.get(name)))
             case Kind.ENVIRONMENT_NAMES:
                 return repr(environment.read_unseen() if name == READ_UNSEEN else sorted(environment.given))
+            case Kind.UNSEEN_ENVIRONMENT:
+                return project.relocate(repr([(one, environment.given[one]) for one in environment.read_unseen()]))
             case Kind.RUN:
                 return repr(self.this_instance)
             case Kind.MEMBER:
@@ -131,6 +133,8 @@ class Inputs:
                 return f"the environment variable {name}"
             case Kind.ENVIRONMENT_NAMES:
                 return f"the set of environment variables {name}".strip()
+            case Kind.UNSEEN_ENVIRONMENT:
+                return "an environment variable that always counts, such as TZ,"
             case Kind.RUN:
                 return "its run, which it can read,"
             case _:

@@ -65,6 +65,8 @@ class TaskInstance(LoggingMixin):
         self.start_date: datetime | None = order.try_started_at or self.attempt_started_at
         self.pushed: dict[str, Pushed] = {}
         self.pulled: list[Mapping[int, str]] = []
+        # What its arguments were made from, by task id, key and map index.
+        self.fetched: dict[tuple[str | None, str, int | None], Mapping[int, str]] = {}
 
     def __repr__(self) -> str:
         index = "" if self.map_index == UNMAPPED else f" map_index={self.map_index}"
@@ -247,6 +249,8 @@ class TaskInstance(LoggingMixin):
         else:
             texts = runtime.pull(dag_id, run_id, task_id, key, map_index)
         self.pulled.append(texts)
+        if not where:
+            self.fetched[task_id, key, map_index] = texts
         sealer = self.dag_run.sealer
         texts = ReceivedValues(texts, sealer.unseal, sealer.peek)
         return dict(sorted({**texts, self.map_index: own.data}.items())) if own and map_index is None else texts

@@ -280,6 +280,15 @@ class DAG(LoggingMixin):
             raise TaskNotFound(f"DAG {self.dag_id!r} has no task {task_id!r}")
         return self.task_dict[task_id]
 
+    def _owner_of(self, task_id: str) -> Task:
+        """Return the task that has this id, or that this child task descends from."""
+        name = task_id
+        while name and name not in self.task_dict:
+            name = name.rpartition(".")[0]
+        if not name:
+            raise TaskNotFound(f"The DAG {self.dag_id!r} no longer has the task that submitted {task_id!r}")
+        return self.task_dict[name]
+
     def add_task(self, task: Task) -> None:
         if task.get_dag() is None:
             definition_context.current_group(self).add(task)

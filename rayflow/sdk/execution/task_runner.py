@@ -33,19 +33,22 @@ from rayflow.sdk.exceptions import (
     TaskTerminated,
     UnsupportedFeature,
 )
-from rayflow.sdk.execution import deferral
+from rayflow.sdk.execution import deferral, tool_files
+from rayflow.sdk.execution.arguments import record_arguments_of
 from rayflow.sdk.execution.extra_links import publish_links
+from rayflow.sdk.execution.inputs import InputRecorder
 from rayflow.sdk.logs import attempt_log as log
 from rayflow.sdk.notifications.callbacks import on_failure, run_callbacks
 from rayflow.sdk.notifications.deadlines import missed_alert
 from rayflow.sdk.runtime import RunningAttempt, TaskRuntime, running
 from rayflow.sdk.timeouts import time_limit
 from rayflow.sdk.tracebacks import describe, summarize
+from rayflow.sdk.values import described
 from rayflow.sdk.values.encoding import decode, encode_parts
 from rayflow.settings import settings
 
 if TYPE_CHECKING:
-    from rayflow.sdk.cache.task_cache import TaskCache
+    from rayflow.sdk.cache.reuse import Reuse
 
 NOT_RETRIED = (AirflowFailException, AirflowSensorTimeout, UnsupportedFeature, ParamValidationError)
 # What a probe gives in place of a result when the cache has none.
@@ -56,11 +59,7 @@ def run_attempt(dag: DAG, task_id: str | None, run: RunInfo, order: Order, runti
     """Run one attempt and return its outcome, whatever the author's code does."""
     try:
         dag_run = DagRun(dag, run, runtime)
-        ti = (
-            TaskInstance(copy_task(dag.get_task(task_id)), dag_run, order)
-            if task_id
-            else _instance_for_dag_callback(dag_run)
-        )
+        ti = _instance(dag_run, task_id, order) if task_id else _instance_for_dag_callback(dag_run)
     except BaseException as error:
         return _failure(order, error)
     context = Context(dag_run, ti)
@@ -79,11 +78,22 @@ def run_attempt(dag: DAG, task_id: str | None, run: RunInfo, order: Order, runti
             return Outcome.cache_miss(order.attempt_id)
         outcome = _end_with_error(context, order, error)
     finally:
+        described.forget_origins()
         if not (order.callback or order.cache == "probe" or (order.rank and order.rank.rank)):
             publish_links(context)
-        running.pop()
-    outcome.cache_reason = runner.cache.reason if runner.cache else None
+        if parent := running.pop().parent:
+            parent.close()
+    if runner.cache:
+        runner.cache.add_to(outcome)
     return dag_run.sealer.end(outcome, ti.pushed.values())
+
+
+def _instance(run: DagRun, task_id: str, order: Order) -> TaskInstance:
+    if order.call is None:
+        return TaskInstance(copy_task(run.dag.get_task(task_id)), run, order)
+    from rayflow.sdk.children.calls import child_task
+
+    return TaskInstance(copy_task(child_task(run.dag, task_id, run.sealer.unseal(order.call.function))), run, order)
 
 
 class TaskRunner:
@@ -91,8 +101,8 @@ class TaskRunner:
 
     def __init__(self, context: Context, order: Order) -> None:
         self._context, self._order = context, order
-        # For a task with `cache=True`, once its fields are rendered.
-        self.cache: TaskCache | None = None
+        # For a task with `cache=True` or in a run that can be resumed, once its fields are rendered.
+        self.cache: Reuse | None = None
 
     def run(self) -> Outcome:
         """Return the outcome of a task that succeeds or waits, or of a probe that misses. A failure is raised."""
@@ -100,6 +110,7 @@ class TaskRunner:
         assert isinstance(ti.task, BaseOperator | MappedOperator)
         for name, value in context_to_airflow_vars(context, in_env_var_format=True).items():
             os.environ[name] = value
+        described.note_origins()
         ti.task = task = ti.task._bind_to_attempt(context)
         task._run_conf = lambda: context.dag_run.conf
         if "params" in vars(task):
@@ -107,13 +118,17 @@ class TaskRunner:
         try:
             # The cache's recording takes in the storing of the result, which reads any file that the task returned.
             with ExitStack() as recording:
+                recording.callback(tool_files.keep_tool_files, context)
                 result = self._execute_in_time(task, recording)
                 if result is CACHE_MISS:
                     return Outcome.cache_miss(order.attempt_id)
                 values = result.values if isinstance(result, Reused) else _values(task, result)
         except deferral.WAITS as wait:
             return deferral.outcome_of_wait(context, order, wait)
+        reused = None
         if was_cached := isinstance(result, Reused):
+            if result.installation in (None, context.dag_run.runtime.installation):
+                reused = result.attempt_id
             ti.skipped = result.skip
             is_wanted = task._post_execute_hook or type(task).post_execute is not BaseOperator.post_execute
             result = next((decode(value.data) for value in values if is_wanted and value.key == RETURN_KEY), None)
@@ -126,8 +141,7 @@ class TaskRunner:
         updates = context["outlet_events"].updates() if task.outlets else ()
         if task.map_index_template:
             _report_label(context)
-        # What a person has answered holds for this run alone.
-        if self.cache and not (was_cached or (order.resumption and order.resumption.is_question)):
+        if self.cache and not was_cached:
             self.cache.keep(produced)
         if task.on_success_callback and not order.rank:
             ti.state, ti.end_date = TaskState.SUCCESS, datetime.now(UTC)
@@ -135,7 +149,13 @@ class TaskRunner:
             ti.pushed.update({value.key: value for value in values})
             run_callbacks(task.on_success_callback, context)
         return Outcome(
-            order.attempt_id, TaskState.SUCCESS, values, tuple(ti.skipped), asset_updates=updates, was_cached=was_cached
+            order.attempt_id,
+            TaskState.SUCCESS,
+            values,
+            tuple(ti.skipped),
+            asset_updates=updates,
+            was_cached=was_cached,
+            reused=reused,
         )
 
     def _execute_in_time(self, task: BaseOperator, recording: ExitStack) -> Any:
@@ -153,30 +173,47 @@ class TaskRunner:
 
     def _execute(self, task: BaseOperator, recording: ExitStack) -> Any:
         context, order = self._context, self._order
+        if order.call:
+            from rayflow.sdk.children.calls import give_arguments
+
+            give_arguments(task, context.dag_run.sealer.unseal(order.call.arguments))
         if task._own_params:
             _check_own_params(task, context)
         task.prepare_template()
+        inputs = InputRecorder(task, context)
         task.render_template_fields(context)
         # The report also starts the scheduler's clock, by which it kills code that no exception can end.
         if task.template_fields or task.execution_timeout:
             context.report_rendered({name: getattr(task, name, None) for name in task.template_fields})
+        record_arguments_of(task)
+        inputs.record()
         if task._pre_execute_hook:
             task._pre_execute_hook(context)
         task.pre_execute(context)
-        if task._policy.cache:
-            from rayflow.sdk.cache.task_cache import TaskCache  # Slow to import.
+        if task._policy.cache or context.dag_run.info.is_resumable:
+            from rayflow.sdk.cache.reuse import Reuse  # Slow to import.
 
-            self.cache = TaskCache(task, context)
+            self.cache = Reuse(task, context)
             reused = self.cache.find()
             if order.cache == "probe" and not reused:
                 return CACHE_MISS
-            log.info("Cache: %s", self.cache.reason)
+            self.cache.log_reasons()
             if reused:
                 return reused
         if task.on_execute_callback:
             run_callbacks(task.on_execute_callback, context)
         if self.cache:
             recording.enter_context(self.cache.recording())
+        try:
+            result = self._call(task)
+        finally:
+            tool_files.flush_event_writers()
+        if parent := running[-1].parent:
+            parent.join()
+        return result
+
+    def _call(self, task: BaseOperator) -> Any:
+        context, order = self._context, self._order
         try:
             if order.resumption:
                 return deferral.resume(task, context, order)

@@ -2,22 +2,49 @@
 
 A checkpoint's name starts with its attempt's id, and the last by name is the one that counts. So an attempt that was
 given up for lost, and still runs, cannot displace anything that its successor has saved. Beside it, each rank that
-logs metrics leaves a file that says where their curves had got to.
+logs metrics leaves a file that says where their curves had got to, and likewise each that has child tasks.
 """
 
 import hashlib
 import itertools
 from collections.abc import Callable
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
 from rayflow.model.protocol.work import CurveEnd, Order, RunInfo
-from rayflow.sdk.runtime import TaskRuntime
+from rayflow.sdk.runtime import TaskRuntime, current_attempt
+from rayflow.storage.files import Storage
 
-FOLDER_ENDING, OBJECT_ENDING = ".tar", ".pickle"
+FOLDER_ENDING, OBJECT_ENDING, LINK_ENDING = ".tar", ".pickle", ".link"
+# It names a checkpoint of the run that this one resumes, and counts as older than any attempt's own.
+LINK = f"{1:020}-{0:09}{LINK_ENDING}"
+
+
+class Observer(Protocol):
+    """Hears of an attempt's checkpoints, each by its name in storage without the ending."""
+
+    def on_saving(self, name: str) -> None: ...
+
+    def on_loaded(self, name: str) -> None: ...
+
+
+observers: list[Observer] = []
+
+
+def folder_of_task(run: int, dag_id: str, run_id: str, run_after: datetime, task_id: str) -> str:
+    # Installations may share a storage root, so a run's number alone does not tell it from all others.
+    names = (dag_id, run_id, run_after.timestamp(), task_id)
+    return f"checkpoints/{run}/{hashlib.sha256(repr(names).encode()).hexdigest()[:24]}"
+
+
+def latest_in(storage: Storage, folder: str) -> str | None:
+    """Return the name of the last checkpoint that was saved in a task instance's folder."""
+    saved = [name for name in storage.sizes(folder) if name.endswith((FOLDER_ENDING, OBJECT_ENDING))]
+    return saved[-1] if saved else None
 
 
 class Checkpoint:
@@ -37,9 +64,7 @@ class Checkpoint:
         self._attempt_id, self._after = order.lead_id, order.checkpoints_after
         self._numbers = itertools.count()
         self._is_gang, self._has_begun = order.rank is not None, False
-        # Installations may share a storage root, so a run's number alone does not tell it from all others.
-        names = (run.dag_id, run.run_id, run.run_after.timestamp(), task_id)
-        self._tasks_folder = f"checkpoints/{run.id}/{hashlib.sha256(repr(names).encode()).hexdigest()[:24]}"
+        self._tasks_folder = folder_of_task(run.id, run.dag_id, run.run_id, run.run_after, task_id)
         self._index_folder = f"{self._tasks_folder}/{order.map_index}"
 
     @cached_property
@@ -63,6 +88,10 @@ class Checkpoint:
         storage, name = self._runtime.storage, f"{self._folder}/{self._attempt_id:020}-{next(self._numbers):09}"
         if curves := self._runtime.curve_end():
             storage.write(f"{name}.curves-{self._rank}", [msgspec.msgpack.encode(curves)])
+        if (attempt := current_attempt()) and attempt.child_keys:
+            storage.write(f"{name}.children-{self._rank}", [attempt.child_keys.encode()])
+        for observer in observers[-1:]:
+            observer.on_saving(name)
         if self._rank:
             return
         if isinstance(state, Path):
@@ -88,12 +117,30 @@ class Checkpoint:
                 break
         else:
             return None
-        with self._runtime.storage.open(f"{folder}/{names[-1]}") as file:
-            read = checkpoint_files.read_with_files if names[-1].endswith(OBJECT_ENDING) else checkpoint_files.extract
+        storage, name = self._runtime.storage, names[-1]
+        if name == LINK:
+            folder, _, name = storage.read(f"{folder}/{LINK}").decode().rpartition("/")
+            if name not in (files := list(storage.sizes(folder))):
+                return None  # Its run has been deleted.
+        with storage.open(f"{folder}/{name}") as file:
+            read = checkpoint_files.read_with_files if name.endswith(OBJECT_ENDING) else checkpoint_files.extract
             state = read(self._runtime, file)
         if is_first:
-            self._continue_curves(folder, files, _stem(names[-1]))
+            self._continue_curves(folder, files, _stem(name))
+            if (attempt := current_attempt()) and (keys := f"{_stem(name)}.children-{self._rank}") in files:
+                attempt.child_keys.restore(storage.read(f"{folder}/{keys}"))
+        if _attempt_of(name) != self._attempt_id:
+            for observer in observers[-1:]:
+                observer.on_loaded(f"{folder}/{_stem(name)}")
         return state
+
+    def _link_to(self, name: str | None) -> None:
+        """Start from a checkpoint of another run or, for None, from none."""
+        storage, link = self._runtime.storage, f"{self._folder}/{LINK}"
+        if name:
+            storage.write(link, [name.encode()])
+        else:
+            storage.remove(link)
 
     def _continue_curves(self, folder: str, files: list[str], stem: str) -> None:
         end = CurveEnd()
@@ -120,9 +167,8 @@ class Checkpoint:
 
 
 def _checkpoints(files: list[str], up_to_attempt: int) -> list[str]:
-    return [
-        name for name in files if name.endswith((FOLDER_ENDING, OBJECT_ENDING)) and _attempt_of(name) <= up_to_attempt
-    ]
+    endings = (FOLDER_ENDING, OBJECT_ENDING, LINK_ENDING)
+    return [name for name in files if name.endswith(endings) and _attempt_of(name) <= up_to_attempt]
 
 
 def _attempt_of(name: str) -> int:

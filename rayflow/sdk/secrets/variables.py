@@ -53,6 +53,8 @@ class Variable:
             log.warning("Variable %r is set in the environment too, and reads will still give that value", key)
         store = attempt.variables if (attempt := current_attempt()) else _store(key)
         store.set_variable(key, text, description)
+        # A result stands in for its task only while what that set still holds.
+        read_notes.note(read_notes.Kind.VARIABLE, key, read_notes.state_of(text))
 
     @classmethod
     def setdefault(cls, key: str, default: Any, description: str | None = None, deserialize_json: bool = False) -> Any:
@@ -71,6 +73,7 @@ class Variable:
     @staticmethod
     def delete(key: str) -> None:
         _store(key).delete_variable(key)
+        read_notes.note(read_notes.Kind.VARIABLE, key, "")
 
 
 class Accessor:

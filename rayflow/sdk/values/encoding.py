@@ -23,6 +23,7 @@ from rayflow.storage.spills import new_name
 if TYPE_CHECKING:
     from rayflow.sdk.files.pack_writer import Pack
     from rayflow.sdk.values.pickles import Pickled
+    from rayflow.sdk.values.stored_once import StoredOnce
     from rayflow.storage.packs import StoredPath
 
 # Python refuses to convert much longer integers to and from decimal text.
@@ -44,28 +45,49 @@ PLAIN_KINDS = frozenset(
 )
 # Whether this process has decoded anything else, whose loading or use may have run any code.
 has_built_objects = False
+# While an attempt's arguments are made: by id, each object that was decoded from a file or a pickle, with its JSON.
+origins: dict[int, tuple[Any, dict[str, Any]]] | None = None
 
 _target: ContextVar[Storage | None] = ContextVar("storage", default=None)
 # While an attempt encodes a value: empty until its first path is met, and then with the pack for all of them.
 _packs: ContextVar[list["Pack"] | None] = ContextVar("packs", default=None)
+_once: ContextVar["StoredOnce | None"] = ContextVar("once", default=None)
 
 # Escaping everything but ASCII keeps NULs and lone surrogates, which Postgres refuses, out of the text.
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def encode(value: Any, *, by_item: bool = False) -> str:
+def encode(value: Any, *, by_item: bool = False, once: "StoredOnce | None" = None) -> str:
     """Encode a value as JSON text.
 
     During an attempt, whatever is big goes to storage, as do the attempt's files, and the text refers to it.
     """
+    token = _once.set(once)
+    try:
+        return _encode(value, by_item)
+    finally:
+        _once.reset(token)
+
+
+def _encode(value: Any, by_item: bool) -> str:
     text = encode_whole(value, _storage(), by_item=by_item)
     if len(text) <= LARGEST_TEXT or (storage := _storage()) is None:
         return text
     from rayflow.sdk.values import pickles
 
-    storage.write(name := new_name(), [text.encode()])
+    chunks = [text.encode()]
+    _write(storage, name := _name_for(chunks), chunks)
     facts = {"bytes": len(text)} | ({"has_files": True} if STORED_PATH_MARK in text else {})
     return _dumps(_tagged("stored_json", name) | pickles.outline(value) | facts)
+
+
+def _name_for(chunks: Sequence[bytes | memoryview]) -> str:
+    return once.name_for(chunks) if (once := _once.get()) else new_name()
+
+
+def _write(storage: Storage, name: str, chunks: Sequence[bytes | memoryview]) -> None:
+    if not (_once.get() and storage.exists(name)):
+        storage.write(name, chunks)
 
 
 def encode_parts(whole: Mapping[str, Any], parts: Mapping[str, str]) -> str:
@@ -186,7 +208,7 @@ def _flatten(value: Any) -> Any:
         flattener = _Flattener()
         flat = flattener.pickle(value, is_whole=True)
     for name, pickled in flattener.large_pickles.items():
-        _source().write(name, pickled.chunks())
+        _write(_source(), name, pickled.chunks())
     return flat
 
 
@@ -271,7 +293,7 @@ class _Flattener:
             hide_in_objects(objects)
         facts = pickles.outline(value) | ({"files": pickled.files} if pickled.files else {})
         if pickled.size > LARGEST_PICKLE and _target.get():
-            self.large_pickles[name := new_name()] = pickled
+            self.large_pickles[name := _name_for(pickled.chunks())] = pickled
             return _tagged("stored", name) | facts | {"bytes": pickled.size}
         return _tagged("pickle", base64.b64encode(b"".join(pickled.chunks())).decode()) | facts
 
@@ -347,7 +369,10 @@ def _untag(mapping: dict[str, Any]) -> Any:
         return mapping
     has_built_objects = has_built_objects or mapping[TAG] not in PLAIN_KINDS
     options = {name: mapping[name] for name in ("files", "conn_id") if name in mapping}
-    return _READERS[mapping[TAG]](mapping["value"], **options)
+    value = _READERS[mapping[TAG]](mapping["value"], **options)
+    if origins is not None and mapping[TAG] in ("pickle", "stored", "stored_json", STORED_PATH, "file", "dir"):
+        origins[id(value)] = value, mapping
+    return value
 
 
 def _rebuild(flat: Any) -> Any:

@@ -17,7 +17,7 @@ from rayflow.operations import serializers
 from rayflow.operations.auth import audit
 from rayflow.operations.dags import run_code, shipping
 from rayflow.operations.lookups import find_dag
-from rayflow.operations.runs import history
+from rayflow.operations.runs import history, resuming
 from rayflow.operations.secrets import run_environments
 from rayflow.server.api.runs.dag_runs import TriggerBody
 from rayflow.server.auth.permissions import needs, only_reads
@@ -69,6 +69,9 @@ class CodeBody(Body):
 
 class SubmissionBody(CodeBody, TriggerBody):
     env: dict[str, str] = {}
+    resume: Annotated[
+        Text | None, Field(description="An ended run of the DAG, whose unchanged results to take over")
+    ] = None
 
 
 class DeploymentBody(CodeBody):
@@ -154,6 +157,12 @@ def submit_dag(services: ServicesDep, http: Request, body: SubmissionBody) -> re
     (spec,), provenance = trial.dags, body.provenance(http.user, is_submission=True)
     with services.database.write() as conn:
         request = body.request(conn, services, http.auth, spec.header)
+        if body.resume is not None:
+            has_conf = body.conf is not None
+            request, warnings = resuming.prepare(
+                conn, services.secrets_store, spec, request, body.resume, body.env, has_conf=has_conf
+            )
+            trial.warnings.extend(warnings)
         run = shipping.submit(
             conn,
             spec,
@@ -163,6 +172,7 @@ def submit_dag(services: ServicesDep, http: Request, body: SubmissionBody) -> re
             env,
             services.secrets_store,
             date_by_default=body.is_undated,
+            resumed_from=body.resume,
         )
         reply = history.show_run(conn, run.dag_id, run.run_id)
     return rest.Submission(run=reply, warnings=trial.warnings)

@@ -1,5 +1,7 @@
 """Uvicorn's fast HTTP protocol, with a bound on the URL and headers, which it would keep at any length before login."""
 
+from typing import Any
+
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 LONGEST_HEAD_KIB = 64
@@ -10,7 +12,7 @@ class BoundedProtocol(HttpToolsProtocol):
     # The bytes that have come since the parser last passed something on. Trailers count too.
     _held = 0
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: Any) -> None:  # Its type differs between releases of Uvicorn.
         self._held += len(data)
         super().data_received(data)
         if self._holds_too_much and not self.transport.is_closing():

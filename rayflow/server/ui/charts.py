@@ -11,9 +11,10 @@ from rayflow.operations.monitoring import curves
 from rayflow.operations.transactions import Database
 from rayflow.server.ui import formats
 
+# More than these are drawn as one band, with the lowest and the highest picked out.
 MOST_CURVES = 200
-# A plot's curves share these.
-MOST_POINTS = 12_000
+# A plot's curves share these, though each has at least the fewest.
+MOST_POINTS, FEWEST_POINTS = 12_000, 8
 TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
 
 
@@ -67,33 +68,24 @@ class Curve:
     last: float | None
     least: float | None
     greatest: float | None
+    is_band: bool = False
 
 
 class Plot:
     """One metric. Where each index has logged it once, as a sweep does its score, the indexes are the x axis."""
 
-    def __init__(self, shown: Sequence[Series], total: int | None = None) -> None:
-        """`total` counts those that are left out too."""
-        self.name, self.shown, self.total = shown[0].name, len(shown), total or len(shown)
-        is_sweep = all(len(one.steps) == 1 and one.map_index != UNMAPPED for one in shown)
-        self.is_by_index = is_sweep and self.shown == self.total
-        lines = [self._points(one, _most_points(len(shown))) for one in shown]
+    def __init__(self, shown: Sequence[Series]) -> None:
+        self.name = shown[0].name
+        self.is_by_index = all(len(one.steps) == 1 and one.map_index != UNMAPPED for one in shown)
+        lines = [self._points(one) for one in shown]
         self.x = Axis((x for line in lines for x, _ in line), "steps")
         self.y = Axis(y for line in lines for _, y in line if y is not None)
         self.curves = [self._curve(one, line) for one, line in zip(shown, lines, strict=True)]
         if len(self.curves) > MOST_CURVES:
             self.curves = _merged(self.curves)
 
-    def _points(self, series: Series, most: int) -> list[tuple[int, float | None]]:
-        """Thin a long curve to the extremes of each stretch, so that no spike is lost."""
-        points = list(zip([series.map_index] if self.is_by_index else series.steps, series.values, strict=True))
-        if len(points) <= most:
-            return points
-        width, kept = math.ceil(2 * len(points) / most), {points[0], points[-1]}
-        for first in range(0, len(points), width):
-            stretch = [point for point in points[first : first + width] if point[1] is not None] or [points[first]]
-            kept |= {pick(stretch, key=lambda point: point[1] or 0) for pick in (min, max)}
-        return sorted(kept, key=lambda point: point[0])
+    def _points(self, series: Series) -> list[tuple[int, float | None]]:
+        return list(zip([series.map_index] if self.is_by_index else series.steps, series.values, strict=True))
 
     def _curve(self, series: Series, points: list[tuple[int, float | None]]) -> Curve:
         path, is_drawing = "", False
@@ -110,21 +102,27 @@ class Plot:
         )
 
 
-def _merged(dots: Sequence[Curve]) -> list[Curve]:
-    """Merge dots into one path, followed by the lowest and the highest, so that the legend leads to them."""
-    finite = sorted((dot for dot in dots if dot.last is not None), key=lambda dot: dot.last or 0)
-    ends = finite[:1] + finite[1:][-1:]
-    path = "".join(dict.fromkeys(dot.path for dot in dots))
-    least, greatest = (finite[0].last, finite[-1].last) if finite else (None, None)
-    return [Curve(f"all {len(dots):,}", UNMAPPED, path, dots[-1].last, least, greatest), *ends]
+def _merged(many: Sequence[Curve]) -> list[Curve]:
+    """Merge curves into one band, followed by those that end lowest and highest, so that the legend leads to them."""
+    finite = sorted((one for one in many if one.last is not None), key=lambda one: one.last or 0)
+    path = "".join(dict.fromkeys(one.path for one in many))
+    least = min((one.least for one in many if one.least is not None), default=None)
+    greatest = max((one.greatest for one in many if one.greatest is not None), default=None)
+    return [
+        Curve(f"all {len(many):,}", UNMAPPED, path, None, least, greatest, is_band=True),
+        *finite[:1],
+        *finite[1:][-1:],
+    ]
 
 
-def _most_points(curve_count: int) -> int:
-    return MOST_POINTS // min(max(curve_count, 10), MOST_CURVES)
-
-
-def plot_of(database: Database, found: Sequence[curves.Curve]) -> Plot:
-    """Plot the curves of one metric, reading no more points than the plot can show."""
-    is_sweep = all(one.stretches[0].first == one.stretches[-1].last for one in found)
-    shown = found if is_sweep else found[:MOST_CURVES]
-    return Plot(list(curves.series(database, shown, _most_points(len(shown)))), len(found))
+def plot_of(database: Database, found: Sequence[curves.Curve]) -> Plot | None:
+    """Plot the curves of one metric, reading no more points than the plot can show. None if they are gone."""
+    detailed = found
+    if len(found) > MOST_CURVES:
+        finite = sorted((one for one in found if one.last is not None), key=lambda one: one.last or 0)
+        detailed = finite[:1] + finite[1:][-1:]
+    shown = list(curves.series(database, detailed, MOST_POINTS // max(len(detailed), 10)))
+    if detailed is not found:
+        rest = [one for one in found if one not in detailed]
+        shown += curves.series(database, rest, max(MOST_POINTS // len(found), FEWEST_POINTS))
+    return Plot(shown) if shown else None

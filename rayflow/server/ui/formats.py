@@ -64,6 +64,19 @@ def number(value: float | None, digits: int = 4) -> str:
     return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e12 else f"{value:.{digits}g}"
 
 
+def cell(value: Any) -> str:
+    """Format a param, a metric or a cell of a table."""
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def param(value: Any) -> str:
+    """Format a param, so that 1.0 does not pass for 1."""
+    text = cell(value)
+    return f"{text}.0" if isinstance(value, float) and text.removeprefix("-").isdigit() and value.is_integer() else text
+
+
 def shortened(text: str, most: int) -> str:
     """Shorten a text by leaving out its middle, since names tend to differ at their ends."""
     return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
@@ -111,7 +124,7 @@ def _described(flat: dict[str, Any]) -> Any:
 FILTERS: dict[str, Callable[..., Any]] = {
     one.__name__: one
     for one in (
-        *(clock, duration, elapsed, relative, size, number, counted),
+        *(clock, duration, elapsed, relative, size, number, cell, param, counted),
         *(shortened, markdown, docs, code_lines, pretty, shown),
     )
 }

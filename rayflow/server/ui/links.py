@@ -3,6 +3,7 @@
 from functools import lru_cache
 from urllib.parse import quote, urlencode
 
+from rayflow.model.api.experiments import Trial
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.server.proxy import public_path
 
@@ -13,7 +14,7 @@ def part(name: str) -> str:
 
 
 def query(**values: object) -> str:
-    return "?" + urlencode({name: value for name, value in values.items() if value is not None})
+    return "?" + urlencode({name: value for name, value in values.items() if value is not None}, doseq=True)
 
 
 def page(path: str) -> str:
@@ -51,6 +52,14 @@ def run(dag_id: str, run_id: str) -> str:
 def task(dag_id: str, run_id: str, task_id: str, map_index: int = UNMAPPED) -> str:
     whole = f"{run(dag_id, run_id)}/tasks/{part(task_id)}"
     return whole if map_index == UNMAPPED else f"{whole}/mapped/{map_index}"
+
+
+def trial(dag_id: str, one: Trial) -> str:
+    return task(dag_id, one.run_id, one.task_id, one.map_index) + query(tab="metrics")
+
+
+def differences(dag_id: str, **values: object) -> str:
+    return f"{dag(dag_id)}/differences{query(**values)}"
 
 
 def dialog(name: str, /, **values: object) -> str:

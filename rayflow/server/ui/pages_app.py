@@ -14,10 +14,26 @@ from starlette.types import Scope
 from rayflow.model.errors import RayflowError
 from rayflow.server.auth.permissions import authorize
 from rayflow.server.middleware import STATIC, wants_page
-from rayflow.server.ui.pages import admin, approvals, assets, cluster, dag, dags, dialogs, login, run, task
+from rayflow.server.ui.pages import (
+    admin,
+    approvals,
+    artifacts,
+    assets,
+    cluster,
+    dag,
+    dags,
+    dialogs,
+    differences,
+    login,
+    run,
+    task,
+)
 from rayflow.server.ui.rendering import fragment
 
-ROUTERS = [subject.router for subject in (dags, dag, run, task, dialogs, cluster, assets, approvals, admin, login)]
+ROUTERS = [
+    subject.router
+    for subject in (dags, dag, differences, run, task, artifacts, dialogs, cluster, assets, approvals, admin, login)
+]
 
 
 class _Files(StaticFiles):

@@ -9,6 +9,7 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rayflow.model.access import Right
+from rayflow.operations import serializers
 from rayflow.operations.runs import approvals
 from rayflow.server.services import Services
 from rayflow.server.ui import current_request, formats, links, states
@@ -16,7 +17,7 @@ from rayflow.server.ui import current_request, formats, links, states
 HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+        "frame-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
@@ -32,7 +33,12 @@ _templates = Environment(
     auto_reload=False,
     finalize=lambda value: "" if value is None else value,
 )
-_templates.filters |= formats.FILTERS | {"json": json.dumps, "label": states.label}
+_templates.filters |= formats.FILTERS | {
+    "json": json.dumps,
+    "label": states.label,
+    "tags_of": serializers.tags_of,
+    "user_of": serializers.user_of,
+}
 _templates.tests["has"] = operator.contains
 _templates.globals |= {"links": links, "states": states, "current_request": current_request, "Right": Right}
 for _name in ("ui", "form", "chart"):

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
+from rayflow.model.dag_spec import TaskSpec
+
 Counts = Mapping[str, int]
 
 # What most needs a look comes first.
@@ -35,6 +37,14 @@ def total(parts: Iterable[Counts]) -> Counter[str]:
     for part in parts:
         counts.update(part)
     return counts
+
+
+def by_parent(children: Iterable[TaskSpec], counts: Mapping[str, Counts]) -> Counter[str | None]:
+    """Count the child task instances of each task."""
+    found = Counter[str | None]()
+    for child in children:
+        found[child.parent] += sum(counts.get(child.task_id, {}).values())
+    return found
 
 
 def of_tasks(counts: Mapping[str, Counts], task_ids: list[str]) -> Counts:

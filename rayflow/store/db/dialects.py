@@ -276,7 +276,7 @@ def size_of(conn: Connection | Engine, column: ColumnElement[str]) -> ColumnElem
     return func.octet_length(column) if is_postgres(conn) else func.length(column)
 
 
-def insert(conn: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
+def insert(conn: Connection | Engine, table: Table) -> postgresql.Insert | sqlite.Insert:
     """An insert that has `on_conflict_do_update` and `on_conflict_do_nothing`."""
     return postgresql.insert(table) if is_postgres(conn) else sqlite.insert(table)
 

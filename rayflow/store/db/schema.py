@@ -99,6 +99,11 @@ dag_file = Table(
     Column("error", Text),
 )
 
+# Of the snapshots of git bundles.
+snapshot_commit = Table(
+    "snapshot_commit", metadata, key("snapshot_id", Text), required("git_commit", Text), required("seen_at", Moment)
+)
+
 dag = Table(
     "dag",
     metadata,
@@ -174,6 +179,8 @@ dag_run = Table(
     Column("deadlines", Text),
     Column("deadline_at", Moment),
     Column("env", Text),
+    Column("tags", Text),
+    Column("resumed_from", Text),
     partial_index("dag_run_deadline_idx", "deadline_at", where="deadline_at IS NOT NULL"),
     UniqueConstraint("dag_id", "run_id"),
     UniqueConstraint("dag_id", "logical_date"),
@@ -248,9 +255,32 @@ attempt = Table(
     Column("was_cached", Boolean),
     Column("cache_reason", Text),
     Column("version_id", Id),
+    Column("records", Text),
+    Column("reused", Id),
+    partial_index("attempt_reused_idx", "reused", where="reused IS NOT NULL"),
+    Column("resume_key", Text),
+    Column("resume_record", Text),
+    Column("inputs", Text),
+    partial_index("attempt_resume_idx", "run", "resume_key", where="resume_key IS NOT NULL"),
     partial_index("attempt_gpu_idx", "end_date", where="gpus IS NOT NULL"),
     Index(None, "run", "task_id", "map_index"),
     partial_index("attempt_unfinished_idx", "run", where="end_date IS NULL"),
+)
+
+# Child tasks, and their instances' parents and calls. Like the tables above, these have no foreign key to their run.
+child_task = Table("child_task", metadata, key("run", Id), key("task_id", Text), required("spec", Text))
+
+child_instance = Table(
+    "child_instance",
+    metadata,
+    key("run", Id),
+    key("task_id", Text),
+    key("map_index", Integer),
+    required("parent_task_id", Text),
+    required("parent_map_index", Integer),
+    required("key", Text),
+    required("function", Text),
+    required("arguments", Text),
 )
 
 # The GPU time of attempts whose run has been deleted.
@@ -275,6 +305,19 @@ metric = Table(
     key("step", BigInteger),
     Column("value", Double),
     required("at", Moment),
+)
+
+# A summary of each attempt's points under each name, so that comparing reads none of them.
+curve = Table(
+    "curve",
+    metadata,
+    key("attempt", Id),
+    key("name", Text),
+    # A step that was logged again may count again.
+    required("points", BigInteger),
+    required("first_step", BigInteger),
+    required("last_step", BigInteger),
+    Column("last_value", Double),
 )
 
 xcom = Table(

@@ -29,7 +29,7 @@ VERSION_COLUMNS = (
     dag_version.c.number.label("version_number"),
     dag_version.c.created_at.label("version_created_at"),
     dag_version.c.snapshot_id.label("version_snapshot_id"),
-    *dag_version.c["author", "git_commit", "git_dirty"],
+    dag_version.c.author,
     select(_OWNER.c.file).where(_OWNER.c.dag_id == dag_version.c.dag_id).scalar_subquery().label("version_file"),
 )
 _FIELDS: Fields = {

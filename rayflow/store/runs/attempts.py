@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Select, Table, case, func, select
+from sqlalchemy import ColumnElement, Connection, Select, Table, bindparam, case, func, select
 
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.rows import GpuUsageRow
@@ -12,6 +12,11 @@ from rayflow.model.states import TaskState
 from rayflow.store.db import dialects
 from rayflow.store.db.paging import Record
 from rayflow.store.db.schema import attempt, dag_run, gpu_usage
+
+# Every request of a task begins with this.
+_UNFINISHED = select(*attempt.c["run", "task_id", "map_index"]).where(
+    attempt.c.id == bindparam("id"), attempt.c.end_date.is_(None)
+)
 
 
 def attempts_in_full(conn: Connection, run: int, task_id: str, map_index: int) -> Sequence[Record]:
@@ -39,7 +44,7 @@ def keep_gpu_usage(conn: Connection, rows: Sequence[GpuUsageRow]) -> None:
 
 
 def _gpu_attempts() -> Select[Any]:
-    own = attempt.c["id", "version_id", "task_id", "gpus", "start_date", "end_date", "gpu_utilization"]
+    own = attempt.c["id", "run", "version_id", "task_id", "gpus", "start_date", "end_date", "gpu_utilization"]
     query = select(dag_run.c.dag_id, *own).join(dag_run, dag_run.c.id == attempt.c.run)
     return query.where(attempt.c.gpus.is_not(None))
 
@@ -54,8 +59,7 @@ def short_log(conn: Connection, attempt_id: int) -> str | None:
 
 
 def unfinished_attempt(conn: Connection, attempt_id: int) -> Record | None:
-    query = select(*attempt.c["run", "task_id", "map_index"])
-    return conn.execute(query.where(attempt.c.id == attempt_id, attempt.c.end_date.is_(None))).first()
+    return conn.execute(_UNFINISHED, {"id": attempt_id}).first()
 
 
 def dag_of_attempt(conn: Connection, attempt_id: int) -> str | None:

@@ -15,13 +15,16 @@ from rayflow.store.db.database import Database
 from rayflow.store.db.dialects import among
 from rayflow.store.db.paging import Fields, Page, Record, fetch_page, pages_by_key, seconds_between
 from rayflow.store.db.schema import RUN_SUMMARY_COLUMNS, dag, dag_run, dag_version
+from rayflow.store.definitions import commits
 from rayflow.store.definitions.versions import VERSION_COLUMNS
 
 run = dag_run.c
 # Where a run stands among its DAG's others. A manual run may have no logical date.
 RUN_DATE = func.coalesce(run.logical_date, run.run_after)
 
-_RUNS = select(dag_run, *VERSION_COLUMNS).join(dag_version, dag_version.c.id == run.version_id)
+_RUNS = select(dag_run, *VERSION_COLUMNS, *commits.RUN_COLUMNS).join_from(
+    dag_run, dag_version, dag_version.c.id == run.version_id
+)
 _ONE_RUN = _RUNS.where(run.dag_id == bindparam("dag_id"), run.run_id == bindparam("run_id"))
 _FIELDS: Fields = {
     "id": run.id,

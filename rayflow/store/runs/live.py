@@ -21,8 +21,17 @@ from rayflow.store.assets import asset_events
 from rayflow.store.coordination import lease, outbox
 from rayflow.store.db import dialects
 from rayflow.store.db.dialects import chunks
-from rayflow.store.db.schema import attempt, dag_run, metric, question, task_instance, trigger, xcom
-from rayflow.store.runs import xcoms
+from rayflow.store.db.schema import (
+    attempt,
+    child_instance,
+    child_task,
+    dag_run,
+    question,
+    task_instance,
+    trigger,
+    xcom,
+)
+from rayflow.store.runs import children, metrics, xcoms
 
 ROWS_IN_A_PAGE = 10_000
 
@@ -106,10 +115,20 @@ def instance_rows(conn: Connection, run_ids: Sequence[int]) -> dict[int, list[In
 
 def load_runs(conn: Connection, wanted: Sequence[tuple[RunRow, Graph, Sequence[AttemptRow]]]) -> list[Run]:
     instances = instance_rows(conn, [row.id for row, _, _ in wanted])
-    runs = [Run(row, graph, instances[row.id], attempts) for row, graph, attempts in wanted]
+    runs = [with_children(conn, row, graph, instances[row.id], attempts) for row, graph, attempts in wanted]
     for run in runs:
         load_values(conn, run)
     return runs
+
+
+def with_children(
+    conn: Connection, row: RunRow, graph: Graph, instances: Sequence[InstanceRow], attempts: Sequence[AttemptRow]
+) -> Run:
+    """Put a run together from its rows, and read its child tasks if it may have any."""
+    if all(instance.task_id in graph.tasks for instance in instances):
+        return Run(row, graph, instances, attempts)
+    graph = graph.with_children(children.tasks_of(conn, [row.id]).get(row.id, ()))
+    return Run(row, graph, instances, attempts, children.rows_of(conn, row.id))
 
 
 def load_values(conn: Connection, run: Run) -> None:
@@ -154,9 +173,11 @@ def save(conn: Connection, changes: Changes) -> None:
         (attempt, list(changes.attempts.values())),
         (xcom, [row for rows in changes.values.values() for row in rows.values()]),
         (trigger, list(changes.triggers.values())),
+        (child_task, list(changes.child_tasks.values())),
+        (child_instance, list(changes.children.values())),
         (question, changes.questions),
-        (metric, changes.metrics),
     )
+    metrics.save_rows(conn, changes.metrics)
     if changes.asset_updates:
         asset_events.record(conn, changes.asset_updates, changes.now)
     if changes.triggers or changes.deleted_triggers:

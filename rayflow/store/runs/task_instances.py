@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, cast
 
-from sqlalchemy import Connection, Text, func, literal, null, select
+from sqlalchemy import Connection, Text, and_, func, literal, null, select
 
 from rayflow.core.changes import InstanceKey
 from rayflow.model.api.selection import Selection
@@ -13,7 +13,16 @@ from rayflow.model.states import TaskState
 from rayflow.store.db.database import Database
 from rayflow.store.db.dialects import CHUNK, among, chunks
 from rayflow.store.db.paging import Fields, Page, Record, fetch_page, pages_by_key, seconds_between
-from rayflow.store.db.schema import attempt, dag, dag_run, dag_version, task_instance, trigger
+from rayflow.store.db.schema import (
+    attempt,
+    child_instance,
+    child_task,
+    dag,
+    dag_run,
+    dag_version,
+    task_instance,
+    trigger,
+)
 from rayflow.store.definitions.versions import VERSION_COLUMNS
 from rayflow.store.runs.dag_runs import matching
 
@@ -24,15 +33,19 @@ _SHARED = (
     *(run[name] for name in ("dag_id", "run_id", "logical_date", "run_after", "version_id")),
     *(instance[name] for name in ("run", "task_id", "map_index", "max_tries", "map_label", "reason", "note")),
     instance.was_stopped,
+    *child_instance.c["parent_task_id", "parent_map_index"],
     *(attempt.c[name] for name in ("queued_at", "host", "executor", "cause", "error", "rendered", "cache_reason")),
     *(trigger.c[name].label(f"trigger_{name}") for name in ("id", "classpath", "created_at", "owner")),
     *VERSION_COLUMNS,
 )
+_AS_CHILD = and_(*(child_instance.c[name] == instance[name] for name in ("run", "task_id", "map_index")))
 _ITS_WAIT = trigger.c.id == attempt.c.id
 # What a try has of its own, and an instance has of its latest.
 _PROGRESS = ("state", "try_number", "start_date", "end_date")
 _INSTANCES = select(*_SHARED, *(instance[name] for name in _PROGRESS)).select_from(
-    _WITH_RUN.outerjoin(attempt, attempt.c.id == instance.attempt_id).outerjoin(trigger, _ITS_WAIT)
+    _WITH_RUN.outerjoin(attempt, attempt.c.id == instance.attempt_id)
+    .outerjoin(trigger, _ITS_WAIT)
+    .outerjoin(child_instance, _AS_CHILD)
 )
 _FIELDS: Fields = {
     "dag_id": run.dag_id,
@@ -46,6 +59,7 @@ _FIELDS: Fields = {
     "version_number": dag_version.c.number,
     "task_and_label": instance.task_id + " " + func.coalesce(instance.map_label, ""),
     "version_and_task": run.version_id.cast(Text) + "/" + instance.task_id,
+    **{name: child_instance.c[name] for name in ("parent_task_id", "parent_map_index")},
     **{name: instance[name] for name in ("task_id", "map_index", *_PROGRESS)},
 }
 
@@ -76,6 +90,7 @@ def attempts_of(conn: Connection, run_row: int, task_id: str, map_index: int, ra
         .join(attempt, belongs & (attempt.c.map_index == instance.map_index))
         .join(dag_version, dag_version.c.id == attempt.c.version_id)
         .outerjoin(trigger, _ITS_WAIT)
+        .outerjoin(child_instance, _AS_CHILD)
         .where(instance.run == run_row, instance.task_id == task_id, instance.map_index == map_index)
         .where(attempt.c.callback.is_(None), func.coalesce(attempt.c.rank, 0) == rank)
     )
@@ -92,9 +107,10 @@ def is_awaited(conn: Connection, own: Record, attempt_id: int) -> bool:
 
 
 def count_live(conn: Connection, states: Sequence[TaskState]) -> Sequence[Record]:
-    """Count task instances by version, task id and state, over the runs that have not ended."""
-    groups = (run.version_id, instance.task_id, instance.state)
+    """Count task instances by version, task id, state and a child task's run, over the runs that have not ended."""
+    groups = (run.version_id, instance.task_id, instance.state, child_task.c.run)
     query = select(*groups, func.count()).join_from(dag_run, task_instance, run.id == instance.run)
+    query = query.outerjoin(child_task, (child_task.c.run == run.id) & (child_task.c.task_id == instance.task_id))
     return conn.execute(query.where(run.end_date.is_(None), instance.state.in_(states)).group_by(*groups)).all()
 
 
@@ -165,9 +181,10 @@ def count_live_by_dag(conn: Connection) -> Sequence[Record]:
 
 
 def first_failure(conn: Connection, run_row: int) -> Record | None:
-    """Return the task id and map index of the first instance of a run that failed."""
+    """Return the task id and map index of the first instance of a run that failed. Child tasks fail no run."""
+    children = select(child_task.c.task_id).where(child_task.c.run == run_row)
     query = select(instance.task_id, instance.map_index).where(
-        instance.run == run_row, instance.state == TaskState.FAILED
+        instance.run == run_row, instance.state == TaskState.FAILED, instance.task_id.not_in(children)
     )
     return conn.execute(query.order_by(instance.end_date.nulls_last()).limit(1)).first()
 

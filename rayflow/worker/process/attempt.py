@@ -74,6 +74,7 @@ class Attempts:
         outcome.usage = self._meter.read()
         runtime.end(outcome)
         outcome.rendered, outcome.map_label = runtime.rendered, runtime.map_label
+        outcome.inputs = runtime.inputs
         outcome.error = outcome.error and storable(runtime.masker.mask(outcome.error)[:LONGEST_ERROR])
         if outcome.error and missing_files.is_about_a_working_folder(outcome.error):
             log.error(missing_files.ADVICE)
@@ -107,8 +108,9 @@ class Attempts:
             return Outcome(order.attempt_id, TaskState.FAILED, cause=cause, error=summary, notified=False)
 
     def _recording_load(self, run: RunInfo, order: Order) -> AbstractContextManager[None]:
-        """Record what the file reads as it loads, if a cached task may depend on that."""
-        return recording_load(self._runtime) if order.cache and run.file not in self.files else nullcontext()
+        """Record what the file reads as it loads, if a result that is reused may depend on that."""
+        is_recorded = order.cache or (run.is_resumable and not order.callback)
+        return recording_load(self._runtime) if is_recorded and run.file not in self.files else nullcontext()
 
     def _find_dag(self, assignment: Assignment, *, is_alone: bool) -> DAG:
         run = assignment.run

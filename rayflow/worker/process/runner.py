@@ -6,6 +6,7 @@ would be. Any other attempt gets a fork of it, which ends with the attempt, as d
 """
 
 import gc
+import json
 import os
 import pkgutil
 import resource
@@ -14,7 +15,7 @@ import signal
 import sys
 import time
 import traceback
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,11 +23,18 @@ from types import FrameType
 from typing import NoReturn
 
 import msgspec
+from cachetools import LRUCache
+from msgspec.structs import replace
 
 from rayflow.bundles.loading.code_scope import CodeScope
 from rayflow.model.masking import Masker
 from rayflow.model.protocol.work import REPLY_BYTES, Assignment, Order, Outcome
 from rayflow.model.states import Cause, TaskState
+from rayflow.model.value_tags import TAG
+from rayflow.sdk.cache import warm_up
+from rayflow.sdk.cache.proved import SharedProcess
+from rayflow.sdk.cache.tracing import inotify, load_recording
+from rayflow.sdk.children.calls import child_task
 from rayflow.sdk.definitions.abstract_operator import Task
 from rayflow.sdk.logs import attempt_log_to
 from rayflow.sdk.runtime import use_runtime
@@ -66,6 +74,8 @@ from rayflow.worker.reporting.usage import KIB
 from rayflow.worker.working_folders import move_to_attempt
 
 IDLE_SECONDS = 60
+MOST_PROOFS = 20_000
+INOTIFY_IDLE_SECONDS = 1
 # A file with fewer loads about as fast as a process forks, so its effects are not relied on.
 MANY_TASKS = 50
 # Imports that take less are not worth a template.
@@ -108,7 +118,8 @@ class Runner:
         self._imports = ImportLog(self._attempts.scope.modules, self._call_hooks)
         self._call_hooks()
         self._watched, self._own_globals = spec.watched, OwnGlobals(scope.modules)
-        self._proved: dict[tuple[str, str | None], bool] = {}
+        self._proved = LRUCache[tuple[str, str | None, str | None], bool](MOST_PROOFS)
+        self._shared = SharedProcess()
         # Whether this process has run attempts since it was last found fit to fork.
         self._has_worked = False
         preloader.renew()
@@ -117,13 +128,17 @@ class Runner:
         is_useful = self._spec.mode not in ("study", "share") or self._load_for_all()
         waiting = select.poll()
         waiting.register(self._connection.fileno(), select.POLLIN)
-        timeout = None if self._spec.mode == "replica" else IDLE_SECONDS * 1000
         with suppress(EOFError, ConnectionError), attempt_log_to(CaptureHandler(self._capture)):
-            while is_useful and waiting.poll(timeout):
+            while is_useful and self._await_work(waiting):
                 done = self._work(decode_work(self._connection.recv_bytes()))
                 self._connection.send_bytes(msgspec.msgpack.encode(done))
         children.end_own_children()
         os._exit(0)
+
+    def _await_work(self, waiting: "select.poll") -> bool:
+        if inotify.has_instance() and not waiting.poll(INOTIFY_IDLE_SECONDS * 1000):
+            inotify.release_instance()
+        return bool(waiting.poll(None if self._spec.mode == "replica" else IDLE_SECONDS * 1000))
 
     def _load_for_all(self) -> bool:
         """Load the file before any attempt, tell the worker, and return whether attempts may share that."""
@@ -144,7 +159,7 @@ class Runner:
                 flush_streams()
                 self._printed += self._capture.take()
                 # It may have asked for Variables.
-                self._has_worked = True
+                self._has_worked = load_recording.may_have_read_unseen = True
             loaded.is_shared = is_proved and is_own and not self._capture.has_output()
             self._own_globals.note_shared_load()
             # Otherwise the collector would walk all the file's DAGs, again and again.
@@ -183,17 +198,19 @@ class Runner:
                 # A revoked attempt's token cannot read Variables, which says nothing about them.
                 return Done(done.outcomes, is_outdated=not self._journal.is_revoked(order.attempt_id))
             must_fork = work.must_fork or order.callback or (self._watched and self._watched.needs_forks)
-            runs_here = is_replica or (not must_fork and self._is_proved(assignment))
+            runs_here = is_replica or (not must_fork and self._is_proved(assignment, order))
             if self._attempts.was_told_to_stop or not (runs_here or self._prepare_to_fork()):
                 os._exit(0)  # The worker starts another runner.
             started = time.time()
             if not (work.is_restart or self._journal.try_start(order.attempt_id, started)):
                 break
+            if (is_replica or not runs_here) and (order.cache or assignment.run.is_resumable):
+                warm_up.before_a_recorded_attempt()
             if not runs_here:
                 exit_code, peak_growth = self._fork(work, order, started)
                 return Done(done.outcomes, has_unfinished_attempt=True, exit_code=exit_code, peak_growth=peak_growth)
             outcome = self._run(assignment, order, started)
-            needs_fork = not is_replica and self._has_run_unproved_code(assignment, outcome)
+            needs_fork = not is_replica and self._has_run_unproved_code(assignment, order, outcome)
             if needs_fork or outcome.cause in INTERRUPTIONS:
                 self._end_process(order, Result(outcome, needs_fork=needs_fork))
             masker = self._runtime.masker
@@ -221,23 +238,29 @@ class Runner:
             return any(digest_of_variable(self._runtime.get_variable(key)) != known[key] for key in known)
         return True
 
-    def _is_proved(self, assignment: Assignment) -> bool:
-        key = assignment.run.dag_id, assignment.task_id
+    def _is_proved(self, assignment: Assignment, order: Order) -> bool:
+        key = assignment.run.dag_id, assignment.task_id, order.call.function if order.call else None
         if key not in self._proved:
             self._proved[key] = False
             with suppress(Exception):  # The file may not be loaded here, and what cannot be examined is unproved.
-                self._proved[key] = why_unproved(self._task_of(assignment)) is None
+                self._proved[key] = why_unproved(self._task_of(assignment, order)) is None
         return self._proved[key]
 
-    def _has_run_unproved_code(self, assignment: Assignment, outcome: Outcome) -> bool:
+    def _has_run_unproved_code(self, assignment: Assignment, order: Order, outcome: Outcome) -> bool:
         if encoding.has_built_objects:
             return True
-        return outcome.state is not TaskState.SUCCESS and has_failure_hooks(self._task_of(assignment))
+        return outcome.state is not TaskState.SUCCESS and has_failure_hooks(self._task_of(assignment, order))
 
-    def _task_of(self, assignment: Assignment) -> Task:
-        """The assignment's task. Raises `KeyError` unless this process has loaded it."""
+    def _task_of(self, assignment: Assignment, order: Order) -> Task:
+        """The order's task. Raises unless this process has loaded it, so that none of the author's code runs for it."""
         assert assignment.task_id is not None
-        return self._attempts.files[self._spec.file][assignment.run.dag_id].task_dict[assignment.task_id]
+        dag = self._attempts.files[self._spec.file][assignment.run.dag_id]
+        if order.call is None:
+            return dag.task_dict[assignment.task_id]
+        # One that is sealed, spilled or pickled has a tag.
+        if TAG in (text := order.call.function) or ((module := json.loads(text)[0][0]) and module not in sys.modules):
+            raise Unproved("its function has to be loaded")
+        return child_task(dag, assignment.task_id, text)
 
     def _run(self, assignment: Assignment, order: Order, started: float) -> Outcome:
         """Run an attempt in this process."""
@@ -247,7 +270,8 @@ class Runner:
             self._runtime.share_access(order.token)
         if self._printed:
             os.write(1, self._printed)
-        outcome = self._attempts.run(assignment, order, started, None)
+        with nullcontext() if self._spec.mode == "replica" else self._shared:
+            outcome = self._attempts.run(assignment, order, started, None)
         flush_streams()
         return outcome
 
@@ -308,7 +332,7 @@ class Runner:
             self._journal_result(order, Result(None))
             os._exit(0)
         shows_imports = work.variables is not None and not order.callback and order.cache != "probe"
-        self._end_process(order, Result(outcome, self._imports_to_preload(assignment) if shows_imports else ()))
+        self._end_process(order, Result(outcome, self._imports_to_preload(assignment, order) if shows_imports else ()))
 
     def _enter_working_folder(self) -> Path:
         os.chdir(path := self._runtime.working_folder().path)
@@ -320,10 +344,13 @@ class Runner:
             raise NotBegun
         self._imports.begin_task(expected or ())
 
-    def _imports_to_preload(self, assignment: Assignment) -> Imports:
+    def _imports_to_preload(self, assignment: Assignment, order: Order) -> Imports:
         if self._imports.seconds > WORTHWHILE_SECONDS:
             with suppress(Exception):  # The task may have left its DAG in any state.
-                if not task_code.may_configure(task_code.code_of(self._task_of(assignment))):
+                if order.call:
+                    text = self._runtime.storage.keyring.open(order.call.function).text
+                    order = replace(order, call=replace(order.call, function=text))
+                if not task_code.may_configure(task_code.code_of(self._task_of(assignment, order))):
                     return tuple(self._imports.imports)
         return ()
 

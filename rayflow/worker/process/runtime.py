@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,15 @@ import msgspec
 from cachetools import FIFOCache
 
 from rayflow.bundles.layout import loads_a_pickle
-from rayflow.bundles.snapshots.manifests import read_manifest
+from rayflow.bundles.snapshots.content_cache import ContentCache
 from rayflow.client.execution_api import ExecutionApi
 from rayflow.model.bundles import BundleOptions
 from rayflow.model.envelopes import DataKey
 from rayflow.model.errors import InvalidError
 from rayflow.model.masking import Masker
+from rayflow.model.protocol.children import ChildRequest, ChildResponse
 from rayflow.model.protocol.work import Assignment, CurveEnd, Input, Metric, Order, Outcome, Pushed
+from rayflow.model.records import Records
 from rayflow.sdk.definitions.xcom_arg import split_ahead
 from rayflow.sdk.runtime import WorkingFolder
 from rayflow.sdk.secrets.masking import hide_all
@@ -39,6 +42,7 @@ from rayflow.worker.reporting.output import (
     storable,
 )
 from rayflow.worker.reporting.pushed import PushedValues
+from rayflow.worker.reporting.records import describe_records
 from rayflow.worker.reporting.rendered import describe_fields
 
 LONGEST_LABEL = 250
@@ -51,10 +55,13 @@ NUL = re.compile(rb"(?<!\\)(\\\\)*\\u0000")
 class WorkerRuntime(ExecutionApi):
     """Answers from the work order what it can, and asks the Task Execution API for the rest."""
 
+    runs_children_inline = False
+
     def __init__(
         self, spec: RunnerSpec, node: NodeFolder, folder: WorkerFolder, journal: Journal, options: BundleOptions
     ) -> None:
         super().__init__(spec.config.api_url)
+        self.installation = spec.config.name
         self._given_key: DataKey | None = None
         keyring = Keyring(self._data_key)
         self.storage = SealingStorage(spec.config.storage_url, keyring, self._all_secrets, ATTEMPT_OUTAGE_SECONDS)
@@ -97,7 +104,9 @@ class WorkerRuntime(ExecutionApi):
         self._may_have_waited = order.try_started_at is not None
         self._pushed = PushedValues(self._plain_storage, assignment.needed_keys, lambda: self._own_client().push_values)
         self.rendered: str | None = None
+        self.inputs: str | None = None
         self.map_label: str | None = None
+        self._records = Records()
         self.storage.held.clear()
         self._recorded_bytes = 0
         # A replica's, or those read as the file loaded. The file of an earlier attempt's is gone.
@@ -134,10 +143,11 @@ class WorkerRuntime(ExecutionApi):
         self._pushed.flush()
 
     def end(self, outcome: Outcome) -> None:
-        """Fill in the values and metrics that the outcome carries."""
+        """Fill in the values, metrics and records that the outcome carries."""
         metrics, self._metrics = self._metrics, None
         self._pushed.close()
         outcome.values, outcome.metrics = tuple(self._pushed.carried.values()), metrics.close() if metrics else ()
+        outcome.records = describe_records(self._records, self.masker)
 
     def _own_client(self) -> ExecutionApi:
         """A client with the attempt's token, for a thread that may still be sending when the next attempt begins."""
@@ -160,7 +170,8 @@ class WorkerRuntime(ExecutionApi):
 
     def snapshot_files(self) -> Mapping[str, str]:
         run = self._assignment.run
-        files = {name: entry.digest for name, entry in read_manifest(self.storage, run.snapshot_id).items()}
+        manifest = ContentCache(self._plain_storage, self._node.contents).manifest(run.snapshot_id)
+        files = {name: entry.digest for name, entry in manifest.items()}
         stem = run.file.removesuffix(".py")
         if f"{stem}.pickle" in files and loads_a_pickle(self._alias / run.file):
             return {name: digest for name, digest in files.items() if name.rpartition(".")[0] != stem}
@@ -183,6 +194,10 @@ class WorkerRuntime(ExecutionApi):
         self._metric_buffer().add(metric)
         self.show_progress()
 
+    def report_records(self, new: Records) -> None:
+        self._records.update(new)
+        self._journal.append(Entry.RECORDED, self._attempt_id, msgspec.msgpack.encode(new))
+
     def curve_end(self) -> CurveEnd | None:
         end = self._metric_buffer().end()
         return end if end.next_steps or end.unsent else None
@@ -195,6 +210,14 @@ class WorkerRuntime(ExecutionApi):
             api = self._own_client()
             self._metrics = MetricBuffer(api.log_metrics, api.next_metric_steps, self._may_have_waited)
         return self._metrics
+
+    def request_children(self, request: ChildRequest) -> ChildResponse:
+        if request.is_waiting:
+            self.show_progress()
+        # A connection for each, so that an earlier attempt of a replica can never be given a later one's response.
+        with Client(str(self._folder.child_socket)) as worker:
+            worker.send_bytes(msgspec.msgpack.encode(request))
+            return msgspec.msgpack.decode(worker.recv_bytes(), type=ChildResponse)
 
     def hide(self, secret: str) -> None:
         if self.masker.add(secret):
@@ -234,6 +257,10 @@ class WorkerRuntime(ExecutionApi):
     def push(self, value: Pushed) -> None:
         if carried := self._pushed.add(value):
             self._journal.append(Entry.PUSHED, self._attempt_id, msgspec.msgpack.encode(carried))
+
+    def report_inputs(self, inputs: str) -> None:
+        self.inputs = inputs
+        self._journal.append(Entry.GIVEN, self._attempt_id, inputs.encode())
 
     def report_rendered(self, fields: Mapping[str, Any], map_label: str | None) -> None:
         self.rendered = describe_fields(fields, self.masker, found := set[str]())

@@ -35,7 +35,7 @@ ALWAYS = (
     "subprocess",
     "rayflow.compat.dags",
     "rayflow.sdk.values.pickles",
-    "rayflow.sdk.cache.task_cache",
+    "rayflow.sdk.cache.reuse",
     "rayflow.sdk.definitions.jinja",
     "rayflow.sdk.context.macros",
     "rayflow.operators.bash",

@@ -23,7 +23,8 @@ import pendulum
 
 from rayflow.sdk.bytecode import Operation
 from rayflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
-from rayflow.sdk.ml.metrics import log_metric
+from rayflow.sdk.ml.metrics import log_metric, log_metrics
+from rayflow.sdk.ml.params import log_params
 from rayflow.sdk.secrets.variables import Variable
 from rayflow.worker.proof.bytecode import Unproved, constant_key, matches, member
 
@@ -78,7 +79,7 @@ CALLABLES = [
 ]
 # What they print or fetch differs from one time to the next, so they belong in tasks and not in a file's loading.
 TASK_CALLABLES = [
-    *(print, log_metric, Variable.get, time.sleep, time.time, pendulum.now),
+    *(print, log_metric, log_metrics, log_params, Variable.get, time.sleep, time.time, pendulum.now),
     *members(logging, "debug error exception info warning"),
 ]
 TASK_ATTRIBUTES = words("args debug error exception info now timestamp today warning")

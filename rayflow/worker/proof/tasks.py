@@ -13,7 +13,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from rayflow.operators.decorators import DecoratedBranch, DecoratedOperator, DecoratedShortCircuit
-from rayflow.operators.python import BranchPythonOperator, PythonOperator, ShortCircuitOperator, parameters_of
+from rayflow.operators.python import BranchPythonOperator, PythonOperator, ShortCircuitOperator
 from rayflow.sdk.bytecode import Operation, operations, with_inner_code
 from rayflow.sdk.code_analysis import is_own
 from rayflow.sdk.context.task_context import CONTEXT_NAMES
@@ -22,6 +22,7 @@ from rayflow.sdk.definitions.expansion import GroupArgument
 from rayflow.sdk.definitions.params import DagParam, Param
 from rayflow.sdk.definitions.templating import has_markers
 from rayflow.sdk.definitions.xcom_arg import Concatenated, Mapped, TaskOutput, Verbatim, Zipped
+from rayflow.sdk.parameters import parameters_of
 from rayflow.worker.proof import allowed
 from rayflow.worker.proof.bytecode import NAME_LOADS, Imported, Unproved, constant_key, import_at, matches
 

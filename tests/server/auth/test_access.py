@@ -10,6 +10,7 @@ from rayflow.store.db.installation import get_installation
 from rayflow.store.runs.dag_runs import get_run
 from tests.deployment import PASSWORD
 from tests.server.history import add_try
+from tests.server.site import on_one_database
 
 OPEN = {"/auth/token", "/api/v2/monitor/health", "/api/v2/version"}
 
@@ -76,6 +77,7 @@ def users_who_may(method, path):
     return everyone if reads or subject in ("tokens", "auth") else everyone - {"viewer"}
 
 
+@on_one_database
 def test_every_route_refuses_too_low_a_role_and_no_other(site, stranger):
     roles = {"viewer": ["viewer"], "operator": ["operator"], "submitter": ["operator", True], "boss": ["admin"]}
     tokens = {name: user(site, name, *role) for name, role in roles.items()}

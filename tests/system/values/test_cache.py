@@ -92,6 +92,8 @@ def test_only_the_tasks_that_an_edit_bears_on_run_again(rayflow, project):
 @pytest.mark.slow
 @needs("pandas", "pyarrow", "safetensors", "sklearn", "torch")
 def test_tasks_that_use_libraries_and_processes_hit_and_miss_as_they_should(rayflow, project):
+    if rayflow.environ["RAYFLOW__CORE__EXECUTOR"] != "RayExecutor":
+        pytest.skip("One executor is enough")
     tasks = """
         import numpy
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from functools import cache
 
 import psutil
 
@@ -32,6 +33,13 @@ READ_UNSEEN = re.compile(
 RAY_SESSION = re.compile(r"/session_[\d_-]+/")
 
 
+@cache
+def started_with() -> Mapping[str, str]:
+    """Return the variables that this process, or the one that it is a fork of, was given, but for incidental ones."""
+    given = psutil.Process().environ()
+    return {name: RAY_SESSION.sub("/", value) for name, value in given.items() if not INCIDENTAL.fullmatch(name)}
+
+
 class Environment:
     """The variables as they are before the task runs."""
 
@@ -39,9 +47,8 @@ class Environment:
         self.found = dict(os.environ)
         self._of_run, self._is_gang = of_run, is_gang
         # Without what libraries have set, which depends on whether a template had imported them.
-        started_with = psutil.Process().environ()
-        kept = (name for name in started_with if not self.is_incidental(name))
-        self.given = {name: RAY_SESSION.sub("/", started_with[name]) for name in kept} | {**of_run}
+        given = started_with()
+        self.given = {name: given[name] for name in given if not self.is_from_request(name)} | {**of_run}
 
     def is_from_request(self, name: str) -> bool:
         return name not in self._of_run and (name in FROM_REQUEST or bool(self._is_gang and FROM_RANK.fullmatch(name)))

@@ -1,8 +1,8 @@
 """Digests of values and of the author's code, which are the same in every process and change when their meaning may."""
 
-import copy
 import hashlib
 import marshal
+import mmap
 import os
 import re
 import sys
@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import is_dataclass
 from datetime import date, time, timedelta
 from decimal import Decimal
+from itertools import chain, islice
 from pathlib import Path, PurePath
 from pickle import PickleBuffer
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
@@ -32,7 +33,8 @@ CLASS_NOISE = {"__dict__", "__weakref__", "__firstlineno__", "_abc_impl", "__slo
 CLASS_NOISE |= {f"__pydantic_{name}__" for name in ("core_schema", "validator", "serializer", "parent_namespace")}
 CLASS_NOISE |= {"__signature__", "__pydantic_setattr_handlers__"}
 # A longer list of plain values is hashed in one piece.
-LONGEST_WALKED = 200
+LONGEST_WALKED, DEEPEST_PLAIN = 200, 6
+PLAIN, CONTAINERS = SCALARS | {str}, frozenset({list, tuple, dict})
 LONGEST_TEXT, MOST_TEXTS = 100_000, 2000
 # Each function that another refers to takes several frames.
 RECURSION_LIMIT = 6000
@@ -59,7 +61,7 @@ class Fingerprint:
     def __init__(
         self, project: Project, loaded: LoadedModules, scratch: str, substitutes: Mapping[type, object]
     ) -> None:
-        """A value of a type in `substitutes` counts as what that maps to."""
+        """A value of a type in `substitutes` counts as what that maps to, or is refused if that is an error."""
         self._project, self._loaded, self._substitutes = project, loaded, substitutes
         self._scratch = f"{scratch}/"
         # The digests of the author's globals, by a name for people, with each before those that refer to it.
@@ -79,11 +81,14 @@ class Fingerprint:
 
     def branch(self) -> Self:
         """Return a copy that goes on from here without changing this one."""
-        other = copy.copy(self)
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
         other._known, other._modules, other.globals, other.texts = dict(self._known), dict(self._modules), {}, {}
         return other
 
     def of(self, value: Any) -> bytes:
+        if type(value) in SCALARS:
+            return self._digest(value)
         return self._guarded(self._digest, value, is_in_code=False)
 
     def of_code(self, code: CodeType, namespace: Mapping[str, Any]) -> bytes:
@@ -121,6 +126,8 @@ class Fingerprint:
         if kind in (bytes, bytearray, PickleBuffer):
             return _hash(kind.__name__, value.raw() if kind is PickleBuffer else value)
         if substitute := self._substitutes.get(kind):
+            if isinstance(substitute, Uncacheable):
+                raise Uncacheable(f"{substitute}, through the {kind.__name__}")
             return self._all("stand-in", [substitute])
         if (key := (id(value), self._is_in_code)) not in self._known:
             # For an object that contains itself.
@@ -158,15 +165,32 @@ class Fingerprint:
         self.has_met_c_library |= object_state.is_foreign(value)
         if issubclass(kind, Data):
             self.urls.add(value.url)
-        if (parts := object_state.parts_of(value)) is None:
+        if (parts := self._mapped_file(value) or object_state.parts_of(value)) is None:
             raise Uncacheable(f"it cannot compare the {kind.__module__}.{kind.__qualname__}")
         return self._all("object", [object_state.class_of(value), *parts])
 
+    def _mapped_file(self, value: Any) -> list[Any] | None:
+        """Have an array that maps a large file outside the project count as that file does, without reading it."""
+        numpy = sys.modules.get("numpy")
+        if not (numpy and type(value) is numpy.memmap and value.mode == "r" and value.filename):
+            return None
+        file, whole = str(value.filename), value
+        while type(whole.base) is numpy.memmap:
+            whole = whole.base
+        is_outside = self._project.name_of(file) is None and not file.startswith(self._scratch)
+        is_large = (outside_files.size_of_file(file) or 0) > outside_files.LARGEST_HASHED
+        if not (is_outside and is_large and type(whole.base) is mmap.mmap):
+            return None
+        start = whole.offset + value.ctypes.data - whole.ctypes.data
+        return [file, outside_files.version(file), start, value.dtype, value.shape, value.strides]
+
     def _sequence(self, label: str, values: list[Any] | tuple[Any, ...]) -> bytes:
-        if len(values) > LONGEST_WALKED and set(map(type, values)) <= {str, *SCALARS}:
+        if len(values) > LONGEST_WALKED and (texts := _texts_if_plain(values)) is not None:
             # Version 2 does not tell equal objects from identical ones.
             data = marshal.dumps(values, 2)
             if not any(os.fsencode(place) in data for place in (self._scratch, *self._project.spellings)):
+                for text in texts:
+                    self._text(text)
                 return _hash(label, data)
         return self._all(label, values)
 
@@ -283,6 +307,23 @@ class Fingerprint:
             # A DAG file's tasks and their outputs are among its globals, and would tie a result to its run.
             names = [name for name in names if not issubclass(type(namespace[name]), Linkable)]
         return _hash("members", *[self._global(namespace, name, used) for name in names])
+
+
+def _texts_if_plain(values: Iterable[Any]) -> list[str] | None:
+    """Return the first texts in lists, tuples and dicts of plain values. None if they have anything else."""
+    level, texts = list(values), list[str]()
+    for depth in range(DEEPEST_PLAIN):
+        if not (kinds := set(map(type, level))) <= PLAIN | CONTAINERS:
+            return None
+        if str in kinds:
+            found = (one for one in level if type(one) is str)
+            # The folder of the first stands for a flat list of paths, which leaves room for the texts of the code.
+            texts += islice(found, MOST_TEXTS) if depth else [next(found).rpartition("/")[0]]
+        if kinds <= PLAIN:
+            return texts
+        inner = {id(one): one for one in level if type(one) in CONTAINERS}.values()
+        level = [*chain.from_iterable(inner), *chain.from_iterable(one.values() for one in inner if type(one) is dict)]
+    return None
 
 
 def _hash(*parts: str | bytes | bytearray | memoryview) -> bytes:

@@ -1,9 +1,11 @@
 """The author's modules that were loaded before a task began, as they then were."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import takewhile
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from rayflow.sdk import code_analysis
 from rayflow.sdk.cache.state.project import Project
@@ -12,16 +14,51 @@ from rayflow.sdk.cache.state.project import Project
 MACHINERY = frozenset({"__builtins__", "__cached__", "__loader__", "__path__", "__spec__", "__warningregistry__"})
 
 
+class _Scan(NamedTuple):
+    """What was found among the modules of a process, so that its forks look only at those that came later."""
+
+    own: list[str]
+    size: int
+    last: str
+
+
+_scan: _Scan | None = None
+
+
+def scan_before_forks() -> None:
+    global _scan
+    if _scan is None or _scan.size != len(sys.modules):
+        _scan = _Scan(
+            [name for name, _ in _own_among(list(sys.modules))], len(sys.modules), next(reversed(sys.modules))
+        )
+
+
+def _own_among(names: Iterable[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    for name in names:
+        module = sys.modules.get(name)
+        # Asking a library's module for an attribute may make it load itself.
+        namespace = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+        if name != "__main__" and _is_own(namespace):
+            yield name, namespace
+
+
+def _candidates() -> list[str]:
+    """Return the modules that may be the author's. A fork that looked at each library's would copy its pages."""
+    if _scan:
+        with suppress(RuntimeError):  # Another thread is importing.
+            later = list(takewhile(_scan.last.__ne__, reversed(sys.modules)))
+            if len(later) == len(sys.modules) - _scan.size:
+                return [*_scan.own, *reversed(later)]
+    return list(sys.modules)
+
+
 class LoadedModules:
     def __init__(self, project: Project) -> None:
         self._project = project
         self.namespaces: dict[str, dict[str, Any]] = {}
         self._copies: dict[int, tuple[dict[str, Any], object]] = {}
-        for name, module in list(sys.modules.items()):
-            # Asking a library's module for an attribute may make it load itself.
-            namespace = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
-            if name != "__main__" and _is_own(namespace):
-                self.namespaces[name] = self.as_found(namespace)
+        for name, namespace in _own_among(_candidates()):
+            self.namespaces[name] = self.as_found(namespace)
 
     def as_found(self, namespace: dict[str, Any]) -> dict[str, Any]:
         """Return a module's globals as they were when first asked for, since a task may bind them anew."""

@@ -138,8 +138,10 @@ def _of_python(value: Any) -> list[Any] | None:
         return [value.name, value.value]
     if issubclass(kind, set | frozenset):
         return [set(value), getattr(value, "__dict__", None)]
-    if kind is MappingProxyType or kind is WatchedDict:
+    if kind is MappingProxyType:
         return [dict(value)]
+    if kind is WatchedDict:
+        return [dict(dict.items(value))]  # Digesting it is not the task's reading it.
     if issubclass(kind, MappingView):
         return [list(value)]
     if kind is MEMOIZED or kind.__name__ == "_lru_list_elem":
@@ -197,7 +199,8 @@ def _of_arrays(value: Any) -> list[Any] | None:
     if torch and kind is torch.Tensor and value.layout == torch.strided and not (value.is_quantized or value.is_meta):
         # Not its device, since a probe has no GPU.
         flat = value.detach().resolve_conj().resolve_neg().cpu().contiguous().reshape(-1)
-        items = flat.view(torch.uint8).numpy() if flat.numel() else None
+        # As a buffer, the copy is not held once it is digested.
+        items = PickleBuffer(flat.view(torch.uint8).numpy()) if flat.numel() else None
         return [str(value.dtype), tuple(value.shape), value.requires_grad, items, value.grad if value.is_leaf else None]
     if torch and torch.is_storage(value):
         return [torch.empty(0, dtype=torch.uint8).set_(value.untyped().cpu())]

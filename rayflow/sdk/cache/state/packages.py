@@ -6,10 +6,24 @@ from functools import cache
 from pathlib import Path
 
 from rayflow.sdk import code_analysis
+from rayflow.sdk.cache.state.outside_files import status_of
 
 UNVERSIONED = frozenset({*sys.stdlib_module_names, "rayflow", "airflow", ""})
 # As the process began, since libraries such as Ray add folders of their own as they load.
 FOLDERS = [folder for folder in sys.path if folder.startswith("/") and not code_analysis.is_own_file(f"{folder}/")]
+
+
+_listed_at: list[int] | None = None
+
+
+def refresh() -> None:
+    """List the installed packages, again if any has come or gone since this process last did."""
+    global _listed_at
+    if (changed_at := [status.st_mtime_ns for status in map(status_of, FOLDERS) if status]) != _listed_at:
+        _listed_at = changed_at
+        for remembered in (installed, version_of, _provided):
+            remembered.cache_clear()
+        installed()
 
 
 @cache

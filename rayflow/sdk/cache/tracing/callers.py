@@ -56,6 +56,9 @@ def find_caller() -> tuple[Caller, FrameType]:
         if code.co_name == "<module>" and found in (None, Caller.LIBRARY) and origin is not Caller.IMPORT_SYSTEM:
             return Caller.LOADING_LIBRARY, frame
         found = found or origin
+        # Whoever has set it off, and the stack within a library's imports is hundreds of frames deep.
+        if found is Caller.IMPORT_SYSTEM:
+            return found, frame
         if origin is Caller.LIBRARY:
             nearest = nearest or frame
         if frame.f_back is None or code.co_filename.endswith("rayflow/sdk/execution/task_runner.py"):

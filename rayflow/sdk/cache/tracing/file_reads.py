@@ -4,10 +4,11 @@ import os
 import site
 import sys
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from rayflow.sdk.cache.state import outside_files
+from rayflow.sdk.cache.state import outside_files, packages
 from rayflow.sdk.cache.state.project import Project
 from rayflow.sdk.cache.tracing.callers import Caller, find_caller
 from rayflow.sdk.code_analysis import PACKAGE_FOLDER
@@ -17,6 +18,8 @@ from rayflow.sdk.runtime import TaskRuntime
 # What is there describes the machine or the moment, or is counted by a package's version.
 SYSTEM = ("/proc/", "/sys/", "/dev/", "/run/", "/var/run/", "/tmp/ray/", PACKAGE_FOLDER)
 INSTALLED = tuple(f"{folder}/" for folder in (Path(os.__file__).parent, *site.getsitepackages()))
+# Resolving the path of a module looks at each of these, which `inspect` does for every module that is loaded.
+ABOVE_INSTALLED = frozenset(str(above) for folder in (*INSTALLED, *packages.FOLDERS) for above in Path(folder).parents)
 # Here libraries keep their own parts, settings, credentials and downloads. The author's code may read data there too.
 IN_HOME = (".aws", ".azure", ".config", ".kube", ".netrc", ".nv", ".ssh", ".triton")
 IN_CACHE = ("fontconfig", "huggingface", "matplotlib", "torch")
@@ -26,6 +29,8 @@ OF_LIBRARIES = (
     *(f"{Path.home()}/.cache/{name}/" for name in IN_CACHE),
     *(f"{prefix}/{name}" for prefix in ("", "/usr", "/usr/local", sys.prefix, sys.base_prefix) for name in IN_PREFIX),
 )
+HIDDEN_IN_HOME = f"{Path.home()}/."
+LIBRARIES_IN_TMP = ("/tmp/torchinductor_", "/tmp/matplotlib-")
 
 
 class FileReads:
@@ -37,7 +42,15 @@ class FileReads:
         self._written: set[str] = set()
         # Files outside the project: those that it is only thought to read, and all that count.
         self.guessed: set[str] = set()
-        self._databases: set[str | None] = set()
+        # SQLite's files, with their sizes and times as the attempt found them.
+        self._databases: dict[str, str] = {}
+        # Outside the project: the files that Python opened to read, to add to, and to write afresh.
+        self._opened: set[str] = set()
+        self._appended: set[str] = set()
+        self._made: dict[str, None] = {}
+        # What `tempfile` has made, and the versions that named paths had before the task.
+        self._temporary: set[str] = set()
+        self._named: dict[str, str] = {}
         self._met: dict[str, tuple[Kind, str]] = {}
         self._budget = outside_files.HashBudget()
         # What is in the scratch folder is an argument, or the task's own.
@@ -53,6 +66,8 @@ class FileReads:
         is_made = not os.path.lexists(path) if flags & os.O_EXCL else flags & os.O_TRUNC or (is_write and name is None)
         # What reads source lines for a traceback, or fetches a URL, may as well be given the task's data.
         is_data = not path.endswith(".py")
+        if name is None:
+            self._note_use_outside(path, flags)
         if is_made:
             self._note_written(path)
         elif name is not None:
@@ -67,6 +82,8 @@ class FileReads:
 
     def on_stat(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         file = arguments[0] if arguments else options.get("path")
+        if type(file) is str and file in ABOVE_INSTALLED:
+            return
         if options.get("dir_fd") is not None or (path := self._place(file)) is None or self.was_written(path):
             return
         if (name := self._project.name_of(path)) is not None:
@@ -104,12 +121,19 @@ class FileReads:
         SQLite reads and writes it unseen, so one elsewhere that changes, as MLflow's does, is an output.
         """
         for name in (file, f"{file}-wal"):
-            self._databases.add(self._place(name))
+            if place := self._place(name):
+                self._databases.setdefault(place, outside_files.version(place))
             self.on_use(name)
 
     def on_move(self, source: Any, target: Any, *_: object) -> None:
         self.on_use(source)
         self.on_made(target)
+        if (path := self._place(target)) is not None and self.is_outside(path):
+            self._note_use_outside(path, os.O_WRONLY | os.O_TRUNC)
+
+    def on_temporary(self, file: Any) -> None:
+        if (path := self._place(file)) is not None:
+            self._temporary.add(path)
 
     def on_made(self, file: Any, *_: object) -> None:
         if (path := self._place(file)) is not None and not Path(path).is_dir():
@@ -119,6 +143,7 @@ class FileReads:
         """Note a path outside the project that compiled code or a subprocess may read unseen."""
         if (place := self._place(path)) is None or self._project.name_of(place) is not None:
             return
+        self._named.setdefault(place, outside_files.version(place))
         if (
             place not in self._met
             and not place.startswith(OF_LIBRARIES)
@@ -131,8 +156,50 @@ class FileReads:
         """Return whether what looked like an input is something that the attempt made."""
         if kind not in outside_files.OUTSIDE:
             return False
-        is_written_unseen = name in self.guessed or name in self._databases
-        return self.was_written(name) or (is_written_unseen and outside_files.OUTSIDE[kind](name) != state)
+        # It is not read again, since closing a file gives up all the locks that the process has on it.
+        if name in self._databases and outside_files.version(name) != self._databases[name]:
+            return True
+        return self.was_written(name) or (name in self.guessed and outside_files.OUTSIDE[kind](name) != state)
+
+    def updated(self) -> str | None:
+        """Return a file outside the project that the attempt read and then changed, and which so has no digest."""
+        changed = (path for path, then in self._databases.items() if outside_files.version(path) != then)
+        rewritten = (path for path in list(self._made) if path in self._opened)
+        return next(
+            (path for path in chain(changed, rewritten) if self.is_outside(path) and self._is_lasting(path)), None
+        )
+
+    def left_behind(self, *, by_name_too: bool) -> dict[tuple[Kind, str], str]:
+        """Return the states of the files that the attempt has written afresh outside the project.
+
+        One that it only added to or updated, such as a log or a counter, is other tasks' too. With `by_name_too`, a
+        path that it names and that has changed is taken for one that compiled code wrote.
+        """
+        named = self._named.items() if by_name_too else ()
+        changed = [path for path, then in named if outside_files.version(path) != then]
+        shared, budget, states = {*self._opened, *self._appended, *self._databases}, outside_files.HashBudget(), {}
+        for path in [*self._made, *changed][: outside_files.MOST_HASHED_FILES]:
+            if path not in shared and self._is_lasting(path) and (size := outside_files.size_of_file(path)):
+                kind = Kind.OUTSIDE_CONTENTS if budget.allows(size) else Kind.OUTSIDE_VERSION
+                states[kind, path] = outside_files.OUTSIDE[kind](path)
+        return states
+
+    def _is_lasting(self, path: str) -> bool:
+        """Return whether a file is meant to outlast the attempt, and is no library's own."""
+        is_temporary = not self._temporary.isdisjoint([path, *map(str, Path(path).parents)])
+        return not (is_temporary or path.startswith((*OF_LIBRARIES, HIDDEN_IN_HOME, *LIBRARIES_IN_TMP)))
+
+    def _note_use_outside(self, path: str, flags: int) -> None:
+        if len(self._opened) + len(self._made) > outside_files.MOST_FILES:
+            return
+        if flags & os.O_APPEND:
+            self._appended.add(path)
+            return
+        is_afresh, access = flags & (os.O_TRUNC | os.O_EXCL), flags & os.O_ACCMODE
+        if not is_afresh and access != os.O_WRONLY and path not in self._made:
+            self._opened.add(path)
+        if access != os.O_RDONLY and find_caller()[0] in (Caller.AUTHOR, Caller.LIBRARY):
+            self._made[path] = None
 
     def is_outside(self, path: str) -> bool:
         return (place := self._place(path)) is not None and self._project.name_of(place) is None
@@ -186,6 +253,8 @@ class FileReads:
         self._add_outside(path)
 
     def _add_outside(self, path: str) -> None:
+        if len(self._met) > outside_files.MOST_FILES:
+            return  # Its result will not be kept, and a data set may have millions.
         if path not in self._met:
             is_hashed = self._budget.allows(outside_files.size_of_file(path) or 0)
             kind = Kind.OUTSIDE_CONTENTS if is_hashed else Kind.OUTSIDE_VERSION

@@ -1,4 +1,4 @@
-"""Hooks on what Python code opens, looks for, imports and starts. Nothing is hooked until a cached task runs."""
+"""Hooks on what Python code opens, looks for, imports and starts. Nothing is hooked until a task is recorded."""
 
 import _posixsubprocess
 import builtins
@@ -51,6 +51,16 @@ def hooked(handlers: Handlers) -> Iterator[None]:
             yield
         finally:
             _handlers = outer
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Report nothing of what this thread does."""
+    before, _thread.is_handling = getattr(_thread, "is_handling", False), True
+    try:
+        yield
+    finally:
+        _thread.is_handling = before
 
 
 def report(event: str, arguments: tuple[Any, ...]) -> None:

@@ -4,10 +4,43 @@ import ctypes
 import os
 import struct
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
 
 IN_OPEN, IN_Q_OVERFLOW, IN_ISDIR = 0x20, 0x4000, 0x40000000
 # A watch, a mask, a cookie and the length of the name that follows.
 EVENT = struct.Struct("iIII")
+
+# Closing the last descriptor of an inotify instance takes about 10 ms, so a process may keep one for its attempts.
+_kept: int | None = None
+
+
+def keep_instance() -> None:
+    global _kept
+    if _kept is None and (descriptor := _new_instance()) >= 0:
+        _kept = descriptor
+
+
+def has_instance() -> bool:
+    return _kept is not None
+
+
+def release_instance() -> None:
+    """Close the kept instance, of which each user may have only so many."""
+    global _kept
+    if _kept is not None:
+        with suppress(OSError):
+            os.close(_kept)
+        _kept = None
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def _new_instance() -> int:
+    return int(_libc().inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) if hasattr(_libc(), "inotify_init1") else -1
 
 
 class OpenedFiles:
@@ -17,12 +50,15 @@ class OpenedFiles:
         # False if some may be missing: the system has no inotify, or one of its limits was reached.
         self.is_complete = False
         self._folders: dict[int, str] = {}
-        libc = ctypes.CDLL(None)
-        self._descriptor = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if hasattr(libc, "inotify_init1") else -1
+        self._pid = os.getpid()
+        self._descriptor = _new_instance() if _kept is None else _kept
         if self._descriptor < 0:
             return
+        with suppress(OSError):  # An earlier attempt's events.
+            while os.read(self._descriptor, 2**16):
+                pass
         for folder in folders:
-            if (watch := libc.inotify_add_watch(self._descriptor, os.fsencode(f"{root}/{folder}"), IN_OPEN)) < 0:
+            if (watch := _libc().inotify_add_watch(self._descriptor, os.fsencode(f"{root}/{folder}"), IN_OPEN)) < 0:
                 return
             self._folders[watch] = folder
         self.is_complete = True
@@ -40,9 +76,13 @@ class OpenedFiles:
             self._take(events)
 
     def close(self) -> None:
-        self.collect()
-        if self._descriptor >= 0:
+        if self._descriptor < 0 or os.getpid() != self._pid:
+            return
+        if self._descriptor != _kept:
             os.close(self._descriptor)
+            return
+        for watch in self._folders:
+            _libc().inotify_rm_watch(self._descriptor, watch)
 
     def _take(self, events: bytes) -> None:
         position = 0
@@ -53,5 +93,5 @@ class OpenedFiles:
             if mask & IN_Q_OVERFLOW:
                 self.is_complete = False
             # A folder's own watch reports it too.
-            elif mask & IN_OPEN and not (name and mask & IN_ISDIR):
+            elif mask & IN_OPEN and watch in self._folders and not (name and mask & IN_ISDIR):
                 self.opened["/".join(filter(None, (self._folders[watch], name)))] = None

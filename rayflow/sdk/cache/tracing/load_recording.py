@@ -51,6 +51,8 @@ class LoadRecording(Recording):
 
 
 _latest: LoadRecording | None = None
+# Set in a process whose large file was loaded for many attempts, and so may have read files with no recording.
+may_have_read_unseen = False
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,10 +47,12 @@ class Recording:
         self.context_variables: set[str] = set()
         # Those of the files and folders elsewhere whose versions are in the key.
         self.counted_urls: set[str] = set()
+        self.has_used_network = self.has_run_command = False
         self._project = project
         self._imports = on_import and ImportReads(self.add, on_import)
         self._pid = os.getpid()
         self._kernel: OpenedFiles | None = None
+        self._modules: set[str] = set()
         self._opens = 0
         self._listing_lines: set[tuple[CodeType, int]] = set()
 
@@ -88,6 +91,7 @@ class Recording:
             "getenv": self._on_variable,
             "environ": self._on_environment,
             "sqlite3.connect": self._on_database,
+            "socket.connect": self._on_connect,
             "subprocess.Popen": lambda program, arguments, *_: self._on_command(arguments),
             "os.system": lambda command: self._on_command([command]),
             "fork_exec": lambda arguments, _: self._on_command(arguments[0]),
@@ -96,6 +100,8 @@ class Recording:
             **dict.fromkeys(("os.listdir", "os.scandir"), files.on_listing),
             **dict.fromkeys(("os.rename", "os.link", "os.symlink"), files.on_move),
             "os.mkdir": files.on_made,
+            "tempfile.mkdtemp": files.on_temporary,
+            "tempfile.mkstemp": files.on_temporary,
             **dict.fromkeys(("os.posix_spawn", "os.exec"), lambda program, arguments, _: self._on_command(arguments)),
             **dict.fromkeys(("os.fork", "os.forkpty"), lambda: self.note_unseen("it started a process")),
             **dict.fromkeys(("ctypes.dlopen", "ctypes.dlsym"), self._on_foreign_call),
@@ -114,15 +120,26 @@ class Recording:
         if not project.root:
             yield
             return
-        self._kernel = kernel = OpenedFiles(project.root, project.folders)
+        self._kernel, self._modules = OpenedFiles(project.root, project.folders), modules
         try:
             yield
         finally:
-            kernel.close()
+            self.take_kernel_events()
+            self._kernel.close()
+            self._kernel = None
+
+    def take_kernel_events(self) -> None:
+        """Note the files that have been opened so far, and that Python was not seen to open."""
+        if (kernel := self._kernel) is None:
+            return
+        # A fork would take the events from its parent.
+        if os.getpid() == self._pid:
+            kernel.collect()
         if not kernel.is_complete:
             self.note_unseen("its node could not tell which files it opened")
-        for name in kernel.opened:
-            if name in project.files and name not in self.files.explained and name not in modules:
+        project = self._project
+        for name in list(kernel.opened):
+            if name in project.files and name not in self.files.explained and name not in self._modules:
                 self.add(Kind.FILE, name)
             elif name in project.folders and name not in self.files.explained:
                 self.add(Kind.LISTING, name)
@@ -161,6 +178,11 @@ class Recording:
         if file and file != ":memory:":
             self.files.on_database(file)
 
+    def _on_connect(self, connection: socket.socket, _: object) -> None:
+        # A datagram socket is connected to learn the machine's own address, and a Unix one to reach a local helper.
+        if connection.type == socket.SOCK_STREAM and connection.family != socket.AF_UNIX:
+            self.has_used_network |= find_caller()[0] in (Caller.AUTHOR, Caller.LIBRARY, Caller.INCIDENTAL)
+
     def _on_foreign_call(self, *_: object) -> None:
         if find_caller()[0] is Caller.AUTHOR:
             self.note_unseen("it called a C library")
@@ -175,10 +197,14 @@ class Recording:
         if caller is not Caller.AUTHOR and program in MACHINE_PROBES:
             return
         self.note_unseen("it started a process")
+        # A pool's or a DataLoader's worker is started this way where it is not forked.
+        self.has_run_command |= "multiprocessing" not in text and "loky" not in text
         self.mention([text])
 
     def _on_variable(self, arguments: tuple[Any, ...], options: object) -> None:
         name = os.fsdecode(arguments[1]) if isinstance(arguments[1], str | bytes) else ""
+        if (Kind.ENVIRONMENT, name) in self.reads and name != "RAY_ADDRESS":
+            return
         caller, frame = find_caller()
         if name == "RAY_ADDRESS" and caller in (Caller.LIBRARY, Caller.RAYFLOW):  # As `ray.init` begins.
             self.note_unseen("it started Ray work")

@@ -53,6 +53,7 @@ class TriggerBody(Body):
     data_interval_end: Moment | None = None
     conf: dict[str, Any] | None = None
     note: Text | None = None
+    tags: list[Text] = []
     partition_key: None = None
     secrets_from: Annotated[Text | None, Field(description="The run whose secrets the masks in conf stand for")] = None
 
@@ -64,7 +65,7 @@ class TriggerBody(Body):
         like = find_run(conn, header.dag_id, self.secrets_from) if self.secrets_from else None
         conf = confs.restored(conn, services.secrets_store, user, header.params, self.conf or {}, like)
         dates = (self.logical_date, self.run_after, self.data_interval_start, self.data_interval_end)
-        return RunRequest(header.dag_id, self.dag_run_id, *dates, conf, self.note)
+        return RunRequest(header.dag_id, self.dag_run_id, *dates, conf, self.note, tags=tuple(self.tags))
 
 
 @dataclass

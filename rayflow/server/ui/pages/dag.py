@@ -1,4 +1,4 @@
-"""A DAG: its grid, graph, runs, backfills, code and docs."""
+"""A DAG: its grid, graph, runs, comparison, backfills, code and docs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from rayflow.model.access import User
 from rayflow.model.states import RunState
 from rayflow.operations.dags import catalog, overview, run_code
+from rayflow.operations.experiments.comparing import Scope
 from rayflow.operations.runs import history, instances
 from rayflow.server.api.backfills import BackfillListing, list_backfills
 from rayflow.server.api.bundles import SNAPSHOT_ID
@@ -18,6 +19,7 @@ from rayflow.server.inputs import MOST_VALUES, Number
 from rayflow.server.services import Services, ServicesDep
 from rayflow.server.ui import current_request, formats, links
 from rayflow.server.ui.charts import Bar, Bars
+from rayflow.server.ui.experiments.comparison import Choosing, compare
 from rayflow.server.ui.graphs import task_graph
 from rayflow.server.ui.outline import Outline
 from rayflow.server.ui.paging import Pager, Paging
@@ -97,8 +99,9 @@ def dag_page(
     services: ServicesDep,
     http: Request,
     pager: Paging,
+    choices: Choosing,
     dag_id: str,
-    tab: Literal["grid", "graph", "runs", "backfills", "code", "docs"] = "grid",
+    tab: Literal["grid", "graph", "runs", "compare", "backfills", "code", "docs"] = "grid",
     older: Annotated[int, Query(ge=0, le=10**6)] = 0,
     flip: Groups = None,
     state: RunState | None = None,
@@ -115,6 +118,7 @@ def dag_page(
         "grid": lambda: tabs.grid(older, flip or []),
         "graph": lambda: {"drawing": task_graph(services.database, row.version_id, frozenset(flip or ()))},
         "runs": lambda: tabs.runs(state),
+        "compare": lambda: {"compared": compare(services.database, Scope(dag_id), choices, pager)},
         "backfills": tabs.backfills,
         "code": lambda: tabs.code(http.auth, version, snapshot, file),
         "docs": dict,

@@ -1,4 +1,4 @@
-"""A run: its graph, Gantt chart, task instances and details."""
+"""A run: its graph, Gantt chart, task instances, comparison and details."""
 
 from typing import Any, Literal
 
@@ -7,6 +7,8 @@ from fastapi import APIRouter, Request, Response
 from rayflow.model.api.selection import Condition
 from rayflow.model.states import TaskState
 from rayflow.operations.assets import events
+from rayflow.operations.experiments import run_params
+from rayflow.operations.experiments.comparing import Scope
 from rayflow.operations.lookups import find_dag, find_run
 from rayflow.operations.monitoring import usage
 from rayflow.operations.runs import instances
@@ -15,6 +17,7 @@ from rayflow.operations.specs import SpecReader
 from rayflow.operations.transactions import Connection, Record
 from rayflow.server.services import ServicesDep
 from rayflow.server.ui import states
+from rayflow.server.ui.experiments.comparison import Choosing, compare
 from rayflow.server.ui.gantt import gantt
 from rayflow.server.ui.graphs import task_graph
 from rayflow.server.ui.pages.dag import Groups
@@ -39,29 +42,37 @@ def run_page(
     services: ServicesDep,
     http: Request,
     pager: Paging,
+    choices: Choosing,
     dag_id: str,
     run_id: str,
-    tab: Literal["graph", "gantt", "tasks", "details"] = "graph",
+    tab: Literal["graph", "gantt", "tasks", "compare", "details"] = "graph",
     flip: Groups = None,
     state: StateFilter = None,
 ) -> Response:
     with services.database.read() as conn:
         run = find_run(conn, dag_id, run_id)
-        spec, counts = SpecReader(conn).dag(run.version_id), instances.count_states(conn, run.id)
-        overall = states.total(counts.values())
+        specs, counts = SpecReader(conn), instances.count_states(conn, run.id)
+        spec, children = specs.dag(run.version_id), specs.children(run.id)
+        # A child's failure is for its parent to handle, so children are counted apart.
+        of_children = states.total(counts.get(child.task_id, {}) for child in children)
+        overall = states.total(counts.values()) - of_children
         failure = instances.failure_of(conn, run, overall)
         context: dict[str, Any] = {"dag": find_dag(conn, dag_id), "failure": failure.instance, "cause": failure.reason}
         match tab:
             case "gantt":
-                axis, lines = gantt(run, spec, usage.timeline_of(conn, run), counts)
+                axis, lines = gantt(run, spec, children, usage.timeline_of(conn, run), counts)
                 found = [line for line in lines if pager.finds(line.task_id)]
                 context |= {"axis": axis, "lines": pager.cut(found), "total": len(found)}
             case "tasks":
                 context |= instance_list(conn, run, pager, state)
             case "details":
                 context |= {"conf": confs.shown(run.conf), "events": events.list_upstream_events(conn, dag_id, run_id)}
-    # This takes its own connection. To wait for one while holding another could exhaust the pool.
+                context["params"] = run_params.as_columns(run_params.find(conn, dag_id, run_id))
+    # Each takes its own connection. To wait for one while holding another could exhaust the pool.
     if tab == "graph":
         context["drawing"] = task_graph(services.database, run.version_id, frozenset(flip or ()))
+    if tab == "compare":
+        context["compared"] = compare(services.database, Scope(dag_id, [run_id]), choices, pager)
     context |= {"run": run, "header": spec.header, "counts": counts, "overall": overall}
+    context |= {"of_children": of_children, "families": states.by_parent(children, counts)}
     return page(services, http, f"run/{tab}.html", tab=tab, pager=pager, **context)

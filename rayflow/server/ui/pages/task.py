@@ -7,10 +7,12 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 
 from rayflow.model.api.selection import Condition
-from rayflow.model.dag_spec import UNMAPPED
+from rayflow.model.dag_spec import UNMAPPED, instance_name
 from rayflow.model.errors import NotFoundError
 from rayflow.model.states import FINISHED, TaskState
 from rayflow.operations import serializers
+from rayflow.operations.experiments import records
+from rayflow.operations.experiments.comparing import Scope
 from rayflow.operations.lookups import InstanceName, find_instance, find_run, is_expanded
 from rayflow.operations.monitoring import curves, usage
 from rayflow.operations.runs import approvals, instances
@@ -21,14 +23,20 @@ from rayflow.server.inputs import MapIndex, Number
 from rayflow.server.services import Services, ServicesDep
 from rayflow.server.ui import formats, stored_files
 from rayflow.server.ui.charts import plot_of
+from rayflow.server.ui.experiments import previews
+from rayflow.server.ui.experiments.best import best_of
+from rayflow.server.ui.experiments.comparison import Choosing, compare
 from rayflow.server.ui.pages.approvals import with_fields
 from rayflow.server.ui.pages.run import StateFilter, instance_list
-from rayflow.server.ui.paging import Paging
+from rayflow.server.ui.paging import Pager, Paging
 from rayflow.server.ui.rendering import page
 
 router = APIRouter(prefix="/dags/{dag_id}/runs/{run_id}/tasks/{task_id}")
 # As in Airflow, this ends the link to a task's question, whose query suggests an answer.
 ANSWERING = "/required_actions"
+# The best of a wider sweep are only on its Compare tab, so that its list of instances stays quick.
+MOST_RANKED = 10_000
+CURVES_ON_A_PAGE = 20_000
 
 
 @router.get("")
@@ -39,37 +47,55 @@ def task_page(
     services: ServicesDep,
     http: Request,
     pager: Paging,
+    choices: Choosing,
     dag_id: str,
     run_id: str,
     task_id: str,
     map_index: MapIndex = UNMAPPED,
-    tab: Literal["log", "attempts", "metrics", "values", "details", "instances"] = "log",
+    tab: Literal[
+        "log", "attempts", "metrics", "artifacts", "values", "details", "children", "instances", "compare"
+    ] = "log",
     try_number: Number | None = None,
     rank: Number = 0,
     state: StateFilter = None,
     key: str | None = None,
     number: Number | None = None,
+    artifact: str | None = None,
 ) -> Response:
-    name = InstanceName(dag_id, run_id, task_id, map_index)
+    name, sweep = InstanceName(dag_id, run_id, task_id, map_index), Scope(dag_id, [run_id], [task_id])
     with services.database.read() as conn:
         run, specs = find_run(conn, dag_id, run_id), SpecReader(conn)
-        task = specs.task(run.version_id, task_id)
+        task = specs.task(run.version_id, task_id, run.id)
+        child_tasks = [child.task_id for child in specs.children(run.id) if child.parent == task_id]
         context: dict[str, Any] = {"run": run, "task": task, "dag_name": specs.dag_name(run.version_id), "pager": pager}
+        context["child_tasks"] = child_tasks
         is_whole_map = map_index == UNMAPPED and is_expanded(conn, run, task_id)
         if tab == "metrics":
             found = curves.find(conn, dag_id, run_id, task_id, None if is_whole_map else map_index, None, try_number)
         if is_whole_map:
-            tab = "metrics" if tab == "metrics" else "instances"
+            tab = tab if tab in ("metrics", "compare") else "instances"
             context |= {"instance": None, "counts": instances.count_states(conn, run.id, [task_id]).get(task_id, {})}
             context |= instance_list(conn, run, pager, state, Condition("task_id", "is", task_id))
+            is_small = sum(context["counts"].values()) <= MOST_RANKED
+            context["best"] = best_of(conn, sweep) if tab == "instances" and is_small else []
         else:
-            tab = "log" if tab == "instances" else tab
+            tab = "log" if tab in ("instances", "compare") else tab
             instance, attempts = find_instance(conn, *name), usage.list_attempts(conn, *name)
             context |= {"instance": instance, "attempts": attempts, "rank": rank}
             context |= {
                 "shown_try": try_number or instance.try_number,
                 "outside": list(values.extra_links(conn, services.storage, instance, task)),
             }
+            if child_tasks or tab == "children":
+                is_parent = Condition("parent_task_id", "is", task_id), Condition("parent_map_index", "is", map_index)
+                context |= instance_list(conn, run, pager if tab == "children" else Pager(1, "", 0), state, *is_parent)
+                context["children"] = context["total"]
+            if tab == "children":
+                parent = context["as_parent"] = instance_name(task_id, map_index)
+                counts = instances.count_states(conn, run.id, child_tasks) if child_tasks else {}
+                is_small = 0 < sum(sum(one.values()) for one in counts.values()) <= MOST_RANKED
+                context["best"] = best_of(conn, Scope(dag_id, [run_id], child_tasks), parent) if is_small else []
+            context["recorded"] = records.of_instance(conn, instance, try_number)
             context["rendered"] = serializers.rendered_fields(instance)
             if tab == "values" and key is not None:
                 value = files.find_value(conn, services.storage, name, key)
@@ -91,8 +117,13 @@ def task_page(
         return page(services, http, "task/files.html", tab=tab, key=key, listing=listing, **context)
     if tab == "values":
         context |= _previews(services, name, [entry.key for entry in context["entries"]])
+    if tab == "artifacts":
+        context |= previews.page_of(services.storage, context["recorded"], artifact, pager)
+    if tab == "compare":
+        context["compared"] = compare(services.database, sweep, choices, pager)
     if tab == "metrics":
         by_name = [list(same) for _, same in groupby(found, lambda curve: curve.name)]
+        pager.size = min(pager.size, max(CURVES_ON_A_PAGE // max(map(len, by_name), default=1), 2))
         context |= {"plots": (plot_of(services.database, same) for same in pager.cut(by_name)), "total": len(by_name)}
     return page(services, http, f"task/{tab}.html", tab=tab, **context)
 

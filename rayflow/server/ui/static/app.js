@@ -1,4 +1,5 @@
 // Starts every part, and handles what is the same on all pages.
+import "./brush.js";
 import "./forms.js";
 import "./log-viewer.js";
 import "./pan-zoom.js";

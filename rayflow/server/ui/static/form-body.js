@@ -18,6 +18,7 @@ const READERS = {
   string: ({ value }) => quote(value),
   optional: ({ value }) => quote(value || null),
   omitted: ({ value }) => value && quote(value),
+  words: ({ value }) => value.trim() && quote(value.split(",").map((word) => word.trim()).filter(Boolean)),
   boolean: (control) => quote(control.checked),
   number: ({ value }) => value && (NUMBER.test(value) ? value : quote(Number(value))),
   moment: ({ value, dataset }) => value && quote(new Date(value + ("utc" in dataset ? "Z" : ""))),

@@ -1,0 +1,1 @@
+"""What task instances have recorded, and comparing them by it."""
