@@ -6,7 +6,9 @@ from pathlib import Path
 
 from benchmarks import (
     chart,
+    children,
     everyday,
+    experiments,
     files,
     flat,
     large_cluster,
@@ -20,7 +22,20 @@ from benchmarks import (
 )
 from tests.postgres import throwaway_postgres
 
-PARTS = ("shapes", "flat", "everyday", "projects", "waits", "pages", "cluster", "files", "soak", "neighbours")
+PARTS = (
+    "shapes",
+    "flat",
+    "everyday",
+    "projects",
+    "waits",
+    "pages",
+    "experiments",
+    "children",
+    "cluster",
+    "files",
+    "soak",
+    "neighbours",
+)
 
 
 def main():
@@ -33,6 +48,7 @@ def main():
     parser.add_argument("--executor", default="RayExecutor", help="of the soak and the neighbours")
     parser.add_argument("--only", default="", metavar="PATTERN", help="the neighbours to run, by their titles")
     parser.add_argument("--megabytes", type=int, default=1000, help="of the folder that the part files passes")
+    parser.add_argument("--trials", type=int, default=5000, help="that the part experiments compares")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the chain and the map in")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
@@ -54,6 +70,10 @@ def main():
             waits.run(folder / "waits", postgres)
         if "pages" in parts:
             pages.run(folder / "pages", postgres)
+        if "experiments" in parts:
+            experiments.run(folder / "experiments", postgres, options.repeats, options.trials)
+        if "children" in parts:
+            children.run(folder / "children", postgres, options.repeats)
         if "cluster" in parts:
             large_cluster.run(folder / "cluster", postgres)
         if "files" in parts:

@@ -56,7 +56,7 @@ def run(site, compare):
 
 def report_memory(site):
     report.heading("Template of", "Resident MiB", "Proportional MiB")
-    family = {one.pid: one for one in site.processes() if "rayflow.worker.process.template" in " ".join(one.cmdline())}
+    family = {one.pid: one for one in site.processes("rayflow.worker.process.template")}
     sizes = {}
     for process in (one for one in family.values() if one.ppid() not in family):
         mapped = " ".join(region.path for region in process.memory_maps())
