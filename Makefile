@@ -48,7 +48,7 @@ $(PROVIDERS)/.installed: pyproject.toml $(wildcard tests/providers/*.txt) | inst
 	touch $@
 
 test-providers: $(PROVIDERS)/.installed
-	$(PROVIDERS)/bin/pytest tests/providers
+	PYTHONDONTWRITEBYTECODE= $(PROVIDERS)/bin/pytest tests/providers
 
 # An environment of its own has the lowest version of each dependency that pyproject.toml allows. These tests use most.
 LOWEST := .venv-lowest

@@ -1,10 +1,13 @@
 """Making a node run out of memory without filling the machine."""
 
+import os
+
 from rayflow.worker.agent.memory.limits import MARGIN, NodeMemory
 
 
 def threshold_leaving(room):
     """The variable by which a node is full once `room` more bytes are in use than now."""
+    assert "PYTEST_XDIST_WORKER" not in os.environ, "Other tests would take up the room. Mark this one `alone`."
     level = NodeMemory().level()
     return {"RAY_memory_usage_threshold": str((level.used + room) / level.total + MARGIN)}
 

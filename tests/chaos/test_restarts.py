@@ -61,7 +61,7 @@ UNDISTURBED = (["first", "long"], [(1, None)])
 def test_when_the_ray_head_is_replaced_finished_work_stays_and_the_rest_reruns(install, tmp_path):
     with install() as rayflow:
         run = start_run(rayflow)
-        next(one for one in rayflow.processes() if one.name() == "gcs_server").kill()
+        rayflow.processes("/gcs_server ")[0].kill()
         eventually(lambda: len(run.attempts("long")) == 2, 120)
         assert finish(run, tmp_path) == RERUN
 

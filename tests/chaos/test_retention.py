@@ -20,7 +20,7 @@ DAG = """
 
 def test_the_leader_deletes_history_only_once_told_to_and_leaves_no_process_behind(tmp_path):
     def retention_pids():
-        return [one.pid for one in rayflow.processes() if "rayflow.scheduler.retention" in one.cmdline()]
+        return [one.pid for one in rayflow.processes("rayflow.scheduler.retention")]
 
     with (rayflow := Deployment(tmp_path, core__executor="LocalExecutor")):
         rayflow.write("brief.py", DAG)

@@ -93,7 +93,7 @@ class Storm:
             self.kill(self.random.choice(lines)[1])
 
     def kill_one_titled(self, title):
-        if found := [one for one in self.cluster.processes() if title in " ".join(one.info["cmdline"])]:
+        if found := self.cluster.processes(title):
             self.kill(self.random.choice(found).pid)
 
     def kill_a_worker(self):

@@ -1,12 +1,12 @@
-import psutil
 import pytest
 
 from tests.deployment import eventually
-from tests.memory import Container
+from tests.memory import Container, threshold_leaving
 
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.alone
 def test_a_task_that_fills_its_node_reruns_with_twice_as_much_and_its_neighbour_lives(cluster, start, tmp_path):
     """The node's memory monitor has its limit a little above what is in use, so nothing real runs short."""
     run = start("""
@@ -27,10 +27,8 @@ def test_a_task_that_fills_its_node_reruns_with_twice_as_much_and_its_neighbour_
             (SCRATCH / "done").touch()
         neighbour(), hungry()
     """)
-    memory = psutil.virtual_memory()
-    limit = (memory.total - memory.available + 3 * 2**30) / memory.total
     tight = cluster.add_node(
-        num_cpus=0, resources={"tight": 2}, memory=4 * 2**30, env_vars={"RAY_memory_usage_threshold": str(limit)}
+        num_cpus=0, resources={"tight": 2}, memory=4 * 2**30, env_vars=threshold_leaving(3 * 2**30)
     )
     assert run.wait() == "success"
     found = [(one["try_number"], one["cause"], one["memory"]) for one in run.attempts("hungry")]

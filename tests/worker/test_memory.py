@@ -134,6 +134,7 @@ with DAG("neighbours"):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.parametrize("executor", ["LocalExecutor", "RayExecutor"])
 def test_a_task_within_its_request_outlives_a_smaller_one_that_leaks(tmp_path, executor):
     site = Deployment(tmp_path, core__executor=executor, ray__dashboard=False)
