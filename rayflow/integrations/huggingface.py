@@ -11,14 +11,7 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback
 
-from rayflow.integrations.training import (
-    SAVE_SECONDS,
-    Training,
-    check_intervals,
-    log_numbers,
-    log_settings,
-    own_attempt,
-)
+from rayflow.integrations.training import CallbackOptions, Training, log_numbers, log_settings, own_attempt
 from rayflow.sdk.exceptions import Preempted
 from rayflow.sdk.logs import attempt_log as log
 
@@ -31,26 +24,18 @@ MAIN_SETTINGS = (
 PLACES = ("output_dir", "logging_dir", "run_name", "local_rank")
 
 
-class RayflowCallback(TrainerCallback):  # type: ignore[misc]
+class RayflowCallback(CallbackOptions, TrainerCallback):  # type: ignore[misc]
     """Logs a Trainer's metrics and hyperparameters, and saves and restores the task's checkpoint.
 
     It saves whenever the Trainer does, every so many steps or seconds, and when its node drains. Outside a task it does
     nothing.
     """
 
-    def __init__(
-        self,
-        *,
-        every_n_steps: int | None = None,
-        every_seconds: float | None = SAVE_SECONDS,
-        checkpoints: bool = True,
-        prefix: str = "",
-    ) -> None:
-        """`prefix` goes before the name of each metric and param."""
-        check_intervals(every_n_steps, every_seconds)
-        self._intervals, self._checkpoints, self._prefix = (every_n_steps, every_seconds), checkpoints, prefix
-        self._training: Training | None = None
-        self._is_due = self._is_leaving = False
+    _training: Training | None = None
+    _is_due = _is_leaving = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         _choose_checkpoint_in_train()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -60,11 +45,11 @@ class RayflowCallback(TrainerCallback):  # type: ignore[misc]
         if own_attempt() and state.is_world_process_zero:
             config = getattr(model, "config", None)
             of_model = _plain(config.to_diff_dict()) if config is not None and hasattr(config, "to_diff_dict") else {}
-            log_settings(_chosen_settings(args) | ({"model": of_model} if of_model else {}), self._prefix)
+            log_settings(_chosen_settings(args) | ({"model": of_model} if of_model else {}), self.prefix)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **others: Any) -> None:
         if own_attempt() and state.is_world_process_zero:
-            log_numbers(logs or {}, state.global_step, self._prefix)
+            log_numbers(logs or {}, state.global_step, self.prefix)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if (training := self._training) is None:
@@ -100,14 +85,14 @@ class RayflowCallback(TrainerCallback):  # type: ignore[misc]
     def _begin(self, trainer: Any) -> str | None:
         """Begin a training, and return the folder of the checkpoint that it is to go on from."""
         args, self._training = trainer.args, None
-        if (attempt := own_attempt()) is None or not self._checkpoints:
+        if (attempt := own_attempt()) is None or not self.checkpoints:
             return None
         if args.save_only_model:
             log.warning("No checkpoint is kept for a retry, since save_only_model leaves out the optimizer")
             return None
         shapes = [(name, tuple(one.shape)) for name, one in trainer.model.named_parameters()]
         settings = {name: getattr(args, name, None) for name in MAIN_SETTINGS}
-        self._training = Training(attempt, settings, shapes, *self._intervals)
+        self._training = Training(attempt, settings, shapes, self)
         if (saved := self._training.saved) is None:
             return None
         # Such as how long early stopping has waited.

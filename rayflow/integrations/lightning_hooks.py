@@ -8,37 +8,19 @@ from typing import Any
 from unittest.mock import patch
 
 from rayflow.integrations.lightning_fit import Fit
-from rayflow.integrations.training import (
-    SAVE_SECONDS,
-    Training,
-    check_intervals,
-    log_numbers,
-    log_settings,
-    own_attempt,
-)
+from rayflow.integrations.training import CallbackOptions, Training, log_numbers, log_settings, own_attempt
 
 TRAINER_SETTINGS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision")
 
 
-class LightningHooks:
+class LightningHooks(CallbackOptions):
     """Logs a Trainer's metrics and hyperparameters, and saves and restores the task's checkpoint.
 
     It saves after each epoch, every so many steps or seconds, and when its node drains. Outside a task it does nothing.
     """
 
-    def __init__(
-        self,
-        *,
-        every_n_steps: int | None = None,
-        every_seconds: float | None = SAVE_SECONDS,
-        checkpoints: bool = True,
-        prefix: str = "",
-    ) -> None:
-        """`prefix` goes before the name of each metric and param."""
-        check_intervals(every_n_steps, every_seconds)
-        self._intervals, self._checkpoints, self._prefix = (every_n_steps, every_seconds), checkpoints, prefix
-        self._fit: Fit | None = None
-        self._patches: ExitStack | None = None
+    _fit: Fit | None = None
+    _patches: ExitStack | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_fit": None, "_patches": None}
@@ -55,13 +37,13 @@ class LightningHooks:
         settings = {**getattr(trainer.datamodule, "hparams", {}), **pl_module.hparams}
         if trainer.is_global_zero:
             log_settings(
-                {"trainer": {name: getattr(trainer, name) for name in TRAINER_SETTINGS}} | settings, self._prefix
+                {"trainer": {name: getattr(trainer, name) for name in TRAINER_SETTINGS}} | settings, self.prefix
             )
-        if not self._checkpoints or trainer.fast_dev_run:
+        if not self.checkpoints or trainer.fast_dev_run:
             return
         # A lazy module's weights have no shape yet.
         shapes = [(name, tuple(one.data.shape)) for name, one in pl_module.named_parameters()]
-        self._fit = fit = Fit(trainer, self, Training(attempt, settings, shapes, *self._intervals))
+        self._fit = fit = Fit(trainer, self, Training(attempt, settings, shapes, self))
         # Lightning has no hook that can choose the checkpoint to load, and none between two batches.
         self._wrap(trainer._checkpoint_connector, "resume_start", self._resume_start)
         self._wrap(trainer.fit_loop.epoch_loop, "on_run_start", fit.start_batches)
@@ -107,7 +89,7 @@ class LightningHooks:
         if metrics and trainer.is_global_zero and self in trainer.callbacks:
             values = dict(metrics)
             at = values.pop("step", trainer.fit_loop.epoch_loop._batches_that_stepped) if step is None else step
-            log_numbers(values, int(at), self._prefix)
+            log_numbers(values, int(at), self.prefix)
         log(metrics, step)
 
     def _resume_start(self, resume: Callable[..., None], *args: Any, **options: Any) -> None:

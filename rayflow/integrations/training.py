@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,19 +21,29 @@ from rayflow.sdk.runtime import RunningAttempt, running
 
 # In a checkpoint's folder. It says which of the task's trainings that is of.
 LABEL = "rayflow-training.json"
-SAVE_SECONDS = 600
+
+
+@dataclass(kw_only=True, eq=False)
+class CallbackOptions:
+    """The arguments that each library's callback takes."""
+
+    every_n_steps: int | None = None
+    every_seconds: float | None = 600
+    checkpoints: bool = True
+    # Goes before the name of each metric and param.
+    prefix: str = ""
+
+    def __post_init__(self) -> None:
+        steps, seconds = self.every_n_steps, self.every_seconds
+        if steps is not None and not (isinstance(steps, int) and steps > 0):
+            raise ValueError(f"every_n_steps must be a whole number above 0, or None, not {steps!r}")
+        if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
+            raise ValueError(f"every_seconds must be a number above 0, or None, not {seconds!r}")
 
 
 def own_attempt() -> RunningAttempt | None:
     """Return the running attempt, unless this is no task's process or only a fork of one."""
     return running[-1] if running and running[-1].pid == os.getpid() else None
-
-
-def check_intervals(every_n_steps: int | None, every_seconds: float | None) -> None:
-    if every_n_steps is not None and not (isinstance(every_n_steps, int) and every_n_steps > 0):
-        raise ValueError(f"every_n_steps must be a whole number above 0, or None, not {every_n_steps!r}")
-    if every_seconds is not None and not (isinstance(every_seconds, int | float) and every_seconds > 0):
-        raise ValueError(f"every_seconds must be a number above 0, or None, not {every_seconds!r}")
 
 
 def log_numbers(values: Mapping[str, Any], step: int, prefix: str) -> None:
@@ -76,15 +87,10 @@ class Training:
     """One call of a trainer within a task, such as one fold of several."""
 
     def __init__(
-        self,
-        attempt: RunningAttempt,
-        settings: Mapping[str, Any],
-        shapes: Iterable[object],
-        every_n_steps: int | None,
-        every_seconds: float | None,
+        self, attempt: RunningAttempt, settings: Mapping[str, Any], shapes: Iterable[object], options: CallbackOptions
     ) -> None:
         """`settings` and the `shapes` of its weights tell it from another that a retry may start in its place."""
-        self._attempt, self._every_n_steps, self._every_seconds = attempt, every_n_steps, every_seconds
+        self._attempt, self._every_n_steps, self._every_seconds = attempt, options.every_n_steps, options.every_seconds
         # Not through `get_current_context`, which would tie the task's result to its run.
         self._checkpoint: Checkpoint = attempt.context["checkpoint"]
         if attempt not in _trainings:
