@@ -393,6 +393,9 @@ def run_path(dag_id: str, run_id: str, *parts: str) -> str:
 
 
 def path_of(*parts: str) -> str:
+    for part in parts:
+        if not isinstance(part, str):
+            raise InvalidError(f"A name or an id must be a string, not {part!r:.200}")
     if not all(parts):
         raise InvalidError("A name cannot be empty")
     # Dots are escaped too, or a name such as .. would be read as a step up.

@@ -86,6 +86,11 @@ def test_a_wrong_filter_is_refused(client, filters, error, message):
         client.compare("sweep", **filters)
 
 
+def test_a_run_in_place_of_its_dags_id_is_refused(client):
+    with pytest.raises(InvalidError, match=r"must be a string, not .*first"):
+        client.compare(client.attach("sweep", "first"))
+
+
 def test_in_csv_text_stays_text_and_numbers_stay_numbers(client, site):
     rows = list(csv.DictReader(io.StringIO(site.http.get("/dags/sweep/compare?format=csv").text)))
     assert [(row["params.opt"], row["metrics.loss"]) for row in rows] == [("", "-2.0"), ("adam", "3.0"), ("'=1+1", "")]
