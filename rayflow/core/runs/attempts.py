@@ -11,6 +11,7 @@ from rayflow.core.runs import callbacks, failures, gangs, instances
 from rayflow.core.runs.run import Run
 from rayflow.model.assets import EventSource
 from rayflow.model.dag_spec import SKIPPED_KEY
+from rayflow.model.protocol.resume import stored_key
 from rayflow.model.protocol.work import AttemptEvent, Outcome, Progress, Pushed, Revoked
 from rayflow.model.rows import AttemptRow, InstanceRow, MetricRow, QuestionRow, TriggerRow, XComRow
 from rayflow.model.states import FINISHED, INFRASTRUCTURE, Cause, TaskState
@@ -164,7 +165,8 @@ def _record_end(attempt: AttemptRow, outcome: Outcome, changes: Changes) -> None
     attempt.cause, attempt.error, attempt.log = outcome.cause, outcome.error, outcome.log
     attempt.was_cached, attempt.cache_reason = outcome.was_cached or None, outcome.cache_reason
     attempt.reused = outcome.reused
-    attempt.resume_key, attempt.resume_record = outcome.resume_key, outcome.resume_record
+    attempt.resume_key = outcome.resume_key and stored_key(attempt.run, attempt.task_id, outcome.resume_key)
+    attempt.resume_record = outcome.resume_record
     if usage := outcome.usage:
         attempt.peak_memory, attempt.cpu_seconds = usage.peak_memory, usage.cpu_seconds
         attempt.gpu_utilization, attempt.peak_gpu_memory = usage.gpu_utilization, usage.peak_gpu_memory

@@ -16,6 +16,14 @@ TAKEN_OVER, NOT_TAKEN_OVER = "Taken over", "Not taken over"
 MOST_NAMED, MOST_REASONS = 20, 30
 
 
+def stored_key(run: int, task_id: str, key: str) -> str:
+    """Return an attempt's `resume_key`, by which alone its result is looked up.
+
+    A query that also named the run would let a planner with no statistics of that run read all its attempts.
+    """
+    return f"{run} {task_id} {key}"
+
+
 class EarlierResult(Struct):
     """What a task instance has computed or reused under a key."""
 

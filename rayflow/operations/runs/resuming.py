@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from rayflow.model.dag_spec import UNMAPPED, DagSpec
 from rayflow.model.errors import ConflictError, InvalidError
-from rayflow.model.protocol.resume import EarlierInstance, EarlierResult, EarlierRun
+from rayflow.model.protocol.resume import EarlierInstance, EarlierResult, EarlierRun, stored_key
 from rayflow.model.protocol.work import RunRequest
 from rayflow.model.states import LIVE, TaskState
 from rayflow.operations.lookups import missing
@@ -69,38 +69,49 @@ def _inherited(conf: dict[str, Any], earlier: DagSpec, spec: DagSpec) -> dict[st
 def earlier_runs(database: Database, attempt_id: int, key: str) -> list[EarlierRun]:
     """Return the runs that an attempt's run resumes, up to the nearest that has a result under the key."""
     found: list[EarlierRun] = []
+    has_result = False
     with database.read() as conn:
         if (asker := attempts.unfinished_attempt(conn, attempt_id)) is None:
             return found
         run = resume.run_by_id(conn, asker.run)
         while run and len(found) < MOST_SEARCHED and (run := resume.resumed_by(conn, run)):
+            resume_key = stored_key(run.id, asker.task_id, key)
             same = resume.instance_with_record(conn, run.id, asker.task_id, asker.map_index)
-            found.append(EarlierRun(run.id, run.run_id, run.run_after, _seen(same, key) if same else None, None))
+            found.append(EarlierRun(run.id, run.run_id, run.run_after, _seen(same, resume_key) if same else None, None))
+            has_result = resume.has_result_under(conn, resume_key)
             # Whoever cleared it had no use for what it had taken over.
-            if resume.has_result_under(conn, run.id, asker.task_id, key) or (same and same.clears):
+            if has_result or (same and same.clears):
                 break
-    if found:
-        found[-1].result = _claim_result(database, asker, found[-1].id, key)
+    if has_result and (lead := _claim_result(database, asker, resume_key, same)):
+        found[-1].result = _result_of(database, found[-1].id, asker.task_id, lead)
     return found
 
 
-def _seen(instance: Record, key: str) -> EarlierInstance:
+def _seen(instance: Record, resume_key: str) -> EarlierInstance:
     was_marked = instance.state is TaskState.SUCCESS and instance.reason is not None
-    return EarlierInstance(instance.state, was_marked, instance.resume_key == key, instance.resume_record)
+    return EarlierInstance(instance.state, was_marked, instance.resume_key == resume_key, instance.resume_record)
 
 
-def _claim_result(database: Database, asker: Record, run_row: int, key: str) -> EarlierResult | None:
-    """Choose a result. Equal items, such as those that each draw a sample, must not all get the same one."""
+def _claim_result(database: Database, asker: Record, resume_key: str, same: Record | None) -> Record | None:
+    """Choose the attempt whose result the asker gets, which is that of the `same` index if it can be.
+
+    Equal items, such as those that each draw a sample, must not all get the same one.
+    """
+    if same and same.resume_key == resume_key and same.was_computed and _claim(database, asker, str(same.id)):
+        return same
     while True:
         with database.read() as conn:
-            candidates = resume.results_under(conn, run_row, key, asker)
+            candidates = resume.results_under(conn, resume_key, asker)
         if not candidates:
             return None
         if lead := next((one for one in candidates if one.holder or _claim(database, asker, str(one.id))), None):
-            break
+            return lead
+
+
+def _result_of(database: Database, run_row: int, task_id: str, lead: Record) -> EarlierResult | None:
     with database.read() as conn:
-        records = resume.records_of(conn, run_row, asker.task_id, lead)
-        values = resume.values_of(conn, run_row, asker.task_id, lead.map_index)
+        records = resume.records_of(conn, run_row, task_id, lead)
+        values = resume.values_of(conn, run_row, task_id, lead.map_index)
     return (
         EarlierResult(lead.reused or lead.id, list(filter(None, records)), values) if records and all(records) else None
     )

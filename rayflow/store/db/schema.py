@@ -261,7 +261,7 @@ attempt = Table(
     Column("resume_key", Text),
     Column("resume_record", Text),
     Column("inputs", Text),
-    partial_index("attempt_resume_idx", "run", "resume_key", where="resume_key IS NOT NULL"),
+    partial_index("attempt_resume_idx", "resume_key", where="resume_key IS NOT NULL"),
     partial_index("attempt_gpu_idx", "end_date", where="gpus IS NOT NULL"),
     Index(None, "run", "task_id", "map_index"),
     partial_index("attempt_unfinished_idx", "run", where="end_date IS NULL"),

@@ -13,7 +13,8 @@ from rayflow.store.db import dialects
 from rayflow.store.db.paging import Record
 from rayflow.store.db.schema import attempt, dag_run, gpu_usage
 
-# Every request of a task begins with this.
+# A task's requests begin with these.
+_DAG_OF = select(dag_run.c.dag_id).where(dag_run.c.id == attempt.c.run, attempt.c.id == bindparam("id"))
 _UNFINISHED = select(*attempt.c["run", "task_id", "map_index"]).where(
     attempt.c.id == bindparam("id"), attempt.c.end_date.is_(None)
 )
@@ -63,9 +64,7 @@ def unfinished_attempt(conn: Connection, attempt_id: int) -> Record | None:
 
 
 def dag_of_attempt(conn: Connection, attempt_id: int) -> str | None:
-    dag_id: str | None = conn.scalar(
-        select(dag_run.c.dag_id).where(dag_run.c.id == attempt.c.run, attempt.c.id == attempt_id)
-    )
+    dag_id: str | None = conn.scalar(_DAG_OF, {"id": attempt_id})
     return dag_id
 
 

@@ -55,15 +55,15 @@ def _equal(table: Table, *names: str) -> list[ColumnElement[bool]]:
 
 def _results_query() -> Select[*tuple[Any, ...]]:
     claims = select(kept_state.c.value).where(*_equal(kept_state, "owner"), kept_state.c.key == cast(own.id, Text))
+    # Not a join, for which Postgres may read all the task's instances.
+    computed_by = select(instance.attempt_id).where(_ITS_INSTANCE, _WAS_COMPUTED).scalar_subquery()
     found = (
-        select(*own["id", "map_index", "rank", "reused"], claims.scalar_subquery().label("holder"))
-        .join_from(attempt, task_instance, _ITS_INSTANCE & (instance.attempt_id == own.id))
-        .where(*_equal(attempt, "run", "resume_key", "task_id"), _WAS_COMPUTED)
+        select(*own["id", "map_index", "reused"], claims.scalar_subquery().label("holder"))
+        .where(*_equal(attempt, "resume_key"), own.id == computed_by)
         .subquery()
     )
     query = select(found).where(found.c.holder.is_(None) | (found.c.holder == bindparam("holder")))
-    order = (found.c.holder.is_(None), found.c.map_index != bindparam("map_index"), found.c.map_index)
-    return query.order_by(*order).limit(MOST_CANDIDATES)
+    return query.order_by(found.c.holder.is_(None), found.c.map_index).limit(MOST_CANDIDATES)
 
 
 # Each task instance of a resumed run makes these, and building one takes longer than running it.
@@ -71,12 +71,13 @@ _KEY = ("run", "task_id", "map_index")
 _RUN = _RUNS.where(*_equal(dag_run, "id"))
 _RESUMED = _RUNS.where(*_equal(dag_run, "dag_id", "run_id"), run.id < bindparam("before"))
 _INSTANCE = (
-    select(*instance["state", "reason", "clears"], *own["resume_key", "resume_record"])
+    select(*instance["state", "reason", "clears"], *own["id", "map_index", "reused", "resume_key", "resume_record"])
+    .add_columns(_WAS_COMPUTED.label("was_computed"))
     .join_from(task_instance, attempt, own.id == instance.attempt_id, isouter=True)
     .where(*_equal(task_instance, *_KEY))
 )
 _RESULTS = _results_query()
-_ANY_RESULT = select(own.id).where(*_equal(attempt, "run", "resume_key", "task_id")).limit(1)
+_ANY_RESULT = select(own.id).where(*_equal(attempt, "resume_key")).limit(1)
 _HOLDER = select(kept_state.c.value).where(*_equal(kept_state, "owner", "key"))
 _RECORDS = (
     select(own.resume_record)
@@ -104,17 +105,17 @@ def instance_with_record(conn: Connection, run_row: int, task_id: str, map_index
     return conn.execute(_INSTANCE, {"run": run_row, "task_id": task_id, "map_index": map_index}).first()
 
 
-def results_under(conn: Connection, run_row: int, key: str, asker: Record) -> Sequence[Record]:
+def results_under(conn: Connection, resume_key: str, asker: Record) -> Sequence[Record]:
     """Return the attempts that gave a task's instances their results under a key, and that no other has claimed.
 
-    The asker's own claim comes first, and then the instance at its index.
+    The asker's own claim comes first.
     """
-    of_asker = {"owner": _claims_of(asker.run), "holder": str(asker.map_index), "map_index": asker.map_index}
-    return conn.execute(_RESULTS, {"run": run_row, "resume_key": key, "task_id": asker.task_id, **of_asker}).all()
+    of_asker = {"owner": _claims_of(asker.run), "holder": str(asker.map_index)}
+    return conn.execute(_RESULTS, {"resume_key": resume_key, **of_asker}).all()
 
 
-def has_result_under(conn: Connection, run_row: int, task_id: str, key: str) -> bool:
-    return conn.scalar(_ANY_RESULT, {"run": run_row, "resume_key": key, "task_id": task_id}) is not None
+def has_result_under(conn: Connection, resume_key: str) -> bool:
+    return conn.scalar(_ANY_RESULT, {"resume_key": resume_key}) is not None
 
 
 def claim(conn: Connection, asker: Record, subject: str) -> bool:

@@ -449,7 +449,7 @@ CREATE INDEX gpu_usage_end_date_idx ON gpu_usage (end_date);
 CREATE INDEX dag_run_ended_idx ON dag_run (end_date, id) WHERE end_date IS NOT NULL;
 CREATE INDEX dag_run_version_id_idx ON dag_run (version_id);
 CREATE INDEX attempt_reused_idx ON attempt (reused) WHERE reused IS NOT NULL;
-CREATE INDEX attempt_resume_idx ON attempt (run, resume_key) WHERE resume_key IS NOT NULL;
+CREATE INDEX attempt_resume_idx ON attempt (resume_key) WHERE resume_key IS NOT NULL;
 DELETE FROM "sqlite_sequence";
 INSERT INTO "sqlite_sequence" VALUES('dag_version',1);
 INSERT INTO "sqlite_sequence" VALUES('dag_run',1);

@@ -12,6 +12,4 @@ def upgrade() -> None:
     op.add_column("attempt", sa.Column("resume_key", sa.Text()))
     op.add_column("attempt", sa.Column("resume_record", sa.Text()))
     has_key = sa.text("resume_key IS NOT NULL")
-    op.create_index(
-        "attempt_resume_idx", "attempt", ["run", "resume_key"], postgresql_where=has_key, sqlite_where=has_key
-    )
+    op.create_index("attempt_resume_idx", "attempt", ["resume_key"], postgresql_where=has_key, sqlite_where=has_key)
