@@ -159,7 +159,7 @@ class AttemptRow(Struct, gc=False):
     # The JSON of its `Records`, and the attempt whose result it took in place of computing one.
     records: str | None = None
     reused: int | None = None
-    # As in its outcome. Only the SDK reads the record.
+    # The `stored_key` of its outcome's key, and a record that only the SDK reads.
     resume_key: str | None = None
     resume_record: str | None = None
     # The JSON of its `RecordedInputs`.

@@ -32,6 +32,10 @@ class Digests(Struct):
         return cls(salt, [(kind, escape(name), salted(salt, state)) for (kind, name), state in states.items()])
 
     @property
+    def is_tied_to_run(self) -> bool:
+        return any(kind is Kind.RUN for kind, _, _ in self.items)
+
+    @property
     def unseen(self) -> str | None:
         """Why the whole project counts, if it does."""
         return next((unescape(name) for kind, name, _ in self.items if kind is Kind.PROJECT), None)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from rayflow.sdk.cache.entries import Digests, KeyParts, escape, salted, unescape
-from rayflow.sdk.cache.keys import PRESENCE
+from rayflow.sdk.cache.keys import PRESENCE, Key
 
 MOST_NAMED = 3
 
@@ -15,6 +15,10 @@ class Parts(NamedTuple):
     of_key: Mapping[str, str]
     globals: Mapping[str, bytes]
     read_at_import: Mapping[str, str]
+
+    @classmethod
+    def of(cls, key: Key, read_at_import: Mapping[str, str]) -> "Parts":
+        return cls(key.parts, key.fingerprint.globals, read_at_import)
 
     def explaining(self) -> dict[str, str]:
         return {**self.read_at_import, **{label: one.hex() for label, one in self.globals.items()}, **self.of_key}

@@ -17,7 +17,6 @@ from rayflow.sdk.cache.tracker import Tracker
 from rayflow.sdk.context.task_context import Context
 from rayflow.sdk.logs import attempt_log as log
 from rayflow.sdk.ml import checkpoints
-from rayflow.sdk.read_notes import Kind
 from rayflow.storage.files import Storage
 
 
@@ -139,6 +138,6 @@ def _reads_of(storage: Storage, name: str, tracker: Tracker, context: Context) -
             return None
         of_other_ranks = of_other_ranks or saved.of_other_ranks
         reads += saved.reads
-    if any(kind is Kind.RUN for one in reads for kind, _, _ in one.items):
+    if any(one.is_tied_to_run for one in reads):
         return None
     return list({one.salt: one for one in reads}.values())

@@ -17,7 +17,6 @@ from rayflow.sdk.cache.task_cache import TaskCache
 from rayflow.sdk.cache.tracker import Tracker, history_of
 from rayflow.sdk.context.task_context import Context
 from rayflow.sdk.logs import attempt_log as log
-from rayflow.sdk.read_notes import Kind
 
 LONGEST_REASON = 1000
 # Rayflow's other operators decide by their run's dates, the clock or a person, which no key has.
@@ -112,7 +111,7 @@ class Reuse:
 
     def _new_record(self, tracker: Tracker | ProvedTracker, values: tuple[Pushed, ...]) -> Record:
         reads = tracker.reads(values)
-        if any(kind is Kind.RUN for one in reads for kind, _, _ in one.items):
+        if any(one.is_tied_to_run for one in reads):
             raise Uncacheable("it read its run or added to it")
         if self._checkpoints:
             reads += self._checkpoints.inherited_reads()
@@ -143,7 +142,7 @@ class Reuse:
 
     def _parts(self) -> Parts:
         assert self._tracker is not None
-        return Parts(self._tracker.key.parts, self._tracker.key.fingerprint.globals, self._tracker.read_at_import())
+        return Parts.of(self._tracker.key, self._tracker.read_at_import())
 
 
 def _why_it_always_runs(task: BaseOperator) -> str:

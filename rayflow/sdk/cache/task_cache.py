@@ -47,7 +47,7 @@ class TaskCache:
                 self.reason = f"Reused the result of {entry.result.origin}, since {miss_reasons.unchanged(self.reads)}."
                 return reused
         if not self.reason:
-            parts = miss_reasons.Parts(self._key.parts, self._key.fingerprint.globals, self._tracker.read_at_import())
+            parts = miss_reasons.Parts.of(self._key, self._tracker.read_at_import())
             self.reason = f"Missed: {miss_reasons.how_key_differs(parts, self._entries.read_parts(self._task))}"
         return None
 
@@ -81,7 +81,7 @@ class TaskCache:
             self._context.dag_run.runtime.installation,
         )
         self._entries.add(self._key.name, Entry(result, reads, marks))
-        parts = miss_reasons.Parts(self._key.parts, self._key.fingerprint.globals, self._tracker.read_at_import())
+        parts = miss_reasons.Parts.of(self._key, self._tracker.read_at_import())
         self._entries.write_parts(self._task, result.origin, parts.explaining())
 
     def _remark(self, sentence: str) -> None:

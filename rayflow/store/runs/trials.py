@@ -62,9 +62,12 @@ def attempts_at(conn: Connection, keys: Collection[InstanceKey]) -> list[Attempt
     """Return the attempts of some hundreds of task instances, those of one together and the oldest first."""
     if not (wanted := set(keys)):
         return []
-    parts = dict(zip(_KEY, map(set, zip(*wanted, strict=True)), strict=True))
-    found = _attempts(conn, lambda columns: [columns[name].in_(values) for name, values in parts.items()])
-    return [one for one in found if one.key in wanted]
+    return [one for one in _attempts(conn, lambda columns: _covering(columns, wanted)) if one.key in wanted]
+
+
+def _covering(columns: Any, keys: Collection[InstanceKey]) -> list[ColumnElement[bool]]:
+    """Return conditions that these keys meet, as does any other mix of their parts."""
+    return [columns[name].in_(set(values)) for name, values in zip(_KEY, zip(*keys, strict=True), strict=True)]
 
 
 def _attempts(conn: Connection, conditions: Callable[[Any], list[ColumnElement[bool]]]) -> list[Attempt]:
@@ -79,9 +82,8 @@ def parents_at(conn: Connection, keys: Collection[InstanceKey]) -> dict[Instance
     # A child's id begins with its parent's and a dot.
     if not (wanted := [key for key in keys if "." in key[1]]):
         return {}
-    child, parts = child_instance.c, zip(_KEY, map(set, zip(*wanted, strict=True)), strict=True)
-    query = select(*child[*_KEY, "parent_task_id", "parent_map_index"])
-    rows = conn.execute(query.where(*(child[name].in_(values) for name, values in parts)))
+    query = select(*child_instance.c[*_KEY, "parent_task_id", "parent_map_index"])
+    rows = conn.execute(query.where(*_covering(child_instance.c, wanted)))
     return {row[: len(_KEY)]: row[len(_KEY) :] for row in rows}
 
 
