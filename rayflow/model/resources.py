@@ -46,6 +46,10 @@ class ResourceRequest(Spec, frozen=True, cache_hash=True):
         return {name: amount for name, amount in all_amounts.items() if amount}
 
     @property
+    def uses_gpus(self) -> bool:
+        return bool(self.num_gpus)
+
+    @property
     def shares_cores(self) -> bool:
         """Whether it reserves nothing to compute with, so that it needs a node with CPUs and counts against none."""
         return not (self.num_cpus or self.num_gpus or self.resources)
@@ -91,3 +95,5 @@ class ExecutionPolicy(Spec, frozen=True):
     cache: bool = False
     cache_version: str = ""
     keep_checkpoints: int = 3
+    # Whether more urgent work may take its resources. Unless its author says, it is so if it names `checkpoint`.
+    preemptible: bool | None = None

@@ -47,6 +47,19 @@ class RunRow(Struct, kw_only=True):
     tags: str | None = None
     # The id of the run of its DAG whose results it takes over.
     resumed_from: str | None = None
+    # Whose share its GPUs count against, and its place among that team's runs.
+    team: str | None = None
+    priority: int = 0
+
+    @property
+    def user(self) -> str | None:
+        return user_in(self.triggered_by)
+
+
+def user_in(triggered_by: str | None) -> str | None:
+    """The user who started a run. None for one that a schedule or a task did."""
+    way, _, who = (triggered_by or "").partition(":")
+    return who if who and way != "operator" else None
 
 
 class RunHead(Struct, gc=False):
@@ -164,6 +177,11 @@ class AttemptRow(Struct, gc=False):
     resume_record: str | None = None
     # The JSON of its `RecordedInputs`.
     inputs: str | None = None
+    # When it was told to give up its resources, and a phrase that names the work which is to get them.
+    preempted_at: datetime | None = None
+    preempted_for: str | None = None
+    # It was started on a node that is held for a larger request, which may preempt it.
+    fills_gap: bool | None = None
 
     @property
     def lead_id(self) -> int:

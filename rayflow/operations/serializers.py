@@ -15,6 +15,7 @@ from rayflow.model.assets import AssetCondition, AssetGroup, AssetSpec
 from rayflow.model.bundles import DAG_FOLDER, split_key
 from rayflow.model.dag_spec import UNMAPPED, DagHeader, DagSpec
 from rayflow.model.masking import Redactor, redact
+from rayflow.model.rows import user_in
 from rayflow.model.states import RunType
 from rayflow.operations.secrets import confs
 from rayflow.operations.specs import SpecReader
@@ -166,8 +167,7 @@ def run(row: Record, specs: SpecReader) -> rest.DagRun:
 
 
 def user_of(run: Record) -> str | None:
-    way, _, who = (run.triggered_by or "").partition(":")
-    return who if who and way != "operator" else None
+    return user_in(run.triggered_by)
 
 
 def tags_of(run: Record) -> list[str]:

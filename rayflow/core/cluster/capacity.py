@@ -24,6 +24,10 @@ class Capacity:
         # Requests that this node has no room for. On a full cluster, every pass asks every node.
         self._refused: set[ResourceRequest] = set()
 
+    def gpus_for(self, request: ResourceRequest) -> float:
+        """How many of this node's GPUs each of the request's processes takes."""
+        return request.num_gpus
+
     def room_for(self, request: ResourceRequest, most: int) -> dict[str, int]:
         """For each resource that the request names, how many of its processes would fit."""
         room = {name: min(max(self._free[name], 0) // units, most) for name, units in units_of(request).items()}

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from rayflow.core.cluster.capacity import Capacity
-from rayflow.model.protocol.cluster import DEFAULT_QUEUE, NodeInfo, SchedulingClass
+from rayflow.model.protocol.cluster import ACCELERATOR_LABEL, DEFAULT_QUEUE, NodeInfo, SchedulingClass
 from rayflow.model.resources import ResourceRequest, describe_amount
 
-ACCELERATOR_LABEL = "ray.io/accelerator-type"
 # On a node that was started from an image of its own. With the second it also takes the tasks that name no image.
 IMAGE_LABEL, DEFAULT_IMAGE_LABEL = "rayflow/image", "rayflow/default-image"
 LONGEST_LABEL = 63

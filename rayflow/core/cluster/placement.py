@@ -4,17 +4,18 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 from rayflow.core.cluster import matching
 from rayflow.core.cluster.capacity import Capacity, units_of
 from rayflow.core.cluster.lending import Lenders, counted_as_free
+from rayflow.core.cluster.node_selection import NodeFilter, NodeSelector, Slot, room_on
 from rayflow.core.cluster.workers import NodeKey, NodeState, Reservation, Worker
 from rayflow.model.protocol.cluster import NodeInfo, SchedulingClass
 
 # A batch should be over before anyone could notice that it delayed something.
 BATCH_SECONDS = 0.025
 LARGEST_BATCH = 250
-LARGEST_POOL = 32
 WARM_WORKERS = 2
 MOST_SPARES = 16
 IDLE_SECONDS = 60
@@ -41,6 +42,10 @@ def is_held_up(worker: Worker, now: float) -> bool:
     return is_behind and now - worker.since > BEHIND_OTHERS_SECONDS
 
 
+def _is_usable(sched_class: SchedulingClass, node: NodeState) -> bool:
+    return node.is_open and not node.reserved_against(sched_class)
+
+
 class Placement:
     """Decides on which node each worker runs, and counts what it takes there. The caller starts and ends them."""
 
@@ -56,13 +61,13 @@ class Placement:
         self._filling: dict[SchedulingClass, list[Worker]] = defaultdict(list)
         self._lenders = Lenders()
         self._reserved_nodes: list[NodeState] = []
-        self._matches: dict[SchedulingClass, tuple[list[NodeState], str | None]] = {}
+        self._selector = NodeSelector(self.nodes)
         # How many attempts each scheduling class has been given, since whoever reads this last cleared it.
         self.taken = Counter[SchedulingClass]()
 
     def set_nodes(self, executor: str, listed: Iterable[NodeInfo]) -> list[Worker]:
         """Take an executor's list of its nodes, and return the workers whose node is gone."""
-        self._matches.clear()
+        self._selector.on_nodes_listed()
         current = {NodeKey(executor, info.id): info for info in listed}
         for key, info in current.items():
             node = self.nodes.setdefault(key, NodeState(info, Capacity(info)))
@@ -81,6 +86,8 @@ class Placement:
             node.workers.add(worker)
             self._workers[worker.sched_class].add(worker)
             worker.devices = node.free.take(worker.sched_class.request, worker.devices)
+            worker.gpus = node.free.gpus_for(worker.sched_class.request)
+            self._selector.on_worker_added(worker.sched_class)
 
     def remove(self, worker: Worker) -> None:
         self._lenders.discard(worker)
@@ -156,7 +163,7 @@ class Placement:
             self._reserved_nodes.pop().reservation = None
         for sched_class, count in demand:
             seen.add(sched_class)
-            nodes, reason = self._match(sched_class)
+            reason = self._selector.why_impossible(sched_class)
             count -= self._count_starting(sched_class)
             if replicas := sched_class.request.replicas:
                 existing = len(self.workers_of(sched_class)) // sched_class.request.processes
@@ -164,7 +171,7 @@ class Placement:
             if reason:
                 plan.impossible[sched_class], plan.unmet[sched_class] = reason, max(count, 0)
                 continue
-            usable = [node for node in nodes if node.is_open and not node.reserved_against(sched_class)]
+            usable = partial(_is_usable, sched_class)
             for place in itertools.islice(self._places(sched_class, usable, plan), max(count, 0)):
                 self._start(sched_class, place, now, plan)
                 count -= 1
@@ -176,7 +183,7 @@ class Placement:
                 continue
             plan.unmet[sched_class] = count + held_up
             if units_of(sched_class.request):
-                self._reserve(sched_class, usable, frozenset(seen))
+                self._reserve(sched_class, list(filter(usable, self.nodes_for(sched_class))), frozenset(seen))
             elif sched_class.is_plain:
                 self._keep_spare(sched_class.spare, usable, now, plan)
         if len(self._lenders) > 1:
@@ -193,7 +200,7 @@ class Placement:
 
     def nodes_for(self, sched_class: SchedulingClass) -> list[NodeState]:
         """The nodes that could hold it if they were empty."""
-        return self._match(sched_class)[0]
+        return self._selector.nodes_for(sched_class)
 
     def _borrow(self, sched_class: SchedulingClass, lenders: list[Worker], most: int, now: float, plan: Plan) -> int:
         """Start workers on what parents hold while they wait, and return how many.
@@ -202,9 +209,9 @@ class Placement:
         """
         if not lenders:
             return 0
-        nodes, count = [node for node in self.nodes_for(sched_class) if node.is_open], 0
+        count = 0
         with counted_as_free({worker: node for worker in lenders if (node := self.node_of(worker))}):
-            for place in itertools.islice(self._places(sched_class, nodes, plan), most):
+            for place in itertools.islice(self._places(sched_class, lambda node: node.is_open, plan), most):
                 for worker in self._start(sched_class, place, now, plan):
                     worker.lenders = tuple(one for one in lenders if one.node_key == worker.node_key)
                     worker.is_behind_others &= not worker.lenders
@@ -228,17 +235,17 @@ class Placement:
         family = sched_class.family
         return bool(self._lenders.of({family})) and self._lenders.leave_no_room(sched_class.request, nodes, family)
 
-    def _keep_spare(self, spare: SchedulingClass, nodes: list[NodeState], now: float, plan: Plan) -> None:
+    def _keep_spare(self, spare: SchedulingClass, usable: NodeFilter, now: float, plan: Plan) -> None:
         """Keep one spare worker idle, or about to be, while the usual ones are all taken."""
         workers = self.workers_of(spare)
         if self.has_idle(spare):
             next(reversed(self._idle[spare])).since = now
         elif len(workers) < MOST_SPARES and all(worker.is_blocked for worker in workers):
-            with_memory = [node for node in nodes if not node.is_short_of_memory]
-            if place := next(self._places(spare, with_memory, plan), None):
+            places = self._places(spare, lambda node: usable(node) and not node.is_short_of_memory, plan)
+            if place := next(places, None):
                 self._start(spare, place, now, plan)
 
-    def _move_held_up(self, sched_class: SchedulingClass, nodes: list[NodeState], now: float, plan: Plan) -> int:
+    def _move_held_up(self, sched_class: SchedulingClass, usable: NodeFilter, now: float, plan: Plan) -> int:
         """Start the workers that wait behind other users' work on nodes that are free. Return how many wait on."""
         starting = self._starting.get(sched_class, ())
         # The others may have come since the node was last read. Building an environment takes this long by itself.
@@ -248,8 +255,10 @@ class Placement:
                 worker.is_behind_others |= node is not None and node.would_keep_waiting(sched_class)
         held_up = [worker for worker in starting if is_held_up(worker, now)]
         while held_up:
-            free = [node for node in nodes if not node.taken_by_others(sched_class)]
-            if not (place := next(self._places(sched_class, free, plan), None)):
+            places = self._places(
+                sched_class, lambda node: usable(node) and not node.taken_by_others(sched_class), plan
+            )
+            if not (place := next(places, None)):
                 break
             self._end(held_up.pop(), plan)
             self._start(sched_class, place, now, plan)
@@ -263,33 +272,18 @@ class Placement:
             ]
         return len(self._starting.get(sched_class, ()))
 
-    def _match(self, sched_class: SchedulingClass) -> tuple[list[NodeState], str | None]:
-        if sched_class not in self._matches:
-            nodes = [node for key, node in self.nodes.items() if key.executor == sched_class.executor]
-            suited = [node for node in nodes if matching.suits(node.info, sched_class)]
-            # Nodes without GPUs first, which keeps the others' CPUs and memory for GPU work.
-            suited.sort(key=lambda node: (node.is_suspect, bool(node.taken_by_others(sched_class)), node.info.gpus))
-            self._matches[sched_class] = suited, matching.why_impossible(sched_class, [node.info for node in nodes])
-        return self._matches[sched_class]
-
-    def _places(self, sched_class: SchedulingClass, nodes: list[NodeState], plan: Plan) -> Iterator[list[NodeState]]:
-        """Yield the node of each rank of one more worker or gang. Idle workers are ended if that makes room."""
-        request = sched_class.request
+    def _places(self, sched_class: SchedulingClass, usable: NodeFilter, plan: Plan) -> Iterator[list[Slot]]:
+        """Yield the slots of one more worker or gang. Idle workers are ended if that makes room."""
         while True:
-            counts = None
-            if request.num_workers:
-                counts = matching.ranks_per_node(request, [self._room(sched_class, node) for node in nodes])
-            else:
-                for node in nodes:
-                    while self._room(sched_class, node):
-                        yield [node]
-            if not (counts := counts or self._evict_for(sched_class, nodes, plan)):
+            yield from self._selector.places(sched_class, usable)
+            nodes = list(filter(usable, self.nodes_for(sched_class)))
+            if not (counts := self._evict_for(sched_class, nodes, plan)):
                 return
-            yield [node for node, count in zip(nodes, counts, strict=True) for _ in range(count)]
+            yield [Slot(node) for node, count in zip(nodes, counts, strict=True) for _ in range(count)]
 
-    def _start(self, sched_class: SchedulingClass, place: list[NodeState], now: float, plan: Plan) -> list[Worker]:
-        workers = [Worker(next(self._worker_ids), sched_class, node.info.id, since=now) for node in place]
-        for worker, node in zip(workers, place, strict=True):
+    def _start(self, sched_class: SchedulingClass, place: list[Slot], now: float, plan: Plan) -> list[Worker]:
+        workers = [Worker(next(self._worker_ids), sched_class, node.info.id, on, since=now) for node, on in place]
+        for worker, (node, _) in zip(workers, place, strict=True):
             if sched_class.request.num_workers:
                 worker.gang = workers
             worker.is_behind_others = node.would_keep_waiting(sched_class)
@@ -298,21 +292,6 @@ class Placement:
         self._starting.setdefault(sched_class, []).append(workers[0])
         plan.start += workers
         return workers
-
-    def _room(self, sched_class: SchedulingClass, node: NodeState) -> int:
-        """How many more of its workers may start on the node."""
-        request = sched_class.request
-        room = node.free.fits(request, request.processes)
-        if not request.shares_cores or request.replicas or not room:
-            return room
-        # Nothing that it asks for bounds the number of its processes, so they grow only while they wait.
-        pool = [worker for worker in node.workers if worker.sched_class == sched_class]
-        blocked = [] if node.is_short_of_memory else [worker for worker in pool if worker.is_blocked]
-        cores = max(int(node.info.cpus), request.processes)
-        largest = max(LARGEST_POOL, cores) + sum(worker.pokes for worker in blocked)
-        size = min(len(blocked) + max(cores, len(blocked)), largest)
-        # More starts at once than there are cores would be no sooner, and would slow all that runs there.
-        return max(min(room, size - len(pool), cores - sum(worker.ready is None for worker in pool)), 0)
 
     def _evict_for(self, sched_class: SchedulingClass, nodes: list[NodeState], plan: Plan) -> list[int] | None:
         """End the idle workers that are in the way of one more worker or gang. Return its ranks on each node."""
@@ -336,7 +315,7 @@ class Placement:
             if node.free.lacks(request, request.processes) & units_of(worker.sched_class.request).keys():
                 node.free.give_back(worker.sched_class.request, worker.devices)
                 freed.append((node, worker))
-                counts = matching.ranks_per_node(request, [self._room(sched_class, one) for one in nodes])
+                counts = matching.ranks_per_node(request, [room_on(one, sched_class) for one in nodes])
         for node, worker in freed:
             node.free.take(worker.sched_class.request, worker.devices)
             if counts and counts[nodes.index(node)]:

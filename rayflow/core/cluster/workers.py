@@ -23,6 +23,8 @@ class Worker:
     sched_class: SchedulingClass
     node_id: str
     devices: tuple[int, ...] = ()
+    # How much of them it has, in all.
+    gpus: float = 0
     # All the workers of its gang, by rank. Only the first is ever idle, and it stands for them all.
     gang: list["Worker"] = field(default_factory=list)
     # None while it starts.

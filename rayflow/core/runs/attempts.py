@@ -59,7 +59,7 @@ def _locate(attempt: AttemptRow, worker: Worker) -> None:
     attempt.executor, attempt.node, attempt.worker = worker.sched_class.executor, worker.node_id, worker.id
     attempt.ray_actor_id = worker.ready.ray_actor_id if worker.ready else None
     attempt.cpus = request.num_cpus or None
-    attempt.gpus = request.num_gpus or None
+    attempt.gpus = worker.gpus or None
     attempt.memory = request.memory or None
     if worker.devices:
         attempt.devices = ",".join(map(str, worker.devices))

@@ -9,12 +9,19 @@ from typing import TypeVar
 
 import msgspec
 
-from rayflow.core.cluster.matching import ACCELERATOR_LABEL
 from rayflow.executors.daemons import Daemon
 from rayflow.executors.links import GET_READY, Link, WorkerLinks
 from rayflow.executors.local.wire import NODE, SPAWN, agent_socket
 from rayflow.model.errors import WorkerError
-from rayflow.model.protocol.cluster import NodeConfig, NodeInfo, Outlook, SchedulingClass, Shortage, WorkerSpec
+from rayflow.model.protocol.cluster import (
+    ACCELERATOR_LABEL,
+    NodeConfig,
+    NodeInfo,
+    Outlook,
+    SchedulingClass,
+    Shortage,
+    WorkerSpec,
+)
 from rayflow.model.states import Cause
 from rayflow.settings import Settings
 from rayflow.worker.agent.memory.limits import NodeMemory

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from rayflow.core.cluster import matching
 from rayflow.core.cluster.capacity import UNIT, units_of
-from rayflow.core.cluster.matching import ACCELERATOR_LABEL, IMAGE_LABEL
+from rayflow.core.cluster.matching import IMAGE_LABEL
 from rayflow.executors.ray.nodes import ACCELERATOR_SHARE, is_on_kubernetes
-from rayflow.model.protocol.cluster import DEFAULT_QUEUE, NodeInfo, SchedulingClass
+from rayflow.model.protocol.cluster import ACCELERATOR_LABEL, DEFAULT_QUEUE, NodeInfo, SchedulingClass
 from rayflow.model.resources import Pairs, ResourceRequest
 
 NODE_ID_LABEL = "ray.io/node-id"

@@ -10,6 +10,7 @@ from rayflow.model.states import Cause
 from rayflow.version import __version__
 
 DEFAULT_QUEUE = "default"
+ACCELERATOR_LABEL = "ray.io/accelerator-type"
 
 
 class DeathReason(NamedTuple):
@@ -48,6 +49,11 @@ class NodeInfo(Struct, frozen=True):
     @property
     def gpus(self) -> int:
         return int(self.resources.get("GPU", 0))
+
+    @property
+    def accelerator_type(self) -> str | None:
+        named = (name.partition(":")[2] for name in self.resources if name.startswith("accelerator_type:"))
+        return self.labels.get(ACCELERATOR_LABEL) or next(named, None)
 
 
 class SchedulingClass(Struct, frozen=True, cache_hash=True):

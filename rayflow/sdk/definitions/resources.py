@@ -166,6 +166,7 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "cache": _FLAG,
     "cache_version": str,
     "keep_checkpoints": _whole(1),
+    "preemptible": _FLAG,
 }
 REQUEST_OPTIONS = frozenset(READERS) - {"resources"}
 

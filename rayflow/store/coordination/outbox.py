@@ -28,6 +28,7 @@ class Subject(StrEnum):
     RUN = "run"  # The key is the run's row id.
     DAG = "dag"  # It has a new version, or was paused, unpaused or found stale.
     POOL = "pool"
+    TEAM = "team"
     BACKFILL = "backfill"  # Its limit has changed, or it was paused or resumed.
     TRIGGER = "trigger"  # It has fired.
     ASSET = "asset"  # The key is a DAG for which an event was queued.

@@ -122,6 +122,7 @@ dag = Table(
     Column("next_interval_start", Moment),
     Column("next_interval_end", Moment),
     Column("next_run_after", Moment),
+    Column("team", Text),
 )
 
 # The tags and owners of each DAG's latest version, to filter by.
@@ -181,6 +182,8 @@ dag_run = Table(
     Column("env", Text),
     Column("tags", Text),
     Column("resumed_from", Text),
+    Column("team", Text),
+    required("priority", Integer, server_default="0"),
     partial_index("dag_run_deadline_idx", "deadline_at", where="deadline_at IS NOT NULL"),
     UniqueConstraint("dag_id", "run_id"),
     UniqueConstraint("dag_id", "logical_date"),
@@ -261,6 +264,9 @@ attempt = Table(
     Column("resume_key", Text),
     Column("resume_record", Text),
     Column("inputs", Text),
+    Column("preempted_at", Moment),
+    Column("preempted_for", Text),
+    Column("fills_gap", Boolean),
     partial_index("attempt_resume_idx", "resume_key", where="resume_key IS NOT NULL"),
     partial_index("attempt_gpu_idx", "end_date", where="gpus IS NOT NULL"),
     Index(None, "run", "task_id", "map_index"),
@@ -295,6 +301,7 @@ gpu_usage = Table(
     required("start_date", Moment),
     required("end_date", Moment, index=True),
     Column("gpu_utilization", Double),
+    Column("team", Text),
 )
 
 metric = Table(
@@ -496,6 +503,17 @@ pool = Table(
     required("include_deferred", Boolean, server_default=false()),
 )
 
+team = Table(
+    "team",
+    metadata,
+    key("name", Text),
+    # Its `Quota` for GPUs of any type, and a JSON object with those for single types.
+    required("gpus", Double),
+    Column("max_gpus", Double),
+    Column("weight", Double),
+    required("by_type", Text),
+)
+
 # `value` here, and `password` and `extra` below, are encrypted with a key that is not in the database.
 variable = Table(
     "variable",
@@ -505,6 +523,7 @@ variable = Table(
     Column("description", Text),
     # The trigger input that the task which set it had read.
     Column("origin", Text),
+    Column("team", Text),
 )
 
 # What values, confs and watchers' arguments are sealed with. `key` is encrypted as a variable's value is.
@@ -522,6 +541,7 @@ connection = Table(
     Column("password", Text),
     Column("port", Integer),
     Column("extra", Text),
+    Column("team", Text),
 )
 
 account = Table(
@@ -531,6 +551,7 @@ account = Table(
     required("password_hash", Text),
     required("role", word(Role)),
     required("may_submit", Boolean),
+    Column("team", Text),
 )
 
 # Only the digest of a token is kept.

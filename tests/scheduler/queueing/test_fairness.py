@@ -6,7 +6,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from rayflow.core import budget
-from rayflow.core.cluster.placement import LARGEST_POOL, MOST_SPARES
+from rayflow.core.cluster.node_selection import LARGEST_POOL
+from rayflow.core.cluster.placement import MOST_SPARES
 from rayflow.core.queueing.admission import TURN_SECONDS
 from rayflow.model.dag_spec import FixedLength
 from rayflow.model.resources import ResourceRequest
