@@ -159,6 +159,8 @@ class Scheduler(Struct, frozen=True):
     task_instance_heartbeat_sec: Seconds = 5
     task_instance_heartbeat_timeout: Seconds = 60
     task_instance_heartbeat_timeout_detection_interval: Seconds = 1
+    # How long a preempted task has to save a checkpoint, before it is stopped.
+    preemption_grace_period: Seconds = 60
     max_dagruns_to_create_per_loop: Positive = 10
     # When off, DAGs run only when they are triggered.
     use_job_schedule: bool = True

@@ -157,6 +157,15 @@ class Sandbox(TaskRequests):
     def is_draining(self) -> bool:
         return False
 
+    def preemption_notice(self) -> None:
+        """Give none, since no other work runs here."""
+
+    def has_grace_ended(self) -> bool:
+        return False
+
+    def note_checkpoint(self, interval: float | None) -> None:
+        """Do nothing, since only preemption asks."""
+
     def push(self, value: Pushed) -> None:
         self.pushed.append(value)
 

@@ -177,9 +177,6 @@ class AttemptRow(Struct, gc=False):
     resume_record: str | None = None
     # The JSON of its `RecordedInputs`.
     inputs: str | None = None
-    # When it was told to give up its resources, and a phrase that names the work which is to get them.
-    preempted_at: datetime | None = None
-    preempted_for: str | None = None
     # It was started on a node that is held for a larger request, which may preempt it.
     fills_gap: bool | None = None
 

@@ -9,7 +9,7 @@ from rayflow.operators.branch import BranchMixIn, SkipMixin
 from rayflow.sdk.bases.operator import BaseOperator
 from rayflow.sdk.context.asset_events import take_metadata
 from rayflow.sdk.context.task_context import CONTEXT_NAMES, Context, get_current_context
-from rayflow.sdk.parameters import parameters_of
+from rayflow.sdk.parameters import parameters_of, wants_checkpoint
 
 
 def determine_kwargs(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -17,21 +17,16 @@ def determine_kwargs(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapp
     names, positional, takes_all = parameters_of(func)
     taken = min(len(args), positional)
     wanted = {name: kwargs[name] for name in names[taken:] if name in kwargs}
-    if "checkpoint" in wanted and isinstance(kwargs, Context) and not _wants_checkpoint(func, kwargs):
+    if (
+        "checkpoint" in wanted
+        and isinstance(kwargs, Context)
+        and not wants_checkpoint(func, kwargs.dag_run.dag.airflow_version)
+    ):
         del wanted["checkpoint"]
     if not takes_all:
         return wanted
     everything = kwargs.copy() if isinstance(kwargs, Context) else kwargs
     return {name: value for name, value in everything.items() if name not in names[:taken]} | wanted
-
-
-def _wants_checkpoint(function: Callable[..., Any], context: Context) -> bool:
-    """Return whether a function's `checkpoint` parameter is for Rayflow's.
-
-    A function that gives the name a default of its own, such as a model's name, means something else by it.
-    """
-    default = inspect.signature(function).parameters["checkpoint"].default
-    return default is inspect.Parameter.empty or (default is None and context.dag_run.dag.airflow_version is None)
 
 
 class PythonOperator(BaseOperator):

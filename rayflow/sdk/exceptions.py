@@ -62,7 +62,7 @@ class AirflowTaskTimeout(BaseException):
 
 
 class Preempted(BaseException):
-    """Raise it to leave a draining node. The task runs again elsewhere, which costs it no retry."""
+    """Raise it to leave once `checkpoint.is_draining`. The task runs again, which costs it no retry."""
 
 
 class TaskTerminated(BaseException):

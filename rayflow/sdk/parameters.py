@@ -41,6 +41,15 @@ def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
     return by_position | (function.__kwdefaults__ or {})
 
 
+def wants_checkpoint(function: Callable[..., Any], airflow_version: int | None) -> bool:
+    """Return whether a function's `checkpoint` parameter is for Rayflow's.
+
+    A function that gives the name a default of its own, such as a model's name, means something else by it.
+    """
+    default = inspect.signature(function).parameters["checkpoint"].default
+    return default is inspect.Parameter.empty or (default is None and airflow_version is None)
+
+
 def by_name(function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Name the arguments of a call. Those that `*args` takes are a tuple under its name."""
     # Not by a subclass's own methods, which for a run's conf would count it as read.

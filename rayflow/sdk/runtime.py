@@ -109,6 +109,15 @@ class TaskRuntime(Runtime, Protocol):
 
     def is_draining(self) -> bool: ...
 
+    def preemption_notice(self) -> str | None:
+        """Return for whom the attempt is to give up its resources, as a sentence, or None if it need not."""
+
+    def has_grace_ended(self) -> bool:
+        """Return whether the attempt has been sent SIGTERM after such a notice."""
+
+    def note_checkpoint(self, interval: float | None) -> None:
+        """Show that the attempt has saved after so many seconds or, for None, has begun to use its checkpoint."""
+
     def pull(self, dag_id: str, run_id: str, task_id: str | None, key: str, map_index: int | None) -> Mapping[int, str]:
         """Return encoded values by map index, in order: of one instance or, for None, of all.
 

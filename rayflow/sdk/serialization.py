@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,8 +11,9 @@ from typing import Any
 import msgspec
 
 from rayflow.model.dag_spec import UNMAPPED, DagHeader, DagSpec, EdgeLabel, GroupSpec, ParamSpec, Schedule, TaskSpec
-from rayflow.model.resources import ResourceRequest
+from rayflow.model.resources import ExecutionPolicy, ResourceRequest
 from rayflow.model.states import RunType, TriggerRule
+from rayflow.sdk.bases.operator import MappedOperator
 from rayflow.sdk.code_analysis import lending_for
 from rayflow.sdk.definitions import definition_context
 from rayflow.sdk.definitions.abstract_operator import Task
@@ -23,6 +24,7 @@ from rayflow.sdk.definitions.params import Param
 from rayflow.sdk.definitions.setup_teardown import setups_by_task
 from rayflow.sdk.notifications.callbacks import on_failure
 from rayflow.sdk.notifications.deadlines import DeadlineAlert
+from rayflow.sdk.parameters import parameters_of, wants_checkpoint
 from rayflow.sdk.timezone import as_moment
 from rayflow.sdk.unsupported import warn_of_no_effect
 from rayflow.sdk.values.item_identity import ADDRESS
@@ -202,7 +204,7 @@ def _task(task: Task, schedule: Schedule | None, setups: tuple[str, ...]) -> Tas
         notifies_on_retry=bool(on_failure(task, will_retry=True)),
         notifies_on_success=bool(task.on_success_callback),
         request=_request(task),
-        policy=task._policy,
+        policy=_policy(task),
         executor=task.executor,
         queue=task.queue,
         pool=task.pool,
@@ -229,6 +231,23 @@ def _request(task: Task) -> ResourceRequest:
     lend = lending_for(*task._own_code())
     # A fraction keeps its whole device from the rest of Ray, which would leave none of it for the task's own work.
     return msgspec.structs.replace(request, lend="all" if lend == "cpus" and 0 < request.num_gpus < 1 else lend)
+
+
+def _policy(task: Task) -> ExecutionPolicy:
+    if task._policy.preemptible is None and task._resource_request.amounts and _gets_checkpoint(task):
+        return msgspec.structs.replace(task._policy, preemptible=True)
+    return task._policy
+
+
+def _gets_checkpoint(task: Task) -> bool:
+    """Return whether its function names `checkpoint`, and its author passes nothing for it, such as a model's path."""
+    arguments = task.partial_kwargs if isinstance(task, MappedOperator) else vars(task)
+    function, args, kwargs = (arguments.get(name) or () for name in ("python_callable", "op_args", "op_kwargs"))
+    if not (callable(function) and isinstance(args, Collection) and isinstance(kwargs, Collection)):
+        return False
+    names, positional, _ = parameters_of(function)
+    given = {*names[: min(len(args), positional)], *kwargs, *(task._expansion.known_names() if task._expansion else ())}
+    return "checkpoint" in set(names) - given and wants_checkpoint(function, task.dag.airflow_version)
 
 
 def _documentation(dag: DAG) -> str | None:

@@ -164,6 +164,11 @@ class WorkerFolder:
         # Where the running attempt makes its requests about child tasks.
         self.child_socket = path / "child"
         self.scratch = path / "scratch"
+        # It is written when the running attempt first uses its checkpoint, and at each save.
+        self.saves = self.scratch / ".saves"
+        # Says that the worker is preempted, and for whom. The second shows that its attempt was sent SIGTERM.
+        self.notice = path / "notice"
+        self.was_signalled = path / "signalled"
         # Its copies of snapshots, and where the running attempt has moved one.
         self.checkouts = path / "code"
         self.attempts = path / "attempts"

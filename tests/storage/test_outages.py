@@ -24,7 +24,9 @@ TEXT = b"0123456789"
 
 @pytest.fixture
 def checkpoint(storage, tmp_path):
-    nothing = dict.fromkeys(("show_progress", "curve_end", "continue_curves"), lambda *_: None)
+    nothing = dict.fromkeys(
+        ("show_progress", "curve_end", "continue_curves", "note_checkpoint", "preemption_notice"), lambda *_: None
+    )
     runtime = SimpleNamespace(storage=storage, scratch_folder=lambda: tmp_path, **nothing)
     run = RunInfo(1, "d", "r", RunType.MANUAL, datetime.now(UTC))
     return Checkpoint(runtime, run, Order(1, -1, 1, 0), "t", 1, lambda: None)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from rayflow.core.cluster.workers import NodeState, Worker
+from rayflow.core.cluster.workers import NodeState, Unsaved, Worker
 from rayflow.model.errors import WorkerError
 from rayflow.model.protocol.cluster import EVICTED, DeathReason, WorkerQuery, WorkerStatus
 from rayflow.model.protocol.work import AttemptEvent, Outcome, Progress, Revoked, Usage
@@ -37,6 +37,7 @@ class Pending(NamedTuple):
     execution_timeout: float | None = None
     progress_timeout: float | None = None
     is_callback: bool = False
+    is_later_rank: bool = False
 
 
 class Report(NamedTuple):
@@ -128,7 +129,7 @@ class InFlightBatch:
     @property
     def spoils_worker(self) -> bool:
         """Whether the worker has to end with it, since a signal meant for this batch could still reach the next."""
-        return self.is_adopted or self.is_ending or self.worker.has_lent
+        return self.is_adopted or self.is_ending or self.worker.has_lent or bool(self.worker.notice)
 
     @property
     def is_ending(self) -> bool:
@@ -139,7 +140,11 @@ class InFlightBatch:
         return self.dying.terminated if self.dying else None
 
     def revoke(self, attempt_id: int) -> None:
-        self._report(Revoked(attempt_id))
+        if self.worker.notice and self.worker.sched_class.request.num_workers:
+            # A rank that never starts would otherwise count as lost with its node.
+            self._report(Outcome(attempt_id, TaskState.FAILED, cause=Cause.PREEMPTED, log="", notified=False))
+        else:
+            self._report(Revoked(attempt_id))
 
     def on_outcome(self, outcome: Outcome, now: float) -> None:
         if outcome.cause is Cause.STOPPED and not self.stopping:
@@ -205,10 +210,13 @@ class InFlightBatch:
             revoke=self.is_adopted or (is_held_up and len({one.run_id for one in self.pending.values()}) > 1),
             stop=list(self.stopping.to_signal & self.pending.keys()) if self.stopping else [],
             kill=self.dying is not None,
+            notice=self.worker.notice,
         )
 
     def on_status(self, status: WorkerStatus, now: float, wall_time: datetime) -> None:
         self.polling.journal_size = status.journal_size
+        if status.notice:  # It may be an earlier leader's.
+            self.worker.notice = status.notice.text
         for outcome in status.outcomes:
             self.on_outcome(outcome, now)
         for attempt_id in status.revoked:
@@ -219,8 +227,10 @@ class InFlightBatch:
         self.seen_at = wall_time
         if status.progress:
             self._on_progress(status.progress, now - status.timed_seconds, now)
+            self.worker.unsaved = Unsaved(now - (wall_time - status.progress.started_at).total_seconds())
         if self.running and self.running.attempt_id in self.pending:
             self._on_signs_of_life(self.running, status, now)
+            self._follow_saves(self.running, status, now)
         if status.was_signalled and self.stopping:
             self.stopping.to_signal.clear()
             error = "The task was told to stop and did not, so its worker was killed."
@@ -232,9 +242,26 @@ class InFlightBatch:
 
     def _report(self, event: AttemptEvent) -> None:
         if pending := self.pending.get(event.attempt_id):
+            if self.worker.notice and isinstance(event, Outcome) and self._is_due_to_notice(event):
+                event.cause, event.error, event.gave_way = Cause.PREEMPTED, self.worker.notice, True
             self.reports.append(Report(pending.run_id, event, self.worker))
             if not isinstance(event, Progress):
                 del self.pending[event.attempt_id]
+
+    def _is_due_to_notice(self, outcome: Outcome) -> bool:
+        is_cut_short = self.stopping is not None and outcome.cause is Cause.WORKER_DIED
+        return is_cut_short or outcome.cause in (Cause.PREEMPTED, Cause.STOPPED)
+
+    def _follow_saves(self, running: Running, status: WorkerStatus, now: float) -> None:
+        """Note what a preemption would lose, and stop a preempted attempt once no checkpoint is to be waited for."""
+        worker, saves = self.worker, status.saves
+        if saves:
+            worker.unsaved = Unsaved(now - saves.seconds, has_checkpoint=True, interval=saves.interval)
+        # In a gang it may be rank 0 alone that uses the checkpoint, and the others are stopped when that leaves.
+        may_save = saves is not None or self.pending[running.attempt_id].is_later_rank
+        grace = self.settings.scheduler.preemption_grace_period if may_save else 0
+        if status.notice and status.notice.seconds >= grace and not self.stopping:
+            self.request_stop(running.attempt_id, now)
 
     def _on_progress(self, progress: Progress, timed_since: float, now: float) -> None:
         if not (self.running and self.running.attempt_id == progress.attempt_id):
@@ -244,7 +271,7 @@ class InFlightBatch:
         # The task's own timer starts once it is rendered. This is for code that the timer cannot interrupt.
         if pending and pending.execution_timeout is not None and progress.rendered is not None:
             error = f"The task ran past its execution_timeout of {pending.execution_timeout:g} s and was killed."
-            limit = max(timed_since + pending.execution_timeout, now)
+            self.worker.ends_by = limit = max(timed_since + pending.execution_timeout, now)
             self._kill_by(limit + self.settings.core.killed_task_cleanup_time, Cause.TIMEOUT, error)
 
     def _on_signs_of_life(self, running: Running, status: WorkerStatus, now: float) -> None:

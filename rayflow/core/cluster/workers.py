@@ -15,6 +15,15 @@ class NodeKey(Struct, frozen=True, gc=False):
     node_id: str
 
 
+class Unsaved(NamedTuple):
+    """The work of a running attempt that no checkpoint holds."""
+
+    since: float
+    has_checkpoint: bool = False
+    # How long its last save took to come.
+    interval: float | None = None
+
+
 @dataclass(slots=True, eq=False)
 class Worker:
     """A process that holds one resource request, and runs attempts of its scheduling class one after another."""
@@ -43,6 +52,15 @@ class Worker:
     lenders: tuple["Worker", ...] = ()
     # It has to end with its batch, since a child may still be using what it holds.
     has_lent: bool = False
+    # When it was started. None for one that an earlier leader started.
+    started_at: float | None = None
+    # Of the attempt that it was last seen running: what stopping it would lose, and when its time runs out.
+    unsaved: Unsaved | None = None
+    ends_by: float | None = None
+    # It was started in room that is held for a larger request, which may preempt it.
+    fills_gap: bool = False
+    # Once it is preempted: the sentence that says for whom.
+    notice: str | None = None
 
     @property
     def node_key(self) -> NodeKey:

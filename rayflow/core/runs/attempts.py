@@ -61,6 +61,7 @@ def _locate(attempt: AttemptRow, worker: Worker) -> None:
     attempt.cpus = request.num_cpus or None
     attempt.gpus = worker.gpus or None
     attempt.memory = request.memory or None
+    attempt.fills_gap = worker.fills_gap or None
     if worker.devices:
         attempt.devices = ",".join(map(str, worker.devices))
 

@@ -20,7 +20,9 @@ ASSUMED_MEMORY = 2**29
 def on_failure(run: Run, instance: InstanceRow, outcome: Outcome, changes: Changes) -> None:
     """Run the instance again at no cost, or with more memory, or as a retry, or else fail it."""
     task = run.task_runs[instance.task_id].spec
-    if outcome.cause in INFRASTRUCTURE and instance.infra_retries < task.policy.max_reruns:
+    if outcome.gave_way:
+        _rerun(run, instance, changes)
+    elif outcome.cause in INFRASTRUCTURE and instance.infra_retries < task.policy.max_reruns:
         instance.infra_retries += 1
         if outcome.cause is Cause.EVICTED and instance.infra_retries > 1 and instance.resumption is None:
             _rerun_later(run, instance, changes)

@@ -42,7 +42,9 @@ def on_rank_ended(
 
 
 def _blame(outcome: Outcome) -> int:
-    """A rank that runs out of memory may take its node down, and a node that goes makes the other ranks fail."""
+    """A rank that runs out of memory may take its node down, and a rank or a node that goes makes the others fail."""
     if outcome.cause is Cause.OUT_OF_MEMORY:
+        return 3
+    if outcome.gave_way:
         return 2
     return 1 if outcome.cause in INFRASTRUCTURE else 0

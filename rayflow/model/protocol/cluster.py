@@ -56,6 +56,18 @@ class NodeInfo(Struct, frozen=True):
         return self.labels.get(ACCELERATOR_LABEL) or next(named, None)
 
 
+class Tenant(Struct, frozen=True, cache_hash=True):
+    """Whose work holds a worker's resources, and on what terms."""
+
+    team: str | None = None
+    # Set only for GPUs. At all else users take turns within the same workers.
+    user: str | None = None
+    # That of the run.
+    priority: int = 0
+    is_preemptible: bool = False
+    execution_timeout: float | None = None
+
+
 class SchedulingClass(Struct, frozen=True, cache_hash=True):
     """What a worker is for: an executor, a resource request and a queue. Attempts of one class can share a worker."""
 
@@ -68,6 +80,8 @@ class SchedulingClass(Struct, frozen=True, cache_hash=True):
     is_spare: bool = False
     # Set for child tasks whose ancestors hold resources, which they may use while those wait.
     family: str | None = None
+    # Set if the request reserves something.
+    tenant: Tenant = Tenant()
 
     @property
     def spare(self) -> "SchedulingClass":
@@ -181,6 +195,24 @@ class WorkerQuery(Struct):
     # Send SIGTERM if one of these is running.
     stop: list[int] = []
     kill: bool = False
+    # Tell the running attempt that it is preempted, in these words, and start no other.
+    notice: str | None = None
+
+
+class Notice(Struct):
+    """That a worker is preempted: the sentence for its user, and how long ago its node was told."""
+
+    text: str
+    seconds: float
+
+
+class Saves(Struct, frozen=True):
+    """Of an attempt that uses its checkpoint."""
+
+    # Since it last saved, or first used its checkpoint.
+    seconds: float
+    # How long the last save took to come. None before the first.
+    interval: float | None
 
 
 class WorkerStatus(Struct):
@@ -210,6 +242,8 @@ class WorkerStatus(Struct):
     # Of the running attempt: how long ago it last showed progress, and what its process has used in all.
     quiet_seconds: float = 0
     usage: Usage | None = None
+    saves: Saves | None = None
+    notice: Notice | None = None
 
 
 class AgentRequest(Struct):

@@ -201,6 +201,8 @@ class Outcome(Struct, array_like=True, gc=False):
     resume_record: str | None = None
     # The JSON of its `RecordedInputs`.
     inputs: str | None = None
+    # It was preempted for other work, and not with its node.
+    gave_way: bool = False
 
     @classmethod
     def cache_miss(cls, attempt_id: int) -> "Outcome":

@@ -91,6 +91,12 @@ class BatchTracker:
             batch.request_stop(attempt_id, time.monotonic())
             self._plan_round(batch)
 
+    def deliver_notice(self, worker: Worker) -> None:
+        """Have a preempted worker's node told at once. A batch that has yet to be sent is soon polled anyway."""
+        if batch := self.in_flight.get(worker.id):
+            batch.polling.next_at = 0
+            self._plan_round(batch)
+
     def stop_runs(self, run_ids: Container[int]) -> None:
         for worker_id, batch in self.in_flight.items():
             for attempt_id, pending in batch.pending.items():

@@ -66,4 +66,6 @@ def adopt_all(tracker: BatchTracker, runs: Iterable[Run], seen_at: datetime) -> 
 def _pending(run: Run, attempt: AttemptRow) -> Pending:
     if attempt.callback or (task := run.graph.tasks.get(attempt.task_id)) is None:
         return Pending(run.row.id, is_callback=attempt.callback is not None)
-    return Pending(run.row.id, task.spec.execution_timeout, task.spec.policy.progress_timeout)
+    return Pending(
+        run.row.id, task.spec.execution_timeout, task.spec.policy.progress_timeout, is_later_rank=bool(attempt.rank)
+    )

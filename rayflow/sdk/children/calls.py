@@ -22,6 +22,7 @@ from rayflow.sdk.definitions import definition_context
 from rayflow.sdk.definitions.abstract_operator import Task
 from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.definitions.xcom_arg import Verbatim
+from rayflow.sdk.parameters import by_name
 from rayflow.sdk.runtime import TaskRuntime
 from rayflow.sdk.values.encoding import decode, encode
 from rayflow.sdk.values.stored_once import StoredOnce
@@ -47,6 +48,9 @@ class CallWriter:
         self._known = lru_cache(maxsize=64)(self._describe_known)
 
     def describe(self, function: BaseTaskFunction, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Described:
+        if "preemptible" not in function.kwargs and "checkpoint" in by_name(function.function, args, kwargs):
+            # The parameter is then not Rayflow's checkpoint, which the function alone cannot tell.
+            function = function.override(preemptible=False)
         spec, text, identity = self._known(function)
         if text is None:
             # What it encloses may have changed since it was last submitted.

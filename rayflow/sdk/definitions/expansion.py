@@ -66,6 +66,10 @@ class Expansion:
     def outputs(self) -> Iterator[TaskOutput]:
         return outputs_in(self.sources)
 
+    def known_names(self) -> Collection[str]:
+        """Return the arguments that the file shows some instance to get."""
+        return self.names
+
     def item_key(self, context: TemplateContext) -> str:
         """Return a key for this attempt's item, which is the same at whichever index."""
         text = repr([items.identity(index) for items, index in self._picks(context)])
@@ -126,6 +130,10 @@ class KeywordSets(Expansion):
             return {name: own_copy(value) for name, value in one.items()}
         self._check(one)
         return {name: Verbatim(value) for name, value in one.items()}
+
+    def known_names(self) -> Collection[str]:
+        sets = () if isinstance(self.sources[0], XComArg) else self.sources[0]
+        return {name for one in sets if isinstance(one, Mapping) for name in one}
 
     def _check(self, one: Any) -> None:
         if not (isinstance(one, Mapping) and all(isinstance(name, str) for name in one)):

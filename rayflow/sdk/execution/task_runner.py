@@ -20,6 +20,7 @@ from rayflow.sdk.context.task_context import Context, context_to_airflow_vars
 from rayflow.sdk.context.task_instance import TaskInstance, to_pushed
 from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.definitions.options import duration
+from rayflow.sdk.definitions.resources import NO_RESOURCES
 from rayflow.sdk.definitions.task_copies import copy_task
 from rayflow.sdk.definitions.templating import Renderer
 from rayflow.sdk.exceptions import (
@@ -206,11 +207,20 @@ class TaskRunner:
             recording.enter_context(self.cache.recording())
         try:
             result = self._call(task)
+        except Exception:
+            self._refuse_if_cut_short(task)
+            raise
         finally:
             tool_files.flush_event_writers()
+        self._refuse_if_cut_short(task)
         if parent := running[-1].parent:
             parent.join()
         return result
+
+    def _refuse_if_cut_short(self, task: BaseOperator) -> None:
+        """A preempted task may catch SIGTERM and return what it has so far, or fail. Neither is its real end."""
+        if task._resource_request != NO_RESOURCES and self._context.dag_run.runtime.has_grace_ended():
+            raise Preempted
 
     def _call(self, task: BaseOperator) -> Any:
         context, order = self._context, self._order
@@ -278,11 +288,15 @@ def _end_with_error(context: Context, order: Order, error: BaseException) -> Out
         ti.state = TaskState.SKIPPED
         run_callbacks(task.on_skipped_callback, context)
         return Outcome(order.attempt_id, TaskState.SKIPPED)
+    is_interrupted = isinstance(error, TaskTerminated | Preempted)
+    if is_interrupted and (notice := context.dag_run.runtime.preemption_notice()):
+        log.info("%s", notice)
+        return Outcome(order.attempt_id, TaskState.FAILED, cause=Cause.PREEMPTED, error=notice, notified=False)
     outcome = _failure(order, error)
-    if task.retry_policy and outcome.retryable and not isinstance(error, TaskTerminated | Preempted):
+    if task.retry_policy and outcome.retryable and not is_interrupted:
         run_callbacks(lambda _: _apply_retry_policy(context, error, outcome), context)
     # Only the scheduler can tell whether these are the task's failure, and it orders the callbacks if so.
-    if order.rank or isinstance(error, TaskTerminated | Preempted):
+    if order.rank or is_interrupted:
         outcome.notified = False
         return outcome
     _notify_failure(context, error, will_retry=outcome.retryable and ti.is_eligible_to_retry())

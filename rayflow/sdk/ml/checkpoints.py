@@ -7,6 +7,7 @@ logs metrics leaves a file that says where their curves had got to, and likewise
 
 import hashlib
 import itertools
+import time
 from collections.abc import Callable
 from datetime import datetime
 from functools import cached_property
@@ -16,6 +17,7 @@ from typing import Any, Protocol
 import msgspec
 
 from rayflow.model.protocol.work import CurveEnd, Order, RunInfo
+from rayflow.sdk.exceptions import Preempted
 from rayflow.sdk.runtime import TaskRuntime, current_attempt
 from rayflow.storage.files import Storage
 
@@ -64,6 +66,7 @@ class Checkpoint:
         self._attempt_id, self._after = order.lead_id, order.checkpoints_after
         self._numbers = itertools.count()
         self._is_gang, self._has_begun = order.rank is not None, False
+        self._unsaved_since: float | None = None
         self._tasks_folder = folder_of_task(run.id, run.dag_id, run.run_id, run.run_after, task_id)
         self._index_folder = f"{self._tasks_folder}/{order.map_index}"
 
@@ -74,17 +77,21 @@ class Checkpoint:
 
     @property
     def is_draining(self) -> bool:
-        """Whether this node is about to be taken away. Save, and then go on or raise `Preempted`."""
+        """Whether the task is being preempted, or its node is about to be taken away. It is time to save."""
+        self._note_use()
         return self._runtime.is_draining()
 
     def save(self, state: Any) -> None:
-        """Save any object or, given a folder's `Path`, the folder. In a gang, only rank 0's is kept."""
+        """Save any object or, given a folder's `Path`, the folder. In a gang, only rank 0's is kept.
+
+        A task that is being preempted ends here, by `Preempted`, and goes on later from what it has saved.
+        """
         from rayflow.sdk.ml import checkpoint_files
 
         if isinstance(state, Path) and not (self._rank or state.is_dir()):
             raise NotADirectoryError(f"{state} is not a folder. Save the folder that the file is in, or its content.")
         self._runtime.show_progress()
-        self._has_begun = True
+        self._has_begun, unsaved_since = True, self._note_use()
         storage, name = self._runtime.storage, f"{self._folder}/{self._attempt_id:020}-{next(self._numbers):09}"
         if curves := self._runtime.curve_end():
             storage.write(f"{name}.curves-{self._rank}", [msgspec.msgpack.encode(curves)])
@@ -100,6 +107,11 @@ class Checkpoint:
             checkpoint_files.write_with_files(self._runtime, name + OBJECT_ENDING, state)
         self._remove_old()
         self._runtime.show_progress()
+        self._unsaved_since = time.monotonic()
+        self._runtime.note_checkpoint(self._unsaved_since - unsaved_since)
+        # Only on rank 0, since the first rank to leave has the others stopped.
+        if self._runtime.preemption_notice():
+            raise Preempted
 
     def load(self) -> Any:
         """Return what was saved last, or None. A folder comes as the `Path` of a copy, which lasts as long as the
@@ -107,6 +119,7 @@ class Checkpoint:
         """
         from rayflow.sdk.ml import checkpoint_files
 
+        self._note_use()
         is_first, self._has_begun = not self._has_begun, True
         # The other ranks must start from the same one as rank 0 did, even if that has since saved another.
         latest_attempt = self._attempt_id - 1 if self._rank and is_first else self._attempt_id
@@ -133,6 +146,13 @@ class Checkpoint:
             for observer in observers[-1:]:
                 observer.on_loaded(f"{folder}/{_stem(name)}")
         return state
+
+    def _note_use(self) -> float:
+        """Show that the task is worth a grace period, and return since when its work is unsaved."""
+        if self._unsaved_since is None:
+            self._unsaved_since = time.monotonic()
+            self._runtime.note_checkpoint(None)
+        return self._unsaved_since
 
     def _link_to(self, name: str | None) -> None:
         """Start from a checkpoint of another run or, for None, from none."""

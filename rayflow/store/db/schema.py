@@ -264,8 +264,6 @@ attempt = Table(
     Column("resume_key", Text),
     Column("resume_record", Text),
     Column("inputs", Text),
-    Column("preempted_at", Moment),
-    Column("preempted_for", Text),
     Column("fills_gap", Boolean),
     partial_index("attempt_resume_idx", "resume_key", where="resume_key IS NOT NULL"),
     partial_index("attempt_gpu_idx", "end_date", where="gpus IS NOT NULL"),

@@ -17,7 +17,7 @@ from rayflow.model.protocol.cluster import AgentReply, AgentRequest, NodeConfig,
 from rayflow.model.protocol.work import Outcome, Usage
 from rayflow.settings import adopt_environment
 from rayflow.storage.files import Storage
-from rayflow.worker import children
+from rayflow.worker import children, preemption
 from rayflow.worker.agent.memory import shares
 from rayflow.worker.agent.memory.limits import NodeMemory
 from rayflow.worker.agent.memory.oom import OomKills
@@ -106,6 +106,9 @@ class NodeAgent:
         if process and query.kill:
             children.kill_all([process])
         status = WorkerStatus(query.worker, is_alive=process is not None)
+        if query.notice:
+            preemption.give_notice(folder, query.notice)
+        status.notice, status.saves = preemption.read_notice(folder), preemption.read_saves(folder)
         journaled = read_journal(folder)
         if process:
             with suppress(psutil.Error):
@@ -113,7 +116,7 @@ class NodeAgent:
         if journaled.running:
             status.suspicion = shares.suspicion_of(folder, journaled.running.attempt_id)
         status.journal_size = journaled.size
-        must_revoke = query.revoke or bool(query.stop) or process is None
+        must_revoke = query.revoke or bool(query.stop or query.notice) or process is None
         if not wanted or (status.journal_size == query.known_size and not must_revoke):
             return status
 
@@ -141,6 +144,7 @@ class NodeAgent:
                 status.timed_seconds = max(time.time() - journaled.rendered_at, 0)
             if running.attempt_id in query.stop:
                 status.was_signalled = True
+                folder.was_signalled.touch()
                 _tell_to_stop([process, *journaled.processes()])
         return status
 

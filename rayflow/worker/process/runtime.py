@@ -29,6 +29,7 @@ from rayflow.storage.failures import ATTEMPT_OUTAGE_SECONDS
 from rayflow.storage.files import Storage
 from rayflow.storage.sealed_values import SealingStorage
 from rayflow.storage.sealing import Keyring
+from rayflow.worker import preemption
 from rayflow.worker.folders import NodeFolder, WorkerFolder
 from rayflow.worker.inputs import KEPT_INPUTS, InputKey, input_key
 from rayflow.worker.journal import Entry, Journal
@@ -185,7 +186,17 @@ class WorkerRuntime(ExecutionApi):
         return self._node.files
 
     def is_draining(self) -> bool:
-        return self._node.draining.exists()
+        return self._node.draining.exists() or self._folder.notice.exists()
+
+    def preemption_notice(self) -> str | None:
+        notice = preemption.read_notice(self._folder)
+        return notice.text if notice else None
+
+    def has_grace_ended(self) -> bool:
+        return self._folder.notice.exists() and self._folder.was_signalled.exists()
+
+    def note_checkpoint(self, interval: float | None) -> None:
+        preemption.note_checkpoint(self._folder, interval)
 
     def show_progress(self) -> None:
         os.utime(self._folder.output)

@@ -87,12 +87,12 @@ CREATE TABLE attempt (
 	cpu_seconds DOUBLE, 
 	gpu_utilization DOUBLE, 
 	peak_gpu_memory BIGINT, 
-	was_cached BOOLEAN, cache_reason TEXT, version_id INTEGER, records TEXT, reused INTEGER, resume_key TEXT, resume_record TEXT, inputs TEXT, preempted_at DATETIME, preempted_for TEXT, fills_gap BOOLEAN, 
+	was_cached BOOLEAN, cache_reason TEXT, version_id INTEGER, records TEXT, reused INTEGER, resume_key TEXT, resume_record TEXT, inputs TEXT, fills_gap BOOLEAN, 
 	CONSTRAINT attempt_pkey PRIMARY KEY (id)
 );
-INSERT INTO "attempt" VALUES(1799096534905702,1,'a',-1,1,'success','snapshot-1','2027-01-04 21:02:14.898172',NULL,'RayExecutor','node','worker-66444cde0681f-1','2027-01-04 21:02:13.912781','2027-01-04 21:02:14.912781',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "attempt" VALUES(1799096534913866,1,'b',-1,1,'failed','snapshot-1','2027-01-04 21:02:14.913367',NULL,'RayExecutor','node','worker-66444cde0681f-1','2027-01-04 21:02:13.916385','2027-01-04 21:02:14.916385','exception','it failed',NULL,'a line
-',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "attempt" VALUES(1799097267040084,1,'a',-1,1,'success','snapshot-1','2027-01-04 21:14:27.032520',NULL,'RayExecutor','node','worker-66444f983ec67-1','2027-01-04 21:14:26.047307','2027-01-04 21:14:27.047307',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "attempt" VALUES(1799097267048445,1,'b',-1,1,'failed','snapshot-1','2027-01-04 21:14:27.047873',NULL,'RayExecutor','node','worker-66444f983ec67-1','2027-01-04 21:14:26.051121','2027-01-04 21:14:27.051121','exception','it failed',NULL,'a line
+',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE backfill (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	dag_id TEXT NOT NULL, 
@@ -177,7 +177,7 @@ CREATE TABLE dag_file (
 	error TEXT, 
 	CONSTRAINT dag_file_pkey PRIMARY KEY (file)
 );
-INSERT INTO "dag_file" VALUES('dags/d.py','snapshot-1','2027-01-04 21:02:14.860343',NULL);
+INSERT INTO "dag_file" VALUES('dags/d.py','snapshot-1','2027-01-04 21:14:26.996477',NULL);
 CREATE TABLE dag_label (
 	dag_id TEXT NOT NULL, 
 	kind TEXT NOT NULL, 
@@ -215,7 +215,7 @@ CREATE TABLE dag_run (
 	CONSTRAINT dag_run_dag_id_logical_date_key UNIQUE (dag_id, logical_date), 
 	CONSTRAINT dag_run_dag_id_run_id_key UNIQUE (dag_id, run_id)
 );
-INSERT INTO "dag_run" VALUES(1,'d','manual__2027-01-04T21:02:14.868370+00:00','manual','failed',0,1,'snapshot-1','{"size":2}',NULL,NULL,NULL,'2027-01-04 21:02:14.868370','2027-01-04 21:02:14.868370','2027-01-04 21:02:14.898172','2027-01-04 21:02:14.916782',0,'test',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0);
+INSERT INTO "dag_run" VALUES(1,'d','manual__2027-01-04T21:14:27.003926+00:00','manual','failed',0,1,'snapshot-1','{"size":2}',NULL,NULL,NULL,'2027-01-04 21:14:27.003926','2027-01-04 21:14:27.003926','2027-01-04 21:14:27.032520','2027-01-04 21:14:27.051541',0,'test',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0);
 CREATE TABLE dag_version (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	dag_id TEXT NOT NULL, 
@@ -228,14 +228,14 @@ CREATE TABLE dag_version (
 	CONSTRAINT dag_version_dag_id_fkey FOREIGN KEY(dag_id) REFERENCES dag (dag_id) ON DELETE CASCADE, 
 	CONSTRAINT dag_version_dag_id_number_key UNIQUE (dag_id, number)
 );
-INSERT INTO "dag_version" VALUES(1,'d',1,'eeeafcf4bea7f3cee8996dc6595617f33acc954e3b5f5e3ff00d6306db3db7df','{"header":{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]},"tasks":[{"task_id":"a","operator":"Test"},{"task_id":"b","operator":"Test","upstream":["a"],"inputs":[{"task_id":"a"}]}]}','{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]}','snapshot-1','2027-01-04 21:02:14.860343',NULL,NULL,NULL,NULL);
+INSERT INTO "dag_version" VALUES(1,'d',1,'eeeafcf4bea7f3cee8996dc6595617f33acc954e3b5f5e3ff00d6306db3db7df','{"header":{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]},"tasks":[{"task_id":"a","operator":"Test"},{"task_id":"b","operator":"Test","upstream":["a"],"inputs":[{"task_id":"a"}]}]}','{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]}','snapshot-1','2027-01-04 21:14:26.996477',NULL,NULL,NULL,NULL);
 CREATE TABLE data_key (
 	name TEXT NOT NULL, 
 	"key" TEXT NOT NULL, 
 	created_at DATETIME NOT NULL, 
 	CONSTRAINT data_key_pkey PRIMARY KEY (name)
 );
-INSERT INTO "data_key" VALUES('1ebf2dbe460bb889','gAAAAABrPAjWnl7_vtNrHeyhgRCncDvWRl_LqcC2L8x4DsulCDT1Q0zJ8A1S2v8n9zJ_mTOB5SkJUpdQ3MgWnAFuVz5fSZcdV-VRzljqUmoMYUc0HG8_m0-AEN1BcTOa9PADLcBPj0Iv','2027-01-04 21:02:14.852181');
+INSERT INTO "data_key" VALUES('14e2c34edeedcead','gAAAAABrPAuypyLzx7ppzHfAq3WBeEzUIglovSpDFqrP2a1E7SQp11OBR04_dv6m1QPQgfhxuFHZ9w77T6xj2xOu6CXz5wZz5eU2dQhXKEGmeo01aRN-Dp6WYSWrMRobLF2cB-1rNKpY','2027-01-04 21:14:26.988758');
 CREATE TABLE deleted_run (
 	id INTEGER NOT NULL, 
 	CONSTRAINT deleted_run_pkey PRIMARY KEY (id)
@@ -268,7 +268,7 @@ CREATE TABLE heartbeat (
 	at DATETIME NOT NULL, 
 	CONSTRAINT heartbeat_pkey PRIMARY KEY (component)
 );
-INSERT INTO "heartbeat" VALUES('scheduler','2027-01-04 21:02:14.854303');
+INSERT INTO "heartbeat" VALUES('scheduler','2027-01-04 21:14:26.990634');
 CREATE TABLE inquiry (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	component TEXT NOT NULL, 
@@ -284,7 +284,7 @@ CREATE TABLE installation (
 	beat INTEGER NOT NULL, 
 	CONSTRAINT installation_pkey PRIMARY KEY (name)
 );
-INSERT INTO "installation" VALUES('6bfc4e905610','5520ecf12741ff3df2a41877e6dfdb583980c9a7be57c5d19cfc0b1b7ca188dc',1,'test',1);
+INSERT INTO "installation" VALUES('835b96b66aef','8da37a8b9a8f107f644f34f0b6a1047d0aeaa56a3c54d1c4d17797e9f759890f',1,'test',1);
 CREATE TABLE kept_state (
 	owner TEXT NOT NULL, 
 	"key" TEXT NOT NULL, 
@@ -370,8 +370,8 @@ CREATE TABLE task_instance (
 	note TEXT, was_stopped BOOLEAN, 
 	CONSTRAINT task_instance_pkey PRIMARY KEY (run, task_id, map_index)
 );
-INSERT INTO "task_instance" VALUES(1,'a',-1,'success',1,0,1799096534905702,'2027-01-04 21:02:13.912781','2027-01-04 21:02:14.912781',NULL,NULL,NULL,'2027-01-04 21:02:13.912781',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "task_instance" VALUES(1,'b',-1,'failed',1,0,1799096534913866,'2027-01-04 21:02:13.916385','2027-01-04 21:02:14.916385',NULL,NULL,NULL,'2027-01-04 21:02:13.916385',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "task_instance" VALUES(1,'a',-1,'success',1,0,1799097267040084,'2027-01-04 21:14:26.047307','2027-01-04 21:14:27.047307',NULL,NULL,NULL,'2027-01-04 21:14:26.047307',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "task_instance" VALUES(1,'b',-1,'failed',1,0,1799097267048445,'2027-01-04 21:14:26.051121','2027-01-04 21:14:27.051121',NULL,NULL,NULL,'2027-01-04 21:14:26.051121',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE task_trigger (
 	id INTEGER NOT NULL, 
 	run INTEGER NOT NULL, 
@@ -409,7 +409,7 @@ CREATE TABLE variable (
 	description TEXT, origin TEXT, team TEXT, 
 	CONSTRAINT variable_pkey PRIMARY KEY ("key")
 );
-INSERT INTO "variable" VALUES('名前','gAAAAABrPAjWDf7MJnPCHFHsqsXTt0djCDyfvtRIVK64ovyOO88Z4ZWs-Kul8En_kt4u6S07BT-R8PeOLAkfjTaou88Bl2cQEw==',NULL,NULL,NULL);
+INSERT INTO "variable" VALUES('名前','gAAAAABrPAuybYnc0TVamd_48SJJI-SovCC-Nrgv4i5Prr5ef9lmXMKhNhywvTytRKkrSQrHw-TjV3OyyDv5Y2l8dgNQkJkPLA==',NULL,NULL,NULL);
 CREATE TABLE wait_log (
 	id INTEGER NOT NULL, 
 	wait INTEGER NOT NULL, 
@@ -428,7 +428,7 @@ CREATE TABLE "xcom" (
 	pushed_at DATETIME NOT NULL, 
 	CONSTRAINT xcom_pkey PRIMARY KEY (run, task_id, map_index, "key")
 );
-INSERT INTO "xcom" VALUES(1,'a','return_value',-1,'[1, 2]',2,'2027-01-04 21:02:14.913367');
+INSERT INTO "xcom" VALUES(1,'a','return_value',-1,'[1, 2]',2,'2027-01-04 21:14:27.047873');
 CREATE INDEX asset_uri_idx ON asset (uri);
 CREATE INDEX attempt_gpu_idx ON attempt (end_date) WHERE gpus IS NOT NULL;
 CREATE INDEX attempt_run_task_id_map_index_idx ON attempt (run, task_id, map_index);

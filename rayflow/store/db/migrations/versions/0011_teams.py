@@ -1,4 +1,4 @@
-"""Teams own GPUs, users, DAGs, runs and secrets. A run has a priority, and an attempt can be preempted."""
+"""Teams own GPUs, users, DAGs, runs and secrets. A run has a priority, and an attempt can fill a gap."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -20,6 +20,4 @@ def upgrade() -> None:
     for table in ("account", "dag", "dag_run", "variable", "connection", "gpu_usage"):
         op.add_column(table, sa.Column("team", sa.Text))
     op.add_column("dag_run", sa.Column("priority", sa.Integer, nullable=False, server_default="0"))
-    op.add_column("attempt", sa.Column("preempted_at", sa.DateTime(timezone=True)))
-    op.add_column("attempt", sa.Column("preempted_for", sa.Text))
     op.add_column("attempt", sa.Column("fills_gap", sa.Boolean))
