@@ -14,7 +14,7 @@ from rayflow.settings import Seconds, Settings, project_folders
 SETTING = "[dag_processor] dag_bundle_config_list"
 
 
-class Origin(Struct, frozen=True, forbid_unknown_fields=True):
+class _Options(Struct, frozen=True, forbid_unknown_fields=True):
     path: str | None = None
     repo_url: str | None = None
     git_conn_id: str | None = None
@@ -28,10 +28,15 @@ class Origin(Struct, frozen=True, forbid_unknown_fields=True):
         return bool(self.repo_url or self.git_conn_id)
 
 
+class Origin(_Options, frozen=True):
+    team: str | None = None
+
+
 class _Entry(Struct, forbid_unknown_fields=True):
     name: str
     classpath: str = ""
-    kwargs: Origin = field(default_factory=Origin)
+    kwargs: _Options = field(default_factory=_Options)
+    team_name: str | None = None
 
 
 def configured_bundles(settings: Settings) -> dict[str, Origin]:
@@ -46,7 +51,8 @@ def configured_bundles(settings: Settings) -> dict[str, Origin]:
         raise InvalidError(f"Invalid setting {SETTING}: {error}") from None
     bundles: dict[str, Origin] = {}
     for entry in entries:
-        origin, kind = entry.kwargs, entry.classpath.rpartition(".")[2]
+        origin = Origin(**msgspec.structs.asdict(entry.kwargs), team=entry.team_name)
+        kind = entry.classpath.rpartition(".")[2]
         if kind not in ("", "GitDagBundle" if origin.is_git else "LocalDagBundle"):
             raise InvalidError(f"{SETTING}: {entry.name!r} must be a LocalDagBundle, or a GitDagBundle with a repo_url")
         if Path(origin.subdir).is_absolute() or ".." in Path(origin.subdir).parts:

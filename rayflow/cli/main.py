@@ -16,6 +16,7 @@ from rayflow.cli.admin import (
     doctor,
     maintenance,
     pools,
+    teams,
     usage,
     users,
     variables,
@@ -59,6 +60,7 @@ app.add_typer(variables.app, name="variables")
 app.add_typer(connections.app, name="connections")
 app.add_typer(db, name="db")
 app.add_typer(bundles.app, name="bundles")
+app.add_typer(teams.app, name="teams")
 app.add_typer(users.app, name="users")
 app.add_typer(users.tokens, name="tokens")
 app.add_typer(config.app, name="config")

@@ -46,6 +46,9 @@ RunName = Annotated[str, Argument(metavar="RUN", help="A run's id or its logical
 MapIndex = Annotated[int | None, Option("--map-index", min=-1, help="One instance of a mapped task.")]
 Note = Annotated[str | None, Option("--note", help="A note to keep with it.")]
 Tags = Annotated[list[str] | None, Option("--tag", metavar="TAG", help="A tag for the run. May be repeated.")]
+Priority = Annotated[int, Option("--priority", help="Runs with a higher one go first among their team's.")]
+Team = Annotated[str | None, Option("--team", metavar="NAME", help="The team that it belongs to.")]
+NoTeam = Annotated[bool, Option("--no-team", help="Take it out of its team.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
 DryRun = Annotated[bool, Option("--dry-run", "-n", help="Show what would happen, and change nothing.")]
 Latest = Annotated[
@@ -80,6 +83,13 @@ def read_date(text: str | None) -> datetime | None:
 
 def read_map_index(given: int | None) -> int:
     return UNMAPPED if given is None else given
+
+
+def read_team(field: str, team: str | None, no_team: bool) -> dict[str, str | None]:
+    """Return the part of a request's body that sets a team. With neither option it is empty, and changes nothing."""
+    if no_team and team is not None:
+        raise InvalidError("Give --team or --no-team, not both")
+    return {field: team} if no_team or team is not None else {}
 
 
 def client(url: str | None) -> "Client":

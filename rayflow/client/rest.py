@@ -17,6 +17,7 @@ from rayflow.model.access import User
 from rayflow.model.api import rest
 from rayflow.model.api.rest_assets import Asset, AssetAlias, AssetEvent
 from rayflow.model.api.rest_backfills import Backfill, BackfillPreview, ComingRun, ComingRuns, UnpausePreview
+from rayflow.model.api.rest_teams import TeamInfo
 from rayflow.model.api.usage import GpuTotal
 from rayflow.model.bundles import Bundle, SnapshotLimits
 from rayflow.model.dag_spec import UNMAPPED
@@ -80,12 +81,26 @@ class Client:
     def users(self) -> list[User]:
         return list(self.all_of(User, path_of("users"), "users"))
 
-    def add_user(self, username: str, password: str, role: str = "viewer", *, may_submit: bool = False) -> User:
-        body = {"username": username, "password": password, "role": role, "may_submit": may_submit}
+    def add_user(
+        self, username: str, password: str, role: str = "viewer", *, may_submit: bool = False, team: str | None = None
+    ) -> User:
+        body = {"username": username, "password": password, "role": role, "may_submit": may_submit, **_given(team=team)}
         return self.request(User, "POST", path_of("users"), body)
 
     def edit_user(self, username: str, **changes: Any) -> User:
-        return self.request(User, "PATCH", path_of("users", username), _given(**changes))
+        """Change a user. `team=None` takes them out of their team, and any other None changes nothing."""
+        return self.request(User, "PATCH", path_of("users", username), changes)
+
+    def teams(self) -> list[TeamInfo]:
+        return list(self.all_of(TeamInfo, path_of("teams"), "teams"))
+
+    def set_team(self, name: str, accelerator_type: str | None = None, **quota: float | None) -> TeamInfo:
+        """Create a team, or change its `gpus`, `max_gpus` or `weight`. `max_gpus=None` lifts the ceiling."""
+        return self.request(TeamInfo, "PUT", path_of("teams", name), {"accelerator_type": accelerator_type, **quota})
+
+    def delete_team(self, name: str, accelerator_type: str | None = None) -> None:
+        """Delete a team or, with a type, only its terms for that type."""
+        self.request(object, "DELETE", path_of("teams", name), query=_given(accelerator_type=accelerator_type))
 
     def delete(self, *path: str) -> None:
         """Delete what is at a path, as in `delete("dags", dag_id)` or `delete("users", name)`."""
@@ -139,8 +154,9 @@ class Client:
         run_id: str | None = None,
         logical_date: datetime | None = None,
         tags: Sequence[str] = (),
+        priority: int = 0,
     ) -> rest.DagRun:
-        body = run_request(conf, run_id, logical_date, tags)
+        body = run_request(conf, run_id, logical_date, tags, priority)
         return self.request(rest.DagRun, "POST", path_of("dags", dag_id, "dagRuns"), body)
 
     def runs(self, dag_id: str = "~", states: Sequence[RunState] = (), **filters: Any) -> Iterator[rest.DagRun]:
@@ -223,8 +239,9 @@ class Client:
     def post_asset_event(self, asset_id: int, extra: Mapping[str, Any] | None = None) -> AssetEvent:
         return self.request(AssetEvent, "POST", path_of("assets", "events"), _given(asset_id=asset_id, extra=extra))
 
-    def materialize(self, asset_id: int) -> rest.DagRun:
-        return self.request(rest.DagRun, "POST", path_of("assets", str(asset_id), "materialize"))
+    def materialize(self, asset_id: int, *, priority: int = 0) -> rest.DagRun:
+        body = {"priority": priority} if priority else None
+        return self.request(rest.DagRun, "POST", path_of("assets", str(asset_id), "materialize"), body)
 
     def questions(self, dag_id: str = "~", *, only_open: bool = True) -> list[rest.Question]:
         query = {"state": "awaiting_input", "response_received": False} if only_open else {}
@@ -367,13 +384,17 @@ def _from_array(value: Any) -> Any:
 
 
 def run_request(
-    conf: Mapping[str, Any] | None, run_id: str | None, logical_date: datetime | None, tags: Sequence[str] = ()
+    conf: Mapping[str, Any] | None,
+    run_id: str | None,
+    logical_date: datetime | None,
+    tags: Sequence[str] = (),
+    priority: int = 0,
 ) -> dict[str, Any]:
     """Make the body that creates a run. Without the field `logical_date`, the server picks one."""
     return {
         "dag_run_id": run_id,
         "conf": None if conf is None else dict(conf),
-        **_given(logical_date=logical_date, tags=listed(tags) or None),
+        **_given(logical_date=logical_date, tags=listed(tags) or None, priority=None if priority == 0 else priority),
     }
 
 

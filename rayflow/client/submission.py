@@ -60,18 +60,20 @@ class Client(Comparing):
         include: Iterable[str | Path] = (),
         env: Mapping[str, str] | None = None,
         tags: Sequence[str] = (),
+        priority: int = 0,
         resume: Run | str | None = None,
     ) -> Run:
         """Ship the DAG with its project and run it once, whatever its schedule.
 
         `include` names further files and folders to ship, and `env` the run's own environment variables.
+        A higher `priority` puts the run ahead of its team's other work.
         `resume` is an ended run of the DAG, or its id. What succeeded in it and has not changed is taken over.
         """
         for name, value in (env or {}).items():
             if not isinstance(value, str):
                 raise InvalidError(f"The variable {name} of env must be text, not {type(value).__name__}")
         pickled, code = self._ship(dag, project, include)
-        body = rest.run_request(conf, run_id, logical_date, tags) | code | {"env": dict(env or {})}
+        body = rest.run_request(conf, run_id, logical_date, tags, priority) | code | {"env": dict(env or {})}
         if resume is not None:
             body["resume"] = resuming.id_to_resume(resume, dag.dag_id)
         reply = self.request(Submission, "POST", rest.path_of("submissions"), body)
@@ -97,9 +99,10 @@ class Client(Comparing):
         run_id: str | None = None,
         logical_date: datetime | None = None,
         tags: Sequence[str] = (),
+        priority: int = 0,
     ) -> Run:
         """Run code that the server already has."""
-        run = self.create_run(dag_id, conf=conf, run_id=run_id, logical_date=logical_date, tags=tags)
+        run = self.create_run(dag_id, conf=conf, run_id=run_id, logical_date=logical_date, tags=tags, priority=priority)
         if self.dag(dag_id).is_paused:
             _warn([f"The DAG is paused, so the run waits for: client.set_paused({dag_id!r}, False)"])
         return Run(self, run)

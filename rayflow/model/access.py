@@ -29,11 +29,36 @@ class Right(StrEnum):
     ADMINISTER = "the role admin"
 
 
+def team_phrase(team: str | None) -> str:
+    return "no team" if team is None else f"the team {team!r}"
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Whose things a user, a task or a DAG file may touch. Having no team counts as a team of its own."""
+
+    team: str | None
+    is_unlimited: bool = False
+    who: str = "this code"
+
+    def owns(self, team: str | None) -> bool:
+        return self.is_unlimited or team == self.team
+
+    def sees(self, team: str | None) -> bool:
+        """Whether it may read what is private to a team. What has no team is private to none."""
+        return team is None or self.owns(team)
+
+    def require(self, team: str | None, what: str) -> None:
+        if not self.owns(team):
+            raise ForbiddenError(f"{what} belongs to {team_phrase(team)}, and {self.who} to {team_phrase(self.team)}")
+
+
 @dataclass(frozen=True)
 class User:
     username: str
     role: Role
     may_submit: bool
+    team: str | None = None
 
     def has(self, right: Right) -> bool:
         operates, administers = self.role is not Role.VIEWER, self.role is Role.ADMIN
@@ -50,6 +75,10 @@ class User:
     def require(self, right: Right) -> None:
         if not self.has(right):
             raise ForbiddenError(f"This needs {right}, which {self.username} ({self.role}) does not have")
+
+    @property
+    def reach(self) -> "Reach":
+        return Reach(self.team, is_unlimited=self.role is Role.ADMIN, who=self.username)
 
 
 @dataclass

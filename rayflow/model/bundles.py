@@ -35,6 +35,7 @@ class BundleOptions(Struct, frozen=True, omit_defaults=True):
 class Bundle:
     name: str
     kind: Literal["folder", "git", "upload"]
+    team: str | None = None
 
 
 @dataclass
@@ -86,3 +87,5 @@ class Provenance(Struct, frozen=True):
     # It was sent for one run, and not deployed.
     is_submission: bool = False
     git: GitState | None = None
+    # The author's, when they sent it.
+    team: str | None = None

@@ -63,6 +63,7 @@ def dag(row: Record, settings: Settings) -> rest.Dag:
         next_dagrun_data_interval_start=row.next_interval_start,
         next_dagrun_data_interval_end=row.next_interval_end,
         next_dagrun_run_after=row.next_run_after,
+        team=row.team,
     )
 
 
@@ -163,6 +164,8 @@ def run(row: Record, specs: SpecReader) -> rest.DagRun:
         git_dirty=row.git_dirty,
         tags=tags_of(row),
         resumed_from=row.resumed_from,
+        team=row.team,
+        priority=row.priority,
     )
 
 

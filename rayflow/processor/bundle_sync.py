@@ -28,10 +28,19 @@ class BundleSync:
     """Scans one bundle, queues and starts the parses of its files, and collects their results."""
 
     def __init__(
-        self, settings: Settings, database: Database, name: str, source: Bundle, wake: Callable[[], None]
+        self,
+        settings: Settings,
+        database: Database,
+        name: str,
+        source: Bundle,
+        team: str | None,
+        wake: Callable[[], None],
     ) -> None:
         self._settings, self._name, self.source = settings, name, source
-        self.results = ParseResults(database, name, paused_at_creation=settings.core.dags_are_paused_at_creation)
+        self.team = team
+        self.results = ParseResults(
+            database, name, paused_at_creation=settings.core.dags_are_paused_at_creation, team=team
+        )
         self.queue = ParseQueue(settings.dag_processor.parsing_processes or settings.dag_processor.parsing_workers)
         self.running: dict[str, Parse] = {}
         # Taking a snapshot and copying it can take minutes, which no other bundle or file is to wait for.
@@ -39,9 +48,14 @@ class BundleSync:
         self._scanning: Future[Revision | None] | None = None
         self.scan_at = 0.0
 
+    def refuse(self, reason: str) -> None:
+        """Make the bundle's DAGs stale and read none of its files. It must not have been scanned yet."""
+        log.warning("%s", reason)
+        self.results.read_error, self.results.is_refused = reason, True
+
     @property
     def next_scan(self) -> float:
-        return math.inf if self._scanning else self.scan_at
+        return math.inf if self._scanning or self.results.is_refused else self.scan_at
 
     def poll_scan(self) -> None:
         """Take in the scan that has ended, and begin another if it is due."""

@@ -19,6 +19,7 @@ from rayflow.model.bundles import DAG_FOLDER, DEPLOYED, SUBMITTED, split_key
 from rayflow.model.protocol.planning import ProcessorRequest
 from rayflow.operations.maintenance.storage_gc import claim_storage
 from rayflow.operations.secrets.secrets_store import SecretsStore
+from rayflow.operations.teams import no_such_team
 from rayflow.processor.bundle_sync import RETRY_SECONDS, BundleSync
 from rayflow.processor.parse_queue import SLOW_PARSE_SECONDS
 from rayflow.processor.parsing.launcher import Launcher
@@ -28,6 +29,7 @@ from rayflow.processor.sources.bundles import Bundle, LocalFolder, Repository, U
 from rayflow.processor.sources.git import GitMirror
 from rayflow.settings import Settings
 from rayflow.storage.files import Storage
+from rayflow.store import teams
 from rayflow.store.db.database import OUTAGES, Database, open_database
 from rayflow.store.definitions import dag_files, uploads
 
@@ -55,10 +57,10 @@ class Processor:
         self._launcher = launcher
         self._events: SimpleQueue[Event] = SimpleQueue()
         self._secrets_store = SecretsStore(database, settings)
-        self._syncs = {
-            name: self._new_sync(name, self._open(name, origin))
-            for name, origin in configured_bundles(settings).items()
-        }
+        self._configured = configured_bundles(settings)
+        with database.read() as conn:
+            known = {team.name for team in teams.all_teams(conn)}
+        self._syncs = {name: self._configured_sync(name, known) for name in self._configured}
         copies = scratch_folder(settings) / SUBMITTED
         shutil.rmtree(copies, ignore_errors=True)  # In a container, an earlier processor had the same pid.
         contents = ContentCache(Storage(settings.storage_url), copies / "contents")
@@ -93,8 +95,16 @@ class Processor:
             self._rpc.close()
             shutil.rmtree(scratch_folder(self._settings), ignore_errors=True)
 
-    def _new_sync(self, name: str, source: Bundle) -> BundleSync:
-        return BundleSync(self._settings, self._database, name, source, partial(self._events.put, Wakeup.SCANNED))
+    def _new_sync(self, name: str, source: Bundle, team: str | None) -> BundleSync:
+        wake = partial(self._events.put, Wakeup.SCANNED)
+        return BundleSync(self._settings, self._database, name, source, team, wake)
+
+    def _configured_sync(self, name: str, known_teams: set[str]) -> BundleSync:
+        origin = self._configured[name]
+        sync = self._new_sync(name, self._open(name, origin), origin.team)
+        if origin.team is not None and origin.team not in known_teams:
+            sync.refuse(f"The bundle {name!r} is not read, because of its team_name. {no_such_team(origin.team)}")
+        return sync
 
     def _open(self, name: str, origin: Origin) -> Bundle:
         on_change = partial(self._events.put, name)
@@ -143,21 +153,33 @@ class Processor:
                 # If a parse that is under way gives too short a forecast, the scheduler asks again.
                 if sync and sync.results.revision and file in sync.results.revision.dag_files - sync.running.keys():
                     sync.queue.add_changed([file])
+            self._follow_teams()
             self._follow_uploads()
             if not self._rpc.is_full:
                 self._serve_at = math.inf
 
+    def _follow_teams(self) -> None:
+        """Begin to read the bundles whose team has been created. One that the settings name cannot be deleted."""
+        for sync in self._syncs.values():
+            if sync.results.is_refused and sync.team is not None:
+                with self._database.read() as conn:
+                    sync.results.is_refused = teams.get_team(conn, sync.team) is None
+
     def _follow_uploads(self) -> None:
         with self._database.read() as conn:
-            uploaded = {row.name: row.snapshot_id for row in uploads.table.page(conn, Selection()).rows}
-        for name in uploaded.keys() - self._syncs.keys():
-            self._syncs[name] = self._new_sync(name, Upload(self._settings, name))
+            uploaded = {row.name: row for row in uploads.table.page(conn, Selection()).rows}
+        for name, row in uploaded.items():
+            # What was parsed with one team's secrets does not hold for another.
+            if name in self._syncs and name not in self._configured and self._syncs[name].team != row.team:
+                self._syncs.pop(name).close()
+            if name not in self._syncs:
+                self._syncs[name] = self._new_sync(name, Upload(self._settings, name), row.team)
         for name, sync in list(self._syncs.items()):
             if isinstance(sync.source, Upload) and name not in uploaded:
                 self._syncs.pop(name).close()
                 self._has_removed_old_bundles = False
-            elif isinstance(sync.source, Upload) and sync.source.snapshot_id != uploaded[name]:
-                sync.source.snapshot_id, sync.scan_at = uploaded[name], 0
+            elif isinstance(sync.source, Upload) and sync.source.snapshot_id != uploaded[name].snapshot_id:
+                sync.source.snapshot_id, sync.scan_at = uploaded[name].snapshot_id, 0
         if not self._has_removed_old_bundles:
             with self._database.write() as conn:
                 for gone in dag_files.bundles_with_files(conn) - {*self._syncs, SUBMITTED, DEPLOYED}:

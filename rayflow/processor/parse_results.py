@@ -49,11 +49,13 @@ class _Saving:
 
 
 class ParseResults:
-    def __init__(self, database: Database, bundle: str, *, paused_at_creation: bool) -> None:
-        self._bundle = bundle
+    def __init__(self, database: Database, bundle: str, *, paused_at_creation: bool, team: str | None = None) -> None:
+        self._bundle, self._team = bundle, team
         # Why the bundle cannot be read. Its DAGs stay as they were.
         self.read_error: str | None = None
         self._saved_read_error: str | None = None
+        # It may have no DAGs at all, since its team does not exist.
+        self.is_refused = False
         self._database = database
         self._paused_at_creation = paused_at_creation
         self.revision: Revision | None = None
@@ -110,6 +112,8 @@ class ParseResults:
         whole = file_key(self._bundle, WHOLE_BUNDLE)
         with self._database.write() as conn:
             heartbeats.beat(conn, "dag_processor", now)
+            if self.is_refused:
+                dag_files.keep_only_files(conn, self._bundle, [whole])
             if read_error:
                 dag_files.record_file(conn, whole, "", read_error, (), now)
             elif self._saved_read_error:
@@ -117,7 +121,9 @@ class ParseResults:
             if not (revision and self.has_unsaved):
                 self._saved_read_error = read_error
                 return
-            recorder = Recorder(conn, revision.snapshot.id, now, self._paused_at_creation, self._errors, self._bundle)
+            recorder = Recorder(
+                conn, revision.snapshot.id, now, self._paused_at_creation, self._errors, self._bundle, team=self._team
+            )
             unsaved, clashing = dict(self._unsaved), dict(self._clashing)
             if is_new := revision is not self._saved_revision:
                 if revision.commit:

@@ -35,6 +35,7 @@ class Recorder:
     broken: Container[str]
     bundle: str = DAG_FOLDER
     cipher: Cipher = field(default_factory=lambda: Cipher(settings()))
+    team: str | None = None
 
     def record(self, file: str, result: Result, *, same_inputs: bool) -> None:
         self.conclude(file, result, self.register(file, result, result.dags, same_inputs=same_inputs))
@@ -65,9 +66,9 @@ class Recorder:
             sealed = version_secrets.sealed(self.conn, self.cipher, spec)
             if not (current and self._is_unchanged(sealed, current, normalize if same_inputs else None)):
                 self._add_version(file, sealed, current)
-            elif current.is_stale or current.file != file:
+            elif current.is_stale or current.file != file or current.team != self.team:
                 if to_revive is None:
-                    dags.activate(self.conn, dag_id, file, current.version_id)
+                    dags.activate(self.conn, dag_id, file, current.version_id, self.team)
                 else:
                     to_revive.append(spec)
             if forecast := result.forecasts.get(dag_id):
@@ -110,7 +111,7 @@ class Recorder:
             dags.add_dag(self.conn, header.dag_id, file, is_paused=is_paused)
         elif split_key(current.file)[0] == SUBMITTED:
             dags.set_paused(self.conn, header.dag_id, is_paused)
-        add_latest_version(self.conn, spec, file, self.snapshot_id, self.now)
+        add_latest_version(self.conn, spec, file, self.snapshot_id, self.now, self.team)
 
     def _only_drifted(self, spec: DagSpec, current: Registration, normalize: Normalizer) -> bool:
         if self.now - current.created_at >= DRIFT_INTERVAL:

@@ -179,6 +179,7 @@ class RunCreator:
             run_after=now,
             queued_at=now,
             triggered_by="timetable",
+            team=entry.team,
         )
         # A person may have made a run for that logical date already, which then stands for it.
         made = new_runs.insert_planned(conn, pattern, [due] if due else [], versions.get_spec(conn, entry.version_id))
@@ -215,6 +216,7 @@ def create_for_events(conn: Connection, entry: schedules.Entry, now: datetime) -
         run_after=now,
         queued_at=now,
         triggered_by="asset",
+        team=entry.team,
     )
     new_runs.create_run(conn, row, versions.get_spec(conn, entry.version_id))
     asset_queue.consume(conn, dag_id, row.id, events)

@@ -17,7 +17,7 @@ table = KeyedTable(account)
 
 _TOKEN_COLUMNS = token["id", "username", "name", "created_at", "expires_at"]
 _HOLDER = (
-    select(account.c.username, account.c.role, account.c.may_submit)
+    select(account.c.username, account.c.role, account.c.may_submit, account.c.team)
     .join(api_token)
     .where(token.digest == bindparam("digest"), token.expires_at > bindparam("now"))
 )

@@ -90,3 +90,44 @@ def test_wrong_password_or_address_is_named(rayflow):
     assert "Wrong user name or password" in rayflow("dags", "list", RAYFLOW_PASSWORD="wrong").stderr
     down = rayflow("dags", "list", "--url", f"http://127.0.0.1:{free_port()}", RAYFLOW_TOKEN="x")
     assert (down.exit_code, "Cannot reach" in down.stderr) == (1, True)
+
+
+def test_a_team_keeps_what_is_not_set_again_and_outlasts_no_member(rayflow):
+    def set_team(*options):
+        (team,) = as_json(rayflow("teams", "set", "vision", *options, "-o", "json"))
+        return team
+
+    set_team("--gpus", "4", "--max-gpus", "8")
+    set_team("--gpus", "2", "--weight", "3", "--accelerator-type", "H100")
+    team = set_team("--weight", "2")
+    assert (team["gpus"], team["max_gpus"], team["weight"]) == (4, 8, 2)
+    assert team["by_type"] == [{"accelerator_type": "H100", "gpus": 2, "max_gpus": None, "weight": 3}]
+    refusals = {
+        "--max-gpus 3": "is below its share of 4",
+        "--max-gpus 5": "below the sum of its shares, 6",
+        "--weight 0": "above 0",
+        "--gpus -1": "0 or more",
+        "--gpus nan": "not a finite number",
+    }
+    for options, words in refusals.items():
+        assert words in rayflow("teams", "set", "vision", *options.split()).output
+    assert "A team's name" in rayflow("teams", "set", "a b").output
+    create = ("users", "create", "-u", "vi", "-p", "a password", "--team")
+    assert "There is no team 'visoin'" in rayflow(*create, "visoin").output
+    rayflow(*create, "vision")
+    assert "H100: 2 (weight 3)" in rayflow("teams", "list").output
+    rayflow("teams", "delete", "vision", "--accelerator-type", "H100")
+    team = set_team("--no-max-gpus")
+    assert (team["max_gpus"], team["by_type"], team["members"]) == (None, [], ["vi"])
+    assert "still has users (vi)" in rayflow("teams", "delete", "vision").output
+    rayflow("users", "edit", "-u", "vi", "--no-team")
+    rayflow("teams", "delete", "vision")
+    rayflow("users", "delete", "-u", "vi")
+    assert as_json(rayflow("teams", "list", "-o", "json")) == []
+
+
+def test_a_run_has_the_priority_that_it_was_triggered_with(site, rayflow):
+    site.add_dag("urgent")
+    (run,) = as_json(rayflow("dags", "trigger", "urgent", "--priority", "-3", "-o", "json"))
+    assert (run["priority"], run["team"]) == (-3, None)
+    assert "whole number from" in rayflow("dags", "trigger", "urgent", "--priority", str(2**31)).output

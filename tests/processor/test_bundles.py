@@ -44,11 +44,13 @@ def site(tmp_path_factory):
         "dags/y.py": AIRFLOW_DAG.format("as_3"),
     }
     write(top / "数据 team", project)
+    write(top / "owned", {"x.py": dag_source("owned")})
     commit(top / "repo", {"flows/x.py": dag_source("from_git", "description='one'")})
     in_git = {"repo_url": str(top / "repo"), "tracking_ref": "main", "subdir": "flows", "refresh_interval": 0.2}
     bundles = [
         {"name": "team", "kwargs": {"path": str(top / "数据 team" / "dags"), "airflow_version": 3}},
         {"name": "git", "classpath": "airflow.providers.git.bundles.git.GitDagBundle", "kwargs": in_git},
+        {"name": "owned", "team_name": "speech", "kwargs": {"path": str(top / "owned")}},
         {"name": "lost", "kwargs": {"repo_url": str(top / "nowhere")}},
     ]
     with Site(top, dag_processor__dag_bundle_config_list=json.dumps(bundles), dag_processor__max_file_mib=1) as running:
@@ -61,6 +63,15 @@ def test_each_folder_has_its_own_imports_and_airflow_version(site):
     assert (astro["description"], astro["bundle_name"], as_2["bundle_name"]) == ("abc", "team", "dags-folder")
     assert (as_2["catchup"], as_3["catchup"]) == (True, False)
     assert [dag["dag_id"] for dag in site.get("/dags", bundle_name="team")["dags"]] == ["as_3", "astro"]
+
+
+def test_a_bundle_is_read_only_once_its_team_exists_and_its_runs_are_that_teams(site):
+    errors = site.until(lambda: site.get("/importErrors", bundle_name="owned")["import_errors"])
+    assert "There is no team 'speech'" in errors[0]["stack_trace"] and site.dag("owned") is None
+    site.call("PUT", "/teams/speech", {"gpus": 1})
+    assert site.until(lambda: site.dag("owned"))["team"] == site.trigger("owned").get()["team"] == "speech"
+    assert site.get("/importErrors", bundle_name="owned")["import_errors"] == []
+    assert "bundles in the settings (owned)" in site.http.delete("/teams/speech").text
 
 
 @pytest.mark.slow

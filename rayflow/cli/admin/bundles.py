@@ -18,7 +18,11 @@ Name = Annotated[str, Argument(metavar="NAME")]
 @app.command("list")
 def list_bundles(output: Output = Format.TABLE, url: Url = None) -> None:
     """List the bundles."""
-    show(client(url).request(dict[str, list[Bundle]], "GET", "/api/v2/bundles")["bundles"], output, ("name", "kind"))
+    show(
+        client(url).request(dict[str, list[Bundle]], "GET", "/api/v2/bundles")["bundles"],
+        output,
+        ("name", "kind", "team"),
+    )
 
 
 @app.command()

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer, prompt
 
-from rayflow.cli.options import Format, Output, Url, client
+from rayflow.cli.options import Format, NoTeam, Output, Team, Url, client, read_team
 from rayflow.cli.output import say, show
 from rayflow.model.access import EventLog, NewToken, Role, TokenInfo
 from rayflow.model.errors import InvalidError
@@ -14,7 +14,7 @@ from rayflow.model.errors import InvalidError
 app = Typer(help="Keep users.", no_args_is_help=True)
 tokens = Typer(help="Make and revoke tokens.", no_args_is_help=True)
 
-COLUMNS = ("username", "role", "may_submit")
+COLUMNS = ("username", "role", "may_submit", "team")
 # What Airflow calls them.
 ROLES = {"op": Role.OPERATOR, "user": Role.OPERATOR} | {role.value: role for role in Role}
 
@@ -39,13 +39,14 @@ def create(
     password: Password = None,
     is_random: Random = False,
     may_submit: MaySubmit = None,
+    team: Team = None,
     as_in_airflow: Unused = None,
     output: Output = Format.TABLE,
     url: Url = None,
 ) -> None:
     """Create a user."""
     chosen, password = _role(role) or Role.VIEWER, _password(password, is_random, output)
-    show([client(url).add_user(username, password, chosen, may_submit=bool(may_submit))], output, COLUMNS)
+    show([client(url).add_user(username, password, chosen, may_submit=bool(may_submit), team=team)], output, COLUMNS)
 
 
 @app.command()
@@ -53,11 +54,14 @@ def edit(
     username: Username,
     role: RoleName = None,
     may_submit: MaySubmit = None,
+    team: Team = None,
+    no_team: NoTeam = False,
     output: Output = Format.TABLE,
     url: Url = None,
 ) -> None:
-    """Change a user's role, or the right to submit code."""
-    show([client(url).edit_user(username, role=_role(role), may_submit=may_submit)], output, COLUMNS)
+    """Change a user's role, team, or right to submit code."""
+    moved = read_team("team", team, no_team)
+    show([client(url).edit_user(username, role=_role(role), may_submit=may_submit, **moved)], output, COLUMNS)
 
 
 @app.command()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option, Typer, echo
 
-from rayflow.cli.options import Format, Output, Url, client, read_conf
+from rayflow.cli.options import Format, Output, Priority, Url, client, read_conf
 from rayflow.cli.output import plain, show
 from rayflow.model.api.rest_assets import Asset
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError
@@ -92,10 +92,12 @@ def create_event(
 
 
 @app.command()
-def materialize(name: Name = None, uri: Uri = None, output: Output = Format.TABLE, url: Url = None) -> None:
+def materialize(
+    name: Name = None, uri: Uri = None, priority: Priority = 0, output: Output = Format.TABLE, url: Url = None
+) -> None:
     """Queue a run of the DAG that makes an asset."""
     api = client(url)
-    run = api.materialize(_find(api, name, uri).id)
+    run = api.materialize(_find(api, name, uri).id, priority=priority)
     show([run], output, ("dag_id", "dag_run_id", "state"))
     if api.dag(run.dag_id).is_paused:
         echo(f"The DAG is paused, so the run waits for: rayflow dags unpause {run.dag_id}", err=True)

@@ -16,6 +16,7 @@ from rayflow.cli.options import (
     LogicalDate,
     Note,
     Output,
+    Priority,
     RunName,
     Tags,
     Url,
@@ -117,13 +118,14 @@ def trigger(
     run_id: Annotated[str | None, Option("--run-id", "-r", help="Made from the time if left out.")] = None,
     logical_date: LogicalDate = None,
     tags: Tags = None,
+    priority: Priority = 0,
     output: Output = Format.TABLE,
     url: Url = None,
 ) -> None:
     """Queue a run."""
     values, date = read_conf(conf), read_date(logical_date)
     api = client(url)
-    run = api.create_run(dag_id, conf=values, run_id=run_id, logical_date=date, tags=tags or ())
+    run = api.create_run(dag_id, conf=values, run_id=run_id, logical_date=date, tags=tags or (), priority=priority)
     show([run], output, RUN_COLUMNS[:4])
     if api.dag(dag_id).is_paused:
         echo(f"The DAG is paused, so the run waits for: rayflow dags unpause {dag_id}", err=True)

@@ -60,6 +60,8 @@ class Dag:
     next_dagrun_run_after: datetime | None
     max_consecutive_failed_dag_runs: int
     allowed_run_types: list[RunType] | None
+    # Rayflow's addition.
+    team: str | None = None
     last_parse_duration: float | None = None
     last_expired: datetime | None = None
     timetable_partitioned: bool = False
@@ -151,6 +153,8 @@ class DagRun:
     tags: list[str] = field(default_factory=list)
     # The id of the run whose results it takes over.
     resumed_from: str | None = None
+    team: str | None = None
+    priority: int = 0
     last_scheduling_decision: datetime | None = None
     partition_key: str | None = None
     partition_date: datetime | None = None

@@ -258,6 +258,7 @@ class RunRequest(Struct, frozen=True):
     # Those that the task which asks knows to be in the conf, under whatever names.
     secrets: tuple[str, ...] = ()
     tags: tuple[str, ...] = ()
+    priority: int = 0
 
 
 class RunSummary(Struct, frozen=True):

@@ -2,7 +2,9 @@
 
 import hashlib
 import secrets
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 from pwdlib import PasswordHash
 
@@ -13,6 +15,7 @@ from rayflow.operations.auth import audit
 from rayflow.operations.checks.text import check_name
 from rayflow.operations.lookups import missing
 from rayflow.operations.secrets.generated import read_or_generate
+from rayflow.operations.teams import require_team
 from rayflow.settings import ApiAuth, Settings
 from rayflow.store import accounts, audit_log
 from rayflow.store.db.database import Connection, Database
@@ -42,7 +45,7 @@ def ensure_admin(database: Database, settings: Settings) -> str:
 
 
 def _as_user(row: Record) -> User:
-    return User(row.username, row.role, row.may_submit)
+    return User(row.username, row.role, row.may_submit, row.team)
 
 
 def list_users(conn: Connection, selection: Selection) -> tuple[list[User], int]:
@@ -54,21 +57,24 @@ def add_user(database: Database, user: User, password: str) -> User:
     check_name("A user's name", user.username)
     row = vars(_checked(user)) | {"password_hash": _hash(password)}
     with database.write() as conn:
+        require_team(conn, user.team)
         if user.username == ADMIN or not accounts.table.add(conn, row):
             raise ConflictError(f"The user {user.username!r} already exists")
     return user
 
 
-def edit_user(database: Database, name: str, role: Role | None, may_submit: bool | None, password: str | None) -> User:
-    """Change a user. A new password revokes the user's tokens."""
+def edit_user(database: Database, name: str, changes: Mapping[str, Any]) -> User:
+    """Change a user. None leaves a field as it is, except that it unsets the team. A new password revokes tokens."""
     _refuse_admin(name)
+    password, may_submit = changes.get("password"), changes.get("may_submit")
     password_hash = None if password is None else _hash(password)
     with database.write() as conn:
         stored = accounts.table.get(conn, name, lock=True) or missing("user", name)
-        role = role or stored.role
+        role = changes.get("role") or stored.role
         if may_submit is None:
             may_submit = stored.may_submit and role is not Role.VIEWER
-        user = User(name, role, may_submit)
+        user = User(name, role, may_submit, changes.get("team", stored.team))
+        require_team(conn, user.team)
         accounts.table.put(conn, vars(_checked(user)) | {"password_hash": password_hash or stored.password_hash})
         if password_hash:
             accounts.remove_tokens(conn, username=name)

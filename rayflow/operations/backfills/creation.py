@@ -80,7 +80,7 @@ def create(database: Database, request: BackfillRequest, user: str, cipher: Ciph
     planned, dag_id, now = _plan(database, request), request.dag_id, datetime.now(UTC)
     with database.write() as conn:
         backfills.lock_dag(conn, dag_id)
-        spec, version_id, snapshot_id = code_for(conn, dag_id, RunType.BACKFILL_JOB)
+        spec, version_id, snapshot_id, team = code_for(conn, dag_id, RunType.BACKFILL_JOB)
         if other := backfills.unfinished_of(conn, dag_id):
             raise ConflictError(f"Backfill {other} of the DAG {dag_id!r} has not finished. Wait for it, or cancel it.")
         groups = _group_dates(conn, request, spec, planned, lock=True)
@@ -94,6 +94,7 @@ def create(database: Database, request: BackfillRequest, user: str, cipher: Ciph
             run_after=now,
             queued_at=now,
             triggered_by=f"backfill:{user}",
+            team=team,
         )
         audit.note(dag_run_conf=confs.shown(pattern.conf))
         pattern.backfill_id = backfill_id = backfills.add(conn, _columns(request, pattern))

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from rayflow.bundles.configured import check_bundle_name, configured_bundles
 from rayflow.bundles.snapshots.manifests import manifest_name, read_manifest
+from rayflow.model.access import Reach, User, team_phrase
 from rayflow.model.api.selection import Selection
 from rayflow.model.bundles import DEPLOYED, SUBMITTED, Bundle, Provenance, Trial, file_key, split_key
 from rayflow.model.dag_spec import DagSpec, Schedule
@@ -22,6 +23,7 @@ from rayflow.operations.planning import ask_processor
 from rayflow.operations.runs import resuming, triggering
 from rayflow.operations.secrets import version_secrets
 from rayflow.operations.secrets.cipher import Cipher
+from rayflow.operations.teams import require_team
 from rayflow.settings import Settings
 from rayflow.storage.files import Storage
 from rayflow.storage.pins import pin
@@ -31,6 +33,7 @@ from rayflow.store.db import dialects
 from rayflow.store.db.database import Connection, Database
 from rayflow.store.definitions import dag_files, dags, schedules, uploads, versions
 from rayflow.store.definitions.dags import Registration
+from rayflow.store.runs import dag_runs
 from rayflow.timetables import to_spec
 from rayflow.timetables.simple import NullTimetable
 
@@ -40,12 +43,18 @@ def digest_of(spec: DagSpec) -> str:
 
 
 def add_latest_version(
-    conn: Connection, spec: DagSpec, file: str, snapshot_id: str, now: datetime, provenance: Provenance | None = None
+    conn: Connection,
+    spec: DagSpec,
+    file: str,
+    snapshot_id: str,
+    now: datetime,
+    team: str | None,
+    provenance: Provenance | None = None,
 ) -> int:
     dag_id, number = spec.header.dag_id, versions.next_version_number(conn, spec.header.dag_id)
     version_id = versions.add_version(conn, spec, number, digest_of(spec), snapshot_id, now, provenance)
     asset_links.register(conn, spec, now)
-    dags.activate(conn, dag_id, file, version_id)
+    dags.activate(conn, dag_id, file, version_id, team)
     return version_id
 
 
@@ -84,10 +93,13 @@ def submit(
     never = NullTimetable()
     schedule = Schedule(to_spec(never), description=never.description, timezone=spec.header.schedule.timezone)
     spec = structs.replace(spec, header=structs.replace(spec.header, schedule=schedule))
-    dag_id, current = spec.header.dag_id, _claim(conn, spec)
+    dag_id, current = spec.header.dag_id, _claim(conn, spec, provenance)
     if current and not current.is_stale and current.is_paused:
         raise ConflictError(f"The DAG {dag_id!r} is paused, so the run would not start. Unpause it, or use another id.")
     if current and not current.is_stale and split_key(current.file)[0] == DEPLOYED:
+        # The run would count against the deployment's limits, and could take the logical date of a scheduled run.
+        if current.team != provenance.team:
+            raise ConflictError(f"The DAG id {dag_id!r} is deployed for {team_phrase(current.team)}. Use another id.")
         number, now = versions.next_version_number(conn, dag_id), datetime.now(UTC)
         version_id = versions.add_version(
             conn, spec, number, digest_of(spec), snapshot_id, now, provenance, is_latest=False
@@ -95,21 +107,26 @@ def submit(
     else:
         version_id = _register(conn, spec, SUBMITTED, snapshot_id, provenance, current, is_paused=False)
     check_conf(spec.header.params, request.conf)
-    code = triggering.Code(spec, version_id, snapshot_id)
+    code = triggering.Code(spec, version_id, snapshot_id, provenance.team)
     by = f"rest_api:{provenance.author}"
     return triggering.insert_run(
         conn, request, by, date_by_default=date_by_default, code=code, env=env, cipher=cipher, resumed_from=resumed_from
     )
 
 
-def deploy(conn: Connection, trial: Trial, snapshot_id: str, provenance: Provenance, *, replace: bool) -> str | None:
+def deploy(
+    conn: Connection, trial: Trial, snapshot_id: str, provenance: Provenance, reach: Reach, *, replace: bool
+) -> str | None:
     """Make shipped code a DAG's latest version. Return the other user whose deployment it has replaced, if any."""
     (spec,) = trial.dags
-    current, displaced = _claim(conn, spec), None
+    current, displaced = _claim(conn, spec, provenance), None
     is_paused = bool(spec.header.is_paused_upon_creation)
     if current and split_key(current.file)[0] == DEPLOYED:
+        reach.require(current.team, f"The DAG {current.dag_id!r}")
         is_paused, owner = current.is_paused, versions.provenance_of(conn, current.version_id).author
         displaced = _displace(f"The DAG {current.dag_id!r} was deployed", owner, provenance.author, replace=replace)
+    elif current and (busy := dag_runs.of_another_team(conn, current.dag_id, provenance.team, dag_runs.IS_UNFINISHED)):
+        reach.require(busy.team, f"The DAG {current.dag_id!r} has the unfinished run {busy.run_id!r}, which")
     _register(conn, spec, DEPLOYED, snapshot_id, provenance, current, is_paused=is_paused)
     for dag_id, forecast in trial.forecasts.items():
         schedules.save_forecast(conn, dag_id, forecast)
@@ -124,9 +141,10 @@ def _displace(what: str, owner: str | None, user: str | None, *, replace: bool) 
     return owner
 
 
-def _claim(conn: Connection, spec: DagSpec) -> Registration | None:
+def _claim(conn: Connection, spec: DagSpec, provenance: Provenance) -> Registration | None:
     """Lock out the processor, refuse a DAG id that belongs to a file, and return the DAG that has the id, if any."""
     heartbeats.lock(conn, "dag_processor")
+    require_team(conn, provenance.team)
     dag_id = spec.header.dag_id
     current, found = dags.registrations(conn, [dag_id]).get(dag_id), dags.launchable(conn, dag_id)
     if current and found and (not current.is_stale or found.error):
@@ -151,7 +169,7 @@ def _register(
         dags.add_dag(conn, dag_id, file, is_paused=is_paused)
     elif current.is_paused != is_paused:
         dags.set_paused(conn, dag_id, is_paused)
-    version_id = add_latest_version(conn, spec, file, snapshot_id, now, provenance)
+    version_id = add_latest_version(conn, spec, file, snapshot_id, now, provenance.team, provenance)
     dag_files.record_file(conn, file, snapshot_id, None, [dag_id], now)
     if current and current.file != file and split_key(current.file)[0] == SUBMITTED:
         dag_files.remove_files(conn, [current.file])
@@ -159,8 +177,10 @@ def _register(
 
 
 def list_bundles(conn: Connection, settings: Settings) -> list[Bundle]:
-    configured = [Bundle(name, "git" if one.is_git else "folder") for name, one in configured_bundles(settings).items()]
-    return configured + [Bundle(row.name, "upload") for row in uploads.table.page(conn, Selection()).rows]
+    configured = [
+        Bundle(name, "git" if one.is_git else "folder", one.team) for name, one in configured_bundles(settings).items()
+    ]
+    return configured + [Bundle(row.name, "upload", row.team) for row in uploads.table.page(conn, Selection()).rows]
 
 
 def check_upload_name(settings: Settings, name: str) -> None:
@@ -169,19 +189,21 @@ def check_upload_name(settings: Settings, name: str) -> None:
         raise ConflictError(f"The bundle {name!r} comes from the settings")
 
 
-def put_upload(conn: Connection, name: str, snapshot_id: str, user: str, *, replace: bool) -> str | None:
+def put_upload(conn: Connection, name: str, snapshot_id: str, user: User, *, replace: bool) -> str | None:
     """Set an uploaded bundle's snapshot. Return the other user whose bundle it has replaced, if any."""
-    row, displaced = {"name": name, "snapshot_id": snapshot_id, "owner": user}, None
+    require_team(conn, user.team)
+    row, displaced = {"name": name, "snapshot_id": snapshot_id, "owner": user.username, "team": user.team}, None
     if not uploads.table.add(conn, row):
-        current = uploads.table.get(conn, name, lock=True)
-        owner = current.owner if current else None
-        displaced = _displace(f"The bundle {name!r} was uploaded", owner, user, replace=replace)
+        if current := uploads.table.get(conn, name, lock=True):
+            user.reach.require(current.team, f"The bundle {name!r}")
+            displaced = _displace(f"The bundle {name!r} was uploaded", current.owner, user.username, replace=replace)
         uploads.table.put(conn, row)
     dialects.notify(conn, "processor")
     return displaced
 
 
-def delete_upload(conn: Connection, name: str) -> None:
-    if not uploads.table.remove(conn, name):
-        missing("uploaded bundle", name)
+def delete_upload(conn: Connection, name: str, reach: Reach) -> None:
+    current = uploads.table.get(conn, name, lock=True) or missing("uploaded bundle", name)
+    reach.require(current.team, f"The bundle {name!r}")
+    uploads.table.remove(conn, name)
     dialects.notify(conn, "processor")

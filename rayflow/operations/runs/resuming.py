@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from rayflow.model.access import Reach
 from rayflow.model.dag_spec import UNMAPPED, DagSpec
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.protocol.resume import EarlierInstance, EarlierResult, EarlierRun, stored_key
@@ -36,12 +37,15 @@ def prepare(
     env: Collection[str],
     *,
     has_conf: bool,
+    team: str | None = None,
 ) -> tuple[RunRequest, list[str]]:
     """Check that a run can be resumed. Return the request with that run's conf, unless it has its own, and warnings."""
     if (earlier := dag_runs.get_run(conn, request.dag_id, run_id)) is None:
         if other := resume.other_dag_with(conn, run_id):
             raise InvalidError(f"The run {run_id!r} is of the DAG {other!r}, so {request.dag_id!r} cannot resume it")
         missing("run", run_id, f"DAG {request.dag_id!r}")
+    # This binds an admin too, since the new run's team would get the results and their secrets.
+    Reach(team, who="the run that is to resume it").require(earlier.team, f"The run {run_id!r}")
     if earlier.state in LIVE:
         raise ConflictError(
             f"The run {run_id!r} is still {earlier.state}. Wait for it or cancel it, and then resume it."

@@ -14,6 +14,7 @@ import regex
 from rayflow.core.runs import relatives
 from rayflow.core.runs.graph import Graph
 from rayflow.core.runs.relatives import Target
+from rayflow.model.access import team_phrase
 from rayflow.model.bundles import SUBMITTED, split_key
 from rayflow.model.dag_spec import Marker
 from rayflow.model.errors import ConflictError, InvalidError
@@ -97,7 +98,7 @@ class Chooser:
         by_graph: dict[Graph, set[Target] | None] = {}
         added = []
         for row in rows:
-            version_id, snapshot_id = latest_for(row.version_id) or (row.version_id, None)
+            version_id, snapshot_id = latest_for(row.version_id, row.team) or (row.version_id, None)
             graph = self.graph(version_id)
             if row.id in child_tasks:
                 graph = graph.with_children(child_tasks[row.id])
@@ -137,19 +138,28 @@ class Chooser:
     def _is_latest_wanted(self, version_id: int) -> bool:
         return self.graph(version_id).header.rerun_with_latest_version if self._latest is None else self._latest
 
-    def _latest_version(self, dag_id: str, own_version: int) -> tuple[int, str] | None:
+    def _latest_version(self, dag_id: str, own_version: int, team: str | None) -> tuple[int, str] | None:
         """Return the version and snapshot to which a clear moves a run, or None if it keeps its own.
 
-        A submitted run gets the latest that its own user submitted. No other run ever gets submitted code.
+        A submitted run gets the latest that its own user submitted. No other run ever gets submitted code,
+        and none gets another team's, which could read its secrets.
         """
         if self._latest is False:
             return None
         if (own := versions.provenance_of(self._conn, own_version)).is_submission and own.author:
-            latest = versions.latest_submission(self._conn, dag_id, own.author)
-            return latest if latest and self._is_latest_wanted(latest[0]) else None
+            latest = versions.latest_submission(self._conn, dag_id, team, own.author)
+            is_wanted = latest and self._is_latest_wanted(latest.version_id)
+            return (latest.version_id, latest.snapshot_id) if latest and is_wanted else None
         found = dags.launchable(self._conn, dag_id)
         assert found is not None
         if split_key(found.file)[0] == SUBMITTED or not self._is_latest_wanted(found.version_id):
+            return None
+        if found.team != team:
+            if self._latest:
+                raise ConflictError(
+                    f"The DAG {dag_id!r} now belongs to {team_phrase(found.team)}, so a run of {team_phrase(team)} "
+                    "cannot have its latest code. Ask for each run's own version."
+                )
             return None
         if found.is_stale and (found.error or self._latest):
             why = "has an import error" if found.error else "no longer defines it"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from rayflow.model.access import Reach
 from rayflow.model.bundles import SUBMITTED, split_key
 from rayflow.model.dag_spec import DagHeader, DagSpec
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError, RayflowError
@@ -31,6 +32,7 @@ from rayflow.timetables.planner import Planner
 
 RESERVED_PREFIXES = tuple(f"{kind}__" for kind in (RunType.SCHEDULED, RunType.BACKFILL_JOB, RunType.ASSET_TRIGGERED))
 YEARS = range(1000, 9999)
+PRIORITIES = range(-(2**31), 2**31)
 
 AskTimetable = Callable[[DagHeader, TimetableQuery], list[PlannedRun]]
 
@@ -41,6 +43,7 @@ class Code(NamedTuple):
     spec: DagSpec
     version_id: int
     snapshot_id: str
+    team: str | None
 
 
 class UnplannedError(RayflowError):
@@ -60,10 +63,13 @@ def in_utc(moment: datetime) -> datetime:
     return moment.astimezone(UTC)
 
 
-def code_for(conn: Connection, dag_id: str, run_type: RunType | None, user: str | None = None) -> Code:
+def code_for(
+    conn: Connection, dag_id: str, run_type: RunType | None, reach: Reach | None = None, user: str | None = None
+) -> Code:
     """Return what a new run of a DAG is made from, or say why it can have none.
 
-    A `run_type` of None is a test, which any DAG allows. Of a DAG that is only submitted, a user gets their own code.
+    A `run_type` of None is a test, which any DAG allows. Of a DAG that is only submitted, a user gets their own code,
+    or else their team's.
     """
     found = dags.launchable(conn, dag_id) or missing_dag(conn, dag_id)
     if found.is_stale or found.snapshot_id is None:
@@ -71,12 +77,18 @@ def code_for(conn: Connection, dag_id: str, run_type: RunType | None, user: str 
         if found.error:
             raise InvalidError(f"{refusal} has an import error")
         raise NotFoundError(f"{refusal} no longer defines it" if found.snapshot_id else f"{refusal} is gone")
-    own = user and split_key(found.file)[0] == SUBMITTED and versions.latest_submission(conn, dag_id, user)
-    version_id, snapshot_id = own or (found.version_id, found.snapshot_id)
+    own = None
+    if reach and split_key(found.file)[0] == SUBMITTED:
+        own = versions.latest_submission(conn, dag_id, reach.team, user)
+        if own is None and not reach.owns(found.team):
+            own = versions.latest_submission(conn, dag_id, reach.team)
+    version_id, snapshot_id, team = own or (found.version_id, found.snapshot_id, found.team)
+    if reach:
+        reach.require(team, f"The DAG {dag_id!r}")
     spec = versions.get_spec(conn, version_id)
     if run_type and (allowed := spec.header.allowed_run_types) is not None and run_type not in allowed:
         raise InvalidError(f"The DAG {dag_id!r} allows no {run_type} runs. Its allowed_run_types: {', '.join(allowed)}")
-    return Code(spec, version_id, snapshot_id)
+    return Code(spec, version_id, snapshot_id, team)
 
 
 def trigger_run(
@@ -132,7 +144,9 @@ def insert_run(
     With `date_by_default`, a request with no logical date gets the present, except in an Airflow 3 DAG.
     Other DAGs are written to expect one.
     """
-    spec, version_id, snapshot_id = code
+    spec, version_id, snapshot_id, team = code
+    if request.priority not in PRIORITIES:
+        raise InvalidError(f"A run's priority must be a whole number from {PRIORITIES[0]} to {PRIORITIES[-1]}")
     check_text("A note", request.note)
     if request.run_id and checked_run_id(request.run_id).startswith(RESERVED_PREFIXES):
         raise InvalidError(f"The run id {request.run_id!r} has a prefix that is reserved for runs that Rayflow creates")
@@ -162,6 +176,8 @@ def insert_run(
         env=env,
         tags=msgspec.json.encode(checked_tags(request.tags)).decode() if request.tags else None,
         resumed_from=resumed_from,
+        team=team,
+        priority=request.priority,
     )
     if not create_run(conn, run, spec):
         rival = logical_date and dag_runs.run_at(conn, run.dag_id, logical_date)

@@ -81,6 +81,7 @@ class SecretsStore(Cipher):
             return None
         with self._database.read() as conn:
             whole = {column: self._whole(conn, column, text) for column, text in row._asdict().items()}
+        del whole["team"]
         return ConnectionRecord(**whole)
 
     def delete_connection(self, conn_id: str) -> bool:
@@ -164,7 +165,9 @@ class SecretsStore(Cipher):
         for column in fields.keys() & MASKED_COLUMNS:
             if text := fields[column]:
                 fields[column] = self._redacted(column, text) if column in SECRET_COLUMNS else _shown_address(text)
-        return rest.Connection(connection_id=fields.pop("conn_id"), version=version_of(row), **fields)
+        return rest.Connection(
+            connection_id=fields.pop("conn_id"), team_name=fields.pop("team"), version=version_of(row), **fields
+        )
 
     def _redacted(self, name: str, encrypted: str) -> str:
         """Decrypt and mask a secret. If its key is lost it is all mask, so that people can still see and replace it."""

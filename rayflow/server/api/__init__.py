@@ -22,6 +22,7 @@ ROUTE_MODULES = {
     "variables": "/variables",
     "connections": "/connections",
     "pools": "/pools",
+    "teams": "/teams",
     "monitor": "/version|/monitor",
     "users": "/auth|/users|/tokens|/eventLogs",
     "bundles": "/bundles|/submissions|/deployments|/snapshots",

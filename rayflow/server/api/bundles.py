@@ -10,7 +10,7 @@ from pydantic import Field
 from rayflow.bundles import uploads
 from rayflow.bundles.listing.limits import limits_of
 from rayflow.bundles.snapshots import archives
-from rayflow.model.access import Right
+from rayflow.model.access import Right, User
 from rayflow.model.api import rest
 from rayflow.model.bundles import Bundle, BundleOptions, GitState, Provenance, SnapshotLimits, SnapshotReply
 from rayflow.operations import serializers
@@ -63,8 +63,9 @@ class CodeBody(Body):
     file: Text
     git: GitBody | None = None
 
-    def provenance(self, user: str, *, is_submission: bool) -> Provenance:
-        return Provenance(user, is_submission, GitState(self.git.commit, self.git.is_dirty) if self.git else None)
+    def provenance(self, user: User, *, is_submission: bool) -> Provenance:
+        git = GitState(self.git.commit, self.git.is_dirty) if self.git else None
+        return Provenance(user.username, is_submission, git, user.team)
 
 
 class SubmissionBody(CodeBody, TriggerBody):
@@ -99,16 +100,16 @@ def put_bundle(
     options = BundleOptions(cast(Literal[2, 3] | None, airflow_version))
     snapshot = archives.store(services.settings, services.storage, content, options)
     with services.database.write() as conn:
-        displaced = shipping.put_upload(conn, name, snapshot.id, http.user, replace=replace)
+        displaced = shipping.put_upload(conn, name, snapshot.id, http.auth, replace=replace)
         audit.note(snapshot_id=snapshot.id, replaced_user=displaced)
-    return Bundle(name, "upload")
+    return Bundle(name, "upload", http.auth.team)
 
 
 @router.delete("/bundles/{name}", status_code=204)
 @needs(Right.SUBMIT)
-def delete_bundle(services: ServicesDep, name: str) -> None:
+def delete_bundle(services: ServicesDep, http: Request, name: str) -> None:
     with services.database.write() as conn:
-        shipping.delete_upload(conn, name)
+        shipping.delete_upload(conn, name, http.auth.reach)
 
 
 @router.get("/snapshots/limits")
@@ -154,13 +155,20 @@ def submit_dag(services: ServicesDep, http: Request, body: SubmissionBody) -> re
     trial = shipping.try_out(
         services.database, services.storage, services.secrets_store, body.snapshot_id, body.file, env
     )
-    (spec,), provenance = trial.dags, body.provenance(http.user, is_submission=True)
+    (spec,), provenance = trial.dags, body.provenance(http.auth, is_submission=True)
     with services.database.write() as conn:
         request = body.request(conn, services, http.auth, spec.header)
         if body.resume is not None:
             has_conf = body.conf is not None
             request, warnings = resuming.prepare(
-                conn, services.secrets_store, spec, request, body.resume, body.env, has_conf=has_conf
+                conn,
+                services.secrets_store,
+                spec,
+                request,
+                body.resume,
+                body.env,
+                has_conf=has_conf,
+                team=provenance.team,
             )
             trial.warnings.extend(warnings)
         run = shipping.submit(
@@ -186,9 +194,9 @@ def deploy_dag(services: ServicesDep, http: Request, body: DeploymentBody) -> re
         shipping.try_out(
             services.database, services.storage, services.secrets_store, body.snapshot_id, body.file, None
         ),
-        body.provenance(http.user, is_submission=False),
+        body.provenance(http.auth, is_submission=False),
     )
     with services.database.write() as conn:
-        displaced = shipping.deploy(conn, trial, body.snapshot_id, provenance, replace=body.replace)
+        displaced = shipping.deploy(conn, trial, body.snapshot_id, provenance, http.auth.reach, replace=body.replace)
         audit.note(dag_id=(dag_id := trial.dags[0].header.dag_id), replaced_user=displaced)
         return rest.Deployment(dag=serializers.dag(find_dag(conn, dag_id), services.settings), warnings=trial.warnings)

@@ -24,12 +24,14 @@ class UserBody(Body):
     password: str
     role: Role = Role.VIEWER
     may_submit: bool = False
+    team: Text | None = None
 
 
 class UserPatch(Body):
     password: str | None = None
     role: Role | None = None
     may_submit: bool | None = None
+    team: Annotated[Text | None, Field(description="Null takes the user out of their team")] = None
 
 
 class TokenBody(Body):
@@ -101,13 +103,14 @@ def get_users(services: ServicesDep, query: Annotated[Listing, Query()]) -> User
 @router.post("/users", status_code=201)
 @needs(Right.ADMINISTER)
 def post_user(services: ServicesDep, body: UserBody) -> User:
-    return accounts.add_user(services.database, User(body.username, body.role, body.may_submit), body.password)
+    user = User(body.username, body.role, body.may_submit, body.team)
+    return accounts.add_user(services.database, user, body.password)
 
 
 @router.patch("/users/{username}")
 @needs(Right.ADMINISTER)
 def patch_user(services: ServicesDep, username: str, body: UserPatch) -> User:
-    return accounts.edit_user(services.database, username, body.role, body.may_submit, body.password)
+    return accounts.edit_user(services.database, username, body.model_dump(exclude_unset=True))
 
 
 @router.delete("/users/{username}", status_code=204)

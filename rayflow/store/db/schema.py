@@ -142,11 +142,12 @@ dag_version = Table(
     required("header", Text),
     required("snapshot_id", Text),
     required("created_at", Moment),
-    # Of what the Python client shipped: who sent it, whether for one run only, and the state of their checkout.
+    # Of what the Python client shipped: who sent it, whether for one run only, their checkout's state and their team.
     Column("author", Text),
     Column("is_submission", Boolean),
     Column("git_commit", Text),
     Column("git_dirty", Boolean),
+    Column("team", Text),
     Index(None, "dag_id", "author", "number"),
     UniqueConstraint("dag_id", "number"),
     sqlite_autoincrement=True,
@@ -583,7 +584,9 @@ event_log = Table(
 )
 
 # The bundles that people have uploaded.
-upload = Table("upload", metadata, key("name", Text), required("snapshot_id", Text), Column("owner", Text))
+upload = Table(
+    "upload", metadata, key("name", Text), required("snapshot_id", Text), Column("owner", Text), Column("team", Text)
+)
 
 
 # What tasks may know of a run.

@@ -66,6 +66,7 @@ class Registration(Struct, frozen=True):
     is_paused: bool
     digest: str
     created_at: datetime
+    team: str | None
 
 
 class Launchable(Struct, frozen=True):
@@ -77,6 +78,7 @@ class Launchable(Struct, frozen=True):
     # None when the file is gone.
     snapshot_id: str | None
     error: str | None
+    team: str | None
 
 
 # What a DAG's new runs execute, from `dag_file` and its latest `dag_version`. A large file's DAGs are saved in parts
@@ -86,7 +88,7 @@ CURRENT_SNAPSHOT = case(
 ).label("snapshot_id")
 
 _LAUNCHABLE = (
-    select(dag.c.file, dag.c.is_stale, dag.c.version_id, CURRENT_SNAPSHOT, dag_file.c.error)
+    select(dag.c.file, dag.c.is_stale, dag.c.version_id, CURRENT_SNAPSHOT, dag_file.c.error, dag.c.team)
     .outerjoin_from(dag, dag_file, dag_file.c.file == dag.c.file)
     .outerjoin(dag_version, dag_version.c.id == dag.c.version_id)
 )
@@ -100,9 +102,8 @@ def launchable(conn: Connection, dag_id: str) -> Launchable | None:
 def registrations(conn: Connection, dag_ids: Collection[str]) -> dict[str, Registration]:
     version = dag_version.c
     query = (
-        select(
-            dag.c.dag_id, dag.c.file, dag.c.is_stale, version.id, dag.c.is_paused, version.digest, version.created_at
-        )
+        select(*dag.c["dag_id", "file", "is_stale", "version_id", "is_paused"], version.digest, version.created_at)
+        .add_columns(dag.c.team)
         .join(dag_version, version.id == dag.c.version_id)
         .where(dag.c.dag_id.in_(dag_ids))
     )
@@ -116,8 +117,9 @@ def add_dag(conn: Connection, dag_id: str, file: str, *, is_paused: bool) -> Non
     )
 
 
-def activate(conn: Connection, dag_id: str, file: str, version_id: int) -> None:
-    conn.execute(update(dag).where(dag.c.dag_id == dag_id).values(file=file, version_id=version_id, is_stale=False))
+def activate(conn: Connection, dag_id: str, file: str, version_id: int, team: str | None = None) -> None:
+    values = {"file": file, "version_id": version_id, "is_stale": False, "team": team}
+    conn.execute(update(dag).where(dag.c.dag_id == dag_id).values(values))
     outbox.send(conn, outbox.Subject.DAG, [dag_id])
 
 

@@ -23,6 +23,7 @@ class Entry(Struct):
     last: Span | None
     next: PlannedRun | None
     forecast: Forecast | None
+    team: str | None = None
 
 
 def entries(conn: Connection, dag_ids: Collection[str] | None) -> dict[str, Entry]:
@@ -36,6 +37,7 @@ def entries(conn: Connection, dag_ids: Collection[str] | None) -> dict[str, Entr
             row.last_interval_start and (row.last_interval_start, row.last_interval_end),
             row.next_run_after and PlannedRun((row.next_interval_start, row.next_interval_end), row.next_run_after),
             msgspec.json.decode(row.forecast or "null", type=Forecast | None),
+            row.team,
         )
         for row in conn.execute(query if dag_ids is None else query.where(dag.c.dag_id.in_(dag_ids)))
     }
@@ -47,6 +49,7 @@ _SNAPSHOT_FOR_NEW_RUNS = (
     .join_from(dag, dag_file, dag.c.file == dag_file.c.file)
     .join(dag_version, dag_version.c.id == dag.c.version_id)
     .where(dag.c.dag_id == bindparam("id"), dag.c.version_id == bindparam("version"), ~dag.c.is_paused, ~dag.c.is_stale)
+    .where(dag.c.team.is_not_distinct_from(bindparam("owner")))
     .with_for_update(of=dag, key_share=True)
 )
 _SAVE = update(dag).where(dag.c.dag_id == bindparam("id"))
@@ -57,7 +60,7 @@ def snapshot_for_new_runs(conn: Connection, entry: Entry) -> str | None:
 
     Return None if it has changed or may not start runs. The outbox then has a row that says so.
     """
-    wanted = {"id": entry.header.dag_id, "version": entry.version_id}
+    wanted = {"id": entry.header.dag_id, "version": entry.version_id, "owner": entry.team}
     snapshot_id: str | None = conn.scalar(_SNAPSHOT_FOR_NEW_RUNS, wanted)
     return snapshot_id
 

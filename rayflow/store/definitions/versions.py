@@ -11,7 +11,7 @@ from sqlalchemy import Connection, ScalarResult, bindparam, delete, func, insert
 from rayflow.model.api.selection import Selection
 from rayflow.model.bundles import Provenance
 from rayflow.model.dag_spec import DagSpec
-from rayflow.store.db.paging import Fields, Page, fetch_page
+from rayflow.store.db.paging import Fields, Page, Record, fetch_page
 from rayflow.store.db.schema import dag, dag_label, dag_run, dag_version
 
 version = dag_version.c
@@ -86,11 +86,13 @@ def provenance_of(conn: Connection, version_id: int) -> Provenance:
     return Provenance(author, bool(is_submission))
 
 
-def latest_submission(conn: Connection, dag_id: str, author: str) -> tuple[int, str] | None:
-    """Return the version id and the snapshot of an author's latest submission of a DAG."""
-    own = select(version.id, version.snapshot_id).where(version.dag_id == dag_id, version.author == author)
-    found = conn.execute(own.where(version.is_submission).order_by(version.number.desc()).limit(1)).first()
-    return (found.id, found.snapshot_id) if found else None
+def latest_submission(conn: Connection, dag_id: str, team: str | None, author: str | None = None) -> Record | None:
+    """Return the version id, the snapshot and the team of a team's latest submission of a DAG, or an author's in it."""
+    query = select(version.id.label("version_id"), version.snapshot_id, version.team)
+    query = query.where(version.dag_id == dag_id, version.is_submission, version.team == team)
+    if author:
+        query = query.where(version.author == author)
+    return conn.execute(query.order_by(version.number.desc()).limit(1)).first()
 
 
 def next_version_number(conn: Connection, dag_id: str) -> int:
@@ -121,7 +123,7 @@ def add_version(
         "created_at": now,
     }
     if provenance:
-        row |= {"author": provenance.author, "is_submission": provenance.is_submission}
+        row |= {"author": provenance.author, "is_submission": provenance.is_submission, "team": provenance.team}
     if provenance and provenance.git:
         row |= {"git_commit": provenance.git.commit, "git_dirty": provenance.git.is_dirty}
     if is_latest:

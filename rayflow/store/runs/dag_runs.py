@@ -21,6 +21,7 @@ from rayflow.store.definitions.versions import VERSION_COLUMNS
 run = dag_run.c
 # Where a run stands among its DAG's others. A manual run may have no logical date.
 RUN_DATE = func.coalesce(run.logical_date, run.run_after)
+IS_UNFINISHED = run.end_date.is_(None)
 
 _RUNS = select(dag_run, *VERSION_COLUMNS, *commits.RUN_COLUMNS).join_from(
     dag_run, dag_version, dag_version.c.id == run.version_id
@@ -174,3 +175,9 @@ def summary_pages(database: Database, wanted: RunFilter) -> Iterator[list[RunSum
 
 def version_ids(conn: Connection, wanted: RunFilter) -> Sequence[int]:
     return conn.scalars(select(run.version_id).where(*matching(wanted)).distinct()).all()
+
+
+def of_another_team(conn: Connection, dag_id: str, team: str | None, *conditions: ColumnElement[bool]) -> Record | None:
+    """Return the id and the team of one of a DAG's runs that is not this team's."""
+    query = select(run.run_id, run.team).where(run.dag_id == dag_id, run.team.is_distinct_from(team), *conditions)
+    return conn.execute(query.limit(1)).first()

@@ -68,6 +68,8 @@ def users_who_may(method, path):
     subject, reads = path.removeprefix("/api/v2").split("/")[1], method == "get" or path.endswith("/list")
     if subject in ("users", "eventLogs", "config") or (subject, method) == ("tokens", "post"):
         return {"boss"}
+    if subject == "teams" and not reads:
+        return {"boss"}
     if subject in ("submissions", "deployments", "snapshots") or (subject == "bundles" and not reads):
         return {"submitter"}
     if subject in ("variables", "connections"):

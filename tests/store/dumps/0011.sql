@@ -90,8 +90,8 @@ CREATE TABLE attempt (
 	was_cached BOOLEAN, cache_reason TEXT, version_id INTEGER, records TEXT, reused INTEGER, resume_key TEXT, resume_record TEXT, inputs TEXT, fills_gap BOOLEAN, 
 	CONSTRAINT attempt_pkey PRIMARY KEY (id)
 );
-INSERT INTO "attempt" VALUES(1799097267040084,1,'a',-1,1,'success','snapshot-1','2027-01-04 21:14:27.032520',NULL,'RayExecutor','node','worker-66444f983ec67-1','2027-01-04 21:14:26.047307','2027-01-04 21:14:27.047307',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "attempt" VALUES(1799097267048445,1,'b',-1,1,'failed','snapshot-1','2027-01-04 21:14:27.047873',NULL,'RayExecutor','node','worker-66444f983ec67-1','2027-01-04 21:14:26.051121','2027-01-04 21:14:27.051121','exception','it failed',NULL,'a line
+INSERT INTO "attempt" VALUES(1799097619293722,1,'a',-1,1,'success','snapshot-1','2027-01-04 21:20:19.285565',NULL,'RayExecutor','node','worker-664450e82cd99-1','2027-01-04 21:20:18.301179','2027-01-04 21:20:19.301179',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "attempt" VALUES(1799097619302345,1,'b',-1,1,'failed','snapshot-1','2027-01-04 21:20:19.301800',NULL,'RayExecutor','node','worker-664450e82cd99-1','2027-01-04 21:20:18.305133','2027-01-04 21:20:19.305133','exception','it failed',NULL,'a line
 ',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE backfill (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
@@ -177,7 +177,7 @@ CREATE TABLE dag_file (
 	error TEXT, 
 	CONSTRAINT dag_file_pkey PRIMARY KEY (file)
 );
-INSERT INTO "dag_file" VALUES('dags/d.py','snapshot-1','2027-01-04 21:14:26.996477',NULL);
+INSERT INTO "dag_file" VALUES('dags/d.py','snapshot-1','2027-01-04 21:20:19.245232',NULL);
 CREATE TABLE dag_label (
 	dag_id TEXT NOT NULL, 
 	kind TEXT NOT NULL, 
@@ -215,7 +215,7 @@ CREATE TABLE dag_run (
 	CONSTRAINT dag_run_dag_id_logical_date_key UNIQUE (dag_id, logical_date), 
 	CONSTRAINT dag_run_dag_id_run_id_key UNIQUE (dag_id, run_id)
 );
-INSERT INTO "dag_run" VALUES(1,'d','manual__2027-01-04T21:14:27.003926+00:00','manual','failed',0,1,'snapshot-1','{"size":2}',NULL,NULL,NULL,'2027-01-04 21:14:27.003926','2027-01-04 21:14:27.003926','2027-01-04 21:14:27.032520','2027-01-04 21:14:27.051541',0,'test',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0);
+INSERT INTO "dag_run" VALUES(1,'d','manual__2027-01-04T21:20:19.280358+00:00','manual','failed',0,1,'snapshot-1','{"size":2}',NULL,NULL,NULL,'2027-01-04 21:20:19.280358','2027-01-04 21:20:19.280358','2027-01-04 21:20:19.285565','2027-01-04 21:20:19.305623',0,'test',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0);
 CREATE TABLE dag_version (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	dag_id TEXT NOT NULL, 
@@ -224,18 +224,18 @@ CREATE TABLE dag_version (
 	spec TEXT NOT NULL, 
 	header TEXT NOT NULL, 
 	snapshot_id TEXT NOT NULL, 
-	created_at DATETIME NOT NULL, author TEXT, is_submission BOOLEAN, git_commit TEXT, git_dirty BOOLEAN, 
+	created_at DATETIME NOT NULL, author TEXT, is_submission BOOLEAN, git_commit TEXT, git_dirty BOOLEAN, team TEXT, 
 	CONSTRAINT dag_version_dag_id_fkey FOREIGN KEY(dag_id) REFERENCES dag (dag_id) ON DELETE CASCADE, 
 	CONSTRAINT dag_version_dag_id_number_key UNIQUE (dag_id, number)
 );
-INSERT INTO "dag_version" VALUES(1,'d',1,'eeeafcf4bea7f3cee8996dc6595617f33acc954e3b5f5e3ff00d6306db3db7df','{"header":{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]},"tasks":[{"task_id":"a","operator":"Test"},{"task_id":"b","operator":"Test","upstream":["a"],"inputs":[{"task_id":"a"}]}]}','{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]}','snapshot-1','2027-01-04 21:14:26.996477',NULL,NULL,NULL,NULL);
+INSERT INTO "dag_version" VALUES(1,'d',1,'eeeafcf4bea7f3cee8996dc6595617f33acc954e3b5f5e3ff00d6306db3db7df','{"header":{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]},"tasks":[{"task_id":"a","operator":"Test"},{"task_id":"b","operator":"Test","upstream":["a"],"inputs":[{"task_id":"a"}]}]}','{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]}','snapshot-1','2027-01-04 21:20:19.245232',NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE data_key (
 	name TEXT NOT NULL, 
 	"key" TEXT NOT NULL, 
 	created_at DATETIME NOT NULL, 
 	CONSTRAINT data_key_pkey PRIMARY KEY (name)
 );
-INSERT INTO "data_key" VALUES('14e2c34edeedcead','gAAAAABrPAuypyLzx7ppzHfAq3WBeEzUIglovSpDFqrP2a1E7SQp11OBR04_dv6m1QPQgfhxuFHZ9w77T6xj2xOu6CXz5wZz5eU2dQhXKEGmeo01aRN-Dp6WYSWrMRobLF2cB-1rNKpY','2027-01-04 21:14:26.988758');
+INSERT INTO "data_key" VALUES('985abef53c53329f','gAAAAABrPA0TQOGXvfIDjGKHbkHYgha7Sce1FEaQkEQt-xc5-A1GKcQSilxgHBxmy5LjcIEoLmqKWkAZDygzxOyS7sq1EQpFGxq8pQ-utv9qrlfBXjJpZDTfmJUJFTKehQ3yWSxlJ_lY','2027-01-04 21:20:19.236729');
 CREATE TABLE deleted_run (
 	id INTEGER NOT NULL, 
 	CONSTRAINT deleted_run_pkey PRIMARY KEY (id)
@@ -268,7 +268,7 @@ CREATE TABLE heartbeat (
 	at DATETIME NOT NULL, 
 	CONSTRAINT heartbeat_pkey PRIMARY KEY (component)
 );
-INSERT INTO "heartbeat" VALUES('scheduler','2027-01-04 21:14:26.990634');
+INSERT INTO "heartbeat" VALUES('scheduler','2027-01-04 21:20:19.238978');
 CREATE TABLE inquiry (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	component TEXT NOT NULL, 
@@ -284,7 +284,7 @@ CREATE TABLE installation (
 	beat INTEGER NOT NULL, 
 	CONSTRAINT installation_pkey PRIMARY KEY (name)
 );
-INSERT INTO "installation" VALUES('835b96b66aef','8da37a8b9a8f107f644f34f0b6a1047d0aeaa56a3c54d1c4d17797e9f759890f',1,'test',1);
+INSERT INTO "installation" VALUES('94172db605fc','5c3e8b7038677760478fd2fe8673394534867d17803387f0eedb9d1ed88f9604',1,'test',1);
 CREATE TABLE kept_state (
 	owner TEXT NOT NULL, 
 	"key" TEXT NOT NULL, 
@@ -370,8 +370,8 @@ CREATE TABLE task_instance (
 	note TEXT, was_stopped BOOLEAN, 
 	CONSTRAINT task_instance_pkey PRIMARY KEY (run, task_id, map_index)
 );
-INSERT INTO "task_instance" VALUES(1,'a',-1,'success',1,0,1799097267040084,'2027-01-04 21:14:26.047307','2027-01-04 21:14:27.047307',NULL,NULL,NULL,'2027-01-04 21:14:26.047307',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "task_instance" VALUES(1,'b',-1,'failed',1,0,1799097267048445,'2027-01-04 21:14:26.051121','2027-01-04 21:14:27.051121',NULL,NULL,NULL,'2027-01-04 21:14:26.051121',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "task_instance" VALUES(1,'a',-1,'success',1,0,1799097619293722,'2027-01-04 21:20:18.301179','2027-01-04 21:20:19.301179',NULL,NULL,NULL,'2027-01-04 21:20:18.301179',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "task_instance" VALUES(1,'b',-1,'failed',1,0,1799097619302345,'2027-01-04 21:20:18.305133','2027-01-04 21:20:19.305133',NULL,NULL,NULL,'2027-01-04 21:20:18.305133',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE task_trigger (
 	id INTEGER NOT NULL, 
 	run INTEGER NOT NULL, 
@@ -400,7 +400,7 @@ CREATE TABLE triggerer (
 );
 CREATE TABLE upload (
 	name TEXT NOT NULL, 
-	snapshot_id TEXT NOT NULL, owner TEXT, 
+	snapshot_id TEXT NOT NULL, owner TEXT, team TEXT, 
 	CONSTRAINT upload_pkey PRIMARY KEY (name)
 );
 CREATE TABLE variable (
@@ -409,7 +409,7 @@ CREATE TABLE variable (
 	description TEXT, origin TEXT, team TEXT, 
 	CONSTRAINT variable_pkey PRIMARY KEY ("key")
 );
-INSERT INTO "variable" VALUES('名前','gAAAAABrPAuybYnc0TVamd_48SJJI-SovCC-Nrgv4i5Prr5ef9lmXMKhNhywvTytRKkrSQrHw-TjV3OyyDv5Y2l8dgNQkJkPLA==',NULL,NULL,NULL);
+INSERT INTO "variable" VALUES('名前','gAAAAABrPA0TFbkFa2pGDlt_UQrxiEgrJZEeuV6Pc94qwahtj2ZLFyDsUmI4gweyahUFWmVxzH2I5Kv8HLFdgsB5RrvtDswO7A==',NULL,NULL,NULL);
 CREATE TABLE wait_log (
 	id INTEGER NOT NULL, 
 	wait INTEGER NOT NULL, 
@@ -428,7 +428,7 @@ CREATE TABLE "xcom" (
 	pushed_at DATETIME NOT NULL, 
 	CONSTRAINT xcom_pkey PRIMARY KEY (run, task_id, map_index, "key")
 );
-INSERT INTO "xcom" VALUES(1,'a','return_value',-1,'[1, 2]',2,'2027-01-04 21:14:27.047873');
+INSERT INTO "xcom" VALUES(1,'a','return_value',-1,'[1, 2]',2,'2027-01-04 21:20:19.301800');
 CREATE INDEX asset_uri_idx ON asset (uri);
 CREATE INDEX attempt_gpu_idx ON attempt (end_date) WHERE gpus IS NOT NULL;
 CREATE INDEX attempt_run_task_id_map_index_idx ON attempt (run, task_id, map_index);

@@ -54,6 +54,7 @@ class TriggerBody(Body):
     conf: dict[str, Any] | None = None
     note: Text | None = None
     tags: list[Text] = []
+    priority: Annotated[int, Field(strict=True, description="Orders the runs of a team. A higher one goes first.")] = 0
     partition_key: None = None
     secrets_from: Annotated[Text | None, Field(description="The run whose secrets the masks in conf stand for")] = None
 
@@ -65,7 +66,9 @@ class TriggerBody(Body):
         like = find_run(conn, header.dag_id, self.secrets_from) if self.secrets_from else None
         conf = confs.restored(conn, services.secrets_store, user, header.params, self.conf or {}, like)
         dates = (self.logical_date, self.run_after, self.data_interval_start, self.data_interval_end)
-        return RunRequest(header.dag_id, self.dag_run_id, *dates, conf, self.note, tags=tuple(self.tags))
+        return RunRequest(
+            header.dag_id, self.dag_run_id, *dates, conf, self.note, tags=tuple(self.tags), priority=self.priority
+        )
 
 
 @dataclass
@@ -82,7 +85,7 @@ def trigger_dag_run(services: ServicesDep, http: Request, dag_id: str, body: Tri
 
 def start_run(services: Services, user: User, dag_id: str, body: TriggerBody, run_type: RunType) -> rest.DagRun:
     with services.database.read() as conn:
-        code = code_for(conn, dag_id, run_type, user.username)
+        code = code_for(conn, dag_id, run_type, user.reach, user.username)
         request = body.request(conn, services, user, code.spec.header)
     by, is_undated = f"rest_api:{user.username}", body.is_undated
     run = trigger_run(
