@@ -74,6 +74,7 @@ class RunHead(Struct, gc=False):
     logical_date: datetime | None
     run_after: datetime
     deadline_at: datetime | None
+    priority: int
     # What reading it whole costs, in rows. Counting stops once that is past a pass's budget.
     size: int
     has_attempts: bool = False
@@ -92,6 +93,7 @@ class RunHead(Struct, gc=False):
             logical_date=row.logical_date,
             run_after=row.run_after,
             deadline_at=row.deadline_at,
+            priority=row.priority,
             size=instances + len(row.conf) // CHARACTERS_IN_A_ROW,
         )
 

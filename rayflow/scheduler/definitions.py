@@ -1,9 +1,10 @@
-"""What the leader knows of DAGs, pools and backfills."""
+"""What the leader knows of DAGs, pools, teams and backfills."""
 
 from collections.abc import Collection
 
 from cachetools import LRUCache
 
+from rayflow.core.cluster.quotas import Quotas
 from rayflow.core.queueing.limits import ConcurrencyLimits
 from rayflow.core.queueing.run_queue import RunQueues
 from rayflow.core.runs.graph import Graph
@@ -11,7 +12,7 @@ from rayflow.model.rows import RunHead, RunRow
 from rayflow.scheduler.error_boundary import RunErrorBoundary
 from rayflow.scheduler.run_creation import RunCreator
 from rayflow.settings import Settings
-from rayflow.store import pools
+from rayflow.store import pools, teams
 from rayflow.store.coordination import outbox
 from rayflow.store.coordination.outbox import Subject
 from rayflow.store.db.database import Connection, Database
@@ -23,17 +24,19 @@ CACHED_TASKS = 50_000
 
 class Definitions:
     def __init__(
-        self, settings: Settings, database: Database, limits: ConcurrencyLimits, run_queues: RunQueues
+        self, settings: Settings, database: Database, limits: ConcurrencyLimits, quotas: Quotas, run_queues: RunQueues
     ) -> None:
         self._settings = settings
         self._database = database
         self._limits = limits
+        self._quotas = quotas
         self._run_queues = run_queues
         self.run_creator = RunCreator(settings.scheduler, run_queues)
         self._graphs = LRUCache[int, Graph](CACHED_TASKS, lambda graph: min(len(graph.tasks) + 1, CACHED_TASKS))
 
     def read_all(self, reader: Connection) -> None:
         self._limits.set_pools(pools.pool_sizes(reader))
+        self._quotas.set_teams(teams.all_teams(reader))
         self._read_dags(reader, None)
 
     def on_messages(self, reader: Connection, messages: outbox.Pending) -> set[str]:
@@ -43,6 +46,8 @@ class Definitions:
             self._read_dags(reader, keys[Subject.DAG])
         if keys[Subject.BACKFILL]:
             self._read_backfills(reader, set(map(int, keys[Subject.BACKFILL])))
+        if keys[Subject.TEAM]:
+            self._quotas.set_teams(teams.all_teams(reader))
         self.run_creator.note_events(keys[Subject.ASSET])
         return self._limits.set_pools(pools.pool_sizes(reader)) if keys[Subject.POOL] else set()
 

@@ -26,7 +26,7 @@ from rayflow.scheduler.runs import saving
 from rayflow.scheduler.runs.large_steps import LargeSteps
 from rayflow.scheduler.runs.live_runs import LiveRuns
 from rayflow.scheduler.runs.steps import Step, with_writes
-from rayflow.scheduler.workers import dispatching
+from rayflow.scheduler.workers import dispatching, recent_use
 from rayflow.scheduler.workers.manager import WorkerManager
 from rayflow.scheduler.workers.parents import Parents
 from rayflow.scheduler.workers.unschedulable import Obstacles
@@ -78,7 +78,7 @@ class Leader:
         self._default_executor = next(iter(executors))
         self._admission = Admission(self.manager.placement, list(executors), settings.core.slots)
         self._large_steps = LargeSteps(database, self._secrets_store, generation, self.wake)
-        self._runs = LiveRuns(settings, database, self._admission, self._large_steps)
+        self._runs = LiveRuns(settings, database, self._admission, self.manager.placement.quotas, self._large_steps)
         self._parents = Parents(self._runs, self._admission, self.manager.placement, self._batches)
         self._obstacles = Obstacles(self._admission, self._runs)
         self._rpc = RpcHandler(
@@ -108,6 +108,7 @@ class Leader:
         now = self._begin_pass()
         with self._database.read() as reader:
             self._runs.load_all(reader)
+            recent_use.recall(reader, self.manager.placement, now)
             last_heard = heartbeats.latest(reader).get("scheduler", now)
         dispatching.adopt_all(self._batches, self._runs.loaded.values(), last_heard)
         self.manager.follow(self.manager.placement.warm_up(SchedulingClass(self._default_executor), time.monotonic()))
@@ -175,7 +176,7 @@ class Leader:
         self._parents.note_changes()
         manager.withhold(self._with_unsaved_reports(unapplied))
         dispatches = self._admit(now)
-        self._obstacles.note(manager.plan(self._admission.demand(now.timestamp())))
+        self._obstacles.note(manager.plan(self._admission.demand(now.timestamp()), self._admission.head_of))
         self._commit(messages)
         self._act(dispatches, self._with_unsaved_reports(unapplied))
         self._rpc.answer_some()

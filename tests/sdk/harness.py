@@ -44,6 +44,16 @@ class MemoryRuntime:
         self.previous = None
         self.asked_for_previous = 0
         self.installation, self.records = "memory", Records()
+        self.notice, self.was_signalled = None, False
+
+    def preemption_notice(self):
+        return self.notice
+
+    def has_grace_ended(self):
+        return self.was_signalled
+
+    def note_checkpoint(self, interval):
+        pass
 
     def working_folder(self):
         return WorkingFolder(self.bundle.root, self.bundle.root, self.bundle.root)

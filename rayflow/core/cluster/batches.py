@@ -215,8 +215,6 @@ class InFlightBatch:
 
     def on_status(self, status: WorkerStatus, now: float, wall_time: datetime) -> None:
         self.polling.journal_size = status.journal_size
-        if status.notice:  # It may be an earlier leader's.
-            self.worker.notice = status.notice.text
         for outcome in status.outcomes:
             self.on_outcome(outcome, now)
         for attempt_id in status.revoked:

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from rayflow.core.cluster.placement import Placement, Plan
+from rayflow.core.cluster.placement import Placement
+from rayflow.core.cluster.planning import Plan
 from rayflow.core.cluster.workers import NodeState
 from rayflow.model.protocol.cluster import SchedulingClass, Shortage
 

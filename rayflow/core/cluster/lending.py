@@ -1,10 +1,12 @@
 """Which workers' attempts only wait for their child tasks, and so let those use what they hold."""
 
+import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from rayflow.core.cluster import matching
-from rayflow.core.cluster.capacity import Capacity
+from rayflow.core.cluster.capacity import UNIT, Capacity
 from rayflow.core.cluster.workers import NodeState, Worker
 from rayflow.model.resources import ResourceRequest
 
@@ -62,3 +64,15 @@ def counted_as_free(lenders: Mapping[Worker, NodeState]) -> Iterator[None]:
     finally:
         for worker, node in lenders.items():
             node.free.take(worker.sched_class.request, worker.devices)
+
+
+def on_lent_devices(gpus: float, workers: Collection[Worker], lenders: Collection[Worker]) -> tuple[int, ...]:
+    """Devices for a borrower among those that lenders hold, given a node's workers. None if those are too few."""
+    load, lent = Counter[int](), set[int]()
+    for worker in workers:
+        if worker in lenders:
+            lent.update(worker.devices)
+        else:
+            load.update(dict.fromkeys(worker.devices, worker.share))
+    free = sorted(device for device in lent if load[device] + min(round(gpus * UNIT), UNIT) <= UNIT)
+    return tuple(free[: math.ceil(gpus)]) if len(free) >= math.ceil(gpus) else ()

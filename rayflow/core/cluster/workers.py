@@ -67,6 +67,11 @@ class Worker:
         return NodeKey(self.sched_class.executor, self.node_id)
 
     @property
+    def share(self) -> int:
+        """How much it has of each of its devices, in units."""
+        return min(round(self.gpus * UNIT), UNIT)
+
+    @property
     def members(self) -> list["Worker"]:
         return self.gang or [self]
 
@@ -78,10 +83,15 @@ class Worker:
 class Reservation(NamedTuple):
     """Keeps what becomes free on a node for a request that waits, or smaller requests would starve it."""
 
+    holder: SchedulingClass
+    # How many of its ranks are to go there.
+    ranks: int
     # By Ray's names.
     resources: frozenset[str]
     # The scheduling classes that may still take them: its own, and more urgent ones.
     exempt: frozenset[SchedulingClass]
+    # The request is within its team's share.
+    is_owed: bool
 
 
 @dataclass(slots=True, eq=False)
@@ -91,6 +101,10 @@ class NodeState:
     info: NodeInfo
     free: Capacity
     workers: set[Worker] = field(default_factory=set)
+    gpu_type: str | None = None
+    # How many of them hold resources and fill no gap, and how many of those cannot be preempted.
+    settled_workers: int = 0
+    firm_workers: int = 0
     reservation: Reservation | None = None
     # In units, by the workers that were placed since `info` was read, less those that have ended.
     newly_taken: Counter[str] = field(default_factory=Counter)
@@ -118,6 +132,11 @@ class NodeState:
     @property
     def is_open(self) -> bool:
         return not (self.is_silent or self.is_draining)
+
+    def count(self, worker: Worker, sign: int) -> None:
+        if units_of(worker.sched_class.request) and not worker.fills_gap:
+            self.settled_workers += sign
+            self.firm_workers += sign * (not worker.sched_class.tenant.is_preemptible)
 
     def reserved_against(self, sched_class: SchedulingClass) -> frozenset[str]:
         """What a scheduling class needs here, and has to leave to a more urgent one."""

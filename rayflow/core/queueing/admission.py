@@ -4,27 +4,32 @@ Work waits in ready queues, one for each task of each run. One that cannot move 
 and costs nothing until that limit has room, so blocked work never delays the rest.
 """
 
+import heapq
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import NamedTuple
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary
 
 import msgspec
 
 from rayflow.core.changes import Changes
-from rayflow.core.cluster.placement import LARGEST_BATCH, Placement
+from rayflow.core.cluster.fair_share import QueueHead
+from rayflow.core.cluster.placement import TURN_SECONDS, Placement
+from rayflow.core.cluster.registry import LARGEST_BATCH
 from rayflow.core.cluster.workers import Worker
-from rayflow.core.queueing.durations import SHORTEST_SECONDS, WHOLE_TURN_SECONDS, Durations
+from rayflow.core.queueing.accounts import Account, Accounts, Level, Usage
+from rayflow.core.queueing.durations import WHOLE_TURN_SECONDS, Durations
 from rayflow.core.queueing.fair_queue import FairQueue
 from rayflow.core.queueing.limits import ConcurrencyLimit, ConcurrencyLimits, SlotCosts
-from rayflow.core.queueing.ready_queue import FileShare, Ready, ReadyKey, ReadyQueue, Share, ShareUsage, TaskKey
-from rayflow.core.queueing.run_queue import RunQueueKey, run_queue_of
+from rayflow.core.queueing.ready_queue import Ready, ReadyKey, ReadyQueue, TaskKey
+from rayflow.core.queueing.scheduling_classes import class_of
 from rayflow.core.runs import attempts
 from rayflow.core.runs.run import Run
-from rayflow.model.dag_spec import DEFAULT_POOL, TaskSpec
+from rayflow.model.dag_spec import DEFAULT_POOL
 from rayflow.model.protocol.cluster import SchedulingClass
 from rayflow.model.resources import ResourceRequest
 from rayflow.model.rows import AttemptRow, InstanceRow
@@ -32,8 +37,6 @@ from rayflow.model.states import TaskState
 
 # More waiting attempts than this would not make any more workers start in one go.
 LARGEST_DEMAND = 256
-# How long a scheduling class keeps its place once it is served. A shorter turn would go on starting workers.
-TURN_SECONDS = 3
 # A file gets no spare while this many of its DAGs have a worker or wait for one, or it could take every spare.
 MOST_BUSY_DAGS_OF_A_FILE = 4
 
@@ -56,7 +59,7 @@ class Hold(NamedTuple):
 
     costs: SlotCosts
     # None for a task that is deferred.
-    usage: ShareUsage | None
+    usage: Usage | None
     is_lent: bool = False
 
 
@@ -96,17 +99,14 @@ class Admission:
         self._ready_queues: dict[int, dict[ReadyKey, ReadyQueue]] = {}
         self._held: dict[int, dict[int, Hold]] = defaultdict(dict)
         self._order = itertools.count()
-        self._clock = 0.0
-        self._files: WeakValueDictionary[str, FileShare] = WeakValueDictionary()
-        self._shares: WeakValueDictionary[RunQueueKey, Share] = WeakValueDictionary()
-        self._usages: WeakValueDictionary[tuple[Share, str | None, SchedulingClass], ShareUsage] = WeakValueDictionary()
+        self._accounts = Accounts()
         # A ready queue with items is in exactly one of these three.
         self._runnable = FairQueue()
         self._parked: WeakKeyDictionary[ConcurrencyLimit, LimitQueue] = WeakKeyDictionary()
         self._waiting_for_worker: dict[SchedulingClass, WorkerQueue] = {}
-        # Since the last `admit`: the limits that may have room again, and the shares that have less in flight.
+        # Since the last `admit`: the limits that may have room again, and the accounts that have less in flight.
         self._opened: set[ConcurrencyLimit] = set()
-        self._relieved: set[Share] = set()
+        self._relieved: set[Account] = set()
         # The ready queues that have got items, or have come to wait somewhere else, since the leader last took them.
         self.moved: set[ReadyQueue] = set()
 
@@ -124,7 +124,7 @@ class Admission:
         self.forget(run.row.id)
         for attempt in run.attempts.values():
             if attempt.callback is None and (task_run := run.task_runs.get(attempt.task_id)):
-                usage = self._usage(run, task_run.spec.pool, self._sched_class(run, task_run.spec, None))
+                usage = self._accounts.usage(run, task_run.spec.pool, class_of(run, task_run.spec, self._executors[0]))
                 self._charge(run, attempt.lead_id, Hold(self.limits.costs(run, task_run.spec), usage))
         for instance in run.unfinished_instances():
             if instance.state is TaskState.DEFERRED:
@@ -147,7 +147,7 @@ class Admission:
         self._opened.update(hold.costs)
         if hold.usage:
             hold.usage.remove()
-            self._relieved.add(hold.usage.share)
+            self._relieved.update((hold.usage.account, *hold.usage.account.above[Level.TEAM : Level.FILE]))
 
     def lend(self, run_id: int, lead_id: int, is_lent: bool) -> None:
         """Let child tasks use an attempt's slots, or no longer."""
@@ -212,10 +212,15 @@ class Admission:
             for waiting in queues.values():
                 if waiting.served_at is not None and now - waiting.served_at > TURN_SECONDS:
                     waiting.turn, waiting.served_at = next(self._order), None
-        return [(one, counts[one]) for one in sorted(queues, key=self._place_of) if counts[one]]
+        return [(one, counts[one]) for one in self._in_order() if counts[one]]
+
+    def head_of(self, sched_class: SchedulingClass) -> QueueHead:
+        """Of a scheduling class that is in the demand."""
+        first = self._waiting_for_worker[sched_class].ready_queues.first()
+        return QueueHead(first.priority, first.name)
 
     def sched_classes_before(self, sched_class: SchedulingClass) -> list[SchedulingClass]:
-        return [other for other in self._waiting_for_worker if self._place_of(other) < self._place_of(sched_class)]
+        return list(itertools.takewhile(lambda other: other != sched_class, self._in_order()))
 
     def ready_queues(self) -> list[ReadyQueue]:
         return [queue for of_run in self._ready_queues.values() for queue in of_run.values() if queue.has_work()]
@@ -232,10 +237,16 @@ class Admission:
         """The run and the attempt of each that has slots there. This looks at all that is in flight."""
         return [(run, id) for run, held in self._held.items() for id, hold in held.items() if limit in hold.costs]
 
-    def _place_of(self, sched_class: SchedulingClass) -> tuple[float, float]:
-        if (waiting := self._waiting_for_worker.get(sched_class)) and waiting.ready_queues:
-            return -waiting.ready_queues.first().priority, waiting.turn
-        return math.inf, 0
+    def _in_order(self) -> Iterator[SchedulingClass]:
+        """Each team's scheduling classes go by priority, and those of different teams only by their turns."""
+        by_team = defaultdict(list)
+        for sched_class, waiting in self._waiting_for_worker.items():
+            if waiting.ready_queues:
+                first = waiting.ready_queues.first()
+                by_team[first.run.row.team].append(
+                    (-first.run.row.priority, -first.priority, waiting.turn, sched_class)
+                )
+        return (sched_class for *_, sched_class in heapq.merge(*map(sorted, by_team.values()), key=itemgetter(2)))
 
     def _count_admissible(self, ready_queues: FairQueue) -> int:
         """How many of their items the limits would let start. Those that a limit now stops are parked there."""
@@ -260,9 +271,9 @@ class Admission:
     def _unpark(self) -> dict[ReadyQueue, Bottleneck]:
         """Make runnable what the changes since the last pass may let move. Return where each best one waited."""
         while self._relieved:
-            share = self._relieved.pop()
-            for holder in share.queues:
-                holder.reconsider(share)
+            account = self._relieved.pop()
+            for holder in account.queues:
+                holder.reconsider(account)
         for limit in self.limits.take_resized():
             if parked := self._parked.pop(limit, None):
                 for queue in (parked.ready_queues, parked.children, parked.oversized):
@@ -330,18 +341,12 @@ class Admission:
             if (item := items.popleft()).state is TaskState.SCHEDULED:
                 queued += attempts.queue(run, item, worker, attempt_ids, changes)
                 self._charge(run, queued[-1].lead_id, hold)
-        self._count_turn(ready_queue.usage.share, min(len(queued) * ready_queue.seconds, WHOLE_TURN_SECONDS))
+        ready_queue.usage.account.count_turn(min(len(queued) * ready_queue.seconds, WHOLE_TURN_SECONDS))
         if items:
             back_to.push(ready_queue)
         else:
             self._close(ready_queue)
         return Dispatch(worker, run, queued)
-
-    def _count_turn(self, share: Share, seconds: float) -> None:
-        # The clocks always move on, so that a tie goes to the one that was served first.
-        file = share.file
-        file.clock = share.last_turn = max(file.clock + SHORTEST_SECONDS, share.last_turn + seconds)
-        self._clock = file.last_turn = max(self._clock + SHORTEST_SECONDS, file.last_turn + seconds)
 
     def _set_aside(self, ready_queue: ReadyQueue) -> bool:
         """Close a ready queue that is empty, or park it at the limit that stops it. False if neither is so."""
@@ -383,31 +388,15 @@ class Admission:
         if not isinstance(key, TaskKey):
             # A callback is under no limit, and goes before all its DAG's tasks.
             sched_class, first = SchedulingClass(self._executors[0]), (-math.inf, next(self._order))
-            usage = self._usage(run, None, sched_class)
+            usage = self._accounts.usage(run, None, sched_class)
             return ReadyQueue(run, key, sched_class, usage, run.graph.highest_priority, first, {}, seconds)
         task, row = run.graph.tasks[key.task_id], run.row
-        rank = (-task.priority, (row.logical_date or row.run_after).timestamp(), next(self._order))
+        rank = (-row.priority, -task.priority, (row.logical_date or row.run_after).timestamp(), next(self._order))
         spec, memory = task.spec, key.memory
         if key.is_probe:
             spec, memory = msgspec.structs.replace(spec, request=ResourceRequest(), pool=DEFAULT_POOL), None
-        sched_class = self._sched_class(run, spec, memory)
-        usage, costs = self._usage(run, spec.pool, sched_class), self.limits.costs(run, spec)
+        sched_class = class_of(run, spec, self._executors[0], memory)
+        usage, costs = self._accounts.usage(run, spec.pool, sched_class), self.limits.costs(run, spec)
         if key.family:
             sched_class = msgspec.structs.replace(sched_class, family=key.family)
         return ReadyQueue(run, key, sched_class, usage, task.stated_priority, rank, costs, seconds, bool(spec.parent))
-
-    def _usage(self, run: Run, pool: str | None, sched_class: SchedulingClass) -> ShareUsage:
-        run_queue = run_queue_of(run.row)
-        if (share := self._shares.get(run_queue)) is None:
-            file = self._files.setdefault(run.graph.header.file, FileShare(self._clock))
-            share = self._shares[run_queue] = Share(file, file.clock)
-        if (usage := self._usages.get((share, pool, sched_class))) is None:
-            usage = self._usages[share, pool, sched_class] = ShareUsage(share, sched_class)
-        return usage
-
-    def _sched_class(self, run: Run, task: TaskSpec, memory: int | None) -> SchedulingClass:
-        request = msgspec.structs.replace(task.request, memory=memory) if memory else task.request
-        replica_key = None
-        if request.replicas:
-            replica_key = f"run {run.row.id} {run.row.snapshot_id}" if run.row.env else run.row.snapshot_id
-        return SchedulingClass(task.executor or self._executors[0], request, task.queue, replica_key)

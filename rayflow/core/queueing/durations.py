@@ -2,7 +2,7 @@
 
 from cachetools import LRUCache
 
-from rayflow.core.cluster.placement import BATCH_SECONDS, LARGEST_BATCH
+from rayflow.core.cluster.registry import BATCH_SECONDS, LARGEST_BATCH
 
 # What a turn costs at most. Quicker tasks get as many turns as add up to this, for each of a longer one's.
 WHOLE_TURN_SECONDS = 2 * BATCH_SECONDS

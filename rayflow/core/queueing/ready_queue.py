@@ -1,12 +1,13 @@
-"""Work that is ready to start, and the accounts by which files and their DAGs take turns at the workers."""
+"""Work that is ready to start."""
 
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec import Struct
 
+from rayflow.core.queueing.accounts import Level, Usage
 from rayflow.core.queueing.limits import ConcurrencyLimit, SlotCosts
 from rayflow.core.runs.run import Run
 from rayflow.model.protocol.cluster import SchedulingClass
@@ -15,7 +16,7 @@ from rayflow.model.states import TaskState
 
 # Lower goes first. No two ready queues have the same rank.
 Rank = tuple[float, ...]
-Place = tuple[int, int, float, Rank]
+Place = tuple[Any, ...]
 
 
 class TaskKey(Struct, frozen=True, gc=False):
@@ -62,48 +63,6 @@ class Holder(Protocol):
 
     def remove(self, ready_queue: "ReadyQueue") -> None: ...
 
-    def reconsider(self, share: "Share") -> None: ...
-
-
-@dataclass(eq=False)
-class FileShare:
-    """The DAGs of one file. They get one turn between them, or a file that generates thousands would get them all."""
-
-    # On a clock that each turn moves on by what it costs, as in self-clocked fair queueing.
-    last_turn: float
-    # The clock of its own shares' turns.
-    clock: float = 0
-    # How many of its usages have attempts in flight.
-    busy: Counter[SchedulingClass] = field(default_factory=Counter)
-
-
-@dataclass(eq=False)
-class Share:
-    """What takes turns within a file: a backfill's runs, or all the other runs of a DAG."""
-
-    file: FileShare
-    last_turn: float
-    queues: set[Holder] = field(default_factory=set)
-
-
-@dataclass(eq=False)
-class ShareUsage:
-    """A share's attempts of one scheduling class in one pool. What it holds elsewhere does not count here."""
-
-    share: Share
-    sched_class: SchedulingClass
-    in_flight: int = 0
-
-    def add(self) -> None:
-        if not self.in_flight:
-            self.share.file.busy[self.sched_class] += 1
-        self.in_flight += 1
-
-    def remove(self) -> None:
-        self.in_flight -= 1
-        if not self.in_flight:
-            self.share.file.busy -= Counter({self.sched_class: 1})
-
 
 @dataclass(slots=True, eq=False)
 class ReadyQueue:
@@ -112,7 +71,7 @@ class ReadyQueue:
     run: Run
     key: ReadyKey
     sched_class: SchedulingClass
-    usage: ShareUsage
+    usage: Usage
     # The first counts against other DAGs, and the second within its own.
     priority: int
     rank: Rank
@@ -129,6 +88,11 @@ class ReadyQueue:
             self.items.popleft()
         return bool(self.items)
 
+    @property
+    def name(self) -> str:
+        row = self.run.row
+        return f"{row.dag_id}.{self.key.task_id if isinstance(self.key, TaskKey) else 'a callback'} ({row.run_id})"
+
     def room_at(self, limit: ConcurrencyLimit) -> float:
         return round(limit.room + limit.lent, 4) if self.is_child else limit.room
 
@@ -140,12 +104,11 @@ class ReadyQueue:
                 return limit
         return None
 
-    @property
-    def place_in_file(self) -> Place:
-        """Its place among the best ready queues of its file's shares."""
-        return -self.priority, self.usage.in_flight, self.usage.share.last_turn + self.seconds, self.rank
-
-    @property
-    def place(self) -> Place:
-        """Its place among the best ready queues of all files."""
-        return -self.priority, self.usage.in_flight, self.usage.share.file.last_turn + self.seconds, self.rank
+    def place_among(self, level: Level) -> Place:
+        """Its place among the best ready queues of the accounts at a level, below the same account."""
+        usage = self.usage
+        turn = (usage.account if level is Level.DAG else usage.account.above[level]).last_turn + self.seconds
+        if level is Level.TEAM:  # No priority counts against another team.
+            return usage.of_team.in_flight, turn, self.rank
+        in_flight = usage.of_user.in_flight if level is Level.USER else usage.in_flight
+        return -self.run.row.priority, -self.priority, in_flight, turn, self.rank

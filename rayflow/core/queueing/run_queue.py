@@ -24,7 +24,7 @@ class RunQueue:
     due: set[int] = field(default_factory=set)
     not_due: set[int] = field(default_factory=set)
     # A heap, which may hold runs that have left `due`.
-    order: list[tuple[float, int]] = field(default_factory=list)
+    order: list[tuple[int, float, int]] = field(default_factory=list)
 
 
 def run_queue_of(row: RunRow | RunHead) -> RunQueueKey:
@@ -32,7 +32,7 @@ def run_queue_of(row: RunRow | RunHead) -> RunQueueKey:
 
 
 class RunQueues:
-    """Gives queued runs a slot to start in, oldest first, as their `max_active_runs` allows."""
+    """Gives queued runs a slot to start in, by priority and then oldest first, as their `max_active_runs` allows."""
 
     def __init__(self) -> None:
         self._queues: dict[RunQueueKey, RunQueue] = defaultdict(RunQueue)
@@ -74,7 +74,7 @@ class RunQueues:
         elif row.state is RunState.QUEUED:
             queue.due.add(row.id)
             date = (row.logical_date or row.run_after).timestamp()
-            heapq.heappush(queue.order, (-date if queue.is_backwards else date, row.id))
+            heapq.heappush(queue.order, (-row.priority, -date if queue.is_backwards else date, row.id))
 
     def forget(self, row: RunRow | RunHead) -> None:
         queue = self._queues[run_queue_of(row)]
@@ -97,7 +97,7 @@ class RunQueues:
         for key in changed:
             queue = self._queues[key]
             while queue.order and len(queue.running) < queue.limit:
-                if (run_id := heapq.heappop(queue.order)[1]) in queue.due:
+                if (run_id := heapq.heappop(queue.order)[-1]) in queue.due:
                     queue.due.remove(run_id)
                     queue.running.add(run_id)
                     yield run_id

@@ -1,6 +1,6 @@
 """The cluster as the leader sees it at one moment. Amounts are by Ray's names, and memory is in bytes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -51,6 +51,23 @@ class Waiting:
     priority: int
     request: str
     reason: str
+    team: str | None = None
+    user: str | None = None
+    run_priority: int = 0
+
+
+@dataclass
+class TeamUse:
+    """The GPUs that a team's workers hold, and those that its scheduled task instances ask for."""
+
+    # None for the work of no team.
+    name: str | None
+    used_gpus: float
+    used_by_type: dict[str, float]
+    # Of those that it uses, the ones beyond its shares.
+    borrowed_gpus: float
+    queued_tasks: int
+    queued_gpus: float
 
 
 @dataclass
@@ -60,3 +77,5 @@ class ClusterView:
     queue: list[Waiting]
     queued: int
     ray_dashboard_url: str | None
+    # Empty where no teams are set up.
+    teams: list[TeamUse] = field(default_factory=list)

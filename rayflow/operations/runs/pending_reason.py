@@ -12,13 +12,13 @@ from rayflow.core.runs.run import Run, TaskRunState
 from rayflow.core.runs.trigger_rules import WAIT, verdict
 from rayflow.model.phrases import first_few
 from rayflow.model.rows import InstanceRow, RunRow
-from rayflow.model.states import FINISHED, RunState, TaskState
+from rayflow.model.states import FINISHED, Cause, RunState, TaskState
 from rayflow.operations.lookups import find_dag, find_instance
 from rayflow.store import pools
 from rayflow.store.coordination import component_rpc
 from rayflow.store.db.database import Connection, Database
 from rayflow.store.definitions import versions
-from rayflow.store.runs import backfills, dag_runs, depends_on_past, live, waits
+from rayflow.store.runs import attempts, backfills, dag_runs, depends_on_past, live, waits
 
 SCHEDULER_TIMEOUT = 2
 MOST_NAMED = 5
@@ -46,12 +46,20 @@ def why(database: Database, dag_id: str, run_id: str, task_id: str, map_index: i
             return [Reason("Worker", "Its worker is ending other attempts, or loading its code and libraries.")]
         if instance is None or instance.state in FINISHED or instance.state is TaskState.RUNNING:
             return []
+        preemption = list(_of_preemption(conn, instance))
         if reasons := [*_of_run(conn, row), *_of_instance(conn, run, instance)]:
-            return reasons
+            return preemption + reasons
     question = msgspec.json.encode([row.id, task_id, map_index]).decode()
     if answer := component_rpc.ask(database, "scheduler", question, SCHEDULER_TIMEOUT):
-        return [Reason("Queue", answer)]
+        return [*preemption, Reason("Queue", answer)]
     return [Reason("Scheduler", "Nothing holds it back, but no scheduler is answering. Start one: rayflow scheduler")]
+
+
+def _of_preemption(conn: Connection, instance: InstanceRow) -> Iterator[Reason]:
+    if instance.state is TaskState.SCHEDULED and instance.attempt_id:
+        for last in attempts.attempts_in_full(conn, instance.run, instance.task_id, instance.map_index)[-1:]:
+            if last.cause is Cause.PREEMPTED and last.try_number == instance.try_number:
+                yield Reason("Preempted", last.error)
 
 
 def _of_run(conn: Connection, row: RunRow) -> Iterator[Reason]:

@@ -11,6 +11,7 @@ from rayflow.core.runs.run import Run
 from rayflow.model.api.cluster_view import ClusterView, InstanceName, Node, Waiting
 from rayflow.model.api.cluster_view import Worker as WorkerView
 from rayflow.model.rows import AttemptRow, InstanceRow
+from rayflow.scheduler.rpc import team_view
 from rayflow.scheduler.rpc.pending_reasons import PendingReasons
 
 MOST_WAITING = 100
@@ -28,7 +29,8 @@ def view(
         ready_queue for ready_queue in reasons.ready_queues if isinstance(ready_queue.items[0], InstanceRow)
     ]
     queue = [_waiting(ready_queue, reasons.of_ready_queue(ready_queue)) for ready_queue in ready_queues[:MOST_WAITING]]
-    return ClusterView(nodes, queue, sum(len(ready_queue.items) for ready_queue in ready_queues), dashboard_url)
+    queued = sum(len(ready_queue.items) for ready_queue in ready_queues)
+    return ClusterView(nodes, queue, queued, dashboard_url, team_view.view(placement, ready_queues))
 
 
 def _name(run: Run, row: InstanceRow | AttemptRow) -> InstanceName:
@@ -74,4 +76,7 @@ def _waiting(ready_queue: ReadyQueue, reason: str) -> Waiting:
         run.graph.tasks[first.task_id].priority,
         str(ready_queue.sched_class.request),
         reason,
+        run.row.team,
+        run.row.user,
+        run.row.priority,
     )

@@ -2,16 +2,17 @@
 
 import itertools
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cache, cached_property
 
 from rayflow.core.cluster.capacity import units_of
-from rayflow.core.cluster.placement import Placement, is_held_up
+from rayflow.core.cluster.placement import Placement
+from rayflow.core.cluster.planning import is_held_up
 from rayflow.core.cluster.workers import NodeState, Worker
 from rayflow.core.queueing.admission import Admission
 from rayflow.core.queueing.limits import ConcurrencyLimit
-from rayflow.core.queueing.ready_queue import ReadyQueue, Share
+from rayflow.core.queueing.ready_queue import ReadyQueue
 from rayflow.core.runs.run import Run
 from rayflow.model.dag_spec import instance_name
 from rayflow.model.phrases import first_few
@@ -19,6 +20,8 @@ from rayflow.model.protocol.cluster import SchedulingClass
 from rayflow.model.resources import describe_amount
 from rayflow.model.rows import AttemptRow, InstanceRow
 from rayflow.model.states import TaskState
+from rayflow.scheduler import quota_reasons
+from rayflow.scheduler.rpc import queue_order
 from rayflow.scheduler.workers.autoscaling import Autoscaling
 
 MOST_NAMED = 3
@@ -41,22 +44,7 @@ class PendingReasons:
 
     @cached_property
     def ready_queues(self) -> list[ReadyQueue]:
-        """All ready queues, in the order in which they would get their first turns."""
-        by_share, rounds = defaultdict(list), {}
-        for ready_queue in sorted(self._admission.ready_queues(), key=lambda ready_queue: ready_queue.rank):
-            by_share[ready_queue.usage.share].append(ready_queue)
-        for ready_queues in by_share.values():
-            # No ready queue goes before one that its own DAG puts first.
-            priorities = itertools.accumulate((ready_queue.priority for ready_queue in ready_queues), min)
-            for turn, (ready_queue, priority) in enumerate(zip(ready_queues, priorities, strict=True)):
-                rounds[ready_queue] = (-priority, turn, ready_queue.usage.in_flight)
-        # In each round, the files take turns to send one of their DAGs.
-        sent, places = Counter[object](), {}
-        for ready_queue in sorted(rounds, key=lambda ready_queue: ready_queue.place_in_file):
-            key = ready_queue.usage.share.file, rounds[ready_queue]
-            places[ready_queue] = (rounds[ready_queue], sent[key], ready_queue.place)
-            sent[key] += 1
-        return sorted(places, key=places.__getitem__)
+        return queue_order.in_turns(self._admission.ready_queues())
 
     def explain(self, run_id: int, task_id: str, map_index: int) -> str:
         instance = self._runs[run_id].instance(task_id, map_index) if run_id in self._runs else None
@@ -93,6 +81,8 @@ class PendingReasons:
                 reason = f"Its worker waits on {self._node_names(starting)} for what other users of Ray hold."
                 return self._with_outlook(reason, ready_queue.sched_class)
             return f"Its worker is starting on {self._node_names(starting)}."
+        if of_quota := self._of_quota(ready_queue.sched_class, alike - len(starting)):
+            return of_quota
         sched_classes = self._admission.sched_classes_before(ready_queue.sched_class)
         others = (
             one
@@ -109,16 +99,19 @@ class PendingReasons:
         return f"{reason} {outlook.text}" if outlook else reason
 
     def _ahead(self, ready_queue: ReadyQueue, position: int, earlier: Iterable[ReadyQueue]) -> int:
-        """How many go first. Another DAG of the same priority gets only one turn for each of this DAG's."""
-        own, higher, equal = position, 0, Counter[Share]()
-        for other in earlier:
-            if other.usage.share is ready_queue.usage.share:
-                own += self._size(other)
-            elif other.priority > ready_queue.priority:
-                higher += self._size(other)
-            else:
-                equal[other.usage.share] += self._size(other)
-        return own + higher + sum(min(size, own + 1) for size in equal.values())
+        return queue_order.count_ahead(ready_queue, position, ((other, self._size(other)) for other in earlier))
+
+    def _of_quota(self, sched_class: SchedulingClass, ahead: int) -> str | None:
+        """The reason, if the request waits for preempted work to end, or is at one of its team's limits."""
+        plan, placement = self._placement.last_plan, self._placement
+        if ahead < plan.claims[sched_class] and plan.awaited[sched_class]:
+            names = first_few(sorted(self._users(plan.awaited[sched_class])), MOST_NAMED)
+            return f"It has preempted {names}, which may take up to {placement.grace_seconds:g} s to save a checkpoint."
+        if over := plan.over_quota.get(sched_class):
+            own = placement.quotas.usage.workers_of(sched_class.tenant.team)
+            counted = (one for one in own if over.limit.is_ceiling or not one.sched_class.tenant.is_preemptible)
+            return quota_reasons.at_limit(sched_class, over.limit, _held_by(self._users(counted)))
+        return None
 
     def _at_limit(self, limit: ConcurrencyLimit) -> str:
         holders = [self._holder(*held) for held in self._admission.holders(limit)]
@@ -154,8 +147,10 @@ class PendingReasons:
         if "GPU" in short and any(node.free.has_withheld for node in shortages):
             holders.add("other users of Ray")
         reason = f"It waits for {wanted} to be free{_held_by(holders)}."
-        if any(node.reserved_against(sched_class) for node in shortages):
-            reason += " What is free is reserved for a more urgent request."
+        reserved = (self._placement.reservations.holder_against(sched_class, node) for node in shortages)
+        if holder := next(filter(None, reserved), None):
+            whose = _whose(holder.tenant.user, holder.tenant.team)
+            reason += f" What is free is reserved for a more urgent request{whose}."
         return reason
 
     def _find_shortages(self, sched_class: SchedulingClass) -> dict[NodeState, frozenset[str]]:
@@ -164,7 +159,9 @@ class PendingReasons:
             return {}
         request, found = sched_class.request, {}
         for node in self._placement.nodes_for(sched_class):
-            names = node.free.lacks(request, request.processes) | node.reserved_against(sched_class)
+            names = node.free.lacks(request, request.processes)
+            if self._placement.reservations.holder_against(sched_class, node):
+                names |= node.reserved_against(sched_class) or {"GPU"}
             if node.is_open and names:
                 found[node] = names
         return found
@@ -239,7 +236,13 @@ def _place(ahead: int) -> str:
 
 
 def _name(run: Run, row: InstanceRow | AttemptRow) -> str:
-    return f"{run.row.dag_id}.{instance_name(row.task_id, row.map_index)} ({run.row.run_id})"
+    return f"{run.row.dag_id}.{instance_name(row.task_id, row.map_index)} ({run.row.run_id}){_whose(run.row.user, run.row.team)}"
+
+
+def _whose(user: str | None, team: str | None) -> str:
+    if user and team:
+        return f" of {user} in the team {team}"
+    return f" of the team {team}" if team else f" of {user}" if user else ""
 
 
 def _held_by(holders: Iterable[str]) -> str:

@@ -12,6 +12,7 @@ from datetime import UTC, datetime, timedelta
 
 from rayflow.core import budget
 from rayflow.core.changes import Changes
+from rayflow.core.cluster.quotas import Quotas
 from rayflow.core.queueing.admission import Admission
 from rayflow.core.queueing.ready_queue import Ready, ReadyQueue, by_ready_queue
 from rayflow.core.queueing.run_queue import RunQueues, run_queue_of
@@ -55,14 +56,16 @@ class LargeStep:
 class LiveRuns:
     """Loads runs as they start, gives each a step in the passes that concern it, and unloads it when it has ended."""
 
-    def __init__(self, settings: Settings, database: Database, admission: Admission, large_steps: LargeSteps) -> None:
+    def __init__(
+        self, settings: Settings, database: Database, admission: Admission, quotas: Quotas, large_steps: LargeSteps
+    ) -> None:
         self._database = database
         self._admission = admission
         self._large_steps = large_steps
         self._run_queues = RunQueues()
         self._past = PastWatch()
         self._timers = Timers()
-        self.definitions = Definitions(settings, database, admission.limits, self._run_queues)
+        self.definitions = Definitions(settings, database, admission.limits, quotas, self._run_queues)
         self.run_creator = self.definitions.run_creator
         # Of every live run, as it was last committed.
         self._heads: dict[int, RunHead] = {}

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 
 from rayflow.core.cluster.growth import Growth
-from rayflow.core.cluster.placement import Placement, Plan
+from rayflow.core.cluster.placement import Placement
+from rayflow.core.cluster.planning import Plan
 from rayflow.executors import Executor
 from rayflow.model.protocol.cluster import Outlook, SchedulingClass
 

@@ -5,12 +5,15 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from rayflow.core.cluster.placement import Placement, Plan
+from rayflow.core.cluster.fair_share import HeadOf
+from rayflow.core.cluster.placement import Placement
+from rayflow.core.cluster.planning import Plan
 from rayflow.core.cluster.workers import NodeState
 from rayflow.executors import Executor
 from rayflow.model.protocol.cluster import SchedulingClass
 from rayflow.model.states import Cause
 from rayflow.scheduler.events import Failure
+from rayflow.scheduler.quota_reasons import too_large
 from rayflow.scheduler.workers.autoscaling import Autoscaling
 
 log = logging.getLogger(__name__)
@@ -39,7 +42,7 @@ class Demand:
         self._deaths = Counter[SchedulingClass]()
 
     def plan(
-        self, waiting: list[tuple[SchedulingClass, int]], now: float
+        self, waiting: list[tuple[SchedulingClass, int]], head_of: HeadOf, now: float
     ) -> tuple[Plan, dict[SchedulingClass, Obstacle]]:
         obstacles, wanted = {}, []
         for sched_class, count in waiting:
@@ -53,13 +56,16 @@ class Demand:
                 wanted.append((sched_class, count))
             if failure and (retry_at > now or not failure.is_final):
                 obstacles[sched_class] = failure
-        plan = self._placement.plan(wanted, now)
+        plan = self._placement.plan(wanted, now, head_of)
         self._autoscaling.follow(plan, now)
         for sched_class, reason in plan.impossible.items():
             if outlook := self._autoscaling.outlook(sched_class):
                 obstacles[sched_class] = Obstacle(f"{reason} {outlook.text}", outlook.is_final)
             else:
                 obstacles[sched_class] = Obstacle(reason)
+        for sched_class, over in plan.over_quota.items():
+            if over.is_alone:
+                obstacles[sched_class] = Obstacle(too_large(sched_class, over.limit))
         return plan, obstacles
 
     def on_started(self, sched_class: SchedulingClass, node: NodeState) -> None:

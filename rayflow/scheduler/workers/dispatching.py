@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from rayflow.core.cluster.batches import Pending
 from rayflow.core.cluster.workers import Worker
 from rayflow.core.queueing.admission import Dispatch
+from rayflow.core.queueing.scheduling_classes import tenant_of
 from rayflow.core.runs import orders
 from rayflow.core.runs.run import Run
 from rayflow.model.envelopes import DataKey
@@ -50,17 +51,28 @@ def adopt_all(tracker: BatchTracker, runs: Iterable[Run], seen_at: datetime) -> 
         for attempt in run.attempts.values():
             if attempt.worker and attempt.state is not TaskState.SCHEDULED:
                 by_worker[attempt.worker].append((run, attempt))
-    for worker_id, found in by_worker.items():
+    gangs: dict[int, list[Worker]] = defaultdict(list)
+    # In the order of their ids, which is that of a gang's ranks.
+    for found in sorted(by_worker.values(), key=lambda found: found[0][1].id):
         run, first = found[0]
-        assert first.executor and first.node
-        task = None if first.callback else run.graph.tasks.get(first.task_id)
-        # The row says what it holds, since a clear may have moved its run to a version that asks for something else.
-        held = {"num_cpus": first.cpus or 0, "num_gpus": first.gpus or 0, "memory": first.memory or 0}
-        sched_class = SchedulingClass(first.executor, replace(task.spec.request if task else ResourceRequest(), **held))
-        worker = Worker(
-            worker_id, sched_class, first.node, tuple(map(int, first.devices.split(","))) if first.devices else ()
-        )
+        worker = _worker_of(run, first)
+        if first.rank is not None:
+            worker.gang = gangs[first.lead_id]
+            worker.gang.append(worker)
         tracker.adopt(worker, {attempt.id: _pending(run, attempt) for run, attempt in found}, first.lead_id, seen_at)
+
+
+def _worker_of(run: Run, attempt: AttemptRow) -> Worker:
+    assert attempt.executor and attempt.node and attempt.worker
+    task = None if attempt.callback else run.graph.tasks.get(attempt.task_id)
+    # The row says what it holds, since a clear may have moved its run to a version that asks for something else.
+    held = {"num_cpus": attempt.cpus or 0, "num_gpus": attempt.gpus or 0, "memory": attempt.memory or 0}
+    request = replace(task.spec.request if task else ResourceRequest(), **held)
+    sched_class = SchedulingClass(
+        attempt.executor, request, tenant=tenant_of(run.row, task.spec if task else None, request)
+    )
+    devices = tuple(map(int, attempt.devices.split(","))) if attempt.devices else ()
+    return Worker(attempt.worker, sched_class, attempt.node, devices, fills_gap=bool(attempt.fills_gap))
 
 
 def _pending(run: Run, attempt: AttemptRow) -> Pending:

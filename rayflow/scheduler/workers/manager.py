@@ -8,7 +8,9 @@ from typing import assert_never
 
 import msgspec
 
-from rayflow.core.cluster.placement import Placement, Plan
+from rayflow.core.cluster.fair_share import HeadOf, no_head
+from rayflow.core.cluster.placement import Placement
+from rayflow.core.cluster.planning import Plan
 from rayflow.core.cluster.workers import NodeState, Worker
 from rayflow.executors import Executor
 from rayflow.model.protocol.cluster import SchedulingClass, WorkerReady, WorkerSpec
@@ -45,7 +47,8 @@ class WorkerManager:
         self._executors = executors
         self._term = term
         self._inbox = inbox
-        self.placement = Placement(f"worker-{term:x}-{number}" for number in itertools.count())
+        worker_ids = (f"worker-{term:x}-{number}" for number in itertools.count())
+        self.placement = Placement(worker_ids, settings.scheduler.preemption_grace_period)
         for name, executor in executors.items():
             self.placement.set_nodes(name, executor.list_nodes().result())
         self.agents = NodeAgents(executors, self.placement.nodes, term, inbox)
@@ -88,9 +91,11 @@ class WorkerManager:
     def seconds_to_next_tick(self) -> float:
         return min(self.batches.next_tick(), self._next_survey) - time.monotonic()
 
-    def plan(self, waiting: list[tuple[SchedulingClass, int]]) -> dict[SchedulingClass, Obstacle]:
+    def plan(
+        self, waiting: list[tuple[SchedulingClass, int]], head_of: HeadOf = no_head
+    ) -> dict[SchedulingClass, Obstacle]:
         """Decide which workers to start and end. Return what stands in the way of some of the demand."""
-        plan, obstacles = self._demand.plan(waiting, time.monotonic())
+        plan, obstacles = self._demand.plan(waiting, head_of, time.monotonic())
         self.follow(plan)
         return obstacles
 
@@ -98,6 +103,8 @@ class WorkerManager:
         self._to_start += plan.start
         for worker in plan.end:
             self._end(worker)
+        for worker in plan.preempt:
+            self.batches.deliver_notice(worker)
 
     def after_commit(self) -> None:
         """End and start the workers that the pass has decided on."""

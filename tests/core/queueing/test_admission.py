@@ -5,7 +5,8 @@ import itertools
 import pytest
 
 from rayflow.core.changes import Changes
-from rayflow.core.cluster.placement import LARGEST_BATCH, Placement
+from rayflow.core.cluster.placement import Placement
+from rayflow.core.cluster.registry import LARGEST_BATCH
 from rayflow.core.queueing.admission import Admission
 from rayflow.core.queueing.limits import PoolSize
 from rayflow.core.queueing.ready_queue import by_ready_queue

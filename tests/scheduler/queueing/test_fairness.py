@@ -7,8 +7,8 @@ import pytest
 
 from rayflow.core import budget
 from rayflow.core.cluster.node_selection import LARGEST_POOL
-from rayflow.core.cluster.placement import MOST_SPARES
-from rayflow.core.queueing.admission import TURN_SECONDS
+from rayflow.core.cluster.placement import TURN_SECONDS
+from rayflow.core.cluster.planning import MOST_SPARES
 from rayflow.model.dag_spec import FixedLength
 from rayflow.model.resources import ResourceRequest
 from tests.core.harness import task

@@ -1,0 +1,146 @@
+"""Keeping what becomes free for a large request, which smaller ones would starve, and letting those fill the gaps."""
+
+import math
+from operator import attrgetter
+from typing import NamedTuple
+
+from rayflow.core.cluster import matching
+from rayflow.core.cluster.capacity import Capacity, units_of
+from rayflow.core.cluster.lending import counted_as_free
+from rayflow.core.cluster.node_selection import NodeFilter
+from rayflow.core.cluster.registry import WorkerRegistry
+from rayflow.core.cluster.team_usage import Gpus, GpuType, TeamName
+from rayflow.core.cluster.workers import NodeState, Reservation, Worker
+from rayflow.model.protocol.cluster import SchedulingClass
+
+# What work that is to end in time is allowed for starting its worker and loading its code.
+START_SECONDS = 5
+
+
+class QuotaReservation(NamedTuple):
+    """Keeps what a team gives up of its own quota, on some types of GPU, from the team's smaller requests."""
+
+    holder: SchedulingClass
+    kinds: frozenset[GpuType]
+    exempt: frozenset[SchedulingClass]
+
+
+class Reservations:
+    """Each plan makes them anew, and they stand until the next."""
+
+    def __init__(self, registry: WorkerRegistry) -> None:
+        self._registry = registry
+        self.nodes: list[NodeState] = []
+        self._quotas: dict[TeamName, QuotaReservation] = {}
+        # The nodes, and the teams, that the plan before held for each scheduling class.
+        self._before: set[tuple[SchedulingClass, NodeState | TeamName]] = set()
+        self._free_by: dict[SchedulingClass, float] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.nodes or self._quotas)
+
+    def renew(self) -> None:
+        self._before = {(held.holder, team) for team, held in self._quotas.items()}
+        for node in self.nodes:
+            assert node.reservation is not None
+            self._before.add((node.reservation.holder, node))
+            node.reservation = None
+        self.nodes, self._quotas, self._free_by = [], {}, {}
+
+    def reserve_nodes(
+        self, sched_class: SchedulingClass, usable: NodeFilter, exempt: frozenset[SchedulingClass], *, is_owed: bool
+    ) -> None:
+        """Keep less urgent work off the nodes where the request will fit soonest."""
+        request = sched_class.request
+        # What a team is owed it need not wait for, unless that cannot be preempted.
+        in_the_way = attrgetter("firm_workers", "settled_workers") if is_owed else attrgetter("settled_workers")
+        ranked = sorted(self._registry.nodes_for(sched_class), key=in_the_way)
+        nodes = []
+        for node in ranked:
+            if (not node.reservation or (is_owed and not node.reservation.is_owed)) and usable(node):
+                nodes.append(node)
+                # Each of them suits the scheduling class, so a single worker needs only the first.
+                if not request.num_workers:
+                    break
+        room_when_empty = [Capacity(node.info).fits(request, request.processes) for node in nodes]
+        for node, count in zip(nodes, matching.ranks_per_node(request, room_when_empty) or (), strict=False):
+            # A gang also keeps what is free now on one node, while it waits for another.
+            if count and (
+                resources := frozenset(units_of(request)) if request.num_workers else node.free.lacks(request)
+            ):
+                if not node.reservation:
+                    self.nodes.append(node)
+                node.reservation = Reservation(sched_class, count, resources, exempt, is_owed)
+
+    def reserve_quota(self, sched_class: SchedulingClass, exempt: frozenset[SchedulingClass]) -> None:
+        """Reserve it if the team's own work is all that keeps the request from its share, or from its limits."""
+        quotas, tenant, kinds = self._registry.quotas, sched_class.tenant, set()
+        for kind, ask in self._registry.asks_of(sched_class).items():
+            if quotas.limit_on(tenant, ask, Gpus(), Gpus()):
+                continue
+            is_owed_alone = quotas.is_within_share(tenant.team, ask, Gpus())
+            if quotas.limit_now(tenant, ask) or (is_owed_alone and not quotas.is_within_share(tenant.team, ask)):
+                kinds.add(kind)
+        if kinds:
+            self._quotas.setdefault(tenant.team, QuotaReservation(sched_class, frozenset(kinds), exempt))
+
+    def holder_against(self, sched_class: SchedulingClass, node: NodeState) -> SchedulingClass | None:
+        """The more urgent scheduling class to which it has to leave what it needs on a node."""
+        return self._of_quota(sched_class, node) or self._of_node(sched_class, node)
+
+    def may_fill(self, sched_class: SchedulingClass, node: NodeState, now: float) -> bool:
+        """Whether it may start on a node that is reserved against it, since it will be gone when that matters."""
+        tenant = sched_class.tenant
+        if self._of_quota(sched_class, node) and not tenant.is_preemptible:
+            return False
+        if (holder := self._of_node(sched_class, node)) is None:
+            return True
+        # Work within a team's share is never preempted for another team.
+        if tenant.is_preemptible and (holder.tenant.team == tenant.team or not self._is_owed(sched_class, node)):
+            return True
+        limit = tenant.execution_timeout
+        return limit is not None and now + START_SECONDS + limit <= self._surely_free_by(holder) < math.inf
+
+    def was_passed_by(self, sched_class: SchedulingClass, worker: Worker) -> bool:
+        """Whether a worker fills a gap in what the last plan held for the scheduling class."""
+        if not (worker.fills_gap and worker.sched_class.request != sched_class.request):
+            return False
+        team = worker.sched_class.tenant.team
+        places = (team, *(node for _, node in self._registry.ranks_of(worker)))
+        return any((sched_class, place) in self._before for place in places)
+
+    def _of_node(self, sched_class: SchedulingClass, node: NodeState) -> SchedulingClass | None:
+        if not (node.reservation and node.reserved_against(sched_class)):
+            return None
+        holder = node.reservation.holder
+        is_borrowers = not node.reservation.is_owed and holder.tenant.team != sched_class.tenant.team
+        return None if is_borrowers and self._is_owed(sched_class, node) else holder
+
+    def _of_quota(self, sched_class: SchedulingClass, node: NodeState) -> SchedulingClass | None:
+        held = self._quotas.get(sched_class.tenant.team)
+        if held is None or node.gpu_type not in held.kinds or sched_class in held.exempt:
+            return None
+        own, holders = (self._registry.asks_of(one).get(node.gpu_type) for one in (sched_class, held.holder))
+        return held.holder if own and holders and own.units < holders.units else None
+
+    def _is_owed(self, sched_class: SchedulingClass, node: NodeState) -> bool:
+        ask = self._registry.asks_of(sched_class).get(node.gpu_type)
+        return ask is not None and self._registry.quotas.is_within_share(sched_class.tenant.team, ask)
+
+    def _surely_free_by(self, holder: SchedulingClass) -> float:
+        """When time limits will have made room on all its nodes. Infinite if work with none is in the way."""
+        if holder not in self._free_by:
+            held = ((node, node.reservation) for node in self.nodes)
+            self._free_by[holder] = max(_free_by(node, one) for node, one in held if one and one.holder == holder)
+        return self._free_by[holder]
+
+
+def _free_by(node: NodeState, reservation: Reservation) -> float:
+    ends = {worker: worker.ends_by for worker in node.workers if worker.ends_by is not None}
+    # These go as soon as the holder can start.
+    ends |= {worker: 0 for worker in node.workers if worker.fills_gap and worker.sched_class.tenant.is_preemptible}
+    for moment in sorted({0, *ends.values()}):
+        with counted_as_free({worker: node for worker, end in ends.items() if end <= moment}):
+            if not node.free.lacks(reservation.holder.request, reservation.ranks):
+                return moment
+    return math.inf
