@@ -1,11 +1,14 @@
 """What a task asks of the cluster, and how its attempts are looked after. Memory is in bytes, and times in seconds."""
 
 import json
+import math
 from typing import Any, Literal
 
 from rayflow.model.spec import Spec
 
 Pairs = tuple[tuple[str, str], ...]
+# Ray's own precision. Whole numbers keep rounding errors from adding up.
+UNIT = 10_000
 
 
 class Replicas(Spec, frozen=True):
@@ -23,7 +26,8 @@ class ResourceRequest(Spec, frozen=True, cache_hash=True):
     num_gpus: float = 0
     memory: int = 0
     resources: tuple[tuple[str, float], ...] = ()
-    accelerator_type: str | None = None
+    # Several are in order of preference. One is never in a tuple, so that equal requests compare equal.
+    accelerator_type: str | tuple[str, ...] | None = None
     label_selector: Pairs = ()
     # As JSON.
     runtime_env: str | None = None
@@ -34,6 +38,8 @@ class ResourceRequest(Spec, frozen=True, cache_hash=True):
     num_workers: int = 0
     placement_strategy: Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"] = "PACK"
     replicas: Replicas | None = None
+    # On each of its GPUs.
+    gpu_memory: int = 0
 
     @property
     def processes(self) -> int:
@@ -41,18 +47,31 @@ class ResourceRequest(Spec, frozen=True, cache_hash=True):
 
     @property
     def amounts(self) -> dict[str, float]:
-        """How much it needs of each resource, by Ray's names."""
-        all_amounts = {"CPU": self.num_cpus, "GPU": self.num_gpus, "memory": self.memory, **dict(self.resources)}
+        """How much it needs of each resource, by Ray's names. Of GPUs that is the least, whatever the card."""
+        gpus = self.num_gpus or (1 / UNIT if self.gpu_memory else 0)
+        all_amounts = {"CPU": self.num_cpus, "GPU": gpus, "memory": self.memory, **dict(self.resources)}
         return {name: amount for name, amount in all_amounts.items() if amount}
 
     @property
     def uses_gpus(self) -> bool:
-        return bool(self.num_gpus)
+        return bool(self.num_gpus or self.gpu_memory)
+
+    def gpus_on(self, card_memory: int | None) -> float:
+        """How many GPUs it takes if each has this much memory. A card that is too small or unknown is taken whole."""
+        if not self.gpu_memory:
+            return self.num_gpus
+        share = min(math.ceil(self.gpu_memory * UNIT / card_memory) / UNIT, 1) if card_memory else 1
+        return max(self.num_gpus, share)
+
+    @property
+    def accelerator_types(self) -> tuple[str, ...]:
+        """In order of preference. With none, it takes any."""
+        return (self.accelerator_type,) if isinstance(self.accelerator_type, str) else self.accelerator_type or ()
 
     @property
     def shares_cores(self) -> bool:
         """Whether it reserves nothing to compute with, so that it needs a node with CPUs and counts against none."""
-        return not (self.num_cpus or self.num_gpus or self.resources)
+        return not (self.num_cpus or self.uses_gpus or self.resources)
 
     @property
     def may_span_nodes(self) -> bool:
@@ -72,15 +91,21 @@ class ResourceRequest(Spec, frozen=True, cache_hash=True):
         return not self.amounts.keys().isdisjoint(other.amounts)
 
     def __str__(self) -> str:
-        each = ", ".join(describe_amount(*pair) for pair in self.amounts.items()) or "a process"
+        parts = {name: describe_amount(name, amount) for name, amount in self.amounts.items()}
+        if self.gpu_memory:
+            size = describe_size(self.gpu_memory)
+            parts["GPU"] = f"{parts['GPU']} with {size}" if self.num_gpus else f"{size} of GPU memory"
+        each = ", ".join(parts.values()) or "a process"
         return f"{each} for each of {self.num_workers} ranks" if self.num_workers else each
 
 
 def describe_amount(name: str, amount: float) -> str:
-    if name != "memory":
-        return f"{amount:g} {name}"
-    gib = amount / 2**30
-    return f"{gib:.3g} GiB of memory" if gib < 100 else f"{gib:,.0f} GiB of memory"
+    return f"{describe_size(amount)} of memory" if name == "memory" else f"{amount:g} {name}"
+
+
+def describe_size(size: float) -> str:
+    gib = size / 2**30
+    return f"{gib:.3g} GiB" if gib < 100 else f"{gib:,.0f} GiB"
 
 
 class ExecutionPolicy(Spec, frozen=True):

@@ -1,13 +1,15 @@
 """What is free on one node, counting each GPU device."""
 
 from collections import Counter
+from collections.abc import Callable
 from functools import lru_cache
+from typing import NamedTuple
 
 from rayflow.model.protocol.cluster import NodeInfo
+from rayflow.model.resources import UNIT as UNIT
 from rayflow.model.resources import ResourceRequest
 
-# Ray's own precision. Whole numbers keep rounding errors from adding up.
-UNIT = 10_000
+MOST_REFUSALS = 256
 
 
 @lru_cache(maxsize=4096)
@@ -15,8 +17,36 @@ def units_of(request: ResourceRequest) -> dict[str, int]:
     return {name: round(amount * UNIT) for name, amount in request.amounts.items()}
 
 
+class Need(NamedTuple):
+    """What one process takes on a node with a given card, in units."""
+
+    cpus: int
+    memory: int
+    # How many devices, and how much of each.
+    devices: int
+    share: int
+
+
+@lru_cache(maxsize=4096)
+def need_of(request: ResourceRequest, card_memory: int | None) -> Need:
+    units, gpus = units_of(request), round(request.gpus_on(card_memory) * UNIT)
+    return Need(units.get("CPU", 0), units.get("memory", 0), -(-gpus // UNIT), min(gpus, UNIT))
+
+
+class Free(NamedTuple):
+    """What is free on a node, in units."""
+
+    cpus: int
+    memory: int
+    # Of each device that has any room, from the least.
+    devices: tuple[int, ...]
+
+
 class Capacity:
     def __init__(self, node: NodeInfo) -> None:
+        self.card_memory = node.gpu_memory
+        # Called whenever `state` may have changed.
+        self.on_change: Callable[[], None] = lambda: None
         self._free = Counter({name: round(amount * UNIT) for name, amount in node.resources.items()})
         self._devices = [UNIT] * node.gpus
         # Devices that others hold, and until when they are taken to.
@@ -26,14 +56,23 @@ class Capacity:
 
     def gpus_for(self, request: ResourceRequest) -> float:
         """How many of this node's GPUs each of the request's processes takes."""
-        return request.num_gpus
+        return request.gpus_on(self.card_memory)
+
+    def state(self) -> Free:
+        devices = sorted(free for _, free in self._usable() if free > 0)
+        return Free(max(self._free["CPU"], 0), max(self._free["memory"], 0), tuple(devices))
+
+    def device_with(self, free: int) -> int:
+        """The first device of which exactly this much is free."""
+        return next(device for device, left in self._usable() if left == free)
 
     def room_for(self, request: ResourceRequest, most: int) -> dict[str, int]:
         """For each resource that the request names, how many of its processes would fit."""
         room = {name: min(max(self._free[name], 0) // units, most) for name, units in units_of(request).items()}
-        if request.num_gpus:
-            shares = sum(max(free, 0) // _share(request) for _, free in self._usable())
-            room["GPU"] = min(shares // max(int(request.num_gpus), 1), most)
+        if request.uses_gpus:
+            need = need_of(request, self.card_memory)
+            shares = sum(max(free, 0) // need.share for _, free in self._usable())
+            room["GPU"] = min(shares // need.devices, most)
         return room
 
     def fits(self, request: ResourceRequest, most: int = 1) -> int:
@@ -41,6 +80,8 @@ class Capacity:
         if request in self._refused:
             return 0
         if not (count := min(self.room_for(request, most).values(), default=most)):
+            if len(self._refused) >= MOST_REFUSALS:
+                self._refused.clear()
             self._refused.add(request)
         return count
 
@@ -52,9 +93,10 @@ class Capacity:
         """Count a request as taken, and return its GPUs: the given ones, or the fullest that fit, to leave others
         whole.
         """
-        if request.num_gpus and not devices:
-            fitting = sorted((free, device) for device, free in self._usable() if free >= _share(request))
-            devices = tuple(device for _, device in fitting[: max(int(request.num_gpus), 1)])
+        if request.uses_gpus and not devices:
+            need = need_of(request, self.card_memory)
+            fitting = sorted((free, device) for device, free in self._usable() if free >= need.share)
+            devices = tuple(device for _, device in fitting[: need.devices])
         self._add(request, devices, -1)
         return devices
 
@@ -64,11 +106,13 @@ class Capacity:
 
     def withhold(self, devices: tuple[int, ...], until: float) -> None:
         self._withheld |= dict.fromkeys(devices, until)
+        self.on_change()
 
     def stop_withholding(self, now: float) -> None:
         for device in [device for device, until in self._withheld.items() if until < now]:
             del self._withheld[device]
             self._refused.clear()
+            self.on_change()
 
     @property
     def has_withheld(self) -> bool:
@@ -83,8 +127,5 @@ class Capacity:
             self._free[name] += sign * units
         for device in devices:
             if device < len(self._devices):
-                self._devices[device] += sign * _share(request)
-
-
-def _share(request: ResourceRequest) -> int:
-    return min(units_of(request)["GPU"], UNIT)
+                self._devices[device] += sign * need_of(request, self.card_memory).share
+        self.on_change()

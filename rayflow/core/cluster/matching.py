@@ -3,11 +3,11 @@
 import hashlib
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 from rayflow.core.cluster.capacity import Capacity
-from rayflow.model.protocol.cluster import ACCELERATOR_LABEL, DEFAULT_QUEUE, NodeInfo, SchedulingClass
-from rayflow.model.resources import ResourceRequest, describe_amount
+from rayflow.model.protocol.cluster import ACCELERATOR_LABEL, DEFAULT_QUEUE, GPU_MEMORY_LABEL, NodeInfo, SchedulingClass
+from rayflow.model.resources import ResourceRequest, describe_amount, describe_size
 
 # On a node that was started from an image of its own. With the second it also takes the tasks that name no image.
 IMAGE_LABEL, DEFAULT_IMAGE_LABEL = "rayflow/image", "rayflow/default-image"
@@ -17,6 +17,7 @@ SELECTOR = re.compile(r"(!?)(?:in\((.*)\)|(.*))", re.DOTALL)
 Condition = tuple[str, Callable[[NodeInfo], bool]]
 
 
+@lru_cache(maxsize=1024)
 def selects(selector: str, value: str | None) -> bool:
     """Whether a label's value matches a selector in one of Ray's forms: `a`, `!a`, `in(a,b)` and `!in(a,b)`."""
     match = SELECTOR.fullmatch(selector)
@@ -48,31 +49,61 @@ def has_default_image(node: NodeInfo) -> bool:
     return IMAGE_LABEL not in node.labels or node.labels.get(DEFAULT_IMAGE_LABEL) == "true"
 
 
-def _conditions(sched_class: SchedulingClass) -> Iterator[Condition]:
-    """All that a node has to have, each with its description."""
-    request, queue = sched_class.request, sched_class.queue
+def constraints(request: ResourceRequest, queue: str) -> Iterator[Condition]:
+    """What a node has to be, whatever its size. Conditions that have the same description are the same."""
     yield f"the label queue={queue}", lambda node: node.serves_every_queue or queue in queues_of(node)
     if image := request.image:
         yield f"the image {image} (the label {IMAGE_LABEL}={image_label(image)})", partial(_can_run, image)
     else:
         yield "the default image", has_default_image
-    if kind := request.accelerator_type:
-        yield f"the accelerator {kind}", partial(_has_accelerator, kind)
+    if request.accelerator_types:
+        yield with_accelerator(request.accelerator_types)
     for key, selector in request.label_selector:
         yield f"the label {key}={selector}", partial(_has_label, key, selector)
-    if not (request.num_gpus or request.resources):
+    if not (request.uses_gpus or request.resources):
         # That is how a head keeps tasks off itself.
         yield "any CPUs", lambda node: node.cpus > 0
+
+
+def with_accelerator(kinds: Sequence[str]) -> Condition:
+    return f"the accelerator {' or '.join(kinds)}", partial(_has_accelerator, kinds)
+
+
+def with_any(resource: str) -> Condition:
+    return f"the resource {resource}", lambda node: resource in node.resources
+
+
+def _sizes(request: ResourceRequest) -> Iterator[Condition]:
+    """How much a node has to have."""
     for name, amount in request.amounts.items():
-        yield describe_amount(name, amount), partial(_has_resource, name, amount)
+        is_any_gpu = name == "GPU" and not request.num_gpus
+        yield "a GPU" if is_any_gpu else describe_amount(name, amount), partial(_has_resource, name, amount)
+    if request.gpu_memory:
+        yield _describe_card(request), lambda node: has_card_for(request, node.gpu_memory)
+
+
+def has_card_for(request: ResourceRequest, card_memory: int | None) -> bool:
+    return (card_memory or 0) >= request.gpu_memory
+
+
+def _describe_card(request: ResourceRequest) -> str:
+    return f"a GPU with {describe_size(request.gpu_memory)} of memory"
+
+
+def _conditions(sched_class: SchedulingClass) -> list[Condition]:
+    """All that a node has to have, each with its description."""
+    return [*constraints(sched_class.request, sched_class.queue), *_sizes(sched_class.request)]
 
 
 def _can_run(image: str, node: NodeInfo) -> bool:
     return has_image(image, node) or (node.runs_containers and has_default_image(node))
 
 
-def _has_accelerator(kind: str, node: NodeInfo) -> bool:
-    return f"accelerator_type:{kind}" in node.resources or node.labels.get(ACCELERATOR_LABEL) == kind
+def _has_accelerator(kinds: Sequence[str], node: NodeInfo) -> bool:
+    for kind in kinds:
+        if node.labels.get(ACCELERATOR_LABEL) == kind or f"accelerator_type:{kind}" in node.resources:
+            return True
+    return False
 
 
 def _has_label(key: str, selector: str, node: NodeInfo) -> bool:
@@ -126,7 +157,21 @@ def why_impossible(sched_class: SchedulingClass, nodes: Sequence[NodeInfo]) -> s
 
 
 def _most(wanted: str, request: ResourceRequest, nodes: Sequence[NodeInfo]) -> str:
+    if wanted == _describe_card(request):
+        return _largest_card(nodes)
     for name, amount in request.amounts.items():
         if describe_amount(name, amount) == wanted and (most := max(node.resources.get(name, 0) for node in nodes)):
             return f" The most is {describe_amount(name, most)}."
     return ""
+
+
+def _largest_card(nodes: Sequence[NodeInfo]) -> str:
+    largest = max(node.gpu_memory or 0 for node in nodes)
+    text = f" The largest has {describe_size(largest)}." if largest else ""
+    if unknown := [node.name or node.id for node in nodes if not node.gpu_memory]:
+        others = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
+        text += (
+            f" The memory of the GPUs on {unknown[0]}{others} is not known. Give such a node a label like "
+            f"{GPU_MEMORY_LABEL}=24GiB, or ask by num_gpus."
+        )
+    return text

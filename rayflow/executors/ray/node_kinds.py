@@ -81,9 +81,9 @@ class NodeKinds:
         if not own_labels.get(NODE_ID_LABEL, "!").startswith("!"):
             return []
         bundle = _bundle_of(request)
-        accelerators: list[tuple[dict[str, float], dict[str, str]]] = [({}, {})]
-        if name := request.accelerator_type:
-            accelerators = [({f"accelerator_type:{name}": ACCELERATOR_SHARE}, {}), ({}, {ACCELERATOR_LABEL: name})]
+        accelerators: list[tuple[dict[str, float], dict[str, str]]] = [] if request.accelerator_types else [({}, {})]
+        for name in request.accelerator_types:
+            accelerators += [({f"accelerator_type:{name}": ACCELERATOR_SHARE}, {}), ({}, {ACCELERATOR_LABEL: name})]
         ways = itertools.product(self._for_queue(sched_class.queue), self._for_image(request.image), accelerators)
         return [
             NodeKind(tuple((bundle | resource).items()), tuple((queue | image | label | own_labels).items()))

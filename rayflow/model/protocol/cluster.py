@@ -11,6 +11,7 @@ from rayflow.version import __version__
 
 DEFAULT_QUEUE = "default"
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
+GPU_MEMORY_LABEL = "rayflow/gpu-memory"
 
 
 class DeathReason(NamedTuple):
@@ -41,6 +42,8 @@ class NodeInfo(Struct, frozen=True):
     is_removable: bool = False
     # Whether a worker can be put in a container there, which it cannot in a pod.
     runs_containers: bool = True
+    # In bytes, of the smallest of its GPUs, where that is known.
+    gpu_memory: int | None = None
 
     @property
     def cpus(self) -> float:

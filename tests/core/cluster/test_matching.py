@@ -10,10 +10,13 @@ from rayflow.model.resources import ResourceRequest
 
 SMALL = NodeInfo("small", {"CPU": 1})
 LARGE = NodeInfo(
-    "large", {"CPU": 8, "GPU": 2, "memory": 2**34, "tape": 1, "accelerator_type:H100": 1}, labels={"zone": "a"}
+    "large",
+    {"CPU": 8, "GPU": 2, "memory": 2**34, "tape": 1, "accelerator_type:H100": 1},
+    labels={"zone": "a"},
+    gpu_memory=2**35,
 )
 # By field: a value that only the large node satisfies.
-USED_UP = {"num_cpus": 2, "num_gpus": 1, "memory": 2**30, "resources": (("tape", 1),)}
+USED_UP = {"num_cpus": 2, "num_gpus": 1, "memory": 2**30, "resources": (("tape", 1),), "gpu_memory": 2**34}
 NODE_FILTERS = {"accelerator_type": "H100", "label_selector": (("zone", "a"),)}
 ABOUT_PROCESSES = {"runtime_env", "isolated", "lend", "num_workers", "placement_strategy", "replicas"}
 

@@ -1,0 +1,1 @@
+"""Which of the nodes that have room for a worker it leaves most useful."""
