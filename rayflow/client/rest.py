@@ -294,12 +294,15 @@ class Client:
     def variable(self, key: str) -> rest.Variable:
         return self.request(rest.Variable, "GET", path_of("variables", key))
 
-    def set_variable(self, key: str, value: str, description: str | None = None) -> rest.Variable:
-        body = {"key": key, "value": value} | ({} if description is None else {"description": description})
+    def set_variable(self, key: str, value: str, description: str | None = None, **team: str | None) -> rest.Variable:
+        """Create or change a Variable. `team_name` gives it to a team, or with None to no team."""
+        body = {"key": key, "value": value, **_given(description=description), **team}
         try:
             return self.request(rest.Variable, "POST", path_of("variables"), body)
         except ConflictError:
-            return self.request(rest.Variable, "PATCH", path_of("variables", key), body)
+            return self.request(
+                rest.Variable, "PATCH", path_of("variables", key), body, {"update_mask": list(body)[1:]}
+            )
 
     def connections(self) -> list[rest.Connection]:
         return list(self.all_of(rest.Connection, path_of("connections"), "connections"))
@@ -307,8 +310,8 @@ class Client:
     def connection(self, conn_id: str) -> rest.Connection:
         return self.request(rest.Connection, "GET", path_of("connections", conn_id))
 
-    def add_connection(self, record: ConnectionRecord) -> rest.Connection:
-        body = msgspec.structs.asdict(record)
+    def add_connection(self, record: ConnectionRecord, team_name: str | None = None) -> rest.Connection:
+        body = msgspec.structs.asdict(record) | _given(team_name=team_name)
         body["connection_id"] = body.pop("conn_id")
         return self.request(rest.Connection, "POST", path_of("connections"), body)
 

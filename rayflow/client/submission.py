@@ -125,10 +125,16 @@ class Client(Comparing):
         with ThreadPoolExecutor(1) as background:
             git = shipment.root and background.submit(git_state, shipment.root)
             pickled = pickle_dag(dag, shipment, include, self.snapshot_limits())
-            shipment.remember(snapshot_id := self._upload(shipment))
-        return pickled, {"snapshot_id": snapshot_id, "file": pickled.file, "git": git and git.result()}
+            snapshot_id, receipt = self._upload(shipment)
+            shipment.remember(snapshot_id)
+        return pickled, {
+            "snapshot_id": snapshot_id,
+            "receipt": receipt,
+            "file": pickled.file,
+            "git": git and git.result(),
+        }
 
-    def _upload(self, shipment: Shipment) -> str:
+    def _upload(self, shipment: Shipment) -> tuple[str, str | None]:
         sending = shipment.likely_new()
         query = {"base": shipment.index.snapshot_id} if shipment.index.snapshot_id else None
         for _ in range(MOST_OFFERS):
@@ -136,7 +142,7 @@ class Client(Comparing):
                 SnapshotReply, "POST", rest.path_of("snapshots"), offer(shipment.files, sending), query
             )
             if reply.snapshot_id:
-                return reply.snapshot_id
+                return reply.snapshot_id, reply.receipt
             sending = set(reply.lacking)
         raise RayflowError("The server's storage does not keep the files that it is sent")
 

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from rayflow.model.access import UNLIMITED
 from rayflow.model.assets import AssetRef, AssetSpec
 from rayflow.model.dag_spec import DagSpec
 from rayflow.model.envelopes import DataKey
@@ -55,7 +56,9 @@ class Sandbox(TaskRequests):
         database = scratch_database(f"{folder}/rayflow.db")
         super().__init__(database, SecretsStore(database, settings()), 0)
         installed = existing_database(settings()) if reads_installation else None
-        self._installation = TaskRequests(installed, SecretsStore(installed, settings()), 0) if installed else None
+        self._installation = (
+            TaskRequests(installed, SecretsStore(installed, settings(), UNLIMITED), 0) if installed else None
+        )
         self._variables: dict[str, str | None] = dict(variables)
         self._connections = connections
         self._run_other = run_other

@@ -5,6 +5,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
+from rayflow.model.api.selection import Condition
 from rayflow.model.errors import ForbiddenError
 
 ADMIN = "admin"
@@ -48,9 +49,21 @@ class Reach:
         """Whether it may read what is private to a team. What has no team is private to none."""
         return team is None or self.owns(team)
 
+    def seen(self) -> tuple[Condition, ...]:
+        """Narrow a list to the rows that it `sees`."""
+        return () if self.is_unlimited else (Condition("team", "in", [None, self.team]),)
+
+    def owned(self) -> tuple[Condition, ...]:
+        return () if self.is_unlimited else (Condition("team", "in", [self.team]),)
+
     def require(self, team: str | None, what: str) -> None:
         if not self.owns(team):
             raise ForbiddenError(f"{what} belongs to {team_phrase(team)}, and {self.who} to {team_phrase(self.team)}")
+
+
+# For admins, and for whoever has opened the database itself.
+UNLIMITED = Reach(None, is_unlimited=True)
+NO_TEAM = Reach(None)
 
 
 @dataclass(frozen=True)
@@ -76,8 +89,11 @@ class User:
         if not self.has(right):
             raise ForbiddenError(f"This needs {right}, which {self.username} ({self.role}) does not have")
 
+    def may(self, right: Right, team: str | None) -> bool:
+        return self.has(right) and self.reach.owns(team)
+
     @property
-    def reach(self) -> "Reach":
+    def reach(self) -> Reach:
         return Reach(self.team, is_unlimited=self.role is Role.ADMIN, who=self.username)
 
 

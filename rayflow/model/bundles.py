@@ -50,6 +50,8 @@ class SnapshotReply:
     # None until the server has every file.
     snapshot_id: str | None
     lacking: list[str]
+    # Shows, when the snapshot is submitted or deployed, that this user has sent it.
+    receipt: str | None = None
 
 
 @dataclass

@@ -50,6 +50,8 @@ class BulkEdit:
             if self.if_missing == "fail":
                 missing(kind, name)
             return False
+        if row and kind != "pool":
+            secrets_store.reach.require(row.team, f"The {kind} {name!r}")
         if row:
             require_version(f"The {kind} {name!r}", row, version)
         if self.action == "delete" and kind == "pool":
@@ -61,5 +63,5 @@ class BulkEdit:
         elif kind == "pool":
             put_pool(conn, name, changes())
         else:
-            secrets_store.put(conn, table, name, changes())
+            secrets_store.put(conn, table, name, row, changes())
         return True

@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections import defaultdict
+from dataclasses import replace
 from datetime import timedelta
 from functools import lru_cache
 from typing import Any
@@ -10,6 +11,7 @@ from uuid import NAMESPACE_OID, UUID, uuid5
 
 import msgspec
 
+from rayflow.model.access import Reach
 from rayflow.model.api import rest
 from rayflow.model.assets import AssetCondition, AssetGroup, AssetSpec
 from rayflow.model.bundles import DAG_FOLDER, split_key
@@ -169,6 +171,19 @@ def run(row: Record, specs: SpecReader) -> rest.DagRun:
     )
 
 
+def run_for(reach: Reach, one: rest.DagRun) -> rest.DagRun:
+    """Leave out what is private to the run's team, unless that is the reader's."""
+    return one if reach.sees(one.team) else replace(one, conf={})
+
+
+def instance_for(reach: Reach, one: rest.TaskInstance) -> rest.TaskInstance:
+    """Leave out all that a task's code has had a hand in, unless its team is the reader's."""
+    if reach.sees(one.team):
+        return one
+    index = None if one.map_index == UNMAPPED else str(one.map_index)
+    return replace(one, rendered_fields={}, rendered_map_index=index, error=None, reason=None, cache_reason=None)
+
+
 def user_of(run: Record) -> str | None:
     return user_in(run.triggered_by)
 
@@ -214,6 +229,7 @@ def instance(row: Record, specs: SpecReader) -> rest.TaskInstance:
         cache_reason=row.cache_reason,
         parent_task_id=row.parent_task_id,
         parent_map_index=row.parent_map_index,
+        team=row.team,
         note=row.note,
         trigger=_trigger(row) if row.trigger_classpath else None,
     )

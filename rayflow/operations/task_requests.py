@@ -9,14 +9,16 @@ from typing import Annotated, ParamSpec, TypeVar
 import msgspec
 from msgspec import Meta
 
+from rayflow.model.access import Reach
 from rayflow.model.assets import AssetRef, AssetSpec
-from rayflow.model.envelopes import DataKey
+from rayflow.model.envelopes import DataKey, Envelope
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.protocol.resume import EarlierRun
 from rayflow.model.protocol.task_queries import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance, StateOwner
 from rayflow.model.protocol.work import ConnectionRecord, InstanceSummary, Metric, Pushed, RunRequest, RunSummary
 from rayflow.model.rows import XComRow
 from rayflow.model.states import RunState, RunType
+from rayflow.operations.auth import ownership
 from rayflow.operations.checks.text import check_name
 from rayflow.operations.lookups import find_run, missing
 from rayflow.operations.monitoring import curves
@@ -24,6 +26,7 @@ from rayflow.operations.runs import approvals, clear_and_mark, resuming, trigger
 from rayflow.operations.runs.scopes import Scope
 from rayflow.operations.secrets import data_keys, run_environments
 from rayflow.operations.secrets.secrets_store import SecretsStore
+from rayflow.operations.xcoms.values import shown
 from rayflow.store.assets import asset_catalog, asset_events
 from rayflow.store.db.database import Database
 from rayflow.store.db.paging import Record
@@ -66,10 +69,37 @@ class TaskRequests:
     """Serves one attempt's requests. The methods are those of the SDK's `TaskRuntime`, which describes them."""
 
     database: Database
+    # Its reach is also that of every request about runs.
     secrets_store: SecretsStore
     attempt_id: int
     # Whether an earlier copy of the request may have been carried out.
     is_repeat: bool = False
+
+    @property
+    def _reach(self) -> Reach:
+        return self.secrets_store.reach
+
+    def _own(self, run: Record | None) -> Record | None:
+        if run:
+            self._reach.require(run.team, ownership.run_phrase(run.dag_id, run.run_id))
+        return run
+
+    def _check_dag(self, dag_id: str) -> None:
+        """Refuse another team's DAG, since a sensor would otherwise wait for ever for runs that it cannot see."""
+        with self.database.read() as conn:
+            ownership.require_some_of_dag(conn, self._reach, dag_id)
+
+    def _state_owner(self, owner: StateOwner) -> StateOwner:
+        return owner if owner.asset is None else state_store.of_asset(owner.asset, self._reach.team)
+
+    def _as_seen(self, pages: Iterator[list[SeenEvent]]) -> Iterator[list[SeenEvent]]:
+        """Give other teams' events with their secrets masked, and trusted no more than a conf."""
+
+        def masked(event: SeenEvent) -> SeenEvent:
+            extra = Envelope("the extra of another team's event").around(shown(None, event.extra))
+            return msgspec.structs.replace(event, extra=extra)
+
+        return ([one if self._reach.sees(one.team) else masked(one) for one in page] for page in pages)
 
     def log_metrics(self, batch: list[Metric]) -> None:
         with self.database.write() as conn:
@@ -86,6 +116,7 @@ class TaskRequests:
         self, dag_id: str, run_id: str, task_id: str, map_index: MapIndex
     ) -> dict[str, dict[int, float | None]]:
         with self.database.read() as conn:
+            ownership.own_run(conn, self._reach, dag_id, run_id)
             found = [curve for curve in curves.find(conn, dag_id, run_id, task_id, map_index) if not curve.rank]
         thinned = curves.series(self.database, found, MOST_POINTS)
         return {one.name: dict(zip(one.steps, one.values, strict=True)) for one in thinned}
@@ -101,7 +132,7 @@ class TaskRequests:
 
     def get_data_key(self, name: str | None) -> DataKey:
         """Return the key that a value was sealed with or, for None, the one to seal with."""
-        return data_keys.fetch(self.database, self.secrets_store, name)
+        return data_keys.fetch(self.database, self.secrets_store, name, self._reach)
 
     def delete_variable(self, key: str) -> None:
         self.secrets_store.delete_variable(key)
@@ -131,23 +162,26 @@ class TaskRequests:
         self, dag_id: str, run_id: str, task_id: str | None, key: str, map_index: MapIndex | None
     ) -> Iterator[dict[int, str]]:
         with self.database.read() as conn:
-            run = dag_runs.get_run(conn, dag_id, run_id)
+            run = self._own(dag_runs.get_run(conn, dag_id, run_id))
         if run:
             yield from xcoms.value_pages(self.database, run.id, task_id, key, map_index)
 
     @_paged_dict
     def pull_prior(self, dag_id: str, run_id: str, task_id: str, key: str) -> Iterator[dict[int, str]]:
         with self.database.read() as conn:
-            run = dag_runs.get_run(conn, dag_id, run_id)
+            run = self._own(dag_runs.get_run(conn, dag_id, run_id))
             source = run and xcoms.latest_run_with(conn, run, task_id, key)
         if source:
             yield from xcoms.value_pages(self.database, source, task_id, key, None)
 
     def trigger_run(self, request: RunRequest) -> RunSummary:
         triggered_by = f"operator:{self.attempt_id}"
+        kind = RunType.OPERATOR_TRIGGERED
+        with self.database.read() as conn:
+            code = triggering.code_for(conn, request.dag_id, kind, self._reach)
         try:
             run = triggering.trigger_run(
-                self.database, request, triggered_by, run_type=RunType.OPERATOR_TRIGGERED, cipher=self.secrets_store
+                self.database, request, triggered_by, run_type=kind, code=code, cipher=self.secrets_store
             )
         except ConflictError:
             if self.is_repeat and request.run_after:
@@ -166,7 +200,7 @@ class TaskRequests:
             if run is None and request.logical_date:
                 run = dag_runs.run_at(conn, dag_id, request.logical_date)
             run = run or missing("run", request.run_id or request.logical_date, f"DAG {dag_id!r}")
-            clear_and_mark.clear(conn, Scope(dag_id, run.run_id))
+            clear_and_mark.clear(conn, Scope(dag_id, run.run_id, reach=self._reach))
             return _summary(find_run(conn, dag_id, run.run_id))
 
     def get_run(self, dag_id: str, run_id: str) -> RunSummary | None:
@@ -176,30 +210,33 @@ class TaskRequests:
         if state and state not in list(RunState):
             raise InvalidError(f"{state!r} is not a state of a run")
         with self.database.read() as conn:
-            run = dag_runs.previous_run(conn, find_run(conn, dag_id, run_id), RunState(state) if state else None)
+            current = ownership.own_run(conn, self._reach, dag_id, run_id)
+            run = dag_runs.previous_run(conn, current, RunState(state) if state else None)
         return _summary(run) if run else None
 
     @_paged_list
     def task_instances(self, dag_id: str, run_id: str) -> Iterator[list[InstanceSummary]]:
         with self.database.read() as conn:
-            run = find_run(conn, dag_id, run_id)
+            run = ownership.own_run(conn, self._reach, dag_id, run_id)
         for rows in task_instances.instances_of(self.database, run.id):
             yield [InstanceSummary(*row) for row in rows]
 
     @_paged_list
     def find_runs(self, wanted: RunFilter) -> Iterator[list[RunSummary]]:
-        return dag_runs.summary_pages(self.database, wanted)
+        self._check_dag(wanted.dag_id)
+        return dag_runs.summary_pages(self.database, wanted, self._reach)
 
     @_paged_list
     def find_instances(
         self, wanted: RunFilter, task_ids: list[str] | None, group_id: str | None
     ) -> Iterator[list[SeenInstance]]:
+        self._check_dag(wanted.dag_id)
         if group_id is None:
-            return task_instances.state_pages(self.database, wanted, task_ids)
+            return task_instances.state_pages(self.database, wanted, self._reach, task_ids)
         with self.database.read() as conn:
-            specs = (versions.get_spec(conn, version) for version in dag_runs.version_ids(conn, wanted))
+            specs = (versions.get_spec(conn, version) for version in dag_runs.version_ids(conn, wanted, self._reach))
             members = {task_id for spec in specs for task_id in spec.members_of(group_id)}
-        return task_instances.state_pages(self.database, wanted, members.union(task_ids or ()))
+        return task_instances.state_pages(self.database, wanted, self._reach, members.union(task_ids or ()))
 
     def outline_dag(self, dag_id: str) -> DagOutline | None:
         with self.database.read() as conn:
@@ -232,21 +269,21 @@ class TaskRequests:
 
     @_paged_list
     def asset_events(self, wanted: EventFilter) -> Iterator[list[SeenEvent]]:
-        return asset_events.event_pages(self.database, wanted)
+        return self._as_seen(asset_events.event_pages(self.database, wanted))
 
     @_paged_list
     def triggering_events(self, run: int) -> Iterator[list[SeenEvent]]:
-        return asset_events.triggering_events(self.database, run)
+        return self._as_seen(asset_events.triggering_events(self.database, run))
 
     def get_state(self, owner: StateOwner, key: str) -> str | None:
         with self.database.read() as conn:
-            return state_store.get(conn, owner, key, datetime.now(UTC))
+            return state_store.get(conn, self._state_owner(owner), key, datetime.now(UTC))
 
     def set_state(self, owner: StateOwner, key: str, value: str, expires_at: datetime | None) -> None:
         check_name("A state store's key", key)
         with self.database.write() as conn:
-            state_store.put(conn, owner, key, value, expires_at)
+            state_store.put(conn, self._state_owner(owner), key, value, expires_at)
 
     def delete_state(self, owner: StateOwner, key: str | None) -> None:
         with self.database.write() as conn:
-            state_store.remove(conn, owner, key)
+            state_store.remove(conn, self._state_owner(owner), key)

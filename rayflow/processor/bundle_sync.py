@@ -94,13 +94,13 @@ class BundleSync:
         self.queue.add_changed(revision.dag_files & change.paths)
         self._thread.submit(self.source.keep_only, [revision.root, *(parse.root for parse in self.running.values())])
 
-    def start_parses(self, start: Callable[[Path, str], Parse], elsewhere: Collection[Parse]) -> None:
+    def start_parses(self, start: Callable[[Path, str, str | None], Parse], elsewhere: Collection[Parse]) -> None:
         """Start the parses that are due and have room. Those of other bundles, `elsewhere`, count against the same
         limit.
         """
         revision = self.results.revision
         while revision and (file := self.queue.take([*elsewhere, *self.running.values()], time.monotonic())):
-            self.running[file] = start(revision.root, file)
+            self.running[file] = start(revision.root, file, self.team)
 
     def close(self) -> None:
         for parse in self.running.values():

@@ -14,6 +14,7 @@ from queue import Empty, SimpleQueue
 from rayflow.bundles.configured import Origin, configured_bundles
 from rayflow.bundles.snapshots.checkouts import Checkouts
 from rayflow.bundles.snapshots.content_cache import ContentCache
+from rayflow.model.access import Reach
 from rayflow.model.api.selection import Selection
 from rayflow.model.bundles import DAG_FOLDER, DEPLOYED, SUBMITTED, split_key
 from rayflow.model.protocol.planning import ProcessorRequest
@@ -110,9 +111,8 @@ class Processor:
         on_change = partial(self._events.put, name)
         if not origin.is_git:
             return LocalFolder(self._settings, on_change, name, origin)
-        mirror = GitMirror(
-            origin, scratch_folder(self._settings) / ".git-bundles" / name, self._secrets_store, on_change
-        )
+        folder = scratch_folder(self._settings) / ".git-bundles" / name
+        mirror = GitMirror(origin, folder, self._secrets_store.within(Reach(origin.team)), on_change)
         return Repository(self._settings, name, origin, mirror)
 
     def _handle(self, event: Event) -> None:
@@ -140,8 +140,9 @@ class Processor:
             return []
         return [first, *(self._events.get() for _ in range(self._events.qsize()))]
 
-    def _start(self, root: Path, file: str, request: ProcessorRequest | None = None) -> Parse:
-        parse = Parse(root, file, self._settings, self._secrets_store, self._database, request)
+    def _start(self, root: Path, file: str, team: str | None, request: ProcessorRequest | None = None) -> Parse:
+        secrets_store = self._secrets_store.within(Reach(team, who="this file"))
+        parse = Parse(root, file, self._settings, secrets_store, self._database, request)
         parse.start(self._launcher, self._events.put)
         return parse
 

@@ -29,7 +29,7 @@ class RpcHandler:
         self,
         database: Database,
         checkouts: Checkouts,
-        start: Callable[[Path, str, ProcessorRequest | None], Parse],
+        start: Callable[[Path, str, str | None, ProcessorRequest | None], Parse],
         wake: Callable[[], None],
     ) -> None:
         """`wake` is called from another thread when there is more to serve."""
@@ -80,7 +80,7 @@ class RpcHandler:
             elif code is None:
                 self._answers[request_id] = Plan(error="Its file is gone")
             elif self._has_room():
-                self._start_parse(request_id, request, *code)
+                self._start_parse(request_id, request, *code, found.team if found else request.team)
             else:
                 self.is_full = True
         if self._answers or self._forecasts or reminders:
@@ -95,14 +95,16 @@ class RpcHandler:
         young = sum(time.monotonic() - parse.started < SLOW_ROUTINE_PARSE_SECONDS for parse in self.running)
         return young < MOST_AT_ONCE and len(self.running) < MOST_PARSES
 
-    def _start_parse(self, request_id: int, request: ProcessorRequest, snapshot_id: str, file: str) -> None:
+    def _start_parse(
+        self, request_id: int, request: ProcessorRequest, snapshot_id: str, file: str, team: str | None
+    ) -> None:
         try:
             root = self._copies.take(snapshot_id)
         except Exception as error:  # Each kind of storage has errors of its own.
             self._answers[request_id] = Plan(error=f"The DAG processor cannot read the code: {error}")
             return
         if root:
-            parse = self._start(root, file, request if request.query or request.trial else None)
+            parse = self._start(root, file, team, request if request.query or request.trial else None)
             self.running[parse] = request_id, request
 
     def _save(self, reminders: list[int]) -> None:

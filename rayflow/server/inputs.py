@@ -58,6 +58,21 @@ class Edit(Body):
     )
 
 
+class SecretEdit(Edit):
+    """A Variable or a Connection."""
+
+    team_name: Annotated[
+        Text | None, Field(description="By default the caller's. Null unsets it only if update_mask names it.")
+    ] = None
+
+    def changes(self, update_mask: Collection[str] | None, editable: Collection[str]) -> dict[str, Any]:
+        changes = super().changes(update_mask, [*editable, "team_name"])
+        # Clients send null for whatever they were not given, which must not make a team's secret everyone's.
+        if "team_name" in changes and (changes.pop("team_name") is not None or update_mask):
+            changes["team"] = self.team_name
+        return changes
+
+
 class Listing(BaseModel):
     """The query of a list. Each field of a subclass is a filter on the store's field of that name.
 

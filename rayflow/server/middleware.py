@@ -92,10 +92,10 @@ class RequestMiddleware:
             return f"address {address_of(http)}"
         token = token_of(http)
         if scope["path"].startswith(EXECUTION):
-            scope["user"] = self._services.task_tokens.holder_id(token)
+            scope["user"] = self._services.task_tokens.holder(token)
             if scope["user"] is not None:
                 # However many attempts a DAG has, they are one client.
-                return f"DAG {await self._lookups.call(self._services.task_tokens.dag_of, scope['user'])}"
+                return f"DAG {await self._lookups.call(self._services.task_tokens.dag_of, scope['user'].id)}"
         elif user := await self._lookups.call(user_of, database, token):
             scope["auth"], scope["user"] = user, user.username
             return f"user {user.username}"

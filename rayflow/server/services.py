@@ -31,3 +31,11 @@ async def _services(request: Request) -> Services:
 
 
 ServicesDep = Annotated[Services, Depends(_services)]
+
+
+async def _secrets(services: ServicesDep, request: Request) -> SecretsStore:
+    return services.secrets_store.within(request.auth.reach)
+
+
+# The Variables and Connections that the caller may reach.
+Secrets = Annotated[SecretsStore, Depends(_secrets)]

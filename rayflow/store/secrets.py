@@ -1,7 +1,7 @@
 """Variables, Connections and data keys, every other column that is encrypted, and the key that signs tokens."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 
 from sqlalchemy import Connection, delete, insert, select, update
@@ -14,8 +14,8 @@ ENCRYPTED = (
     *(schema.variable.c.value, schema.connection.c.password, schema.connection.c.extra),
     *(schema.trigger.c.kwargs, schema.dag_run.c.env, schema.data_key.c.key),
 )
-connections = KeyedTable(schema.connection, ("connection_id",), ("conn_type", "description", "host", "port"))
-variables = KeyedTable(schema.variable, ("variable_key",), ("description",))
+connections = KeyedTable(schema.connection, ("connection_id",), ("conn_type", "description", "host", "port", "team"))
+variables = KeyedTable(schema.variable, ("variable_key",), ("description", "team"))
 
 
 def rewrite_encrypted(conn: Connection, rewrite: Callable[[str], str]) -> int:
@@ -29,15 +29,19 @@ def rewrite_encrypted(conn: Connection, rewrite: Callable[[str], str]) -> int:
     return count
 
 
-def data_key(conn: Connection, name: str | None) -> Record | None:
-    """Return the data key of that name or, with no name, the newest."""
+def data_key(conn: Connection, name: str | None, team: str | None = None) -> Record | None:
+    """Return the data key of that name or, with no name, the team's newest."""
     keys = schema.data_key
-    query = select(keys).where(keys.c.name == name) if name else select(keys).order_by(keys.c.created_at.desc())
-    return conn.execute(query.limit(1)).first()
+    query = select(keys).where(keys.c.name == name if name else keys.c.team == team)
+    return conn.execute(query.order_by(keys.c.created_at.desc()).limit(1)).first()
 
 
-def add_data_key(conn: Connection, name: str, encrypted: str, now: datetime) -> None:
-    conn.execute(insert(schema.data_key).values(name=name, key=encrypted, created_at=now))
+def teams_with_data_keys(conn: Connection) -> Sequence[str | None]:
+    return conn.scalars(select(schema.data_key.c.team).distinct()).all()
+
+
+def add_data_key(conn: Connection, name: str, encrypted: str, now: datetime, team: str | None) -> None:
+    conn.execute(insert(schema.data_key).values(name=name, key=encrypted, created_at=now, team=team))
 
 
 def replace_signing_key(conn: Connection) -> None:
@@ -47,6 +51,7 @@ def replace_signing_key(conn: Connection) -> None:
 
 
 def copy_secrets(source: Connection, target: Connection) -> None:
-    """Copy the Variables and Connections, still encrypted, and the data keys."""
-    for table in (variables, connections, KeyedTable(schema.data_key)):
-        table.copy(source, target)
+    """Copy the Variables and Connections, still encrypted, and the data keys. The copies have no team."""
+    for table in (schema.variable, schema.connection, schema.data_key):
+        KeyedTable(table).copy(source, target)
+        target.execute(update(table).values(team=None))

@@ -1,6 +1,6 @@
 """Teams, their quotas, and what belongs to them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 from sqlalchemy import Connection, select, update
@@ -11,6 +11,7 @@ from rayflow.store.db import dialects, schema
 from rayflow.store.db.keyed_table import KeyedTable
 from rayflow.store.db.paging import Record
 from rayflow.store.db.schema import account, dag_run, team
+from rayflow.store.runs import state_store
 
 _table = KeyedTable(team)
 # What a team cannot be deleted with, by the column that names each.
@@ -22,7 +23,7 @@ _BELONGINGS = {
     "Connections": schema.connection.c.conn_id,
 }
 # What outlasts its team.
-_HISTORY = (dag_run, schema.dag_version, schema.gpu_usage)
+_HISTORY = (dag_run, schema.dag_version, schema.gpu_usage, schema.asset_event, schema.data_key)
 
 
 def all_teams(conn: Connection) -> list[Team]:
@@ -52,8 +53,23 @@ def save(conn: Connection, changed: Team) -> None:
 def remove(conn: Connection, name: str, *, remembered_as: str) -> None:
     for table in _HISTORY:
         conn.execute(update(table).where(table.c.team == name).values(team=remembered_as))
+    state_store.remove_those_of_assets(conn, name)
     _table.remove(conn, name)
     _announce(conn, name)
+
+
+def exist_or_existed(conn: Connection) -> bool:
+    of_a_team = select(schema.dag_version.c.id).where(schema.dag_version.c.team.is_not(None))
+    return bool(conn.scalar(select(select(team).exists() | of_a_team.exists())))
+
+
+def with_snapshot(conn: Connection, snapshot_id: str) -> Iterator[str | None]:
+    """Yield the teams that have had a snapshot as their code, those that are quickest to find first."""
+    dag, file = schema.dag.c, schema.dag_file.c
+    current = select(dag.team).where(dag.file == file.file, file.snapshot_id == snapshot_id)
+    yield from conn.scalars(current.distinct()).all()
+    for columns in (schema.upload.c, schema.dag_version.c, dag_run.c):
+        yield from conn.scalars(select(columns.team).where(columns.snapshot_id == snapshot_id).distinct()).all()
 
 
 def members(conn: Connection) -> Sequence[Record]:

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 
@@ -20,6 +21,9 @@ log = logging.getLogger(__name__)
 
 SECONDS_AFTER_A_CRASH = 60
 
+# With its team, whose Connections it uses.
+Watched = tuple[TriggerSpec, str | None]
+
 
 @lru_cache(4096)
 def _watched_in(header: str) -> list[AssetSpec]:
@@ -30,35 +34,36 @@ def _watched_in(header: str) -> list[AssetSpec]:
 class AssetWatchers:
     """Starts and stops watchers as DAGs change.
 
-    However many DAGs and assets have the same trigger, it runs once, since it may consume what it sees.
+    However many DAGs and assets of a team have the same trigger, it runs once, since it may consume what it sees.
     """
 
     def __init__(self, pool: RunnerPool, unseal: Callable[[str], str]) -> None:
         self._pool, self._unseal = pool, unseal
         self._keys = itertools.count(-1, -1)
-        self._jobs: dict[TriggerSpec, Job] = {}
+        self._jobs: dict[Watched, Job] = {}
         # Kept after a watcher is stopped, since its last event may still be on its way.
-        self._assets: dict[int, list[AssetSpec]] = {}
-        self._not_before: dict[TriggerSpec, float] = {}
+        self._assets: dict[int, tuple[str | None, list[AssetSpec]]] = {}
+        self._not_before: dict[Watched, float] = {}
 
     def follow(self, dags: Iterable[Record]) -> None:
-        wanted: dict[TriggerSpec, tuple[Job, dict[str, AssetSpec]]] = {}
+        wanted: dict[Watched, tuple[Job, dict[str, AssetSpec]]] = {}
         for dag in dags:
             for asset in _watched_in(dag.header):
                 for name, stored in asset.watchers.items():
                     if (trigger := self._opened(name, stored)) is None:
                         continue
-                    job = Job(0, trigger, dag.snapshot_id, None, f"the watcher {name!r} of the asset {asset.name!r}")
-                    wanted.setdefault(trigger, (job, {}))[1][asset.name] = asset
-        for trigger, job in list(self._jobs.items()):
-            if trigger not in wanted or self._pool.code_of(wanted[trigger][0]) != self._pool.code_of(job):
-                self._pool.cancel(self._jobs.pop(trigger).key)
-        for trigger, (job, assets) in wanted.items():
-            if trigger not in self._jobs and time.monotonic() >= self._not_before.get(trigger, 0):
-                self._jobs[trigger] = msgspec.structs.replace(job, key=next(self._keys))
-                self._pool.start(self._jobs[trigger])
-            if trigger in self._jobs:
-                self._assets[self._jobs[trigger].key] = list(assets.values())
+                    owner = f"the watcher {name!r} of the asset {asset.name!r}"
+                    job = Job(0, trigger, dag.snapshot_id, None, owner, dag.team)
+                    wanted.setdefault((trigger, dag.team), (job, {}))[1][asset.name] = asset
+        for watched, job in list(self._jobs.items()):
+            if watched not in wanted or self._pool.code_of(wanted[watched][0]) != self._pool.code_of(job):
+                self._pool.cancel(self._jobs.pop(watched).key)
+        for watched, (job, assets) in wanted.items():
+            if watched not in self._jobs and time.monotonic() >= self._not_before.get(watched, 0):
+                self._jobs[watched] = msgspec.structs.replace(job, key=next(self._keys))
+                self._pool.start(self._jobs[watched])
+            if watched in self._jobs:
+                self._assets[self._jobs[watched].key] = job.team, list(assets.values())
 
     def _opened(self, name: str, stored: TriggerSpec) -> TriggerSpec | None:
         try:
@@ -67,12 +72,17 @@ class AssetWatchers:
             log.error("The watcher %r cannot be started. %s", name, error)
             return None
 
-    def updates(self, seen: WatcherEvent) -> list[tuple[AssetUpdate, EventSource]]:
-        return [(AssetUpdate(asset, seen.extra), EventSource()) for asset in self._assets[seen.key]]
+    def updates(self, events: Iterable[WatcherEvent]) -> dict[str | None, list[tuple[AssetUpdate, EventSource]]]:
+        """Return, by team, the updates of assets that some events stand for."""
+        by_team: dict[str | None, list[tuple[AssetUpdate, EventSource]]] = defaultdict(list)
+        for seen in events:
+            team, assets = self._assets[seen.key]
+            by_team[team].extend((AssetUpdate(asset, seen.extra), EventSource()) for asset in assets)
+        return by_team
 
     def on_crash(self, ended: Ended) -> None:
-        for trigger, job in list(self._jobs.items()):
+        for watched, job in list(self._jobs.items()):
             if job.key == ended.key:
                 log.warning("%s will be started again in %d s. %s", job, SECONDS_AFTER_A_CRASH, ended.fired.error)
-                self._not_before[trigger] = time.monotonic() + SECONDS_AFTER_A_CRASH
-                del self._jobs[trigger]
+                self._not_before[watched] = time.monotonic() + SECONDS_AFTER_A_CRASH
+                del self._jobs[watched]

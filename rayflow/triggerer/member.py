@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from rayflow.model.dag_spec import instance_name
 from rayflow.model.deferral import Fired, TriggerSpec
 from rayflow.model.errors import RayflowError
 from rayflow.model.protocol.cluster import NodeConfig
-from rayflow.model.protocol.tokens import attempt_token
+from rayflow.model.protocol.tokens import triggerer_token
 from rayflow.operations.liveness import is_dead, this_process
 from rayflow.settings import Settings
 from rayflow.storage.sealing import Keyring
@@ -43,7 +43,7 @@ class Member:
             self._id = triggerers.join(conn, this_process())
             installation = get_installation(conn)
         config = NodeConfig(installation.name, settings.storage_url, settings.execution_api_url)
-        self.pool = RunnerPool(config, attempt_token(installation.signing_key, self._id), post)
+        self.pool = RunnerPool(config, partial(triggerer_token, installation.signing_key, self._id), post)
         self._watchers = AssetWatchers(self.pool, lambda kwargs: self._keyring.open(kwargs).text)
         # The waits that it runs, each with when it runs out of time.
         self._waits: dict[int, datetime | None] = {}
@@ -115,13 +115,13 @@ class Member:
                 lines[one.key].append(one.text)
             elif isinstance(one, Ended) and not is_watcher(one.key):
                 endings.setdefault(one.key, one.fired)
-        updates = [update for one in reports if isinstance(one, WatcherEvent) for update in self._watchers.updates(one)]
+        updates = self._watchers.updates(one for one in reports if isinstance(one, WatcherEvent))
         with self._write() as conn:
             triggerers.add_to_logs(conn, {wait: "".join(texts) for wait, texts in lines.items()})
             if endings:
                 waits.fire(conn, endings, self._id)
-            if updates:
-                asset_events.record(conn, updates, datetime.now(UTC))
+            for team, own in updates.items():
+                asset_events.record(conn, own, datetime.now(UTC), team)
         for one in reports:
             if isinstance(one, WatcherEvent):
                 self.pool.acknowledge(one.key)
@@ -162,7 +162,7 @@ class Member:
                 continue
             waiter = Waiter(row.dag_id, row.task_id, row.run_id, row.map_index, row.try_number)
             owner = f"{row.dag_id}.{instance_name(row.task_id, row.map_index)} ({row.run_id})"
-            self.pool.start(Job(row.id, trigger, row.snapshot_id, waiter, owner))
+            self.pool.start(Job(row.id, trigger, row.snapshot_id, waiter, owner, row.team))
 
     @cached_property
     def _keyring(self) -> Keyring:

@@ -27,6 +27,7 @@ class Job(Struct, frozen=True, array_like=True, tag="job"):
     waiter: Waiter | None
     # Whose it is, for the log.
     owner: str
+    team: str | None = None
 
     @property
     def dag_id(self) -> str:

@@ -37,6 +37,8 @@ class RunnerKey(NamedTuple):
     """What the triggers that share a runner have in common."""
 
     snapshot_id: str
+    # A runner has one token, and its triggers can read each other's memory.
+    team: str | None
     # The class whose triggers block, and so are kept to themselves.
     blocking: str = ""
     # Among those, the DAG whose triggers block, and so are kept to themselves.
@@ -48,10 +50,12 @@ class RunnerKey(NamedTuple):
 class RunnerPool:
     """Starts runners, places each trigger in one, and moves the triggers that block or crash theirs."""
 
-    def __init__(self, config: NodeConfig, token: str, post: Callable[[Callable[[], None]], None]) -> None:
-        """`post` has the supervisor's own thread call something."""
+    def __init__(
+        self, config: NodeConfig, token_for: Callable[[str | None], str], post: Callable[[Callable[[], None]], None]
+    ) -> None:
+        """`token_for` makes a team's token, and `post` has the supervisor's own thread call something."""
         self.reports: list[JobReport] = []
-        self._config, self._token, self._post = config, token, post
+        self._config, self._token_for, self._post = config, token_for, post
         self._runners: dict[RunnerKey, RunnerProcess] = {}
         self._runner_key_of: dict[int, RunnerKey] = {}
         # The runners that have been made for triggers that block.
@@ -74,7 +78,7 @@ class RunnerPool:
         return job.snapshot_id
 
     def start(self, job: Job) -> None:
-        shared = RunnerKey(self.code_of(job))
+        shared = RunnerKey(self.code_of(job), job.team)
         of_class = shared._replace(blocking=job.trigger.classpath)
         apart = (of_class._replace(dag_id=job.dag_id), of_class)
         self._place([job], next((runner_key for runner_key in apart if runner_key in self._blocking), shared))
@@ -131,7 +135,7 @@ class RunnerPool:
     def _place(self, jobs: Iterable[Job], runner_key: RunnerKey) -> None:
         for job in jobs:
             if runner_key not in self._runners:
-                setup = Setup(self._config, self._token, runner_key.snapshot_id)
+                setup = Setup(self._config, self._token_for(runner_key.team), runner_key.snapshot_id)
                 self._runners[runner_key] = RunnerProcess(
                     setup, lambda *reported: self._post(partial(self._on_report, runner_key, *reported))
                 )
@@ -176,7 +180,10 @@ class RunnerPool:
                 self.reports.append(Logged(key, f"{message}\n"))
             self._blocking.add(
                 RunnerKey(
-                    runner_key.snapshot_id, culprit.trigger.classpath, culprit.dag_id if runner_key.blocking else ""
+                    runner_key.snapshot_id,
+                    runner_key.team,
+                    culprit.trigger.classpath,
+                    culprit.dag_id if runner_key.blocking else "",
                 )
             )
         for job in jobs.values():

@@ -36,7 +36,7 @@ def test_short_blocks_add_up_until_the_dag_that_makes_them_has_a_runner_of_its_o
     (tmp_path / "polling.py").write_text(TRIGGER)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     inbox, config = SimpleQueue(), NodeConfig(uuid.uuid4().hex[:12], str(tmp_path), "")
-    pool = RunnerPool(config, "", inbox.put)
+    pool = RunnerPool(config, lambda team: "", inbox.put)
     monkeypatch.setattr(pool, "code_of", lambda job: "")
     for key, (name, seconds) in enumerate([("polite", 0), ("rude", 0.2)], 1):
         trigger = TriggerSpec("polling.Polls", f'{{"name": "{name}", "seconds": {seconds}}}')

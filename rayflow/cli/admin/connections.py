@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from typer import Option, Typer
 
 from rayflow.cli.admin import import_export
-from rayflow.cli.options import Format, Output, Url, client
+from rayflow.cli.options import Format, Output, Team, Url, client
 from rayflow.cli.output import show
 from rayflow.model.errors import InvalidError
 from rayflow.model.protocol.work import ConnectionRecord
@@ -15,7 +15,7 @@ app = Typer(help="Keep Connections.", no_args_is_help=True)
 app.command("import")(import_export.import_connections)
 app.command("export")(import_export.export_connections)
 
-COLUMNS = ("connection_id", "conn_type", "host", "port", "schema", "login", "password", "extra")
+COLUMNS = ("connection_id", "conn_type", "host", "port", "schema", "login", "password", "extra", "team_name")
 
 
 @app.command("list")
@@ -42,6 +42,7 @@ def add(
     conn_password: str | None = None,
     conn_extra: Annotated[str | None, Option(help="A JSON object.")] = None,
     conn_description: str | None = None,
+    team: Team = None,
     output: Output = Format.TABLE,
     url: Url = None,
 ) -> None:
@@ -62,7 +63,7 @@ def add(
     record = replace(base, **{name: value for name, value in fields.items() if value is not None})
     if not record.conn_type:
         raise InvalidError("A connection needs a type. Give --conn-type, --conn-uri or --conn-json.")
-    show([client(url).add_connection(record)], output, COLUMNS)
+    show([client(url).add_connection(record, team)], output, COLUMNS)
 
 
 @app.command()

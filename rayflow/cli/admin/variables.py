@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Option, Typer
 
 from rayflow.cli.admin import import_export
-from rayflow.cli.options import Format, Output, Url, client
+from rayflow.cli.options import Format, NoTeam, Output, Team, Url, client, read_team
 from rayflow.cli.output import show
+from rayflow.model.access import UNLIMITED
 from rayflow.model.errors import NotFoundError
 from rayflow.settings import settings
 
@@ -19,7 +20,7 @@ app.command("export")(import_export.export_variables)
 @app.command("list")
 def list_variables(output: Output = Format.TABLE, url: Url = None) -> None:
     """List the stored Variables, with secrets masked."""
-    show(client(url).variables(), output, ("key", "value", "description"), if_empty="No variables.")
+    show(client(url).variables(), output, ("key", "value", "description", "team_name"), if_empty="No variables.")
 
 
 @app.command()
@@ -45,12 +46,15 @@ def set_variable(
     value: str,
     description: str | None = None,
     as_json: Annotated[bool, Option("--json", "-j", help="Store the value as a JSON string.")] = False,
+    team: Team = None,
+    no_team: NoTeam = False,
     output: Output = Format.TABLE,
     url: Url = None,
 ) -> None:
     """Create or change a Variable."""
-    variable = client(url).set_variable(key, json.dumps(value) if as_json else value, description)
-    show([variable], output, ("key", "value"))
+    moved = read_team("team_name", team, no_team)
+    variable = client(url).set_variable(key, json.dumps(value) if as_json else value, description, **moved)
+    show([variable], output, ("key", "value", "team_name"))
 
 
 @app.command()
@@ -64,5 +68,5 @@ def _stored_value(key: str) -> str:
     from rayflow.operations.secrets.secrets_store import SecretsStore
     from rayflow.operations.transactions import open_database
 
-    value = SecretsStore(open_database(settings()), settings()).get_variable(key)
+    value = SecretsStore(open_database(settings()), settings(), UNLIMITED).get_variable(key)
     return missing("variable", key) if value is None else value

@@ -173,7 +173,7 @@ class Trigger:
 
 @dataclass(kw_only=True)
 class TaskInstance:
-    """A task instance, or one of its tries. The fields from `cause` to `parent_map_index` are Rayflow's additions."""
+    """A task instance, or one of its tries. The fields from `cause` to `team` are Rayflow's additions."""
 
     id: UUID
     dag_id: str
@@ -211,6 +211,7 @@ class TaskInstance:
     # For a child task: the task instance that submitted it.
     parent_task_id: str | None
     parent_map_index: int | None
+    team: str | None = None
     note: str | None
     trigger: Trigger | None
     scheduled_when: datetime | None = None

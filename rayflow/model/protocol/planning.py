@@ -56,6 +56,8 @@ class ProcessorRequest(Struct, frozen=True):
     trial: tuple[str, str] | None = None
     # The variables to load it with, encrypted.
     env: str | None = None
+    # The team whose Variables and Connections it may read on trial.
+    team: str | None = None
 
 
 class Plan(Struct, frozen=True):

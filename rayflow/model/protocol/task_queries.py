@@ -50,6 +50,7 @@ class SeenEvent(Struct, frozen=True):
     aliases: list[str]
     source: EventSource
     source_run: RunSummary | None
+    team: str | None = None
 
 
 class StateOwner(Struct, frozen=True):

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from rayflow.model.access import Reach
 from rayflow.model.api.rest_assets import (
     Asset,
     AssetAlias,
@@ -96,6 +97,13 @@ def producer_of(conn: Connection, asset_id: int) -> str:
     if len(dag_ids) > 1:
         raise ConflictError(f"Several DAGs make the asset {row.name!r}, so trigger one of them: {', '.join(dag_ids)}")
     return dag_ids[0]
+
+
+def foreign_link(conn: Connection, reach: Reach, row: Record) -> Record | None:
+    """Return a link to an asset if only other teams' DAGs make it or, when no DAG makes it, only theirs use it."""
+    links = asset_links.links_to(conn, _keys(row))
+    deciding = [link for link in links if link.role == "outlet"] or links
+    return None if any(reach.owns(link.team) for link in deciding) else next(iter(deciding), None)
 
 
 def shown_extra(extra: str) -> Any:

@@ -7,12 +7,13 @@ from typing import Any
 
 import msgspec
 
+from rayflow.model.access import Reach
 from rayflow.model.api.rest_assets import AssetEvent, QueuedEvent, StartedRun
 from rayflow.model.api.selection import Condition, Selection
 from rayflow.model.assets import AssetRef, AssetUpdate, EventSource
 from rayflow.model.errors import InvalidError, NotFoundError
 from rayflow.model.masking import redact_text
-from rayflow.operations.assets.catalog import find_asset, shown_extra
+from rayflow.operations.assets.catalog import find_asset, foreign_link, shown_extra
 from rayflow.operations.lookups import find_dag, find_run
 from rayflow.operations.secrets.cipher import Cipher
 from rayflow.operations.specs import SpecReader
@@ -53,9 +54,9 @@ def show_queued(conn: Connection, dag_id: str, asset_id: int, before: datetime |
     return found[0]
 
 
-def unqueue(conn: Connection, dag_id: str | None, asset_id: int | None, before: datetime | None) -> None:
+def unqueue(conn: Connection, reach: Reach, dag_id: str | None, asset_id: int | None, before: datetime | None) -> None:
     _check_path(conn, dag_id, asset_id)
-    if not asset_queue.unqueue(conn, dag_id, asset_id, before):
+    if not asset_queue.unqueue(conn, reach, dag_id, asset_id, before):
         raise NotFoundError(NOTHING_QUEUED)
 
 
@@ -100,13 +101,16 @@ def _describe(conn: Connection, rows: Sequence[Record]) -> list[AssetEvent]:
     ]
 
 
-def post_event(conn: Connection, cipher: Cipher, asset_id: int, extra: Mapping[str, Any]) -> AssetEvent:
+def post_event(conn: Connection, cipher: Cipher, reach: Reach, asset_id: int, extra: Mapping[str, Any]) -> AssetEvent:
     # Airflow adds the same key, and DAGs test for it.
     text = msgspec.json.encode({**extra, "from_rest_api": True}).decode()
     if len(text) > LARGEST_EXTRA:
         raise InvalidError(f"An event's extra can have {LARGEST_EXTRA:,} characters, and this has {len(text):,}")
     stored = values.posted(conn, cipher, text, None, "the extra of an event that was posted through the API")
-    update = AssetUpdate(AssetRef("name", find_asset(conn, asset_id).name), stored)
-    (event_id,) = asset_events.record(conn, [(update, EventSource())], datetime.now(UTC))
+    asset = find_asset(conn, asset_id)
+    if link := foreign_link(conn, reach, asset):
+        reach.require(link.team, f"The asset {redact_text(asset.name)!r} of the DAG {link.dag_id!r}")
+    update = AssetUpdate(AssetRef("name", asset.name), stored)
+    (event_id,) = asset_events.record(conn, [(update, EventSource())], datetime.now(UTC), reach.team)
     (posted,), _ = list_events(conn, Selection([Condition("id", "is", event_id)]))
     return posted

@@ -5,14 +5,16 @@ from functools import lru_cache
 
 import msgspec
 
+from rayflow.model.access import Reach
 from rayflow.model.errors import ForbiddenError
 from rayflow.model.protocol.task_queries import StateOwner
-from rayflow.model.protocol.tokens import attempt_of
+from rayflow.model.protocol.tokens import Holder, holder_of, signature
+from rayflow.operations.lookups import missing
 from rayflow.store.coordination import triggerers
 from rayflow.store.db.database import Database
 from rayflow.store.db.installation import get_installation
 from rayflow.store.db.paging import Record
-from rayflow.store.runs import attempts
+from rayflow.store.runs import attempts, dag_runs
 
 
 @dataclass(frozen=True)
@@ -21,15 +23,19 @@ class Caller:
 
     # None for a triggerer. Triggers call with its token, since they outlast the attempts that began them.
     attempt: Record | None
+    reach: Reach
 
-    def check_may_call(self, method: str, arguments: msgspec.Struct) -> None:
+    def check_may_call(self, database: Database, method: str, arguments: msgspec.Struct) -> None:
         """Refuse a request for what is private to another task instance or run.
 
-        As in Airflow, a task may read other runs' values and states.
+        As in Airflow, a task may read the values and states of its team's other runs.
         """
         if (attempt := self.attempt) is None:
             if method == "get_run_environment":
                 raise ForbiddenError("Only a run's own attempts may read its variables")
+            if (run := getattr(getattr(arguments, "owner", arguments), "run", None)) is not None:
+                with database.read() as conn:
+                    self.reach.require((dag_runs.team_of(conn, run) or missing("run", run)).team, "That run")
             return
         own = StateOwner(None, attempt.run, attempt.task_id, attempt.map_index)
         owner = msgspec.structs.replace(getattr(arguments, "owner", own), item=None)
@@ -48,15 +54,20 @@ class TaskTokens:
             self._signing_key = get_installation(conn).signing_key
         self.dag_of = lru_cache(maxsize=4096)(self._read_dag_of)
 
-    def holder_id(self, token: str) -> int | None:
-        """Return the id of the attempt or triggerer that a token was signed for, or None if it is not genuine."""
-        return attempt_of(self._signing_key, token)
+    def sign(self, statement: str) -> str:
+        return signature(self._signing_key, statement)
 
-    def caller(self, holder_id: int) -> Caller | None:
+    def holder(self, token: str) -> Holder | None:
+        """Return the attempt or triggerer that a token was signed for, or None if it is not genuine."""
+        return holder_of(self._signing_key, token)
+
+    def caller(self, holder: Holder) -> Caller | None:
         """Look up the holder of a token, or return None if it has ended."""
         with self._database.read() as conn:
-            attempt = attempts.unfinished_attempt(conn, holder_id)
-            return Caller(attempt) if attempt or triggerers.is_member(conn, holder_id) else None
+            if holder.team is None and (attempt := attempts.unfinished_with_team(conn, holder.id)):
+                return Caller(attempt, Reach(attempt.team, who="this task"))
+            is_alive = triggerers.is_member(conn, holder.id)
+        return Caller(None, Reach(holder.team, who="this trigger")) if is_alive else None
 
     def _read_dag_of(self, attempt_id: int) -> str | None:
         with self._database.read() as conn:

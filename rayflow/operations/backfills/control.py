@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from rayflow.core.runs.advance import is_stalled
 from rayflow.core.runs.graph import Graph
 from rayflow.core.runs.run import Run
+from rayflow.model.access import UNLIMITED, Reach
 from rayflow.model.api.rest_backfills import Backfill, BackfillProgress, LeftAlone
 from rayflow.model.api.selection import Selection
 from rayflow.model.errors import ConflictError
@@ -19,19 +20,21 @@ from rayflow.store.definitions import versions
 from rayflow.store.runs import backfills, depends_on_past, live
 
 
-def show(conn: Connection, backfill_id: int) -> Backfill:
-    return _describe(conn, backfills.get(conn, backfill_id) or missing("backfill", backfill_id))
+def show(conn: Connection, backfill_id: int, reach: Reach = UNLIMITED) -> Backfill:
+    return _describe(conn, backfills.get(conn, backfill_id) or missing("backfill", backfill_id), reach)
 
 
-def list_backfills(conn: Connection, selection: Selection, dag_id: str | None) -> tuple[list[Backfill], int]:
+def list_backfills(
+    conn: Connection, selection: Selection, dag_id: str | None, reach: Reach
+) -> tuple[list[Backfill], int]:
     """List backfills. `dag_id` is the DAG that the selection names, if any, which is looked for if it has none."""
     rows, total = backfills.page(conn, selection)
     if dag_id and not total:
         find_dag(conn, dag_id)
-    return [_describe(conn, row) for row in rows], total
+    return [_describe(conn, row, reach) for row in rows], total
 
 
-def _describe(conn: Connection, row: Record) -> Backfill:
+def _describe(conn: Connection, row: Record, reach: Reach) -> Backfill:
     groups = backfills.tally(conn, row.id)
     counts: Counter[str] = Counter()
     for group in groups:
@@ -46,7 +49,7 @@ def _describe(conn: Connection, row: Record) -> Backfill:
         dag_display_name=SpecReader(conn).dag_name(row.version_id),
         from_date=row.from_date,
         to_date=row.to_date,
-        dag_run_conf=confs.shown(row.conf),
+        dag_run_conf=confs.shown(row.conf) if reach.sees(row.team) else {},
         reprocess_behavior=row.reprocess_behavior,
         max_active_runs=row.max_active_runs,
         run_backwards=row.run_backwards,

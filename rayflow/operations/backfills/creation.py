@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from rayflow.model.access import UNLIMITED, Reach
 from rayflow.model.api.rest_backfills import BackfillDate, LeftAlone, Reprocess
 from rayflow.model.dag_spec import DagHeader, DagSpec
 from rayflow.model.errors import ConflictError, InvalidError
@@ -15,6 +16,7 @@ from rayflow.model.protocol.planning import BackfillRuns, PlannedRun
 from rayflow.model.rows import RunRow
 from rayflow.model.states import LIVE, RunState, RunType, TaskState
 from rayflow.operations.auth import audit
+from rayflow.operations.auth.ownership import run_phrase
 from rayflow.operations.checks.params import check_conf
 from rayflow.operations.planning import plan
 from rayflow.operations.runs.edits import Edit
@@ -48,6 +50,7 @@ class BackfillRequest:
     backwards: bool = False
     # For the runs that are reprocessed. With None, their DAG decides.
     latest: bool | None = None
+    reach: Reach = UNLIMITED
 
 
 @dataclass
@@ -64,7 +67,9 @@ def preview(database: Database, request: BackfillRequest) -> tuple[list[Backfill
     """List the dates that would run, in the order in which they would, and count those that would be left alone."""
     planned = _plan(database, request)
     with database.read() as conn:
-        groups = _group_dates(conn, request, code_for(conn, request.dag_id, RunType.BACKFILL_JOB).spec, planned)
+        groups = _group_dates(
+            conn, request, code_for(conn, request.dag_id, RunType.BACKFILL_JOB, request.reach).spec, planned
+        )
     dates = [
         BackfillDate(logical_date=start, data_interval_end=end, is_rerun=start in groups.again)
         for start, end in (run.interval for run in planned)
@@ -80,7 +85,7 @@ def create(database: Database, request: BackfillRequest, user: str, cipher: Ciph
     planned, dag_id, now = _plan(database, request), request.dag_id, datetime.now(UTC)
     with database.write() as conn:
         backfills.lock_dag(conn, dag_id)
-        spec, version_id, snapshot_id, team = code_for(conn, dag_id, RunType.BACKFILL_JOB)
+        spec, version_id, snapshot_id, team = code_for(conn, dag_id, RunType.BACKFILL_JOB, request.reach)
         if other := backfills.unfinished_of(conn, dag_id):
             raise ConflictError(f"Backfill {other} of the DAG {dag_id!r} has not finished. Wait for it, or cancel it.")
         groups = _group_dates(conn, request, spec, planned, lock=True)
@@ -125,7 +130,7 @@ def _columns(request: BackfillRequest, pattern: RunRow) -> dict[str, Any]:
 def _plan(database: Database, request: BackfillRequest) -> list[PlannedRun]:
     dag_id, start, end = request.dag_id, in_utc(request.from_date), in_utc(request.to_date)
     with database.read() as conn:
-        spec = code_for(conn, dag_id, RunType.BACKFILL_JOB).spec
+        spec = code_for(conn, dag_id, RunType.BACKFILL_JOB, request.reach).spec
     header, dates = spec.header, f"from {start.isoformat()} to {end.isoformat()}"
     if start > end:
         raise InvalidError(f"A backfill cannot go {dates}. Give the earlier date first, also to run it backwards.")
@@ -173,6 +178,7 @@ def _group_dates(
         if (row := existing.get(date := run.interval[0])) is None:
             groups.new.append(run)
         elif row.state in wanted:
+            request.reach.require(row.team, run_phrase(row.dag_id, row.run_id))
             groups.again[date] = row
         else:
             groups.left[date] = RunState.RUNNING if row.state in LIVE else row.state

@@ -10,6 +10,7 @@ from rayflow.bundles.snapshots.manifests import manifest_name, read_content, rea
 from rayflow.model.access import Right, User
 from rayflow.model.api import rest
 from rayflow.model.dag_spec import DagHeader
+from rayflow.operations.auth.ownership import sees_snapshot
 from rayflow.operations.dags.catalog import find_snapshot
 from rayflow.operations.lookups import find_dag, missing
 from rayflow.storage.files import Storage
@@ -29,7 +30,8 @@ class CodeFiles:
 def list_files(database: Database, storage: Storage, dag_id: str, snapshot_id: str, user: User) -> CodeFiles:
     """List the files of a snapshot that a user may read.
 
-    Any user may read a DAG's file. The rest may hold credentials, so it is for those who may download it all.
+    Any user may read a DAG's file. The rest may hold credentials, so it is for those of its team who may
+    download it all.
     """
     # Not the usual error, which names the storage.
     manifest = read_manifest(storage, snapshot_id) if storage.exists(manifest_name(snapshot_id)) else {}
@@ -38,15 +40,17 @@ def list_files(database: Database, storage: Storage, dag_id: str, snapshot_id: s
         with closing(versions.headers(conn, dag_id, first=snapshot_id)) as headers:
             files = (msgspec.json.decode(header, type=DagHeader).file for header in headers)
             dag_file = next((file for file in files if file in manifest), None)
+        reads_all = user.has(Right.SUBMIT) and sees_snapshot(conn, user.reach, snapshot_id)
     dag_file = dag_file or missing("snapshot", snapshot_id, f"DAG {dag_id!r}")
-    return CodeFiles(snapshot_id, dag_file, sorted(manifest) if user.has(Right.SUBMIT) else [dag_file])
+    return CodeFiles(snapshot_id, dag_file, sorted(manifest) if reads_all else [dag_file])
 
 
 def read_file(storage: Storage, code: CodeFiles, path: str, user: User) -> bytes:
     if path != code.dag_file:
         user.require(Right.SUBMIT)
-    entry = read_manifest(storage, code.snapshot_id).get(path) or missing("file", path, "the snapshot")
-    return read_content(storage, entry.digest)
+    if path not in code.files:
+        missing("file", path, f"what {user.username} may read of the snapshot")
+    return read_content(storage, read_manifest(storage, code.snapshot_id)[path].digest)
 
 
 def read_source(database: Database, storage: Storage, dag_id: str, number: int | None) -> tuple[rest.DagVersion, str]:

@@ -52,21 +52,21 @@ def add_latest_version(
     provenance: Provenance | None = None,
 ) -> int:
     dag_id, number = spec.header.dag_id, versions.next_version_number(conn, spec.header.dag_id)
-    version_id = versions.add_version(conn, spec, number, digest_of(spec), snapshot_id, now, provenance)
+    version_id = versions.add_version(conn, spec, number, digest_of(spec), snapshot_id, now, provenance, team=team)
     asset_links.register(conn, spec, now)
     dags.activate(conn, dag_id, file, version_id, team)
     return version_id
 
 
 def try_out(
-    database: Database, storage: Storage, cipher: Cipher, snapshot_id: str, file: str, env: str | None
+    database: Database, storage: Storage, cipher: Cipher, snapshot_id: str, file: str, env: str | None, team: str | None
 ) -> Trial:
     """Have the processor load shipped code, check that workers can run it, and return its DAG with secrets sealed."""
     pin(storage, [manifest_name(snapshot_id)])
     label = file.removesuffix(".py") + ".json"
     if not {file, label} <= read_manifest(storage, snapshot_id).keys():
         raise InvalidError(f"The snapshot has no DAG file {file!r} from the Python client")
-    request = ProcessorRequest("", trial=(snapshot_id, file), env=env)
+    request = ProcessorRequest("", trial=(snapshot_id, file), env=env, team=team)
     answer = ask_processor(database, request, "Submitted code has to be loaded")
     trial = msgspec.json.decode(answer, type=Trial)
     if trial.error or len(trial.dags) != 1:
@@ -102,7 +102,7 @@ def submit(
             raise ConflictError(f"The DAG id {dag_id!r} is deployed for {team_phrase(current.team)}. Use another id.")
         number, now = versions.next_version_number(conn, dag_id), datetime.now(UTC)
         version_id = versions.add_version(
-            conn, spec, number, digest_of(spec), snapshot_id, now, provenance, is_latest=False
+            conn, spec, number, digest_of(spec), snapshot_id, now, provenance, is_latest=False, team=provenance.team
         )
     else:
         version_id = _register(conn, spec, SUBMITTED, snapshot_id, provenance, current, is_paused=False)

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from rayflow.core.changes import InstanceKey
+from rayflow.model.access import Reach
 from rayflow.model.api.experiments import Comparison, Trial
 from rayflow.model.dag_spec import instance_name
 from rayflow.model.errors import InvalidError
 from rayflow.model.states import TaskState
+from rayflow.operations.auth.ownership import require_readable
 from rayflow.operations.experiments import conditions, records, run_params
 from rayflow.operations.experiments.records import Recorded
 from rayflow.operations.lookups import find_dag, missing
@@ -32,6 +34,7 @@ TrialKey = tuple[str, str, int]
 class Scope:
     """The trials to read: of any of the runs and any of the tasks that are named, in runs that have all the tags."""
 
+    reach: Reach
     dag_id: str
     run_ids: Sequence[str] = ()
     task_ids: Sequence[str] = ()
@@ -100,7 +103,11 @@ def _runs_in(conn: Connection, scope: Scope) -> list[int]:
     runs = trials.runs_of(conn, scope.dag_id, scope.run_ids)
     for unknown in set(scope.run_ids).difference(run.run_id for run in runs):
         missing("run", unknown, f"DAG {scope.dag_id!r}")
-    return [run.id for run in runs if set(scope.tags).issubset(tags_of(run)) and scope.user in (None, user_of(run))]
+    if scope.run_ids:
+        for run in runs:
+            require_readable(scope.reach, run)
+    seen = (run for run in runs if scope.reach.sees(run.team))
+    return [run.id for run in seen if set(scope.tags).issubset(tags_of(run)) and scope.user in (None, user_of(run))]
 
 
 def _pattern(run: Record) -> Trial:

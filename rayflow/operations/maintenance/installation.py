@@ -48,8 +48,8 @@ def rotate_fernet_key(settings: Settings) -> int:
     with database.write() as conn:
         count = secrets.rewrite_encrypted(conn, reencrypt) + approvals.rewrite_sealed(conn, reencrypt)
         # Whoever has the old key and a backup must not open what is sealed from now on.
-        if secrets.data_key(conn, None):
-            data_keys.add(conn, secrets_store)
+        for team in secrets.teams_with_data_keys(conn):
+            data_keys.add(conn, secrets_store, team)
     if is_own:
         _write_keys(settings, file.read_text().partition(",")[0])
     return count

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from rayflow.model.access import Reach
 from rayflow.model.api import rest
 from rayflow.model.api.selection import ANY, Condition, Selection
 from rayflow.model.deferral import Fired
@@ -56,9 +57,9 @@ def list_questions(
     ], total
 
 
-def count_open(conn: Connection) -> int:
+def count_open(conn: Connection, reach: Reach) -> int:
     """Count the questions that wait for an answer."""
-    return questions.page(conn, Selection(OPEN, limit=0)).total
+    return questions.page(conn, Selection([*OPEN, *reach.seen()], limit=0)).total
 
 
 def show_question(conn: Connection, name: InstanceName, try_number: int | None = None) -> rest.Question:

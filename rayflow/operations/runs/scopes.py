@@ -14,12 +14,13 @@ import regex
 from rayflow.core.runs import relatives
 from rayflow.core.runs.graph import Graph
 from rayflow.core.runs.relatives import Target
-from rayflow.model.access import team_phrase
+from rayflow.model.access import UNLIMITED, Reach, team_phrase
 from rayflow.model.bundles import SUBMITTED, split_key
 from rayflow.model.dag_spec import Marker
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.rows import RunRow
-from rayflow.operations.lookups import find_dag, find_run, missing
+from rayflow.operations.auth.ownership import own_run
+from rayflow.operations.lookups import find_dag, missing
 from rayflow.store.db.database import Connection
 from rayflow.store.definitions import dags, versions
 from rayflow.store.runs import children, dag_runs, task_instances
@@ -51,6 +52,8 @@ class Scope:
     recursive: bool = False
     # Row ids, which narrow a range of dates.
     only_runs: Container[int] | None = None
+    # Of a range, only this team's runs are chosen.
+    reach: Reach = UNLIMITED
 
 
 @dataclass
@@ -87,7 +90,7 @@ class Chooser:
                     if (marker, date) not in followed and dags.launchable(self._conn, marker.dag_id):
                         followed.add((marker, date))
                         target = Scope(marker.dag_id, None, date, date, tasks=[(marker.task_id, None)])
-                        pending.append(replace(target, downstream=True))
+                        pending.append(replace(target, downstream=True, reach=scope.reach))
         return self.choices
 
     def _add(self, scope: Scope) -> list[tuple[RunRow, Choice]]:
@@ -121,19 +124,22 @@ class Chooser:
         if start and end and start > end:
             raise InvalidError(f"The start date {start.isoformat()} is after the end date {end.isoformat()}")
         if scope.run_id is None:
-            find_dag(self._conn, scope.dag_id)
+            dag = find_dag(self._conn, scope.dag_id)
             found = dag_runs.rows_between(
                 self._conn, scope.dag_id, None if scope.past else start, None if scope.future else end
             )
-            return [row for row in found if scope.only_runs is None or row.id in scope.only_runs]
+            if not (own := [row for row in found if scope.reach.owns(row.team)]):
+                scope.reach.require(dag.team, f"The DAG {scope.dag_id!r}")
+            return [row for row in own if scope.only_runs is None or row.id in scope.only_runs]
         if start or end:
             raise InvalidError("Give a run or a range of dates, not both")
-        run = find_run(self._conn, scope.dag_id, scope.run_id)
+        run = own_run(self._conn, scope.reach, scope.dag_id, scope.run_id)
         date = run.logical_date or run.run_after
         found = dag_runs.rows_between(
             self._conn, scope.dag_id, None if scope.past else date, None if scope.future else date
         )
-        return found if scope.past or scope.future else [row for row in found if row.id == run.id]
+        is_range = scope.past or scope.future
+        return [row for row in found if row.id == run.id or (is_range and scope.reach.owns(row.team))]
 
     def _is_latest_wanted(self, version_id: int) -> bool:
         return self.graph(version_id).header.rerun_with_latest_version if self._latest is None else self._latest

@@ -1,15 +1,17 @@
 """Variables and connections, whose secret parts are encrypted with a key that is not in the database."""
 
+import copy
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from msgspec.structs import asdict
 
 from rayflow.model import envelopes
+from rayflow.model.access import NO_TEAM, Reach, team_phrase
 from rayflow.model.api import rest
 from rayflow.model.api.selection import Selection
-from rayflow.model.errors import ConflictError
+from rayflow.model.errors import ConflictError, ForbiddenError
 from rayflow.model.masking import MASK, redact_text
 from rayflow.model.masking.restoring import refuse_masks, restore
 from rayflow.model.protocol.work import ConnectionRecord
@@ -18,6 +20,7 @@ from rayflow.operations.checks.text import check_name, check_text
 from rayflow.operations.lookups import missing
 from rayflow.operations.secrets import data_keys
 from rayflow.operations.secrets.cipher import Cipher
+from rayflow.operations.teams import require_team
 from rayflow.settings import Settings
 from rayflow.store.db.database import Connection, Database
 from rayflow.store.db.keyed_table import KeyedTable
@@ -35,11 +38,18 @@ class SecretsStore(Cipher):
     """Reads and writes Variables and Connections.
 
     The `get_` methods are for DAG code and give secrets in the clear. Whatever returns a reply masks them.
+    It reads those of its `reach` and those of no team. Another team's are as if they did not exist, but for their names
+    being taken.
     """
 
-    def __init__(self, database: Database, settings: Settings) -> None:
+    def __init__(self, database: Database, settings: Settings, reach: Reach = NO_TEAM) -> None:
         super().__init__(settings)
-        self._database = database
+        self._database, self.reach = database, reach
+
+    def within(self, reach: Reach) -> Self:
+        other = copy.copy(self)
+        other.reach = reach
+        return other
 
     def get_variable(self, key: str) -> str | None:
         row = self._find(variables, "variable", key)
@@ -55,13 +65,13 @@ class SecretsStore(Cipher):
         if description is not None:
             row["description"] = description
         with self._database.write() as conn:
-            variables.put(conn, self._sealed(conn, row))
+            self._write(conn, variables, key, self._locked(conn, variables, "variable", key), row)
 
     def delete_variable(self, key: str) -> bool:
         return self._remove(variables, "variable", key)
 
-    def add_variable(self, key: str, value: str, description: str | None) -> rest.Variable:
-        self._add(variables, "variable", key, {"key": key, "value": value, "description": description})
+    def add_variable(self, key: str, value: str, description: str | None, team: str | None = None) -> rest.Variable:
+        self._add(variables, "variable", key, {"key": key, "value": value, "description": description}, team)
         return self.show_variable(key)
 
     def edit_variable(self, key: str, changes: Mapping[str, Any], version: str | None = None) -> rest.Variable:
@@ -73,7 +83,7 @@ class SecretsStore(Cipher):
 
     def list_variables(self, selection: Selection) -> tuple[list[rest.Variable], int]:
         with self._database.read() as conn:
-            rows, total = variables.page(conn, selection)
+            rows, total = variables.page(conn, selection.where(*self.reach.seen()))
         return list(map(self._shown_variable, rows)), total
 
     def get_connection(self, conn_id: str) -> ConnectionRecord | None:
@@ -87,8 +97,8 @@ class SecretsStore(Cipher):
     def delete_connection(self, conn_id: str) -> bool:
         return self._remove(connections, "connection", conn_id)
 
-    def add_connection(self, record: ConnectionRecord) -> rest.Connection:
-        self._add(connections, "connection", record.conn_id, asdict(record))
+    def add_connection(self, record: ConnectionRecord, team: str | None = None) -> rest.Connection:
+        self._add(connections, "connection", record.conn_id, asdict(record), team)
         return self.show_connection(record.conn_id)
 
     def edit_connection(self, conn_id: str, changes: Mapping[str, Any], version: str | None = None) -> rest.Connection:
@@ -100,41 +110,68 @@ class SecretsStore(Cipher):
 
     def list_connections(self, selection: Selection) -> tuple[list[rest.Connection], int]:
         with self._database.read() as conn:
-            rows, total = connections.page(conn, selection)
+            rows, total = connections.page(conn, selection.where(*self.reach.seen()))
         return list(map(self._shown_connection, rows)), total
 
     def _find(self, table: KeyedTable, kind: str, name: str) -> Record | None:
         check_text(f"A {kind}'s name", name)
         with self._database.read() as conn:
-            return table.get(conn, name)
+            row = table.get(conn, name)
+        return row if row and self.reach.sees(row.team) else None
 
     def _remove(self, table: KeyedTable, kind: str, name: str) -> bool:
         check_text(f"A {kind}'s name", name)
         with self._database.write() as conn:
-            return table.remove(conn, name)
+            return bool(self._locked(conn, table, kind, name)) and table.remove(conn, name)
 
-    def _add(self, table: KeyedTable, kind: str, name: str, row: Mapping[str, Any]) -> None:
+    def _add(self, table: KeyedTable, kind: str, name: str, row: Mapping[str, Any], team: str | None) -> None:
         check_name(f"A {kind}'s name", name)
         with self._database.write() as conn:
-            if not table.add(conn, self._sealed(conn, self._restored(conn, name, row, {}))):
+            given = self._restored(conn, name, row, {}) | {"team": team or self.reach.team}
+            if not table.add(conn, self._to_store(conn, name, given)):
                 raise ConflictError(f"The {kind} {name!r} already exists")
 
     def _edit(self, table: KeyedTable, kind: str, name: str, changes: Mapping[str, Any], version: str | None) -> None:
         with self._database.write() as conn:
-            require_version(f"The {kind} {name!r}", table.get(conn, name, lock=True) or missing(kind, name), version)
-            self.put(conn, table, name, changes)
+            row = self._locked(conn, table, kind, name) or missing(kind, name)
+            require_version(f"The {kind} {name!r}", row, version)
+            self.put(conn, table, name, row, changes)
 
-    def put(self, conn: Connection, table: KeyedTable, name: str, changes: Mapping[str, Any]) -> None:
-        """Add or change a row. A mask stands for the secret that is stored."""
-        stored: dict[str, Any] = row._asdict() if (row := table.get(conn, name)) else {table.key: name}
+    def _locked(self, conn: Connection, table: KeyedTable, kind: str, name: str) -> Record | None:
+        """Lock a row in order to change it, and refuse one that is not the team's."""
+        if row := table.get(conn, name, lock=True):
+            self.reach.require(row.team, f"The {kind} {name!r}")
+        return row
+
+    def put(
+        self, conn: Connection, table: KeyedTable, name: str, row: Record | None, changes: Mapping[str, Any]
+    ) -> None:
+        """Add a row, or change one that is locked and is the team's. A mask stands for the secret that is stored."""
+        stored: dict[str, Any] = row._asdict() if row else {}
         restored = self._restored(conn, name, changes, stored)
         # A value that an editor has written is as trusted as they are.
         is_rewritten = (
             stored.get("origin") and "value" in restored and restored["value"] != self._readable(stored["value"])
         )
         if is_rewritten:
-            stored["origin"] = None
-        table.put(conn, stored | self._sealed(conn, restored))
+            restored["origin"] = None
+        self._write(conn, table, name, row, restored)
+
+    def _write(
+        self, conn: Connection, table: KeyedTable, name: str, row: Record | None, changes: Mapping[str, Any]
+    ) -> None:
+        changed = self._to_store(conn, name, {table.key: name, "team": row.team if row else self.reach.team, **changes})
+        if row is None and table.add(conn, changed):
+            return
+        # Someone else may have added it meanwhile.
+        row = row or self._locked(conn, table, "name", name)
+        table.put(conn, (row._asdict() if row else {}) | changed)
+
+    def _to_store(self, conn: Connection, name: str, row: Mapping[str, Any]) -> dict[str, Any]:
+        if not self.reach.owns(team := row["team"]):
+            raise ForbiddenError(f"Only an admin can give {name!r} to {team_phrase(team)}")
+        require_team(conn, team)
+        return self._sealed(conn, row)
 
     def _restored(
         self, conn: Connection, name: str, changes: Mapping[str, Any], stored: Mapping[str, Any]
@@ -158,7 +195,14 @@ class SecretsStore(Cipher):
 
     def _shown_variable(self, row: Record) -> rest.Variable:
         value, version = self._redacted(row.key, row.value), version_of(row)
-        return rest.Variable(key=row.key, value=value, description=row.description, is_encrypted=True, version=version)
+        return rest.Variable(
+            key=row.key,
+            value=value,
+            description=row.description,
+            is_encrypted=True,
+            version=version,
+            team_name=row.team,
+        )
 
     def _shown_connection(self, row: Record) -> rest.Connection:
         fields = row._asdict()

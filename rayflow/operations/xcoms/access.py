@@ -40,7 +40,7 @@ class ValueAccess:
 
     def storage_for(self, user: User) -> Storage:
         """Return the storage from which a user may read files, which cannot be masked."""
-        return self._unmasked() if user.has(Right.READ_SECRETS) else self.masked
+        return self._unmasked(user) if user.has(Right.READ_SECRETS) else self.masked
 
     def task_values(self, user: User, dag_id: str, run_id: str, task_id: str, key: str, *, reveal: bool) -> TaskValues:
         """Read a task's values, still encoded. With `reveal`, secrets are left unmasked if the user may read them."""
@@ -48,7 +48,7 @@ class ValueAccess:
             run = find_run(conn, dag_id, run_id)
             if not (task := SpecReader(conn).task(run.version_id, task_id, run.id)).operator:
                 missing("task", task_id, f"run {run_id!r} of DAG {dag_id!r}")
-        keyring = self._unmasked().keyring if reveal and user.has(Right.READ_SECRETS) else None
+        keyring = self._unmasked(user).keyring if reveal and user.has(Right.READ_SECRETS) else None
 
         def one_by_one() -> Iterator[dict[int, str]]:
             for page in xcoms.value_pages(self._database, run.id, task_id, key, None):
@@ -64,12 +64,12 @@ class ValueAccess:
         if not found or found["ending"] or len(name) >= 100:
             missing("stored value", name)
         is_unmasked = reveal and user.has(Right.READ_SECRETS)
-        storage = self._unmasked() if is_unmasked else self.masked
+        storage = self._unmasked(user) if is_unmasked else self.masked
         first = next(pieces := pieces_of(storage, name), b"")
         if is_unmasked or not is_json(name, first) or storage.exists(name + MASKED):
             return chain([first], pieces)
         # What an earlier Rayflow stored has no masked copy, and is masked only now.
         return file_pieces(storage, name, may_hold_secrets, partial(shown, None))
 
-    def _unmasked(self) -> SealingStorage:
-        return SealingStorage(self._url, shared_keyring(self._database, self._cipher))
+    def _unmasked(self, user: User) -> SealingStorage:
+        return SealingStorage(self._url, shared_keyring(self._database, self._cipher, user.reach))

@@ -10,7 +10,7 @@ from rayflow.sdk.exceptions import AirflowException
 from rayflow.sdk.secrets.connections import Connection
 from rayflow.sdk.secrets.entry_files import as_text, read_entries
 
-# Airflow's exports have them.
+# Exports have them, and they are no part of a connection as tasks get it.
 IGNORED_FIELDS = ("id", "conn_id", "team_name")
 FIELDS = frozenset({*ConnectionRecord.__struct_fields__, "uri", "extra_dejson", *IGNORED_FIELDS})
 
@@ -18,6 +18,7 @@ FIELDS = frozenset({*ConnectionRecord.__struct_fields__, "uri", "extra_dejson", 
 class VariableEntry(NamedTuple):
     value: str
     description: str | None = None
+    team_name: str | None = None
 
 
 def read_variables(file: Path, default: FileFormat) -> dict[str, VariableEntry]:
@@ -25,7 +26,12 @@ def read_variables(file: Path, default: FileFormat) -> dict[str, VariableEntry]:
 
 
 def read_connections(file: Path, default: FileFormat) -> dict[str, ConnectionRecord]:
-    return {conn_id: to_connection(conn_id, entry) for conn_id, entry in read_entries(file, default).items()}
+    return {record.conn_id: record for record, _ in read_connections_with_teams(file, default)}
+
+
+def read_connections_with_teams(file: Path, default: FileFormat) -> list[tuple[ConnectionRecord, str | None]]:
+    entries = read_entries(file, default).items()
+    return [(to_connection(conn_id, entry), _text_in(entry, "team_name")) for conn_id, entry in entries]
 
 
 def to_connection(conn_id: str, entry: Any) -> ConnectionRecord:
@@ -47,7 +53,10 @@ def to_connection(conn_id: str, entry: Any) -> ConnectionRecord:
 
 
 def _variable(entry: Any) -> VariableEntry:
-    if not (isinstance(entry, dict) and entry.keys() == {"value", "description"}):
+    if not (isinstance(entry, dict) and entry.keys() - {"team_name"} == {"value", "description"}):
         return VariableEntry(as_text(entry))
-    description = entry["description"]
-    return VariableEntry(as_text(entry["value"]), None if description is None else as_text(description))
+    return VariableEntry(as_text(entry["value"]), _text_in(entry, "description"), _text_in(entry, "team_name"))
+
+
+def _text_in(entry: Any, field: str) -> str | None:
+    return as_text(entry[field]) if isinstance(entry, dict) and entry.get(field) is not None else None

@@ -6,11 +6,13 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request
 
+from rayflow.model.access import Reach
 from rayflow.model.api import rest
 from rayflow.model.api.rest_assets import Asset, AssetAlias, AssetEvent, QueuedEvent
 from rayflow.model.states import RunType
 from rayflow.operations.assets import catalog, events
 from rayflow.server.api.runs.dag_runs import TriggerBody, start_run
+from rayflow.server.auth.team_guard import checks_team
 from rayflow.server.inputs import Body, Id, Listing, MapIndex, Moment, Pattern, Words
 from rayflow.server.services import Services, ServicesDep
 
@@ -101,9 +103,10 @@ def get_asset_events(services: ServicesDep, query: Annotated[EventListing, Query
 
 
 @router.post("/assets/events")
-def create_asset_event(services: ServicesDep, body: EventBody) -> AssetEvent:
+@checks_team
+def create_asset_event(services: ServicesDep, http: Request, body: EventBody) -> AssetEvent:
     with services.database.write() as conn:
-        return events.post_event(conn, services.secrets_store, body.asset_id, body.extra)
+        return events.post_event(conn, services.secrets_store, http.auth.reach, body.asset_id, body.extra)
 
 
 @router.get("/assets/{asset_id}")
@@ -113,6 +116,7 @@ def get_asset(services: ServicesDep, asset_id: Id) -> Asset:
 
 
 @router.post("/assets/{asset_id}/materialize")
+@checks_team
 def materialize_asset(
     services: ServicesDep, http: Request, asset_id: Id, body: TriggerBody | None = None
 ) -> rest.DagRun:
@@ -147,20 +151,25 @@ def get_dag_asset_queued_event(
 
 
 @router.delete("/assets/{asset_id}/queuedEvents", status_code=204)
-def delete_asset_queued_events(services: ServicesDep, asset_id: Id, before: Moment | None = None) -> None:
-    _unqueue(services, None, asset_id, before)
+@checks_team
+def delete_asset_queued_events(
+    services: ServicesDep, http: Request, asset_id: Id, before: Moment | None = None
+) -> None:
+    _unqueue(services, http.auth.reach, None, asset_id, before)
 
 
 @router.delete("/dags/{dag_id}/assets/queuedEvents", status_code=204)
-def delete_dag_asset_queued_events(services: ServicesDep, dag_id: str, before: Moment | None = None) -> None:
-    _unqueue(services, dag_id, None, before)
+def delete_dag_asset_queued_events(
+    services: ServicesDep, http: Request, dag_id: str, before: Moment | None = None
+) -> None:
+    _unqueue(services, http.auth.reach, dag_id, None, before)
 
 
 @router.delete("/dags/{dag_id}/assets/{asset_id}/queuedEvents", status_code=204)
 def delete_dag_asset_queued_event(
-    services: ServicesDep, dag_id: str, asset_id: Id, before: Moment | None = None
+    services: ServicesDep, http: Request, dag_id: str, asset_id: Id, before: Moment | None = None
 ) -> None:
-    _unqueue(services, dag_id, asset_id, before)
+    _unqueue(services, http.auth.reach, dag_id, asset_id, before)
 
 
 def _queued(services: Services, dag_id: str | None, asset_id: int | None, before: datetime | None) -> QueuedEvents:
@@ -169,6 +178,8 @@ def _queued(services: Services, dag_id: str | None, asset_id: int | None, before
     return QueuedEvents(found, len(found))
 
 
-def _unqueue(services: Services, dag_id: str | None, asset_id: int | None, before: datetime | None) -> None:
+def _unqueue(
+    services: Services, reach: Reach, dag_id: str | None, asset_id: int | None, before: datetime | None
+) -> None:
     with services.database.write() as conn:
-        events.unqueue(conn, dag_id, asset_id, before)
+        events.unqueue(conn, reach, dag_id, asset_id, before)

@@ -6,8 +6,10 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request
 from pydantic import Field
 
+from rayflow.model.access import Reach
 from rayflow.model.api.rest_backfills import Backfill, BackfillPreview, Reprocess
 from rayflow.operations.backfills import control, creation
+from rayflow.server.auth.team_guard import checks_team
 from rayflow.server.inputs import LARGEST_INT, Body, Id, Listing, Moment, Text
 from rayflow.server.services import ServicesDep
 
@@ -28,7 +30,7 @@ class BackfillBody(Body):
     run_backwards: bool = False
     run_on_latest_version: bool | None = None
 
-    def request(self) -> creation.BackfillRequest:
+    def request(self, reach: Reach) -> creation.BackfillRequest:
         return creation.BackfillRequest(
             self.dag_id,
             self.from_date,
@@ -38,6 +40,7 @@ class BackfillBody(Body):
             self.max_active_runs,
             self.run_backwards,
             self.run_on_latest_version,
+            reach,
         )
 
 
@@ -48,44 +51,47 @@ class Backfills:
 
 
 @router.get("")
-def list_backfills(services: ServicesDep, query: Annotated[BackfillListing, Query()]) -> Backfills:
+def list_backfills(services: ServicesDep, http: Request, query: Annotated[BackfillListing, Query()]) -> Backfills:
     with services.database.read() as conn:
-        return Backfills(*control.list_backfills(conn, query.selection(services), query.dag_id))
+        return Backfills(*control.list_backfills(conn, query.selection(services), query.dag_id, http.auth.reach))
 
 
 @router.post("")
+@checks_team
 def create_backfill(services: ServicesDep, http: Request, body: BackfillBody) -> Backfill:
-    return get_backfill(services, creation.create(services.database, body.request(), http.user, services.secrets_store))
+    backfill_id = creation.create(services.database, body.request(http.auth.reach), http.user, services.secrets_store)
+    return get_backfill(services, http, backfill_id)
 
 
 @router.post("/dry_run")
-def create_backfill_dry_run(services: ServicesDep, body: BackfillBody) -> BackfillPreview:
-    dates, left_alone = creation.preview(services.database, body.request())
+@checks_team
+def create_backfill_dry_run(services: ServicesDep, http: Request, body: BackfillBody) -> BackfillPreview:
+    dates, left_alone = creation.preview(services.database, body.request(http.auth.reach))
     return BackfillPreview(backfills=dates, total_entries=len(dates), left_alone=left_alone)
 
 
 @router.get("/{backfill_id}")
-def get_backfill(services: ServicesDep, backfill_id: Id) -> Backfill:
+def get_backfill(services: ServicesDep, http: Request, backfill_id: Id) -> Backfill:
     with services.database.read() as conn:
-        return control.show(conn, backfill_id)
+        return control.show(conn, backfill_id, http.auth.reach)
 
 
 @router.put("/{backfill_id}/pause")
-def pause_backfill(services: ServicesDep, backfill_id: Id) -> Backfill:
+def pause_backfill(services: ServicesDep, http: Request, backfill_id: Id) -> Backfill:
     with services.database.write() as conn:
         control.set_paused(conn, backfill_id, True)
-        return control.show(conn, backfill_id)
+        return control.show(conn, backfill_id, http.auth.reach)
 
 
 @router.put("/{backfill_id}/unpause")
-def unpause_backfill(services: ServicesDep, backfill_id: Id) -> Backfill:
+def unpause_backfill(services: ServicesDep, http: Request, backfill_id: Id) -> Backfill:
     with services.database.write() as conn:
         control.set_paused(conn, backfill_id, False)
-        return control.show(conn, backfill_id)
+        return control.show(conn, backfill_id, http.auth.reach)
 
 
 @router.put("/{backfill_id}/cancel")
 def cancel_backfill(services: ServicesDep, http: Request, backfill_id: Id) -> Backfill:
     with services.database.write() as conn:
         control.cancel(conn, backfill_id, http.user)
-        return control.show(conn, backfill_id)
+        return control.show(conn, backfill_id, http.auth.reach)

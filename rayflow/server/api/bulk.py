@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from pydantic import Field
 
 from rayflow.model.access import Right
@@ -12,14 +12,16 @@ from rayflow.model.api.selection import ANY, Condition
 from rayflow.model.states import RunState, TaskState
 from rayflow.operations.bulk_edits import BulkEdit, Kind
 from rayflow.operations.runs import history, instances
+from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.server.api.connections import ConnectionBody
 from rayflow.server.api.pools import PoolBody
-from rayflow.server.api.runs.dag_runs import DagRuns, RunListing
-from rayflow.server.api.runs.task_instances import InstanceListing, TaskInstances
+from rayflow.server.api.runs.dag_runs import DagRuns, RunListing, runs_for
+from rayflow.server.api.runs.task_instances import InstanceListing, TaskInstances, instances_for
 from rayflow.server.api.variables import VariableBody
 from rayflow.server.auth.permissions import needs, only_reads
+from rayflow.server.auth.team_guard import checks_team, has_no_team
 from rayflow.server.inputs import MOST_VALUES, Body, Bounds, Edit, Number, Text
-from rayflow.server.services import Services, ServicesDep
+from rayflow.server.services import Secrets, Services, ServicesDep
 
 router = APIRouter(tags=["Batch"])
 
@@ -78,43 +80,50 @@ def _among(**columns: list[Any] | None) -> list[Condition]:
 
 @router.post("/dags/{dag_id}/dagRuns/list")
 @only_reads
-def get_list_dag_runs_batch(services: ServicesDep, dag_id: str, body: RunBatch) -> DagRuns:
+@checks_team
+def get_list_dag_runs_batch(services: ServicesDep, http: Request, dag_id: str, body: RunBatch) -> DagRuns:
     conditions = _among(dag_id=body.dag_ids, state=body.states)
     selection = RunListing(**body.as_query()).selection(services, *conditions).within(dag_id=dag_id)
     with services.database.read() as conn:
-        return DagRuns(*history.list_runs(conn, selection))
+        return runs_for(http, *history.list_runs(conn, selection))
 
 
 @router.post("/dags/{dag_id}/dagRuns/{dag_run_id}/taskInstances/list")
 @only_reads
-def get_task_instances_batch(services: ServicesDep, dag_id: str, dag_run_id: str, body: InstanceBatch) -> TaskInstances:
+@checks_team
+def get_task_instances_batch(
+    services: ServicesDep, http: Request, dag_id: str, dag_run_id: str, body: InstanceBatch
+) -> TaskInstances:
     query = InstanceListing(**body.as_query(), pool=body.pool or [], queue=body.queue or [])
     conditions = _among(
         dag_id=body.dag_ids, run_id=body.dag_run_ids, task_id=body.task_ids, state=body.state, executor=body.executor
     )
     selection = query.selection(services, *conditions, *query.tasks(services, ANY))
     with services.database.read() as conn:
-        return TaskInstances(*instances.list_instances(conn, dag_id, dag_run_id, selection))
+        return instances_for(http, *instances.list_instances(conn, dag_id, dag_run_id, selection))
 
 
 @router.patch("/variables")
 @needs(Right.CONFIGURE)
-def bulk_variables(services: ServicesDep, body: Bulk[VariableBody]) -> dict[str, BulkResult]:
-    return _apply(services, "variable", body)
+@checks_team
+def bulk_variables(services: ServicesDep, secrets: Secrets, body: Bulk[VariableBody]) -> dict[str, BulkResult]:
+    return _apply(services, secrets, "variable", body)
 
 
 @router.patch("/connections")
 @needs(Right.CONFIGURE)
-def bulk_connections(services: ServicesDep, body: Bulk[ConnectionBody]) -> dict[str, BulkResult]:
-    return _apply(services, "connection", body)
+@checks_team
+def bulk_connections(services: ServicesDep, secrets: Secrets, body: Bulk[ConnectionBody]) -> dict[str, BulkResult]:
+    return _apply(services, secrets, "connection", body)
 
 
 @router.patch("/pools")
-def bulk_pools(services: ServicesDep, body: Bulk[PoolBody]) -> dict[str, BulkResult]:
-    return _apply(services, "pool", body)
+@has_no_team
+def bulk_pools(services: ServicesDep, secrets: Secrets, body: Bulk[PoolBody]) -> dict[str, BulkResult]:
+    return _apply(services, secrets, "pool", body)
 
 
-def _apply(services: Services, kind: Kind, bulk: Bulk[Any]) -> dict[str, BulkResult]:
+def _apply(services: Services, secrets: SecretsStore, kind: Kind, bulk: Bulk[Any]) -> dict[str, BulkResult]:
     """Apply all of the actions, or none."""
     results: dict[str, BulkResult] = {}
     with services.database.write() as conn:
@@ -128,10 +137,13 @@ def _apply(services: Services, kind: Kind, bulk: Bulk[Any]) -> dict[str, BulkRes
                     fields = entity.model_dump(by_alias=True, exclude={"team_name", "version"})
                     name, version = fields.pop(NAME_FIELDS[kind]), entity.version
                     changes = partial(_changes, action, entity, fields)
-                if edit.apply(conn, services.secrets_store, name, version, changes):
+                if edit.apply(conn, secrets, name, version, changes):
                     done.append(name)
     return results
 
 
 def _changes(action: BulkAction[Any], entity: Edit, fields: dict[str, Any]) -> dict[str, Any]:
-    return entity.changes(action.update_mask, list(fields)) if action.action == "update" else fields
+    if action.action == "update":
+        return entity.changes(action.update_mask, list(fields))
+    # That adds the team of a Variable or a Connection, if it names one.
+    return fields | entity.changes(None, [])

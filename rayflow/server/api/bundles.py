@@ -1,5 +1,6 @@
 """Code that people send: uploaded bundles, and what the Python client ships."""
 
+import hmac
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import IO, Annotated, Any, Literal, cast
@@ -12,17 +13,18 @@ from rayflow.bundles.listing.limits import limits_of
 from rayflow.bundles.snapshots import archives
 from rayflow.model.access import Right, User
 from rayflow.model.api import rest
-from rayflow.model.bundles import Bundle, BundleOptions, GitState, Provenance, SnapshotLimits, SnapshotReply
+from rayflow.model.bundles import Bundle, BundleOptions, GitState, Provenance, SnapshotLimits, SnapshotReply, Trial
 from rayflow.operations import serializers
-from rayflow.operations.auth import audit
+from rayflow.operations.auth import audit, ownership
 from rayflow.operations.dags import run_code, shipping
 from rayflow.operations.lookups import find_dag
 from rayflow.operations.runs import history, resuming
 from rayflow.operations.secrets import run_environments
 from rayflow.server.api.runs.dag_runs import TriggerBody
 from rayflow.server.auth.permissions import needs, only_reads
+from rayflow.server.auth.team_guard import checks_team
 from rayflow.server.inputs import Body, Text
-from rayflow.server.services import ServicesDep
+from rayflow.server.services import Services, ServicesDep
 from rayflow.server.transport import exchange
 from rayflow.server.transport.streaming import streamed
 
@@ -53,6 +55,11 @@ class Bundles:
     bundles: list[Bundle]
 
 
+def _receipt(services: Services, user: User, snapshot_id: str) -> str:
+    """Make the proof that a user has sent a snapshot's manifest, and so has its files."""
+    return services.task_tokens.sign(f"snapshot {snapshot_id} {user.username}")
+
+
 class GitBody(Body):
     commit: Annotated[str, Field(pattern=r"^[0-9a-f]{40,64}$")]
     is_dirty: bool
@@ -62,6 +69,15 @@ class CodeBody(Body):
     snapshot_id: Annotated[str, Field(pattern=SNAPSHOT_ID)]
     file: Text
     git: GitBody | None = None
+    receipt: Annotated[str | None, Field(description="From the reply that gave the snapshot's id")] = None
+
+    def try_out(self, services: Services, user: User, env: str | None) -> Trial:
+        # Anyone can learn a snapshot's id, and two teams may well send the very same code.
+        if not hmac.compare_digest((self.receipt or "").encode(), _receipt(services, user, self.snapshot_id).encode()):
+            with services.database.read() as conn:
+                ownership.require_snapshot(conn, user.reach, self.snapshot_id)
+        database, secrets = services.database, services.secrets_store
+        return shipping.try_out(database, services.storage, secrets, self.snapshot_id, self.file, env, user.team)
 
     def provenance(self, user: User, *, is_submission: bool) -> Provenance:
         git = GitState(self.git.commit, self.git.is_dirty) if self.git else None
@@ -87,6 +103,7 @@ def get_bundles(services: ServicesDep) -> Bundles:
 
 @router.put("/bundles/{name}", openapi_extra=ZIP_BODY)
 @needs(Right.SUBMIT)
+@checks_team
 def put_bundle(
     services: ServicesDep,
     http: Request,
@@ -107,6 +124,7 @@ def put_bundle(
 
 @router.delete("/bundles/{name}", status_code=204)
 @needs(Right.SUBMIT)
+@checks_team
 def delete_bundle(services: ServicesDep, http: Request, name: str) -> None:
     with services.database.write() as conn:
         shipping.delete_upload(conn, name, http.auth.reach)
@@ -122,16 +140,20 @@ def get_snapshot_limits(services: ServicesDep) -> SnapshotLimits:
 @needs(Right.SUBMIT)
 @only_reads
 def offer_snapshot(
-    services: ServicesDep, content: Zip, base: Annotated[str | None, Query(pattern=SNAPSHOT_ID)] = None
+    services: ServicesDep, http: Request, content: Zip, base: Annotated[str | None, Query(pattern=SNAPSHOT_ID)] = None
 ) -> SnapshotReply:
     """Takes a manifest and some of its files, and says which it still lacks. Nothing uses it until it is submitted."""
-    return uploads.accept(services.storage, content, base, limits_of(services.settings))
+    reply = uploads.accept(services.storage, content, base, limits_of(services.settings))
+    reply.receipt = reply.snapshot_id and _receipt(services, http.auth, reply.snapshot_id)
+    return reply
 
 
 @router.get("/snapshots/{snapshot_id}", response_class=Response)
 @needs(Right.SUBMIT)
-def get_snapshot(services: ServicesDep, snapshot_id: SnapshotId) -> Response:
+def get_snapshot(services: ServicesDep, http: Request, snapshot_id: SnapshotId) -> Response:
     """A zip of every file, data included."""
+    with services.database.read() as conn:
+        ownership.require_snapshot(conn, http.auth.reach, snapshot_id)
     return streamed(archives.export(services.storage, snapshot_id), "application/zip")
 
 
@@ -149,12 +171,11 @@ def get_code_file(services: ServicesDep, http: Request, dag_id: str, snapshot_id
 
 @router.post("/submissions", status_code=201)
 @needs(Right.SUBMIT)
+@checks_team
 def submit_dag(services: ServicesDep, http: Request, body: SubmissionBody) -> rest.Submission:
     audit.note(env=sorted(body.env))
     env = run_environments.seal(services.secrets_store, body.env)
-    trial = shipping.try_out(
-        services.database, services.storage, services.secrets_store, body.snapshot_id, body.file, env
-    )
+    trial = body.try_out(services, http.auth, env)
     (spec,), provenance = trial.dags, body.provenance(http.auth, is_submission=True)
     with services.database.write() as conn:
         request = body.request(conn, services, http.auth, spec.header)
@@ -188,14 +209,10 @@ def submit_dag(services: ServicesDep, http: Request, body: SubmissionBody) -> re
 
 @router.post("/deployments", status_code=201)
 @needs(Right.SUBMIT)
+@checks_team
 def deploy_dag(services: ServicesDep, http: Request, body: DeploymentBody) -> rest.Deployment:
     """Taking the place of another user's deployment needs `replace`."""
-    trial, provenance = (
-        shipping.try_out(
-            services.database, services.storage, services.secrets_store, body.snapshot_id, body.file, None
-        ),
-        body.provenance(http.auth, is_submission=False),
-    )
+    trial, provenance = body.try_out(services, http.auth, None), body.provenance(http.auth, is_submission=False)
     with services.database.write() as conn:
         displaced = shipping.deploy(conn, trial, body.snapshot_id, provenance, http.auth.reach, replace=body.replace)
         audit.note(dag_id=(dag_id := trial.dags[0].header.dag_id), replaced_user=displaced)

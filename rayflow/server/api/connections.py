@@ -13,8 +13,9 @@ from rayflow.model.errors import InvalidError
 from rayflow.model.protocol.work import ConnectionRecord
 from rayflow.operations.lookups import missing
 from rayflow.server.auth.permissions import needs
-from rayflow.server.inputs import Edit, Listing, Pattern, Text
-from rayflow.server.services import ServicesDep
+from rayflow.server.auth.team_guard import checks_team
+from rayflow.server.inputs import Listing, Pattern, SecretEdit, Text
+from rayflow.server.services import Secrets, ServicesDep
 
 router = APIRouter(prefix="/connections", tags=["Connection"])
 
@@ -34,7 +35,7 @@ class ConnectionListing(Listing):
     connection_id_pattern: Pattern | None = None
 
 
-class ConnectionBody(Edit):
+class ConnectionBody(SecretEdit):
     connection_id: Annotated[str, Field(pattern=r"^[\w.-]+$", max_length=200)]
     conn_type: Text
     description: Text | None = None
@@ -45,7 +46,6 @@ class ConnectionBody(Edit):
     port: Annotated[int, Field(ge=0, le=65535)] | None = None
     password: str | None = None
     extra: Annotated[str, AfterValidator(_json_object)] | None = None
-    team_name: None = None
 
 
 @dataclass
@@ -56,37 +56,44 @@ class Connections:
 
 @router.get("")
 @needs(Right.OPERATE)
-def get_connections(services: ServicesDep, query: Annotated[ConnectionListing, Query()]) -> Connections:
-    return Connections(*services.secrets_store.list_connections(query.selection(services)))
+def get_connections(
+    services: ServicesDep, secrets: Secrets, query: Annotated[ConnectionListing, Query()]
+) -> Connections:
+    return Connections(*secrets.list_connections(query.selection(services)))
 
 
 @router.post("", status_code=201)
 @needs(Right.CONFIGURE)
-def post_connection(services: ServicesDep, body: ConnectionBody) -> rest.Connection:
-    return services.secrets_store.add_connection(ConnectionRecord(body.connection_id, **body.changes(None, EDITABLE)))
+@checks_team
+def post_connection(secrets: Secrets, body: ConnectionBody) -> rest.Connection:
+    fields = body.changes(None, EDITABLE)
+    team = fields.pop("team", None)
+    return secrets.add_connection(ConnectionRecord(body.connection_id, **fields), team)
 
 
 @router.get("/{connection_id}")
 @needs(Right.OPERATE)
-def get_connection(services: ServicesDep, connection_id: str) -> rest.Connection:
-    return services.secrets_store.show_connection(connection_id)
+def get_connection(secrets: Secrets, connection_id: str) -> rest.Connection:
+    return secrets.show_connection(connection_id)
 
 
 @router.patch("/{connection_id}")
 @needs(Right.CONFIGURE)
+@checks_team
 def patch_connection(
-    services: ServicesDep,
+    secrets: Secrets,
     connection_id: str,
     body: ConnectionBody,
     update_mask: Annotated[list[str] | None, Query()] = None,
 ) -> rest.Connection:
     if body.connection_id != connection_id:
         raise InvalidError("The id in the body differs from the one in the URL. A connection cannot be renamed.")
-    return services.secrets_store.edit_connection(connection_id, body.changes(update_mask, EDITABLE), body.version)
+    return secrets.edit_connection(connection_id, body.changes(update_mask, EDITABLE), body.version)
 
 
 @router.delete("/{connection_id}", status_code=204)
 @needs(Right.CONFIGURE)
-def delete_connection(services: ServicesDep, connection_id: str) -> None:
-    if not services.secrets_store.delete_connection(connection_id):
+@checks_team
+def delete_connection(secrets: Secrets, connection_id: str) -> None:
+    if not secrets.delete_connection(connection_id):
         missing("connection", connection_id)

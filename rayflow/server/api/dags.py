@@ -4,18 +4,21 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Request
 
 from rayflow.model.access import Right
 from rayflow.model.api import rest
 from rayflow.model.api.rest_backfills import ComingRuns, UnpausePreview
 from rayflow.model.api.selection import Condition
+from rayflow.model.bundles import SUBMITTED
 from rayflow.model.states import RunState
 from rayflow.operations import serializers
+from rayflow.operations.auth import ownership
 from rayflow.operations.dags import catalog, upcoming
 from rayflow.operations.lookups import find_dag, missing
 from rayflow.operations.maintenance import deletion
 from rayflow.server.auth.permissions import needs
+from rayflow.server.auth.team_guard import checks_team
 from rayflow.server.inputs import Body, Listing, Pattern, Words
 from rayflow.server.services import Services, ServicesDep
 
@@ -30,6 +33,7 @@ class DagListing(Listing):
     bundle_name: str | None = None
     bundle_version: str | None = None
     last_dag_run_state: RunState | None = None
+    team: Words = []
     paused: bool | None = None
     has_import_errors: bool | None = None
     exclude_stale: bool = True
@@ -73,8 +77,12 @@ class ImportErrors:
 
 @router.get("/dags")
 def get_dags(services: ServicesDep, query: Annotated[DagListing, Query()]) -> Dags:
+    return _listed(services, query)
+
+
+def _listed(services: Services, query: DagListing, *more: Condition) -> Dags:
     tag_sets = [[tag] for tag in query.tags] if query.tags_match_mode == "all" else [query.tags]
-    selection = query.selection(services)
+    selection = query.selection(services, *more)
     if query.exclude_stale:
         selection = selection.where(Condition("is_stale", "is", False))
     with services.database.read() as conn:
@@ -82,12 +90,16 @@ def get_dags(services: ServicesDep, query: Annotated[DagListing, Query()]) -> Da
 
 
 @router.patch("/dags")
-def patch_dags(services: ServicesDep, body: DagPatch, query: Annotated[DagsToPatch, Query()]) -> Dags:
-    """Pause or unpause the DAGs on one page of results. With no `dag_id_pattern` it changes none, and ~ matches all."""
+@checks_team
+def patch_dags(services: ServicesDep, http: Request, body: DagPatch, query: Annotated[DagsToPatch, Query()]) -> Dags:
+    """Pause or unpause one page of the caller's team's DAGs. It needs a `dag_id_pattern`, where ~ matches all."""
     is_asked = query.dag_id_pattern or "dag_id_prefix_pattern" in (query.model_extra or ())
-    found = get_dags(services, query) if is_asked else Dags([], 0)
+    reach = http.auth.reach
+    found = _listed(services, query, *reach.owned()) if is_asked else Dags([], 0)
     with services.database.write() as conn:
         for dag in found.dags:
+            if dag.bundle_name == SUBMITTED and not ownership.owns_dag(conn, reach, dag.dag_id):
+                continue
             catalog.set_paused(conn, dag.dag_id, body.is_paused)
             dag.is_paused = body.is_paused
     return found
@@ -95,9 +107,10 @@ def patch_dags(services: ServicesDep, body: DagPatch, query: Annotated[DagsToPat
 
 @router.delete("/dags/{dag_id}", status_code=204)
 @needs(Right.CONFIGURE)
-def delete_dag(services: ServicesDep, dag_id: str) -> None:
+def delete_dag(services: ServicesDep, http: Request, dag_id: str) -> None:
     """With all its history. A DAG that a file still defines comes back at the file's next parse."""
     with services.database.write() as conn:
+        ownership.require_all_runs(conn, http.auth.reach, dag_id)
         deletion.delete_dag(conn, dag_id)
 
 

@@ -9,6 +9,7 @@ from pydantic import Field
 from rayflow.model.api import rest
 from rayflow.model.errors import InvalidError
 from rayflow.operations import pools
+from rayflow.server.auth.team_guard import has_no_team
 from rayflow.server.inputs import LARGEST_INT, Edit, Listing, Pattern, Text
 from rayflow.server.services import ServicesDep
 
@@ -51,6 +52,7 @@ def get_pools(services: ServicesDep, query: Annotated[PoolListing, Query()]) -> 
 
 
 @router.post("", status_code=201)
+@has_no_team
 def post_pool(services: ServicesDep, body: PoolBody) -> rest.Pool:
     with services.database.write() as conn:
         flags = {"include_deferred": bool(body.include_deferred), "counts_gpus": bool(body.counts_gpus)}
@@ -65,6 +67,7 @@ def get_pool(services: ServicesDep, pool_name: str) -> rest.Pool:
 
 
 @router.patch("/{pool_name:path}")
+@has_no_team
 def patch_pool(
     services: ServicesDep, pool_name: str, body: PoolPatch, update_mask: Annotated[list[str] | None, Query()] = None
 ) -> rest.Pool:
@@ -77,6 +80,7 @@ def patch_pool(
 
 
 @router.delete("/{pool_name:path}", status_code=204)
+@has_no_team
 def delete_pool(services: ServicesDep, pool_name: str) -> None:
     with services.database.write() as conn:
         pools.delete_pool(conn, pool_name)

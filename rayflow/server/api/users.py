@@ -11,6 +11,7 @@ from rayflow.model.api.selection import Condition
 from rayflow.operations.auth import accounts, audit
 from rayflow.server.auth.permissions import needs
 from rayflow.server.auth.sessions import end_session, token_of
+from rayflow.server.auth.team_guard import checks_team
 from rayflow.server.inputs import Body, Id, Listing, MapIndex, Moment, Pattern, Text, Words
 from rayflow.server.services import ServicesDep
 
@@ -86,6 +87,7 @@ async def get_me(http: Request) -> User:
 
 @router.post("/auth/logout", status_code=204)
 @needs(Right.VIEW)
+@checks_team
 def logout(services: ServicesDep, http: Request, response: Response) -> None:
     """Revokes the token that it is sent with."""
     with services.database.write() as conn:
@@ -137,6 +139,7 @@ def post_token(services: ServicesDep, body: TokenBody) -> NewToken:
 
 @router.delete("/tokens/{id}", status_code=204)
 @needs(Right.VIEW)
+@checks_team
 def revoke_token(services: ServicesDep, http: Request, id: Id) -> None:
     with services.database.write() as conn:
         accounts.revoke_token(conn, http.auth, id)

@@ -12,8 +12,9 @@ from rayflow.model.api import rest
 from rayflow.model.errors import InvalidError
 from rayflow.operations.lookups import missing
 from rayflow.server.auth.permissions import needs
-from rayflow.server.inputs import Edit, Listing, Pattern, Text
-from rayflow.server.services import ServicesDep
+from rayflow.server.auth.team_guard import checks_team
+from rayflow.server.inputs import Listing, Pattern, SecretEdit, Text
+from rayflow.server.services import Secrets, ServicesDep
 
 router = APIRouter(prefix="/variables", tags=["Variable"])
 
@@ -26,11 +27,10 @@ class VariableListing(Listing):
     variable_key_pattern: Pattern | None = None
 
 
-class VariableBody(Edit):
+class VariableBody(SecretEdit):
     key: Text
     value: Annotated[str, BeforeValidator(_as_text, json_schema_input_type=Any)]
     description: Text | None = None
-    team_name: None = None
 
 
 @dataclass
@@ -41,39 +41,40 @@ class Variables:
 
 @router.get("")
 @needs(Right.OPERATE)
-def get_variables(services: ServicesDep, query: Annotated[VariableListing, Query()]) -> Variables:
-    return Variables(*services.secrets_store.list_variables(query.selection(services)))
+def get_variables(services: ServicesDep, secrets: Secrets, query: Annotated[VariableListing, Query()]) -> Variables:
+    return Variables(*secrets.list_variables(query.selection(services)))
 
 
 @router.post("", status_code=201)
 @needs(Right.CONFIGURE)
-def post_variable(services: ServicesDep, body: VariableBody) -> rest.Variable:
-    return services.secrets_store.add_variable(body.key, body.value, body.description)
+@checks_team
+def post_variable(secrets: Secrets, body: VariableBody) -> rest.Variable:
+    return secrets.add_variable(body.key, body.value, body.description, body.team_name)
 
 
 @router.get("/{variable_key:path}")
 @needs(Right.OPERATE)
-def get_variable(services: ServicesDep, variable_key: str) -> rest.Variable:
-    return services.secrets_store.show_variable(variable_key)
+def get_variable(secrets: Secrets, variable_key: str) -> rest.Variable:
+    return secrets.show_variable(variable_key)
 
 
 @router.patch("/{variable_key:path}")
 @needs(Right.CONFIGURE)
+@checks_team
 def patch_variable(
-    services: ServicesDep,
+    secrets: Secrets,
     variable_key: str,
     body: VariableBody,
     update_mask: Annotated[list[str] | None, Query()] = None,
 ) -> rest.Variable:
     if body.key != variable_key:
         raise InvalidError("The key in the body differs from the one in the URL. A variable cannot be renamed.")
-    return services.secrets_store.edit_variable(
-        variable_key, body.changes(update_mask, ["value", "description"]), body.version
-    )
+    return secrets.edit_variable(variable_key, body.changes(update_mask, ["value", "description"]), body.version)
 
 
 @router.delete("/{variable_key:path}", status_code=204)
 @needs(Right.CONFIGURE)
-def delete_variable(services: ServicesDep, variable_key: str) -> None:
-    if not services.secrets_store.delete_variable(variable_key):
+@checks_team
+def delete_variable(secrets: Secrets, variable_key: str) -> None:
+    if not secrets.delete_variable(variable_key):
         missing("variable", variable_key)

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from fastapi import Request
 
 from rayflow.model.access import Action, Right
 from rayflow.operations.auth import audit
-
-Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
+from rayflow.server.auth.team_guard import Endpoint, guard
 
 SAFE_METHODS = ("GET", "HEAD")
 _rights: dict[object, Right] = {}
@@ -45,7 +44,7 @@ def address_of(http: Request) -> str | None:
 
 
 async def authorize(http: Request) -> None:
-    """Check the user's right before a route's input is checked, and announce the action to the audit log.
+    """Check the user's right and team before a route's input is checked, and announce the action to the audit log.
 
     The action is recorded if the route commits a change.
     """
@@ -54,6 +53,7 @@ async def authorize(http: Request) -> None:
     route = http.scope["route"]
     reads = http.method in SAFE_METHODS or route.endpoint in _queries
     http.auth.require(_rights.get(route.endpoint, Right.VIEW if reads else Right.OPERATE))
+    await guard(http, reads=reads)
     if reads or route.path.endswith("/dry_run"):
         return
     body: dict[str, Any] = {}

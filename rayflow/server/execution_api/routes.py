@@ -26,8 +26,9 @@ def serve(services: ServicesDep, http: Request, method: str, body: Annotated[dic
     if (caller := services.task_tokens.caller(http.user)) is None:
         raise unauthorized("This token's attempt has ended")
     arguments = parse_arguments(method, body)
-    caller.check_may_call(method, arguments)
-    requests = TaskRequests(services.database, services.secrets_store, http.user, REPEAT_HEADER in http.headers)
+    caller.check_may_call(services.database, method, arguments)
+    secrets = services.secrets_store.within(caller.reach)
+    requests = TaskRequests(services.database, secrets, http.user.id, REPEAT_HEADER in http.headers)
     reply = unwrap(getattr(TaskRequests, method))(requests, **msgspec.structs.asdict(arguments))
     if not isinstance(reply, Iterator):
         return Response(msgspec.json.encode(reply), media_type=JSON)

@@ -52,5 +52,5 @@ def fragment(http: Request, template: str, status_code: int = 200, /, **context:
 
 def page(services: Services, http: Request, template: str, /, **context: Any) -> HTMLResponse:
     with services.database.read() as conn:
-        waiting = approvals.count_open(conn)
+        waiting = approvals.count_open(conn, http.auth.reach)
     return fragment(http, template, questions=waiting, **context)

@@ -2,12 +2,12 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, Select, func, insert, select
+from sqlalchemy import Connection, Select, func, insert, select, tuple_
 
 from rayflow.model.api.selection import Selection
 from rayflow.model.assets import AssetSpec, AssetUpdate, EventSource
@@ -31,6 +31,7 @@ from rayflow.store.db.schema import (
 )
 
 run, event = dag_run.c, asset_event.c
+RunName = tuple[str | None, str | None]
 
 _EVENTS = select(asset_event, *asset.c["name", "uri", "group"]).join_from(asset_event, asset)
 _FIELDS: Fields = {
@@ -46,15 +47,20 @@ _EVENTS_WITH_SOURCE = (
 )
 
 
-def record(conn: Connection, updates: Sequence[tuple[AssetUpdate, EventSource]], now: datetime) -> Sequence[int]:
+def record(
+    conn: Connection, updates: Sequence[tuple[AssetUpdate, EventSource]], now: datetime, team: str | None = None
+) -> Sequence[int]:
     """Insert events, queue them for the DAGs that are scheduled on their assets, and return their ids.
 
-    As in Airflow, a DAG misses the events that come while it is paused.
+    As in Airflow, a DAG misses the events that come while it is paused. An event is its run's team's or, if no run
+    made it, that of `team`.
     """
     distinct = {update.asset.key: update.asset for update, _ in updates}
     assets = {key: find_or_add(conn, wanted, now) for key, wanted in distinct.items()}
+    teams = _teams_of(conn, {(source.dag_id, source.run_id) for _, source in updates if source.run_id})
     rows = [
         {"asset_id": assets[update.asset.key].id, "extra": update.extra, "at": now}
+        | {"team": teams.get((source.dag_id, source.run_id), team)}
         | {f"source_{name}": value for name, value in msgspec.structs.asdict(source).items()}
         for update, source in updates
     ]
@@ -79,6 +85,12 @@ def record(conn: Connection, updates: Sequence[tuple[AssetUpdate, EventSource]],
         conn.execute(insert(asset_queue), queued)
         outbox.send(conn, outbox.Subject.ASSET, {dag_id for dag_id, _ in consumers})
     return ids
+
+
+def _teams_of(conn: Connection, runs: Collection[RunName]) -> dict[RunName, str | None]:
+    query = select(run.dag_id, run.run_id, run.team)
+    found = (conn.execute(query.where(tuple_(run.dag_id, run.run_id).in_(some))) for some in chunks(list(runs)))
+    return {(row.dag_id, row.run_id): row.team for rows in found for row in rows}
 
 
 def last_events(conn: Connection, asset_ids: Sequence[int]) -> list[Record]:
@@ -153,4 +165,5 @@ def _event(row: Record, aliases: list[str]) -> SeenEvent:
         aliases,
         EventSource(row.source_dag_id, row.source_run_id, row.source_task_id, row.source_map_index),
         RunSummary(*row[-len(RUN_SUMMARY_COLUMNS) :]) if row.run_id else None,
+        row.team,
     )

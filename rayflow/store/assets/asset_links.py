@@ -61,7 +61,7 @@ def _columns(spec: AssetSpec) -> dict[str, str]:
 
 def links_to(conn: Connection, keys: Sequence[str]) -> list[Record]:
     """Return the links of active DAGs to some asset keys, each with the version that made it."""
-    query = select(asset_link, dag.c.version_id, dag_version.c.created_at).join_from(asset_link, dag)
+    query = select(asset_link, dag.c.version_id, dag.c.team, dag_version.c.created_at).join_from(asset_link, dag)
     query = query.join(dag_version, dag_version.c.id == dag.c.version_id).where(~dag.c.is_stale)
     ordered = query.order_by(link.dag_id, link.task_id)
     return [row for some in chunks(keys) for row in conn.execute(ordered.where(link.key.in_(some)))]

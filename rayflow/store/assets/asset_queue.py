@@ -5,9 +5,10 @@ from datetime import datetime
 
 from sqlalchemy import ColumnElement, Connection, delete, func, insert, select
 
+from rayflow.model.access import Reach
 from rayflow.model.assets import AssetCondition, is_met
 from rayflow.store.db.dialects import chunks
-from rayflow.store.db.paging import Record
+from rayflow.store.db.paging import Record, owned
 from rayflow.store.db.schema import asset_event, asset_queue, dag, run_event
 
 event = asset_event.c
@@ -40,9 +41,10 @@ def list_queued(
     return conn.execute(query.where(*_matching(dag_id, asset_id, before)).group_by(*groups).order_by(*groups)).all()
 
 
-def unqueue(conn: Connection, dag_id: str | None, asset_id: int | None, before: datetime | None) -> bool:
-    """Remove queued events, and return whether there were any."""
-    return bool(conn.execute(delete(asset_queue).where(*_matching(dag_id, asset_id, before))).rowcount)
+def unqueue(conn: Connection, reach: Reach, dag_id: str | None, asset_id: int | None, before: datetime | None) -> bool:
+    """Remove the queued events of a team's DAGs, and return whether there were any."""
+    is_own = asset_queue.c.dag_id.in_(select(dag.c.dag_id).where(owned(dag.c.team, reach)))
+    return bool(conn.execute(delete(asset_queue).where(is_own, *_matching(dag_id, asset_id, before))).rowcount)
 
 
 def _matching(dag_id: str | None, asset_id: int | None, before: datetime | None) -> list[ColumnElement[bool]]:

@@ -23,7 +23,7 @@ wait = trigger.c
 _UNCLAIMED = (wait.owner.is_(None), wait.classpath.is_not(None), wait.fired.is_(None))
 _WAITS = (
     select(*wait["id", "snapshot_id", "classpath", "kwargs", "task_id", "map_index"])
-    .add_columns(dag_run.c.dag_id, dag_run.c.run_id, task_instance.c.try_number, task_instance.c.due_at)
+    .add_columns(dag_run.c.dag_id, dag_run.c.run_id, dag_run.c.team, task_instance.c.try_number, task_instance.c.due_at)
     .join_from(trigger, dag_run, dag_run.c.id == wait.run)
     .join(task_instance, and_(*(column == wait[column.name] for column in task_instance.primary_key)))
 )

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, Table, extract, func, literal, or_, select, tuple_
+from sqlalchemy import ColumnElement, Connection, Row, Select, Table, extract, func, literal, or_, select, true, tuple_
 
+from rayflow.model.access import Reach
 from rayflow.model.api.selection import Comparison, Selection
 from rayflow.model.errors import InvalidError
 from rayflow.store.db.database import Database
@@ -80,6 +81,10 @@ def pages_by_key(
         if len(rows) < size:
             return
         page = query.where(tuple_(*key) > tuple(rows[-1]._mapping[column] for column in key))
+
+
+def owned(team: ColumnElement[Any], reach: Reach) -> ColumnElement[bool]:
+    return true() if reach.is_unlimited else team == reach.team
 
 
 def count_fitting(sizes: Iterable[int]) -> int:

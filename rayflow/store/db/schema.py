@@ -142,7 +142,7 @@ dag_version = Table(
     required("header", Text),
     required("snapshot_id", Text),
     required("created_at", Moment),
-    # Of what the Python client shipped: who sent it, whether for one run only, their checkout's state and their team.
+    # Of what the Python client shipped: who sent it, whether for one run only, and the state of their checkout.
     Column("author", Text),
     Column("is_submission", Boolean),
     Column("git_commit", Text),
@@ -460,6 +460,7 @@ asset_event = Table(
     Column("source_task_id", Text),
     required("source_map_index", Integer),
     required("at", Moment),
+    Column("team", Text),
     sqlite_autoincrement=True,
 )
 
@@ -526,7 +527,9 @@ variable = Table(
 )
 
 # What values, confs and watchers' arguments are sealed with. `key` is encrypted as a variable's value is.
-data_key = Table("data_key", metadata, key("name", Text), required("key", Text), required("created_at", Moment))
+data_key = Table(
+    "data_key", metadata, key("name", Text), required("key", Text), required("created_at", Moment), Column("team", Text)
+)
 
 connection = Table(
     "connection",

@@ -40,6 +40,7 @@ _DAGS = select(
 )
 _FIELDS: Fields = {
     "dag_id": dag.c.dag_id,
+    "team": dag.c.team,
     "paused": dag.c.is_paused,
     "is_stale": dag.c.is_stale,
     "has_import_errors": HAS_ERROR,
@@ -173,7 +174,7 @@ def with_watchers(conn: Connection) -> Sequence[Record]:
     """The header and snapshot of each active DAG whose schedule may have an asset with watchers."""
     on_assets = select(asset_link.c.dag_id).where(asset_link.c.role == "schedule")
     query = (
-        select(dag_version.c.header, CURRENT_SNAPSHOT)
+        select(dag_version.c.header, CURRENT_SNAPSHOT, dag.c.team)
         .join_from(dag, dag_version, dag_version.c.id == dag.c.version_id)
         .join(dag_file, dag_file.c.file == dag.c.file)
         .where(dag.c.dag_id.in_(on_assets), ~dag.c.is_paused, ~dag.c.is_stale)

@@ -111,6 +111,7 @@ def add_version(
     provenance: Provenance | None = None,
     *,
     is_latest: bool = True,
+    team: str | None = None,
 ) -> int:
     header = spec.header
     row: dict[str, object] = {
@@ -121,9 +122,10 @@ def add_version(
         "header": msgspec.json.encode(header).decode(),
         "snapshot_id": snapshot_id,
         "created_at": now,
+        "team": team,
     }
     if provenance:
-        row |= {"author": provenance.author, "is_submission": provenance.is_submission, "team": provenance.team}
+        row |= {"author": provenance.author, "is_submission": provenance.is_submission}
     if provenance and provenance.git:
         row |= {"git_commit": provenance.git.commit, "git_dirty": provenance.git.is_dirty}
     if is_latest:

@@ -18,6 +18,7 @@ _DAG_OF = select(dag_run.c.dag_id).where(dag_run.c.id == attempt.c.run, attempt.
 _UNFINISHED = select(*attempt.c["run", "task_id", "map_index"]).where(
     attempt.c.id == bindparam("id"), attempt.c.end_date.is_(None)
 )
+_UNFINISHED_WITH_TEAM = _UNFINISHED.add_columns(dag_run.c.team).where(dag_run.c.id == attempt.c.run)
 
 
 def attempts_in_full(conn: Connection, run: int, task_id: str, map_index: int) -> Sequence[Record]:
@@ -61,6 +62,10 @@ def short_log(conn: Connection, attempt_id: int) -> str | None:
 
 def unfinished_attempt(conn: Connection, attempt_id: int) -> Record | None:
     return conn.execute(_UNFINISHED, {"id": attempt_id}).first()
+
+
+def unfinished_with_team(conn: Connection, attempt_id: int) -> Record | None:
+    return conn.execute(_UNFINISHED_WITH_TEAM, {"id": attempt_id}).first()
 
 
 def dag_of_attempt(conn: Connection, attempt_id: int) -> str | None:

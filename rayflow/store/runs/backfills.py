@@ -15,7 +15,7 @@ from rayflow.store.db.schema import backfill, backfill_run, dag, dag_run, dag_ve
 
 run, date = dag_run.c, backfill_run.c
 
-_BACKFILLS = select(backfill, dag.c.version_id).join(dag)
+_BACKFILLS = select(backfill, dag.c.version_id, dag.c.team).join(dag)
 _FIELDS: Fields = {name: backfill.c[name] for name in ("id", "dag_id", "from_date", "to_date", "created_at")}
 
 

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import ColumnElement, Connection, bindparam, func, or_, select
 
+from rayflow.model.access import Reach
 from rayflow.model.api.selection import Selection
 from rayflow.model.dag_spec import DeadlineSpec
 from rayflow.model.protocol.task_queries import RunFilter
@@ -13,7 +14,7 @@ from rayflow.model.rows import RunRow
 from rayflow.model.states import RunState
 from rayflow.store.db.database import Database
 from rayflow.store.db.dialects import among
-from rayflow.store.db.paging import Fields, Page, Record, fetch_page, pages_by_key, seconds_between
+from rayflow.store.db.paging import Fields, Page, Record, fetch_page, owned, pages_by_key, seconds_between
 from rayflow.store.db.schema import RUN_SUMMARY_COLUMNS, dag, dag_run, dag_version
 from rayflow.store.definitions import commits
 from rayflow.store.definitions.versions import VERSION_COLUMNS
@@ -33,6 +34,8 @@ _FIELDS: Fields = {
     "run_id": run.run_id,
     "dag_run_id": run.run_id,
     "state": run.state,
+    "team": run.team,
+    "priority": run.priority,
     "backfill": run.backfill_id,
     "run_type": run.run_type,
     "logical_date": run.logical_date,
@@ -58,6 +61,10 @@ def get_run(conn: Connection, dag_id: str, run_id: str) -> Record | None:
     return conn.execute(_ONE_RUN, {"dag_id": dag_id, "run_id": run_id}).first()
 
 
+def team_of(conn: Connection, id: int) -> Record | None:
+    return conn.execute(select(run.team).where(run.id == id)).first()
+
+
 def env_of(conn: Connection, id: int) -> str | None:
     env: str | None = conn.scalar(select(run.env).where(run.id == id))
     return env
@@ -79,6 +86,7 @@ def list_runs(conn: Connection, selection: Selection) -> Page:
 
 def previous_run(conn: Connection, current: Record, state: RunState | None) -> Record | None:
     query = _RUNS.where(run.dag_id == current.dag_id, (current.logical_date or current.run_after) > RUN_DATE)
+    query = query.where(run.team == current.team)
     if state:
         query = query.where(run.state == state)
     return conn.execute(query.order_by(RUN_DATE.desc()).limit(1)).first()
@@ -162,19 +170,23 @@ def average_runtime(conn: Connection, dag_id: str, deadline: DeadlineSpec) -> ti
     return sum(spans, timedelta()) / len(spans) if len(spans) >= max(deadline.min_runs, 1) else None
 
 
-def matching(wanted: RunFilter) -> list[ColumnElement[bool]]:
+def matching(wanted: RunFilter, reach: Reach) -> list[ColumnElement[bool]]:
     lists = ((run.logical_date, wanted.logical_dates), (run.run_id, wanted.run_ids))
-    return [run.dag_id == wanted.dag_id, *(column.in_(values) for column, values in lists if values is not None)]
+    return [
+        run.dag_id == wanted.dag_id,
+        owned(run.team, reach),
+        *(column.in_(values) for column, values in lists if values is not None),
+    ]
 
 
-def summary_pages(database: Database, wanted: RunFilter) -> Iterator[list[RunSummary]]:
+def summary_pages(database: Database, wanted: RunFilter, reach: Reach) -> Iterator[list[RunSummary]]:
     """Yield the runs that a task asks for, in pages."""
-    for rows in pages_by_key(database, select(run.id, *RUN_SUMMARY_COLUMNS).where(*matching(wanted)), [run.id]):
+    for rows in pages_by_key(database, select(run.id, *RUN_SUMMARY_COLUMNS).where(*matching(wanted, reach)), [run.id]):
         yield [RunSummary(*row[1:]) for row in rows]
 
 
-def version_ids(conn: Connection, wanted: RunFilter) -> Sequence[int]:
-    return conn.scalars(select(run.version_id).where(*matching(wanted)).distinct()).all()
+def version_ids(conn: Connection, wanted: RunFilter, reach: Reach) -> Sequence[int]:
+    return conn.scalars(select(run.version_id).where(*matching(wanted, reach)).distinct()).all()
 
 
 def of_another_team(conn: Connection, dag_id: str, team: str | None, *conditions: ColumnElement[bool]) -> Record | None:

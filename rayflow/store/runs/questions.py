@@ -26,7 +26,7 @@ _FIELDS: Fields = {
     "responded_by_user_id": asked.answered_by,
     "responded_by_user_name": asked.answered_by,
     "task_instance_state": instance.state,
-    **{name: dag_run.c[name] for name in ("dag_id", "run_id", "run_after")},
+    **{name: dag_run.c[name] for name in ("dag_id", "run_id", "run_after", "team")},
     **{name: instance[name] for name in ("task_id", "map_index", "state")},
     **{name: json_field(asked.details, name) for name in ("subject", "body")},
 }

@@ -3,7 +3,7 @@
 from datetime import datetime
 
 import msgspec
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import Connection, delete, func, select
 
 from rayflow.model.protocol.task_queries import StateOwner
 from rayflow.store.db import dialects
@@ -42,3 +42,18 @@ def remove(conn: Connection, owner: StateOwner, key: str | None) -> None:
     """Delete one entry or, with no key, all that the owner has."""
     statement = delete(kept_state).where(entry.owner.in_(_names(owner)))
     conn.execute(statement if key is None else statement.where(entry.key == key))
+
+
+def of_asset(asset: str, team: str | None) -> StateOwner:
+    """Each team has a store of its own for an asset, since a store may hold secrets and pickles."""
+    return StateOwner(asset, task_id=team or "")
+
+
+def remove_those_of_assets(conn: Connection, team: str) -> None:
+    (name,) = _names(of_asset("", team))
+    ending = name.removeprefix('[""')
+    conn.execute(
+        delete(kept_state).where(
+            entry.run.is_(None), func.substr(entry.owner, func.length(entry.owner) - len(ending) + 1) == ending
+        )
+    )

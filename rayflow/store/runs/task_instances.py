@@ -7,6 +7,7 @@ from typing import Any, cast
 from sqlalchemy import Connection, Text, and_, func, literal, null, select
 
 from rayflow.core.changes import InstanceKey
+from rayflow.model.access import Reach
 from rayflow.model.api.selection import Selection
 from rayflow.model.protocol.task_queries import RunFilter, SeenInstance
 from rayflow.model.states import TaskState
@@ -30,7 +31,7 @@ instance, run = task_instance.c, dag_run.c
 
 _WITH_RUN = task_instance.join(dag_run, run.id == instance.run).join(dag_version, dag_version.c.id == run.version_id)
 _SHARED = (
-    *(run[name] for name in ("dag_id", "run_id", "logical_date", "run_after", "version_id")),
+    *(run[name] for name in ("dag_id", "run_id", "logical_date", "run_after", "version_id", "team")),
     *(instance[name] for name in ("run", "task_id", "map_index", "max_tries", "map_label", "reason", "note")),
     instance.was_stopped,
     *child_instance.c["parent_task_id", "parent_map_index"],
@@ -143,7 +144,8 @@ def _instances_to_be(conn: Connection, keys: Sequence[InstanceKey]) -> list[Reco
         "max_tries": literal(0),
     }
     known |= {
-        column.name: column for column in (*run["dag_id", "run_id", "logical_date", "run_after"], *VERSION_COLUMNS)
+        column.name: column
+        for column in (*run["dag_id", "run_id", "logical_date", "run_after", "team"], *VERSION_COLUMNS)
     }
     names = _INSTANCES.selected_columns.keys()
     query = select(*(known.get(name, null()).label(name) for name in names))
@@ -155,12 +157,12 @@ def _instances_to_be(conn: Connection, keys: Sequence[InstanceKey]) -> list[Reco
 
 
 def state_pages(
-    database: Database, wanted: RunFilter, task_ids: Collection[str] | None
+    database: Database, wanted: RunFilter, reach: Reach, task_ids: Collection[str] | None
 ) -> Iterator[list[SeenInstance]]:
     """Yield the states of the task instances that a task asks for, in pages."""
     key = instance.run, instance.task_id, instance.map_index
     query = select(run.run_id, *key, instance.state)
-    query = query.join_from(dag_run, task_instance, instance.run == run.id).where(*matching(wanted))
+    query = query.join_from(dag_run, task_instance, instance.run == run.id).where(*matching(wanted, reach))
     queries = [query] if task_ids is None else [query.where(instance.task_id.in_(some)) for some in chunks([*task_ids])]
     for query in queries:
         for rows in pages_by_key(database, query, key):

@@ -127,7 +127,7 @@ def records_of(conn: Connection, attempt_ids: Sequence[int]) -> Iterator[Record]
 
 def runs_of(conn: Connection, dag_id: str, run_ids: Collection[str]) -> Sequence[Record]:
     """Return what it takes to choose among a DAG's runs, or those that are named, the newest first."""
-    query = select(*dag_run.c["id", "run_id", "tags", "triggered_by"]).where(dag_run.c.dag_id == dag_id)
+    query = select(*dag_run.c["id", "run_id", "tags", "triggered_by", "team"]).where(dag_run.c.dag_id == dag_id)
     if run_ids:
         query = query.where(dialects.among(conn, dag_run.c.run_id, run_ids))
     return conn.execute(query.order_by(dag_run.c.id.desc())).all()

@@ -34,6 +34,7 @@ VALUES_ON_A_PAGE = 2000
 _FIELDS: Fields = {
     "dag_id": run.dag_id,
     "run_id": run.run_id,
+    "team": run.team,
     "task_id": entry.task_id,
     "map_index": entry.map_index,
     "key": entry.key,
@@ -113,7 +114,9 @@ def values_of(conn: Connection, run_row: int, task_id: str, key: str, map_index:
 def latest_run_with(conn: Connection, up_to: Record, task_id: str, key: str) -> int | None:
     has_value = select(entry.run).where(entry.run == run.id, entry.task_id == task_id, entry.key == key).exists()
     query = select(run.id).where(run.dag_id == up_to.dag_id, (up_to.logical_date or up_to.run_after) >= RUN_DATE)
-    found: int | None = conn.scalar(query.where(has_value).order_by(RUN_DATE.desc(), run.id.desc()).limit(1))
+    found: int | None = conn.scalar(
+        query.where(has_value, run.team == up_to.team).order_by(RUN_DATE.desc(), run.id.desc()).limit(1)
+    )
     return found
 
 

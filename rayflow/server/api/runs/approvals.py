@@ -10,6 +10,7 @@ from rayflow.model.api.selection import Condition
 from rayflow.operations.lookups import InstanceName
 from rayflow.operations.runs import approvals
 from rayflow.server.api.runs.task_instances import StateListing
+from rayflow.server.auth.team_guard import checks_team
 from rayflow.server.inputs import Body, MapIndex, Moment, Number, Pattern, Text, Words
 from rayflow.server.services import ServicesDep
 
@@ -49,11 +50,16 @@ class Questions:
 
 
 @router.get("/hitlDetails")
+@checks_team
 def get_hitl_details(
     services: ServicesDep, http: Request, dag_id: str, dag_run_id: str, query: Annotated[QuestionListing, Query()]
 ) -> Questions:
     searches = (("subject", query.subject_search), ("body", query.body_search))
-    conditions = [*query.states(), *(Condition(field, "pattern", text) for field, text in searches if text)]
+    conditions = [
+        *http.auth.reach.seen(),
+        *query.states(),
+        *(Condition(field, "pattern", text) for field, text in searches if text),
+    ]
     with services.database.read() as conn:
         found, total = approvals.list_questions(conn, query.selection(services, *conditions), dag_id, dag_run_id)
     approvals.note_reader(services.database, found, http.user)

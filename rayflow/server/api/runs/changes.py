@@ -16,6 +16,7 @@ from rayflow.operations.monitoring.changes import ChangeFeed
 from rayflow.operations.runs.instances import count_states
 from rayflow.operations.transactions import OUTAGES
 from rayflow.server.auth.sessions import token_of
+from rayflow.server.auth.team_guard import checks_team
 from rayflow.server.services import ServicesDep
 from rayflow.server.transport import exchange
 
@@ -28,6 +29,7 @@ CHECK_SECONDS = 10
 
 
 @router.get("/dags/{dag_id}/dagRuns/{dag_run_id}/taskCounts")
+@checks_team
 def get_task_counts(services: ServicesDep, dag_id: str, dag_run_id: str) -> dict[str, dict[str, int]]:
     """For each task, how many of its instances have each state."""
     with services.database.read() as conn:

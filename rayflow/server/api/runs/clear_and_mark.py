@@ -23,6 +23,7 @@ from rayflow.operations.runs.scopes import Scope
 from rayflow.operations.transactions import Connection
 from rayflow.server.api.runs.dag_runs import DagRuns
 from rayflow.server.auth.permissions import previews_by_default
+from rayflow.server.auth.team_guard import checks_team
 from rayflow.server.inputs import Body, MapIndex, Moment, Number, Text
 from rayflow.server.services import ServicesDep
 from rayflow.server.transport import streaming
@@ -128,12 +129,22 @@ class Dependencies:
 
 @router.post("/clearTaskInstances", response_model=ChangedInstances)
 @previews_by_default
-def post_clear_task_instances(services: ServicesDep, dag_id: str, body: ClearBody, limit: Listed = None) -> Response:
+@checks_team
+def post_clear_task_instances(
+    services: ServicesDep, http: Request, dag_id: str, body: ClearBody, limit: Listed = None
+) -> Response:
     tasks = None if body.task_ids is None else [(t, None) if isinstance(t, str) else t for t in body.task_ids]
     recursive = body.include_downstream if body.recursive is None else body.recursive
     dates = (body.start_date, body.end_date)
     scope = Scope(
-        dag_id, body.dag_run_id, *dates, tasks=tasks, task_regex=body.task_regex, recursive=recursive, **body.flags()
+        dag_id,
+        body.dag_run_id,
+        *dates,
+        tasks=tasks,
+        task_regex=body.task_regex,
+        recursive=recursive,
+        reach=http.auth.reach,
+        **body.flags(),
     )
     states = FAILURES if body.only_failed else None
     if body.only_running:
@@ -165,6 +176,7 @@ def clear_dag_run(
 
 @router.post("/clearDagRuns", tags=["DagRun"], response_model=ChangedInstances | DagRuns)
 @previews_by_default
+@checks_team
 def clear_dag_runs(services: ServicesDep, http: Request, dag_id: str, body: ClearRunsBody) -> Response | DagRuns:
     """All of them or none."""
     if dag_id != ANY and any(run.dag_id not in (None, dag_id) for run in body.dag_runs):
@@ -178,7 +190,8 @@ def clear_dag_runs(services: ServicesDep, http: Request, dag_id: str, body: Clea
         dry_run=body.dry_run,
     )
     with services.database.read() if body.dry_run else services.database.write() as conn:
-        cleared = {key: change for name in names for key, change in clear(conn, Scope(*name)).items()}
+        scopes = (Scope(*name, reach=http.auth.reach) for name in names)
+        cleared = {key: change for scope in scopes for key, change in clear(conn, scope).items()}
         if body.dry_run:
             return _listed(conn, cleared)
         if body.note is not None:
@@ -223,7 +236,8 @@ def patch_task_instance(
 ) -> Response:
     changes, dry_run = body.changes(update_mask, ("new_state", "note")), http.scope["route"].path.endswith("/dry_run")
     state = TaskState(changes["new_state"]) if changes.get("new_state") else None
-    scope = Scope(dag_id, dag_run_id, tasks=[(task_id, None if map_index == UNMAPPED else map_index)], **body.flags())
+    target = (task_id, None if map_index == UNMAPPED else map_index)
+    scope = Scope(dag_id, dag_run_id, tasks=[target], reach=http.auth.reach, **body.flags())
     with services.database.read() if dry_run else services.database.write() as conn:
         if map_index not in (None, UNMAPPED):
             find_instance(conn, dag_id, dag_run_id, task_id, map_index or 0)
@@ -250,6 +264,7 @@ def patch_task_instance_by_map_index(
 
 
 @router.get(INSTANCE + "/dependencies")
+@checks_team
 def get_task_instance_dependencies(
     services: ServicesDep, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex = UNMAPPED
 ) -> Dependencies:
@@ -258,6 +273,7 @@ def get_task_instance_dependencies(
 
 
 @router.get(INSTANCE + "/{map_index}/dependencies")
+@checks_team
 def get_task_instance_dependencies_by_map_index(
     services: ServicesDep, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex
 ) -> Dependencies:

@@ -18,6 +18,8 @@ from rayflow.model.api import rest
 from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED, DagHeader
 from rayflow.model.protocol.work import RunRequest
 from rayflow.model.states import LIVE, RunState, RunType
+from rayflow.operations import serializers
+from rayflow.operations.auth import ownership
 from rayflow.operations.lookups import find_run
 from rayflow.operations.maintenance.deletion import delete_run
 from rayflow.operations.runs import history
@@ -25,7 +27,8 @@ from rayflow.operations.runs.triggering import code_for, trigger_run
 from rayflow.operations.secrets import confs
 from rayflow.operations.transactions import OUTAGES, Connection
 from rayflow.operations.xcoms.values import json_pieces, return_values
-from rayflow.server.inputs import Body, DatedListing, Moment, Number, Pattern, Text
+from rayflow.server.auth.team_guard import checks_team
+from rayflow.server.inputs import Body, DatedListing, Moment, Number, Pattern, Text, Words
 from rayflow.server.services import Services, ServicesDep
 from rayflow.server.transport import exchange
 from rayflow.server.transport.streaming import gathered, joined
@@ -38,6 +41,7 @@ OUTAGE_PAUSE_SECONDS = 0.5
 class RunListing(DatedListing):  # type: ignore[misc]
     state: list[RunState] = []
     run_type: list[RunType] = []
+    team: Words = []
     run_id_pattern: Pattern | None = None
     dag_id_pattern: Pattern | None = None
     dag_version: list[Number] = []
@@ -63,7 +67,7 @@ class TriggerBody(Body):
         return "logical_date" not in self.model_fields_set
 
     def request(self, conn: Connection, services: Services, user: User, header: DagHeader) -> RunRequest:
-        like = find_run(conn, header.dag_id, self.secrets_from) if self.secrets_from else None
+        like = ownership.own_run(conn, user.reach, header.dag_id, self.secrets_from) if self.secrets_from else None
         conf = confs.restored(conn, services.secrets_store, user, header.params, self.conf or {}, like)
         dates = (self.logical_date, self.run_after, self.data_interval_start, self.data_interval_end)
         return RunRequest(
@@ -77,7 +81,12 @@ class DagRuns:
     total_entries: int
 
 
+def runs_for(http: Request, found: list[rest.DagRun], total: int) -> DagRuns:
+    return DagRuns([serializers.run_for(http.auth.reach, one) for one in found], total)
+
+
 @router.post("")
+@checks_team
 def trigger_dag_run(services: ServicesDep, http: Request, dag_id: str, body: TriggerBody) -> rest.DagRun:
     """Trigger a run. Without `logical_date` it gets the current time, except in an Airflow 3 DAG. Null means none."""
     return start_run(services, http.auth, dag_id, body, RunType.MANUAL)
@@ -102,15 +111,17 @@ def start_run(services: Services, user: User, dag_id: str, body: TriggerBody, ru
 
 
 @router.get("")
-def get_dag_runs(services: ServicesDep, dag_id: str, query: Annotated[RunListing, Query()]) -> DagRuns:
+@checks_team
+def get_dag_runs(services: ServicesDep, http: Request, dag_id: str, query: Annotated[RunListing, Query()]) -> DagRuns:
     with services.database.read() as conn:
-        return DagRuns(*history.list_runs(conn, query.selection(services), dag_id))
+        return runs_for(http, *history.list_runs(conn, query.selection(services), dag_id))
 
 
 @router.get("/{dag_run_id}")
-def get_dag_run(services: ServicesDep, dag_id: str, dag_run_id: str) -> rest.DagRun:
+@checks_team
+def get_dag_run(services: ServicesDep, http: Request, dag_id: str, dag_run_id: str) -> rest.DagRun:
     with services.database.read() as conn:
-        return history.show_run(conn, dag_id, dag_run_id)
+        return serializers.run_for(http.auth.reach, history.show_run(conn, dag_id, dag_run_id))
 
 
 @router.delete("/{dag_run_id}", status_code=204)
@@ -120,8 +131,10 @@ def delete_dag_run(services: ServicesDep, dag_id: str, dag_run_id: str) -> None:
 
 
 @router.get("/{dag_run_id}/wait", response_class=StreamingResponse)
+@checks_team
 def wait_dag_run_until_finished(
     services: ServicesDep,
+    http: Request,
     dag_id: str,
     dag_run_id: str,
     interval: Annotated[float, Query(ge=0.001, le=86400)] = 10,
@@ -130,7 +143,8 @@ def wait_dag_run_until_finished(
     """A line of JSON now, one every `interval` seconds, and the last at the moment that the run finishes."""
     with services.database.read() as conn:
         run = find_run(conn, dag_id, dag_run_id)
-
+    if result:
+        ownership.require_readable(http.auth.reach, run)
     own = exchange.current.get()
 
     async def lines() -> AsyncIterator[bytes]:

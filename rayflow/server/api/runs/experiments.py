@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from rayflow.model.api.experiments import Comparison, TaskRecords
@@ -57,10 +57,10 @@ class RunParams:
 
 
 @router.get("/compare", response_model=Comparison)
-def compare_trials(services: ServicesDep, dag_id: str, query: Annotated[Compared, Query()]) -> Response:
+def compare_trials(services: ServicesDep, http: Request, dag_id: str, query: Annotated[Compared, Query()]) -> Response:
     """The task instances that have metrics, each with its params and the last value of each metric."""
     with services.database.read() as conn:
-        trials = Trials(conn, Scope(dag_id, query.run_id, query.task_id, query.tag, query.user))
+        trials = Trials(conn, Scope(http.auth.reach, dag_id, query.run_id, query.task_id, query.tag, query.user))
     found = trials.select(query.where, query.order_by)
     found = replace(found, trials=found.trials[query.offset :][: query.limit])
     if query.format == "csv":

@@ -4,15 +4,17 @@ from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
-from fastapi import APIRouter, Header, Query, Response
+from fastapi import APIRouter, Header, Query, Request, Response
 
 from rayflow.model.api import rest
 from rayflow.model.api.selection import Condition
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.states import TaskState
+from rayflow.operations import serializers
 from rayflow.operations.logs.tailing import read_try
 from rayflow.operations.lookups import InstanceName, find_instance
 from rayflow.operations.runs import instances
+from rayflow.server.auth.team_guard import checks_team
 from rayflow.server.inputs import DatedListing, Listing, MapIndex, Number, Pattern, Words
 from rayflow.server.services import Services, ServicesDep
 
@@ -68,22 +70,33 @@ class TaskInstances:
     total_entries: int
 
 
+def instances_for(http: Request, found: list[rest.TaskInstance], total: int) -> TaskInstances:
+    return TaskInstances([serializers.instance_for(http.auth.reach, one) for one in found], total)
+
+
 @router.get("")
+@checks_team
 def get_task_instances(
-    services: ServicesDep, dag_id: str, dag_run_id: str, query: Annotated[InstanceListing, Query()]
+    services: ServicesDep, http: Request, dag_id: str, dag_run_id: str, query: Annotated[InstanceListing, Query()]
 ) -> TaskInstances:
     selection = query.selection(services, *query.states(), *query.tasks(services, dag_id))
     with services.database.read() as conn:
-        return TaskInstances(*instances.list_instances(conn, dag_id, dag_run_id, selection))
+        return instances_for(http, *instances.list_instances(conn, dag_id, dag_run_id, selection))
 
 
 @router.get("/{task_id}/listMapped")
+@checks_team
 def get_mapped_task_instances(
-    services: ServicesDep, dag_id: str, dag_run_id: str, task_id: str, query: Annotated[MappedListing, Query()]
+    services: ServicesDep,
+    http: Request,
+    dag_id: str,
+    dag_run_id: str,
+    task_id: str,
+    query: Annotated[MappedListing, Query()],
 ) -> TaskInstances:
     selection = query.selection(services, *query.states())
     with services.database.read() as conn:
-        return TaskInstances(*instances.list_mapped(conn, dag_id, dag_run_id, task_id, selection))
+        return instances_for(http, *instances.list_mapped(conn, dag_id, dag_run_id, task_id, selection))
 
 
 @router.get("/{task_id}/logs/{try_number}", response_model=rest.Log)
@@ -147,15 +160,18 @@ def get_mapped_task_instance_try_details(
 
 
 @router.get("/{task_id}")
+@checks_team
 def get_task_instance(
-    services: ServicesDep, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex = UNMAPPED
+    services: ServicesDep, http: Request, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex = UNMAPPED
 ) -> rest.TaskInstance:
     with services.database.read() as conn:
-        return instances.show_instance(conn, InstanceName(dag_id, dag_run_id, task_id, map_index))
+        found = instances.show_instance(conn, InstanceName(dag_id, dag_run_id, task_id, map_index))
+    return serializers.instance_for(http.auth.reach, found)
 
 
 @router.get("/{task_id}/{map_index}")
+@checks_team
 def get_mapped_task_instance(
-    services: ServicesDep, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex
+    services: ServicesDep, http: Request, dag_id: str, dag_run_id: str, task_id: str, map_index: MapIndex
 ) -> rest.TaskInstance:
-    return get_task_instance(services, dag_id, dag_run_id, task_id, map_index)
+    return get_task_instance(services, http, dag_id, dag_run_id, task_id, map_index)

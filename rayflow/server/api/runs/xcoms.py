@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from rayflow.model.api import rest
 from rayflow.model.dag_spec import UNMAPPED
@@ -15,6 +15,7 @@ from rayflow.operations import serializers
 from rayflow.operations.lookups import InstanceName
 from rayflow.operations.specs import SpecReader
 from rayflow.operations.xcoms import values
+from rayflow.server.auth.team_guard import checks_team
 from rayflow.server.inputs import Body, Listing, MapIndex, Moment, Pattern, Text
 from rayflow.server.services import ServicesDep
 from rayflow.server.transport.streaming import open_object, streamed
@@ -50,11 +51,19 @@ class XComEntries:
 
 
 @router.get("")
+@checks_team
 def get_xcom_entries(
-    services: ServicesDep, dag_id: str, dag_run_id: str, task_id: str, query: Annotated[XComListing, Query()]
+    services: ServicesDep,
+    http: Request,
+    dag_id: str,
+    dag_run_id: str,
+    task_id: str,
+    query: Annotated[XComListing, Query()],
 ) -> XComEntries:
     with services.database.read() as conn:
-        return XComEntries(*values.list_xcoms(conn, dag_id, dag_run_id, task_id, query.selection(services)))
+        return XComEntries(
+            *values.list_xcoms(conn, dag_id, dag_run_id, task_id, query.selection(services, *http.auth.reach.seen()))
+        )
 
 
 @router.get("/{xcom_key:path}", response_model=rest.XComValue)

@@ -49,7 +49,7 @@ def approvals_page(
     else:
         selection = pager.selection(Condition("response_received", "is", True), order_by=["-responded_at"])
     with services.database.read() as conn:
-        found, total = approvals.list_questions(conn, selection)
+        found, total = approvals.list_questions(conn, selection.where(*http.auth.reach.seen()))
     return page(
         services, http, "approvals.html", tab=tab, pager=pager, asked=list(map(with_fields, found)), total=total
     )

@@ -37,7 +37,18 @@ def asset_page(services: ServicesDep, http: Request, pager: Paging, asset_id: Id
         asset, drawn = catalog.show_asset(conn, asset_id), list[Asset]()
         if dag_ids := [link.dag_id for link in (*asset.producing_tasks, *asset.scheduled_dags)][:MOST_VALUES]:
             drawn, _ = catalog.list_assets(conn, Selection(limit=MOST_DRAWN), dag_ids)
+        is_own = catalog.foreign_link(conn, http.auth.reach, catalog.find_asset(conn, asset_id)) is None
         queued = list_queued(conn, None, asset_id, None)
     drawing = asset_graph([asset, *(one for one in drawn if one.id != asset_id)])
     events = get_asset_events(services, EventListing(asset_id=asset_id, order_by=["-timestamp"], offset=pager.offset))
-    return page(services, http, "asset.html", pager=pager, asset=asset, drawing=drawing, events=events, queued=queued)
+    return page(
+        services,
+        http,
+        "asset.html",
+        pager=pager,
+        asset=asset,
+        drawing=drawing,
+        events=events,
+        queued=queued,
+        is_own=is_own,
+    )

@@ -74,9 +74,9 @@ class _Tabs:
         ]
         return {"runs": runs, "total": total, "bars": Bars(bars, "seconds")}
 
-    def backfills(self) -> dict[str, Any]:
+    def backfills(self, http: Request) -> dict[str, Any]:
         query = BackfillListing(dag_id=self.status.row.dag_id, order_by=["-id"], offset=self.pager.offset)
-        return {"found": list_backfills(self.services, query)}
+        return {"found": list_backfills(self.services, http, query)}
 
     def code(self, user: User, version: int | None, snapshot_id: str | None, file: str | None) -> dict[str, Any]:
         services, dag_id = self.services, self.status.row.dag_id
@@ -118,8 +118,8 @@ def dag_page(
         "grid": lambda: tabs.grid(older, flip or []),
         "graph": lambda: {"drawing": task_graph(services.database, row.version_id, frozenset(flip or ()))},
         "runs": lambda: tabs.runs(state),
-        "compare": lambda: {"compared": compare(services.database, Scope(dag_id), choices, pager)},
-        "backfills": tabs.backfills,
+        "compare": lambda: {"compared": compare(services.database, Scope(http.auth.reach, dag_id), choices, pager)},
+        "backfills": lambda: tabs.backfills(http),
         "code": lambda: tabs.code(http.auth, version, snapshot, file),
         "docs": dict,
     }

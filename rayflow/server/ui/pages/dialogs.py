@@ -8,8 +8,9 @@ from fastapi import APIRouter, Request, Response
 from rayflow.model.access import Right
 from rayflow.model.dag_spec import UNMAPPED
 from rayflow.operations import serializers
+from rayflow.operations.auth.ownership import own_run
 from rayflow.operations.dags import upcoming
-from rayflow.operations.lookups import find_dag, find_run, instance_in
+from rayflow.operations.lookups import find_dag, instance_in
 from rayflow.operations.secrets import confs
 from rayflow.operations.specs import SpecReader
 from rayflow.server.auth.permissions import needs
@@ -27,7 +28,7 @@ def trigger_dialog(services: ServicesDep, http: Request, dag_id: str, like: str 
     """Show the form that triggers a run, filled in from the conf of the run `like`."""
     with services.database.read() as conn:
         dag = find_dag(conn, dag_id)
-        conf = confs.shown(find_run(conn, dag_id, like).conf) if like else {}
+        conf = confs.shown(own_run(conn, http.auth.reach, dag_id, like).conf) if like else {}
     header = serializers.header_of(dag.header)
     fields = [
         field_for(
@@ -76,7 +77,7 @@ def rerun_dialog(
     name = http.url.path.rpartition("/")[2]
     with services.database.read() as conn:
         header = SpecReader(conn).dag(find_dag(conn, dag_id).version_id).header
-        run = None if name == "clear" and run_id is None else find_run(conn, dag_id, run_id or "")
+        run = None if name == "clear" and run_id is None else own_run(conn, http.auth.reach, dag_id, run_id or "")
         instance = instance_in(conn, run, task_id, map_index) if run and task_id else None
     context = {"header": header, "run": run, "task_id": task_id, "map_index": map_index, "instance": instance}
     return fragment(http, f"dialogs/{name}.html", **context)

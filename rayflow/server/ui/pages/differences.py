@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
+from rayflow.model.access import Reach
 from rayflow.model.api.selection import Selection
 from rayflow.model.dag_spec import instance_name
 from rayflow.model.errors import InvalidError
+from rayflow.operations.auth.ownership import require_readable
 from rayflow.operations.experiments import differences, run_params
 from rayflow.operations.experiments.comparing import Scope, Trials
 from rayflow.operations.lookups import find_run, missing
@@ -44,14 +46,17 @@ def differences_page(
     services: ServicesDep, http: Request, dag_id: str, a: str | None = None, b: str | None = None, pick: Picks = None
 ) -> Response:
     """Compare the two trials that are picked, or else run `a` with run `b`. Without `a`, it is the run before `b`."""
+    reach = http.auth.reach
     with services.database.read() as conn:
-        runs, _ = history.run_rows(conn, dag_id, None, Selection([], ["-id"], OFFERED_RUNS, omitted=("conf",)))
+        runs, _ = history.run_rows(
+            conn, dag_id, None, Selection(reach.seen(), ["-id"], OFFERED_RUNS, omitted=("conf",))
+        )
         if pick and len(pick) == 2:
-            sides = sorted((_of_trial(conn, dag_id, one) for one in pick), key=lambda side: side.run.id)
+            sides = sorted((_of_trial(conn, reach, dag_id, one) for one in pick), key=lambda side: side.run.id)
         elif b and not pick:
             later = find_run(conn, dag_id, b)
             earlier = a or next((run.run_id for run in runs if run.id < later.id), b)
-            sides = [_of_run(conn, find_run(conn, dag_id, earlier)), _of_run(conn, later)]
+            sides = [_of_run(conn, reach, find_run(conn, dag_id, earlier)), _of_run(conn, reach, later)]
         else:
             raise InvalidError("Choose two trials on a Compare tab, or press Differences on a run's page")
     old, new = sides
@@ -71,18 +76,19 @@ def differences_page(
     )
 
 
-def _of_trial(conn: Connection, dag_id: str, pick: str) -> Side:
+def _of_trial(conn: Connection, reach: Reach, dag_id: str, pick: str) -> Side:
     task_id, _, run_id = pick.partition("/")[2].partition("/")
-    trials = Trials(conn, Scope(dag_id, [run_id], [task_id])).whole.trials
+    trials = Trials(conn, Scope(reach, dag_id, [run_id], [task_id])).whole.trials
     trial = next((one for one in trials if pick_of(one) == pick), None) or missing("trial", pick)
     return Side(find_run(conn, dag_id, run_id), instance_name(task_id, trial.map_index), trial.params, trial.metrics)
 
 
-def _of_run(conn: Connection, run: Record) -> Side:
+def _of_run(conn: Connection, reach: Reach, run: Record) -> Side:
     """Describe a run by its own params, and by what each of its trials has under that trial's name."""
+    require_readable(reach, run)
     shared = run_params.as_columns(run_params.find(conn, run.dag_id, run.run_id))
     side = Side(run, None, dict(shared), {})
-    for trial in Trials(conn, Scope(run.dag_id, [run.run_id])).whole.trials:
+    for trial in Trials(conn, Scope(reach, run.dag_id, [run.run_id])).whole.trials:
         prefix = f"{instance_name(trial.task_id, trial.map_index)}: "
         own = {name: value for name, value in trial.params.items() if name not in shared or differ(shared[name], value)}
         side.params.update({prefix + name: value for name, value in own.items()})

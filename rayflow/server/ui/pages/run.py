@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from rayflow.model.api.selection import Condition
 from rayflow.model.states import TaskState
 from rayflow.operations.assets import events
+from rayflow.operations.auth.ownership import require_readable
 from rayflow.operations.experiments import run_params
 from rayflow.operations.experiments.comparing import Scope
 from rayflow.operations.lookups import find_dag, find_run
@@ -15,6 +16,7 @@ from rayflow.operations.runs import instances
 from rayflow.operations.secrets import confs
 from rayflow.operations.specs import SpecReader
 from rayflow.operations.transactions import Connection, Record
+from rayflow.server.auth.team_guard import checks_team
 from rayflow.server.services import ServicesDep
 from rayflow.server.ui import states
 from rayflow.server.ui.experiments.comparison import Choosing, compare
@@ -38,6 +40,7 @@ def instance_list(conn: Connection, run: Record, pager: Pager, state: StateFilte
 
 
 @router.get("/dags/{dag_id}/runs/{run_id}")
+@checks_team
 def run_page(
     services: ServicesDep,
     http: Request,
@@ -51,12 +54,14 @@ def run_page(
 ) -> Response:
     with services.database.read() as conn:
         run = find_run(conn, dag_id, run_id)
+        if tab not in ("graph", "gantt"):
+            require_readable(http.auth.reach, run)
         specs, counts = SpecReader(conn), instances.count_states(conn, run.id)
         spec, children = specs.dag(run.version_id), specs.children(run.id)
         # A child's failure is for its parent to handle, so children are counted apart.
         of_children = states.total(counts.get(child.task_id, {}) for child in children)
         overall = states.total(counts.values()) - of_children
-        failure = instances.failure_of(conn, run, overall)
+        failure = instances.failure_of(conn, run, overall) if http.auth.reach.sees(run.team) else instances.Failure()
         context: dict[str, Any] = {"dag": find_dag(conn, dag_id), "failure": failure.instance, "cause": failure.reason}
         match tab:
             case "gantt":
@@ -72,7 +77,7 @@ def run_page(
     if tab == "graph":
         context["drawing"] = task_graph(services.database, run.version_id, frozenset(flip or ()))
     if tab == "compare":
-        context["compared"] = compare(services.database, Scope(dag_id, [run_id]), choices, pager)
+        context["compared"] = compare(services.database, Scope(http.auth.reach, dag_id, [run_id]), choices, pager)
     context |= {"run": run, "header": spec.header, "counts": counts, "overall": overall}
     context |= {"of_children": of_children, "families": states.by_parent(children, counts)}
     return page(services, http, f"run/{tab}.html", tab=tab, pager=pager, **context)

@@ -62,7 +62,7 @@ def task_page(
     number: Number | None = None,
     artifact: str | None = None,
 ) -> Response:
-    name, sweep = InstanceName(dag_id, run_id, task_id, map_index), Scope(dag_id, [run_id], [task_id])
+    name, sweep = InstanceName(dag_id, run_id, task_id, map_index), Scope(http.auth.reach, dag_id, [run_id], [task_id])
     with services.database.read() as conn:
         run, specs = find_run(conn, dag_id, run_id), SpecReader(conn)
         task = specs.task(run.version_id, task_id, run.id)
@@ -94,7 +94,9 @@ def task_page(
                 parent = context["as_parent"] = instance_name(task_id, map_index)
                 counts = instances.count_states(conn, run.id, child_tasks) if child_tasks else {}
                 is_small = 0 < sum(sum(one.values()) for one in counts.values()) <= MOST_RANKED
-                context["best"] = best_of(conn, Scope(dag_id, [run_id], child_tasks), parent) if is_small else []
+                context["best"] = (
+                    best_of(conn, Scope(http.auth.reach, dag_id, [run_id], child_tasks), parent) if is_small else []
+                )
             context["recorded"] = records.of_instance(conn, instance, try_number)
             context["rendered"] = serializers.rendered_fields(instance)
             if tab == "values" and key is not None:

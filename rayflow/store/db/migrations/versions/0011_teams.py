@@ -17,7 +17,18 @@ def upgrade() -> None:
         sa.Column("by_type", sa.Text, nullable=False),
         sa.PrimaryKeyConstraint("name", name="team_pkey"),
     )
-    for table in ("account", "upload", "dag", "dag_version", "dag_run", "variable", "connection", "gpu_usage"):
+    for table in (
+        "account",
+        "upload",
+        "dag",
+        "dag_version",
+        "dag_run",
+        "variable",
+        "connection",
+        "gpu_usage",
+        "asset_event",
+        "data_key",
+    ):
         op.add_column(table, sa.Column("team", sa.Text))
     op.add_column("dag_run", sa.Column("priority", sa.Integer, nullable=False, server_default="0"))
     op.add_column("attempt", sa.Column("fills_gap", sa.Boolean))
