@@ -195,7 +195,7 @@ class Leader:
         return unapplied.union(report.run_id for report in self._batches.reports if report.run_id in unavailable)
 
     def _read_data_key(self) -> None:
-        self._data_key = data_keys.fetch(self._database, self._secrets_store, None)
+        self._data_keys = data_keys.current(self._database, self._secrets_store)
         self._data_key_read_at = time.monotonic()
 
     def _create_runs(self, now: datetime) -> None:
@@ -288,7 +288,7 @@ class Leader:
                 )
             else:
                 sent.append(dispatch)
-        dispatching.send_all(batches, sent, self._token_for, self._data_key)
+        dispatching.send_all(batches, sent, self._token_for, self._data_keys)
         self._parents.respond()
         for unused in {dispatch.worker for dispatch in dispatches} - {dispatch.worker for dispatch in sent}:
             manager.set_idle(unused)

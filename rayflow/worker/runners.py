@@ -111,7 +111,7 @@ class Runners:
         # Templates keep this open, and so locked, for as long as any process of this worker's attempts lives.
         self._liveness_lock = folder.liveness_lock.open("a")
         fcntl.flock(self._liveness_lock, fcntl.LOCK_SH)
-        self._place: tuple[tuple[str, str, str], Path] | None = None
+        self._place: tuple[tuple[str, str, str, str], Path] | None = None
 
     def warm_up(self, imports: Imports = ()) -> None:
         if requests := self._pool.connect(self._pool.key(), imports):
@@ -202,7 +202,7 @@ class Runners:
             os.truncate(self._folder.output, 0)
 
     def _profile_path(self, key: str, assignment: Assignment) -> Path:
-        subject = key, assignment.run.snapshot_id, assignment.run.file
+        subject = key, assignment.run.snapshot_id, assignment.run.file, assignment.run.team or ""
         if self._place is None or self._place[0] != subject:
             self._place = subject, self._node.profiles / digest(subject)
         return self._place[1]

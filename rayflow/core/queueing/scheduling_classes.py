@@ -14,7 +14,8 @@ def class_of(run: Run, task: TaskSpec, default_executor: str, memory: int | None
     request = replace(task.request, memory=memory) if memory else task.request
     replica_key = None
     if request.replicas:
-        replica_key = f"run {run.row.id} {run.row.snapshot_id}" if run.row.env else run.row.snapshot_id
+        sharers = f"run {run.row.id} " if run.row.env else f"team {run.row.team} " if run.row.team else ""
+        replica_key = sharers + run.row.snapshot_id
     tenant = tenant_of(run.row, task, request)
     return SchedulingClass(task.executor or default_executor, request, task.queue, replica_key, tenant=tenant)
 

@@ -42,6 +42,7 @@ def run_info(run: Run) -> RunInfo:
         has_env=row.env is not None,
         is_resumable=run.graph.header.is_resumable,
         resumed_from=row.resumed_from,
+        team=row.team,
     )
 
 

@@ -40,6 +40,8 @@ class RunInfo(Struct, frozen=True):
     # Whether its attempts record what a resume compares, and the id of the run that this one resumes.
     is_resumable: bool = False
     resumed_from: str | None = None
+    # What has loaded or computed something with one team's secrets never serves another.
+    team: str | None = None
 
 
 class Rank(Struct, frozen=True):

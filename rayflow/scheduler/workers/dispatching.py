@@ -1,7 +1,7 @@
 """Handing committed attempts to the batch tracker: this leader's own, and those that it finds in flight."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 
 from msgspec.structs import replace
@@ -22,7 +22,10 @@ from rayflow.scheduler.workers.batch_tracker import BatchTracker
 
 
 def send_all(
-    tracker: BatchTracker, dispatches: Iterable[Dispatch], token_for: Callable[[int], str], data_key: DataKey
+    tracker: BatchTracker,
+    dispatches: Iterable[Dispatch],
+    token_for: Callable[[int], str],
+    data_keys: Mapping[str | None, DataKey | None],
 ) -> None:
     """Send each worker all that it has been given in this pass, as one batch."""
     batches: dict[Worker, list[tuple[Run, list[AttemptRow]]]] = defaultdict(list)
@@ -36,7 +39,7 @@ def send_all(
         assignments, pending = [], dict[int, Pending]()
         for run, attempts in parts:
             with RunErrorBoundary(run.row.id):
-                assignments.append(orders.assignment(run, attempts, token_for, data_key))
+                assignments.append(orders.assignment(run, attempts, token_for, data_keys.get(run.row.team)))
             pending |= dict.fromkeys((attempt.id for attempt in attempts), _pending(run, attempts[0]))
         if worker.gang:
             _, (attempt,) = parts[0]

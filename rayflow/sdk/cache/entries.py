@@ -72,8 +72,8 @@ def unescape(name: str) -> str:
 
 
 class Entries:
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, storage: Storage, team: str | None) -> None:
+        self._storage, self._team = storage, team
 
     def under(self, key: str) -> Iterator[Entry]:
         """Yield the entries of a key, the newest first."""
@@ -86,7 +86,7 @@ class Entries:
         """
         self._write(name := f"cache/entries/{uuid.uuid4().hex}.json", entry)
         names = [name, *self._names(key)]
-        self._write(f"cache/keys/{key}.json", names[:MOST_ENTRIES])
+        self._write(self._key_name(key), names[:MOST_ENTRIES])
         for dropped in names[MOST_ENTRIES:]:
             self._storage.remove(dropped)
 
@@ -97,15 +97,15 @@ class Entries:
         self._write(name, dependencies)
 
     def read_parts(self, task: str) -> KeyParts | None:
-        return self._read(_parts_name(task), KeyParts)
+        return self._read(self._parts_name(task), KeyParts)
 
     def write_parts(self, task: str, origin: str, parts: Mapping[str, str]) -> None:
         salt = os.urandom(16).hex()
         digests = {escape(label): salted(salt, state) for label, state in list(parts.items())[-MOST_PARTS:]}
-        self._write(_parts_name(task), KeyParts(origin, salt, digests))
+        self._write(self._parts_name(task), KeyParts(origin, salt, digests))
 
     def _names(self, key: str) -> list[str]:
-        return self._read(f"cache/keys/{key}.json", list[str]) or []
+        return self._read(self._key_name(key), list[str]) or []
 
     def _read(self, name: str, shape: type[T]) -> T | None:
         try:
@@ -116,6 +116,12 @@ class Entries:
     def _write(self, name: str, content: object) -> None:
         self._storage.write(name, [msgspec.json.encode(content)])
 
+    def _key_name(self, key: str) -> str:
+        return f"cache/keys/{self._digest(key) if self._team else key}.json"
 
-def _parts_name(task: str) -> str:
-    return f"cache/tasks/{hashlib.sha256(task.encode()).hexdigest()[:40]}.json"
+    def _parts_name(self, task: str) -> str:
+        return f"cache/tasks/{self._digest(task)}.json"
+
+    def _digest(self, text: str) -> str:
+        """Each team has a cache of its own, since a result may hold what only that team's tasks can reach."""
+        return hashlib.sha256(f"{self._team} {text}".encode() if self._team else text.encode()).hexdigest()[:40]

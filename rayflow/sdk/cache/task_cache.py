@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from rayflow.model.errors import ConflictError, NotFoundError
+from rayflow.model.errors import ConflictError, ForbiddenError, NotFoundError
 from rayflow.model.protocol.work import Pushed, Reused
 from rayflow.sdk.cache import miss_reasons, outputs
 from rayflow.sdk.cache.entries import Digests, Entries, Entry
@@ -18,7 +18,7 @@ class TaskCache:
     def __init__(self, tracker: Tracker, context: Context) -> None:
         ti, self._context, self._tracker = context.ti, context, tracker
         self._storage, self._sealer = context.dag_run.runtime.storage, context.dag_run.sealer
-        self._entries, self._key = Entries(self._storage), tracker.key
+        self._entries, self._key = Entries(self._storage, context.dag_run.info.team), tracker.key
         self._task = repr((ti.dag_id, ti.task_id, ti.map_index))
         # Why a result was or was not reused, for people.
         self.reason = ""
@@ -54,7 +54,7 @@ class TaskCache:
     def _opened(self, result: Reused) -> Reused | None:
         try:
             values = tuple(replace(one, data=self._sealer.unseal(one.data)) for one in result.values)
-        except (NotFoundError, ConflictError):
+        except (NotFoundError, ConflictError, ForbiddenError):
             return None
         return replace(result, values=values)
 
