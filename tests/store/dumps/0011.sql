@@ -33,7 +33,7 @@ CREATE TABLE asset_event (
 	source_run_id TEXT, 
 	source_task_id TEXT, 
 	source_map_index INTEGER NOT NULL, 
-	at DATETIME NOT NULL, 
+	at DATETIME NOT NULL, team TEXT, 
 	CONSTRAINT asset_event_asset_id_fkey FOREIGN KEY(asset_id) REFERENCES asset (id) ON DELETE CASCADE
 );
 CREATE TABLE asset_event_alias (
@@ -90,8 +90,8 @@ CREATE TABLE attempt (
 	was_cached BOOLEAN, cache_reason TEXT, version_id INTEGER, records TEXT, reused INTEGER, resume_key TEXT, resume_record TEXT, inputs TEXT, fills_gap BOOLEAN, 
 	CONSTRAINT attempt_pkey PRIMARY KEY (id)
 );
-INSERT INTO "attempt" VALUES(1799097619293722,1,'a',-1,1,'success','snapshot-1','2027-01-04 21:20:19.285565',NULL,'RayExecutor','node','worker-664450e82cd99-1','2027-01-04 21:20:18.301179','2027-01-04 21:20:19.301179',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "attempt" VALUES(1799097619302345,1,'b',-1,1,'failed','snapshot-1','2027-01-04 21:20:19.301800',NULL,'RayExecutor','node','worker-664450e82cd99-1','2027-01-04 21:20:18.305133','2027-01-04 21:20:19.305133','exception','it failed',NULL,'a line
+INSERT INTO "attempt" VALUES(1799097875590422,1,'a',-1,1,'success','snapshot-1','2027-01-04 21:24:35.574401',NULL,'RayExecutor','node','worker-664451dc8febe-1','2027-01-04 21:24:34.610110','2027-01-04 21:24:35.610110',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "attempt" VALUES(1799097875611412,1,'b',-1,1,'failed','snapshot-1','2027-01-04 21:24:35.610827',NULL,'RayExecutor','node','worker-664451dc8febe-1','2027-01-04 21:24:34.617616','2027-01-04 21:24:35.617616','exception','it failed',NULL,'a line
 ',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE backfill (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
@@ -177,7 +177,7 @@ CREATE TABLE dag_file (
 	error TEXT, 
 	CONSTRAINT dag_file_pkey PRIMARY KEY (file)
 );
-INSERT INTO "dag_file" VALUES('dags/d.py','snapshot-1','2027-01-04 21:20:19.245232',NULL);
+INSERT INTO "dag_file" VALUES('dags/d.py','snapshot-1','2027-01-04 21:24:35.509786',NULL);
 CREATE TABLE dag_label (
 	dag_id TEXT NOT NULL, 
 	kind TEXT NOT NULL, 
@@ -215,7 +215,7 @@ CREATE TABLE dag_run (
 	CONSTRAINT dag_run_dag_id_logical_date_key UNIQUE (dag_id, logical_date), 
 	CONSTRAINT dag_run_dag_id_run_id_key UNIQUE (dag_id, run_id)
 );
-INSERT INTO "dag_run" VALUES(1,'d','manual__2027-01-04T21:20:19.280358+00:00','manual','failed',0,1,'snapshot-1','{"size":2}',NULL,NULL,NULL,'2027-01-04 21:20:19.280358','2027-01-04 21:20:19.280358','2027-01-04 21:20:19.285565','2027-01-04 21:20:19.305623',0,'test',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0);
+INSERT INTO "dag_run" VALUES(1,'d','manual__2027-01-04T21:24:35.567020+00:00','manual','failed',0,1,'snapshot-1','{"size":2}',NULL,NULL,NULL,'2027-01-04 21:24:35.567020','2027-01-04 21:24:35.567020','2027-01-04 21:24:35.574401','2027-01-04 21:24:35.618235',0,'test',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0);
 CREATE TABLE dag_version (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	dag_id TEXT NOT NULL, 
@@ -228,14 +228,14 @@ CREATE TABLE dag_version (
 	CONSTRAINT dag_version_dag_id_fkey FOREIGN KEY(dag_id) REFERENCES dag (dag_id) ON DELETE CASCADE, 
 	CONSTRAINT dag_version_dag_id_number_key UNIQUE (dag_id, number)
 );
-INSERT INTO "dag_version" VALUES(1,'d',1,'eeeafcf4bea7f3cee8996dc6595617f33acc954e3b5f5e3ff00d6306db3db7df','{"header":{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]},"tasks":[{"task_id":"a","operator":"Test"},{"task_id":"b","operator":"Test","upstream":["a"],"inputs":[{"task_id":"a"}]}]}','{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]}','snapshot-1','2027-01-04 21:20:19.245232',NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "dag_version" VALUES(1,'d',1,'eeeafcf4bea7f3cee8996dc6595617f33acc954e3b5f5e3ff00d6306db3db7df','{"header":{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]},"tasks":[{"task_id":"a","operator":"Test"},{"task_id":"b","operator":"Test","upstream":["a"],"inputs":[{"task_id":"a"}]}]}','{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]}','snapshot-1','2027-01-04 21:24:35.509786',NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE data_key (
 	name TEXT NOT NULL, 
 	"key" TEXT NOT NULL, 
-	created_at DATETIME NOT NULL, 
+	created_at DATETIME NOT NULL, team TEXT, 
 	CONSTRAINT data_key_pkey PRIMARY KEY (name)
 );
-INSERT INTO "data_key" VALUES('985abef53c53329f','gAAAAABrPA0TQOGXvfIDjGKHbkHYgha7Sce1FEaQkEQt-xc5-A1GKcQSilxgHBxmy5LjcIEoLmqKWkAZDygzxOyS7sq1EQpFGxq8pQ-utv9qrlfBXjJpZDTfmJUJFTKehQ3yWSxlJ_lY','2027-01-04 21:20:19.236729');
+INSERT INTO "data_key" VALUES('5f272bf160ce8fe7','gAAAAABrPA4Tdmhnij16q_Q_pHAzf5hXpuWphrT4_qVtuzQ_yCQrsclyb4bHFH7lT12aOQt1WogK-wU4gyDbIn2JbTKEu8UPnzdEXlZLUt5ZjruVxT_2pinHGCt2hI010lGgPFWjj1cQ','2027-01-04 21:24:35.494309',NULL);
 CREATE TABLE deleted_run (
 	id INTEGER NOT NULL, 
 	CONSTRAINT deleted_run_pkey PRIMARY KEY (id)
@@ -268,7 +268,7 @@ CREATE TABLE heartbeat (
 	at DATETIME NOT NULL, 
 	CONSTRAINT heartbeat_pkey PRIMARY KEY (component)
 );
-INSERT INTO "heartbeat" VALUES('scheduler','2027-01-04 21:20:19.238978');
+INSERT INTO "heartbeat" VALUES('scheduler','2027-01-04 21:24:35.499174');
 CREATE TABLE inquiry (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	component TEXT NOT NULL, 
@@ -284,7 +284,7 @@ CREATE TABLE installation (
 	beat INTEGER NOT NULL, 
 	CONSTRAINT installation_pkey PRIMARY KEY (name)
 );
-INSERT INTO "installation" VALUES('94172db605fc','5c3e8b7038677760478fd2fe8673394534867d17803387f0eedb9d1ed88f9604',1,'test',1);
+INSERT INTO "installation" VALUES('8d1889247f54','7b7bc17795228af290f882e047e38cdb42943a4bb60fc488306e4a7c2b0df9cb',1,'test',1);
 CREATE TABLE kept_state (
 	owner TEXT NOT NULL, 
 	"key" TEXT NOT NULL, 
@@ -370,8 +370,8 @@ CREATE TABLE task_instance (
 	note TEXT, was_stopped BOOLEAN, 
 	CONSTRAINT task_instance_pkey PRIMARY KEY (run, task_id, map_index)
 );
-INSERT INTO "task_instance" VALUES(1,'a',-1,'success',1,0,1799097619293722,'2027-01-04 21:20:18.301179','2027-01-04 21:20:19.301179',NULL,NULL,NULL,'2027-01-04 21:20:18.301179',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "task_instance" VALUES(1,'b',-1,'failed',1,0,1799097619302345,'2027-01-04 21:20:18.305133','2027-01-04 21:20:19.305133',NULL,NULL,NULL,'2027-01-04 21:20:18.305133',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "task_instance" VALUES(1,'a',-1,'success',1,0,1799097875590422,'2027-01-04 21:24:34.610110','2027-01-04 21:24:35.610110',NULL,NULL,NULL,'2027-01-04 21:24:34.610110',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "task_instance" VALUES(1,'b',-1,'failed',1,0,1799097875611412,'2027-01-04 21:24:34.617616','2027-01-04 21:24:35.617616',NULL,NULL,NULL,'2027-01-04 21:24:34.617616',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE task_trigger (
 	id INTEGER NOT NULL, 
 	run INTEGER NOT NULL, 
@@ -409,7 +409,7 @@ CREATE TABLE variable (
 	description TEXT, origin TEXT, team TEXT, 
 	CONSTRAINT variable_pkey PRIMARY KEY ("key")
 );
-INSERT INTO "variable" VALUES('名前','gAAAAABrPA0TFbkFa2pGDlt_UQrxiEgrJZEeuV6Pc94qwahtj2ZLFyDsUmI4gweyahUFWmVxzH2I5Kv8HLFdgsB5RrvtDswO7A==',NULL,NULL,NULL);
+INSERT INTO "variable" VALUES('名前','gAAAAABrPA4TtZJZc3l8pIt2NWZF0fw04X1Mbih37wJt5-b0k-fRHQDpF6jBl5QGcLf1vWEGV86AWeWOKe0GViaWA1Z9cKKl4g==',NULL,NULL,NULL);
 CREATE TABLE wait_log (
 	id INTEGER NOT NULL, 
 	wait INTEGER NOT NULL, 
@@ -428,7 +428,7 @@ CREATE TABLE "xcom" (
 	pushed_at DATETIME NOT NULL, 
 	CONSTRAINT xcom_pkey PRIMARY KEY (run, task_id, map_index, "key")
 );
-INSERT INTO "xcom" VALUES(1,'a','return_value',-1,'[1, 2]',2,'2027-01-04 21:20:19.301800');
+INSERT INTO "xcom" VALUES(1,'a','return_value',-1,'[1, 2]',2,'2027-01-04 21:24:35.610827');
 CREATE INDEX asset_uri_idx ON asset (uri);
 CREATE INDEX attempt_gpu_idx ON attempt (end_date) WHERE gpus IS NOT NULL;
 CREATE INDEX attempt_run_task_id_map_index_idx ON attempt (run, task_id, map_index);
