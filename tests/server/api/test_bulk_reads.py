@@ -8,6 +8,7 @@ import pytest
 from sqlalchemy import event
 
 from rayflow.client.execution_api import ExecutionApi
+from rayflow.model.access import NO_TEAM
 from rayflow.model.api.selection import Condition, Selection
 from rayflow.model.assets import AssetRef
 from rayflow.model.protocol.task_queries import EventFilter, RunFilter
@@ -68,7 +69,7 @@ def test_task_instances_are_read_in_pages(site, run, api):
         rows = [InstanceRow(run.row, "map", index, None, 0, 0) for index in range(PAGE_ROWS + 5)]
         dialects.upsert(conn, (schema.task_instance, rows))
     wanted = RunFilter("bulk", run_ids=[run.run_id])
-    assert list(map(len, task_instances.state_pages(site.database, wanted, ["map"]))) == [PAGE_ROWS, 5]
+    assert list(map(len, task_instances.state_pages(site.database, wanted, NO_TEAM, ["map"]))) == [PAGE_ROWS, 5]
     assert [one.map_index for one in api.task_instances("bulk", run.run_id)] == [*range(PAGE_ROWS + 5), -1]
 
 

@@ -148,7 +148,7 @@ def test_a_new_route_is_guarded_by_its_path_or_else_is_for_admins(site):
 
 def test_no_route_or_page_shows_another_team_what_a_run_or_a_secret_holds(world):
     addresses = set()
-    for method, path, route in routes():
+    for method, path, _ in routes():
         # The last ones wait for a scheduler, or for ever.
         if (method == "GET" or path.endswith("/list")) and not path.endswith(("/cluster", "/changes", "/wait")):
             plain = filled(path, world)
