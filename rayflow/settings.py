@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Meta, Struct, field
@@ -44,6 +45,7 @@ CREDENTIALS = (
     "__CORE__FERNET_KEY",
     "__API__ADMIN_PASSWORD",
     "__API_AUTH__JWT_SECRET",
+    "__OIDC__CLIENT_SECRET",
     "__DAG_BUNDLE_CONFIG_LIST",
 )
 
@@ -142,6 +144,50 @@ class ApiAuth(Struct, frozen=True):
     login_window: Seconds = 300
 
 
+class Oidc(Struct, frozen=True):
+    # Unset: there is no single sign-on.
+    issuer: str = ""
+    client_id: str = ""
+    client_secret: str | None = None
+    scopes: str = "openid profile email"
+    username_claim: str = "preferred_username"
+    groups_claim: str = "groups"
+    # The groups that have each role. Submitters may also submit code, and are operators unless they are admins.
+    admins: list[str] = []
+    operators: list[str] = []
+    submitters: list[str] = []
+    viewers: list[str] = []
+    # The claim that tells a person's team, if not that of the groups, and the team for each value. The first counts.
+    team_claim: str | None = None
+    teams: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        has_rules = any((self.admins, self.operators, self.submitters, self.viewers))
+        if not (self.issuer or self.client_id or has_rules):
+            return
+        if not is_private_url(self.issuer):
+            raise ValueError("issuer must be the provider's URL, and begin with https:// unless it is on this machine")
+        if not self.client_id:
+            raise ValueError("client_id must be set")
+        if not has_rules:
+            raise ValueError(
+                "one of admins, operators, submitters and viewers must name a group, or nobody is admitted"
+            )
+        if "openid" not in self.scopes.split():
+            raise ValueError("scopes must include openid, with spaces between them")
+
+    @property
+    def sets_teams(self) -> bool:
+        return bool(self.team_claim or self.teams)
+
+
+def is_private_url(url: str) -> bool:
+    """Whether nobody on the network can read what is sent there."""
+    parts = urlsplit(url)
+    is_local = parts.hostname in ("127.0.0.1", "::1", "localhost")
+    return bool(parts.hostname) and (parts.scheme == "https" or (parts.scheme == "http" and is_local))
+
+
 class Ray(Struct, frozen=True):
     address: str | None = None
     num_cpus: Count | None = None
@@ -236,6 +282,7 @@ class Settings(Struct, frozen=True):
     api: Api = field(default_factory=Api)
     webserver: Webserver = field(default_factory=Webserver)
     api_auth: ApiAuth = field(default_factory=ApiAuth)
+    oidc: Oidc = field(default_factory=Oidc)
     ray: Ray = field(default_factory=Ray)
     scheduler: Scheduler = field(default_factory=Scheduler)
     dag_processor: DagProcessor = field(default_factory=DagProcessor)
@@ -319,12 +366,20 @@ def raw_settings(environ: Mapping[str, str] = os.environ) -> dict[str, dict[str,
 def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
     sections = raw_settings(environ)
     try:
-        for key in ("resources", "labels"):
-            if isinstance(text := sections.get("ray", {}).get(key), str):
-                sections["ray"][key] = msgspec.json.decode(text)
+        for section, key in (("ray", "resources"), ("ray", "labels"), ("oidc", "teams")):
+            if isinstance(text := sections.get(section, {}).get(key), str):
+                sections[section][key] = msgspec.json.decode(text)
+        for key in ("admins", "operators", "submitters", "viewers"):
+            if isinstance(text := sections.get("oidc", {}).get(key), str):
+                sections["oidc"][key] = _as_list(text)
         return msgspec.convert(sections | {"home": home_folder(environ)}, Settings, strict=False)
     except msgspec.DecodeError as error:
         raise InvalidError(f"Invalid setting: {str(error).replace('$.', '')}") from None
+
+
+def _as_list(text: str) -> Any:
+    """Read a comma list, or JSON for names that have commas."""
+    return msgspec.json.decode(text) if text.startswith("[") else list(filter(None, map(str.strip, text.split(","))))
 
 
 @cache

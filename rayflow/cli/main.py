@@ -14,6 +14,7 @@ from rayflow.cli.admin import (
     connections,
     db_clean,
     doctor,
+    login,
     maintenance,
     pools,
     teams,
@@ -64,6 +65,8 @@ app.add_typer(teams.app, name="teams")
 app.add_typer(users.app, name="users")
 app.add_typer(users.tokens, name="tokens")
 app.add_typer(config.app, name="config")
+app.command()(login.login)
+app.command()(login.logout)
 app.command()(users.audit)
 app.command()(usage.usage)
 app.command()(doctor.doctor)

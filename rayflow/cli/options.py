@@ -28,7 +28,7 @@ Url = Annotated[
     Option(
         "--url",
         envvar="RAYFLOW_URL",
-        help="An API server, reached with RAYFLOW_TOKEN or RAYFLOW_PASSWORD. Without it, the database is opened.",
+        help="An API server, after `rayflow login` or with RAYFLOW_TOKEN. Without it, the database is opened.",
     ),
 ]
 Conf = Annotated[str | None, Option("--conf", "-c", metavar="JSON", help="The run's conf, as a JSON object.")]

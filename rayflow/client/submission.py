@@ -32,7 +32,8 @@ MOST_OFFERS = 3
 class Client(Comparing):
     """Submits, deploys and triggers DAGs on a server.
 
-    What is left out comes from RAYFLOW_URL, RAYFLOW_TOKEN, RAYFLOW_USERNAME, RAYFLOW_PASSWORD and the settings.
+    What is left out comes from RAYFLOW_URL, RAYFLOW_TOKEN, RAYFLOW_USERNAME, RAYFLOW_PASSWORD, `rayflow login` and the
+    settings.
     """
 
     def __init__(

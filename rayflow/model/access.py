@@ -9,6 +9,7 @@ from rayflow.model.api.selection import Condition
 from rayflow.model.errors import ForbiddenError
 
 ADMIN = "admin"
+USERNAME_PATTERN = r"^[\w.@+-]+$"
 
 
 class Role(StrEnum):
@@ -109,6 +110,12 @@ class TokenInfo:
 @dataclass
 class NewToken(TokenInfo):
     access_token: str
+
+
+@dataclass
+class LoginMethods:
+    # Where the code of `rayflow login` is typed. None if there is no single sign-on.
+    command_page: str | None
 
 
 @dataclass

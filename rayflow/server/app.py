@@ -38,9 +38,12 @@ def create_app(services: Services, route_modules: Iterable[str], *first: APIRout
     return app
 
 
+def status_of(error: RayflowError) -> int:
+    return next((status for kind, status in STATUSES.items() if isinstance(error, kind)), 400)
+
+
 async def _refusal(_: Request, error: RayflowError) -> JSONResponse:
-    status = next((status for kind, status in STATUSES.items() if isinstance(error, kind)), 400)
-    return JSONResponse({"detail": str(error)}, status)
+    return JSONResponse({"detail": str(error)}, status_of(error))
 
 
 async def _no_route(request: Request, _: Exception) -> Response:

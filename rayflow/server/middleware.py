@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rayflow.operations.auth import audit
 from rayflow.operations.auth.accounts import user_of
 from rayflow.operations.transactions import LOCK_SECONDS, OUTAGES, LockedError, is_timeout
+from rayflow.server.auth.paths import LOGIN_PAGE, LOGIN_PATHS
 from rayflow.server.auth.permissions import SAFE_METHODS, address_of
 from rayflow.server.auth.sessions import token_of, unauthorized
 from rayflow.server.proxy import public_path
@@ -31,9 +32,9 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-LOGIN_PAGE, STATIC, EXECUTION, HEALTH = "/login", "/static/", "/execution/", "/api/v2/monitor/health"
+STATIC, EXECUTION, HEALTH = "/static/", "/execution/", "/api/v2/monitor/health"
 # Airflow's client sends no token for the health and the version.
-OPEN_PATHS = ("/auth/token", HEALTH, "/api/v2/version", LOGIN_PAGE)
+OPEN_PATHS = (*LOGIN_PATHS, HEALTH, "/api/v2/version")
 OPEN_BODY_BYTES = 16 << 10
 LONGEST_FLOW = 1000
 LONG_ROW_BYTES = 6 << 20

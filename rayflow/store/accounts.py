@@ -1,4 +1,4 @@
-"""Users' accounts and their API tokens."""
+"""Users' accounts, their API tokens, and the codes of the logins that they have confirmed."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -9,7 +9,7 @@ from sqlalchemy import Connection, bindparam, delete, insert, select
 from rayflow.model.api.selection import Selection
 from rayflow.store.db.keyed_table import KeyedTable
 from rayflow.store.db.paging import Page, Record, fetch_page
-from rayflow.store.db.schema import account, api_token
+from rayflow.store.db.schema import account, api_token, login_code
 
 token = api_token.c
 
@@ -40,3 +40,26 @@ def list_tokens(conn: Connection, selection: Selection) -> Page:
 
 def remove_tokens(conn: Connection, **columns: object) -> int:
     return conn.execute(delete(api_token).filter_by(**columns)).rowcount
+
+
+def with_identity(conn: Connection, identity: str) -> Record | None:
+    return conn.execute(select(account).where(account.c.identity == identity).with_for_update()).first()
+
+
+def confirm_code(conn: Connection, code: str, username: str, now: datetime, until: datetime) -> None:
+    """Record a confirmed code. Those that have expired are deleted on the way."""
+    conn.execute(delete(login_code).where(login_code.c.expires_at < now))
+    KeyedTable(login_code).put(conn, {"code": code, "username": username, "expires_at": until})
+
+
+def is_confirmed(conn: Connection, code: str, now: datetime) -> bool:
+    query = select(login_code.c.code).where(login_code.c.code == code, login_code.c.expires_at > now)
+    return conn.scalar(query) is not None
+
+
+def take_code(conn: Connection, code: str) -> str | None:
+    """Delete a code, and return who had confirmed it."""
+    username: str | None = conn.scalar(
+        delete(login_code).where(login_code.c.code == code).returning(login_code.c.username)
+    )
+    return username

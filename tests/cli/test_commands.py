@@ -131,3 +131,16 @@ def test_a_run_has_the_priority_that_it_was_triggered_with(site, rayflow):
     (run,) = as_json(rayflow("dags", "trigger", "urgent", "--priority", "-3", "-o", "json"))
     assert (run["priority"], run["team"]) == (-3, None)
     assert "whole number from" in rayflow("dags", "trigger", "urgent", "--priority", str(2**31)).output
+
+
+def test_a_login_by_password_serves_later_commands_until_the_logout(site, rayflow, tmp_path):
+    site.call("POST", "/users", {"username": "kim", "password": "a password"})
+    elsewhere = {"RAYFLOW_HOME": str(tmp_path), "RAYFLOW_URL": site.url, "RAYFLOW__API__ADMIN_PASSWORD": None}
+    assert "Wrong user name or password" in rayflow("login", typed="kim\nwrong\n", **elsewhere).output
+    assert "as kim" in rayflow("login", typed="kim\na password\n", **elsewhere).output
+    assert [file.stat().st_mode & 0o777 for file in (tmp_path / "logins").iterdir()] == [0o600]
+    assert [one["username"] for one in as_json(rayflow("tokens", "list", "-o", "json", **elsewhere))] == ["kim"]
+    assert "rayflow login" in rayflow("dags", "list", "--url", f"{site.url}/another", **elsewhere).output
+    rayflow("logout", **elsewhere)
+    assert "rayflow login" in rayflow("dags", "list", **elsewhere).output
+    assert "kim" not in {one["username"] for one in site.get("/tokens")["tokens"]}

@@ -70,6 +70,8 @@ def edit_user(database: Database, name: str, changes: Mapping[str, Any]) -> User
     password_hash = None if password is None else _hash(password)
     with database.write() as conn:
         stored = accounts.table.get(conn, name, lock=True) or missing("user", name)
+        if password_hash and stored.identity:
+            raise InvalidError(f"{name} signs in at the identity provider, and a password would let them past it")
         role = changes.get("role") or stored.role
         if may_submit is None:
             may_submit = stored.may_submit and role is not Role.VIEWER
@@ -98,7 +100,8 @@ def log_in(database: Database, limits: ApiAuth, username: str, password: str, ad
     if max(failures.count((username, address)) * WIDER_LIMIT, len(failures)) >= limits.max_login_failures * WIDER_LIMIT:
         raise TooManyError(f"Too many failed logins. Try again in {limits.login_window:g} seconds.")
     # Either way it hashes once, so that the time taken does not tell which users exist.
-    is_right = _hasher.verify(password, account.password_hash) if account else not _hasher.hash(password)
+    stored = account and account.password_hash
+    is_right = _hasher.verify(password, stored) if stored else not _hasher.hash(password)
     with database.write() as conn:
         audit.record(conn, Action("login" if is_right else LOGIN_FAILED, username, address, {}))
         if is_right:

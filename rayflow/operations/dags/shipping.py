@@ -122,8 +122,8 @@ def deploy(
     current, displaced = _claim(conn, spec, provenance), None
     is_paused = bool(spec.header.is_paused_upon_creation)
     if current and split_key(current.file)[0] == DEPLOYED:
-        reach.require(current.team, f"The DAG {current.dag_id!r}")
         is_paused, owner = current.is_paused, versions.provenance_of(conn, current.version_id).author
+        _require_replaceable(f"The DAG {current.dag_id!r}", reach, current.team, is_own=owner == provenance.author)
         displaced = _displace(f"The DAG {current.dag_id!r} was deployed", owner, provenance.author, replace=replace)
     elif current and (busy := dag_runs.of_another_team(conn, current.dag_id, provenance.team, dag_runs.IS_UNFINISHED)):
         reach.require(busy.team, f"The DAG {current.dag_id!r} has the unfinished run {busy.run_id!r}, which")
@@ -131,6 +131,12 @@ def deploy(
     for dag_id, forecast in trial.forecasts.items():
         schedules.save_forecast(conn, dag_id, forecast)
     return displaced
+
+
+def _require_replaceable(what: str, reach: Reach, team: str | None, *, is_own: bool) -> None:
+    """Refuse to replace another team's code. What a user sent before they had a team, they may bring into it."""
+    if not (is_own and team is None):
+        reach.require(team, what)
 
 
 def _displace(what: str, owner: str | None, user: str | None, *, replace: bool) -> str | None:
@@ -195,7 +201,9 @@ def put_upload(conn: Connection, name: str, snapshot_id: str, user: User, *, rep
     row, displaced = {"name": name, "snapshot_id": snapshot_id, "owner": user.username, "team": user.team}, None
     if not uploads.table.add(conn, row):
         if current := uploads.table.get(conn, name, lock=True):
-            user.reach.require(current.team, f"The bundle {name!r}")
+            _require_replaceable(
+                f"The bundle {name!r}", user.reach, current.team, is_own=current.owner == user.username
+            )
             displaced = _displace(f"The bundle {name!r} was uploaded", current.owner, user.username, replace=replace)
         uploads.table.put(conn, row)
     dialects.notify(conn, "processor")

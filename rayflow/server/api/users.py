@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from rayflow.model.access import EventLog, NewToken, Right, Role, TokenInfo, User
+from rayflow.model.access import USERNAME_PATTERN, EventLog, NewToken, Right, Role, TokenInfo, User
 from rayflow.model.api.selection import Condition
 from rayflow.operations.auth import accounts, audit
 from rayflow.server.auth.permissions import needs
@@ -21,7 +21,7 @@ DAY = 86400
 
 
 class UserBody(Body):
-    username: Annotated[str, Field(pattern=r"^[\w.@+-]+$")]
+    username: Annotated[str, Field(pattern=USERNAME_PATTERN)]
     password: str
     role: Role = Role.VIEWER
     may_submit: bool = False

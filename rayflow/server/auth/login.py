@@ -1,4 +1,4 @@
-"""Exchanging a password for a token."""
+"""Exchanging a password, or the secret of a login that someone has confirmed, for a token."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -6,8 +6,9 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from rayflow.model.access import NewToken
-from rayflow.operations.auth import accounts
+from rayflow.model.access import LoginMethods, NewToken
+from rayflow.operations.auth import accounts, sign_on
+from rayflow.server.auth.paths import COMMAND_PAGE
 from rayflow.server.auth.permissions import address_of
 from rayflow.server.auth.sessions import begin_session, require_own_origin
 from rayflow.server.inputs import Body, Text
@@ -23,6 +24,10 @@ class Credentials(Body):
     password: str
 
 
+class CommandSecret(Body):
+    secret: str
+
+
 @router.post("/auth/token", status_code=201)
 async def create_token(
     services: ServicesDep, http: Request, response: Response, body: Credentials, session: bool = False
@@ -36,3 +41,16 @@ async def create_token(
     if session:
         begin_session(http, response, token.access_token, int(limits.jwt_expiration_time))
     return token
+
+
+@router.get("/auth/token/methods", include_in_schema=False)
+async def get_login_methods(services: ServicesDep) -> LoginMethods:
+    settings = services.settings
+    return LoginMethods(settings.public_url + COMMAND_PAGE if settings.oidc.issuer else None)
+
+
+@router.post("/auth/token/command", include_in_schema=False)
+def collect_token(services: ServicesDep, body: CommandSecret) -> dict[str, NewToken]:
+    """For `rayflow login`, which asks until the reply has a `token`."""
+    token = sign_on.collect_token(services.database, services.settings, body.secret)
+    return {"token": token} if token else {}

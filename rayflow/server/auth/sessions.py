@@ -27,9 +27,16 @@ def token_of(http: Request) -> str:
 
 
 def begin_session(http: Request, response: Response, token: str, seconds: int) -> None:
-    # The browser's own word holds even behind a proxy that does not pass on the scheme, or is not trusted to.
-    is_secure = http.url.scheme == "https" or http.headers.get("origin", "").startswith("https://")
-    response.set_cookie(_cookie_name(), token, seconds, path=_cookie_path(), secure=is_secure, httponly=True)
+    response.set_cookie(_cookie_name(), token, seconds, path=_cookie_path(), secure=is_over_https(http), httponly=True)
+
+
+def is_over_https(http: Request) -> bool:
+    """The browser's own word holds even behind a proxy that does not pass on the scheme, or is not trusted to.
+
+    It gives none with a GET, and those that set a cookie are sent to `[api] base_url`.
+    """
+    origin = settings().api.origin if http.method in SAFE_METHODS else http.headers.get("origin", "")
+    return http.url.scheme == "https" or origin.startswith("https://")
 
 
 def end_session(response: Response) -> None:

@@ -554,6 +554,17 @@ account = Table(
     required("role", word(Role)),
     required("may_submit", Boolean),
     Column("team", Text),
+    # Of one that signs in at an identity provider, and so has an empty hash: the issuer and the subject.
+    Column("identity", Text, index=True, unique=True),
+)
+
+# The codes of `rayflow login` that someone has confirmed, until the command has fetched its token.
+login_code = Table(
+    "login_code",
+    metadata,
+    key("code", Text),
+    required("username", Text, owned_by("account.username")),
+    required("expires_at", Moment),
 )
 
 # Only the digest of a token is kept.

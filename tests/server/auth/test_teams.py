@@ -225,6 +225,27 @@ def test_two_teams_submit_under_one_id_and_keep_their_own_runs(site, world, own_
         vision.submit(sweep, project=False)
 
 
+def test_a_user_who_joins_a_team_brings_along_what_they_had_uploaded(site, world):
+    user = {"username": "joiner", "password": PASSWORD, "role": "operator", "may_submit": True}
+    site.call("POST", "/users", user)
+    code = zipped({"x.py": dag_source("brought").encode()})
+    with Client(site.url, token=site.call("POST", "/tokens", {"username": "joiner"})["access_token"]) as joiner:
+        joiner.upload("brought", code)
+        assert site.until(lambda: site.dag("brought"))["team"] is None
+        earlier = joiner.create_run("brought").dag_run_id
+        with pytest.raises(ForbiddenError, match="belongs to no team"):
+            world.vision.upload("brought", code, replace=True)
+        site.call("PATCH", "/users/joiner", {"team": "vision"})
+        joiner.upload("brought", code)
+    site.until(lambda: (site.dag("brought") or {}).get("team") == "vision")
+    assert world.vision.create_run("brought").team == "vision"
+    with (
+        pytest.raises(ConflictError, match="cannot have its latest code"),
+        Client(site.url, password=PASSWORD) as admin,
+    ):
+        admin.clear("brought", dag_run_id=earlier, run_on_latest_version=True)
+
+
 def test_a_file_and_a_task_read_only_their_own_teams_secrets_and_those_of_none(site, world, tasks):
     speech, vision = tasks
     assert [site.dag(name)["description"] for name in ("speech", "vision")] == [PRIVATE[:7], "unknown"]

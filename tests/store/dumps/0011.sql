@@ -3,7 +3,7 @@ CREATE TABLE account (
 	username TEXT NOT NULL, 
 	password_hash TEXT NOT NULL, 
 	role VARCHAR(32) NOT NULL, 
-	may_submit BOOLEAN NOT NULL, team TEXT, 
+	may_submit BOOLEAN NOT NULL, team TEXT, identity TEXT, 
 	CONSTRAINT account_pkey PRIMARY KEY (username)
 );
 CREATE TABLE api_token (
@@ -90,8 +90,8 @@ CREATE TABLE attempt (
 	was_cached BOOLEAN, cache_reason TEXT, version_id INTEGER, records TEXT, reused INTEGER, resume_key TEXT, resume_record TEXT, inputs TEXT, fills_gap BOOLEAN, 
 	CONSTRAINT attempt_pkey PRIMARY KEY (id)
 );
-INSERT INTO "attempt" VALUES(1799097875590422,1,'a',-1,1,'success','snapshot-1','2027-01-04 21:24:35.574401',NULL,'RayExecutor','node','worker-664451dc8febe-1','2027-01-04 21:24:34.610110','2027-01-04 21:24:35.610110',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "attempt" VALUES(1799097875611412,1,'b',-1,1,'failed','snapshot-1','2027-01-04 21:24:35.610827',NULL,'RayExecutor','node','worker-664451dc8febe-1','2027-01-04 21:24:34.617616','2027-01-04 21:24:35.617616','exception','it failed',NULL,'a line
+INSERT INTO "attempt" VALUES(1799098365662233,1,'a',-1,1,'success','snapshot-1','2027-01-04 21:32:45.654372',NULL,'RayExecutor','node','worker-664453affa887-1','2027-01-04 21:32:44.678004','2027-01-04 21:32:45.678004',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "attempt" VALUES(1799098365679334,1,'b',-1,1,'failed','snapshot-1','2027-01-04 21:32:45.678692',NULL,'RayExecutor','node','worker-664453affa887-1','2027-01-04 21:32:44.685593','2027-01-04 21:32:45.685593','exception','it failed',NULL,'a line
 ',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE backfill (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
@@ -177,7 +177,7 @@ CREATE TABLE dag_file (
 	error TEXT, 
 	CONSTRAINT dag_file_pkey PRIMARY KEY (file)
 );
-INSERT INTO "dag_file" VALUES('dags/d.py','snapshot-1','2027-01-04 21:24:35.509786',NULL);
+INSERT INTO "dag_file" VALUES('dags/d.py','snapshot-1','2027-01-04 21:32:45.635023',NULL);
 CREATE TABLE dag_label (
 	dag_id TEXT NOT NULL, 
 	kind TEXT NOT NULL, 
@@ -215,7 +215,7 @@ CREATE TABLE dag_run (
 	CONSTRAINT dag_run_dag_id_logical_date_key UNIQUE (dag_id, logical_date), 
 	CONSTRAINT dag_run_dag_id_run_id_key UNIQUE (dag_id, run_id)
 );
-INSERT INTO "dag_run" VALUES(1,'d','manual__2027-01-04T21:24:35.567020+00:00','manual','failed',0,1,'snapshot-1','{"size":2}',NULL,NULL,NULL,'2027-01-04 21:24:35.567020','2027-01-04 21:24:35.567020','2027-01-04 21:24:35.574401','2027-01-04 21:24:35.618235',0,'test',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0);
+INSERT INTO "dag_run" VALUES(1,'d','manual__2027-01-04T21:32:45.647166+00:00','manual','failed',0,1,'snapshot-1','{"size":2}',NULL,NULL,NULL,'2027-01-04 21:32:45.647166','2027-01-04 21:32:45.647166','2027-01-04 21:32:45.654372','2027-01-04 21:32:45.686119',0,'test',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0);
 CREATE TABLE dag_version (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	dag_id TEXT NOT NULL, 
@@ -228,14 +228,14 @@ CREATE TABLE dag_version (
 	CONSTRAINT dag_version_dag_id_fkey FOREIGN KEY(dag_id) REFERENCES dag (dag_id) ON DELETE CASCADE, 
 	CONSTRAINT dag_version_dag_id_number_key UNIQUE (dag_id, number)
 );
-INSERT INTO "dag_version" VALUES(1,'d',1,'eeeafcf4bea7f3cee8996dc6595617f33acc954e3b5f5e3ff00d6306db3db7df','{"header":{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]},"tasks":[{"task_id":"a","operator":"Test"},{"task_id":"b","operator":"Test","upstream":["a"],"inputs":[{"task_id":"a"}]}]}','{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]}','snapshot-1','2027-01-04 21:24:35.509786',NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "dag_version" VALUES(1,'d',1,'eeeafcf4bea7f3cee8996dc6595617f33acc954e3b5f5e3ff00d6306db3db7df','{"header":{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]},"tasks":[{"task_id":"a","operator":"Test"},{"task_id":"b","operator":"Test","upstream":["a"],"inputs":[{"task_id":"a"}]}]}','{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]}','snapshot-1','2027-01-04 21:32:45.635023',NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE data_key (
 	name TEXT NOT NULL, 
 	"key" TEXT NOT NULL, 
 	created_at DATETIME NOT NULL, team TEXT, 
 	CONSTRAINT data_key_pkey PRIMARY KEY (name)
 );
-INSERT INTO "data_key" VALUES('5f272bf160ce8fe7','gAAAAABrPA4Tdmhnij16q_Q_pHAzf5hXpuWphrT4_qVtuzQ_yCQrsclyb4bHFH7lT12aOQt1WogK-wU4gyDbIn2JbTKEu8UPnzdEXlZLUt5ZjruVxT_2pinHGCt2hI010lGgPFWjj1cQ','2027-01-04 21:24:35.494309',NULL);
+INSERT INTO "data_key" VALUES('2f5cd28efcbcc49d','gAAAAABrPA_9iY-oWi2Xh5Q6ED1A-FqQEF_6UT46aMDW_nY2jT44gNZQhnZUkXdt0-kxv4acOWB0QYqXNxC9wzdYNBNcGXgMsIvoKjZEgEDgzxpKg7IrSCGMVbQyqkOgIO3rUaGW7VMU','2027-01-04 21:32:45.613493',NULL);
 CREATE TABLE deleted_run (
 	id INTEGER NOT NULL, 
 	CONSTRAINT deleted_run_pkey PRIMARY KEY (id)
@@ -268,7 +268,7 @@ CREATE TABLE heartbeat (
 	at DATETIME NOT NULL, 
 	CONSTRAINT heartbeat_pkey PRIMARY KEY (component)
 );
-INSERT INTO "heartbeat" VALUES('scheduler','2027-01-04 21:24:35.499174');
+INSERT INTO "heartbeat" VALUES('scheduler','2027-01-04 21:32:45.619095');
 CREATE TABLE inquiry (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	component TEXT NOT NULL, 
@@ -284,7 +284,7 @@ CREATE TABLE installation (
 	beat INTEGER NOT NULL, 
 	CONSTRAINT installation_pkey PRIMARY KEY (name)
 );
-INSERT INTO "installation" VALUES('8d1889247f54','7b7bc17795228af290f882e047e38cdb42943a4bb60fc488306e4a7c2b0df9cb',1,'test',1);
+INSERT INTO "installation" VALUES('79113b44c11a','8d15c3658c700e8ed9b95ed631d1d074467af6ab3dfad92ddbed25b037813fd6',1,'test',1);
 CREATE TABLE kept_state (
 	owner TEXT NOT NULL, 
 	"key" TEXT NOT NULL, 
@@ -293,6 +293,13 @@ CREATE TABLE kept_state (
 	run INTEGER, 
 	CONSTRAINT kept_state_pkey PRIMARY KEY (owner, "key"), 
 	CONSTRAINT kept_state_run_fkey FOREIGN KEY(run) REFERENCES dag_run (id) ON DELETE CASCADE
+);
+CREATE TABLE login_code (
+	code TEXT NOT NULL, 
+	username TEXT NOT NULL, 
+	expires_at DATETIME NOT NULL, 
+	CONSTRAINT login_code_pkey PRIMARY KEY (code), 
+	CONSTRAINT login_code_username_fkey FOREIGN KEY(username) REFERENCES account (username) ON DELETE CASCADE
 );
 CREATE TABLE metric (
 	attempt INTEGER NOT NULL, 
@@ -370,8 +377,8 @@ CREATE TABLE task_instance (
 	note TEXT, was_stopped BOOLEAN, 
 	CONSTRAINT task_instance_pkey PRIMARY KEY (run, task_id, map_index)
 );
-INSERT INTO "task_instance" VALUES(1,'a',-1,'success',1,0,1799097875590422,'2027-01-04 21:24:34.610110','2027-01-04 21:24:35.610110',NULL,NULL,NULL,'2027-01-04 21:24:34.610110',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "task_instance" VALUES(1,'b',-1,'failed',1,0,1799097875611412,'2027-01-04 21:24:34.617616','2027-01-04 21:24:35.617616',NULL,NULL,NULL,'2027-01-04 21:24:34.617616',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "task_instance" VALUES(1,'a',-1,'success',1,0,1799098365662233,'2027-01-04 21:32:44.678004','2027-01-04 21:32:45.678004',NULL,NULL,NULL,'2027-01-04 21:32:44.678004',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "task_instance" VALUES(1,'b',-1,'failed',1,0,1799098365679334,'2027-01-04 21:32:44.685593','2027-01-04 21:32:45.685593',NULL,NULL,NULL,'2027-01-04 21:32:44.685593',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE task_trigger (
 	id INTEGER NOT NULL, 
 	run INTEGER NOT NULL, 
@@ -409,7 +416,7 @@ CREATE TABLE variable (
 	description TEXT, origin TEXT, team TEXT, 
 	CONSTRAINT variable_pkey PRIMARY KEY ("key")
 );
-INSERT INTO "variable" VALUES('名前','gAAAAABrPA4TtZJZc3l8pIt2NWZF0fw04X1Mbih37wJt5-b0k-fRHQDpF6jBl5QGcLf1vWEGV86AWeWOKe0GViaWA1Z9cKKl4g==',NULL,NULL,NULL);
+INSERT INTO "variable" VALUES('名前','gAAAAABrPA_9IilvYjgCM5c3RGzs3UMt00W36zHy05_ZZz81BvZSWyeL8N9jxs3Dbjf09vPDrhz0hfo12E1TKlhfmO_gZoqSOw==',NULL,NULL,NULL);
 CREATE TABLE wait_log (
 	id INTEGER NOT NULL, 
 	wait INTEGER NOT NULL, 
@@ -428,7 +435,7 @@ CREATE TABLE "xcom" (
 	pushed_at DATETIME NOT NULL, 
 	CONSTRAINT xcom_pkey PRIMARY KEY (run, task_id, map_index, "key")
 );
-INSERT INTO "xcom" VALUES(1,'a','return_value',-1,'[1, 2]',2,'2027-01-04 21:24:35.610827');
+INSERT INTO "xcom" VALUES(1,'a','return_value',-1,'[1, 2]',2,'2027-01-04 21:32:45.678692');
 CREATE INDEX asset_uri_idx ON asset (uri);
 CREATE INDEX attempt_gpu_idx ON attempt (end_date) WHERE gpus IS NOT NULL;
 CREATE INDEX attempt_run_task_id_map_index_idx ON attempt (run, task_id, map_index);
@@ -458,6 +465,7 @@ CREATE INDEX dag_run_ended_idx ON dag_run (end_date, id) WHERE end_date IS NOT N
 CREATE INDEX dag_run_version_id_idx ON dag_run (version_id);
 CREATE INDEX attempt_reused_idx ON attempt (reused) WHERE reused IS NOT NULL;
 CREATE INDEX attempt_resume_idx ON attempt (resume_key) WHERE resume_key IS NOT NULL;
+CREATE UNIQUE INDEX account_identity_idx ON account (identity);
 DELETE FROM "sqlite_sequence";
 INSERT INTO "sqlite_sequence" VALUES('dag_version',1);
 INSERT INTO "sqlite_sequence" VALUES('dag_run',1);

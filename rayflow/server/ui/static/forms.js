@@ -23,6 +23,7 @@ const SEQUELS = {
   run: (run) => go(`${dagPage(run)}/runs/${encodeURIComponent(run.dag_run_id)}`),
   backfills: (backfill) => go(`${dagPage(backfill)}?tab=backfills`),
   login: () => location.assign(publicPath("/login")),
+  leave: ({ url }) => location.assign(url),
   enter: () => location.replace(wantedPage()),
 };
 

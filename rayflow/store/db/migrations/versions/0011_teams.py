@@ -32,3 +32,13 @@ def upgrade() -> None:
         op.add_column(table, sa.Column("team", sa.Text))
     op.add_column("dag_run", sa.Column("priority", sa.Integer, nullable=False, server_default="0"))
     op.add_column("attempt", sa.Column("fills_gap", sa.Boolean))
+    op.add_column("account", sa.Column("identity", sa.Text))
+    op.create_index("account_identity_idx", "account", ["identity"], unique=True)
+    op.create_table(
+        "login_code",
+        sa.Column("code", sa.Text),
+        sa.Column("username", sa.Text, nullable=False),
+        sa.Column("expires_at", sa.DateTime(timezone=True), nullable=False),
+        sa.PrimaryKeyConstraint("code", name="login_code_pkey"),
+        sa.ForeignKeyConstraint(["username"], ["account.username"], "login_code_username_fkey", ondelete="CASCADE"),
+    )
