@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from rayflow.client.rest import Client, path_of
+from rayflow.model.access import User, team_phrase
 from rayflow.model.api import rest
 from rayflow.model.dag_spec import instance_name
 from rayflow.model.errors import InvalidError, NotFoundError
 from rayflow.model.protocol.resume import ResumeReport
+from rayflow.model.states import RunState
 
 
 class _Runs(Struct):
@@ -28,11 +30,18 @@ def id_to_resume(run: object, dag_id: str) -> str:
 
 
 def newest_success(client: Client, dag_id: str) -> rest.DagRun:
+    """Find a DAG's newest successful run whose results the user may read."""
     query = {"state": "success", "order_by": "-run_after", "limit": 1}
     page = client.request(_Runs, "GET", path_of("dags", dag_id, "dagRuns"), query=query)
     if not page.dag_runs:
         raise NotFoundError(f"The DAG {dag_id!r} has no successful run")
-    return page.dag_runs[0]
+    newest = page.dag_runs[0]
+    if newest.team is None or (reach := client.request(User, "GET", path_of("auth", "me")).reach).sees(newest.team):
+        return newest
+    # Another team has submitted under the same id.
+    if readable := next((run for run in client.runs(dag_id, [RunState.SUCCESS]) if reach.sees(run.team)), None):
+        return readable
+    raise NotFoundError(f"The DAG {dag_id!r} has no successful run of {team_phrase(reach.team)}")
 
 
 def report(run_id: str, resumed_from: str | None, instances: Iterable[rest.TaskInstance]) -> ResumeReport:

@@ -117,6 +117,20 @@ def test_variable_is_added_and_edited(rayflow, page):
     assert rayflow.get("/variables/a/b c")["value"] == MARKUP
 
 
+def test_an_admin_gives_a_variable_to_a_team_and_takes_it_back(rayflow, page):
+    rayflow.call("PUT", "/teams/vision", {"gpus": 0})
+    rayflow.call("POST", "/variables", {"key": "owned", "value": "1"})
+    page.goto("/variables")
+    for team in ("vision", None):
+        press(page, "Edit owned")
+        page.locator("[name=team_name]").select_option(team or "")
+        press(page, "Save", "dialog")
+        expect(page.locator("dialog")).to_be_hidden()
+        assert rayflow.get("/variables/owned")["team_name"] == team
+    for path in ("/variables/owned", "/teams/vision"):
+        rayflow.call("DELETE", path)
+
+
 def test_the_password_field_keeps_replaces_or_removes_a_password_and_a_stale_dialog_is_refused(rayflow, page):
     body = {"connection_id": "typed", "conn_type": "http"}
     rayflow.call("POST", "/connections", body | {"password": "old secret"})

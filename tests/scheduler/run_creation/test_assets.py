@@ -5,6 +5,7 @@ import pytest
 from rayflow.model.assets import AssetGroup, AssetRef, AssetSpec, AssetUpdate, EventSource
 from rayflow.operations.dags import catalog
 from rayflow.store.assets import asset_events
+from rayflow.store.definitions import dags
 from tests.core.harness import task
 from tests.scheduler.fake_executor import HOLD
 from tests.scheduler.harness import day, every
@@ -40,6 +41,21 @@ def test_a_run_starts_when_its_condition_is_met_and_takes_all_queued_events(sche
     for asset in (A, A, C, B):
         update(scheduler, asset)
     assert events_by_run(scheduler) == expected
+
+
+def test_runs_that_are_due_by_time_or_by_events_are_their_dags_teams(scheduler):
+    consume(scheduler, A, "@daily")
+    before = len(scheduler.runs("d"))
+    (dag,) = scheduler.rows("dag")
+    scheduler.do(dags.activate, "d", dag.file, dag.version_id, "vision")
+    update(scheduler, A)
+    scheduler.advance(days=1)
+    runs = sorted(scheduler.rows("dag_run"), key=lambda run: run.id)
+    assert [run.team for run in runs[:before]] == [None] * before
+    assert [(run.run_type, run.team) for run in runs[before:]] == [
+        ("asset_triggered", "vision"),
+        ("scheduled", "vision"),
+    ]
 
 
 def test_an_alias_is_updated_only_by_events_that_come_through_it(scheduler):

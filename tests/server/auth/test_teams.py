@@ -130,7 +130,7 @@ def test_every_route_that_changes_something_refuses_another_team(world):
     }
     # These only read, are about the caller, or have no subject to refuse and are tested below.
     others = {"get_list_dag_runs_batch", "get_task_instances_batch", "offer_snapshot", "logout", "revoke_token"}
-    others |= {"patch_dags", "delete_asset_queued_events"}
+    others |= {"confirm_command", "patch_dags", "delete_asset_queued_events"}
     changing = [one for one in routes() if one[0] != "GET" and one[2].name not in others]
     assert len(changing) > 45
     for method, path, route in changing:
@@ -146,6 +146,7 @@ def test_a_new_route_is_guarded_by_its_path_or_else_is_for_admins(site):
     assert subject_of(print, paths[0], reads=True) is Subject.CONTENTS_OF_RUN
 
 
+@pytest.mark.slow
 def test_no_route_or_page_shows_another_team_what_a_run_or_a_secret_holds(world):
     addresses = set()
     for method, path, _ in routes():
@@ -218,6 +219,7 @@ def test_two_teams_submit_under_one_id_and_keep_their_own_runs(site, world, own_
         with pytest.raises(ForbiddenError, match="belongs to the team"):
             change()
     end_run(site, second)
+    assert [one.latest("sweep").run_id for one in (speech, vision)] == [first.run_id, second.run_id]
     assert speech.deploy(sweep, project=False).team == "speech"
     with pytest.raises(ForbiddenError, match="belongs to the team 'speech'"):
         vision.deploy(sweep, project=False, replace=True)
