@@ -87,9 +87,6 @@ class ResourceRequest(Spec, frozen=True, cache_hash=True):
         image: str | None = runtime_env.get("image_uri") or runtime_env.get("container", {}).get("image")
         return image
 
-    def competes_with(self, other: "ResourceRequest") -> bool:
-        return not self.amounts.keys().isdisjoint(other.amounts)
-
     def __str__(self) -> str:
         parts = {name: describe_amount(name, amount) for name, amount in self.amounts.items()}
         if self.gpu_memory:

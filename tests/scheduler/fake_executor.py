@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 
 from rayflow.model.dag_spec import instance_name
-from rayflow.model.protocol.cluster import AgentReply, AgentRequest, NodeInfo, Reply, WorkerReady, WorkerStatus
+from rayflow.model.protocol.cluster import AgentReply, AgentRequest, NodeInfo, Notice, Reply, WorkerReady, WorkerStatus
 from rayflow.model.protocol.work import Assignment, Outcome, Progress, Pushed
 from rayflow.model.states import Cause, TaskState
 
@@ -46,6 +46,11 @@ class Attempt:
         self.record(fields)
         self.worker.work()
 
+    def save(self):
+        """As `checkpoint.save` does."""
+        if self.worker.notice and not (self.order.rank and self.order.rank.rank):
+            self.end(fail(cause=Cause.PREEMPTED, notified=False))
+
     def record(self, fields):
         now = datetime.now(UTC)
         times = {"started_at": now - timedelta(seconds=self.worker.executor.attempt_seconds), "ended_at": now}
@@ -60,7 +65,8 @@ class FakeWorker:
         self.is_alive, self.fencing_token = True, 0
         self.batch, self.unstarted, self.attempt = [], deque(), None
         self.journal, self.replies = {}, []
-        self.suspicion = None
+        self.suspicion, self.saves = None, executor.saves
+        self.notice = self.noticed_at = None
 
     @property
     def running(self):
@@ -99,7 +105,11 @@ class FakeWorker:
         wanted, status = query.attempt_ids, WorkerStatus(query.worker, self.is_alive, is_sleeping=True)
         running = self.running if self.running and self.running.id in wanted else None
         status.suspicion = self.suspicion if running else None
-        if wanted and (running or query.revoke or query.stop or not self.is_alive):
+        if query.notice and not self.notice:
+            self.notice, self.noticed_at = query.notice, datetime.now(UTC)
+        status.notice = self.notice and Notice(self.notice, (datetime.now(UTC) - self.noticed_at).total_seconds())
+        status.saves = self.saves
+        if wanted and (running or query.revoke or query.stop or query.notice or not self.is_alive):
             self.fencing_token = max(self.fencing_token, *wanted)
             status.revoked = [one for one in wanted if one not in self.journal and not (running and one == running.id)]
             if running and status.revoked:
@@ -126,6 +136,8 @@ class FakeExecutor:
         # What attempts say that they took. At a second, each gets a batch of its own.
         self.attempt_seconds = 1
         self.partial_revocations = 0
+        # What new workers say of their attempts' checkpoints.
+        self.saves = None
         # While this is a list, node agents' answers wait in it.
         self.late_answers = None
 

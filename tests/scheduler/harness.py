@@ -4,11 +4,12 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
-from sqlalchemy import select
+from sqlalchemy import select, update
 
 from rayflow.model.dag_spec import DagHeader, DagSpec, Schedule, instance_name
 from rayflow.model.protocol.work import RunRequest
 from rayflow.model.states import TaskState
+from rayflow.operations import teams
 from rayflow.operations.runs import clear_and_mark, triggering
 from rayflow.operations.runs.pending_reason import why
 from rayflow.operations.runs.scopes import Scope
@@ -135,6 +136,14 @@ class Scheduler:
     def launch(self, dag_id, **fields):
         """Without a pass."""
         return triggering.trigger_run(self.database, RunRequest(dag_id, **fields), "test")
+
+    def trigger_for(self, dag_id, team, user="ann", priority=0):
+        run = triggering.trigger_run(self.database, RunRequest(dag_id, priority=priority), f"rest_api:{user}")
+        self.do(lambda conn: conn.execute(update(schema.dag_run).filter_by(id=run.id).values(team=team)))
+        return run
+
+    def set_team(self, name, accelerator_type=None, **quota):
+        self.do(teams.set_team, name, accelerator_type, quota)
 
     def clear(self, run, *task_ids, states=None, latest=None, **scope):
         targets = [(name, None) if isinstance(name, str) else name for name in task_ids] or None

@@ -45,7 +45,8 @@ class Reach(Enum):
 
     @classmethod
     def worth_trying(cls, registry: WorkerRegistry, sched_class: SchedulingClass) -> Iterator["Reach"]:
-        yield cls.UNUSED
+        if registry.preempted or any(registry.idle.values()):
+            yield cls.UNUSED
         if any(registry.preemptible.values()):
             yield cls.EITHER
             if registry.asks_of(sched_class):
@@ -244,6 +245,9 @@ class RoomSearch:
     def _reclaimable(self, worker: Worker, node: NodeState) -> int:
         return self._quotas.reclaimable(worker.sched_class.tenant.team, node.gpu_type, self._tenant.team)
 
+    def _competes(self, other: SchedulingClass) -> bool:
+        return not units_of(other.request).keys().isdisjoint(units_of(self._request))
+
     def _is_own(self, worker: Worker) -> bool:
         return worker.sched_class.tenant.team == self._tenant.team
 
@@ -274,11 +278,11 @@ class RoomSearch:
     def _unused(self) -> Iterator[tuple[Worker, Cost]]:
         """The workers whose going costs no work. Of the idle, the one that has been so for longest goes first."""
         for other, workers in self._registry.idle.items():
-            if other.request.competes_with(self._request) and not other.request.num_workers:
+            if workers and self._competes(other) and not other.request.num_workers:
                 ground = Ground.IDLE_REPLICA if other.request.replicas else Ground.IDLE
                 yield from ((worker, Cost(ground, round(worker.since))) for worker in workers)
         for worker in self._registry.preempted:
-            if worker.sched_class.request.competes_with(self._request):
+            if self._competes(worker.sched_class):
                 yield worker.members[0], Cost(Ground.PREEMPTED_ALREADY)
 
     def _subtract_own(self, workers: list[Worker]) -> None:
@@ -309,7 +313,7 @@ class RoomSearch:
         """A team's workers that could be preempted for the request."""
         for worker in self._registry.preemptible[team]:
             first, tenant = worker.members[0], worker.sched_class.tenant
-            if first in self._costs or not worker.sched_class.request.competes_with(self._request):
+            if first in self._costs or not self._competes(worker.sched_class):
                 continue
             if self._reservations.was_passed_by(self._sched_class, worker) and (
                 team != self._tenant.team or tenant.priority <= self._tenant.priority
