@@ -5,6 +5,7 @@ import itertools
 import math
 import random
 import statistics
+import sys
 from collections import Counter
 from typing import NamedTuple
 
@@ -25,12 +26,13 @@ class Policy(NamedTuple):
     has_ceilings: bool = False
     # The trace's classes of service whose tasks are preemptible. None for all.
     preemptible: tuple[str, ...] | None = ()
-    in_order: bool = False
+    # As in `Replay`.
+    window: int | None = None
 
 
 POLICIES = (
-    Policy("First come, first served", in_order=True),
-    Policy("No teams: requests take turns"),
+    Policy("First come, first served", window=1),
+    Policy("The same, but what fits may pass", window=sys.maxsize),
     Policy("Fixed quotas", has_shares=True, has_ceilings=True),
     Policy("Shares, every task with a checkpoint", has_shares=True, preemptible=None),
     Policy("Shares, only best-effort tasks with one", has_shares=True, preemptible=("BE",)),
@@ -62,18 +64,24 @@ def main():
     arrivals = sorted(pod.created_at for pod in pods)
     # A few long tasks come months before the rest.
     window = arrivals[len(arrivals) // 100], arrivals[-1]
-    demand = sum(_gpu_seconds(pod, [(pod.scheduled_at, pod.deleted_at)], window) for pod in pods) / (window[1] - window[0])
+    demand = sum(_gpu_seconds(pod, [(pod.scheduled_at, pod.deleted_at)], window) for pod in pods) / (
+        window[1] - window[0]
+    )
     largest = max(nodes, key=lambda node: (node.gpus, node.cpus))
     cluster = [replace(largest, id=str(number)) for number in range(math.ceil(demand / options.load / largest.gpus))]
     gpus = len(cluster) * largest.gpus
-    print(f"{len(pods):,} tasks ask for {demand:.1f} of {gpus} GPUs on average, over {(window[1] - window[0]) / 86400:.0f} days.")
+    print(
+        f"{len(pods):,} tasks ask for {demand:.1f} of {gpus} GPUs on average, over {(window[1] - window[0]) / 86400:.0f} days."
+    )
     report.heading("", "Utilisation", "Mean wait within a share", "Mean wait of all", "Preemptions", "Lost GPU-hours")
     results = []
     for policy in POLICIES:
         each = [measure(policy, cluster, pods, window, seed) for seed in range(options.seeds)]
         results.append(mean := Result(*map(statistics.mean, zip(*each, strict=True))))
         waits = (f"{seconds / 60:,.1f} min" for seconds in (mean.wait_within_share, mean.wait_of_all))
-        report.row(policy.title, f"{mean.utilisation:.1%}", *waits, f"{mean.preemptions:,.0f}", f"{mean.lost_gpu_hours:,.0f}")
+        report.row(
+            policy.title, f"{mean.utilisation:.1%}", *waits, f"{mean.preemptions:,.0f}", f"{mean.lost_gpu_hours:,.0f}"
+        )
     for policy, base in zip(POLICIES[:2], results, strict=False):
         wait, use = results[3].wait_within_share / base.wait_within_share, results[3].utilisation / base.utilisation
         print(f"\nShares beside '{policy.title}': {wait:.3f}x the wait within a share, at {use:.3f}x the utilisation.")
@@ -83,8 +91,10 @@ def measure(policy, cluster, pods, window, seed):
     chooser, gpus = random.Random(seed), sum(node.gpus for node in cluster)
     share = gpus / len(TEAMS)
     quota = Quota(share, share if policy.has_ceilings else None)
-    jobs = [Job(pod, chooser.choice(TEAMS), policy.preemptible is None or pod.qos in policy.preemptible) for pod in pods]
-    Replay(cluster, [Team(name, quota) for name in TEAMS if policy.has_shares], jobs, policy.in_order).run()
+    jobs = [
+        Job(pod, chooser.choice(TEAMS), policy.preemptible is None or pod.qos in policy.preemptible) for pod in pods
+    ]
+    Replay(cluster, [Team(name, quota) for name in TEAMS if policy.has_shares], jobs, policy.window).run()
     useful = sum(_gpu_seconds(job.pod, job.useful, window) for job in jobs)
     return Result(
         useful / gpus / (window[1] - window[0]),

@@ -64,17 +64,20 @@ class Running:
 
 
 class Replay:
-    """With `in_order`, no task is offered before the one that came before it has started."""
+    """For first come, first served, `window` is how many of the oldest waiting tasks may start if they fit.
 
-    def __init__(self, nodes, teams, jobs, in_order=False):
-        self._nodes, self._teams, self._in_order = {node.id: node for node in nodes}, teams, in_order
+    Then the core is offered a task only once it fits, so that its own order and reservations play no part.
+    """
+
+    def __init__(self, nodes, teams, jobs, window=None):
+        self._nodes, self._teams, self._window = {node.id: node for node in nodes}, teams, window
         self._placement = Placement(map(str, itertools.count()), GRACE_SECONDS)
         self._placement.set_nodes("ray", nodes)
         self._placement.quotas.set_teams(teams)
         self._admission = Admission(self._placement, ["ray"], 0)
         self._admission.limits.set_pools({DEFAULT_POOL: PoolSize(-1)})
         self._ids, self._events, self._now = itertools.count(1), [], 0.0
-        self._jobs, self._running, self._unoffered, self._offered = {}, {}, deque(), 0
+        self._jobs, self._running, self._unoffered = {}, {}, deque()
         for job in jobs:
             self._at(job.pod.created_at, self._arrive, job)
 
@@ -106,7 +109,6 @@ class Replay:
     def _enqueue(self, run):
         advance.settle(run, self._changes)
         self._admission.add(run, by_ready_queue(run, self._changes.ready))
-        self._offered += len(self._changes.ready)
         self._changes.ready.clear()
 
     def _schedule(self):
@@ -115,11 +117,12 @@ class Replay:
             worker.unsaved = Unsaved(running.last_save(self._now), has_checkpoint=True, interval=SAVE_SECONDS)
         had_change = True
         while had_change:
-            while self._unoffered and not (self._in_order and self._offered):
-                self._offer(self._unoffered.popleft())
-            dispatches = self._admission.admit(lambda run: self._changes, self._ids, self._now)
-            for dispatch in dispatches:
-                self._begin(dispatch)
+            self._admit()
+            if offered := self._to_offer():
+                for job in offered:
+                    self._unoffered.remove(job)
+                    self._offer(job)
+                self._admit()
             before = {node: node.reservation.holder for node in self._placement.reservations.nodes}
             plan = self._placement.plan(self._admission.demand(self._now), self._now, self._admission.head_of)
             for worker in plan.start:
@@ -127,14 +130,28 @@ class Replay:
                 self._placement.set_idle(worker, self._now, is_new=True)
             for worker in plan.preempt:
                 running = self._running[worker]
-                self._at(min(running.last_save(self._now) + SAVE_SECONDS, self._now + GRACE_SECONDS), self._stop, running)
+                self._at(
+                    min(running.last_save(self._now) + SAVE_SECONDS, self._now + GRACE_SECONDS), self._stop, running
+                )
             held = {node: node.reservation.holder for node in self._placement.reservations.nodes}
-            had_change = bool(plan.start or (dispatches and self._unoffered) or held != before)
+            had_change = bool(plan.start or held != before)
+
+    def _to_offer(self):
+        if self._window is None:
+            return list(self._unoffered)
+        nodes = self._placement.nodes.values()
+        oldest = itertools.islice(self._unoffered, self._window)
+        return list(
+            itertools.islice((job for job in oldest if any(node.free.fits(job.pod.request) for node in nodes)), 1)
+        )
+
+    def _admit(self):
+        for dispatch in self._admission.admit(lambda run: self._changes, self._ids, self._now):
+            self._begin(dispatch)
 
     def _begin(self, dispatch):
         job = self._jobs[dispatch.run.row.id]
         job.waited += self._now - job.waiting_since
-        self._offered -= 1
         running = Running(job, dispatch, self._now, self._now + (RESTART_SECONDS if job.preemptions else 0))
         self._running[dispatch.worker] = running
         self._at(running.ends_at, self._finish, running)
@@ -168,7 +185,7 @@ class Replay:
         attempts.on_event(dispatch.run, Outcome(attempt.id, **outcome), self._changes)
         self._admission.release(dispatch.run.row.id, attempt.id)
         self._enqueue(dispatch.run)
-        if not self._placement.set_idle(dispatch.worker, self._now):
+        if self._window or not self._placement.set_idle(dispatch.worker, self._now):
             self._placement.remove(dispatch.worker)
 
     def _check(self):

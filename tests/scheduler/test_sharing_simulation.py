@@ -65,7 +65,11 @@ class World:
         self.scheduler.deploy(dag_id := f"dag_{len(self.runs)}", spec)
         team, priority = pick([*self.shares, *self.shares, None]), pick([0, 0, 0, 5])
         with mock.patch.object(self.scheduler, "settle", self.scheduler.step):
-            self.runs[self.scheduler.trigger_for(dag_id, team, pick(["ann", "bob"]), priority).id] = team, spec, priority
+            self.runs[self.scheduler.trigger_for(dag_id, team, pick(["ann", "bob"]), priority).id] = (
+                team,
+                spec,
+                priority,
+            )
 
     def finish_one(self):
         if held := self.scheduler.held():
@@ -163,7 +167,9 @@ class World:
         kinds = {request.accelerator_type} if request.accelerator_type else {"A100", not self.h100_share and "H100"}
         nodes = [name for name, (kind, _) in NODES.items() if kind in kinds]
         for group in [nodes] if request.num_workers else [[node] for node in nodes]:
-            loans = {other: self.beyond_typed(other, gpus[other]) - self.shares.get(other, 0) for other in (*"abc", None)}
+            loans = {
+                other: self.beyond_typed(other, gpus[other]) - self.shares.get(other, 0) for other in (*"abc", None)
+            }
             found = 0
             for holders in (on_device[node, device] for node in group for device in range(NODES[node][1])):
                 is_lent = len(holders) == 1 and holders[0][0] not in (team, "c") and holders[0][1].policy.preemptible

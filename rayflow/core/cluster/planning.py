@@ -153,12 +153,8 @@ class Planner:
         sched_class = want.sched_class
         if not units_of(sched_class.request):
             return False
-
-        def usable(node: NodeState) -> bool:
-            return node.is_open and not self._reservations.holder_against(sched_class, node)
-
         for search in self._searches_for(sched_class):
-            if room := search.find(usable):
+            if room := search.find():
                 self._take(room, want)
                 return True
         return False

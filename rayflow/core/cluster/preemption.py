@@ -42,6 +42,8 @@ class Reach(Enum):
     EITHER = auto()
     # Also what others borrow, for as much as the team is owed once its less urgent work has gone.
     BOTH = auto()
+    # Only its team's less urgent work, whose place it takes on a node that is held for another team's borrowing.
+    IN_PLACE = auto()
 
     @classmethod
     def worth_trying(cls, registry: WorkerRegistry, sched_class: SchedulingClass) -> Iterator["Reach"]:
@@ -51,6 +53,8 @@ class Reach(Enum):
             yield cls.EITHER
             if registry.asks_of(sched_class):
                 yield cls.BOTH
+            if registry.quotas.teams:
+                yield cls.IN_PLACE
 
 
 class Cost(NamedTuple):
@@ -102,7 +106,7 @@ class RoomSearch:
         self._registry, self._quotas, self._reservations = registry, registry.quotas, reservations
         self._sched_class, self._request, self._tenant = sched_class, sched_class.request, sched_class.tenant
         self._asks, self._reach = registry.asks_of(sched_class), reach
-        self._costs = dict(self._unused())
+        self._costs = {} if reach is Reach.IN_PLACE else dict(self._unused())
         # What the team would keep without the work that has to give way to this.
         self._rest = +self._quotas.usage.held[self._tenant.team].staying
         self._firm_rest = +self._quotas.usage.held[self._tenant.team].firm
@@ -123,7 +127,7 @@ class RoomSearch:
         ]
         heapq.heapify(self._nodes)
 
-    def find(self, usable: NodeFilter) -> Room | None:
+    def find(self) -> Room | None:
         if not self._costs:
             return None
         kinds = {kind for kind, ask in self._asks.items() if not self._is_limited(ask)}
@@ -131,7 +135,13 @@ class RoomSearch:
             return None
 
         def is_usable(node: NodeState) -> bool:
-            return (not self._asks or node.gpu_type in kinds) and usable(node)
+            if not node.is_open or (self._asks and node.gpu_type not in kinds):
+                return False
+            if self._reach is Reach.IN_PLACE and self._reservations.is_only_for_another_borrower(
+                self._sched_class, node
+            ):
+                return True
+            return not self._reservations.holder_against(self._sched_class, node)
 
         try:
             return self._find(is_usable)
@@ -161,7 +171,11 @@ class RoomSearch:
             self._bring_back(worker)
             if not (self._place_on(nodes) and self._is_allowed(nodes)):
                 self._take_away(worker, ground)
-        return Room(dict(self._gone), self._with_devices(self._place_on(nodes)))
+        place = self._with_devices(self._place_on(nodes))
+        freed = sum(member.gpus for worker in self._gone for member, _ in self._registry.ranks_of(worker))
+        if self._reach is Reach.IN_PLACE and freed < sum(node.free.gpus_for(self._request) for node, _ in place):
+            return None
+        return Room(dict(self._gone), place)
 
     def _clear_cheapest_node(self, usable: NodeFilter) -> NodeState | None:
         while self._nodes:
@@ -298,7 +312,10 @@ class RoomSearch:
         self._subtract_own(list(own))
         is_owed = any(map(self._is_owed, self._asks.values()))
         others = (team for team in self._registry.preemptible if team != self._tenant.team)
-        for grounds in (own, *(dict(self._grounds_in(team, is_owed=is_owed)) for team in others)):
+        foreign = (
+            [] if self._reach is Reach.IN_PLACE else [dict(self._grounds_in(one, is_owed=is_owed)) for one in others]
+        )
+        for grounds in (own, *foreign):
             priorities = sorted({worker.sched_class.tenant.priority for worker in grounds})
             for worker, ground in grounds.items():
                 ranks = self._registry.ranks_of(worker)
@@ -311,6 +328,8 @@ class RoomSearch:
 
     def _grounds_in(self, team: str | None, *, is_owed: bool) -> Iterator[tuple[Worker, Ground]]:
         """A team's workers that could be preempted for the request."""
+        if team != self._tenant.team and not (is_owed or self._reservations.had_any_for(self._sched_class)):
+            return
         for worker in self._registry.preemptible[team]:
             first, tenant = worker.members[0], worker.sched_class.tenant
             if first in self._costs or not self._competes(worker.sched_class):

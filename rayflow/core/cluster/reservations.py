@@ -33,17 +33,17 @@ class Reservations:
         self.nodes: list[NodeState] = []
         self._quotas: dict[TeamName, QuotaReservation] = {}
         # The nodes, and the teams, that the plan before held for each scheduling class.
-        self._before: set[tuple[SchedulingClass, NodeState | TeamName]] = set()
+        self._before: dict[SchedulingClass, set[NodeState | TeamName]] = {}
         self._free_by: dict[SchedulingClass, float] = {}
 
     def __bool__(self) -> bool:
         return bool(self.nodes or self._quotas)
 
     def renew(self) -> None:
-        self._before = {(held.holder, team) for team, held in self._quotas.items()}
+        self._before = {held.holder: {team} for team, held in self._quotas.items()}
         for node in self.nodes:
             assert node.reservation is not None
-            self._before.add((node.reservation.holder, node))
+            self._before.setdefault(node.reservation.holder, set()).add(node)
             node.reservation = None
         self.nodes, self._quotas, self._free_by = [], {}, {}
 
@@ -52,6 +52,8 @@ class Reservations:
     ) -> None:
         """Keep less urgent work off the nodes where the request will fit soonest."""
         request = sched_class.request
+        if not is_owed and any(_is_held_for_its_like(node, sched_class) for node in self.nodes):
+            return
         # What a team is owed it need not wait for, unless that cannot be preempted.
         in_the_way = attrgetter("firm_workers", "settled_workers") if is_owed else attrgetter("settled_workers")
         ranked = sorted(self._registry.nodes_for(sched_class), key=in_the_way)
@@ -88,6 +90,12 @@ class Reservations:
         """The more urgent scheduling class to which it has to leave what it needs on a node."""
         return self._of_quota(sched_class, node) or self._of_node(sched_class, node)
 
+    def is_only_for_another_borrower(self, sched_class: SchedulingClass, node: NodeState) -> bool:
+        """Whether all that is held against it there is held for another team, beyond that team's share."""
+        held = node.reservation
+        is_borrowers = held is not None and not held.is_owed and held.holder.tenant.team != sched_class.tenant.team
+        return is_borrowers and not self._of_quota(sched_class, node)
+
     def may_fill(self, sched_class: SchedulingClass, node: NodeState, now: float) -> bool:
         """Whether it may start on a node that is reserved against it, since it will be gone when that matters."""
         tenant = sched_class.tenant
@@ -101,20 +109,22 @@ class Reservations:
         limit = tenant.execution_timeout
         return limit is not None and now + START_SECONDS + limit <= self._surely_free_by(holder) < math.inf
 
+    def had_any_for(self, sched_class: SchedulingClass) -> bool:
+        return sched_class in self._before
+
     def was_passed_by(self, sched_class: SchedulingClass, worker: Worker) -> bool:
         """Whether a worker fills a gap in what the last plan held for the scheduling class."""
         if not (worker.fills_gap and worker.sched_class.request != sched_class.request):
             return False
         team = worker.sched_class.tenant.team
         places = (team, *(node for _, node in self._registry.ranks_of(worker)))
-        return any((sched_class, place) in self._before for place in places)
+        return not self._before.get(sched_class, set()).isdisjoint(places)
 
     def _of_node(self, sched_class: SchedulingClass, node: NodeState) -> SchedulingClass | None:
         if not (node.reservation and node.reserved_against(sched_class)):
             return None
-        holder = node.reservation.holder
-        is_borrowers = not node.reservation.is_owed and holder.tenant.team != sched_class.tenant.team
-        return None if is_borrowers and self._is_owed(sched_class, node) else holder
+        is_passed = self.is_only_for_another_borrower(sched_class, node) and self._is_owed(sched_class, node)
+        return None if is_passed else node.reservation.holder
 
     def _of_quota(self, sched_class: SchedulingClass, node: NodeState) -> SchedulingClass | None:
         held = self._quotas.get(sched_class.tenant.team)
@@ -133,6 +143,16 @@ class Reservations:
             held = ((node, node.reservation) for node in self.nodes)
             self._free_by[holder] = max(_free_by(node, one) for node, one in held if one and one.holder == holder)
         return self._free_by[holder]
+
+
+def _is_held_for_its_like(node: NodeState, sched_class: SchedulingClass) -> bool:
+    """Requests for as many GPUs wait in line for one node. With one each, they could keep a cluster idle."""
+    assert node.reservation is not None
+    ours, theirs = sched_class.request, node.reservation.holder.request
+    is_alike = ours.num_gpus == theirs.num_gpus > 0 and not (ours.num_workers or theirs.num_workers)
+    return (
+        is_alike and node.reservation.holder.executor == sched_class.executor and matching.suits(node.info, sched_class)
+    )
 
 
 def _free_by(node: NodeState, reservation: Reservation) -> float:
