@@ -70,9 +70,8 @@ def main():
     largest = max(nodes, key=lambda node: (node.gpus, node.cpus))
     cluster = [replace(largest, id=str(number)) for number in range(math.ceil(demand / options.load / largest.gpus))]
     gpus = len(cluster) * largest.gpus
-    print(
-        f"{len(pods):,} tasks ask for {demand:.1f} of {gpus} GPUs on average, over {(window[1] - window[0]) / 86400:.0f} days."
-    )
+    days = (window[1] - window[0]) / 86400
+    print(f"{len(pods):,} tasks ask for {demand:.1f} of {gpus} GPUs on average, over {days:.0f} days.")
     report.heading("", "Utilisation", "Mean wait within a share", "Mean wait of all", "Preemptions", "Lost GPU-hours")
     results = []
     for policy in POLICIES:

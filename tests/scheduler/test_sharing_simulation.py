@@ -85,9 +85,9 @@ class World:
         self.scheduler.clock.shift(61)
 
     def change_leader(self):
-        with mock.patch.object(self.scheduler.leader, self.random.choice(["_commit", "_act"]), side_effect=Crash):
-            with suppress(Crash):
-                self.scheduler.step()
+        moment = self.random.choice(["_commit", "_act"])
+        with mock.patch.object(self.scheduler.leader, moment, side_effect=Crash), suppress(Crash):
+            self.scheduler.step()
         self.scheduler.restart()
 
     def submit_and_change_leader(self):
@@ -119,7 +119,7 @@ class World:
     def check_limits(self):
         held, load = self.scheduler.held(), Counter()
         for one in held:
-            team, spec, _ = self.runs[one.run.id]
+            _, spec, _ = self.runs[one.run.id]
             load.update({(one.worker.node, at): min(spec.request.num_gpus, 1) for at in one.worker.spec.devices})
             assert spec.policy.preemptible or not one.worker.notice
         assert max(load.values(), default=0) <= 1

@@ -18,6 +18,8 @@ IDLE_SECONDS = 60
 RESERVING_IDLE_SECONDS = 3
 # How long a scheduling class keeps its place once it is served. A shorter turn would go on starting workers.
 TURN_SECONDS = 3
+# How soon a plan notices what only time has changed.
+REPLAN_SECONDS = 0.5
 
 Demand = Iterable[tuple[SchedulingClass, int]]
 
@@ -32,21 +34,45 @@ class Placement(WorkerRegistry):
         self.last_plan = Plan()
         # Of the last plan, for GPUs.
         self._wants: dict[SchedulingClass, Want] = {}
+        # What the last whole plan depended on, how many in a row have had the same, and when it was made.
+        self._inputs: object = None
+        self._plans_of_inputs, self._planned_at = 0, 0.0
 
     def plan(self, demand: Demand, now: float, head_of: HeadOf = no_head) -> Plan:
         """Start, end and preempt workers for the attempts that wait for one, given in the order of their turns."""
-        if self.quotas.teams:
-            self.quotas.usage.average(now)
-        self.reservations.renew()
-        planner = Planner(self, self.reservations, Moment(now, self.grace_seconds))
-        wants = [Want(one, count, head_of(one)) for one, count in demand]
-        if wants:
+        demand = list(demand)
+        if is_repeat := self._is_repeat(demand, now):
+            demand, plan = [pair for pair in demand if not units_of(pair[0].request)], self.last_plan.what_still_holds()
+        else:
+            if self.quotas.teams:
+                self.quotas.usage.average(now)
+            self.reservations.renew()
+            plan = Plan()
+        planner = Planner(self, self.reservations, Moment(now, self.grace_seconds), plan)
+        if wants := [Want(one, count, head_of(one)) for one, count in demand]:
             planner.meet(wants, self.last_plan.claims)
         for worker in self._overdue(now):
             planner.end(worker)
-        self.last_plan = planner.plan
-        self._wants = {want.sched_class: want for want in wants if want.sched_class.request.uses_gpus}
-        return planner.plan
+        if not is_repeat:
+            self._wants = {want.sched_class: want for want in wants if want.sched_class.request.uses_gpus}
+        self.last_plan = plan
+        return plan
+
+    def _is_repeat(self, demand: Demand, now: float) -> bool:
+        """Whether the requests that reserve something would fare as before. Then other DAGs' passes need not pay for
+        a long queue. It takes two plans to tell, since one may act on what the one before has reserved.
+        """
+        if not (waiting := [pair for pair in demand if units_of(pair[0].request)]):
+            self._inputs = None
+            return False
+        idle = [worker for one, workers in self.idle.items() if workers and units_of(one.request) for worker in workers]
+        inputs = self.changes, self.quotas.teams, waiting, idle
+        if inputs != self._inputs:
+            self._inputs, self._plans_of_inputs = inputs, 0
+        if self._plans_of_inputs >= 2 and now < self._planned_at + REPLAN_SECONDS:
+            return True
+        self._plans_of_inputs, self._planned_at = self._plans_of_inputs + 1, now
+        return False
 
     def warm_up(self, sched_class: SchedulingClass, now: float) -> Plan:
         """Start the workers that make the first attempts as quick as later ones."""

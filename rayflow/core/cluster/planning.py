@@ -14,7 +14,6 @@ from rayflow.core.cluster.preemption import Ground, Moment, Reach, Room, RoomSea
 from rayflow.core.cluster.quotas import WITHIN_SHARE, Ask, Limit
 from rayflow.core.cluster.registry import WorkerRegistry
 from rayflow.core.cluster.reservations import Reservations
-from rayflow.core.cluster.team_usage import Gpus
 from rayflow.core.cluster.workers import NodeState, Worker
 from rayflow.model.protocol.cluster import SchedulingClass
 
@@ -46,6 +45,12 @@ class Plan:
     claims: Counter[SchedulingClass] = field(default_factory=Counter)
     awaited: dict[SchedulingClass, set[Worker]] = field(default_factory=dict)
 
+    def what_still_holds(self) -> "Plan":
+        """Its findings on the requests that reserve something, for a plan that leaves those out."""
+        unmet = {one: count for one, count in self.unmet.items() if units_of(one.request)}
+        impossible = {one: reason for one, reason in self.impossible.items() if units_of(one.request)}
+        return Plan([], [], [], unmet, impossible, self.over_quota, self.claims, self.awaited)
+
 
 def is_held_up(worker: Worker, now: float) -> bool:
     """Whether a worker, or a rank of its gang, seems to wait in Ray for what other users hold."""
@@ -54,10 +59,10 @@ def is_held_up(worker: Worker, now: float) -> bool:
 
 
 class Planner:
-    def __init__(self, registry: WorkerRegistry, reservations: Reservations, moment: Moment) -> None:
+    def __init__(self, registry: WorkerRegistry, reservations: Reservations, moment: Moment, plan: Plan) -> None:
         self._registry, self._quotas, self._reservations = registry, registry.quotas, reservations
         self._moment, self._now = moment, moment.now
-        self.plan = Plan()
+        self.plan = plan
         # The scheduling classes whose turn is over, and which no later reservation holds against.
         self._served: set[SchedulingClass] = set()
         self._searches: dict[tuple[SchedulingClass, Reach], RoomSearch] = {}
@@ -115,8 +120,10 @@ class Planner:
             self._reserve(sched_class)
 
     def _start_in_free_room(self, sched_class: SchedulingClass, most: int) -> int:
+        tenant, asks = sched_class.tenant, self._registry.asks_of(sched_class).values()
+        if asks and all(self._quotas.limit_now(tenant, ask) for ask in asks):
+            return 0
         started = self._start_some(sched_class, self._usable(sched_class), most)
-        tenant = sched_class.tenant
         if started < most and self._reservations and (tenant.is_preemptible or tenant.execution_timeout):
             allowed = self._allowed(sched_class)
 
@@ -196,7 +203,7 @@ class Planner:
             asks = [Ask(None, max(round(request.num_gpus * UNIT), 1) * request.processes)]
         limits = [self._quotas.limit_now(tenant, ask) for ask in asks]
         if limits and all(limits):
-            alone = [self._quotas.limit_on(tenant, ask, Gpus(), Gpus()) for ask in asks]
+            alone = [self._quotas.limit_alone(tenant, ask) for ask in asks]
             limit = next(filter(None, alone if all(alone) else limits))
             self.plan.over_quota[sched_class] = OverQuota(limit, is_alone=all(alone))
         else:
@@ -205,11 +212,10 @@ class Planner:
 
     def _reserve(self, sched_class: SchedulingClass) -> None:
         if units_of(sched_class.request):
-            exempt = frozenset(self._served)
             if sched_class in self.plan.unmet:
                 is_owed = standing_of(self._registry, sched_class)[0] == WITHIN_SHARE
-                self._reservations.reserve_nodes(sched_class, self._usable(sched_class), exempt, is_owed=is_owed)
-            self._reservations.reserve_quota(sched_class, exempt)
+                self._reservations.reserve_nodes(sched_class, self._usable(sched_class), self._served, is_owed=is_owed)
+            self._reservations.reserve_quota(sched_class, self._served)
         elif sched_class.is_plain:
             self._keep_spare(sched_class.spare)
 

@@ -236,7 +236,7 @@ class RoomSearch:
         reclaims = any(ground in (Ground.BORROWS, Ground.BORROWS_IN_PART) for ground in self._gone.values())
         return not any(
             self._quotas.limit_on(self._tenant, ask, held.staying, held.firm)
-            or (reclaims and not self._quotas.is_within_share(self._tenant.team, ask))
+            or (reclaims and not self._quotas.is_owed(self._tenant.team, ask))
             for node in nodes
             if (ask := self._asks.get(node.gpu_type))
         )
@@ -254,7 +254,9 @@ class RoomSearch:
         return not worker.gpus or self._reclaimable(worker, node) > 0
 
     def _is_owed(self, ask: Ask) -> bool:
-        return self._quotas.is_within_share(self._tenant.team, ask, self._rest if self._reach is Reach.BOTH else None)
+        if self._reach is Reach.BOTH:
+            return self._quotas.is_within_share(self._tenant.team, ask, self._rest)
+        return self._quotas.is_owed(self._tenant.team, ask)
 
     def _reclaimable(self, worker: Worker, node: NodeState) -> int:
         return self._quotas.reclaimable(worker.sched_class.tenant.team, node.gpu_type, self._tenant.team)

@@ -5,8 +5,10 @@ Work of no team, or of a team that does not exist, has no share and no ceiling.
 """
 
 import sys
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar, cast
+
+from cachetools import cachedmethod
 
 from rayflow.core.cluster.capacity import UNIT
 from rayflow.core.cluster.team_usage import Gpus, GpuType, TeamName, TeamUsage
@@ -19,6 +21,7 @@ WITHIN_SHARE, BELOW_SHARE, BORROWING = range(3)
 
 # Lower goes first.
 Standing = tuple[int, float]
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Ask(NamedTuple):
@@ -38,6 +41,12 @@ class Limit(NamedTuple):
     is_ceiling: bool
 
 
+def _cached(method: Method) -> Method:
+    """A plan asks the same for each of a team's requests."""
+    cached: Any = cachedmethod(lambda self: self.usage.cache, lambda _, *arguments: (method, arguments))(method)
+    return cast(Method, cached)
+
+
 class Quotas:
     def __init__(self) -> None:
         self.usage = TeamUsage()
@@ -47,11 +56,13 @@ class Quotas:
         self._promised, self._promised_of_any = Gpus(), 0
 
     def set_teams(self, teams: Iterable[Team]) -> None:
+        self.usage.cache.clear()
         self.teams = {team.name: team for team in teams}
         self._promised = sum(map(_typed_shares, self.teams.values()), Gpus())
         self._promised_of_any = sum(_units(team.quota.gpus) for team in self.teams.values())
 
     def set_nodes(self, nodes: Iterable[NodeState]) -> None:
+        self.usage.cache.clear()
         self._capacity = Gpus()
         for node in nodes:
             self._capacity[node.gpu_type] += node.info.gpus * UNIT
@@ -66,6 +77,11 @@ class Quotas:
             return Limit(team.quota.max_gpus, None, is_ceiling=True)
         return None if tenant.is_preemptible else self._firm_limit(tenant.team, ask, firm)
 
+    @_cached
+    def limit_alone(self, tenant: Tenant, ask: Ask) -> Limit | None:
+        return self.limit_on(tenant, ask, Gpus(), Gpus())
+
+    @_cached
     def limit_now(self, tenant: Tenant, ask: Ask) -> Limit | None:
         held = self.usage.held[tenant.team]
         return self.limit_on(tenant, ask, held.in_all, held.firm)
@@ -79,37 +95,47 @@ class Quotas:
                 most = min(most, max(_units(ceiling) - units, 0) // ask.units)
         return most
 
-    def is_within_share(self, name: TeamName, ask: Ask, held: Gpus | None = None) -> bool:
-        """Whether the team is owed the ask, beside these GPUs or else beside those that it keeps now."""
+    @_cached
+    def is_owed(self, name: TeamName, ask: Ask) -> bool:
+        """Whether the ask is within the team's share, beside the GPUs that it keeps now."""
+        return self.is_within_share(name, ask, self.usage.held[name].staying)
+
+    @_cached
+    def is_owed_alone(self, name: TeamName, ask: Ask) -> bool:
+        return self.is_within_share(name, ask, Gpus())
+
+    def is_within_share(self, name: TeamName, ask: Ask, held: Gpus) -> bool:
         team = self._team(name)
-        rest = _beyond_typed(team, (self.usage.held[name].staying if held is None else held) + _gpus(ask))
+        rest = _beyond_typed(team, held + _gpus(ask))
         if not rest[ask.kind]:
             return True
         return rest.total() <= _units(team.quota.gpus) and rest[ask.kind] <= self._unpromised(ask.kind)
 
-    def borrowed(self, name: TeamName, held: Gpus | None = None) -> int:
-        """How much of these GPUs, or else of those that the team keeps now, is beyond its shares."""
+    def borrowed(self, name: TeamName, held: Gpus) -> int:
+        """How much of these GPUs is beyond the team's shares."""
         team = self._team(name)
-        rest = _beyond_typed(team, self.usage.held[name].staying if held is None else held)
+        rest = _beyond_typed(team, held)
         return max(rest.total() - _units(team.quota.gpus), 0)
 
+    @_cached
     def reclaimable(self, name: TeamName, kind: GpuType, claimant: TeamName) -> int:
         """How much of a team's GPUs of one type may be taken for another team that is owed some."""
         rest = _beyond_typed(self._team(name), self.usage.held[name].staying)[kind]
-        excess = self.borrowed(name)
+        excess = self.borrowed(name, self.usage.held[name].staying)
         if self.usage.held[claimant].staying[kind] < _typed_shares(self._team(claimant))[kind]:
             # A share of any type gives no right to the GPUs that are promised by type.
             taken = sum(_beyond_typed(self._team(one), held.staying)[kind] for one, held in self.usage.held.items())
             excess = max(excess, taken - self._unpromised(kind))
         return min(rest, excess)
 
+    @_cached
     def standing(self, name: TeamName, ask: Ask) -> Standing:
         """Teams get their shares first, the emptiest first. The rest goes by what they borrow and lately have."""
         team, held, recent = self._team(name), self.usage.held[name].staying, self.usage.recent[name]
         typed = team.by_type.get(ask.kind or "", NO_QUOTA)
-        if self.is_within_share(name, Ask(ask.kind, 1)):
+        if self.is_owed(name, Ask(ask.kind, 1)):
             share = _units(team.quota.gpus) + _typed_shares(team).total()
-            return WITHIN_SHARE if self.is_within_share(name, ask) else BELOW_SHARE, held.total() / share
+            return WITHIN_SHARE if self.is_owed(name, ask) else BELOW_SHARE, held.total() / share
         if any(ask.kind in other.by_type for other in self.teams.values()):
             share, now, lately = _units(typed.gpus), held[ask.kind], recent.get(ask.kind, 0)
         else:

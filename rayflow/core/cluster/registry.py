@@ -35,6 +35,8 @@ class WorkerRegistry:
         # The workers whose next batch is being put together.
         self._filling: dict[SchedulingClass, list[Worker]] = defaultdict(list)
         self._asks: dict[SchedulingClass, dict[GpuType, Ask]] = {}
+        # Raised whenever something happens that could let a request for resources fare better.
+        self.changes = 0
         # How many attempts each scheduling class has been given, since whoever reads this last cleared it.
         self.taken = Counter[SchedulingClass]()
 
@@ -56,6 +58,7 @@ class WorkerRegistry:
         self.selector.on_nodes_listed()
         self.quotas.set_nodes(self.nodes.values())
         self._asks.clear()
+        self.changes += 1
         return lost
 
     def node_of(self, worker: Worker) -> NodeState | None:
@@ -94,6 +97,7 @@ class WorkerRegistry:
         node.count(worker, 1)
         self._workers[worker.sched_class].add(worker)
         self.charge(worker, node)
+        self.note_change(worker)
         self.selector.on_worker_added(worker.sched_class)
         if worker.sched_class.tenant.is_preemptible:
             self.preemptible[worker.sched_class.tenant.team][worker] = None
@@ -113,6 +117,10 @@ class WorkerRegistry:
             if worker.ready:
                 node.note_taken(worker.sched_class, -1)
             self.discharge(worker, node)
+            self.note_change(worker)
+
+    def note_change(self, worker: Worker) -> None:
+        self.changes += bool(units_of(worker.sched_class.request))
 
     def charge(self, worker: Worker, node: NodeState) -> None:
         """Count a worker against its node and its team. A plan also does so for workers that are yet to be."""
@@ -130,6 +138,7 @@ class WorkerRegistry:
             worker.notice, self.preempted[worker] = notice, None
             self.preemptible[worker.sched_class.tenant.team].pop(worker, None)
             self.quotas.usage.set_leaving(worker, node, True)
+            self.note_change(worker)
 
     def set_starting(self, worker: Worker) -> None:
         self._starting.setdefault(worker.sched_class, []).append(worker)
@@ -144,6 +153,7 @@ class WorkerRegistry:
 
     def set_waiting(self, worker: Worker, family: str | None) -> None:
         """Note that a worker's attempt waits for the child tasks of a family or, for None, that it no longer does."""
+        self.note_change(worker)
         if family and self.node_of(worker):
             worker.is_blocked = worker.pokes = True
             if units_of(worker.sched_class.request):

@@ -9,7 +9,7 @@ from rayflow.core.cluster.capacity import Capacity, units_of
 from rayflow.core.cluster.lending import counted_as_free
 from rayflow.core.cluster.node_selection import NodeFilter
 from rayflow.core.cluster.registry import WorkerRegistry
-from rayflow.core.cluster.team_usage import Gpus, GpuType, TeamName
+from rayflow.core.cluster.team_usage import GpuType, TeamName
 from rayflow.core.cluster.workers import NodeState, Reservation, Worker
 from rayflow.model.protocol.cluster import SchedulingClass
 
@@ -48,7 +48,7 @@ class Reservations:
         self.nodes, self._quotas, self._free_by = [], {}, {}
 
     def reserve_nodes(
-        self, sched_class: SchedulingClass, usable: NodeFilter, exempt: frozenset[SchedulingClass], *, is_owed: bool
+        self, sched_class: SchedulingClass, usable: NodeFilter, exempt: set[SchedulingClass], *, is_owed: bool
     ) -> None:
         """Keep less urgent work off the nodes where the request will fit soonest."""
         request = sched_class.request
@@ -72,19 +72,21 @@ class Reservations:
             ):
                 if not node.reservation:
                     self.nodes.append(node)
-                node.reservation = Reservation(sched_class, count, resources, exempt, is_owed)
+                node.reservation = Reservation(sched_class, count, resources, frozenset(exempt), is_owed)
 
-    def reserve_quota(self, sched_class: SchedulingClass, exempt: frozenset[SchedulingClass]) -> None:
+    def reserve_quota(self, sched_class: SchedulingClass, exempt: set[SchedulingClass]) -> None:
         """Reserve it if the team's own work is all that keeps the request from its share, or from its limits."""
         quotas, tenant, kinds = self._registry.quotas, sched_class.tenant, set()
+        if tenant.team in self._quotas:
+            return
         for kind, ask in self._registry.asks_of(sched_class).items():
-            if quotas.limit_on(tenant, ask, Gpus(), Gpus()):
+            if quotas.limit_alone(tenant, ask):
                 continue
-            is_owed_alone = quotas.is_within_share(tenant.team, ask, Gpus())
-            if quotas.limit_now(tenant, ask) or (is_owed_alone and not quotas.is_within_share(tenant.team, ask)):
+            is_owed_alone = quotas.is_owed_alone(tenant.team, ask)
+            if quotas.limit_now(tenant, ask) or (is_owed_alone and not quotas.is_owed(tenant.team, ask)):
                 kinds.add(kind)
         if kinds:
-            self._quotas.setdefault(tenant.team, QuotaReservation(sched_class, frozenset(kinds), exempt))
+            self._quotas[tenant.team] = QuotaReservation(sched_class, frozenset(kinds), frozenset(exempt))
 
     def holder_against(self, sched_class: SchedulingClass, node: NodeState) -> SchedulingClass | None:
         """The more urgent scheduling class to which it has to leave what it needs on a node."""
@@ -135,7 +137,7 @@ class Reservations:
 
     def _is_owed(self, sched_class: SchedulingClass, node: NodeState) -> bool:
         ask = self._registry.asks_of(sched_class).get(node.gpu_type)
-        return ask is not None and self._registry.quotas.is_within_share(sched_class.tenant.team, ask)
+        return ask is not None and self._registry.quotas.is_owed(sched_class.tenant.team, ask)
 
     def _surely_free_by(self, holder: SchedulingClass) -> float:
         """When time limits will have made room on all its nodes. Infinite if work with none is in the way."""

@@ -1,8 +1,8 @@
 """How many GPUs each team's and each user's workers hold, in the units of `capacity`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from rayflow.core.cluster.capacity import UNIT
 from rayflow.core.cluster.workers import NodeState, Worker
@@ -37,6 +37,8 @@ class TeamUsage:
         self._workers: dict[TeamName, dict[NodeState, set[Worker]]] = defaultdict(dict)
         self._counted: dict[tuple[TeamName, NodeState], tuple[GpuType, tuple[int, ...]]] = {}
         self._leaving: set[Worker] = set()
+        # For what follows from these numbers. It is emptied whenever they change.
+        self.cache: dict[Hashable, Any] = {}
 
     def add(self, worker: Worker, node: NodeState) -> None:
         if worker.gpus:
@@ -66,6 +68,7 @@ class TeamUsage:
 
     def average(self, now: float) -> None:
         """Move the averages on, as though what is held now had been held since the last call."""
+        self.cache.clear()
         since, self._averaged_at = self._averaged_at, now
         kept = 0.5 ** ((now - since) / HALF_LIFE_SECONDS) if since is not None else 1
         for team in self.held.keys() | self.recent.keys():
@@ -79,6 +82,7 @@ class TeamUsage:
         self.recent[team][kind] = self.recent[team].get(kind, 0) + part * gpus * UNIT
 
     def _recount(self, team: TeamName, node: NodeState) -> None:
+        self.cache.clear()
         held, workers = self.held[team], self._workers[team][node]
         if counted := self._counted.pop((team, node), None):
             for gpus, units in zip(held, counted[1], strict=True):

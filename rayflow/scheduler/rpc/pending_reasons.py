@@ -236,7 +236,8 @@ def _place(ahead: int) -> str:
 
 
 def _name(run: Run, row: InstanceRow | AttemptRow) -> str:
-    return f"{run.row.dag_id}.{instance_name(row.task_id, row.map_index)} ({run.row.run_id}){_whose(run.row.user, run.row.team)}"
+    name = f"{run.row.dag_id}.{instance_name(row.task_id, row.map_index)} ({run.row.run_id})"
+    return name + _whose(run.row.user, run.row.team)
 
 
 def _whose(user: str | None, team: str | None) -> str:

@@ -136,9 +136,12 @@ class BatchTracker:
             if batch := self._current(batch_id):
                 batch.polling.is_awaiting_answer = False
                 if reply:
-                    if notice := reply.statuses[position].notice:  # It may be an earlier leader's.
-                        self._placement.preempt(batch.worker, notice.text)
-                    batch.on_status(reply.statuses[position], now, wall_time)
+                    status = reply.statuses[position]
+                    if status.notice:  # It may be an earlier leader's.
+                        self._placement.preempt(batch.worker, status.notice.text)
+                    if status.progress:
+                        self._placement.note_change(batch.worker)
+                    batch.on_status(status, now, wall_time)
                     self._close_if_settled(batch)
                 self._plan_round(batch)
 
