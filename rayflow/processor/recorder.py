@@ -17,6 +17,7 @@ from rayflow.settings import settings
 from rayflow.store.db.database import Connection
 from rayflow.store.definitions import dag_files, dags, schedules, versions
 from rayflow.store.definitions.dags import Registration
+from rayflow.store.runs import dag_runs
 
 # How often the clock alone may give a DAG a new version.
 DRIFT_INTERVAL = timedelta(hours=1)
@@ -92,8 +93,10 @@ class Recorder:
 
     def _is_held(self, current: Registration) -> bool:
         """Whether a DAG's file still has a claim to its id. One that was only submitted goes to the first file that
-        wants it.
+        wants it, but none goes to another team while it has runs that a pause or new limits would hold up.
         """
+        if dag_runs.of_another_team(self.conn, current.dag_id, self.team, dag_runs.IS_UNFINISHED):
+            return True
         bundle, file = split_key(current.file)
         if not current.is_stale:
             return bundle != SUBMITTED

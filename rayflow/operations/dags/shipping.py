@@ -157,6 +157,12 @@ def _claim(conn: Connection, spec: DagSpec, provenance: Provenance) -> Registrat
         bundle, file = split_key(current.file)
         if bundle not in (SUBMITTED, DEPLOYED):
             raise ConflictError(f"The DAG id {dag_id!r} belongs to {file} in the bundle {bundle}. Use another id.")
+    if (
+        current
+        and current.is_stale
+        and (busy := dag_runs.of_another_team(conn, dag_id, provenance.team, dag_runs.IS_UNFINISHED))
+    ):
+        raise ConflictError(f"The DAG {dag_id!r} still has a run of {team_phrase(busy.team)}. Use another id.")
     return current
 
 

@@ -227,6 +227,22 @@ def test_two_teams_submit_under_one_id_and_keep_their_own_runs(site, world, own_
         vision.submit(sweep, project=False)
 
 
+def test_an_id_goes_to_no_other_team_while_it_has_unfinished_runs(site, world, own_home):
+    with DAG("wanted") as dag:
+        EmptyOperator(task_id="only")
+    run = world.speech.submit(dag, project=False)
+    world.vision.upload("rival", zipped({"wanted.py": dag_source("wanted").encode()}))
+    assert "is already used" in site.error_in("wanted.py") and site.dag("wanted")["team"] == "speech"
+    end_run(site, run)
+    world.vision.upload("rival", zipped({"wanted.py": dag_source("wanted", "description='again'").encode()}))
+    site.until(lambda: site.dag("wanted")["team"] == "vision")
+    world.vision.create_run("wanted")
+    world.vision.delete("bundles", "rival")
+    site.until(lambda: site.dag("wanted") is None)
+    with pytest.raises(ConflictError, match="still has a run of the team 'vision'"):
+        world.speech.submit(dag, project=False)
+
+
 def test_a_user_who_joins_a_team_brings_along_what_they_had_uploaded(site, world):
     user = {"username": "joiner", "password": PASSWORD, "role": "operator", "may_submit": True}
     site.call("POST", "/users", user)
