@@ -17,6 +17,7 @@ from rayflow.doctor import gpus, machine
 from rayflow.doctor.findings import Finding, clock_finding
 from rayflow.executors.ray import autoscaler, nodes
 from rayflow.executors.ray.start_probes import on_node
+from rayflow.model.cards import GPU_MEMORY_LABEL
 from rayflow.model.protocol.cluster import NodeConfig, NodeInfo
 
 NODE_SECONDS = 60
@@ -36,7 +37,8 @@ def check(address: str, config: NodeConfig, has_storage: bool) -> Iterator[Findi
             yield from found
             if node.gpus and found[0].verdict == "ok":
                 free = int((node.resources if node.available is None else node.available).get("GPU", 0))
-                with_gpus.append(gpus.GpuNode(node.name, node.gpus, free, partial(_run_for_gpus, node)))
+                label = node.labels.get(GPU_MEMORY_LABEL)
+                with_gpus.append(gpus.GpuNode(node.name, node.gpus, free, partial(_run_for_gpus, node), label))
     yield from gpus.check(with_gpus)
     yield from _check_autoscaler(live)
 

@@ -12,7 +12,10 @@ from typing import Any, NamedTuple
 import pynvml
 
 from rayflow.doctor.findings import Finding
+from rayflow.model.cards import card_memory, label_problem
 from rayflow.model.protocol.ports import LOOPBACK, LOOPBACK_INTERFACES, reserve_port
+from rayflow.model.resources import describe_size
+from rayflow.worker.reporting.cards import smallest_memory, visible_devices
 
 JOB_SECONDS = 90
 # Two show whether a node's cards reach one another.
@@ -26,6 +29,8 @@ class GpuNode(NamedTuple):
     free: int
     # Call a function there, holding the free GPU of that number if one is given. It raises `OSError` if it cannot.
     run: Callable[[Callable[[], Any], int | None], Any]
+    # What its label rayflow/gpu-memory says.
+    memory_label: str | None = None
 
 
 class Survey(NamedTuple):
@@ -34,9 +39,11 @@ class Survey(NamedTuple):
     cards: list[str]
     idle_cards: list[str]
     has_torch: bool
+    # Of the smallest.
+    memory: int | None = None
 
 
-def check_this_machine(declared: int | None) -> Iterator[Finding]:
+def check_this_machine(declared: int | None, memory_label: str | None = None) -> Iterator[Finding]:
     found = survey()
     if declared == 0 or not (declared or found.cards):
         return
@@ -44,7 +51,7 @@ def check_this_machine(declared: int | None) -> Iterator[Finding]:
     def run(function: Callable[..., Any], gpu: int | None) -> Any:
         return function() if gpu is None else function(CUDA_VISIBLE_DEVICES=found.idle_cards[gpu])
 
-    yield from check([GpuNode("this machine", declared or len(found.cards), len(found.idle_cards), run)])
+    yield from check([GpuNode("this machine", declared or len(found.cards), len(found.idle_cards), run, memory_label)])
 
 
 def check(nodes: list[GpuNode], device: str = "cuda") -> Iterator[Finding]:
@@ -58,12 +65,16 @@ def check(nodes: list[GpuNode], device: str = "cuda") -> Iterator[Finding]:
 
 def _check_node(device: str, node: GpuNode) -> Finding:
     subject = f"{node.name}: GPUs"
+    if problem := label_problem(node.memory_label):
+        return Finding("problem", subject, problem)
     try:
         found: Survey = node.run(survey, None)
         if len(found.cards) < node.declared:
             advice = "Install NVIDIA's driver, or declare only the GPUs that it has."
             return Finding("problem", subject, f"It offers {node.declared}, and has {len(found.cards)}. {advice}")
         summary = f"It has {len(found.cards)}, with the driver {found.driver}"
+        if memory := card_memory(found.memory, node.memory_label, None):
+            summary += f" and {describe_size(memory)} each for gpu_memory"
         if not (found.has_torch and node.free):
             cause = "all are busy" if found.has_torch else "PyTorch is not installed there"
             return Finding("note", subject, f"{summary}. CUDA was not tried, since {cause}.")
@@ -127,7 +138,7 @@ def survey() -> Survey:
         for index, card in enumerate(cards)
         if not is_busy[index] and (given is None or {str(index), card} & set(given.split(",")))
     ]
-    return Survey(driver, cards, idle, has_torch)
+    return Survey(driver, cards, idle, has_torch, smallest_memory(visible_devices() or None))
 
 
 def run_job(device: str, meeting: dict[str, str], **variables: str) -> str | None:

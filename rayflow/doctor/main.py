@@ -10,6 +10,7 @@ from multiprocessing.connection import Pipe
 from rayflow.doctor import gpus, machine
 from rayflow.doctor.findings import Finding, clock_finding
 from rayflow.executors.ray.cluster import prepare_environment
+from rayflow.model.cards import GPU_MEMORY_LABEL
 from rayflow.model.errors import RayflowError
 from rayflow.model.protocol.cluster import NodeConfig
 from rayflow.operations.monitoring.health import health_of
@@ -42,7 +43,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
             prepare_environment(settings)
             yield from _check_cluster(settings.ray.address, config, has_storage)
         else:
-            yield from gpus.check_this_machine(settings.ray.num_gpus)
+            yield from gpus.check_this_machine(settings.ray.num_gpus, settings.ray.labels.get(GPU_MEMORY_LABEL))
     finally:
         if has_storage:
             storage.remove(config.storage_marker)

@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from collections.abc import Container
 from typing import Any, Literal
 
 from rayflow.model.spec import Spec
@@ -9,6 +11,7 @@ from rayflow.model.spec import Spec
 Pairs = tuple[tuple[str, str], ...]
 # Ray's own precision. Whole numbers keep rounding errors from adding up.
 UNIT = 10_000
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(i?))?B?", re.IGNORECASE)
 
 
 class Replicas(Spec, frozen=True):
@@ -56,6 +59,11 @@ class ResourceRequest(Spec, frozen=True, cache_hash=True):
     def uses_gpus(self) -> bool:
         return bool(self.num_gpus or self.gpu_memory)
 
+    @property
+    def shares_a_gpu(self) -> bool:
+        """Whether it may get only a part of a device."""
+        return self.uses_gpus and self.num_gpus < 1
+
     def gpus_on(self, card_memory: int | None) -> float:
         """How many GPUs it takes if each has this much memory. A card that is too small or unknown is taken whole."""
         if not self.gpu_memory:
@@ -87,13 +95,26 @@ class ResourceRequest(Spec, frozen=True, cache_hash=True):
         image: str | None = runtime_env.get("image_uri") or runtime_env.get("container", {}).get("image")
         return image
 
-    def __str__(self) -> str:
-        parts = {name: describe_amount(name, amount) for name, amount in self.amounts.items()}
-        if self.gpu_memory:
+    def describe(self, names: Container[str]) -> str:
+        """What it asks for of some resources."""
+        parts = {name: describe_amount(name, amount) for name, amount in self.amounts.items() if name in names}
+        if self.gpu_memory and "GPU" in parts:
             size = describe_size(self.gpu_memory)
             parts["GPU"] = f"{parts['GPU']} with {size}" if self.num_gpus else f"{size} of GPU memory"
         each = ", ".join(parts.values()) or "a process"
         return f"{each} for each of {self.num_workers} ranks" if self.num_workers else each
+
+    def __str__(self) -> str:
+        return self.describe(self.amounts)
+
+
+def read_size(text: str) -> int | None:
+    """The bytes in a size such as `512MiB` or `4GB`. None if it is not one."""
+    if not (size := _SIZE.fullmatch(text.strip())):
+        return None
+    number, prefix, binary = size.groups()
+    found = float(number) * (1024 if binary else 1000) ** " KMGT".index((prefix or " ").upper())
+    return int(found) if math.isfinite(found) else None
 
 
 def describe_amount(name: str, amount: float) -> str:

@@ -229,6 +229,9 @@ class GpuUsageRow(Struct, gc=False):
     start_date: datetime
     end_date: datetime | None
     gpu_utilization: float | None
+    team: str | None = None
+    # None for a run that a schedule or a task started.
+    user: str | None = None
 
 
 class MetricRow(Struct, gc=False):

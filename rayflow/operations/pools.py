@@ -67,10 +67,14 @@ def _with_usage(conn: Connection, rows: Sequence[Record]) -> list[rest.Pool]:
     used: dict[tuple[str, TaskState], float] = defaultdict(float)
     of_gpus = {row.name for row in rows if row.counts_gpus}
     reader = SpecReader(conn)
-    for version_id, task_id, state, run_of_child, count in task_instances.count_live(conn, COUNTED):
+    for version_id, task_id, state, run_of_child, count, gpus in task_instances.count_live(conn, COUNTED):
         task = reader.task(version_id, task_id, run_of_child)
-        each = task.request.num_gpus * task.request.processes if task.pool in of_gpus else task.pool_slots
-        used[task.pool, state] += each * count
+        if task.pool not in of_gpus:
+            used[task.pool, state] += task.pool_slots * count
+            continue
+        # The share that a request for GPU memory has is known only once it has a card.
+        is_placed = task.request.gpu_memory and gpus and state in (TaskState.QUEUED, TaskState.RUNNING)
+        used[task.pool, state] += (gpus if is_placed else task.request.gpus_on(None) * count) * task.request.processes
 
     def describe(row: Record) -> rest.Pool:
         running, queued, scheduled, deferred = (used[row.name, state] for state in COUNTED)

@@ -226,11 +226,11 @@ def _task(task: Task, schedule: Schedule | None, setups: tuple[str, ...]) -> Tas
 
 def _request(task: Task) -> ResourceRequest:
     request = task._resource_request
-    if task._lends_as_told or not (request.num_cpus or request.num_gpus):
+    if task._lends_as_told or not (request.num_cpus or request.uses_gpus):
         return request
     lend = lending_for(*task._own_code())
     # A fraction keeps its whole device from the rest of Ray, which would leave none of it for the task's own work.
-    return msgspec.structs.replace(request, lend="all" if lend == "cpus" and 0 < request.num_gpus < 1 else lend)
+    return msgspec.structs.replace(request, lend="all" if lend == "cpus" and request.shares_a_gpu else lend)
 
 
 def _policy(task: Task) -> ExecutionPolicy:

@@ -94,6 +94,8 @@ class NodeFolder:
         self.gangs = self.workers.with_suffix(".gangs")
         self.trash = self.workers.with_suffix(".trash")
         self.load_slots = self.workers.with_suffix(".loads")
+        # A folder for each shared device, with what each of its attempts uses of it.
+        self.shared_gpus = self.workers.with_suffix(".gpus")
         for folder in (self.templates, self.profiles, self.gangs, self.trash, self.load_slots):
             folder.mkdir(exist_ok=True)
 

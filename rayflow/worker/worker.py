@@ -18,6 +18,7 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
+from rayflow.model.dag_spec import instance_name
 from rayflow.model.errors import RayflowError, WorkerError
 from rayflow.model.protocol.children import RESPONSE_MARK, ChildResponse
 from rayflow.model.protocol.cluster import EncodedReply, NodeConfig, WorkerReady, WorkerSpec
@@ -39,6 +40,7 @@ from rayflow.worker.load_slots import NoLoadSlot
 from rayflow.worker.messages import Done, FileProfile, Result, RunnerMode, RunnerSpec, Work, task_key
 from rayflow.worker.process import rendezvous
 from rayflow.worker.reachability import version_problem, what_is_wrong
+from rayflow.worker.reporting.gpu_sharing import GpuSharing
 from rayflow.worker.reporting.output import Capture, recorded_secrets, storable
 from rayflow.worker.reporting.usage import GpuMeter
 from rayflow.worker.run_environments import RunEnvironments
@@ -93,6 +95,7 @@ class Worker:
         extra_files = Path.cwd() if "working_dir" in runtime_env else None
         self._working_folders = WorkingFolders(self._node, self.folder, self._storage, extra_files)
         self._gpus = GpuMeter(self._environment[DEVICES].split(",")) if spec.devices else None
+        self._sharing = self._watch_share() if spec.devices and self._request.shares_a_gpu else None
         self._oom_kills = OomKills(NodeMemory())
         # Proved tasks that have turned out to run more than their proof covers.
         self._forked_tasks: set[str] = set()
@@ -160,6 +163,13 @@ class Worker:
             environment.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
         return environment | self._tasks_variables | {DEVICES: ",".join(names)}
 
+    def _watch_share(self) -> GpuSharing:
+        folder = self._node.shared_gpus / str(self._spec.devices[0])
+        return GpuSharing(folder, self._spec.id, self._environment[DEVICES], self._request, self._write_line)
+
+    def _write_line(self, text: str) -> None:
+        self._capture.write(storable(f"{text}\n"))
+
     def _new_runners(self, rank: Rank | None) -> Runners:
         variables = {children.WORKER_VARIABLE: str(self.folder.path), **(rank.environment if rank else {})}
         environment = self._environment | {DEVICES: variables.pop(DEVICES, self._environment[DEVICES])}
@@ -220,6 +230,9 @@ class Worker:
         must_fork = task_key(assignment.run.dag_id, assignment.task_id) in self._forked_tasks
         if self._gpus:
             self._gpus.reset()
+        if self._sharing:
+            name = instance_name(assignment.task_id or "", assignment.orders[0].map_index)
+            self._sharing.begin(f"{assignment.run.dag_id}.{name} ({assignment.run.run_id})", link.pid)
         self._oom_kills.forget_earlier()
         self._busy_runner = link
         work = Work(assignment, list(fetched.values()), must_fork, is_restart, profile.variables)
@@ -304,6 +317,9 @@ class Worker:
         self._is_reusable &= outcome.cause is not Cause.PREEMPTED
         if self._gpus and outcome.usage:
             outcome.usage.gpu_utilization, outcome.usage.peak_gpu_memory = self._gpus.read()
+        if self._sharing and (finding := self._sharing.end(outcome.error)):
+            self._write_line(finding)
+            outcome.error = storable(f"{outcome.error}\n{finding}")
         masker = recorded_secrets(self.folder)
         outcome.log = self._capture.publish(outcome.attempt_id, masker, self._storage)
         finished = self._journal.finish(outcome)

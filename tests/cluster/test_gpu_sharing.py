@@ -24,7 +24,9 @@ def meet(name, count):
 def node(cluster):
     """It was given the last four of a machine's eight."""
     variables = {"CUDA_VISIBLE_DEVICES": ",".join(NAMES)}
-    node = cluster.add_node(num_cpus=0, num_gpus=4, labels={"kind": "four"}, env_vars=variables)
+    node = cluster.add_node(
+        num_cpus=0, num_gpus=4, labels={"kind": "four", "rayflow/gpu-memory": "40GiB"}, env_vars=variables
+    )
     yield node
     cluster.kill_node(node, gracefully=True)
 
@@ -45,6 +47,19 @@ def test_four_large_and_four_small_fractions_run_at_once(node, start):
     for name in ("large", "small"):
         printed = [run.value(name, map_index=index) for index in range(4)]
         assert printed == [recorded(run, name, index) for index in range(4)] and sorted(printed) == NAMES
+
+
+def test_gpu_memory_is_a_share_of_whichever_card_the_task_lands_on(node, start):
+    run = start(
+        f"""
+        task(devices, task_id="labelled", gpu_memory="10GiB", {HERE})()
+        task(devices, task_id="named", gpu_memory="10GiB", accelerator_type=["B200", "H100"])()
+        """,
+        before=HELPERS,
+    )
+    assert run.wait() == "success"
+    assert run.value("labelled") == recorded(run, "labelled")
+    assert [run.attempts(name)[0]["gpus"] for name in ("labelled", "named")] == [0.25, 0.1265]
 
 
 def test_lent_gpus_are_the_ones_that_the_ray_work_gets(node, start):

@@ -185,6 +185,35 @@ def test_fractions_compute_on_one_gpu_at_once(start):
     assert [run.value("half", map_index=index) for index in range(2)] == [2, 4]
 
 
+def test_a_task_that_runs_out_of_gpu_memory_is_told_who_took_too_much(start):
+    run = start("""
+        @task(gpu_memory="1GiB")
+        def greedy():
+            import torch
+            kept = torch.empty(torch.cuda.mem_get_info()[0] - 3 * 2**30, dtype=torch.uint8, device="cuda")
+            (SCRATCH / "taken").touch()
+            while not (SCRATCH / "go").exists():
+                time.sleep(0.05)
+        @task(gpu_memory="6GiB")
+        def modest():
+            import torch
+            while not (SCRATCH / "taken").exists():
+                time.sleep(0.05)
+            torch.empty(4 * 2**30, dtype=torch.uint8, device="cuda")
+        @task(trigger_rule="all_done")
+        def release():
+            (SCRATCH / "go").touch()
+        greedy()
+        modest() >> release()
+    """)
+    run.wait()
+    (modest,) = run.attempts("modest")
+    assert 0 < modest["gpus"] < 0.5
+    for text in (modest["error"], run.log("modest")):
+        assert ".greedy (" in text and "asked for 1 GiB and used" in text
+    assert "so those that share it may run out" in run.log("greedy")
+
+
 def test_a_replica_keeps_its_tensor_and_gives_way_to_a_task(start):
     run = start("""
         @actor(num_gpus=1)

@@ -56,6 +56,10 @@ with DAG("ask_twice", is_paused_upon_creation=False):
     form = {"code": Param(type="string", format="password"), "api_token": "kept"}
     ApprovalOperator.partial(task_id="approve", params=form).expand(subject=["One", "Two"])
 
+with DAG("gpus", is_paused_upon_creation=False):
+    task(lambda: time.sleep(600), task_id="half", num_gpus=0.5, priority_weight=2, preemptible=True)()
+    task(lambda: None, task_id="wide", num_gpus=2, preemptible=True)()
+
 with DAG("hollow"):
     pass
 
@@ -66,7 +70,7 @@ with DAG("ask", is_paused_upon_creation=False):
 
 @pytest.fixture(scope="module")
 def rayflow(tmp_path_factory):
-    deployment = Deployment(tmp_path_factory.mktemp("ui"), core__executor="LocalExecutor")
+    deployment = Deployment(tmp_path_factory.mktemp("ui"), core__executor="LocalExecutor", ray__num_gpus=2)
     deployment.write("shop.py", DAGS)
     with deployment:
         deployment.await_dag("shop")

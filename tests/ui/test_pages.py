@@ -131,6 +131,21 @@ def test_an_admin_gives_a_variable_to_a_team_and_takes_it_back(rayflow, page):
         rayflow.call("DELETE", path)
 
 
+def test_the_cluster_page_shows_what_each_team_has_borrows_and_waits_for(rayflow, page):
+    rayflow.call("PUT", "/teams/speech", {"gpus": 1, "max_gpus": 4, "weight": 3})
+    run = rayflow.trigger("gpus")
+    run.wait_for("wide", "scheduled")
+    page.goto("/cluster?by=team")
+    rows = page.locator("#teams tbody tr")
+    expect(rows.first.locator("td")).to_contain_text(["speech", "1", "4", "3", "0", "0"])
+    expect(rows.last.locator("td")).to_contain_text(["No team", "0.5", "0.5", "1 task for 2 GPU"])
+    expect(page.locator("#queue tbody td")).to_contain_text(["wide", "admin", "2 GPU"])
+    expect(page.locator("#usage")).to_contain_text("(no team)")
+    assert rayflow.get("/teams")["teams"][0]["use"]["used_gpus"] == 0
+    rayflow.call("PATCH", run.path, {"state": "failed"})
+    rayflow.call("DELETE", "/teams/speech")
+
+
 def test_the_password_field_keeps_replaces_or_removes_a_password_and_a_stale_dialog_is_refused(rayflow, page):
     body = {"connection_id": "typed", "conn_type": "http"}
     rayflow.call("POST", "/connections", body | {"password": "old secret"})

@@ -1,12 +1,13 @@
 """`rayflow teams`."""
 
 import math
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option, Typer
 
 from rayflow.cli.options import Format, Output, Url, client
-from rayflow.cli.output import Columns, show
+from rayflow.cli.output import say, show
 from rayflow.model.api.rest_teams import TypeQuota
 
 app = Typer(help="Keep teams, which share the cluster's GPUs.", no_args_is_help=True)
@@ -29,7 +30,7 @@ def _terms(quota: TypeQuota) -> str:
 
 
 Name = Annotated[str, Argument(metavar="NAME")]
-COLUMNS: Columns = {
+COLUMNS: dict[str, Callable[[Any], object]] = {
     "name": lambda team: team.name,
     "gpus": lambda team: _number(team.gpus),
     "max_gpus": lambda team: _number(team.max_gpus),
@@ -37,12 +38,23 @@ COLUMNS: Columns = {
     "by_type": lambda team: list(map(_terms, team.by_type)),
     "members": lambda team: team.members,
 }
+USE_COLUMNS: dict[str, Callable[[Any], object]] = {
+    "used": lambda team: _number(team.use.used_gpus),
+    "borrowed": lambda team: _number(team.use.borrowed_gpus),
+    "queued_tasks": lambda team: team.use.queued_tasks,
+    "queued_gpus": lambda team: _number(team.use.queued_gpus),
+}
 
 
 @app.command("list")
 def list_teams(output: Output = Format.TABLE, url: Url = None) -> None:
-    """List the teams, with their quotas and members."""
-    show(client(url).teams(), output, COLUMNS, if_empty="No teams, so everyone shares the cluster as one.")
+    """List the teams, with their quotas and members, and the GPUs that each uses, borrows and waits for."""
+    teams = client(url).teams()
+    has_use = all(team.use for team in teams)
+    columns = COLUMNS | USE_COLUMNS if has_use else COLUMNS
+    show(teams, output, columns, if_empty="No teams, so everyone shares the cluster as one.")
+    if not has_use:
+        say("No scheduler is answering, so what the teams use is not known.", output)
 
 
 @app.command("set")

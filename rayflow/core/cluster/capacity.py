@@ -44,7 +44,7 @@ class Free(NamedTuple):
 
 class Capacity:
     def __init__(self, node: NodeInfo) -> None:
-        self.card_memory = node.gpu_memory
+        self.card_memory = node.card_memory
         # Called whenever `state` may have changed.
         self.on_change: Callable[[], None] = lambda: None
         self._free = Counter({name: round(amount * UNIT) for name, amount in node.resources.items()})
@@ -57,6 +57,11 @@ class Capacity:
     def gpus_for(self, request: ResourceRequest) -> float:
         """How many of this node's GPUs each of the request's processes takes."""
         return request.gpus_on(self.card_memory)
+
+    def set_card_memory(self, memory: int | None) -> None:
+        """Only while no request for GPU memory is taken, or another share would be given back."""
+        self.card_memory = memory
+        self._refused.clear()
 
     def state(self) -> Free:
         devices = sorted(free for _, free in self._usable() if free > 0)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 
 from rayflow.core.cluster.capacity import Capacity
-from rayflow.model.protocol.cluster import ACCELERATOR_LABEL, DEFAULT_QUEUE, GPU_MEMORY_LABEL, NodeInfo, SchedulingClass
+from rayflow.model.cards import GPU_MEMORY_LABEL, label_problem
+from rayflow.model.protocol.cluster import ACCELERATOR_LABEL, DEFAULT_QUEUE, NodeInfo, SchedulingClass
 from rayflow.model.resources import ResourceRequest, describe_amount, describe_size
 
 # On a node that was started from an image of its own. With the second it also takes the tasks that name no image.
@@ -79,7 +80,7 @@ def _sizes(request: ResourceRequest) -> Iterator[Condition]:
         is_any_gpu = name == "GPU" and not request.num_gpus
         yield "a GPU" if is_any_gpu else describe_amount(name, amount), partial(_has_resource, name, amount)
     if request.gpu_memory:
-        yield _describe_card(request), lambda node: has_card_for(request, node.gpu_memory)
+        yield _describe_card(request), lambda node: has_card_for(request, node.card_memory)
 
 
 def has_card_for(request: ResourceRequest, card_memory: int | None) -> bool:
@@ -166,12 +167,14 @@ def _most(wanted: str, request: ResourceRequest, nodes: Sequence[NodeInfo]) -> s
 
 
 def _largest_card(nodes: Sequence[NodeInfo]) -> str:
-    largest = max(node.gpu_memory or 0 for node in nodes)
+    largest = max(node.card_memory or 0 for node in nodes)
     text = f" The largest has {describe_size(largest)}." if largest else ""
-    if unknown := [node.name or node.id for node in nodes if not node.gpu_memory]:
+    if unknown := [node.name or node.id for node in nodes if not node.card_memory]:
         others = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
         text += (
             f" The memory of the GPUs on {unknown[0]}{others} is not known. Give such a node a label like "
             f"{GPU_MEMORY_LABEL}=24GiB, or ask by num_gpus."
         )
+    for problem in {label_problem(node.labels.get(GPU_MEMORY_LABEL)) for node in nodes} - {None}:
+        text += f" {problem}"
     return text

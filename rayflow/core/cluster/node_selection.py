@@ -12,6 +12,7 @@ from rayflow.core.cluster.packing.node_index import NodeIndex
 from rayflow.core.cluster.packing.node_matcher import NodeMatcher
 from rayflow.core.cluster.packing.ranking import Candidate, Suited
 from rayflow.core.cluster.workers import NodeKey, NodeState
+from rayflow.model.cards import LARGEST_MEMORY
 from rayflow.model.protocol.cluster import SchedulingClass
 
 LARGEST_POOL = 32
@@ -35,13 +36,9 @@ class NodeSelector:
         # Both by executor.
         self._indexes: dict[str, NodeIndex] = defaultdict(NodeIndex)
         self._matchers: dict[str, NodeMatcher] = {}
-        self._is_stale = True
 
     def on_nodes_listed(self) -> None:
-        self._is_stale = True
-
-    def _list(self) -> None:
-        self._is_stale = False
+        """Hear that the nodes, or what they say of themselves, may have changed."""
         listed: dict[str, list[NodeState]] = defaultdict(list, {executor: [] for executor in self._indexes})
         for key, node in self._nodes.items():
             listed[key.executor].append(node)
@@ -58,6 +55,14 @@ class NodeSelector:
     def nodes_for(self, sched_class: SchedulingClass) -> list[NodeState]:
         """The nodes that could hold it if they were empty."""
         return self._matcher(sched_class.executor).nodes_for(sched_class.request, sched_class.queue)
+
+    def most_gpus_for(self, sched_class: SchedulingClass) -> float:
+        """How many GPUs each of its processes takes on the smallest card that suits it.
+
+        While none does, it is the least that they could take, so that no limit hides the demand for a node.
+        """
+        cards = (one.node_type.card_memory for tier in self._tiers(sched_class) for one in tier)
+        return sched_class.request.gpus_on(min(filter(None, cards), default=LARGEST_MEMORY))
 
     def why_impossible(self, sched_class: SchedulingClass) -> str | None:
         return self._matcher(sched_class.executor).why_impossible(sched_class.request, sched_class.queue)
@@ -98,8 +103,6 @@ class NodeSelector:
         return self._matcher(sched_class.executor).tiers(sched_class.request, sched_class.queue)
 
     def _matcher(self, executor: str) -> NodeMatcher:
-        if self._is_stale:
-            self._list()
         if executor not in self._matchers:
             self._matchers[executor] = NodeMatcher(executor, self._indexes[executor])
         return self._matchers[executor]

@@ -49,6 +49,10 @@ class WorkerRegistry:
             node = self.nodes[key]
             node.info, node.gpu_type = info, info.accelerator_type
             node.newly_taken.clear()
+            # A node may say late what its cards have.
+            is_news = info.gpus and info.card_memory != node.free.card_memory
+            if is_news and not any(worker.sched_class.request.gpu_memory for worker in node.workers):
+                node.free.set_card_memory(info.card_memory)
         gone = [key for key in self.nodes if key.executor == executor and key not in current]
         lost = [worker for key in gone for worker in self.nodes[key].workers]
         for worker in lost:

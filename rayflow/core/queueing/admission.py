@@ -24,7 +24,7 @@ from rayflow.core.cluster.workers import Worker
 from rayflow.core.queueing.accounts import Account, Accounts, Level, Usage
 from rayflow.core.queueing.durations import WHOLE_TURN_SECONDS, Durations
 from rayflow.core.queueing.fair_queue import FairQueue
-from rayflow.core.queueing.limits import ConcurrencyLimit, ConcurrencyLimits, SlotCosts
+from rayflow.core.queueing.limits import ConcurrencyLimit, ConcurrencyLimits, SlotCosts, with_gpus
 from rayflow.core.queueing.ready_queue import Ready, ReadyKey, ReadyQueue, TaskKey
 from rayflow.core.queueing.scheduling_classes import class_of
 from rayflow.core.runs import attempts
@@ -125,7 +125,10 @@ class Admission:
         for attempt in run.attempts.values():
             if attempt.callback is None and (task_run := run.task_runs.get(attempt.task_id)):
                 usage = self._accounts.usage(run, task_run.spec.pool, class_of(run, task_run.spec, self._executors[0]))
-                self._charge(run, attempt.lead_id, Hold(self.limits.costs(run, task_run.spec), usage))
+                costs = self.limits.costs(run, task_run.spec)
+                if attempt.gpus and (request := task_run.spec.request).gpu_memory:
+                    costs = with_gpus(costs, attempt.gpus * request.processes)
+                self._charge(run, attempt.lead_id, Hold(costs, usage))
         for instance in run.unfinished_instances():
             if instance.state is TaskState.DEFERRED:
                 self.hold_deferred(run, instance)
@@ -336,6 +339,8 @@ class Admission:
         wanted = min(len(items), LARGEST_BATCH, *rooms)
         worker, count = self._placement.take(sched_class, self._expected_seconds(run, key), int(wanted))
         worker.pokes = isinstance(key, TaskKey) and run.task_runs[key.task_id].spec.pokes
+        if sched_class.request.gpu_memory:
+            hold = hold._replace(costs=with_gpus(hold.costs, sum(member.gpus for member in worker.members)))
         queued: list[AttemptRow] = []
         while items and len(queued) < count:
             if (item := items.popleft()).state is TaskState.SCHEDULED:
@@ -353,6 +358,10 @@ class Admission:
         if not ready_queue.has_work():
             self._close(ready_queue)
             return True
+        if (request := ready_queue.sched_class.request).gpu_memory:
+            # Its card is not chosen yet, so its pool needs room for the largest share that it could get.
+            most = self._placement.selector.most_gpus_for(ready_queue.sched_class)
+            ready_queue.costs = with_gpus(ready_queue.costs, most * request.processes)
         if (limit := ready_queue.blocking_limit) is None:
             return False
         if (parked := self._parked.get(limit)) is None:

@@ -45,6 +45,11 @@ class ConcurrencyLimit:
 SlotCosts = dict[ConcurrencyLimit, float]
 
 
+def with_gpus(costs: SlotCosts, gpus: float) -> SlotCosts:
+    """The same costs, but that a pool which counts GPUs is charged this many."""
+    return {limit: gpus if limit.counts_gpus else slots for limit, slots in costs.items()}
+
+
 def missing_pool(name: str) -> str:
     return f"Its pool {name!r} does not exist. Create it: rayflow pools set {name} SLOTS DESCRIPTION"
 
@@ -90,7 +95,7 @@ class ConcurrencyLimits:
         header, run_id = run.graph.header, run.row.id
         costs: SlotCosts = {self._everything: 1}
         pool = self._pool(task.pool)
-        slots = task.request.num_gpus * task.request.processes if pool.counts_gpus else task.pool_slots
+        slots = task.request.gpus_on(None) * task.request.processes if pool.counts_gpus else task.pool_slots
         if slots:
             costs[pool] = slots
         # A backfill is asked for by name and has a switch of its own.

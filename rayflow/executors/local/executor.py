@@ -26,6 +26,7 @@ from rayflow.model.states import Cause
 from rayflow.settings import Settings
 from rayflow.worker.agent.memory.limits import NodeMemory
 from rayflow.worker.folders import make_private, scratch_folder
+from rayflow.worker.reporting.cards import smallest_memory, visible_devices
 
 T = TypeVar("T")
 
@@ -45,6 +46,11 @@ def _accelerator_type() -> str | None:
     with suppress(NVMLError):  # A broken GPU must not stop the scheduler.
         return NvidiaGPUAcceleratorManager.get_current_node_accelerator_type()
     return None
+
+
+@cache
+def _gpu_memory() -> int | None:
+    return smallest_memory(visible_devices())
 
 
 def agent_daemon(settings: Settings) -> Daemon:
@@ -74,16 +80,15 @@ class LocalExecutor:
         self._daemon.wait_until(socket.exists)
 
     def list_nodes(self) -> Future[list[NodeInfo]]:
-        declared, visible = self._settings.ray, os.environ.get("CUDA_VISIBLE_DEVICES")
-        found_gpus = len(
-            list(Path("/dev").glob("nvidia[0-9]*") if visible is None else filter(None, visible.split(",")))
-        )
+        declared, visible = self._settings.ray, visible_devices()
+        found_gpus = len(list(Path("/dev").glob("nvidia[0-9]*")) if visible is None else visible)
         cpus = len(os.sched_getaffinity(0)) if declared.num_cpus is None else declared.num_cpus
         gpus = found_gpus if declared.num_gpus is None else declared.num_gpus
         resources = {"CPU": cpus, "GPU": gpus, "memory": NodeMemory().size(), **declared.resources}
         kind = _accelerator_type() if found_gpus else None
         labels = ({ACCELERATOR_LABEL: kind} if kind else {}) | declared.labels
-        return _done([NodeInfo(NODE, resources, labels, "this machine", serves_every_queue=True)])
+        memory = _gpu_memory() if found_gpus else None
+        return _done([NodeInfo(NODE, resources, labels, "this machine", serves_every_queue=True, gpu_memory=memory)])
 
     def start_worker(self, node: str, spec: WorkerSpec) -> Future[bytes]:
         if unsupported := sorted(spec.sched_class.request.read_runtime_env().keys() - {"env_vars"}):

@@ -76,6 +76,9 @@ class Autoscaler:
         self._set(Counter())
         return [node for node in found if node.id in before]
 
+    def learn_cards(self, found: list[NodeInfo]) -> None:
+        self._kinds.cards.learn(found)
+
     def show(self, shortages: list[Shortage], known: frozenset[str]) -> dict[SchedulingClass, Outlook]:
         """Show what the `known` nodes have no room for. It waits while there are others, which may have."""
         if not (shortages and self._live <= known):

@@ -59,7 +59,7 @@ class RayExecutorContext(ExecutorContext):
             self._namespace,
             self.node_id,
             runtime_env if self.is_in_container else without_image(runtime_env),
-            self._resources | ({"GPU": request.num_gpus} if request.num_gpus else {}),
+            self._resources | ({"GPU": self._spec.gpus} if self._spec.gpus else {}),
             list(filter(None, devices.split(","))),
             str(folder.path) if request.lend == "all" and devices else None,
         )

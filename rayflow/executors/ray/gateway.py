@@ -23,6 +23,7 @@ from rayflow.core.cluster.matching import has_image
 from rayflow.executors.ray import gpu_leases, nodes
 from rayflow.executors.ray.actors import NumberedCall, RayflowNodeAgent, RayflowWorker
 from rayflow.executors.ray.autoscaler import Autoscaler
+from rayflow.executors.ray.card_survey import CardSurvey
 from rayflow.executors.ray.containers import without_image
 from rayflow.executors.ray.gateway_process import Joined
 from rayflow.executors.ray.start_probes import RuntimeEnv, StartProbes
@@ -53,6 +54,7 @@ class Gateway:
         self.joined = Joined(dashboard_url, f"node:{ray.util.get_node_ip_address()}")
         self._worker_class, self._agent_class = ray.remote(RayflowWorker), ray.remote(RayflowNodeAgent)
         self._probes = StartProbes(config)
+        self._cards = CardSurvey(is_remote=config.is_remote)
         self._autoscaler = Autoscaler() if config.is_remote else None
         # The workers that were asked for and not ended. One may be ended while a probe still holds it back.
         self._wanted: set[str] = set()
@@ -118,8 +120,12 @@ class Gateway:
 
     def _survey(self) -> list[NodeInfo]:
         found = nodes.live_nodes(is_private=not self._config.is_remote)
+        self._cards.ask(found)
         if self._autoscaler:
             found = self._autoscaler.hand_over(found)
+        found = self._cards.with_answers(found)
+        if self._autoscaler:
+            self._autoscaler.learn_cards(found)
         self._nodes = {node.id: node for node in found}
         return found
 

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from rayflow.core.cluster import matching
-from rayflow.core.cluster.capacity import UNIT, units_of
+from rayflow.core.cluster.capacity import UNIT, need_of
 from rayflow.core.cluster.matching import IMAGE_LABEL
-from rayflow.executors.ray.nodes import ACCELERATOR_SHARE, is_on_kubernetes
-from rayflow.model.protocol.cluster import ACCELERATOR_LABEL, DEFAULT_QUEUE, NodeInfo, SchedulingClass
+from rayflow.executors.ray.card_kinds import CardKinds
+from rayflow.executors.ray.nodes import is_on_kubernetes
+from rayflow.model.protocol.cluster import DEFAULT_QUEUE, NodeInfo, SchedulingClass
 from rayflow.model.resources import Pairs, ResourceRequest
 
 NODE_ID_LABEL = "ray.io/node-id"
@@ -37,14 +38,14 @@ def ranks_shown(request: ResourceRequest) -> int:
     return request.num_workers if request.may_span_nodes else 0
 
 
-def _bundle_of(request: ResourceRequest) -> dict[str, float]:
+def _bundle_of(request: ResourceRequest, card_memory: int | None) -> dict[str, float]:
     bundle = dict(request.amounts)
     if request.shares_cores:
         # A whole gang of these fits wherever there is a CPU.
         bundle["CPU"] = 1 / request.processes
-    if 0 < request.num_gpus < 1:
+    if request.shares_a_gpu:
         # The autoscaler adds fractions up, as if one could lie across two cards.
-        bundle["GPU"] = 1 / (UNIT // units_of(request)["GPU"])
+        bundle["GPU"] = 1 / (UNIT // need_of(request, card_memory).share)
     if request.num_workers and not request.may_span_nodes:
         bundle = {name: round(amount * request.num_workers, 6) for name, amount in bundle.items()}
         if bundle.get("GPU", 0) > 1:
@@ -61,6 +62,7 @@ class NodeKinds:
         self._other_queues: dict[str, set[str]] = defaultdict(set)
         self._other_images: set[str] = set()
         self._images: set[str] = set()
+        self.cards = CardKinds()
 
     def learn(self, node: NodeInfo) -> None:
         if DEFAULT_QUEUE not in matching.queues_of(node):
@@ -80,14 +82,14 @@ class NodeKinds:
         request, own_labels = sched_class.request, dict(sched_class.request.label_selector)
         if not own_labels.get(NODE_ID_LABEL, "!").startswith("!"):
             return []
-        bundle = _bundle_of(request)
-        accelerators: list[tuple[dict[str, float], dict[str, str]]] = [] if request.accelerator_types else [({}, {})]
-        for name in request.accelerator_types:
-            accelerators += [({f"accelerator_type:{name}": ACCELERATOR_SHARE}, {}), ({}, {ACCELERATOR_LABEL: name})]
-        ways = itertools.product(self._for_queue(sched_class.queue), self._for_image(request.image), accelerators)
+        cards = self.cards.suited_to(request)
+        ways = itertools.product(self._for_queue(sched_class.queue), self._for_image(request.image), cards)
         return [
-            NodeKind(tuple((bundle | resource).items()), tuple((queue | image | label | own_labels).items()))
-            for queue, image, (resource, label) in ways
+            NodeKind(
+                tuple((_bundle_of(request, card.memory) | card.resources).items()),
+                tuple((queue | image | card.labels | own_labels).items()),
+            )
+            for queue, image, card in ways
         ]
 
     def _for_queue(self, queue: str) -> list[dict[str, str]]:

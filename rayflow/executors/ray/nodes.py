@@ -68,8 +68,9 @@ def pinned(name: str, node: str) -> dict[str, Any]:
 def actor_options(sched_class: SchedulingClass, node: NodeInfo | None) -> dict[str, Any]:
     """What a worker's actor asks of Ray. Its GPUs are left out, since its node's leases hold those."""
     request, resources = sched_class.request, dict(sched_class.request.resources)
-    if node and (accelerator := f"accelerator_type:{request.accelerator_type}") in node.resources:
-        resources[accelerator] = ACCELERATOR_SHARE
+    for name in request.accelerator_types:
+        if node and (accelerator := f"accelerator_type:{name}") in node.resources:
+            resources[accelerator] = ACCELERATOR_SHARE
     return {
         "num_cpus": request.num_cpus if request.lend == "nothing" else 0,
         "memory": request.memory or None,

@@ -77,9 +77,7 @@ class StartProbes:
     def _trial_for(self, sched_class: SchedulingClass, runtime_env: RuntimeEnv) -> Trial | None:
         request = sched_class.request
         if request.image and not runtime_env.keys().isdisjoint(containers.IMAGE_KEYS):
-            return partial(
-                containers.prepare, image=request.image, config=self._config, has_gpus=bool(request.num_gpus)
-            )
+            return partial(containers.prepare, image=request.image, config=self._config, has_gpus=request.uses_gpus)
         # Ray would keep starting such a Python for minutes, and meanwhile start nobody else's workers on that node.
         is_changed = "py_executable" in runtime_env or any(
             map(FOR_THE_INTERPRETER.match, runtime_env.get("env_vars", ()))

@@ -40,6 +40,8 @@ class Node:
     reserved: dict[str, float]
     labels: dict[str, str]
     workers: list[Worker]
+    # Of each of its GPUs, as requests for `gpu_memory` share it out.
+    gpu_memory: int | None = None
 
 
 @dataclass

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from rayflow.model.api.cluster_view import TeamUse
+
 
 @dataclass(kw_only=True)
 class TypeQuota:
@@ -23,3 +25,5 @@ class TeamInfo:
     weight: float
     by_type: list[TypeQuota]
     members: list[str]
+    # Only in the list of teams, and only while a scheduler answers.
+    use: TeamUse | None = None

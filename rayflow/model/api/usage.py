@@ -6,7 +6,7 @@ from typing import Literal
 
 from rayflow.model.states import Cause, TaskState
 
-Grouping = Literal["dag", "owner", "pool", "day"]
+Grouping = Literal["dag", "owner", "pool", "team", "user", "day"]
 
 
 @dataclass
@@ -64,3 +64,5 @@ class GpuTotal:
     attempts: int = 0
     # The mean, weighted by GPU-hours, over the attempts that were measured.
     gpu_utilization: float | None = None
+    # Of the same attempts: the GPU-hours in which their devices were held and computed nothing.
+    idle_gpu_hours: float | None = None

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Raw, Struct
 
+from rayflow.model.cards import GPU_MEMORY_LABEL, card_memory
 from rayflow.model.protocol.work import Outcome, Progress, Usage
 from rayflow.model.resources import ResourceRequest
 from rayflow.model.states import Cause
@@ -11,7 +12,6 @@ from rayflow.version import __version__
 
 DEFAULT_QUEUE = "default"
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
-GPU_MEMORY_LABEL = "rayflow/gpu-memory"
 
 
 class DeathReason(NamedTuple):
@@ -42,7 +42,7 @@ class NodeInfo(Struct, frozen=True):
     is_removable: bool = False
     # Whether a worker can be put in a container there, which it cannot in a pod.
     runs_containers: bool = True
-    # In bytes, of the smallest of its GPUs, where that is known.
+    # In bytes, of the smallest of its GPUs, where its driver has said.
     gpu_memory: int | None = None
 
     @property
@@ -57,6 +57,11 @@ class NodeInfo(Struct, frozen=True):
     def accelerator_type(self) -> str | None:
         named = (name.partition(":")[2] for name in self.resources if name.startswith("accelerator_type:"))
         return self.labels.get(ACCELERATOR_LABEL) or next(named, None)
+
+    @property
+    def card_memory(self) -> int | None:
+        """The memory by which its GPUs are shared out. None if nothing tells."""
+        return card_memory(self.gpu_memory, self.labels.get(GPU_MEMORY_LABEL), self.accelerator_type)
 
 
 class Tenant(Struct, frozen=True, cache_hash=True):
@@ -147,6 +152,8 @@ class WorkerSpec(Struct, frozen=True):
     devices: tuple[int, ...] = ()
     # Its resources are held by another worker, whose attempt waits for a child task.
     is_borrowing: bool = False
+    # How much of its devices it has, in all.
+    gpus: float = 0
 
 
 class WorkerReady(Struct, frozen=True):

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from rayflow.model.api.usage import Attempt, GpuTotal, Grouping
 from rayflow.model.errors import InvalidError
-from rayflow.model.rows import GpuUsageRow
+from rayflow.model.rows import GpuUsageRow, user_in
 from rayflow.operations.lookups import find_instance
 from rayflow.operations.specs import SpecReader
 from rayflow.store.coordination import heartbeats
@@ -18,6 +18,7 @@ from rayflow.store.db.paging import Record
 from rayflow.store.runs import attempts
 
 USUAL_SPAN = timedelta(days=30)
+NO_TEAM, NO_USER = "(no team)", "(no user)"
 
 
 def list_attempts(conn: Connection, dag_id: str, run_id: str, task_id: str, map_index: int) -> list[Attempt]:
@@ -66,6 +67,7 @@ def gpu_totals(conn: Connection, by: Grouping, since: datetime | None, until: da
     ):
         start, end = max(row.start_date, since), min(row.end_date or now, until)
         names = {"dag": row.dag_id, "owner": row.owner, "pool": row.pool}
+        names |= {"team": row.team or NO_TEAM, "user": row.user or NO_USER}
         for name, span in _by_day(start, end) if by == "day" else [(names[by], end - start)]:
             total, hours = totals.setdefault(name, GpuTotal(name)), row.gpus * max(span / timedelta(hours=1), 0)
             total.gpu_hours += hours
@@ -74,6 +76,7 @@ def gpu_totals(conn: Connection, by: Grouping, since: datetime | None, until: da
                 measured[name] += hours
                 busy[name] += hours * row.gpu_utilization
                 total.gpu_utilization = busy[name] / measured[name]
+                total.idle_gpu_hours = measured[name] - busy[name]
     return sorted(totals.values(), key=lambda total: total.name if by == "day" else -total.gpu_hours)
 
 
@@ -87,7 +90,16 @@ def _charged(conn: Connection, rows: Iterable[Record]) -> Iterator[GpuUsageRow]:
     for row in rows:
         task = specs.task(row.version_id, row.task_id, row.run)
         yield GpuUsageRow(
-            row.id, row.dag_id, task.owner, task.pool, row.gpus, row.start_date, row.end_date, row.gpu_utilization
+            attempt=row.id,
+            dag_id=row.dag_id,
+            owner=task.owner,
+            pool=task.pool,
+            gpus=row.gpus,
+            start_date=row.start_date,
+            end_date=row.end_date,
+            gpu_utilization=row.gpu_utilization,
+            team=row.team,
+            user=user_in(row.triggered_by),
         )
 
 

@@ -46,6 +46,7 @@ def _node(executor: str, node: NodeState, running: Mapping[str | None, InstanceN
         name: amount for name, amount in info.resources.items() if not name.startswith(("node:", "object_store"))
     }
     shown = Node(info.id, info.name, executor, "ready", resources, dict(reserved), info.labels, workers)
+    shown.gpu_memory = node.free.card_memory if info.gpus else None
     if node.is_draining:
         shown.state = "draining"
     elif node.is_silent:
@@ -59,7 +60,7 @@ def _worker(worker: Worker, running: InstanceName | None) -> WorkerView:
     return WorkerView(
         worker.id,
         "starting" if worker.is_starting else activity,
-        request.amounts,
+        request.amounts | ({"GPU": worker.gpus} if worker.gpus else {}),
         list(worker.devices),
         worker.ready.devices.split(",") if worker.ready and worker.ready.devices else [],
         request.replicas.key.rpartition("-")[0] if request.replicas else None,

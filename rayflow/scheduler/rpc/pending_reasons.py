@@ -17,7 +17,6 @@ from rayflow.core.runs.run import Run
 from rayflow.model.dag_spec import instance_name
 from rayflow.model.phrases import first_few
 from rayflow.model.protocol.cluster import SchedulingClass
-from rayflow.model.resources import describe_amount
 from rayflow.model.rows import AttemptRow, InstanceRow
 from rayflow.model.states import TaskState
 from rayflow.scheduler import quota_reasons
@@ -135,8 +134,7 @@ class PendingReasons:
         if not (shortages := self._short_of(sched_class)):
             return "It waits for a worker to become free."
         short = frozenset[str]().union(*shortages.values())
-        each = ", ".join(describe_amount(name, amount) for name, amount in request.amounts.items() if name in short)
-        wanted = f"{each} for each of {request.num_workers} ranks" if request.num_workers else each
+        wanted = request.describe(short)
         holding = (
             worker
             for node, names in shortages.items()

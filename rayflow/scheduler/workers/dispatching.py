@@ -70,7 +70,7 @@ def _worker_of(run: Run, attempt: AttemptRow) -> Worker:
     task = None if attempt.callback else run.graph.tasks.get(attempt.task_id)
     # The row says what it holds, since a clear may have moved its run to a version that asks for something else.
     held = {"num_cpus": attempt.cpus or 0, "num_gpus": attempt.gpus or 0, "memory": attempt.memory or 0}
-    request = replace(task.spec.request if task else ResourceRequest(), **held)
+    request = replace(task.spec.request if task else ResourceRequest(), **held, gpu_memory=0)
     sched_class = SchedulingClass(
         attempt.executor, request, tenant=tenant_of(run.row, task.spec if task else None, request)
     )

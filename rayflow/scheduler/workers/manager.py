@@ -146,7 +146,7 @@ class WorkerManager:
         if worker.devices:  # The node's agent leases them.
             node.agent_needed_at = time.monotonic()
         self._starting[worker.id] = worker
-        spec = WorkerSpec(worker.id, worker.sched_class, self._term, worker.devices, bool(worker.lenders))
+        spec = WorkerSpec(worker.id, worker.sched_class, self._term, worker.devices, bool(worker.lenders), worker.gpus)
         ready = self._executors[worker.sched_class.executor].start_worker(worker.node_id, spec)
         self._inbox.post_when_done(ready, partial(WorkerStarted, worker.id))
 

@@ -138,6 +138,8 @@ def parts_of(task: BaseOperator, context: Context, project: Project) -> dict[str
         "its num_workers": request.num_workers,
         "its multiple_outputs or do_xcom_push": (task.multiple_outputs, task.do_xcom_push),
     }
+    if request.gpu_memory:
+        values["its gpu_memory"] = request.gpu_memory
     if hasattr(task, "skip"):
         # Which tasks a branch or a short circuit rules out is part of its result.
         after = (task, *task.get_flat_relatives())

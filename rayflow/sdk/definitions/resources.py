@@ -2,18 +2,18 @@
 
 import json
 import math
-import re
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from rayflow.model.resources import ExecutionPolicy, Pairs, Replicas, ResourceRequest
+from rayflow.model.resources import ExecutionPolicy, Pairs, Replicas, ResourceRequest, read_size
 
 NO_RESOURCES, DEFAULT_POLICY = ResourceRequest(), ExecutionPolicy()
 LARGEST_GANG = 4096
 # Ray counts in ten-thousandths.
 SMALLEST_AMOUNT = 0.0001
 LARGEST_AMOUNT = 10**18
+SMALLEST_GPU_MEMORY = 2**20
 # Longer spans, such as `timedelta.max`, are cut to this, so that adding one to a date cannot overflow.
 FOREVER = timedelta(days=36_500)
 STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
@@ -37,7 +37,6 @@ KUBERNETES_KEYS = {
     "node_selectors": "label_selector",
 }
 POD_RESOURCES = {"cpu": "num_cpus", "memory": "memory", "nvidia.com/gpu": "num_gpus"}
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(i?))?B?", re.IGNORECASE)
 
 
 def is_name(value: Any) -> bool:
@@ -67,10 +66,24 @@ def _gpus(value: Any) -> float:
 def _bytes(value: Any) -> int:
     if not isinstance(value, str):
         return int(_amount(value))
-    if not (size := _SIZE.fullmatch(value.strip())):
+    if (size := read_size(value)) is None:
         raise ValueError("a number of bytes or a size such as '512MiB' or '4GB'")
-    number, prefix, binary = size.groups()
-    return _bytes(float(number) * (1024 if binary else 1000) ** " KMGT".index((prefix or " ").upper()))
+    return _bytes(size)
+
+
+def _gpu_memory(value: Any) -> int:
+    # `gpu_memory=20` is meant as gigabytes, and would put thousands of tasks on one card.
+    if 0 < (size := _bytes(value)) < SMALLEST_GPU_MEMORY or (value and not size and not isinstance(value, str)):
+        raise ValueError("a size of at least 1MiB, such as '20GiB'")
+    return size
+
+
+def _accelerators(value: Any) -> str | tuple[str, ...]:
+    names = [value] if isinstance(value, str) else value
+    if not (isinstance(names, list | tuple) and names and all(name and is_name(name) for name in names)):
+        raise ValueError("a name such as 'H100', or a list of names in order of preference")
+    first, *others = dict.fromkeys(names)
+    return (first, *others) if others else str(first)
 
 
 def _whole(least: int, most: int | None = None) -> Callable[[Any], int]:
@@ -149,9 +162,10 @@ _FLAG = _of_type(bool, "True or False")
 READERS: dict[str, Callable[[Any], Any]] = {
     "num_cpus": _amount,
     "num_gpus": _gpus,
+    "gpu_memory": _gpu_memory,
     "memory": _bytes,
     "resources": _custom_resources,
-    "accelerator_type": _of_type(str, "a name such as 'H100'"),
+    "accelerator_type": _accelerators,
     "label_selector": _labels,
     "runtime_env": _environment,
     "isolated": _FLAG,

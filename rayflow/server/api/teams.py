@@ -9,6 +9,7 @@ from pydantic import Field
 from rayflow.model.access import Right
 from rayflow.model.api.rest_teams import TeamInfo
 from rayflow.operations import teams
+from rayflow.operations.monitoring.cluster import cluster_view, with_use
 from rayflow.server.auth.permissions import needs
 from rayflow.server.inputs import Body, Text
 from rayflow.server.services import ServicesDep
@@ -31,9 +32,11 @@ class Teams:
 
 @router.get("")
 def get_teams(services: ServicesDep) -> Teams:
+    """Each team's `use` is what it holds, borrows and waits for. It is null while no scheduler answers."""
     with services.database.read() as conn:
         found = teams.list_teams(conn)
-    return Teams(found, len(found))
+    view = cluster_view(services.database) if found else None
+    return Teams(with_use(found, view), len(found))
 
 
 @router.get("/{name}")

@@ -301,6 +301,7 @@ gpu_usage = Table(
     required("end_date", Moment, index=True),
     Column("gpu_utilization", Double),
     Column("team", Text),
+    Column("user", Text),
 )
 
 metric = Table(

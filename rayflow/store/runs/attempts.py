@@ -47,7 +47,7 @@ def keep_gpu_usage(conn: Connection, rows: Sequence[GpuUsageRow]) -> None:
 
 def _gpu_attempts() -> Select[Any]:
     own = attempt.c["id", "run", "version_id", "task_id", "gpus", "start_date", "end_date", "gpu_utilization"]
-    query = select(dag_run.c.dag_id, *own).join(dag_run, dag_run.c.id == attempt.c.run)
+    query = select(*dag_run.c["dag_id", "team", "triggered_by"], *own).join(dag_run, dag_run.c.id == attempt.c.run)
     return query.where(attempt.c.gpus.is_not(None))
 
 

@@ -108,9 +108,14 @@ def is_awaited(conn: Connection, own: Record, attempt_id: int) -> bool:
 
 
 def count_live(conn: Connection, states: Sequence[TaskState]) -> Sequence[Record]:
-    """Count task instances by version, task id, state and a child task's run, over the runs that have not ended."""
+    """Count task instances by version, task id, state and a child task's run, over the runs that have not ended.
+
+    Each row ends in the GPUs of their latest attempts.
+    """
     groups = (run.version_id, instance.task_id, instance.state, child_task.c.run)
-    query = select(*groups, func.count()).join_from(dag_run, task_instance, run.id == instance.run)
+    query = select(*groups, func.count(), func.sum(attempt.c.gpus))
+    query = query.join_from(dag_run, task_instance, run.id == instance.run)
+    query = query.outerjoin(attempt, attempt.c.id == instance.attempt_id)
     query = query.outerjoin(child_task, (child_task.c.run == run.id) & (child_task.c.task_id == instance.task_id))
     return conn.execute(query.where(run.end_date.is_(None), instance.state.in_(states)).group_by(*groups)).all()
 

@@ -74,7 +74,7 @@ class TaskProof:
             raise Unproved(f"it is a {type(task).__name__}")
         assert isinstance(task, PythonOperator)
         request, dag = task._resource_request, task.dag
-        if request.isolated or request.num_gpus or request.num_workers or task._policy.cache:
+        if request.isolated or request.uses_gpus or request.num_workers or task._policy.cache:
             raise Unproved("its options need more than plain data")
         if task.render_template_as_native_obj or dag.render_template_as_native_obj or dag.jinja_environment_kwargs:
             raise Unproved("all its text is rendered")

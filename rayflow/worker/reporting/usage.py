@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rayflow.model.protocol.work import Usage
+from rayflow.worker.reporting.cards import handles_of
 
 GPU_SAMPLE_SECONDS = 0.5
 KIB = 1024
@@ -51,9 +52,7 @@ class GpuMeter:
         self.reset()
         # With no driver, the GPUs were only declared.
         with suppress(pynvml.NVMLError):
-            pynvml.nvmlInit()
-            by_index, by_uuid = pynvml.nvmlDeviceGetHandleByIndex, pynvml.nvmlDeviceGetHandleByUUID
-            self._handles = [by_index(int(device)) if device.isdigit() else by_uuid(device) for device in devices]
+            self._handles = handles_of(devices)
             threading.Thread(target=self._keep_sampling, name="gpu-meter", daemon=True).start()
 
     def reset(self) -> None:

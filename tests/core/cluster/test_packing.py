@@ -131,6 +131,16 @@ def test_a_node_whose_labels_change_is_matched_anew():
     assert where(start(placement, zoned)) == ["a"]
 
 
+def test_a_card_that_is_measured_late_is_shared_anew_once_its_shares_are_given_back():
+    placement, part = cluster(card("a", "A100")), asking(gpu_memory=20 * GIB)
+    (first,) = start(placement, part, 4)
+    placement.set_nodes("ray", [card("a", "A100", gib=80)])
+    assert start(placement, part) == []
+    placement.remove(first)
+    placement.set_nodes("ray", [card("a", "A100", gib=80)])
+    assert [worker.gpus for worker in start(placement, part, 5)] == [0.25] * 4
+
+
 REQUESTS = [
     *(asking(num_gpus=gpus, num_cpus=1) for gpus in (0, 0.333, 0.334, 0.667, 1, 2)),
     asking(gpu_memory=11 * GIB),

@@ -2,10 +2,12 @@ import pytest
 
 from rayflow.core import timers
 from rayflow.model.dag_spec import FixedLength
+from rayflow.model.protocol.cluster import NodeInfo
 from rayflow.model.resources import ResourceRequest
+from rayflow.operations import pools
 from rayflow.operations.dags import catalog
 from tests.core.harness import task
-from tests.scheduler.fake_executor import HOLD
+from tests.scheduler.fake_executor import HOLD, succeed
 from tests.scheduler.harness import day, every
 
 
@@ -127,3 +129,23 @@ def test_time_limits_of_ended_runs_are_not_kept_until_they_fall_due(scheduler, m
     assert len(scheduler.leader._runs._timers._heap) <= 4
     scheduler.advance(hours=2)
     assert scheduler.state(slow) == "failed"
+
+
+def test_a_pool_and_a_new_leader_count_gpu_memory_as_the_share_that_it_got(scheduler):
+    scheduler.executor.nodes = [NodeInfo("node-80", {"CPU": 4, "GPU": 2}, gpu_memory=80 * 2**30)]
+    scheduler.restart()
+    scheduler.set_pool("gpus", 1, counts_gpus=True)
+    scheduler.behaviour |= {"pooled": HOLD, "other": HOLD}
+    request = ResourceRequest(gpu_memory=20 * 2**30)
+    scheduler.deploy("d", mapped("pooled", 9, pool="gpus", request=request))
+    scheduler.trigger("d")
+    assert [row.gpus for row in scheduler.rows("attempt")] == [0.25] * 4
+    with scheduler.database.read() as conn:
+        assert pools.show_pool(conn, "gpus").occupied_slots == 1
+    scheduler.restart()
+    scheduler.held()[0].end(succeed())
+    scheduler.settle()
+    assert len(scheduler.held()) == 4
+    scheduler.deploy("e", mapped("other", 9, request=request))
+    scheduler.trigger("e")
+    assert len(scheduler.held()) == 8

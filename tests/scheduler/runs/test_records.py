@@ -4,6 +4,7 @@ import pytest
 
 from rayflow.model.protocol.callbacks import DagCallback
 from rayflow.model.protocol.cluster import NodeInfo
+from rayflow.model.protocol.work import Usage
 from rayflow.model.resources import ResourceRequest
 from rayflow.model.states import Cause, RunState
 from rayflow.operations.maintenance import deletion
@@ -58,6 +59,29 @@ def test_gpu_hours_outlast_their_run_and_stay_with_whoever_used_them(scheduler):
     assert gpu_hours(scheduler, "owner") == {"vision": 6}
     scheduler.do(deletion.delete_dag, "d")
     assert (gpu_hours(scheduler), gpu_hours(scheduler, "owner")) == ({"d": 6}, {"vision": 6})
+
+
+def test_gpu_hours_and_their_idle_part_are_totalled_by_team_and_user_also_once_the_run_is_deleted(scheduler):
+    scheduler.behaviour["a"] = HOLD
+    scheduler.deploy("d", task("a", request=ResourceRequest(num_gpus=1)))
+    scheduler.trigger_for("d", "vision", user="bo")
+    scheduler.trigger_for("d", None, user="")
+    scheduler.settle()
+    started = scheduler.rows("attempt")[0].start_date
+    scheduler.advance(hours=4)
+    for attempt in scheduler.held():
+        attempt.end(succeed(started_at=started, usage=Usage(0, 0, gpu_utilization=0.25)))
+    scheduler.settle()
+
+    def check():
+        assert gpu_hours(scheduler, "team") == {"vision": 4, "(no team)": 4}
+        assert gpu_hours(scheduler, "user") == {"bo": 4, "(no user)": 4}
+        with scheduler.database.read() as conn:
+            assert [round(total.idle_gpu_hours, 1) for total in usage.gpu_totals(conn, "team", None, None)] == [3, 3]
+
+    check()
+    scheduler.do(deletion.delete_dag, "d")
+    check()
 
 
 def test_downtime_is_not_charged_as_gpu_hours(scheduler):

@@ -94,6 +94,8 @@ def test_an_empty_operator_needs_a_worker_only_for_its_callbacks(tasks):
     ("options", "defaults", "expected"),
     [
         ("num_cpus=2, memory='4GiB'", {}, ResourceRequest(2, 0, 4 * 2**30)),
+        ("gpu_memory='2GiB', accelerator_type=['T4']", {}, ResourceRequest(gpu_memory=2**31, accelerator_type="T4")),
+        ("accelerator_type=['T4', 'L4', 'T4']", {}, ResourceRequest(accelerator_type=("T4", "L4"))),
         ("num_gpus=0.5", {"num_gpus": 1, "memory": "1.5GB"}, ResourceRequest(0, 0.5, 1_500_000_000)),
         (
             "executor_config={'RayExecutor': {'isolated': True, 'num_cpus': 3}}",
@@ -137,6 +139,9 @@ def test_a_task_keeps_its_own_dates_only_where_they_are_narrower(tasks):
         ("e('a', trigger_rule='sometimes')", "trigger_rule must be one of"),
         ("f().operator.trigger_rule = 'sometimes'", "trigger_rule must be one of"),
         ("e('a b')", "A task id is"),
+        ("e('a', gpu_memory=20)", "gpu_memory must be a size of at least 1MiB"),
+        ("e('a', accelerator_type={'H100', 'A100'})", "a list of names in order of preference"),
+        ("e('a', accelerator_type=[])", "a list of names in order of preference"),
         ("e('a', num_gpus=1.5)", "Task 'a': num_gpus must be a whole number"),
         ("e('a', memory='much')", "such as '512MiB'"),
         ("e('a', executor_config={'RayExecutor': {'cpus': 1}})", "must be a dict of"),

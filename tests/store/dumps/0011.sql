@@ -90,8 +90,8 @@ CREATE TABLE attempt (
 	was_cached BOOLEAN, cache_reason TEXT, version_id INTEGER, records TEXT, reused INTEGER, resume_key TEXT, resume_record TEXT, inputs TEXT, fills_gap BOOLEAN, 
 	CONSTRAINT attempt_pkey PRIMARY KEY (id)
 );
-INSERT INTO "attempt" VALUES(1799098365662233,1,'a',-1,1,'success','snapshot-1','2027-01-04 21:32:45.654372',NULL,'RayExecutor','node','worker-664453affa887-1','2027-01-04 21:32:44.678004','2027-01-04 21:32:45.678004',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "attempt" VALUES(1799098365679334,1,'b',-1,1,'failed','snapshot-1','2027-01-04 21:32:45.678692',NULL,'RayExecutor','node','worker-664453affa887-1','2027-01-04 21:32:44.685593','2027-01-04 21:32:45.685593','exception','it failed',NULL,'a line
+INSERT INTO "attempt" VALUES(1799098841886514,1,'a',-1,1,'success','snapshot-1','2027-01-04 21:40:41.866650',NULL,'RayExecutor','node','worker-664455761d5ad-1','2027-01-04 21:40:40.908626','2027-01-04 21:40:41.908626',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "attempt" VALUES(1799098841910534,1,'b',-1,1,'failed','snapshot-1','2027-01-04 21:40:41.909794',NULL,'RayExecutor','node','worker-664455761d5ad-1','2027-01-04 21:40:40.918966','2027-01-04 21:40:41.918966','exception','it failed',NULL,'a line
 ',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE backfill (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
@@ -177,7 +177,7 @@ CREATE TABLE dag_file (
 	error TEXT, 
 	CONSTRAINT dag_file_pkey PRIMARY KEY (file)
 );
-INSERT INTO "dag_file" VALUES('dags/d.py','snapshot-1','2027-01-04 21:32:45.635023',NULL);
+INSERT INTO "dag_file" VALUES('dags/d.py','snapshot-1','2027-01-04 21:40:41.832663',NULL);
 CREATE TABLE dag_label (
 	dag_id TEXT NOT NULL, 
 	kind TEXT NOT NULL, 
@@ -215,7 +215,7 @@ CREATE TABLE dag_run (
 	CONSTRAINT dag_run_dag_id_logical_date_key UNIQUE (dag_id, logical_date), 
 	CONSTRAINT dag_run_dag_id_run_id_key UNIQUE (dag_id, run_id)
 );
-INSERT INTO "dag_run" VALUES(1,'d','manual__2027-01-04T21:32:45.647166+00:00','manual','failed',0,1,'snapshot-1','{"size":2}',NULL,NULL,NULL,'2027-01-04 21:32:45.647166','2027-01-04 21:32:45.647166','2027-01-04 21:32:45.654372','2027-01-04 21:32:45.686119',0,'test',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0);
+INSERT INTO "dag_run" VALUES(1,'d','manual__2027-01-04T21:40:41.851190+00:00','manual','failed',0,1,'snapshot-1','{"size":2}',NULL,NULL,NULL,'2027-01-04 21:40:41.851190','2027-01-04 21:40:41.851190','2027-01-04 21:40:41.866650','2027-01-04 21:40:41.920766',0,'test',NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0);
 CREATE TABLE dag_version (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	dag_id TEXT NOT NULL, 
@@ -228,14 +228,14 @@ CREATE TABLE dag_version (
 	CONSTRAINT dag_version_dag_id_fkey FOREIGN KEY(dag_id) REFERENCES dag (dag_id) ON DELETE CASCADE, 
 	CONSTRAINT dag_version_dag_id_number_key UNIQUE (dag_id, number)
 );
-INSERT INTO "dag_version" VALUES(1,'d',1,'eeeafcf4bea7f3cee8996dc6595617f33acc954e3b5f5e3ff00d6306db3db7df','{"header":{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]},"tasks":[{"task_id":"a","operator":"Test"},{"task_id":"b","operator":"Test","upstream":["a"],"inputs":[{"task_id":"a"}]}]}','{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]}','snapshot-1','2027-01-04 21:32:45.635023',NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "dag_version" VALUES(1,'d',1,'eeeafcf4bea7f3cee8996dc6595617f33acc954e3b5f5e3ff00d6306db3db7df','{"header":{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]},"tasks":[{"task_id":"a","operator":"Test"},{"task_id":"b","operator":"Test","upstream":["a"],"inputs":[{"task_id":"a"}]}]}','{"dag_id":"d","file":"dags/d.py","schedule":{"timetable":{"kind":"NullTimetable","is_periodic":false},"start_date":"2024-01-01T00:00:00Z","catchup":true},"tags":["example"]}','snapshot-1','2027-01-04 21:40:41.832663',NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE data_key (
 	name TEXT NOT NULL, 
 	"key" TEXT NOT NULL, 
 	created_at DATETIME NOT NULL, team TEXT, 
 	CONSTRAINT data_key_pkey PRIMARY KEY (name)
 );
-INSERT INTO "data_key" VALUES('2f5cd28efcbcc49d','gAAAAABrPA_9iY-oWi2Xh5Q6ED1A-FqQEF_6UT46aMDW_nY2jT44gNZQhnZUkXdt0-kxv4acOWB0QYqXNxC9wzdYNBNcGXgMsIvoKjZEgEDgzxpKg7IrSCGMVbQyqkOgIO3rUaGW7VMU','2027-01-04 21:32:45.613493',NULL);
+INSERT INTO "data_key" VALUES('bb50947bb52fb6da','gAAAAABrPBHZVJB8NCJNUbT2_c8PYJfREtAP5bHxmjKlx1Nn45UcCd8eWe_UtbiyLaIDBrBajj6u0BH5wh94kg-1ydQZobKeCRzbJ1wEkmCsWETvlVg_cjkVcO77hohr-11XJId477PC','2027-01-04 21:40:41.807636',NULL);
 CREATE TABLE deleted_run (
 	id INTEGER NOT NULL, 
 	CONSTRAINT deleted_run_pkey PRIMARY KEY (id)
@@ -260,7 +260,7 @@ CREATE TABLE gpu_usage (
 	gpus DOUBLE NOT NULL, 
 	start_date DATETIME NOT NULL, 
 	end_date DATETIME NOT NULL, 
-	gpu_utilization DOUBLE, team TEXT, 
+	gpu_utilization DOUBLE, team TEXT, user TEXT, 
 	CONSTRAINT gpu_usage_pkey PRIMARY KEY (attempt)
 );
 CREATE TABLE heartbeat (
@@ -268,7 +268,7 @@ CREATE TABLE heartbeat (
 	at DATETIME NOT NULL, 
 	CONSTRAINT heartbeat_pkey PRIMARY KEY (component)
 );
-INSERT INTO "heartbeat" VALUES('scheduler','2027-01-04 21:32:45.619095');
+INSERT INTO "heartbeat" VALUES('scheduler','2027-01-04 21:40:41.815359');
 CREATE TABLE inquiry (
 	id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT, 
 	component TEXT NOT NULL, 
@@ -284,7 +284,7 @@ CREATE TABLE installation (
 	beat INTEGER NOT NULL, 
 	CONSTRAINT installation_pkey PRIMARY KEY (name)
 );
-INSERT INTO "installation" VALUES('79113b44c11a','8d15c3658c700e8ed9b95ed631d1d074467af6ab3dfad92ddbed25b037813fd6',1,'test',1);
+INSERT INTO "installation" VALUES('70f703b4f530','ba40331813d57f0a7ea57e9141144454054e9fda88f272634921e6f44021f42f',1,'test',1);
 CREATE TABLE kept_state (
 	owner TEXT NOT NULL, 
 	"key" TEXT NOT NULL, 
@@ -377,8 +377,8 @@ CREATE TABLE task_instance (
 	note TEXT, was_stopped BOOLEAN, 
 	CONSTRAINT task_instance_pkey PRIMARY KEY (run, task_id, map_index)
 );
-INSERT INTO "task_instance" VALUES(1,'a',-1,'success',1,0,1799098365662233,'2027-01-04 21:32:44.678004','2027-01-04 21:32:45.678004',NULL,NULL,NULL,'2027-01-04 21:32:44.678004',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "task_instance" VALUES(1,'b',-1,'failed',1,0,1799098365679334,'2027-01-04 21:32:44.685593','2027-01-04 21:32:45.685593',NULL,NULL,NULL,'2027-01-04 21:32:44.685593',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "task_instance" VALUES(1,'a',-1,'success',1,0,1799098841886514,'2027-01-04 21:40:40.908626','2027-01-04 21:40:41.908626',NULL,NULL,NULL,'2027-01-04 21:40:40.908626',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "task_instance" VALUES(1,'b',-1,'failed',1,0,1799098841910534,'2027-01-04 21:40:40.918966','2027-01-04 21:40:41.918966',NULL,NULL,NULL,'2027-01-04 21:40:40.918966',NULL,0,0,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE task_trigger (
 	id INTEGER NOT NULL, 
 	run INTEGER NOT NULL, 
@@ -416,7 +416,7 @@ CREATE TABLE variable (
 	description TEXT, origin TEXT, team TEXT, 
 	CONSTRAINT variable_pkey PRIMARY KEY ("key")
 );
-INSERT INTO "variable" VALUES('名前','gAAAAABrPA_9IilvYjgCM5c3RGzs3UMt00W36zHy05_ZZz81BvZSWyeL8N9jxs3Dbjf09vPDrhz0hfo12E1TKlhfmO_gZoqSOw==',NULL,NULL,NULL);
+INSERT INTO "variable" VALUES('名前','gAAAAABrPBHZWEfReQyVtJ9psLrMjfoHApt1IrWIG6CAAd8zx8mHcaaaumm2Yta50rsM2U0HqvgfCIVycqfFkzZ1RRbO4ZL6cw==',NULL,NULL,NULL);
 CREATE TABLE wait_log (
 	id INTEGER NOT NULL, 
 	wait INTEGER NOT NULL, 
@@ -435,7 +435,7 @@ CREATE TABLE "xcom" (
 	pushed_at DATETIME NOT NULL, 
 	CONSTRAINT xcom_pkey PRIMARY KEY (run, task_id, map_index, "key")
 );
-INSERT INTO "xcom" VALUES(1,'a','return_value',-1,'[1, 2]',2,'2027-01-04 21:32:45.678692');
+INSERT INTO "xcom" VALUES(1,'a','return_value',-1,'[1, 2]',2,'2027-01-04 21:40:41.909794');
 CREATE INDEX asset_uri_idx ON asset (uri);
 CREATE INDEX attempt_gpu_idx ON attempt (end_date) WHERE gpus IS NOT NULL;
 CREATE INDEX attempt_run_task_id_map_index_idx ON attempt (run, task_id, map_index);

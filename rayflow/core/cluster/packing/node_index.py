@@ -107,7 +107,7 @@ class NodeIndex:
 
     def set_nodes(self, nodes: list[NodeState]) -> bool:
         """Return whether any came or went, or now suits other requests."""
-        kept = {node for node in nodes if (entry := self._entries.get(node)) and _is_alike(entry.info, node.info)}
+        kept = {node for node in nodes if (entry := self._entries.get(node)) and _is_unchanged(entry, node)}
         if len(kept) == len(nodes) == len(self._entries):
             return False
         for node in [node for node in self._entries if node not in kept]:
@@ -157,7 +157,10 @@ class NodeIndex:
         self._changed.pop(node, None)
 
 
-def _is_alike(before: NodeInfo, now: NodeInfo) -> bool:
+def _is_unchanged(entry: _Entry, node: NodeState) -> bool:
+    before, now = entry.info, node.info
+    if entry.node_type.has_gpus and entry.node_type.card_memory != node.free.card_memory:
+        return False
     return before is now or (
         before.resources == now.resources
         and before.labels == now.labels

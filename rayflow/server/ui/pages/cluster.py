@@ -1,4 +1,4 @@
-"""Nodes and their GPUs, warm actors, the queue, and GPU-hours."""
+"""Teams, nodes and their GPUs, warm actors, the queue, and GPU-hours."""
 
 from datetime import UTC, datetime
 from typing import Literal
@@ -8,7 +8,8 @@ from fastapi.responses import RedirectResponse
 
 from rayflow.model.errors import NotFoundError
 from rayflow.operations.monitoring import usage
-from rayflow.operations.monitoring.cluster import cluster_view
+from rayflow.operations.monitoring.cluster import cluster_view, with_use
+from rayflow.operations.teams import list_teams
 from rayflow.server.services import ServicesDep
 from rayflow.server.ui import formats, links
 from rayflow.server.ui.charts import Bar, Bars
@@ -18,10 +19,13 @@ router = APIRouter()
 
 
 @router.get("/cluster")
-def cluster_page(services: ServicesDep, http: Request, by: Literal["dag", "owner", "pool"] = "dag") -> Response:
+def cluster_page(
+    services: ServicesDep, http: Request, by: Literal["dag", "owner", "pool", "team", "user"] = "dag"
+) -> Response:
     with services.database.read() as conn:
         daily = {total.name: total.gpu_hours for total in usage.gpu_totals(conn, "day", None, None)}
         totals = usage.gpu_totals(conn, by, None, None)
+        teams = list_teams(conn)
     today = datetime.now(UTC).date()
     days = (
         today.fromordinal(number) for number in range((today - usage.USUAL_SPAN).toordinal(), today.toordinal() + 1)
@@ -31,7 +35,9 @@ def cluster_page(services: ServicesDep, http: Request, by: Literal["dag", "owner
         for day in days
     ]
     view = cluster_view(services.database)
-    return page(services, http, "cluster.html", view=view, bars=Bars(bars), totals=totals, by=by)
+    return page(
+        services, http, "cluster.html", view=view, teams=with_use(teams, view), bars=Bars(bars), totals=totals, by=by
+    )
 
 
 @router.get("/cluster/actors/{actor_id}")

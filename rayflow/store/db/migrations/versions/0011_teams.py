@@ -31,6 +31,7 @@ def upgrade() -> None:
     ):
         op.add_column(table, sa.Column("team", sa.Text))
     op.add_column("dag_run", sa.Column("priority", sa.Integer, nullable=False, server_default="0"))
+    op.add_column("gpu_usage", sa.Column("user", sa.Text))
     op.add_column("attempt", sa.Column("fills_gap", sa.Boolean))
     op.add_column("account", sa.Column("identity", sa.Text))
     op.create_index("account_identity_idx", "account", ["identity"], unique=True)
