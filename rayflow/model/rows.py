@@ -74,6 +74,7 @@ class RunHead(Struct, gc=False):
     logical_date: datetime | None
     run_after: datetime
     deadline_at: datetime | None
+    team: str | None
     priority: int
     # What reading it whole costs, in rows. Counting stops once that is past a pass's budget.
     size: int
@@ -93,6 +94,7 @@ class RunHead(Struct, gc=False):
             logical_date=row.logical_date,
             run_after=row.run_after,
             deadline_at=row.deadline_at,
+            team=row.team,
             priority=row.priority,
             size=instances + len(row.conf) // CHARACTERS_IN_A_ROW,
         )

@@ -8,6 +8,7 @@ from rayflow.core.cluster.quotas import Quotas
 from rayflow.core.queueing.limits import ConcurrencyLimits
 from rayflow.core.queueing.run_queue import RunQueues
 from rayflow.core.runs.graph import Graph
+from rayflow.model.bundles import SUBMITTED, split_key
 from rayflow.model.rows import RunHead, RunRow
 from rayflow.scheduler.error_boundary import RunErrorBoundary
 from rayflow.scheduler.run_creation import RunCreator
@@ -72,7 +73,8 @@ class Definitions:
         self.run_creator.update(entries)
         for dag_id, entry in entries.items():
             self._limits.set_paused(dag_id, entry.is_paused)
-            self._run_queues.set_limit(dag_id, 0 if entry.is_paused else entry.header.max_active_runs)
+            limit = 0 if entry.is_paused else entry.header.max_active_runs
+            self._run_queues.set_limit(dag_id, limit, is_by_team=split_key(entry.file)[0] == SUBMITTED)
         for deleted in set(dag_ids or ()) - entries.keys():
             self.run_creator.remove(deleted)
             self._limits.set_paused(deleted, False)

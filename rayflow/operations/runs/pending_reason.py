@@ -10,6 +10,7 @@ from rayflow.core.queueing.limits import missing_pool
 from rayflow.core.runs.graph import Graph
 from rayflow.core.runs.run import Run, TaskRunState
 from rayflow.core.runs.trigger_rules import WAIT, verdict
+from rayflow.model.bundles import SUBMITTED, split_key
 from rayflow.model.phrases import first_few
 from rayflow.model.rows import InstanceRow, RunRow
 from rayflow.model.states import FINISHED, Cause, RunState, TaskState
@@ -63,13 +64,15 @@ def _of_preemption(conn: Connection, instance: InstanceRow) -> Iterator[Reason]:
 
 
 def _of_run(conn: Connection, row: RunRow) -> Iterator[Reason]:
+    is_by_team = False
     if row.backfill_id:
         (backfill,) = backfills.backfill_limits(conn, [row.backfill_id])
         limit, owner, is_paused = backfill.max_active_runs, f"backfill {backfill.id}", backfill.is_paused
         is_paused &= row.state is RunState.QUEUED
     else:
         dag = find_dag(conn, row.dag_id)
-        limit = versions.get_spec(conn, dag.version_id).header.max_active_runs
+        header = versions.get_spec(conn, dag.version_id).header
+        limit, is_by_team = header.max_active_runs, split_key(dag.file)[0] == SUBMITTED
         owner, is_paused = f"DAG {row.dag_id!r}", dag.is_paused
     if is_paused:
         yield Reason("Paused", f"The {owner} is paused.")
@@ -77,7 +80,10 @@ def _of_run(conn: Connection, row: RunRow) -> Iterator[Reason]:
         yield Reason("Run", f"Its run has ended as {row.state}. Clear the task to run it.")
     elif row.state is RunState.QUEUED and row.run_after > datetime.now(UTC):
         yield Reason("Run", f"Its run is not due until {_time(row.run_after)}.")
-    elif row.state is RunState.QUEUED and len(others := dag_runs.running_beside(conn, row)) >= limit:
+    elif (
+        row.state is RunState.QUEUED
+        and len(others := dag_runs.running_beside(conn, row, is_by_team=is_by_team)) >= limit
+    ):
         named = first_few(others, MOST_NAMED)
         yield Reason("Run", f"Its run is queued, since the {owner} has max_active_runs={limit} and is running {named}.")
 

@@ -24,6 +24,7 @@ class Entry(Struct):
     next: PlannedRun | None
     forecast: Forecast | None
     team: str | None = None
+    file: str = ""
 
 
 def entries(conn: Connection, dag_ids: Collection[str] | None) -> dict[str, Entry]:
@@ -38,6 +39,7 @@ def entries(conn: Connection, dag_ids: Collection[str] | None) -> dict[str, Entr
             row.next_run_after and PlannedRun((row.next_interval_start, row.next_interval_end), row.next_run_after),
             msgspec.json.decode(row.forecast or "null", type=Forecast | None),
             row.team,
+            row.file,
         )
         for row in conn.execute(query if dag_ids is None else query.where(dag.c.dag_id.in_(dag_ids)))
     }

@@ -111,10 +111,12 @@ def dates_from(conn: Connection, dag_id: str, start: datetime) -> set[datetime]:
     return set(conn.scalars(select(run.logical_date).where(run.dag_id == dag_id, run.logical_date >= start)))
 
 
-def running_beside(conn: Connection, row: RunRow) -> list[str]:
+def running_beside(conn: Connection, row: RunRow, *, is_by_team: bool) -> list[str]:
     """The ids of the running runs that count against the same limit."""
     same_line = (run.dag_id == row.dag_id, run.backfill_id.is_not_distinct_from(row.backfill_id))
     query = select(run.run_id).where(*same_line, run.end_date.is_(None), run.state == RunState.RUNNING)
+    if is_by_team:
+        query = query.where(run.team.is_not_distinct_from(row.team))
     return list(conn.scalars(query.order_by(RUN_DATE)))
 
 

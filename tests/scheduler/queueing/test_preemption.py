@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from rayflow.model.bundles import SUBMITTED, file_key
 from rayflow.model.dag_spec import FixedLength
 from rayflow.model.protocol.cluster import Saves
 from rayflow.model.resources import ExecutionPolicy, ResourceRequest
@@ -153,3 +154,11 @@ def test_a_queued_run_with_a_higher_priority_starts_first(scheduler):
     runs = [scheduler.trigger_for("d", None, priority=priority) for priority in (0, 0, 3)]
     scheduler.end("t")
     assert [scheduler.state(run) for run in runs] == ["success", "queued", "running"]
+
+
+def test_one_teams_submissions_do_not_use_up_anothers_active_runs(scheduler):
+    scheduler.behaviour["t"] = HOLD
+    scheduler.deploy_file(file_key(SUBMITTED, "d.py"), ["d"], task("t"), max_active_runs=1)
+    runs = [scheduler.trigger_for("d", team) for team in ("nlp", "nlp", "vision")]
+    assert [scheduler.state(run) for run in runs] == ["running", "queued", "running"]
+    assert scheduler.why(runs[1], "t").count(f"and is running {runs[0].run_id}.") == 1

@@ -38,6 +38,27 @@ def test_a_bad_request_fails_at_parse_time(bundle, options, message):
     assert message in bundle.define(f"EmptyOperator(task_id='t', {options})").error
 
 
+@pytest.mark.parametrize(
+    ("parameters", "use", "expected"),
+    [
+        ("lr, checkpoint", "fit(1)", True),
+        ("lr, checkpoint=None", "fit.expand(lr=[1])", True),
+        ("lr, checkpoint", "fit.expand_kwargs([{'lr': 1}])", True),
+        ("lr", "fit.override(preemptible=True)(1)", True),
+        ("lr, checkpoint", "fit.override(preemptible=False)(1)", False),
+        ("lr, **context", "fit(1)", False),
+        ("lr, checkpoint='bert'", "fit(1)", False),
+        ("lr, checkpoint", "fit(1, 'bert')", False),
+        ("lr, checkpoint", "fit.partial(checkpoint='bert').expand(lr=[1])", False),
+        ("lr, checkpoint", "fit.partial(lr=1).expand(checkpoint=['bert'])", False),
+        ("lr, checkpoint", "fit.expand_kwargs([{'lr': 1, 'checkpoint': 'bert'}])", False),
+    ],
+)
+def test_a_task_is_preemptible_if_it_gets_rayflows_checkpoint_or_says_so(bundle, parameters, use, expected):
+    (task,) = bundle.tasks(f"fit = task(lambda {parameters}: None, task_id='fit', num_gpus=1); {use}").values()
+    assert bool(task.policy.preemptible) is expected
+
+
 def test_a_kubernetes_image_and_its_requests_carry_over(bundle):
     config = {"KubernetesExecutor": {"image": "trainer:3", "request_cpu": "500m", "request_memory": "1Gi"}}
     (task,) = bundle.tasks(f"EmptyOperator(task_id='t', executor_config={config})").values()
