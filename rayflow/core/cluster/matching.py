@@ -135,6 +135,18 @@ def ranks_per_node(request: ResourceRequest, room: Sequence[int]) -> list[int] |
     return counts if sum(counts) == size else None
 
 
+def rooms_when_empty(request: ResourceRequest, nodes: Sequence[NodeInfo]) -> list[int]:
+    """How many of its processes each node would hold. Nodes of one size are counted once."""
+    names, rooms = list(request.amounts), []
+    by_size: dict[tuple[float | None, ...], int] = {}
+    for node in nodes:
+        size = (*map(node.resources.get, names), request.gpu_memory and node.card_memory)
+        if size not in by_size:
+            by_size[size] = Capacity(node).fits(request, request.processes)
+        rooms.append(by_size[size])
+    return rooms
+
+
 def why_impossible(sched_class: SchedulingClass, nodes: Sequence[NodeInfo]) -> str | None:
     """Say why these nodes could not hold a scheduling class even if they were empty. None if they could."""
     request = sched_class.request
@@ -148,7 +160,7 @@ def why_impossible(sched_class: SchedulingClass, nodes: Sequence[NodeInfo]) -> s
         if len(left) < len(nodes):
             met.append(wanted)
         nodes = left
-    room = [Capacity(node).fits(request, request.processes) for node in nodes]
+    room = rooms_when_empty(request, nodes)
     if ranks_per_node(request, room) is None:
         return (
             f"It asks for {request}, placed as {request.placement_strategy}. The {len(room)} nodes that suit it "

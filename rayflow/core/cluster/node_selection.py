@@ -56,6 +56,10 @@ class NodeSelector:
         """The nodes that could hold it if they were empty."""
         return self._matcher(sched_class.executor).nodes_for(sched_class.request, sched_class.queue)
 
+    def room_when_empty(self, sched_class: SchedulingClass) -> Mapping[NodeState, int]:
+        """How many of a gang's ranks each of `nodes_for` would hold."""
+        return self._matcher(sched_class.executor).room_when_empty(sched_class.request, sched_class.queue)
+
     def most_gpus_for(self, sched_class: SchedulingClass) -> float:
         """How many GPUs each of its processes takes on the smallest card that suits it.
 

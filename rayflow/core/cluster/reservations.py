@@ -1,11 +1,13 @@
 """Keeping what becomes free for a large request, which smaller ones would starve, and letting those fill the gaps."""
 
 import math
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
 
 from rayflow.core.cluster import matching
-from rayflow.core.cluster.capacity import Capacity, units_of
+from rayflow.core.cluster.capacity import units_of
 from rayflow.core.cluster.lending import counted_as_free
 from rayflow.core.cluster.node_selection import NodeFilter
 from rayflow.core.cluster.registry import WorkerRegistry
@@ -57,15 +59,8 @@ class Reservations:
         # What a team is owed it need not wait for, unless that cannot be preempted.
         in_the_way = attrgetter("firm_workers", "settled_workers") if is_owed else attrgetter("settled_workers")
         ranked = sorted(self._registry.nodes_for(sched_class), key=in_the_way)
-        nodes = []
-        for node in ranked:
-            if (not node.reservation or (is_owed and not node.reservation.is_owed)) and usable(node):
-                nodes.append(node)
-                # Each of them suits the scheduling class, so a single worker needs only the first.
-                if not request.num_workers:
-                    break
-        room_when_empty = [Capacity(node.info).fits(request, request.processes) for node in nodes]
-        for node, count in zip(nodes, matching.ranks_per_node(request, room_when_empty) or (), strict=False):
+        free = (node for node in ranked if not node.reservation or (is_owed and not node.reservation.is_owed))
+        for node, count in self._ranks_when_empty(sched_class, filter(usable, free)):
             # A gang also keeps what is free now on one node, while it waits for another.
             if count and (
                 resources := frozenset(units_of(request)) if request.num_workers else node.free.lacks(request)
@@ -73,6 +68,24 @@ class Reservations:
                 if not node.reservation:
                     self.nodes.append(node)
                 node.reservation = Reservation(sched_class, count, resources, frozenset(exempt), is_owed)
+
+    def _ranks_when_empty(
+        self, sched_class: SchedulingClass, nodes: Iterator[NodeState]
+    ) -> Iterable[tuple[NodeState, int]]:
+        """How many ranks would go on each of the first of the nodes. It takes no more of them than could matter."""
+        request = sched_class.request
+        if not request.num_workers:
+            return [(node, 1) for node in islice(nodes, 1)]
+        room = self._registry.selector.room_when_empty(sched_class)
+        # No node is better for it than one that holds this many.
+        most = max(room.values(), default=0) if "PACK" in request.placement_strategy else 1
+        taken, best = [], 0
+        for node in nodes:
+            taken.append(node)
+            best += most if room[node] >= most else 0
+            if best >= request.processes:
+                break
+        return zip(taken, matching.ranks_per_node(request, [room[node] for node in taken]) or (), strict=False)
 
     def reserve_quota(self, sched_class: SchedulingClass, exempt: set[SchedulingClass]) -> None:
         """Reserve it if the team's own work is all that keeps the request from its share, or from its limits."""
@@ -151,7 +164,8 @@ def _is_held_for_its_like(node: NodeState, sched_class: SchedulingClass) -> bool
     """Requests for as many GPUs wait in line for one node. With one each, they could keep a cluster idle."""
     assert node.reservation is not None
     ours, theirs = sched_class.request, node.reservation.holder.request
-    is_alike = ours.num_gpus == theirs.num_gpus > 0 and not (ours.num_workers or theirs.num_workers)
+    is_as_large = ours.uses_gpus and (ours.num_gpus, ours.gpu_memory) == (theirs.num_gpus, theirs.gpu_memory)
+    is_alike = is_as_large and not (ours.num_workers or theirs.num_workers)
     return (
         is_alike and node.reservation.holder.executor == sched_class.executor and matching.suits(node.info, sched_class)
     )

@@ -14,6 +14,7 @@ from rayflow.model.protocol.cluster import SchedulingClass
 from rayflow.model.resources import ResourceRequest
 
 MOST_REQUESTS = 1024
+MOST_GANGS = 128
 MOST_CONDITIONS = 64
 
 
@@ -32,6 +33,7 @@ class NodeMatcher:
         self._suited: LRUCache[tuple[str, ...], list[Suited]] = LRUCache(MOST_CONDITIONS)
         self.tiers = lru_cache(MOST_REQUESTS)(self._tiers)
         self.nodes_for = lru_cache(MOST_REQUESTS)(self._nodes_for)
+        self.room_when_empty = lru_cache(MOST_GANGS)(self._room_when_empty)
         self.why_impossible = lru_cache(MOST_REQUESTS)(self._why_impossible)
 
     def _tiers(self, request: ResourceRequest, queue: str) -> list[list[Suited]]:
@@ -57,12 +59,20 @@ class NodeMatcher:
             found += [node for node in self._in_order if node in suited]
         return list(_large_enough(found, request))
 
+    def _room_when_empty(self, request: ResourceRequest, queue: str) -> dict[NodeState, int]:
+        nodes = self.nodes_for(request, queue)
+        return dict(zip(nodes, matching.rooms_when_empty(request, [node.info for node in nodes]), strict=True))
+
     def _why_impossible(self, request: ResourceRequest, queue: str) -> str | None:
         sched_class = SchedulingClass(self._executor, request, queue)
         suited = dict.fromkeys(one for tier in self.tiers(request, queue) for one in tier)
-        largest = (node for one in suited for node in self._largest_first[one.node_type] if node in one.nodes)
-        # A node for each rank nearly always settles it.
-        few = set(islice(_large_enough(largest, request), request.processes))
+        few: set[NodeState] = set()
+        # A large node of each type for each rank nearly always settles it.
+        for one in suited:
+            largest = filter(one.nodes.__contains__, self._largest_first[one.node_type])
+            few.update(islice(_large_enough(largest, request), request.processes))
+            if few and not request.num_workers:
+                break
         if matching.why_impossible(sched_class, [node.info for node in few]) is None:
             return None
         return matching.why_impossible(sched_class, [node.info for node in self._index.nodes])
