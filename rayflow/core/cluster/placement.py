@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from rayflow.core.cluster.capacity import units_of
 from rayflow.core.cluster.fair_share import HeadOf, Want, no_head, place_in_team, standing_of
 from rayflow.core.cluster.planning import Plan, Planner
-from rayflow.core.cluster.preemption import Moment
+from rayflow.core.cluster.preemption.victims import Scene
 from rayflow.core.cluster.quotas import BORROWING
 from rayflow.core.cluster.registry import WorkerRegistry
 from rayflow.core.cluster.reservations import Reservations
@@ -48,7 +48,7 @@ class Placement(WorkerRegistry):
                 self.quotas.usage.average(now)
             self.reservations.renew()
             plan = Plan()
-        planner = Planner(self, self.reservations, Moment(now, self.grace_seconds), plan)
+        planner = Planner(Scene(self, self.reservations, now, self.grace_seconds), plan)
         if wants := [Want(one, count, head_of(one)) for one, count in demand]:
             planner.meet(wants, self.last_plan.claims)
         for worker in self._overdue(now):

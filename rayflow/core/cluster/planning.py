@@ -10,10 +10,10 @@ from rayflow.core.cluster.capacity import UNIT, units_of
 from rayflow.core.cluster.fair_share import FairOrder, Want, standing_of
 from rayflow.core.cluster.lending import counted_as_free, on_lent_devices
 from rayflow.core.cluster.node_selection import NodeFilter, Slot
-from rayflow.core.cluster.preemption import Ground, Moment, Reach, Room, RoomSearch
+from rayflow.core.cluster.preemption.consolidation import can_all_move
+from rayflow.core.cluster.preemption.room_search import Room, RoomSearch
+from rayflow.core.cluster.preemption.victims import Ground, Reach, Scene
 from rayflow.core.cluster.quotas import WITHIN_SHARE, Ask, Limit
-from rayflow.core.cluster.registry import WorkerRegistry
-from rayflow.core.cluster.reservations import Reservations
 from rayflow.core.cluster.workers import NodeState, Worker
 from rayflow.model.protocol.cluster import SchedulingClass
 
@@ -59,9 +59,9 @@ def is_held_up(worker: Worker, now: float) -> bool:
 
 
 class Planner:
-    def __init__(self, registry: WorkerRegistry, reservations: Reservations, moment: Moment, plan: Plan) -> None:
-        self._registry, self._quotas, self._reservations = registry, registry.quotas, reservations
-        self._moment, self._now = moment, moment.now
+    def __init__(self, scene: Scene, plan: Plan) -> None:
+        self._registry, self._quotas, self._reservations = scene.registry, scene.registry.quotas, scene.reservations
+        self._scene, self._now = scene, scene.now
         self.plan = plan
         # The scheduling classes whose turn is over, and which no later reservation holds against.
         self._served: set[SchedulingClass] = set()
@@ -161,7 +161,8 @@ class Planner:
         if not units_of(sched_class.request):
             return False
         for search in self._searches_for(sched_class):
-            if room := search.find():
+            room = search.find() if search.has_candidates else None
+            if room and (Ground.CAN_MOVE not in room.victims.values() or can_all_move(self._scene, sched_class, room)):
                 self._take(room, want)
                 return True
         return False
@@ -169,8 +170,7 @@ class Planner:
     def _searches_for(self, sched_class: SchedulingClass) -> Iterator[RoomSearch]:
         for reach in Reach.worth_trying(self._registry, sched_class):
             if (sched_class, reach) not in self._searches:
-                search = RoomSearch(self._registry, self._reservations, sched_class, self._moment, reach)
-                self._searches[sched_class, reach] = search
+                self._searches[sched_class, reach] = RoomSearch(self._scene, sched_class, reach)
             yield self._searches[sched_class, reach]
 
     def _take(self, room: Room, want: Want) -> None:
@@ -340,6 +340,8 @@ def _notice(want: Want, ground: Ground) -> str:
     whose = f"{want.head.name} of {tenant.user}" if tenant.user else want.head.name
     if ground is Ground.FILLS_GAP:
         return f"It was preempted for {whose}, since it only filled a gap in the room that was held for that."
+    if ground is Ground.CAN_MOVE:
+        return f"It was preempted for {whose}, which is within its team's share, and goes on in another place."
     if ground is Ground.LOWER_PRIORITY:
         return f"It was preempted for {whose}, whose run has the higher priority {tenant.priority}."
     return f"It was preempted for {whose}, since the team {tenant.team} took back its share."

@@ -136,6 +136,15 @@ class WorkerRegistry:
         node.free.give_back(worker.sched_class.request, worker.devices)
         self.quotas.usage.remove(worker, node)
 
+    def count_as_gone(self, worker: Worker, node: NodeState) -> None:
+        """To try out what its going would allow. `count_as_there` has to follow within the same plan."""
+        node.free.give_back(worker.sched_class.request, worker.devices)
+        self.quotas.usage.set_leaving(worker, node, True)
+
+    def count_as_there(self, worker: Worker, node: NodeState) -> None:
+        node.free.take(worker.sched_class.request, worker.devices)
+        self.quotas.usage.set_leaving(worker, node, worker.notice is not None)
+
     def preempt(self, worker: Worker, notice: str) -> None:
         """Note that a worker has been given notice. It holds its resources until it has ended."""
         if not worker.notice and (node := self.node_of(worker)):

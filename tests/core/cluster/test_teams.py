@@ -150,10 +150,21 @@ def test_a_team_loses_its_least_urgent_work_first_and_keeps_its_share_if_it_can(
 
 def test_nothing_is_preempted_unless_that_lets_the_request_start():
     cluster = Cluster(2, 2, a=2, b=2)
-    for _ in range(2):
-        cluster.start(work("a", preemptible=False))
-        cluster.start(work("a"))
+    for node, preemptible in itertools.product("01", (False, True)):
+        worker = Worker(f"{node}{preemptible}", work("a", preemptible=preemptible), node, started_at=0)
+        cluster.placement.add(worker)
     assert cluster.plan(work("b", 2)).preempt == []
+
+
+@pytest.mark.parametrize(("other_type", "moves"), [("H100", 1), ("A100", 0)])
+def test_small_work_within_a_share_moves_for_an_owners_large_request_if_it_can_go_on_elsewhere(other_type, moves):
+    cluster, small = Cluster(2, (2, other_type), a=2, b=2), work("a", accelerator_type="H100")
+    for node, sched_class in enumerate([small, work("a", preemptible=False)]):
+        cluster.placement.add(Worker(f"w{node}", sched_class, str(node), ready=WorkerReady(), started_at=0))
+    victims = cluster.plan(work("b", 2)).preempt
+    assert len(victims) == moves
+    cluster.end(*victims)
+    assert len(cluster.plan((small, moves), work("b", 2)).start) == 2 * moves
 
 
 def test_a_gang_goes_whole_and_a_gang_gets_room_on_several_nodes():

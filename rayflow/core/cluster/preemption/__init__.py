@@ -1,0 +1,1 @@
+"""Making room for a request by ending, preempting or moving other work."""
