@@ -52,14 +52,14 @@ class World:
         self.h100_ceiling = self.random.choice([None, 2])
         scheduler.set_team("c", "H100", gpus=self.h100_share, max_gpus=self.h100_ceiling)
         # By run: its team, its task and its priority.
-        self.runs, self.noticed = {}, set()
+        self.runs = {}
 
     def submit(self):
         pick = self.random.choice
         spec = task(
             "t",
             request=pick(REQUESTS),
-            policy=ExecutionPolicy(preemptible=pick([True, True, False]), max_reruns=0),
+            policy=ExecutionPolicy(preemptible=pick([True, True, False])),
             expansion=FixedLength(pick([1, 2, 6])),
         )
         self.scheduler.deploy(dag_id := f"dag_{len(self.runs)}", spec)
@@ -190,9 +190,10 @@ class World:
             for one in held:
                 one.end(succeed())
             self.scheduler.settle()
-        assert {(row.state, row.try_number, row.reruns) for row in self.scheduler.rows("task_instance")} == {
-            ("success", 1, 0)
-        }
+        # A gang that a leader queues as it ends never starts, and that does cost a rerun.
+        lost = Counter((row.run, row.map_index) for row in self.scheduler.rows("attempt", cause="node_lost"))
+        for row in self.scheduler.rows("task_instance"):
+            assert (row.state, row.try_number, row.reruns) == ("success", 1, lost[row.run, row.map_index])
 
 
 ACTIONS = [World.submit] * 3 + [World.finish_one] * 5 + [World.save_one] * 2 + [World.come_to_rest] * 2
