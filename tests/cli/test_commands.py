@@ -115,7 +115,9 @@ def test_a_team_keeps_what_is_not_set_again_and_outlasts_no_member(rayflow):
     create = ("users", "create", "-u", "vi", "-p", "a password", "--team")
     assert "There is no team 'visoin'" in rayflow(*create, "visoin").output
     rayflow(*create, "vision")
-    assert "H100: 2 (weight 3)" in rayflow("teams", "list").output
+    listed = rayflow("teams", "list").output
+    assert "H100: 2 (weight 3)" in listed
+    assert "No scheduler is answering" in listed
     rayflow("teams", "delete", "vision", "--accelerator-type", "H100")
     team = set_team("--no-max-gpus")
     assert (team["max_gpus"], team["by_type"], team["members"]) == (None, [], ["vi"])

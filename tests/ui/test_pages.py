@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from contextlib import closing
 
 import httpx
@@ -141,7 +143,12 @@ def test_the_cluster_page_shows_what_each_team_has_borrows_and_waits_for(rayflow
     expect(rows.last.locator("td")).to_contain_text(["No team", "0.5", "0.5", "1 task for 2 GPU"])
     expect(page.locator("#queue tbody td")).to_contain_text(["wide", "admin", "2 GPU"])
     expect(page.locator("#usage")).to_contain_text("(no team)")
-    assert rayflow.get("/teams")["teams"][0]["use"]["used_gpus"] == 0
+    command = [sys.executable, "-m", "rayflow", "teams", "list", "--url", rayflow.url]
+    listed = subprocess.run(command, env=rayflow.environ, capture_output=True, text=True, check=True).stdout
+    assert [line.split()[-4:] for line in listed.splitlines()] == [
+        ["used", "borrowed", "queued_tasks", "queued_gpus"],
+        ["0"] * 4,
+    ]
     rayflow.call("PATCH", run.path, {"state": "failed"})
     rayflow.call("DELETE", "/teams/speech")
 
