@@ -53,6 +53,8 @@ class World:
         scheduler.set_team("c", "H100", gpus=self.h100_share, max_gpus=self.h100_ceiling)
         # By run: its team, its task and its priority.
         self.runs = {}
+        # At the last check: the attempts that were held, and those of them that had notice.
+        self.held, self.told = [], set()
 
     def submit(self):
         pick = self.random.choice
@@ -129,6 +131,16 @@ class World:
         firm = self.gpus(one for one in held if not self.runs[one.run.id][1].policy.preemptible)
         beyond = sum(max(self.beyond_typed(team, firm[team]) - self.shares.get(team, 0), 0) for team in firm)
         assert beyond <= 8 - sum(self.shares.values()) - self.h100_share
+
+    def check_victims(self):
+        """A team from which a share is taken back held more than its own."""
+        held = self.scheduler.held()
+        gpus = self.gpus({*held, *self.held})
+        for one in (one for one in held if "took back" in (one.worker.notice or "") and one not in self.told):
+            team = self.runs[one.run.id][0]
+            is_promised_by_type = self.h100_share and NODES[one.worker.node][0] == "H100"
+            assert is_promised_by_type or self.beyond_typed(team, gpus[team]) > self.shares.get(team, 0)
+        self.held, self.told = held, {one for one in held if one.worker.notice}
 
     def check_owners(self):
         """A request within its team's share waits only while work is being preempted, or if none could be for it."""
@@ -209,5 +221,6 @@ def test_no_device_is_overdrawn_no_ceiling_passed_and_no_owner_starved(scheduler
         scheduler.settle()
         scheduler.settle()
         world.check_limits()
+        world.check_victims()
         world.check_owners()
     world.finish()
