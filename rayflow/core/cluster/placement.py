@@ -47,7 +47,7 @@ class Placement(WorkerRegistry):
             if self.quotas.teams:
                 self.quotas.usage.average(now)
             self.reservations.renew()
-            plan = Plan()
+            plan = Plan(pauses={one: until for one, until in self.last_plan.pauses.items() if until > now})
         planner = Planner(Scene(self, self.reservations, now, self.grace_seconds), plan)
         if wants := [Want(one, count, head_of(one)) for one, count in demand]:
             planner.meet(wants, self.last_plan.claims)

@@ -21,6 +21,8 @@ MOST_SPARES = 16
 # A worker that was placed behind other users' work, and has not started within this, counts as having no room.
 BEHIND_OTHERS_SECONDS = 5
 SLOW_SECONDS = 20
+# After a search among more workers than this has found no room, the next waits so long for each of them.
+LARGE_SEARCH, PAUSE_SECONDS = 200, 0.001
 
 
 class OverQuota(NamedTuple):
@@ -44,12 +46,14 @@ class Plan:
     # How many workers or gangs only wait for preempted ones to end, and which those are.
     claims: Counter[SchedulingClass] = field(default_factory=Counter)
     awaited: dict[SchedulingClass, set[Worker]] = field(default_factory=dict)
+    # Until when no victims are sought.
+    pauses: dict[SchedulingClass, float] = field(default_factory=dict)
 
     def what_still_holds(self) -> "Plan":
         """Its findings on the requests that reserve something, for a plan that leaves those out."""
         unmet = {one: count for one, count in self.unmet.items() if units_of(one.request)}
         impossible = {one: reason for one, reason in self.impossible.items() if units_of(one.request)}
-        return Plan([], [], [], unmet, impossible, self.over_quota, self.claims, self.awaited)
+        return Plan([], [], [], unmet, impossible, self.over_quota, self.claims, self.awaited, self.pauses)
 
 
 def is_held_up(worker: Worker, now: float) -> bool:
@@ -160,15 +164,20 @@ class Planner:
         sched_class = want.sched_class
         if not units_of(sched_class.request):
             return False
+        looked_at = 0
         for search in self._searches_for(sched_class):
-            room = search.find() if search.has_candidates else None
+            room, looked_at = search.find() if search.size else None, looked_at + search.size
             if room and (Ground.CAN_MOVE not in room.victims.values() or can_all_move(self._scene, sched_class, room)):
                 self._take(room, want)
                 return True
+        if looked_at > LARGE_SEARCH:
+            self.plan.pauses.setdefault(sched_class, self._now + looked_at * PAUSE_SECONDS)
         return False
 
     def _searches_for(self, sched_class: SchedulingClass) -> Iterator[RoomSearch]:
         for reach in Reach.worth_trying(self._registry, sched_class):
+            if reach is not Reach.UNUSED and sched_class in self.plan.pauses:
+                return
             if (sched_class, reach) not in self._searches:
                 self._searches[sched_class, reach] = RoomSearch(self._scene, sched_class, reach)
             yield self._searches[sched_class, reach]

@@ -7,7 +7,7 @@ from rayflow.core.cluster.capacity import UNIT, Capacity, units_of
 from rayflow.core.cluster.lending import Lenders
 from rayflow.core.cluster.node_selection import NodeSelector
 from rayflow.core.cluster.quotas import Ask, Quotas
-from rayflow.core.cluster.team_usage import GpuType, TeamName
+from rayflow.core.cluster.team_usage import GpuType
 from rayflow.core.cluster.workers import NodeKey, NodeState, Worker
 from rayflow.model.protocol.cluster import NodeInfo, SchedulingClass
 
@@ -28,7 +28,8 @@ class WorkerRegistry:
         self._workers: dict[SchedulingClass, set[Worker]] = defaultdict(set)
         # Used as ordered sets. Of the idle, the one that was busy last goes first, so the others can time out.
         self.idle: dict[SchedulingClass, dict[Worker, None]] = defaultdict(dict)
-        self.preemptible: dict[TeamName, dict[Worker, None]] = defaultdict(dict)
+        self.preemptible: dict[SchedulingClass, dict[Worker, None]] = {}
+        self.gap_fillers: dict[Worker, None] = {}
         self.preempted: dict[Worker, None] = {}
         # The first worker of each gang, or single worker, that was still starting when that was last asked.
         self._starting: dict[SchedulingClass, list[Worker]] = {}
@@ -104,12 +105,14 @@ class WorkerRegistry:
         self.note_change(worker)
         self.selector.on_worker_added(worker.sched_class)
         if worker.sched_class.tenant.is_preemptible:
-            self.preemptible[worker.sched_class.tenant.team][worker] = None
+            self.preemptible.setdefault(worker.sched_class, {})[worker] = None
+            if worker.fills_gap:
+                self.gap_fillers[worker] = None
 
     def remove(self, worker: Worker) -> None:
         self.lenders.discard(worker)
         self.preempted.pop(worker, None)
-        self.preemptible[worker.sched_class.tenant.team].pop(worker, None)
+        self._drop_candidate(worker)
         self.idle[worker.sched_class].pop(worker, None)
         self._workers[worker.sched_class].discard(worker)
         if not self._workers[worker.sched_class]:
@@ -149,7 +152,7 @@ class WorkerRegistry:
         """Note that a worker has been given notice. It holds its resources until it has ended."""
         if not worker.notice and (node := self.node_of(worker)):
             worker.notice, self.preempted[worker] = notice, None
-            self.preemptible[worker.sched_class.tenant.team].pop(worker, None)
+            self._drop_candidate(worker)
             self.quotas.usage.set_leaving(worker, node, True)
             self.note_change(worker)
 
@@ -203,6 +206,13 @@ class WorkerRegistry:
 
     def close_batches(self) -> None:
         self._filling.clear()
+
+    def _drop_candidate(self, worker: Worker) -> None:
+        self.gap_fillers.pop(worker, None)
+        if workers := self.preemptible.get(worker.sched_class):
+            workers.pop(worker, None)
+            if not workers:
+                del self.preemptible[worker.sched_class]
 
     def _next_idle(self, sched_class: SchedulingClass) -> Worker | None:
         for worker in reversed(self.idle.get(sched_class, {})):

@@ -52,8 +52,9 @@ class RoomSearch:
         heapq.heapify(self._nodes)
 
     @property
-    def has_candidates(self) -> bool:
-        return bool(self._in_order) and bool(self._kinds or not self._asks)
+    def size(self) -> int:
+        """How many workers it has to choose from."""
+        return len(self._in_order) if self._kinds or not self._asks else 0
 
     def find(self) -> Room | None:
         try:
@@ -65,15 +66,19 @@ class RoomSearch:
     def _find(self) -> Room | None:
         # There may be room as things are, if a limit of its team is what holds it back.
         place = next(self._registry.selector.places(self._sched_class, self._is_usable), None)
-        nodes = list(filter(self._is_usable, self._registry.nodes_for(self._sched_class))) if self._is_gang else []
+        suited = self._registry.nodes_for(self._sched_class) if self._is_gang else []
+        with_room = dict.fromkeys(node for node in suited if room_on(node, self._sched_class) and self._is_usable(node))
         while not place:
             if (node := self._clear_cheapest_node()) is None:
                 return None
-            place = self._place_on(nodes if self._is_gang else [node])
+            with_room[node] = None
+            place = self._place_on(list(with_room))
         nodes = list(dict.fromkeys(slot.node for slot in place))
         if not self._clear_quota(nodes):
             return None
         for worker, ground in reversed(list(self._gone.items())):
+            if ground is Ground.PREEMPTED_ALREADY:
+                continue
             self._bring_back(worker)
             if not (self._place_on(nodes) and self._keeps_to_quota(nodes)):
                 self._take_away(worker, ground)

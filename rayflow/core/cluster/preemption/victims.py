@@ -8,7 +8,7 @@ from rayflow.core.cluster.capacity import UNIT, units_of
 from rayflow.core.cluster.quotas import Ask
 from rayflow.core.cluster.registry import WorkerRegistry
 from rayflow.core.cluster.reservations import Reservations
-from rayflow.core.cluster.team_usage import Gpus, TeamName
+from rayflow.core.cluster.team_usage import Gpus
 from rayflow.core.cluster.workers import NodeState, Worker
 from rayflow.model.protocol.cluster import SchedulingClass
 
@@ -59,11 +59,16 @@ class Reach(Enum):
         quotas, tenant = registry.quotas, sched_class.tenant
         if registry.preempted or any(registry.idle.values()):
             yield cls.UNUSED
-        if not any(registry.preemptible.values()):
+        if not registry.preemptible:
             return
         yield cls.EITHER
-        if quotas.teams:
+        team, priority = tenant.team, tenant.priority
+        if quotas.teams and any(
+            one.tenant.team == team and one.tenant.priority < priority for one in registry.preemptible
+        ):
             yield from (cls.BOTH, cls.IN_PLACE)
+        elif quotas.teams and (registry.gap_fillers or any(registry.idle.values())):
+            yield cls.BOTH
         if any(quotas.is_owed(tenant.team, ask) for ask in registry.asks_of(sched_class).values()):
             yield cls.MOVING
 
@@ -118,27 +123,39 @@ class Victims:
         yield from ((worker, Cost(Ground.PREEMPTED_ALREADY)) for worker in self._competing(self._registry.preempted))
 
     def _add_preemptible(self) -> None:
-        own = dict(self._grounds_in(self._tenant.team, is_owed=False))
+        own = self._grounds(of_own_team=True, is_owed=False)
         self._subtract(worker for worker, ground in own.items() if ground is not Ground.CAN_MOVE)
-        by_team, is_owed = [own], any(map(self._is_owed, self._asks.values()))
-        if self._reach is not Reach.IN_PLACE and (is_owed or self._scene.reservations.had_any_for(self._sched_class)):
-            others = (team for team in self._registry.preemptible if team != self._tenant.team)
-            by_team += (dict(self._grounds_in(team, is_owed=is_owed)) for team in others)
-        for grounds in by_team:
-            priorities = sorted({worker.sched_class.tenant.priority for worker in grounds})
-            for worker, ground in grounds.items():
-                ranks = self._registry.ranks_of(worker)
-                # It may have had notice from an earlier leader, and then nobody else need go.
-                if any(node.is_open and one.started_at is None and one.unsaved is None for one, node in ranks):
-                    self.costs = {}
-                    return
-                seconds = _seconds_at_stake(ranks[0][0], self._scene) * sum(member.gpus or 1 for member, _ in ranks)
-                self.costs[worker] = Cost(ground, priorities.index(worker.sched_class.tenant.priority), seconds)
+        is_owed = any(map(self._is_owed, self._asks.values()))
+        grounds = own if self._reach is Reach.IN_PLACE else own | self._grounds(of_own_team=False, is_owed=is_owed)
+        tenants = {worker.sched_class.tenant for worker in grounds}
+        seniority = {
+            one: len({other.priority for other in tenants if other.team == one.team and other.priority < one.priority})
+            for one in tenants
+        }
+        for worker, ground in grounds.items():
+            ranks = self._registry.ranks_of(worker)
+            # It may have had notice from an earlier leader, and then nobody else need go.
+            if any(node.is_open and one.started_at is None and one.unsaved is None for one, node in ranks):
+                self.costs = {}
+                return
+            seconds = _seconds_at_stake(ranks[0][0], self._scene) * sum(member.gpus or 1 for member, _ in ranks)
+            self.costs[worker] = Cost(ground, seniority[worker.sched_class.tenant], seconds)
 
-    def _grounds_in(self, team: TeamName, *, is_owed: bool) -> Iterator[tuple[Worker, Ground]]:
-        for worker in self._competing(self._registry.preemptible[team]):
-            if worker not in self.costs and (ground := self._ground_of(worker, is_owed=is_owed)):
-                yield worker, ground
+    def _grounds(self, *, of_own_team: bool, is_owed: bool) -> dict[Worker, Ground]:
+        workers: list[Worker] = []
+        if self._scene.reservations.had_any_for(self._sched_class):
+            workers += (one for one in self._registry.gap_fillers if self.is_own(one) == of_own_team)
+        # A request with no claim, which is the usual one on a full cluster, looks at no worker.
+        for other, of_class in self._registry.preemptible.items():
+            is_less_urgent = of_own_team and other.tenant.priority < self._tenant.priority
+            if (other.tenant.team == self._tenant.team) == of_own_team and (
+                is_owed or is_less_urgent or self._reach is Reach.MOVING
+            ):
+                workers += of_class
+        found = (
+            (one, self._ground_of(one, is_owed=is_owed)) for one in self._competing(workers) if one not in self.costs
+        )
+        return {worker: ground for worker, ground in found if ground is not None}
 
     def _ground_of(self, worker: Worker, *, is_owed: bool) -> Ground | None:
         priority, is_own = worker.sched_class.tenant.priority, self.is_own(worker)
