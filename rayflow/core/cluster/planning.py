@@ -116,6 +116,8 @@ class Planner:
         while left and self._make_room(want):
             left -= 1
         want.count -= count - left
+        if left < count:
+            self._reservations.on_served(sched_class)
         want.is_stuck = bool(left) and is_its_turn
         if not want.is_open:
             self._served.add(sched_class)
@@ -224,7 +226,7 @@ class Planner:
             if sched_class in self.plan.unmet:
                 is_owed = standing_of(self._registry, sched_class)[0] == WITHIN_SHARE
                 self._reservations.reserve_nodes(sched_class, self._usable(sched_class), self._served, is_owed=is_owed)
-            self._reservations.reserve_quota(sched_class, self._served)
+            self._reservations.reserve_quota(sched_class, self._served, self._now)
         elif sched_class.is_plain:
             self._keep_spare(sched_class.spare)
 

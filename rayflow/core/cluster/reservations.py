@@ -10,10 +10,11 @@ from rayflow.core.cluster import matching
 from rayflow.core.cluster.capacity import units_of
 from rayflow.core.cluster.lending import counted_as_free
 from rayflow.core.cluster.node_selection import NodeFilter
+from rayflow.core.cluster.quotas import Ask
 from rayflow.core.cluster.registry import WorkerRegistry
-from rayflow.core.cluster.team_usage import GpuType, TeamName
+from rayflow.core.cluster.team_usage import Gpus, GpuType, TeamName
 from rayflow.core.cluster.workers import NodeState, Reservation, Worker
-from rayflow.model.protocol.cluster import SchedulingClass
+from rayflow.model.protocol.cluster import SchedulingClass, Tenant
 
 # What work that is to end in time is allowed for starting its worker and loading its code.
 START_SECONDS = 5
@@ -24,6 +25,9 @@ class QuotaReservation(NamedTuple):
 
     holder: SchedulingClass
     kinds: frozenset[GpuType]
+    # Those on which only work that has begun since it came is still in its way. Only there does it hold against its own
+    # priority, or one task that runs for weeks would keep the whole team waiting with it.
+    near: frozenset[GpuType]
     exempt: frozenset[SchedulingClass]
 
 
@@ -37,6 +41,9 @@ class Reservations:
         # The nodes, and the teams, that the plan before held for each scheduling class.
         self._before: dict[SchedulingClass, set[NodeState | TeamName]] = {}
         self._free_by: dict[SchedulingClass, float] = {}
+        # Since when each request for GPUs has gone without a new worker, as of this plan and of the one before.
+        self._waiting_since: dict[SchedulingClass, float] = {}
+        self._waited_before: dict[SchedulingClass, float] = {}
 
     def __bool__(self) -> bool:
         return bool(self.nodes or self._quotas)
@@ -48,6 +55,7 @@ class Reservations:
             self._before.setdefault(node.reservation.holder, set()).add(node)
             node.reservation = None
         self.nodes, self._quotas, self._free_by = [], {}, {}
+        self._waited_before, self._waiting_since = self._waiting_since, {}
 
     def reserve_nodes(
         self, sched_class: SchedulingClass, usable: NodeFilter, exempt: set[SchedulingClass], *, is_owed: bool
@@ -87,19 +95,29 @@ class Reservations:
                 break
         return zip(taken, matching.ranks_per_node(request, [room[node] for node in taken]) or (), strict=False)
 
-    def reserve_quota(self, sched_class: SchedulingClass, exempt: set[SchedulingClass]) -> None:
+    def reserve_quota(self, sched_class: SchedulingClass, exempt: set[SchedulingClass], now: float) -> None:
         """Reserve it if the team's own work is all that keeps the request from its share, or from its limits."""
-        quotas, tenant, kinds = self._registry.quotas, sched_class.tenant, set()
+        quotas, tenant = self._registry.quotas, sched_class.tenant
+        if not (asks := self._registry.asks_of(sched_class)):
+            return
+        since = self._waiting_since[sched_class] = self._waited_before.get(sched_class, now)
         if tenant.team in self._quotas:
             return
-        for kind, ask in self._registry.asks_of(sched_class).items():
-            if quotas.limit_alone(tenant, ask):
-                continue
-            is_owed_alone = quotas.is_owed_alone(tenant.team, ask)
-            if quotas.limit_now(tenant, ask) or (is_owed_alone and not quotas.is_owed(tenant.team, ask)):
-                kinds.add(kind)
-        if kinds:
-            self._quotas[tenant.team] = QuotaReservation(sched_class, frozenset(kinds), frozenset(exempt))
+        held = quotas.usage.held[tenant.team]
+        possible = [ask for ask in asks.values() if not quotas.limit_alone(tenant, ask)]
+        if blocked := [ask for ask in possible if self._is_blocked(tenant, ask, held.in_all, held.firm)]:
+            older = quotas.usage.held_since(tenant.team, since)
+            near = frozenset(ask.kind for ask in blocked if not self._is_blocked(tenant, ask, *older))
+            kinds = frozenset(ask.kind for ask in blocked)
+            self._quotas[tenant.team] = QuotaReservation(sched_class, kinds, near, frozenset(exempt))
+
+    def on_served(self, sched_class: SchedulingClass) -> None:
+        self._waited_before.pop(sched_class, None)
+
+    def _is_blocked(self, tenant: Tenant, ask: Ask, held: Gpus, firm: Gpus) -> bool:
+        quotas = self._registry.quotas
+        is_past_share = quotas.is_owed_alone(tenant.team, ask) and not quotas.is_within_share(tenant.team, ask, held)
+        return is_past_share or quotas.limit_on(tenant, ask, held, firm) is not None
 
     def holder_against(self, sched_class: SchedulingClass, node: NodeState) -> SchedulingClass | None:
         """The more urgent scheduling class to which it has to leave what it needs on a node."""
@@ -144,6 +162,8 @@ class Reservations:
     def _of_quota(self, sched_class: SchedulingClass, node: NodeState) -> SchedulingClass | None:
         held = self._quotas.get(sched_class.tenant.team)
         if held is None or node.gpu_type not in held.kinds or sched_class in held.exempt:
+            return None
+        if node.gpu_type not in held.near and held.holder.tenant.priority <= sched_class.tenant.priority:
             return None
         own, holders = (self._registry.asks_of(one).get(node.gpu_type) for one in (sched_class, held.holder))
         return held.holder if own and holders and own.units < holders.units else None

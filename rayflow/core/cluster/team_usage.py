@@ -66,6 +66,15 @@ class TeamUsage:
     def workers_of(self, team: TeamName) -> Iterator[Worker]:
         return (worker for workers in self._workers[team].values() for worker in workers)
 
+    def held_since(self, team: TeamName, moment: float) -> tuple[Gpus, Gpus]:
+        """The GPUs of a team's attempts that had begun by then, in all and those that cannot be preempted."""
+        in_all, firm = Gpus(), Gpus()
+        for node, workers in self._workers[team].items():
+            older = [worker for worker in workers if worker.since <= moment]
+            in_all[node.gpu_type] += _units(older)
+            firm[node.gpu_type] += _units(one for one in older if not one.sched_class.tenant.is_preemptible)
+        return in_all, firm
+
     def average(self, now: float) -> None:
         """Move the averages on, as though what is held now had been held since the last call."""
         self.cache.clear()

@@ -259,13 +259,21 @@ def test_a_node_that_is_held_for_a_borrower_is_not_held_against_an_owner():
     assert by_team(plan.start) == {"b": 2}
 
 
-def test_a_teams_small_work_cannot_keep_its_large_request_from_its_ceiling():
-    cluster, large, small = Cluster(8, a=Quota(0, 2)), work("a", 2, preemptible=False), work("a", preemptible=False)
-    for worker in cluster.start(small, 2):
-        assert cluster.plan(large, (small, 5)).start == []
-        assert not cluster.placement.set_idle(worker, cluster.now)
-        cluster.end(worker)
-    assert [worker.sched_class for worker in cluster.plan(large, (small, 5)).start] == [large]
+@pytest.mark.parametrize(("priority", "passing"), [(0, 2), (1, 0)])
+def test_a_teams_small_work_passes_its_large_request_only_while_older_work_blocks_that(priority, passing):
+    cluster, small = Cluster(8, a=Quota(0, 2)), work("a", preemptible=False)
+    large, running, passed = work("a", 2, priority=priority, preemptible=False), cluster.start(small, 2), 0
+    for _ in range(9):
+        started = cluster.plan(large, (small, 5)).start
+        if any(worker.sched_class == large for worker in started):
+            break
+        running, passed, cluster.now = running + started, passed + len(started), cluster.now + 10
+        if cluster.placement.set_idle(worker := running.pop(0), cluster.now):
+            cluster.placement.set_busy(worker)
+            running, passed = [*running, worker], passed + 1
+        else:
+            cluster.end(worker)
+    assert (running, passed) == ([], passing)
 
 
 @pytest.mark.parametrize("terms", [Quota(1, 1), Quota(1)])
