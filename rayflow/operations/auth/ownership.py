@@ -64,9 +64,9 @@ def require_readable(reach: Reach, run: Record) -> None:
 
 def sees_snapshot(conn: Connection, reach: Reach, snapshot_id: str) -> bool:
     """Whether code is the team's or that of no team. With teams, code that nothing uses is nobody's to read."""
-    if reach.is_unlimited or not teams.exist_or_existed(conn):
+    if reach.is_unlimited or any(map(reach.sees, teams.with_snapshot(conn, snapshot_id))):
         return True
-    return any(map(reach.sees, teams.with_snapshot(conn, snapshot_id)))
+    return not teams.exist_or_existed(conn)
 
 
 def require_snapshot(conn: Connection, reach: Reach, snapshot_id: str) -> None:

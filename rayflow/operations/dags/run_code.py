@@ -12,10 +12,10 @@ from rayflow.model.api import rest
 from rayflow.model.dag_spec import DagHeader
 from rayflow.operations.auth.ownership import sees_snapshot
 from rayflow.operations.dags.catalog import find_snapshot
-from rayflow.operations.lookups import find_dag, missing
+from rayflow.operations.lookups import missing, missing_dag
 from rayflow.storage.files import Storage
 from rayflow.store.db.database import Database
-from rayflow.store.definitions import versions
+from rayflow.store.definitions import dags, versions
 
 
 @dataclass
@@ -36,13 +36,18 @@ def list_files(database: Database, storage: Storage, dag_id: str, snapshot_id: s
     # Not the usual error, which names the storage.
     manifest = read_manifest(storage, snapshot_id) if storage.exists(manifest_name(snapshot_id)) else {}
     with database.read() as conn:
-        find_dag(conn, dag_id)
-        with closing(versions.headers(conn, dag_id, first=snapshot_id)) as headers:
+        dag = dags.launchable(conn, dag_id) or missing_dag(conn, dag_id)
+        if is_seen := sees_snapshot(conn, user.reach, snapshot_id):
+            headers = versions.headers(conn, dag_id, first=snapshot_id)
+        else:
+            # Otherwise a user could read any file of it, by giving that name to the file of a DAG of their own.
+            current = dag.version_id if dag.snapshot_id == snapshot_id else None
+            headers = versions.headers_with(conn, dag_id, snapshot_id, current)
+        with closing(headers):
             files = (msgspec.json.decode(header, type=DagHeader).file for header in headers)
             dag_file = next((file for file in files if file in manifest), None)
-        reads_all = user.has(Right.SUBMIT) and sees_snapshot(conn, user.reach, snapshot_id)
     dag_file = dag_file or missing("snapshot", snapshot_id, f"DAG {dag_id!r}")
-    return CodeFiles(snapshot_id, dag_file, sorted(manifest) if reads_all else [dag_file])
+    return CodeFiles(snapshot_id, dag_file, sorted(manifest) if is_seen and user.has(Right.SUBMIT) else [dag_file])
 
 
 def read_file(storage: Storage, code: CodeFiles, path: str, user: User) -> bytes:

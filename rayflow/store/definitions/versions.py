@@ -79,6 +79,13 @@ def headers(conn: Connection, dag_id: str, *, first: str) -> ScalarResult[str]:
     return conn.scalars(select(version.header).where(version.dag_id == dag_id).order_by(*order))
 
 
+def headers_with(conn: Connection, dag_id: str, snapshot_id: str, current: int | None) -> ScalarResult[str]:
+    """Return the headers of the versions that were made from a snapshot or have run with it, and that of `current`."""
+    of_runs = select(dag_run.c.version_id).where(dag_run.c.dag_id == dag_id, dag_run.c.snapshot_id == snapshot_id)
+    has_had_it = (version.snapshot_id == snapshot_id) | (version.id == current) | version.id.in_(of_runs)
+    return conn.scalars(select(version.header).where(version.dag_id == dag_id, has_had_it))
+
+
 def provenance_of(conn: Connection, version_id: int) -> Provenance:
     author, is_submission = conn.execute(
         select(version.author, version.is_submission).where(version.id == version_id)

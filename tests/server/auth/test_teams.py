@@ -178,6 +178,11 @@ def test_no_route_or_page_shows_another_team_what_a_run_or_a_secret_holds(world)
     assert world.speech.http.get(f"/api/v2/snapshots/{world.snapshot}").is_success
 
 
+def test_a_dag_of_ones_own_opens_no_file_of_another_teams_code(world):
+    paths = [f"/api/v2/dags/{dag_id}/snapshots/{world.snapshot}/dags/x.py" for dag_id in ("speech", "vision")]
+    assert [world.vision.http.get(path).status_code for path in paths] == [200, 404]
+
+
 def test_pages_offer_changes_only_to_the_own_team(world):
     for path in ("/dags/speech", "/dags/speech/runs/first", f"/assets/{world.asset}"):
         offers = [
