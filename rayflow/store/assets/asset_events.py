@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, Select, func, insert, select, tuple_
+from sqlalchemy import Connection, Select, func, insert, select
 
 from rayflow.model.api.selection import Selection
 from rayflow.model.assets import AssetSpec, AssetUpdate, EventSource
@@ -16,7 +16,7 @@ from rayflow.model.protocol.work import RunSummary
 from rayflow.store.assets.asset_catalog import find_or_add, is_asset
 from rayflow.store.coordination import outbox
 from rayflow.store.db.database import Database
-from rayflow.store.db.dialects import chunks, size_of
+from rayflow.store.db.dialects import among, chunks, size_of
 from rayflow.store.db.paging import Fields, Page, Record, count_fitting, fetch_page
 from rayflow.store.db.schema import (
     RUN_SUMMARY_COLUMNS,
@@ -88,9 +88,11 @@ def record(
 
 
 def _teams_of(conn: Connection, runs: Collection[RunName]) -> dict[RunName, str | None]:
+    # Not a list of pairs, for which SQLite would read every run.
+    dag_ids, run_ids = {dag_id for dag_id, _ in runs}, {run_id for _, run_id in runs}
     query = select(run.dag_id, run.run_id, run.team)
-    found = (conn.execute(query.where(tuple_(run.dag_id, run.run_id).in_(some))) for some in chunks(list(runs)))
-    return {(row.dag_id, row.run_id): row.team for rows in found for row in rows}
+    query = query.where(among(conn, run.dag_id, dag_ids), among(conn, run.run_id, run_ids))
+    return {(row.dag_id, row.run_id): row.team for row in conn.execute(query)} if runs else {}
 
 
 def last_events(conn: Connection, asset_ids: Sequence[int]) -> list[Record]:
