@@ -28,7 +28,7 @@ from rayflow.operations.secrets import data_keys, run_environments
 from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.operations.xcoms.values import shown
 from rayflow.store.assets import asset_catalog, asset_events
-from rayflow.store.db.database import Database
+from rayflow.store.db.database import Connection, Database
 from rayflow.store.db.paging import Record
 from rayflow.store.definitions import dags, versions
 from rayflow.store.runs import attempts, dag_runs, metrics, state_store, task_instances, xcoms
@@ -79,9 +79,9 @@ class TaskRequests:
     def _reach(self) -> Reach:
         return self.secrets_store.reach
 
-    def _own(self, run: Record | None) -> Record | None:
-        if run:
-            self._reach.require(run.team, ownership.run_phrase(run.dag_id, run.run_id))
+    def _run(self, conn: Connection, dag_id: str, run_id: str) -> Record | None:
+        if run := dag_runs.get_run(conn, dag_id, run_id):
+            ownership.require_own_history(conn, self._reach, run)
         return run
 
     def _check_dag(self, dag_id: str) -> None:
@@ -162,14 +162,14 @@ class TaskRequests:
         self, dag_id: str, run_id: str, task_id: str | None, key: str, map_index: MapIndex | None
     ) -> Iterator[dict[int, str]]:
         with self.database.read() as conn:
-            run = self._own(dag_runs.get_run(conn, dag_id, run_id))
+            run = self._run(conn, dag_id, run_id)
         if run:
             yield from xcoms.value_pages(self.database, run.id, task_id, key, map_index)
 
     @_paged_dict
     def pull_prior(self, dag_id: str, run_id: str, task_id: str, key: str) -> Iterator[dict[int, str]]:
         with self.database.read() as conn:
-            run = self._own(dag_runs.get_run(conn, dag_id, run_id))
+            run = self._run(conn, dag_id, run_id)
             source = run and xcoms.latest_run_with(conn, run, task_id, key)
         if source:
             yield from xcoms.value_pages(self.database, source, task_id, key, None)
@@ -217,7 +217,8 @@ class TaskRequests:
     @_paged_list
     def task_instances(self, dag_id: str, run_id: str) -> Iterator[list[InstanceSummary]]:
         with self.database.read() as conn:
-            run = ownership.own_run(conn, self._reach, dag_id, run_id)
+            run = find_run(conn, dag_id, run_id)
+            ownership.require_own_history(conn, self._reach, run)
         for rows in task_instances.instances_of(self.database, run.id):
             yield [InstanceSummary(*row) for row in rows]
 

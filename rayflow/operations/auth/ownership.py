@@ -50,6 +50,15 @@ def own_run(conn: Connection, reach: Reach, dag_id: str, run_id: str) -> Record:
     return run
 
 
+def require_own_history(conn: Connection, reach: Reach, run: Record) -> None:
+    """Refuse a task's question about a run, unless that is its team's or one that its team's DAG had before then."""
+    if reach.owns(run.team):
+        return
+    dag = dags.launchable(conn, run.dag_id) if run.team is None else None
+    if not (dag and reach.owns(dag.team)):
+        reach.require(run.team, run_phrase(run.dag_id, run.run_id))
+
+
 def readable_run(conn: Connection, reach: Reach, dag_id: str, run_id: str) -> Record:
     """Find a run in order to read what it holds, such as its logs and values."""
     run = find_run(conn, dag_id, run_id)

@@ -87,6 +87,10 @@ def owned(team: ColumnElement[Any], reach: Reach) -> ColumnElement[bool]:
     return true() if reach.is_unlimited else team == reach.team
 
 
+def seen(team: ColumnElement[Any], reach: Reach) -> ColumnElement[bool]:
+    return team.is_(None) | owned(team, reach)
+
+
 def count_fitting(sizes: Iterable[int]) -> int:
     """How many rows of these sizes make a page. It has at least one."""
     return max(sum(total <= PAGE_BYTES for total in accumulate(sizes)), 1)

@@ -14,7 +14,7 @@ from rayflow.model.rows import RunRow
 from rayflow.model.states import RunState
 from rayflow.store.db.database import Database
 from rayflow.store.db.dialects import among
-from rayflow.store.db.paging import Fields, Page, Record, fetch_page, owned, pages_by_key, seconds_between
+from rayflow.store.db.paging import Fields, Page, Record, fetch_page, pages_by_key, seconds_between, seen
 from rayflow.store.db.schema import RUN_SUMMARY_COLUMNS, dag, dag_run, dag_version
 from rayflow.store.definitions import commits
 from rayflow.store.definitions.versions import VERSION_COLUMNS
@@ -84,9 +84,14 @@ def list_runs(conn: Connection, selection: Selection) -> Page:
     return fetch_page(conn, _RUNS, selection, _FIELDS, [run.id])
 
 
+def in_history_of(team: str | None) -> ColumnElement[bool]:
+    """Which of its DAG's runs count as earlier ones for a run of a team. Those of no team are from before it had one."""
+    return seen(run.team, Reach(team))
+
+
 def previous_run(conn: Connection, current: Record, state: RunState | None) -> Record | None:
     query = _RUNS.where(run.dag_id == current.dag_id, (current.logical_date or current.run_after) > RUN_DATE)
-    query = query.where(run.team == current.team)
+    query = query.where(in_history_of(current.team))
     if state:
         query = query.where(run.state == state)
     return conn.execute(query.order_by(RUN_DATE.desc()).limit(1)).first()
@@ -176,7 +181,7 @@ def matching(wanted: RunFilter, reach: Reach) -> list[ColumnElement[bool]]:
     lists = ((run.logical_date, wanted.logical_dates), (run.run_id, wanted.run_ids))
     return [
         run.dag_id == wanted.dag_id,
-        owned(run.team, reach),
+        seen(run.team, reach),
         *(column.in_(values) for column, values in lists if values is not None),
     ]
 

@@ -8,6 +8,7 @@ from rayflow.core.runs.graph import Graph
 from rayflow.model.rows import RunRow
 from rayflow.model.states import RunType, TaskState
 from rayflow.store.db.schema import backfill_run, dag_run, task_instance
+from rayflow.store.runs.dag_runs import in_history_of
 
 run, instance, date = dag_run.c, task_instance.c, backfill_run.c
 BY_HAND = (RunType.MANUAL, RunType.OPERATOR_TRIGGERED, RunType.ASSET_MATERIALIZATION)
@@ -27,7 +28,7 @@ def blocker(conn: Connection, row: RunRow, graph: Graph, task_id: str) -> Blocke
     if row.logical_date is None:
         return None
     task = graph.tasks[task_id]
-    earlier = [run.dag_id == row.dag_id, run.logical_date < row.logical_date]
+    earlier = [run.dag_id == row.dag_id, run.logical_date < row.logical_date, in_history_of(row.team)]
     earlier_dates = exists().where(date.backfill_id == row.backfill_id, date.logical_date < row.logical_date)
     if row.backfill_id and not conn.scalar(select(earlier_dates)):
         return None  # A backfill has to start somewhere.

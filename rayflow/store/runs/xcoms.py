@@ -13,7 +13,7 @@ from rayflow.store.db import dialects
 from rayflow.store.db.database import Database
 from rayflow.store.db.paging import Fields, Page, Record, count_fitting, fetch_page
 from rayflow.store.db.schema import dag_run, task_instance, xcom
-from rayflow.store.runs.dag_runs import RUN_DATE
+from rayflow.store.runs.dag_runs import RUN_DATE, in_history_of
 
 entry, run, instance = xcom.c, dag_run.c, task_instance.c
 
@@ -115,7 +115,7 @@ def latest_run_with(conn: Connection, up_to: Record, task_id: str, key: str) -> 
     has_value = select(entry.run).where(entry.run == run.id, entry.task_id == task_id, entry.key == key).exists()
     query = select(run.id).where(run.dag_id == up_to.dag_id, (up_to.logical_date or up_to.run_after) >= RUN_DATE)
     found: int | None = conn.scalar(
-        query.where(has_value, run.team == up_to.team).order_by(RUN_DATE.desc(), run.id.desc()).limit(1)
+        query.where(has_value, in_history_of(up_to.team)).order_by(RUN_DATE.desc(), run.id.desc()).limit(1)
     )
     return found
 

@@ -248,7 +248,7 @@ def test_an_id_goes_to_no_other_team_while_it_has_unfinished_runs(site, world, o
         world.speech.submit(dag, project=False)
 
 
-def test_a_user_who_joins_a_team_brings_along_what_they_had_uploaded(site, world):
+def test_a_user_who_joins_a_team_brings_along_what_they_had_uploaded_and_its_history(site, world, tasks):
     user = {"username": "joiner", "password": PASSWORD, "role": "operator", "may_submit": True}
     site.call("POST", "/users", user)
     code = zipped({"x.py": dag_source("brought").encode()})
@@ -256,12 +256,20 @@ def test_a_user_who_joins_a_team_brings_along_what_they_had_uploaded(site, world
         joiner.upload("brought", code)
         assert site.until(lambda: site.dag("brought"))["team"] is None
         earlier = joiner.create_run("brought").dag_run_id
+        before = SimpleNamespace(dag_id="brought", run_id=earlier)
+        add_try(site, before, "only", "success", values={"mark": "5"})
         with pytest.raises(ForbiddenError, match="belongs to no team"):
             world.vision.upload("brought", code, replace=True)
         site.call("PATCH", "/users/joiner", {"team": "vision"})
         joiner.upload("brought", code)
     site.until(lambda: (site.dag("brought") or {}).get("team") == "vision")
-    assert world.vision.create_run("brought").team == "vision"
+    assert (later := world.vision.create_run("brought")).team == "vision"
+    speech, vision = tasks
+    assert vision.previous_run("brought", later.dag_run_id, None) == vision.get_run("brought", earlier) is not None
+    assert vision.pull_prior("brought", later.dag_run_id, "only", "mark") == {-1: "5"}
+    assert vision.pull("brought", earlier, "only", "mark", None) == {-1: "5"}
+    with pytest.raises(ForbiddenError):
+        speech.pull("brought", earlier, "only", "mark", None)
     with (
         pytest.raises(ConflictError, match="cannot have its latest code"),
         Client(site.url, password=PASSWORD) as admin,
