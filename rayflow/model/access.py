@@ -57,9 +57,14 @@ class Reach:
     def owned(self) -> tuple[Condition, ...]:
         return () if self.is_unlimited else (Condition("team", "in", [self.team]),)
 
-    def require(self, team: str | None, what: str) -> None:
-        if not self.owns(team):
-            raise ForbiddenError(f"{what} belongs to {team_phrase(team)}, and {self.who} to {team_phrase(self.team)}")
+    def require(self, team: str | None, what: str, if_teamless: str = "") -> None:
+        """Refuse what is not the team's. `if_teamless` says how it can come by a team, if it has none."""
+        if self.owns(team):
+            return
+        problem = f"{what} belongs to {team_phrase(team)}, and {self.who} to {team_phrase(self.team)}."
+        if team is not None:
+            raise ForbiddenError(f"{problem} Ask that team or an admin.")
+        raise ForbiddenError(f"{problem} Ask an admin or a user with no team. {if_teamless}".rstrip())
 
 
 # For admins, and for whoever has opened the database itself.

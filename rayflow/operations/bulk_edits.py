@@ -51,7 +51,7 @@ class BulkEdit:
                 missing(kind, name)
             return False
         if row and kind != "pool":
-            secrets_store.reach.require(row.team, f"The {kind} {name!r}")
+            secrets_store.require_own(kind, name, row)
         if row:
             require_version(f"The {kind} {name!r}", row, version)
         if self.action == "delete" and kind == "pool":

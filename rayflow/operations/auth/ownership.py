@@ -11,10 +11,15 @@ from rayflow.store.definitions import dags
 from rayflow.store.runs import backfills, dag_runs
 
 
+def require_team_of_dag(reach: Reach, dag_id: str, team: str | None) -> None:
+    remedy = "A DAG gets a team from its bundle's team_name, or from the user who sends its code again."
+    reach.require(team, f"The DAG {dag_id!r}", remedy)
+
+
 def require_dag(conn: Connection, reach: Reach, dag_id: str) -> None:
     """Refuse a change to a DAG as a whole, unless it is the team's alone."""
     found = dags.launchable(conn, dag_id) or missing_dag(conn, dag_id)
-    reach.require(found.team, f"The DAG {dag_id!r}")
+    require_team_of_dag(reach, dag_id, found.team)
     # Several teams may submit runs under one id.
     if split_key(found.file)[0] == SUBMITTED:
         require_all_runs(conn, reach, dag_id)
@@ -36,7 +41,7 @@ def require_all_runs(conn: Connection, reach: Reach, dag_id: str) -> None:
 def require_some_of_dag(conn: Connection, reach: Reach, dag_id: str) -> None:
     """Refuse a question about a DAG's runs if all that it gets are another team's."""
     if (found := dags.launchable(conn, dag_id)) and split_key(found.file)[0] != SUBMITTED:
-        reach.require(found.team, f"The DAG {dag_id!r}")
+        require_team_of_dag(reach, dag_id, found.team)
 
 
 def require_backfill(conn: Connection, reach: Reach, backfill_id: int) -> None:

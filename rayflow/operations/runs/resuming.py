@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rayflow.model.access import Reach
+from rayflow.model.access import team_phrase
 from rayflow.model.dag_spec import UNMAPPED, DagSpec
-from rayflow.model.errors import ConflictError, InvalidError
+from rayflow.model.errors import ConflictError, ForbiddenError, InvalidError
 from rayflow.model.protocol.resume import EarlierInstance, EarlierResult, EarlierRun, stored_key
 from rayflow.model.protocol.work import RunRequest
 from rayflow.model.states import LIVE, TaskState
@@ -45,7 +45,11 @@ def prepare(
             raise InvalidError(f"The run {run_id!r} is of the DAG {other!r}, so {request.dag_id!r} cannot resume it")
         missing("run", run_id, f"DAG {request.dag_id!r}")
     # This binds an admin too, since the new run's team would get the results and their secrets.
-    Reach(team, who="the run that is to resume it").require(earlier.team, f"The run {run_id!r}")
+    if earlier.team != team:
+        raise ForbiddenError(
+            f"The run {run_id!r} belongs to {team_phrase(earlier.team)}, so a run of {team_phrase(team)} cannot "
+            "resume it. Submit without resume."
+        )
     if earlier.state in LIVE:
         raise ConflictError(
             f"The run {run_id!r} is still {earlier.state}. Wait for it or cancel it, and then resume it."

@@ -19,7 +19,7 @@ from rayflow.model.bundles import SUBMITTED, split_key
 from rayflow.model.dag_spec import Marker
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.model.rows import RunRow
-from rayflow.operations.auth.ownership import own_run
+from rayflow.operations.auth.ownership import own_run, require_team_of_dag
 from rayflow.operations.lookups import find_dag, missing
 from rayflow.store.db.database import Connection
 from rayflow.store.definitions import dags, versions
@@ -129,7 +129,7 @@ class Chooser:
                 self._conn, scope.dag_id, None if scope.past else start, None if scope.future else end
             )
             if not (own := [row for row in found if scope.reach.owns(row.team)]):
-                scope.reach.require(dag.team, f"The DAG {scope.dag_id!r}")
+                require_team_of_dag(scope.reach, scope.dag_id, dag.team)
             return [row for row in own if scope.only_runs is None or row.id in scope.only_runs]
         if start or end:
             raise InvalidError("Give a run or a range of dates, not both")

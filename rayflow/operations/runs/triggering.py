@@ -18,6 +18,7 @@ from rayflow.model.rows import RunRow
 from rayflow.model.run_ids import checked_run_id, default_run_id
 from rayflow.model.states import RunType
 from rayflow.operations.auth import audit
+from rayflow.operations.auth.ownership import require_team_of_dag
 from rayflow.operations.checks.params import check_conf
 from rayflow.operations.checks.text import check_text
 from rayflow.operations.lookups import missing_dag
@@ -84,7 +85,7 @@ def code_for(
             own = versions.latest_submission(conn, dag_id, reach.team)
     version_id, snapshot_id, team = own or (found.version_id, found.snapshot_id, found.team)
     if reach:
-        reach.require(team, f"The DAG {dag_id!r}")
+        require_team_of_dag(reach, dag_id, team)
     spec = versions.get_spec(conn, version_id)
     if run_type and (allowed := spec.header.allowed_run_types) is not None and run_type not in allowed:
         raise InvalidError(f"The DAG {dag_id!r} allows no {run_type} runs. Its allowed_run_types: {', '.join(allowed)}")

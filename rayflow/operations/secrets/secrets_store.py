@@ -140,8 +140,11 @@ class SecretsStore(Cipher):
     def _locked(self, conn: Connection, table: KeyedTable, kind: str, name: str) -> Record | None:
         """Lock a row in order to change it, and refuse one that is not the team's."""
         if row := table.get(conn, name, lock=True):
-            self.reach.require(row.team, f"The {kind} {name!r}")
+            self.require_own(kind, name, row)
         return row
+
+    def require_own(self, kind: str, name: str, row: Record) -> None:
+        self.reach.require(row.team, f"The {kind} {name!r}", "An admin can give it to a team, by its team_name.")
 
     def put(
         self, conn: Connection, table: KeyedTable, name: str, row: Record | None, changes: Mapping[str, Any]
@@ -164,7 +167,7 @@ class SecretsStore(Cipher):
         if row is None and table.add(conn, changed):
             return
         # Someone else may have added it meanwhile.
-        row = row or self._locked(conn, table, "name", name)
+        row = row or self._locked(conn, table, "entry", name)
         table.put(conn, (row._asdict() if row else {}) | changed)
 
     def _to_store(self, conn: Connection, name: str, row: Mapping[str, Any]) -> dict[str, Any]:

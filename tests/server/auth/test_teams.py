@@ -260,6 +260,8 @@ def test_a_user_who_joins_a_team_brings_along_what_they_had_uploaded_and_its_his
         add_try(site, before, "only", "success", values={"mark": "5"})
         with pytest.raises(ForbiddenError, match="belongs to no team"):
             world.vision.upload("brought", code, replace=True)
+        with pytest.raises(ForbiddenError, match=r"Ask an admin or a user with no team.*bundle's team_name"):
+            world.vision.create_run("brought")
         site.call("PATCH", "/users/joiner", {"team": "vision"})
         joiner.upload("brought", code)
     site.until(lambda: (site.dag("brought") or {}).get("team") == "vision")
