@@ -112,19 +112,21 @@ def test_a_team_keeps_what_is_not_set_again_and_outlasts_no_member(rayflow):
     for options, words in refusals.items():
         assert words in rayflow("teams", "set", "vision", *options.split()).output
     assert "A team's name" in rayflow("teams", "set", "a b").output
-    create = ("users", "create", "-u", "vi", "-p", "a password", "--team")
+    create = ("users", "create", "vi", "-p", "a password", "--team")
     assert "There is no team 'visoin'" in rayflow(*create, "visoin").output
     rayflow(*create, "vision")
     listed = rayflow("teams", "list").output
     assert "H100: 2 (weight 3)" in listed
     assert "No scheduler is answering" in listed
+    assert "no team 'visoin'" in rayflow("variables", "export", "-", "--team", "visoin", RAYFLOW_URL="").output
     rayflow("teams", "delete", "vision", "--accelerator-type", "H100")
     team = set_team("--no-max-gpus")
     assert (team["max_gpus"], team["by_type"], team["members"]) == (None, [], ["vi"])
     assert "still has users (vi)" in rayflow("teams", "delete", "vision").output
     rayflow("users", "edit", "-u", "vi", "--no-team")
     rayflow("teams", "delete", "vision")
-    rayflow("users", "delete", "-u", "vi")
+    assert "name once" in rayflow("users", "delete", "vi", "-u", "admin").output
+    rayflow("users", "delete", "vi")
     assert as_json(rayflow("teams", "list", "-o", "json")) == []
 
 

@@ -86,7 +86,7 @@ def import_pools(file: File, url: Url = None) -> None:
 
 def export_variables(file: Target, team: OfTeam = None) -> None:
     """Write all Variables to a JSON file, secrets included. It needs the database itself."""
-    secrets_store, entries = _secrets_store(), {}
+    secrets_store, entries = _secrets_store(team), {}
     for shown in secrets_store.list_variables(_of_team(team))[0]:
         value = secrets_store.get_variable(shown.key)
         fields = {"value": value, "description": shown.description} | _team_field(shown.team_name)
@@ -107,7 +107,7 @@ def export_connections(
     from rayflow.sdk.secrets.connections import Connection
     from rayflow.sdk.secrets.entry_files import env_line
 
-    secrets_store, file_format = _secrets_store(), file_format or format_of(file, FileFormat.JSON)
+    secrets_store, file_format = _secrets_store(team), file_format or format_of(file, FileFormat.JSON)
     teams = {one.connection_id: one.team_name for one in secrets_store.list_connections(_of_team(team))[0]}
     records = filter(None, map(secrets_store.get_connection, teams))
     entries = {fields.pop("conn_id"): fields for fields in map(asdict, records)}
@@ -148,13 +148,19 @@ def _of_team(team: str | None) -> Selection:
     return Selection() if team is None else Selection([Condition("team", "is", team)])
 
 
-def _secrets_store() -> "SecretsStore":
+def _secrets_store(team: str | None) -> "SecretsStore":
     from rayflow.operations.secrets.secrets_store import SecretsStore
+    from rayflow.operations.teams import show_team
     from rayflow.operations.transactions import open_database
 
     if os.environ.get("RAYFLOW_URL"):
         raise InvalidError("A server never gives out secrets. Unset RAYFLOW_URL, and run this where the database is.")
-    return SecretsStore(open_database(settings()), settings(), UNLIMITED)
+    database = open_database(settings())
+    # A misspelt team would give an empty file, and no sign that it is wrong.
+    with database.read() as conn:
+        if team is not None:
+            show_team(conn, team)
+    return SecretsStore(database, settings(), UNLIMITED)
 
 
 def _write(file: Path, text: str, what: str) -> None:

@@ -4,7 +4,7 @@ import secrets
 from itertools import islice
 from typing import Annotated
 
-from typer import Argument, Option, Typer, prompt
+from typer import Argument, BadParameter, Option, Typer, prompt
 
 from rayflow.cli.options import Format, NoTeam, Output, Team, Url, client, read_team
 from rayflow.cli.output import say, show
@@ -18,7 +18,8 @@ COLUMNS = ("username", "role", "may_submit", "team")
 # What Airflow calls them.
 ROLES = {"op": Role.OPERATOR, "user": Role.OPERATOR} | {role.value: role for role in Role}
 
-Username = Annotated[str, Option("--username", "-u")]
+Name = Annotated[str | None, Argument(metavar="[NAME]", show_default=False)]
+Username = Annotated[str | None, Option("--username", "-u", help="The same as NAME.")]
 RoleName = Annotated[str | None, Option("--role", "-r", help="viewer, operator or admin.")]
 Password = Annotated[str | None, Option("--password", "-p", help="Asked for if left out.")]
 Random = Annotated[bool, Option("--use-random-password", help="Make a password, and print it.")]
@@ -34,7 +35,8 @@ def list_users(output: Output = Format.TABLE, url: Url = None) -> None:
 
 @app.command()
 def create(
-    username: Username,
+    name: Name = None,
+    username: Username = None,
     role: RoleName = "viewer",
     password: Password = None,
     is_random: Random = False,
@@ -45,13 +47,15 @@ def create(
     url: Url = None,
 ) -> None:
     """Create a user."""
+    username = _one_name(name, username)
     chosen, password = _role(role) or Role.VIEWER, _password(password, is_random, output)
     show([client(url).add_user(username, password, chosen, may_submit=bool(may_submit), team=team)], output, COLUMNS)
 
 
 @app.command()
 def edit(
-    username: Username,
+    name: Name = None,
+    username: Username = None,
     role: RoleName = None,
     may_submit: MaySubmit = None,
     team: Team = None,
@@ -60,25 +64,27 @@ def edit(
     url: Url = None,
 ) -> None:
     """Change a user's role, team, or right to submit code."""
-    moved = read_team("team", team, no_team)
+    username, moved = _one_name(name, username), read_team("team", team, no_team)
     show([client(url).edit_user(username, role=_role(role), may_submit=may_submit, **moved)], output, COLUMNS)
 
 
 @app.command()
-def reset_password(username: Username, password: Password = None, is_random: Random = False, url: Url = None) -> None:
+def reset_password(
+    name: Name = None, username: Username = None, password: Password = None, is_random: Random = False, url: Url = None
+) -> None:
     """Set a user's password, which revokes the user's tokens."""
-    client(url).edit_user(username, password=_password(password, is_random, Format.TABLE))
+    client(url).edit_user(_one_name(name, username), password=_password(password, is_random, Format.TABLE))
 
 
 @app.command()
-def delete(username: Username, url: Url = None) -> None:
+def delete(name: Name = None, username: Username = None, url: Url = None) -> None:
     """Delete a user."""
-    client(url).delete("users", username)
+    client(url).delete("users", _one_name(name, username))
 
 
 @tokens.command("create")
 def create_token(
-    username: Username,
+    username: Annotated[str, Option("--username", "-u")],
     name: Annotated[str, Option(help="What it is for.")] = "",
     days: Annotated[float, Option(help="How long it lasts.")] = 90,
     url: Url = None,
@@ -112,6 +118,12 @@ def audit(
     query = {name: value for name, value in (("dag_id", dag_id), ("owner", owner), ("order_by", "-id")) if value}
     events = list(islice(client(url).all_of(EventLog, "/api/v2/eventLogs", "event_logs", query), limit))
     show(events, output, ("when", "owner", "event", "dag_id", "run_id", "task_id"), if_empty="No events.")
+
+
+def _one_name(name: str | None, username: str | None) -> str:
+    if (chosen := name or username) and not (name and username):
+        return chosen
+    raise BadParameter("Give the user's name once, as NAME or with --username")
 
 
 def _role(name: str | None) -> Role | None:
