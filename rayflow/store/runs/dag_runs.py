@@ -85,7 +85,7 @@ def list_runs(conn: Connection, selection: Selection) -> Page:
 
 
 def in_history_of(team: str | None) -> ColumnElement[bool]:
-    """Which of its DAG's runs count as earlier ones for a run of a team. Those of no team are from before it had one."""
+    """Choose a DAG's runs that count as earlier ones for a team: its own, and those from before the DAG had a team."""
     return seen(run.team, Reach(team))
 
 
