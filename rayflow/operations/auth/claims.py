@@ -25,7 +25,8 @@ def claim(claims: Claims, name: str) -> Any:
 
 
 def needed_claims(rules: Oidc) -> set[str]:
-    return {rules.username_claim, rules.groups_claim, rules.team_claim or rules.groups_claim}
+    needed = {rules.username_claim, rules.groups_claim, rules.team_claim or rules.groups_claim}
+    return needed | {"email_verified"} if rules.username_claim == "email" else needed
 
 
 def user_from(rules: Oidc, claims: Claims, known_teams: Collection[str]) -> User:

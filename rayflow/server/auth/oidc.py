@@ -4,6 +4,7 @@ Authlib makes the messages and checks the ID token. They are sent by httpx, with
 """
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import httpx
@@ -15,7 +16,7 @@ from authlib.oidc.core import CodeIDToken
 from cachetools.func import ttl_cache
 from joserfc import jwt
 from joserfc.errors import JoseError
-from joserfc.jwk import KeySet
+from joserfc.jwk import KeySet, import_key
 from joserfc.jws import JWSRegistry
 from msgspec import Struct
 
@@ -45,6 +46,10 @@ class Metadata(Struct):
 class Tokens(Struct):
     id_token: str
     access_token: str
+
+
+class PublishedKeys(Struct):
+    keys: list[dict[str, Any]]
 
 
 def authorization_url(rules: Oidc, redirect_uri: str, state: str, nonce: str, verifier: str) -> str:
@@ -87,7 +92,7 @@ def _redeem(rules: Oidc, metadata: Metadata, redirect_uri: str, code: str, verif
 
 def _of_id_token(rules: Oidc, metadata: Metadata, tokens: Tokens, nonce: str) -> dict[str, Any]:
     # Fetched for each login, so that a key counts from when the provider adds it until it withdraws it.
-    keys = _call(dict[str, Any], "GET", metadata.jwks_uri)
+    keys = _usable(_call(PublishedKeys, "GET", metadata.jwks_uri))
     expected: Any = {
         "iss": {"essential": True, "value": metadata.issuer},
         "aud": {"essential": True, "value": rules.client_id},
@@ -96,11 +101,20 @@ def _of_id_token(rules: Oidc, metadata: Metadata, tokens: Tokens, nonce: str) ->
     given = {"nonce": nonce, "client_id": rules.client_id, "access_token": tokens.access_token}
     try:
         registry = JWSRegistry(algorithms=ALGORITHMS, strict_check_header=False)
-        token = jwt.decode(tokens.id_token, KeySet.import_key_set({"keys": keys["keys"]}), registry=registry)
+        token = jwt.decode(tokens.id_token, keys, registry=registry)
         CodeIDToken(token.claims, token.header, expected, given).validate(leeway=CLOCK_SKEW_SECONDS)
-    except (JoseError, KeyError, ValueError) as error:
+    except (JoseError, KeyError, TypeError, ValueError) as error:
         raise UnauthorizedError(f"The identity provider's ID token is not valid: {error}") from None
     return dict(token.claims)
+
+
+def _usable(published: PublishedKeys) -> KeySet:
+    """Leave out the keys that cannot be read, as RFC 7517 asks, so that one of them does not stop every login."""
+    keys = []
+    for one in published.keys:
+        with suppress(JoseError, KeyError, TypeError, ValueError):
+            keys.append(import_key(one))
+    return KeySet(keys)
 
 
 @ttl_cache(1, METADATA_SECONDS)
