@@ -91,7 +91,8 @@ class RemoteSandbox(Sandbox):
         """Return a run and those before it, the latest first."""
         runs = sorted(self._client.runs(dag_id), key=lambda run: run.logical_date or run.run_after, reverse=True)
         position = next((at for at, run in enumerate(runs) if run.dag_run_id == run_id), len(runs))
-        return list(map(_summary, runs[position:]))
+        # Other teams may have submitted under the same id.
+        return [_summary(run) for run in runs[position:] if run.team in (None, runs[position].team)]
 
     def find_runs(self, wanted: RunFilter) -> list[RunSummary]:
         return [

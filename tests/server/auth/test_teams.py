@@ -8,6 +8,7 @@ import pytest
 from rayflow import DAG, Client, EmptyOperator
 from rayflow.bundles.snapshots.archives import zipped
 from rayflow.client.execution_api import ExecutionApi
+from rayflow.inprocess.remote import RemoteSandbox
 from rayflow.model.assets import AssetRef
 from rayflow.model.errors import ConflictError, ForbiddenError, UnauthorizedError
 from rayflow.model.protocol.task_queries import EventFilter, RunFilter, StateOwner
@@ -209,10 +210,13 @@ def test_a_wildcard_reaches_only_the_own_team(site, world):
 def test_two_teams_submit_under_one_id_and_keep_their_own_runs(site, world, own_home):
     speech, vision = world.speech, world.vision
     with DAG("sweep") as sweep:
-        EmptyOperator(task_id="only")
+        EmptyOperator(task_id="only", depends_on_past=True)
     first, second = speech.submit(sweep, project=False, priority=10), vision.submit(sweep, project=False)
     assert [(run.info().team, run.info().priority) for run in (first, second)] == [("speech", 10), ("vision", 0)]
-    assert speech.trigger("sweep").info().team == "speech"
+    assert (third := speech.trigger("sweep")).info().team == "speech"
+    waits = site.get(f"/dags/sweep/dagRuns/{third.run_id}/taskInstances/only/dependencies")["dependencies"]
+    assert first.run_id in waits[-1]["reason"]
+    assert RemoteSandbox(speech, is_local=False).previous_run("sweep", third.run_id, None).run_id == first.run_id
     assert {one.dag_run_id for one in vision.clear("sweep", only_failed=False)} == {second.run_id}
     end_run(site, first)
     for change in (
