@@ -19,6 +19,8 @@ from rayflow.store.db.database import Connection
 
 NAME_PATTERN = r"\w[\w.-]{0,49}"
 MOST_NAMED = 5
+# The scheduler counts in ten-thousandths of a GPU, and must not overflow.
+MOST_GPUS = 10**9
 
 
 def list_teams(conn: Connection) -> list[TeamInfo]:
@@ -101,8 +103,8 @@ def _check_quotas(team: Team) -> None:
     for kind, quota in [(None, team.quota), *team.by_type.items()]:
         whose = f"of the team {team.name!r}" + (f" for {kind}" if kind else "")
         for what, number in (("share", quota.gpus), ("ceiling", quota.max_gpus)):
-            if number is not None and not 0 <= number < math.inf:
-                raise InvalidError(f"The {what} {whose} must be a finite number of GPUs, 0 or more, not {number:g}")
+            if number is not None and not 0 <= number <= MOST_GPUS:
+                raise InvalidError(f"The {what} {whose} must be from 0 to {MOST_GPUS:,} GPUs, not {number:g}")
         if quota.weight is not None and not 0 < quota.weight < math.inf:
             raise InvalidError(f"The weight {whose} must be a finite number above 0, not {quota.weight:g}")
         if quota.max_gpus is not None and quota.max_gpus < quota.gpus:

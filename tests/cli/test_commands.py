@@ -106,7 +106,8 @@ def test_a_team_keeps_what_is_not_set_again_and_outlasts_no_member(rayflow):
         "--max-gpus 3": "is below its share of 4",
         "--max-gpus 5": "below the sum of its shares, 6",
         "--weight 0": "above 0",
-        "--gpus -1": "0 or more",
+        "--gpus -1": "must be from 0 to",
+        "--max-gpus 1e305": "must be from 0 to",
         "--gpus nan": "not a finite number",
     }
     for options, words in refusals.items():
