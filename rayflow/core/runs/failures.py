@@ -22,6 +22,8 @@ def on_failure(run: Run, instance: InstanceRow, outcome: Outcome, changes: Chang
     task = run.task_runs[instance.task_id].spec
     if outcome.gave_way:
         _rerun(run, instance, changes)
+        # It has started within its queue_timeout, and the work that took its place must not make it fail.
+        instance.due_at = None
     elif outcome.cause in INFRASTRUCTURE and instance.infra_retries < task.policy.max_reruns:
         instance.infra_retries += 1
         if outcome.cause is Cause.EVICTED and instance.infra_retries > 1 and instance.resumption is None:

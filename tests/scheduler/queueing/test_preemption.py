@@ -75,6 +75,20 @@ def test_a_victim_that_has_no_checkpoint_is_stopped_at_once(scheduler, borrowed)
     assert scheduler.states(job) == {"urgent": "running"}
 
 
+def test_a_victim_outwaits_its_queue_timeout(scheduler):
+    scheduler.behaviour |= {"fit": HOLD, "urgent": HOLD}
+    both, policy = ResourceRequest(num_gpus=2), ExecutionPolicy(preemptible=True, queue_timeout=600)
+    scheduler.deploy("long", task("fit", request=both, policy=policy))
+    scheduler.deploy("job", task("urgent", request=both))
+    run = scheduler.trigger_for("long", None)
+    scheduler.trigger_for("job", None, priority=1)
+    scheduler.settle()
+    scheduler.advance(seconds=601)
+    assert scheduler.states(run) == {"fit": "scheduled"}
+    scheduler.end("urgent")
+    assert scheduler.states(run) == {"fit": "running"}
+
+
 def test_a_victims_own_failure_is_still_a_failure(scheduler, borrowed):
     scheduler.trigger_for("job", "vision")
     (victim,) = told(scheduler)
