@@ -24,7 +24,7 @@ def tenant_of(run: RunRow, task: TaskSpec | None, request: ResourceRequest) -> T
     """Each tenant needs workers of its own, so it says no more than placement has to know."""
     is_preemptible = bool(task and task.policy.preemptible)
     if request.replicas:
-        return Tenant(run.team, is_preemptible=is_preemptible)
+        return Tenant(run.team, priority=run.priority if request.amounts else 0, is_preemptible=is_preemptible)
     if not request.amounts:
         return Tenant()
     user = run.user if request.uses_gpus else None

@@ -7,7 +7,7 @@ import pytest
 from rayflow.model.bundles import SUBMITTED, file_key
 from rayflow.model.dag_spec import FixedLength
 from rayflow.model.protocol.cluster import Saves
-from rayflow.model.resources import ExecutionPolicy, ResourceRequest
+from rayflow.model.resources import ExecutionPolicy, Replicas, ResourceRequest
 from rayflow.operations.monitoring.cluster import CLUSTER_QUESTION
 from tests.core.harness import task
 from tests.scheduler.fake_executor import HOLD, fail
@@ -110,6 +110,17 @@ def test_a_gang_is_preempted_though_another_rank_fails_first(scheduler):
     first.save()
     scheduler.settle()
     assert (scheduler.states(gang), scheduler.states(job)) == ({"fit": "scheduled"}, {"urgent": "running"})
+
+
+@pytest.mark.parametrize(("of_actor", "first", "second"), [("fit", 10, 1), ("urgent", 1, 10)])
+def test_an_actors_call_has_the_priority_of_its_run(scheduler, of_actor, first, second):
+    scheduler.executor.saves = Saves(1, 5)
+    for name, priority in (("fit", first), ("urgent", second)):
+        scheduler.behaviour[name] = HOLD
+        request = ResourceRequest(num_gpus=2, replicas=Replicas("Model-0") if name == of_actor else None)
+        scheduler.deploy(name, task(name, request=request, policy=PREEMPTIBLE))
+        scheduler.trigger_for(name, None, priority=priority)
+    assert bool(told(scheduler)) is (second > first)
 
 
 def test_a_tasks_weight_preempts_nothing(scheduler, borrowed):
