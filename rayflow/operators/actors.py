@@ -75,6 +75,11 @@ class Actor:
         replicas = Replicas(self._key, self._of.replicas, self._of.idle_timeout)
         return TaskFunction(MethodType(method, self), ActorMethod, {**self._of.options, "replicas": replicas})
 
+    def _methods(self) -> list[Callable[..., Any]]:
+        """Return the functions that can be called as tasks."""
+        members = inspect.getmembers_static(self._of.cls, inspect.isfunction)
+        return [method for name, method in members if not name.startswith("_")]
+
     def _instance(self, task: "ActorMethod", context: Context) -> Any:
         # Each `dag.test()` has its own runtime, and with it its own values and files.
         source = self._of.cls, context.dag_run.runtime, self._source(task, context)

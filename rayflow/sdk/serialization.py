@@ -245,6 +245,10 @@ def _gets_checkpoint(task: Task) -> bool:
     function, args, kwargs = (arguments.get(name) or () for name in ("python_callable", "op_args", "op_kwargs"))
     if not (callable(function) and isinstance(args, Collection) and isinstance(kwargs, Collection)):
         return False
+    # Methods that differed in this would have different replicas, and would not see each other's state.
+    methods = function.__self__._methods() if task._resource_request.replicas else ()
+    if not all("checkpoint" in parameters_of(method).names for method in methods):
+        return False
     names, positional, _ = parameters_of(function)
     given = {*names[: min(len(args), positional)], *kwargs, *(task._expansion.known_names() if task._expansion else ())}
     return "checkpoint" in set(names) - given and wants_checkpoint(function, task.dag.airflow_version)

@@ -59,6 +59,19 @@ def test_a_task_is_preemptible_if_it_gets_rayflows_checkpoint_or_says_so(bundle,
     assert bool(task.policy.preemptible) is expected
 
 
+@pytest.mark.parametrize(("parameters", "expected"), [("self, checkpoint", True), ("self", False)])
+def test_an_actors_methods_are_preemptible_all_or_none_so_that_they_share_replicas(bundle, parameters, expected):
+    tasks = bundle.tasks(f"""
+        @actor(num_gpus=1)
+        class Model:
+            def fit(self, lr, checkpoint): ...
+            def score({parameters}): ...
+            def _step(self): ...
+        Model().fit.expand(lr=[1]) >> Model().fit(2) >> Model().score()
+    """)
+    assert [bool(task.policy.preemptible) for task in tasks.values()] == [expected] * 3
+
+
 def test_a_kubernetes_image_and_its_requests_carry_over(bundle):
     config = {"KubernetesExecutor": {"image": "trainer:3", "request_cpu": "500m", "request_memory": "1Gi"}}
     (task,) = bundle.tasks(f"EmptyOperator(task_id='t', executor_config={config})").values()
