@@ -9,6 +9,7 @@ from rayflow.operators.branch import BranchMixIn, SkipMixin
 from rayflow.sdk.bases.operator import BaseOperator
 from rayflow.sdk.context.asset_events import take_metadata
 from rayflow.sdk.context.task_context import CONTEXT_NAMES, Context, get_current_context
+from rayflow.sdk.ml.checkpoints import Checkpoint
 from rayflow.sdk.parameters import parameters_of, wants_checkpoint
 
 
@@ -72,7 +73,11 @@ class PythonOperator(BaseOperator):
             given = {name: value for name, value in given.items() if name in names}
             if CONTEXT_NAMES.isdisjoint(names):
                 return given
-        return determine_kwargs(self.python_callable, self.op_args, context) | dict(given)
+        arguments = determine_kwargs(self.python_callable, self.op_args, context) | dict(given)
+        if "checkpoint" in names and isinstance(checkpoint := arguments.get("checkpoint"), Checkpoint):
+            # It may work for long before its first save, and a preemption is to wait for that too.
+            checkpoint._note_use()
+        return arguments
 
     def _own_code(self) -> tuple[Any, ...]:
         return type(self), self.python_callable

@@ -166,7 +166,7 @@ class WorkerFolder:
         # Where the running attempt makes its requests about child tasks.
         self.child_socket = path / "child"
         self.scratch = path / "scratch"
-        # It is written when the running attempt first uses its checkpoint, and at each save.
+        # It is written when the running attempt is given its checkpoint or first uses it, and at each save.
         self.saves = self.scratch / ".saves"
         # Says that the worker is preempted, and for whom. The second shows that its attempt was sent SIGTERM.
         self.notice = path / "notice"

@@ -44,7 +44,7 @@ class MemoryRuntime:
         self.previous = None
         self.asked_for_previous = 0
         self.installation, self.records = "memory", Records()
-        self.notice, self.was_signalled = None, False
+        self.notice, self.was_signalled, self.has_checkpoint = None, False, False
 
     def preemption_notice(self):
         return self.notice
@@ -53,7 +53,7 @@ class MemoryRuntime:
         return self.was_signalled
 
     def note_checkpoint(self, interval):
-        pass
+        self.has_checkpoint = True
 
     def working_folder(self):
         return WorkingFolder(self.bundle.root, self.bundle.root, self.bundle.root)

@@ -72,6 +72,14 @@ def test_an_actors_methods_are_preemptible_all_or_none_so_that_they_share_replic
     assert [bool(task.policy.preemptible) for task in tasks.values()] == [expected] * 3
 
 
+@pytest.mark.parametrize(
+    ("parameters", "expected"), [("checkpoint", True), ("checkpoint='bert'", False), ("**c", False)]
+)
+def test_a_task_that_names_its_checkpoint_is_worth_a_grace_period_before_it_uses_it(bundle, parameters, expected):
+    bundle.run(f"task(lambda {parameters}: None, task_id='t', num_gpus=1, preemptible=True)()")
+    assert bundle.runtime.has_checkpoint is expected
+
+
 def test_a_kubernetes_image_and_its_requests_carry_over(bundle):
     config = {"KubernetesExecutor": {"image": "trainer:3", "request_cpu": "500m", "request_memory": "1Gi"}}
     (task,) = bundle.tasks(f"EmptyOperator(task_id='t', executor_config={config})").values()
