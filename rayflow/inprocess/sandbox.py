@@ -166,6 +166,9 @@ class Sandbox(TaskRequests):
     def has_grace_ended(self) -> bool:
         return False
 
+    def end_grace(self) -> None:
+        """Do nothing, since there is no notice."""
+
     def note_checkpoint(self, interval: float | None) -> None:
         """Do nothing, since only preemption asks."""
 

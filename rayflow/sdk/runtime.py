@@ -113,7 +113,10 @@ class TaskRuntime(Runtime, Protocol):
         """Return for whom the attempt is to give up its resources, as a sentence, or None if it need not."""
 
     def has_grace_ended(self) -> bool:
-        """Return whether the attempt has been sent SIGTERM after such a notice."""
+        """Return whether the attempt has been cut short after such a notice, by SIGTERM or as it saved."""
+
+    def end_grace(self) -> None:
+        """Note for all the attempt's threads and processes that it has been cut short."""
 
     def note_checkpoint(self, interval: float | None) -> None:
         """Show that the attempt has saved after so many seconds or, for None, has begun to use its checkpoint."""

@@ -168,9 +168,9 @@ class WorkerFolder:
         self.scratch = path / "scratch"
         # It is written when the running attempt is given its checkpoint or first uses it, and at each save.
         self.saves = self.scratch / ".saves"
-        # Says that the worker is preempted, and for whom. The second shows that its attempt was sent SIGTERM.
+        # Says that the worker is preempted, and for whom. The second shows that its attempt was told to leave.
         self.notice = path / "notice"
-        self.was_signalled = path / "signalled"
+        self.cut_short = path / "cut-short"
         # Its copies of snapshots, and where the running attempt has moved one.
         self.checkouts = path / "code"
         self.attempts = path / "attempts"

@@ -52,6 +52,9 @@ class MemoryRuntime:
     def has_grace_ended(self):
         return self.was_signalled
 
+    def end_grace(self):
+        self.was_signalled = True
+
     def note_checkpoint(self, interval):
         self.has_checkpoint = True
 

@@ -111,6 +111,8 @@ class Checkpoint:
         self._runtime.note_checkpoint(self._unsaved_since - unsaved_since)
         # Only on rank 0, since the first rank to leave has the others stopped.
         if self._runtime.preemption_notice():
+            # The exception may end only a thread or a forked process, and the task then return what it has so far.
+            self._runtime.end_grace()
             raise Preempted
 
     def load(self) -> Any:

@@ -144,7 +144,7 @@ class NodeAgent:
                 status.timed_seconds = max(time.time() - journaled.rendered_at, 0)
             if running.attempt_id in query.stop:
                 status.was_signalled = True
-                folder.was_signalled.touch()
+                folder.cut_short.touch()
                 _tell_to_stop([process, *journaled.processes()])
         return status
 

@@ -193,7 +193,10 @@ class WorkerRuntime(ExecutionApi):
         return notice.text if notice else None
 
     def has_grace_ended(self) -> bool:
-        return self._folder.notice.exists() and self._folder.was_signalled.exists()
+        return self._folder.notice.exists() and self._folder.cut_short.exists()
+
+    def end_grace(self) -> None:
+        self._folder.cut_short.touch()
 
     def note_checkpoint(self, interval: float | None) -> None:
         preemption.note_checkpoint(self._folder, interval)

@@ -80,6 +80,21 @@ def test_a_task_that_names_its_checkpoint_is_worth_a_grace_period_before_it_uses
     assert bundle.runtime.has_checkpoint is expected
 
 
+@pytest.mark.parametrize("result", ["'in part'", "1 / 0"])
+def test_a_task_is_preempted_though_only_its_thread_has_left_at_a_save(bundle, result):
+    bundle.runtime.notice = "It was preempted for other work."
+    run = bundle.run(f"""
+        from concurrent.futures import ThreadPoolExecutor
+        @task(num_gpus=1)
+        def fit(checkpoint):
+            with ThreadPoolExecutor() as pool:
+                pool.submit(checkpoint.save, 1)
+            return {result}
+        fit()
+    """)
+    assert run.error("fit") == bundle.runtime.notice
+
+
 def test_a_kubernetes_image_and_its_requests_carry_over(bundle):
     config = {"KubernetesExecutor": {"image": "trainer:3", "request_cpu": "500m", "request_memory": "1Gi"}}
     (task,) = bundle.tasks(f"EmptyOperator(task_id='t', executor_config={config})").values()
