@@ -35,7 +35,7 @@ def test_a_gang_leaves_whole_once_rank_0_has_saved(start, preempt, tmp_path):
 
 def test_what_a_task_returns_or_raises_on_sigterm_is_not_its_result(start, preempt, tmp_path):
     run = start("""
-        @task(num_gpus=1, preemptible=True, max_reruns=0, on_failure_callback=lambda _: (SCRATCH / "failed").touch())
+        @task(num_gpus=0.5, preemptible=True, max_reruns=0, on_failure_callback=lambda _: (SCRATCH / "failed").touch())
         def train(way):
             stopped = threading.Event()
             signal.signal(signal.SIGTERM, lambda *_: stopped.set())
@@ -43,10 +43,12 @@ def test_what_a_task_returns_or_raises_on_sigterm_is_not_its_result(start, preem
             if (SCRATCH / "urgent").exists():
                 return "whole"
             stopped.wait()
+            if way == "exits":
+                raise SystemExit(143)
             return "in part" if way == "returns" else 1 / 0
-        train.expand(way=["returns", "raises"])
+        train.expand(way=["returns", "raises", "exits"])
     """)
-    eventually(lambda: len(list(tmp_path.glob("began-*"))) == 2)
+    eventually(lambda: len(list(tmp_path.glob("began-*"))) == 3)
     assert (preempt(), run.wait()) == ("success", "success")
-    assert [run.value("train", map_index=index) for index in (0, 1)] == ["whole", "whole"]
+    assert [run.value("train", map_index=index) for index in range(3)] == ["whole"] * 3
     assert not (tmp_path / "failed").exists()
