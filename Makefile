@@ -31,7 +31,7 @@ test-gpu: install
 
 # The faults at full length. CI runs the same tests in a short form.
 chaos: install
-	SIMULATIONS=1000 $(BIN)/pytest tests/scheduler/test_simulation.py --timeout 3600
+	SIMULATIONS=1000 $(BIN)/pytest tests/scheduler/test_simulation.py tests/scheduler/test_sharing_simulation.py --timeout 3600
 	CHAOS=long $(BIN)/pytest -m slow --timeout 3600 --capture=tee-sys
 
 # An environment of their own has the providers without Airflow. Airflow lies in a folder beside them, for the tests

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from rayflow.operations.secrets import confs
 from rayflow.operations.secrets.secrets_store import SecretsStore
+from rayflow.server.auth.paths import LOGIN_PATHS
 from rayflow.server.ui.pages_app import ROUTERS
 from rayflow.settings import load_settings
 from rayflow.store.db.database import Database
@@ -228,7 +229,8 @@ def test_every_view_renders(rayflow):
 
 def test_every_page_needs_a_login_and_a_high_enough_role(rayflow):
     rayflow.call("POST", "/users", {"username": "viewer", "password": PASSWORD, "role": "viewer"})
-    paths = {re.sub(r"{.*?}", "1", route.path) for router in ROUTERS for route in router.routes} - {"/login"}
+    paths = {re.sub(r"{.*?}", "1", route.path) for router in ROUTERS for route in router.routes}
+    paths -= set(LOGIN_PATHS)
     with httpx.Client(base_url=rayflow.url, trust_env=False, headers={"Accept": "text/html"}) as http:
         assert {http.get(path).headers["location"].partition("?")[0] for path in paths} == {"/login"}
         login = {"username": "viewer", "password": PASSWORD}
