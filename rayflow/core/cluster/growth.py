@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from rayflow.core.cluster.placement import Placement
-from rayflow.core.cluster.planning import Plan
+from rayflow.core.cluster.plan import Plan
 from rayflow.core.cluster.workers import NodeState
 from rayflow.model.protocol.cluster import SchedulingClass, Shortage
 

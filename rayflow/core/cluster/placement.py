@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from rayflow.core.cluster.capacity import units_of
 from rayflow.core.cluster.fair_share import HeadOf, Want, no_head, place_in_team, standing_of
-from rayflow.core.cluster.planning import Plan, Planner
+from rayflow.core.cluster.plan import Draft, Plan
+from rayflow.core.cluster.planning import Planner
 from rayflow.core.cluster.preemption.victims import Scene
 from rayflow.core.cluster.quotas import BORROWING
 from rayflow.core.cluster.registry import WorkerRegistry
@@ -48,11 +49,11 @@ class Placement(WorkerRegistry):
                 self.quotas.usage.average(now)
             self.reservations.renew()
             plan = Plan(pauses={one: until for one, until in self.last_plan.pauses.items() if until > now})
-        planner = Planner(Scene(self, self.reservations, now, self.grace_seconds), plan)
+        draft = Draft(Scene(self, self.reservations, now, self.grace_seconds), plan)
         if wants := [Want(one, count, head_of(one)) for one, count in demand]:
-            planner.meet(wants, self.last_plan.claims)
+            Planner(draft).meet(wants, self.last_plan.claims)
         for worker in self._overdue(now):
-            planner.end(worker)
+            draft.end(worker)
         if not is_repeat:
             self._wants = {want.sched_class: want for want in wants if want.sched_class.request.uses_gpus}
         self.last_plan = plan

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from functools import cache, cached_property
 
 from rayflow.core.cluster.capacity import units_of
+from rayflow.core.cluster.held_up import is_held_up
 from rayflow.core.cluster.placement import Placement
-from rayflow.core.cluster.planning import is_held_up
 from rayflow.core.cluster.workers import NodeState, Worker
 from rayflow.core.queueing.admission import Admission
 from rayflow.core.queueing.limits import ConcurrencyLimit

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 from rayflow.core.cluster.growth import Growth
 from rayflow.core.cluster.placement import Placement
-from rayflow.core.cluster.planning import Plan
+from rayflow.core.cluster.plan import Plan
 from rayflow.executors import Executor
 from rayflow.model.protocol.cluster import Outlook, SchedulingClass
 

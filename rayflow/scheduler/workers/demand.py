@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rayflow.core.cluster.fair_share import HeadOf
 from rayflow.core.cluster.placement import Placement
-from rayflow.core.cluster.planning import Plan
+from rayflow.core.cluster.plan import Plan
 from rayflow.core.cluster.workers import NodeState
 from rayflow.executors import Executor
 from rayflow.model.protocol.cluster import SchedulingClass

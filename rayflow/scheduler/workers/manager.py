@@ -10,7 +10,7 @@ import msgspec
 
 from rayflow.core.cluster.fair_share import HeadOf, no_head
 from rayflow.core.cluster.placement import Placement
-from rayflow.core.cluster.planning import Plan
+from rayflow.core.cluster.plan import Plan
 from rayflow.core.cluster.workers import NodeState, Worker
 from rayflow.executors import Executor
 from rayflow.model.protocol.cluster import SchedulingClass, WorkerReady, WorkerSpec

@@ -213,7 +213,8 @@ def test_two_teams_submit_under_one_id_and_keep_their_own_runs(site, world, own_
         EmptyOperator(task_id="only", depends_on_past=True)
     first, second = speech.submit(sweep, project=False, priority=10), vision.submit(sweep, project=False)
     assert [(run.info().team, run.info().priority) for run in (first, second)] == [("speech", 10), ("vision", 0)]
-    assert (third := speech.trigger("sweep")).info().team == "speech"
+    third = speech.trigger("sweep")
+    assert third.info().team == "speech"
     waits = site.get(f"/dags/sweep/dagRuns/{third.run_id}/taskInstances/only/dependencies")["dependencies"]
     assert first.run_id in waits[-1]["reason"]
     assert RemoteSandbox(speech, is_local=False).previous_run("sweep", third.run_id, None).run_id == first.run_id
