@@ -19,7 +19,8 @@ def test_usage_totals_the_part_of_each_attempt_that_is_in_the_span(site, rayflow
     assert hours("owner") == [("ann", 12), ("bo", 3)]
     assert hours("day") == [("2020-01-01", 5), ("2020-01-02", 10)]
     assert hours("pool", end="2020-01-01T23:00") == [("default_pool", 2.5)]
-    assert rayflow("usage", "-s", "2020-01-01").stdout.splitlines()[1].split() == ["costly", "15.00", "2", "40%"]
+    row = rayflow("usage", "-s", "2020-01-01").stdout.splitlines()[1]
+    assert row.split() == ["costly", "15.00", "2", "40%", "9.00"]
 
 
 def test_pool_of_gpus_counts_them_as_its_slots(site, rayflow):
