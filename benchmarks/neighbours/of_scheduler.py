@@ -128,6 +128,17 @@ def start_at_once(site, size):
     eventually(lambda: count_runs(site, "many", "success") == size, 600)
 
 
+def queue_for_gpus(site, size):
+    """Twenty sizes at ten priorities make 200 scheduling classes, which preempt each other as they come."""
+    site.call("PUT", "/teams/owner", {"gpus": 1})
+    sizes = "for n in range(1, 21): nap.override(task_id=f'nap{n}', num_gpus=n / 20)(600)"
+    deploy(site, "queue", SLEEP.format(options="preemptible=True") + sizes, f"max_active_runs={size}")
+    runs = [site.trigger("queue", priority=number % 10) for number in range(size)]
+    eventually(lambda: count_instances(runs[9], "running"), 180)
+    time.sleep(BESIDE_SECONDS)
+    assert count_instances(runs[-2], "scheduled") == 20
+
+
 NEIGHBOURS = [
     Neighbour("Does nothing for {} s", idle, (BESIDE_SECONDS,)),
     Neighbour("Runs and clears a map of {:,}", clear_map, (100_000,)),
@@ -138,4 +149,5 @@ NEIGHBOURS = [
     Neighbour("Stops and resumes a waiting map of {:,}", stop_and_resume, (10_000, 100_000)),
     Neighbour("Keeps asking about a waiting map of {:,}", keep_asking, (10_000, 100_000)),
     Neighbour("Starts {:,} runs at once", start_at_once, (1000, 10_000)),
+    Neighbour("Queues {:,} runs of 20 tasks for 2 GPUs", queue_for_gpus, (100, 1000), {"ray__num_gpus": 2}),
 ]

@@ -7,6 +7,8 @@ import random
 import statistics
 import sys
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -30,11 +32,14 @@ class Policy(NamedTuple):
     window: int | None = None
 
 
+IN_ORDER = Policy("First come, first served", window=1)
+WITH_PASSING = Policy("The same, but what fits may pass", window=sys.maxsize)
+SHARES = Policy("Shares, every task with a checkpoint", has_shares=True, preemptible=None)
 POLICIES = (
-    Policy("First come, first served", window=1),
-    Policy("The same, but what fits may pass", window=sys.maxsize),
+    IN_ORDER,
+    WITH_PASSING,
     Policy("Fixed quotas", has_shares=True, has_ceilings=True),
-    Policy("Shares, every task with a checkpoint", has_shares=True, preemptible=None),
+    SHARES,
     Policy("Shares, only best-effort tasks with one", has_shares=True, preemptible=("BE",)),
 )
 
@@ -73,17 +78,19 @@ def main():
     days = (window[1] - window[0]) / 86400
     print(f"{len(pods):,} tasks ask for {demand:.1f} of {gpus} GPUs on average, over {days:.0f} days.")
     report.heading("", "Utilisation", "Mean wait within a share", "Mean wait of all", "Preemptions", "Lost GPU-hours")
-    results = []
-    for policy in POLICIES:
-        each = [measure(policy, cluster, pods, window, seed) for seed in range(options.seeds)]
-        results.append(mean := Result(*map(statistics.mean, zip(*each, strict=True))))
+    results = {}
+    with ProcessPoolExecutor() as pool:
+        replays = [pool.map(partial(measure, one, cluster, pods, window), range(options.seeds)) for one in POLICIES]
+    for policy, each in zip(POLICIES, replays, strict=True):
+        results[policy] = mean = Result(*map(statistics.mean, zip(*each, strict=True)))
         waits = (f"{seconds / 60:,.1f} min" for seconds in (mean.wait_within_share, mean.wait_of_all))
         report.row(
             policy.title, f"{mean.utilisation:.1%}", *waits, f"{mean.preemptions:,.0f}", f"{mean.lost_gpu_hours:,.0f}"
         )
-    for policy, base in zip(POLICIES[:2], results, strict=False):
-        wait, use = results[3].wait_within_share / base.wait_within_share, results[3].utilisation / base.utilisation
-        print(f"\nShares beside '{policy.title}': {wait:.3f}x the wait within a share, at {use:.3f}x the utilisation.")
+    for policy in (IN_ORDER, WITH_PASSING):
+        shares, base = results[SHARES], results[policy]
+        wait, use = shares.wait_within_share / base.wait_within_share, shares.utilisation / base.utilisation
+        print(f"\nShares beside '{policy.title}': {wait:.2g}x the wait within a share, at {use:.3f}x the utilisation.")
 
 
 def measure(policy, cluster, pods, window, seed):
