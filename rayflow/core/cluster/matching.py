@@ -155,6 +155,8 @@ def why_impossible(sched_class: SchedulingClass, nodes: Sequence[NodeInfo]) -> s
     met: list[str] = []
     for wanted, holds in _conditions(sched_class):
         if not (left := [node for node in nodes if holds(node)]):
+            # A GPU with some memory is a GPU.
+            met = [one for one in met if not wanted.startswith(f"{one} with ")]
             among = f" with {' and '.join(met)}" if met else ""
             return f"No node{among} has {wanted}.{_most(wanted, request, nodes)}"
         if len(left) < len(nodes):

@@ -86,7 +86,7 @@ def test_gpu_memory_is_a_share_of_what_the_card_surely_has(node, num_gpus, share
     ],
 )
 def test_a_request_for_gpu_memory_says_why_no_card_suits_it(node, reason):
-    assert reason in why_impossible(SchedulingClass("ray", ResourceRequest(gpu_memory=20 * GIB)), [node])
+    assert reason in why_impossible(SchedulingClass("ray", ResourceRequest(gpu_memory=20 * GIB)), [node, SMALL])
 
 
 def test_the_autoscaler_is_asked_for_the_share_of_cards_that_are_large_enough_in_order_of_preference():
