@@ -65,7 +65,9 @@ class Demand:
                 obstacles[sched_class] = Obstacle(reason)
         for sched_class, over in plan.over_quota.items():
             if over.is_alone:
-                obstacles[sched_class] = Obstacle(too_large(sched_class, over.limit))
+                # Lifting the limit is of no use if no node could hold it either.
+                reasons = plan.impossible.get(sched_class), too_large(sched_class, over.limit)
+                obstacles[sched_class] = Obstacle(" ".join(filter(None, reasons)))
         return plan, obstacles
 
     def on_started(self, sched_class: SchedulingClass, node: NodeState) -> None:

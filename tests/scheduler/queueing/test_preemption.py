@@ -141,6 +141,9 @@ def test_limits_of_a_team_are_named(scheduler):
     )
     why = scheduler.why(scheduler.trigger_for("large", "nlp"), "t")
     assert why.startswith("It cannot be preempted, so it may use only the share of the team nlp and what is in no team")
+    scheduler.deploy("huge", task("t", request=ResourceRequest(num_gpus=8)))
+    why = scheduler.why(scheduler.trigger_for("huge", "vision"), "t")
+    assert why.startswith("No node has 8 GPU. The most is 2 GPU. It asks for more than the ceiling")
     scheduler.set_team("vision", gpus=1, max_gpus=None)
     scheduler.set_team("nlp", gpus=0)
     assert sorted(scheduler.states(run).values()) == ["running", "running"]
