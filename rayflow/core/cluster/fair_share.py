@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from rayflow.core.cluster.quotas import BORROWING, WITHIN_SHARE, Standing
 from rayflow.core.cluster.registry import WorkerRegistry
+from rayflow.core.cluster.reservations import Reservations
 from rayflow.core.cluster.team_usage import TeamName
 from rayflow.model.protocol.cluster import SchedulingClass
 
@@ -54,32 +55,61 @@ def place_in_team(registry: WorkerRegistry, want: Want) -> Place:
     return -tenant.priority, -want.head.weight, registry.quotas.usage.by_user[tenant.team, tenant.user]
 
 
+def is_larger(registry: WorkerRegistry, one: SchedulingClass, other: SchedulingClass) -> bool:
+    first, second = (registry.selector.most_gpus_for(each) * each.request.processes for each in (one, other))
+    return first > second
+
+
 class FairOrder:
     """Yields each want with how many workers to start for it, until none is open.
 
     GPUs go one worker at a time, since each changes who is next. Other wants keep their places in the list.
     """
 
-    def __init__(self, registry: WorkerRegistry, wants: list[Want]) -> None:
-        self._registry, self._wants = registry, wants
+    def __init__(self, registry: WorkerRegistry, reservations: Reservations, wants: list[Want]) -> None:
+        self._registry, self._reservations, self._wants = registry, reservations, wants
+        self._holders = [want for want in wants if want.sched_class in reservations.holders]
         self._teams: dict[TeamName, list[tuple[Place, int]]] = defaultdict(list)
         for index, want in enumerate(wants):
             if want.sched_class.request.uses_gpus:
-                team = want.sched_class.tenant.team if registry.quotas.teams else None
-                heapq.heappush(self._teams[team], (place_in_team(registry, want), index))
+                heapq.heappush(self._heap_of(want), (place_in_team(registry, want), index))
 
     def __iter__(self) -> Iterator[tuple[Want, int]]:
         while (best := self._best()) and best[0][0] == WITHIN_SHARE:
-            yield self._wants[best[1]], 1
+            yield self._or_a_holder(self._wants[best[1]]), 1
         for want in self._wants:
             if not want.sched_class.request.uses_gpus:
                 if want.is_open:
                     yield want, want.count
                 continue
             while best := self._best():
-                yield (next_up := self._wants[best[1]]), 1
+                yield self._or_a_holder(next_up := self._wants[best[1]]), 1
                 if not next_up.is_open:
                     break
+
+    def _or_a_holder(self, want: Want) -> Want:
+        """A large request stays ahead of the smaller ones that its nodes were held against.
+
+        Their teams and users hold less as those nodes empty, so they would pass it just as it could start.
+        """
+        self._holders = [one for one in self._holders if one.is_open and one.sched_class in self._reservations.holders]
+        return next((one for one in self._holders if self._stays_ahead(one, want)), want)
+
+    def _stays_ahead(self, holder: Want, want: Want) -> bool:
+        """Not of a better right to a share, nor of what its own team has put before it."""
+        registry, passing = self._registry, self._reservations.holders[holder.sched_class]
+        if want.sched_class in passing or not is_larger(registry, holder.sched_class, want.sched_class):
+            return False
+        if standing_of(registry, want.sched_class)[0] < standing_of(registry, holder.sched_class)[0]:
+            return False
+        index = self._first(self._heap_of(holder))
+        if index is None or (first := self._wants[index]) is holder:
+            return True
+        is_more_urgent = place_in_team(registry, first)[:2] < place_in_team(registry, holder)[:2]
+        return not (is_more_urgent or first.sched_class in passing)
+
+    def _heap_of(self, want: Want) -> list[tuple[Place, int]]:
+        return self._teams[want.sched_class.tenant.team if self._registry.quotas.teams else None]
 
     def _best(self) -> tuple[Standing, int] | None:
         firsts = [index for heap in self._teams.values() if (index := self._first(heap)) is not None]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from rayflow.core.cluster.capacity import units_of
-from rayflow.core.cluster.fair_share import HeadOf, Want, no_head, place_in_team, standing_of
+from rayflow.core.cluster.fair_share import HeadOf, Want, is_larger, no_head, place_in_team, standing_of
 from rayflow.core.cluster.plan import Draft, Plan
 from rayflow.core.cluster.planning import Planner
 from rayflow.core.cluster.preemption.victims import Scene
@@ -86,6 +86,8 @@ class Placement(WorkerRegistry):
             return False
         worker.is_blocked, worker.since, worker.unsaved, worker.ends_by = False, now, None, None
         self.idle[worker.sched_class][worker] = None
+        if worker.gpus:
+            self.reservations.had_a_worker.add(worker.sched_class)
         return True
 
     def _may_go_on(self, worker: Worker, node: NodeState, now: float) -> bool:
@@ -101,21 +103,28 @@ class Placement(WorkerRegistry):
             if ask and self.quotas.limit_now(sched_class.tenant, ask):
                 return False
             rivals = {one for one, want in self._wants.items() if self._could_follow(want, worker, node)}
-            holder = self.reservations.holder_against(sched_class, node)
-            if holder and holder not in rivals:
-                return False
             has_had_turn = worker.started_at is None or now - worker.started_at > TURN_SECONDS
+            holder = self.reservations.holder_against(sched_class, node)
+            if holder and (holder not in rivals or (has_had_turn and is_larger(self, holder, sched_class))):
+                return False
             return not any(self._goes_before(one, sched_class, has_had_turn) for one in rivals)
         finally:
             self.charge(worker, node)
 
     def _could_follow(self, want: Want, worker: Worker, node: NodeState) -> bool:
-        """Whether it is of another team, user or priority, and could start as soon as the worker has ended."""
-        sched_class = want.sched_class
+        """Whether it has a claim to a turn, and could start as soon as the worker has ended."""
+        sched_class, plan = want.sched_class, self.last_plan
         ours, theirs = worker.sched_class.tenant, sched_class.tenant
-        if (ours.team, ours.user, ours.priority) == (theirs.team, theirs.user, theirs.priority) or not want.is_stuck:
+        if sched_class == worker.sched_class or not want.is_stuck or sched_class in plan.impossible:
             return False
+        # What waits only for its team's quota may go on any node.
+        if ours.team == theirs.team and sched_class in plan.over_quota:
+            return not all(self.quotas.limit_now(theirs, ask) for ask in self.asks_of(sched_class).values())
         if node.free.lacks(sched_class.request, sched_class.request.processes):
+            return False
+        # One user's requests take turns by holding nodes, unless all are held for others.
+        is_alike = (ours.team, ours.user, ours.priority) == (theirs.team, theirs.user, theirs.priority)
+        if is_alike and self.reservations.holds_a_node(sched_class):
             return False
         ask = self.asks_of(sched_class).get(node.gpu_type)
         return not (ask and self.quotas.limit_now(theirs, ask)) and node in self.nodes_for(sched_class)

@@ -1,7 +1,7 @@
 """One plan: starting workers for the demand, most urgent first, and making or reserving room for the rest."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rayflow.core.cluster.capacity import UNIT, units_of
 from rayflow.core.cluster.child_placement import borrow, break_deadlock
@@ -38,7 +38,7 @@ class Planner:
         for sched_class, count in claims.items():
             if (claimant := by_class.get(sched_class)) and claimant.is_open:
                 self._serve(claimant, min(count, claimant.count), is_its_turn=False)
-        for want, count in FairOrder(self._registry, wants):
+        for want, count in FairOrder(self._registry, self._reservations, wants):
             self._serve(want, count, is_its_turn=True)
         for want in wants:
             move_held_up(self._draft, want.sched_class)
@@ -153,7 +153,9 @@ class Planner:
         request, asks = sched_class.request, list(self._registry.asks_of(sched_class).values())
         if self._quotas.teams and request.uses_gpus and not asks:
             # No node suits it, and none should be added for work that could not use it.
-            asks = [Ask(None, max(round(request.num_gpus * UNIT), 1) * request.processes)]
+            units = max(round(request.num_gpus * UNIT), 1) * request.processes
+            kinds: Sequence[str | None] = request.accelerator_types or [None, *self._quotas.types_of(tenant.team)]
+            asks = [Ask(kind, units) for kind in kinds]
         limits = [self._quotas.limit_now(tenant, ask) for ask in asks]
         if limits and all(limits):
             alone = [self._quotas.limit_alone(tenant, ask) for ask in asks]

@@ -67,6 +67,10 @@ class Quotas:
         for node in nodes:
             self._capacity[node.gpu_type] += node.info.gpus * UNIT
 
+    def types_of(self, name: TeamName) -> list[str]:
+        """The types of GPU of which the team has a share."""
+        return [kind for kind, quota in self._team(name).by_type.items() if quota.gpus]
+
     def limit_on(self, tenant: Tenant, ask: Ask, held: Gpus, firm: Gpus) -> Limit | None:
         """What the tenant would pass with the ask, if its team held these GPUs, and these firmly."""
         team = self._team(tenant.team)
@@ -85,6 +89,15 @@ class Quotas:
     def limit_now(self, tenant: Tenant, ask: Ask) -> Limit | None:
         held = self.usage.held[tenant.team]
         return self.limit_on(tenant, ask, held.in_all, held.firm)
+
+    def in_the_way(self, tenant: Tenant, ask: Ask, held: Gpus, firm: Gpus) -> set[GpuType]:
+        """The types on which the team's work, if it held these GPUs, would keep the ask from starting or its share."""
+        if limit := self.limit_on(tenant, ask, held, firm):
+            return {ask.kind} if limit.kind else set(self._capacity)
+        if self.is_owed_alone(tenant.team, ask) and not self.is_within_share(tenant.team, ask, held):
+            typed = self.types_of(tenant.team)
+            return {ask.kind} if ask.kind in typed else self._capacity.keys() - typed
+        return set()
 
     def room_below_ceilings(self, name: TeamName, ask: Ask, most: int) -> int:
         """How many such asks the team could add, up to `most`."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -10,11 +10,10 @@ from rayflow.core.cluster import matching
 from rayflow.core.cluster.capacity import units_of
 from rayflow.core.cluster.lending import counted_as_free
 from rayflow.core.cluster.node_selection import NodeFilter
-from rayflow.core.cluster.quotas import Ask
 from rayflow.core.cluster.registry import WorkerRegistry
-from rayflow.core.cluster.team_usage import Gpus, GpuType, TeamName
+from rayflow.core.cluster.team_usage import GpuType, TeamName
 from rayflow.core.cluster.workers import NodeState, Reservation, Worker
-from rayflow.model.protocol.cluster import SchedulingClass, Tenant
+from rayflow.model.protocol.cluster import SchedulingClass
 
 # What work that is to end in time is allowed for starting its worker and loading its code.
 START_SECONDS = 5
@@ -24,6 +23,7 @@ class QuotaReservation(NamedTuple):
     """Keeps what a team gives up of its own quota, on some types of GPU, from the team's smaller requests."""
 
     holder: SchedulingClass
+    units: int
     kinds: frozenset[GpuType]
     # Those on which only work that has begun since it came is still in its way. Only there does it hold against its own
     # priority, or one task that runs for weeks would keep the whole team waiting with it.
@@ -40,6 +40,10 @@ class Reservations:
         self._quotas: dict[TeamName, QuotaReservation] = {}
         # The nodes, and the teams, that the plan before held for each scheduling class.
         self._before: dict[SchedulingClass, set[NodeState | TeamName]] = {}
+        # The requests for GPUs that it held nodes for and that are still unmet, each with those that it let pass.
+        self.holders: dict[SchedulingClass, frozenset[SchedulingClass]] = {}
+        # Those that have been offered a worker since, and so are not starving.
+        self.had_a_worker: set[SchedulingClass] = set()
         self._free_by: dict[SchedulingClass, float] = {}
         # Since when each request for GPUs has gone without a new worker, as of this plan and of the one before.
         self._waiting_since: dict[SchedulingClass, float] = {}
@@ -50,11 +54,14 @@ class Reservations:
 
     def renew(self) -> None:
         self._before = {held.holder: {team} for team, held in self._quotas.items()}
+        self.holders = {}
         for node in self.nodes:
             assert node.reservation is not None
-            self._before.setdefault(node.reservation.holder, set()).add(node)
+            self._before.setdefault(holder := node.reservation.holder, set()).add(node)
+            if holder.request.uses_gpus and holder not in self.had_a_worker:
+                self.holders[holder] = node.reservation.exempt
             node.reservation = None
-        self.nodes, self._quotas, self._free_by = [], {}, {}
+        self.nodes, self._quotas, self._free_by, self.had_a_worker = [], {}, {}, set()
         self._waited_before, self._waiting_since = self._waiting_since, {}
 
     def reserve_nodes(
@@ -105,19 +112,19 @@ class Reservations:
             return
         held = quotas.usage.held[tenant.team]
         possible = [ask for ask in asks.values() if not quotas.limit_alone(tenant, ask)]
-        if blocked := [ask for ask in possible if self._is_blocked(tenant, ask, held.in_all, held.firm)]:
-            older = quotas.usage.held_since(tenant.team, since)
-            near = frozenset(ask.kind for ask in blocked if not self._is_blocked(tenant, ask, *older))
-            kinds = frozenset(ask.kind for ask in blocked)
-            self._quotas[tenant.team] = QuotaReservation(sched_class, kinds, near, frozenset(exempt))
+        blocked = {ask: its for ask in possible if (its := quotas.in_the_way(tenant, ask, held.in_all, held.firm))}
+        if blocked:
+            older, units = quotas.usage.held_since(tenant.team, since), max(ask.units for ask in blocked)
+            near = frozenset(chain(*(blocked[ask] for ask in blocked if not quotas.in_the_way(tenant, ask, *older))))
+            kinds = frozenset(chain(*blocked.values()))
+            self._quotas[tenant.team] = QuotaReservation(sched_class, units, kinds, near, frozenset(exempt))
 
     def on_served(self, sched_class: SchedulingClass) -> None:
         self._waited_before.pop(sched_class, None)
+        self.holders.pop(sched_class, None)
 
-    def _is_blocked(self, tenant: Tenant, ask: Ask, held: Gpus, firm: Gpus) -> bool:
-        quotas = self._registry.quotas
-        is_past_share = quotas.is_owed_alone(tenant.team, ask) and not quotas.is_within_share(tenant.team, ask, held)
-        return is_past_share or quotas.limit_on(tenant, ask, held, firm) is not None
+    def holds_a_node(self, sched_class: SchedulingClass) -> bool:
+        return any(node.reservation and node.reservation.holder == sched_class for node in self.nodes)
 
     def holder_against(self, sched_class: SchedulingClass, node: NodeState) -> SchedulingClass | None:
         """The more urgent scheduling class to which it has to leave what it needs on a node."""
@@ -156,8 +163,18 @@ class Reservations:
     def _of_node(self, sched_class: SchedulingClass, node: NodeState) -> SchedulingClass | None:
         if not (node.reservation and node.reserved_against(sched_class)):
             return None
-        is_passed = self.is_only_for_another_borrower(sched_class, node) and self._is_owed(sched_class, node)
-        return None if is_passed else node.reservation.holder
+        holder, tenant = node.reservation.holder, sched_class.tenant
+        if node.reservation.is_owed or not self._is_owed(sched_class, node):
+            return holder
+        if holder.tenant.team != tenant.team:
+            return None
+        # Other owners may keep the node for ever, and the team's share would lie idle as long.
+        is_passed = holder.tenant.priority <= tenant.priority and self._has_other_owners(node, tenant.team)
+        return None if is_passed else holder
+
+    def _has_other_owners(self, node: NodeState, team: TeamName) -> bool:
+        others = {worker.sched_class.tenant.team for worker in node.workers if worker.gpus} - {team}
+        return not all(self._registry.quotas.reclaimable(one, node.gpu_type, team) for one in others)
 
     def _of_quota(self, sched_class: SchedulingClass, node: NodeState) -> SchedulingClass | None:
         held = self._quotas.get(sched_class.tenant.team)
@@ -166,7 +183,7 @@ class Reservations:
         if node.gpu_type not in held.near and held.holder.tenant.priority <= sched_class.tenant.priority:
             return None
         own, holders = (self._registry.asks_of(one).get(node.gpu_type) for one in (sched_class, held.holder))
-        return held.holder if own and holders and own.units < holders.units else None
+        return held.holder if own and own.units < (holders.units if holders else held.units) else None
 
     def _is_owed(self, sched_class: SchedulingClass, node: NodeState) -> bool:
         ask = self._registry.asks_of(sched_class).get(node.gpu_type)

@@ -207,7 +207,7 @@ class TaskRunner:
             recording.enter_context(self.cache.recording())
         try:
             result = self._call(task)
-        except (Exception, SystemExit):
+        except (Exception, SystemExit, BaseExceptionGroup):
             self._refuse_if_cut_short(task)
             raise
         finally:

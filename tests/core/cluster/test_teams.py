@@ -285,3 +285,61 @@ def test_a_child_borrows_its_parents_gpu_within_the_teams_limits(terms):
     cluster.placement.set_waiting(parent, "family")
     children = cluster.plan((SchedulingClass("ray", firm.request, family="family", tenant=firm.tenant), 3)).start
     assert [child.devices for child in children] == [parent.devices]
+
+
+def test_a_large_request_keeps_its_node_though_the_team_that_empties_it_then_borrows_less():
+    cluster = Cluster(2, a=0, b=0)
+    large, small = work("b", 2), work("a", 0.25, preemptible=False)
+    blockers = cluster.start(work("a", preemptible=False))
+    assert cluster.plan(large, small).start == []
+    cluster.end(*blockers)
+    assert by_team(cluster.plan(large, small).start) == {"b": 1}
+
+
+def test_a_large_request_keeps_its_node_from_a_user_who_holds_less_but_not_from_a_priority():
+    for priority, expected in ((0, "ann"), (1, "bob")):
+        cluster, large = Cluster(1, 2), work(gpus=2, user="ann")
+        cluster.start(work(user="ann", preemptible=False))
+        blockers = cluster.start(work(user="bob", preemptible=False), 2)
+        cluster.plan(large)
+        cluster.end(*blockers)
+        (started,) = cluster.plan(large, work(user="bob", priority=priority, preemptible=False)).start
+        assert started.sched_class.tenant.user == expected
+
+
+@pytest.mark.parametrize("other_type", ["H100", "A100"])
+def test_a_sweep_at_its_teams_ceiling_gives_the_same_users_other_work_a_turn(other_type):
+    cluster = Cluster((2, "H100"), (2, "A100"), a=Quota(2, 2))
+    sweep, other = work("a", accelerator_type="H100"), work("a", num_cpus=1, accelerator_type=other_type)
+    worker, _ = cluster.start(sweep, 2)
+    cluster.plan(other, (sweep, 9))
+    assert cluster.placement.set_idle(worker, cluster.now)
+    cluster.placement.set_busy(worker)
+    assert not cluster.placement.set_idle(worker, cluster.now + TURN_SECONDS + 1)
+
+
+def test_a_users_requests_take_turns_on_a_node_that_is_held_for_another_team():
+    cluster = Cluster(4, a=4, b=Quota(0, weight=9))
+    (worker,) = cluster.start(sweep := work("a", 4))
+    cluster.plan(work("b"), work("a", 0.5), sweep)
+    assert not cluster.placement.set_idle(worker, cluster.now + TURN_SECONDS + 1)
+
+
+def test_a_large_request_holds_its_teams_ceiling_on_the_types_that_it_cannot_use_too():
+    cluster = Cluster((2, "H100"), (2, "A100"), a=Quota(0, 2))
+    small = work("a", preemptible=False, accelerator_type="A100")
+    cluster.start(work("a", preemptible=False, accelerator_type="A100", priority=1))
+    assert cluster.plan(work("a", 2, accelerator_type="H100", priority=1), small).start == []
+
+
+def test_a_team_uses_its_share_while_another_owner_keeps_its_large_request_waiting():
+    cluster, large, small = Cluster(4, a=2, b=2), work("a", 4), work("a", preemptible=False)
+    cluster.start(work("b"), 2)
+    assert [worker.sched_class for worker in cluster.plan(large, small).start] == [small]
+
+
+@pytest.mark.parametrize("named", [{}, {"accelerator_type": "H100"}])
+def test_a_share_of_a_type_grows_a_cluster_that_has_none_and_a_ceiling_of_it_does_not(named):
+    cluster = Cluster(0, a={"H100": Quota(8)}, b={"H100": Quota(0, 0)})
+    owner = work("a", preemptible=False, **named)
+    assert cluster.plan(owner, work("b", accelerator_type="H100")).unmet == {owner: 1}
