@@ -1,6 +1,7 @@
 """Deciding which workers to start, to keep and to end. Times are seconds on any steady clock."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 
 from rayflow.core.cluster.capacity import units_of
@@ -21,6 +22,8 @@ RESERVING_IDLE_SECONDS = 3
 TURN_SECONDS = 3
 # How soon a plan notices what only time has changed.
 REPLAN_SECONDS = 0.5
+# After a plan for more requests than this, the next waits so long for each, or they would slow every pass.
+MANY_REQUESTS, REST_SECONDS, LONGEST_REST = 20, 0.002, 1
 
 Demand = Iterable[tuple[SchedulingClass, int]]
 
@@ -38,11 +41,18 @@ class Placement(WorkerRegistry):
         # What the last whole plan depended on, how many in a row have had the same, and when it was made.
         self._inputs: object = None
         self._plans_of_inputs, self._planned_at = 0, 0.0
+        # Whether this pass leaves out the requests that reserve something, and until when passes do.
+        self.is_resting, self.rests_until = False, -math.inf
+
+    def begin_pass(self, now: float) -> None:
+        self.is_resting = now < self.rests_until
 
     def plan(self, demand: Demand, now: float, head_of: HeadOf = no_head) -> Plan:
         """Start, end and preempt workers for the attempts that wait for one, given in the order of their turns."""
         demand = list(demand)
-        if is_repeat := self._is_repeat(demand, now):
+        if not self.is_resting and (requests := sum(1 for one, _ in demand if units_of(one.request))) > MANY_REQUESTS:
+            self.rests_until = now + min(requests * REST_SECONDS, LONGEST_REST)
+        if is_repeat := self.is_resting or self._is_repeat(demand, now):
             demand, plan = [pair for pair in demand if not units_of(pair[0].request)], self.last_plan.what_still_holds()
         else:
             if self.quotas.teams:

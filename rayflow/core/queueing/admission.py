@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from rayflow.core.changes import Changes
+from rayflow.core.cluster.capacity import units_of
 from rayflow.core.cluster.fair_share import QueueHead
 from rayflow.core.cluster.placement import TURN_SECONDS, Placement
 from rayflow.core.cluster.registry import LARGEST_BATCH
@@ -81,6 +82,8 @@ class WorkerQueue:
     # Its turn among the scheduling classes of equal priority, and when it was first served in that turn.
     turn: int
     served_at: float | None = None
+    # How many of their items the limits would let start, as of the last count.
+    admissible: int = 0
     ready_queues: FairQueue = field(default_factory=FairQueue)
 
 
@@ -206,16 +209,17 @@ class Admission:
 
     def demand(self, now: float) -> list[tuple[SchedulingClass, int]]:
         """How many attempts only a worker is missing for, most urgent scheduling class first."""
-        queues, counts = self._waiting_for_worker, {}
+        queues = self._waiting_for_worker
         for sched_class, waiting in list(queues.items()):
-            counts[sched_class] = self._count_admissible(waiting.ready_queues)
+            if not (self._placement.is_resting and units_of(sched_class.request)):
+                waiting.admissible = self._count_admissible(waiting.ready_queues)
             if not waiting.ready_queues:
                 del queues[sched_class]
         if len(queues) > 1:
             for waiting in queues.values():
                 if waiting.served_at is not None and now - waiting.served_at > TURN_SECONDS:
                     waiting.turn, waiting.served_at = next(self._order), None
-        return [(one, counts[one]) for one in self._in_order() if counts[one]]
+        return [(one, count) for one in self._in_order() if (count := queues[one].admissible)]
 
     def head_of(self, sched_class: SchedulingClass) -> QueueHead:
         """Of a scheduling class that is in the demand."""

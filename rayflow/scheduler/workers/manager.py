@@ -1,6 +1,7 @@
 """The leader's workers: starting and ending them as placement plans, and handling each event from the cluster."""
 
 import itertools
+import math
 import time
 from collections.abc import Container, Mapping
 from functools import partial
@@ -82,6 +83,7 @@ class WorkerManager:
 
     def tick(self, now: float) -> None:
         """Do what is due by now."""
+        self.placement.begin_pass(now)
         self.batches.tick(now)
         if now >= self._next_survey:
             self._next_survey = now + SURVEY_SECONDS
@@ -89,7 +91,8 @@ class WorkerManager:
         self.agents.sweep(now)
 
     def seconds_to_next_tick(self) -> float:
-        return min(self.batches.next_tick(), self._next_survey) - time.monotonic()
+        next_plan = self.placement.rests_until if self.placement.is_resting else math.inf
+        return min(self.batches.next_tick(), self._next_survey, next_plan) - time.monotonic()
 
     def plan(
         self, waiting: list[tuple[SchedulingClass, int]], head_of: HeadOf = no_head

@@ -86,6 +86,28 @@ def test_nothing_is_queued_without_a_free_worker_and_the_rest_is_demand():
     assert {instance.state for instance in run.instances()} == {"scheduled"}
 
 
+def test_a_long_queue_for_gpus_is_left_out_of_some_passes_and_other_work_is_not():
+    queue = Queue()
+
+    def started_at(now):
+        queue.placement.begin_pass(now)
+        queue.admission.admit(lambda run: queue.changes, itertools.count(), now)
+        return queue.placement.plan(queue.admission.demand(now), now).start
+
+    sizes = [ResourceRequest(num_gpus=0.6 + number / 100) for number in range(30)]
+    run = queue.add("sweep", *(task(f"t{number}", request=size) for number, size in enumerate(sizes)))
+    first, _ = started_at(0)
+    queue.placement.remove(first)
+    queue.add("other", task("glue"))
+    assert [worker.sched_class for worker in started_at(0.01)] == [PLAIN]
+    assert len(queue.placement.last_plan.unmet) == 28
+    # What has gone from the queue meanwhile gets no worker.
+    queue.admission.forget(run.row.id)
+    queue.add("late", task("fit", request=GPU))
+    assert started_at(0.02) == []
+    assert [worker.sched_class.request for worker in started_at(queue.placement.rests_until)] == [GPU]
+
+
 def test_demand_leaves_out_what_a_pool_would_not_let_start():
     queue = Queue(small=2)
     queue.add("d", mapped("a", 5, pool="small"), mapped("b", 5, pool="small"))
