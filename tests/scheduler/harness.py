@@ -105,7 +105,10 @@ class Scheduler:
             is_due = (self.leader._runs.next_wake(now) or now + timedelta(1)) <= now
             is_due |= self.leader._has_work_left() or bool(with_large_steps and self.large_steps.waiting)
             has_moved = before != (len(self.executor.started), len(self.executor.workers))
-            quiet = 0 if has_moved or is_due or had_news else quiet + 1
+            placement = self.leader.manager.placement
+            quiet = 0 if has_moved or is_due or had_news else quiet + (not placement.is_resting)
+            if placement.is_resting:
+                placement.rests_until = 0
         self.step()
 
     def advance(self, **span):

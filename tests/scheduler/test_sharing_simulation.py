@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 
+from rayflow.core.cluster import placement
 from rayflow.model.dag_spec import FixedLength
 from rayflow.model.protocol.cluster import ACCELERATOR_LABEL, NodeInfo, Saves
 from rayflow.model.resources import ExecutionPolicy, ResourceRequest
@@ -213,7 +214,11 @@ ACTIONS += [World.let_grace_end, World.change_leader, World.change_leader, World
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_no_device_is_overdrawn_no_ceiling_passed_and_no_owner_starved(scheduler, seed):
+def test_no_device_is_overdrawn_no_ceiling_passed_and_no_owner_starved(scheduler, seed, monkeypatch):
+    if seed % 2:
+        # As with a long queue, which every other pass then leaves out.
+        for name, value in {"MANY_REQUESTS": 0, "REST_SECONDS": 3600, "LONGEST_REST": 3600}.items():
+            monkeypatch.setattr(placement, name, value)
     world = World(scheduler, seed)
     for _ in range(STEPS):
         world.random.choice(ACTIONS)(world)
