@@ -134,9 +134,12 @@ class World:
         assert beyond <= 8 - sum(self.shares.values()) - self.h100_share
 
     def check_victims(self):
-        """A team from which a share is taken back held more than its own."""
+        """A team from which a share is taken back held more than its own, with the room that is being made for it."""
         held = self.scheduler.held()
         gpus = self.gpus({*held, *self.held})
+        for number, (team, spec, _) in enumerate(self.runs.values()):
+            if any(f"for dag_{number}.t " in (one.worker.notice or "") for one in held):
+                gpus[team]["to come"] += spec.request.num_gpus * spec.request.processes
         for one in (one for one in held if "took back" in (one.worker.notice or "") and one not in self.told):
             team = self.runs[one.run.id][0]
             is_promised_by_type = self.h100_share and NODES[one.worker.node][0] == "H100"
