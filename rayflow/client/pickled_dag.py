@@ -98,7 +98,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, CodeScope):
             return nullcontext, ()
         if isinstance(value, CodeType):  # Cloudpickle would drop its file name, which tracebacks need.
-            return marshal.loads, (marshal.dumps(value),)
+            # The bytes show what else refers to the code's constants at the moment, and nothing refers to a copy's.
+            return marshal.loads, (marshal.dumps(marshal.loads(marshal.dumps(value))),)
         reduced = lossless_reduction(value) or super().reducer_override(value)
         if isinstance(value, ModuleType):
             self.modules.add(value.__name__)

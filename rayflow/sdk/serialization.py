@@ -69,9 +69,11 @@ def serialize_child(task: Task) -> TaskSpec:
 def _validate(task: Task) -> None:
     """Check what the file may have changed since it made the task."""
     owner, state = f"Task {task.task_id!r}", vars(task)
+    # Each keeps its place among the attributes, so that the task is pickled the same way each time.
     for name in state.keys() & CONVERTERS.keys():
-        if (value := converted(owner, name, CONVERTERS[name], state.pop(name))) is not None:
-            state[name] = value
+        state[name] = converted(owner, name, CONVERTERS[name], state[name])
+        if state[name] is None:
+            del state[name]
     if meant_for := sorted(
         map(str, task.executor_config.keys() - {"RayExecutor", "KubernetesExecutor", "pod_override"})
     ):
