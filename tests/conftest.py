@@ -18,6 +18,8 @@ LONG_GROUPS = ("clusters", "RayExecutor", "LocalExecutor")
 
 
 def pytest_configure(config):
+    # Or a developer's own ~/airflow/airflow.cfg would be read.
+    os.environ["AIRFLOW_CONFIG"] = os.devnull
     if os.environ.get("CI") and not find_programs():
         raise pytest.UsageError(f"{NO_POSTGRES}, which CI does not allow")
 

@@ -57,7 +57,7 @@ def environment(folder, **settings):
     """Settings are given as section__key."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAYFLOW_", "AIRFLOW_"))}
     own = {f"RAYFLOW__{name.upper()}": str(value) for name, value in settings.items() if value is not None}
-    return inherited | own | {MARKER: str(folder / "home")}
+    return inherited | {"AIRFLOW_CONFIG": os.devnull} | own | {MARKER: str(folder / "home")}
 
 
 class Deployment:

@@ -3,7 +3,8 @@ import os
 import pytest
 
 from rayflow.model.errors import InvalidError
-from rayflow.settings import likely_typos, load_settings, shared_environment
+from rayflow.settings import load_settings, raw_settings, shared_environment
+from rayflow.settings.unused import likely_typos
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +23,7 @@ def test_workers_on_other_machines_get_settings_and_no_secrets(monkeypatch):
         "CORE__OTHER",
     ):
         monkeypatch.setenv(f"AIRFLOW__{name}", "x")
-    assert shared_environment() == {"RAYFLOW__CORE__DEFAULT_TIMEZONE": "x"}
+    assert raw_settings(shared_environment()) == {"core": {"default_timezone": "x", "other": "x"}}
 
 
 def test_a_misspelt_key_is_pointed_out_and_a_foreign_one_is_not(monkeypatch):

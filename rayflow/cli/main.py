@@ -25,7 +25,8 @@ from rayflow.cli.admin import (
 from rayflow.cli.options import Conf, LogicalDate, read_conf, read_date
 from rayflow.cli.workflows import approvals, assets, backfills, dags, local_runs, runs, tasks
 from rayflow.model.errors import RayflowError
-from rayflow.settings import likely_typos, settings
+from rayflow.settings import settings
+from rayflow.settings.unused import likely_typos
 from rayflow.version import __version__
 
 COMPONENTS = "Components"

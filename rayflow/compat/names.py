@@ -92,7 +92,7 @@ GROUPS: dict[str, dict[str, str]] = {
     "not set": {"sdk.placeholders": "NOTSET ArgNotSet", "compat.utilities": "SET_DURING_EXECUTION is_arg_set"},
     "version": {"compat.helpers": "__version__=AIRFLOW_VERSION"},
     "conf module": {
-        "sdk.context.configuration": "get getboolean getint getfloat has_option",
+        "sdk.context.configuration": "get getboolean getint getfloat has_option getsection as_dict remove_option",
         "compat.helpers": "AIRFLOW_HOME get_airflow_home",
     },
     "version checks": {

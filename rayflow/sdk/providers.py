@@ -6,6 +6,8 @@ from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from rayflow.settings.airflow_defaults import Name, normalized
+
 log = logging.getLogger("rayflow.task")
 
 # Rayflow has its own of all that this one holds.
@@ -60,9 +62,15 @@ def _offers(kind: str) -> Iterator[tuple[str, dict[str, Any]]]:
     return ((package, offer) for package, info in installed().items() for offer in info.data.get(kind, ()))
 
 
-def default_setting(section: str, key: str) -> str | None:
-    options = (info.data.get("config", {}).get(section, {}).get("options", {}) for info in installed().values())
-    return next((found[key].get("default") for found in options if key in found), None)
+@cache
+def default_settings() -> Mapping[Name, str]:
+    return {
+        normalized(section, key): str(option["default"])
+        for info in installed().values()
+        for section, described in info.data.get("config", {}).items()
+        for key, option in described.get("options", {}).items()
+        if option.get("default") is not None
+    }
 
 
 def task_decorator(name: str) -> Callable[..., Any] | None:

@@ -1,6 +1,5 @@
 """Loading DAGs from a bundle's files."""
 
-import os
 import re
 import sys
 import warnings
@@ -22,7 +21,7 @@ from rayflow.sdk.definitions import definition_context
 from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.exceptions import AirflowDagDuplicatedIdException, NoEffectWarning
 from rayflow.sdk.tracebacks import describe
-from rayflow.settings import settings
+from rayflow.settings import ensure_airflow_home
 
 FOLDERS = ("dags", "plugins", "config")
 NEVER_HIDDEN = {"__main__", "airflow", "rayflow", *sys.stdlib_module_names}
@@ -104,9 +103,7 @@ class CodeScope:
     @contextmanager
     def importing(self, file: Path) -> Iterator[definition_context.Loading]:
         """Let the bundle's modules find, as they are executed, what a DAG file counts on."""
-        # Airflow always sets it, and files build paths from it. By default it is where the DAG folder lies.
-        if "AIRFLOW_HOME" not in os.environ:
-            os.environ["AIRFLOW_HOME"] = str(settings().bundle_folders["dags"].parent)
+        ensure_airflow_home()
         with definition_context.fresh_context(
             loading := definition_context.Loading(file, self._paths, self, self.options.airflow_version)
         ):

@@ -1,10 +1,6 @@
-"""Settings, from `RAYFLOW__SECTION__KEY`, then `AIRFLOW__SECTION__KEY`, then `rayflow.toml` in the home."""
+"""Every setting that Rayflow has, with its type and its default."""
 
-import os
 import re
-import tomllib
-from collections.abc import Mapping
-from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,40 +9,15 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Meta, Struct, field
 
-from rayflow.model.errors import InvalidError
-
 Seconds = Annotated[float, Meta(gt=0)]
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 
 EXECUTORS = ("RayExecutor", "LocalExecutor", "SequentialExecutor")
 CLOUDS = ("aws", "gcp", "azure")
-# An Airflow on the same machine must keep its database, executor and ports to itself.
-NEVER_INHERITED = {
-    ("database", "sql_alchemy_conn"),
-    ("core", "sql_alchemy_conn"),
-    ("core", "executor"),
-    ("core", "execution_api_server_url"),
-    ("api", "host"),
-    ("api", "port"),
-    ("api", "base_url"),
-    ("webserver", "base_url"),
-}
 # With a host or without one. The path has only characters that need no escaping, since it goes into cookies and pages.
 BASE_URL = re.compile(
     r"(?P<origin>https?://(?:[\w.-]+|\[[\da-f:.]+\])(?::\d+)?)?(?P<path>(?:/[\w~-][\w.~-]*)*)/*", re.I | re.A
-)
-# Those of earlier releases, each with why it is gone.
-REMOVED = {"ray.restart_after_hosts": "the scheduler no longer grows with the workers that have ended"}
-SHARED_SECTIONS = ("core", "api", "scheduler", "operators", "sensors", "smtp", "spot")
-# Kept out of the environment of every process that runs DAG code.
-CREDENTIALS = (
-    "__SQL_ALCHEMY_CONN",
-    "__CORE__FERNET_KEY",
-    "__API__ADMIN_PASSWORD",
-    "__API_AUTH__JWT_SECRET",
-    "__OIDC__CLIENT_SECRET",
-    "__DAG_BUNDLE_CONFIG_LIST",
 )
 
 
@@ -83,6 +54,8 @@ class Core(Struct, frozen=True):
     # On each machine, for the files that its tasks have fetched.
     file_cache_mib: Count = 20_480
     execution_api_server_url: str | None = None
+    # Unset: where Airflow looks for its airflow.cfg.
+    airflow_config: str | None = None
 
     def __post_init__(self) -> None:
         for name in self.executors:
@@ -338,109 +311,8 @@ def project_folders(dags: Path) -> dict[str, Path]:
     return {"dags": dags} | {name: dags.parent / name for name in ("plugins", "include", "config")}
 
 
-def home_folder(environ: Mapping[str, str] = os.environ) -> Path:
-    return Path(environ.get("RAYFLOW_HOME") or "~/.rayflow").expanduser().absolute()
-
-
-def raw_settings(environ: Mapping[str, str] = os.environ) -> dict[str, dict[str, Any]]:
-    """Every key that is set, by section, whether Rayflow knows it or not."""
-    file = home_folder(environ) / "rayflow.toml"
-    if file.parent.is_file():
-        raise InvalidError(f"RAYFLOW_HOME must be a folder, and {file.parent} is a file")
-    try:
-        text = file.read_text(encoding="utf-8-sig") if file.exists() else ""
-        sections = msgspec.convert(tomllib.loads(text), dict[str, dict[str, Any]])
-    except (ValueError, msgspec.ValidationError) as error:
-        raise InvalidError(f"{file} must be TOML with every key in a [section]: {error}") from None
-    for prefix in ("AIRFLOW__", "RAYFLOW__"):
-        for name, value in environ.items():
-            if name.startswith(prefix) and value:
-                section, _, key = name.removeprefix(prefix).lower().partition("__")
-                if prefix == "RAYFLOW__" or (section, key) not in NEVER_INHERITED:
-                    sections.setdefault(section, {})[key] = value
-    if base_url := sections.get("webserver", {}).pop("base_url", None):  # Its place in Airflow 2.
-        sections.setdefault("api", {}).setdefault("base_url", base_url)
-    return sections
-
-
-def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
-    sections = raw_settings(environ)
-    try:
-        for section, key in (("ray", "resources"), ("ray", "labels"), ("oidc", "teams")):
-            if isinstance(text := sections.get(section, {}).get(key), str):
-                sections[section][key] = msgspec.json.decode(text)
-        for key in ("admins", "operators", "submitters", "viewers"):
-            if isinstance(text := sections.get("oidc", {}).get(key), str):
-                sections["oidc"][key] = _as_list(text)
-        return msgspec.convert(sections | {"home": home_folder(environ)}, Settings, strict=False)
-    except msgspec.DecodeError as error:
-        raise InvalidError(f"Invalid setting: {str(error).replace('$.', '')}") from None
-
-
-def _as_list(text: str) -> Any:
-    """Read a comma list, or JSON for names that have commas."""
-    return msgspec.json.decode(text) if text.startswith("[") else list(filter(None, map(str.strip, text.split(","))))
-
-
 @cache
-def settings() -> Settings:
-    """This process's settings, read once."""
-    return load_settings()
-
-
-def adopt_environment(shared: Mapping[str, str]) -> None:
-    """Apply the scheduler's `shared_environment`, except for what this machine sets itself."""
-    if shared:
-        os.environ.update({**shared, **os.environ})
-        settings.cache_clear()
-
-
-def leave_for(folder: Path) -> None:
-    """Change the working folder, with settings that name relative paths still meaning what they did."""
-    found = settings()
-    os.environ["RAYFLOW_HOME"] = str(found.home)
-    os.environ["RAYFLOW__CORE__DAGS_FOLDER"] = str(found.bundle_folders["dags"])
-    if found.core.plugins_folder:
-        os.environ["RAYFLOW__CORE__PLUGINS_FOLDER"] = str(found.bundle_folders["plugins"])
-    if found.api.ssl_ca_file:
-        os.environ["RAYFLOW__API__SSL_CA_FILE"] = str(Path(found.api.ssl_ca_file).expanduser().absolute())
-    if found.core.storage:
-        os.environ["RAYFLOW__CORE__STORAGE"] = found.storage_url
-    settings.cache_clear()
-    settings()
-    os.chdir(folder)
-
-
-def without_credentials(environ: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: value
-        for name, value in environ.items()
-        if name != "PGPASSWORD" and not (name.startswith(("RAYFLOW__", "AIRFLOW__")) and name.endswith(CREDENTIALS))
-    }
-
-
-def shared_environment() -> dict[str, str]:
-    """The settings that bear on how DAG code behaves, as variables for workers on other machines."""
-    return {
-        f"RAYFLOW__{section}__{key}".upper(): str(value)
-        for section, keys in raw_settings().items()
-        for key, value in keys.items()
-        if section in SHARED_SECTIONS
-        and f"{section}.{key}" in _known_keys()
-        and not key.endswith(("_password", "_key"))
-    }
-
-
-def likely_typos() -> list[str]:
-    """List warnings about settings that are nearly known or were removed. Any other key may be meant for DAG code."""
-    environ = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW__")}
-    given = {f"{section}.{key}" for section, keys in raw_settings(environ).items() for key in keys}
-    guesses = ((key, get_close_matches(key, _known_keys(), 1, 0.9)) for key in sorted(given - _known_keys()))
-    typos = [f"There is no setting {key}. Did you mean {guess[0]}?" for key, guess in guesses if guess]
-    return typos + [f"The setting {key} is gone, since {REMOVED[key]}. Remove it." for key in given & REMOVED.keys()]
-
-
-@cache
-def _known_keys() -> frozenset[str]:
+def known_names() -> frozenset[tuple[str, str]]:
+    """The section and the key of each setting."""
     sections = msgspec.structs.fields(Settings)
-    return frozenset(f"{one.name}.{key}" for one in sections for key in getattr(one.type, "__struct_fields__", ()))
+    return frozenset((one.name, key) for one in sections for key in getattr(one.type, "__struct_fields__", ()))

@@ -1,0 +1,141 @@
+"""Where settings come from: `RAYFLOW__SECTION__KEY`, `AIRFLOW__SECTION__KEY`, `rayflow.toml`, then `airflow.cfg`."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rayflow.model.errors import InvalidError
+from rayflow.settings.airflow_cfg import AirflowCfg, airflow_home, find_airflow_cfg, named_file
+from rayflow.settings.airflow_defaults import Name, current_name, normalized
+from rayflow.settings.credentials import NEVER_INHERITED, is_credential
+from rayflow.settings.schema import Settings
+
+# An `Inherited`, as JSON. A process that has it looks for no airflow.cfg.
+INHERITED = "RAYFLOW_INHERITED"
+
+
+class Inherited(msgspec.Struct):
+    """What a process that runs DAG code gets in place of `airflow.cfg`, which has credentials."""
+
+    values: dict[str, dict[str, str]] = {}
+    # Where a relative path in a setting may start: the folder that Rayflow was started in, and that of the file.
+    folders: list[str] = []
+
+
+def home_folder(environ: Mapping[str, str] = os.environ) -> Path:
+    return Path(environ.get("RAYFLOW_HOME") or "~/.rayflow").expanduser().absolute()
+
+
+def from_toml(environ: Mapping[str, str]) -> dict[Name, Any]:
+    file = home_folder(environ) / "rayflow.toml"
+    if file.parent.is_file():
+        raise InvalidError(f"RAYFLOW_HOME must be a folder, and {file.parent} is a file")
+    try:
+        text = file.read_text(encoding="utf-8-sig") if file.exists() else ""
+        sections = msgspec.convert(tomllib.loads(text), dict[str, dict[str, Any]])
+    except (ValueError, msgspec.ValidationError) as error:
+        raise InvalidError(f"{file} must be TOML with every key in a [section]: {error}") from None
+    return {normalized(section, key): value for section, keys in sections.items() for key, value in keys.items()}
+
+
+def name_in(variable: str) -> Name:
+    section, _, key = variable.partition("__")[2].partition("__")
+    return normalized(section, key)
+
+
+def from_variables(environ: Mapping[str, str], prefix: str) -> dict[Name, str]:
+    return {name_in(variable): value for variable, value in environ.items() if variable.startswith(prefix) and value}
+
+
+def from_airflow_variables(environ: Mapping[str, str]) -> dict[Name, str]:
+    """Return them by current name. Of an old name and the current one, the current one counts."""
+    given = from_variables(environ, "AIRFLOW__")
+    return {current_name(name): given.get(current_name(name), value) for name, value in given.items()}
+
+
+def chosen_airflow_config(environ: Mapping[str, str]) -> str | None:
+    chosen = environ.get("RAYFLOW__CORE__AIRFLOW_CONFIG") or from_toml(environ).get(("core", "airflow_config"))
+    return str(chosen) if chosen else None
+
+
+def airflow_cfg(environ: Mapping[str, str]) -> AirflowCfg | None:
+    return None if INHERITED in environ else find_airflow_cfg(environ, chosen_airflow_config(environ))
+
+
+def inherited(environ: Mapping[str, str] = os.environ) -> Inherited:
+    """Return what this process has inherited or, failing that, what it would hand down."""
+    if INHERITED in environ:
+        return msgspec.json.decode(environ[INHERITED], type=Inherited)
+    cfg = airflow_cfg(environ)
+    values = {name: value for name, value in _from_airflow_cfg(environ, cfg).items() if not is_credential(name)}
+    return Inherited(by_section(values), [str(Path.cwd()), *([str(cfg.path.parent)] if cfg else [])])
+
+
+def _from_airflow_cfg(environ: Mapping[str, str], cfg: AirflowCfg | None) -> dict[Name, str]:
+    if INHERITED in environ:
+        return {
+            (section, key): value for section, keys in inherited(environ).values.items() for key, value in keys.items()
+        }
+    if cfg is None:
+        return {}
+    # Airflow's default folder is meant only by someone who points at that Airflow, and has no DAGs of Rayflow's own.
+    is_pointed_at = airflow_home(environ) or named_file(environ, chosen_airflow_config(environ))
+    folder = cfg.default_folders.get(("core", "dags_folder"))
+    has_own = Path("dags").exists() or (home_folder(environ) / "dags").exists()
+    if is_pointed_at and folder and not has_own and Path(folder).is_dir():
+        return {("core", "dags_folder"): folder} | cfg.values
+    return cfg.values
+
+
+def by_section(values: Mapping[Name, Any]) -> dict[str, dict[str, Any]]:
+    sections: dict[str, dict[str, Any]] = {}
+    for (section, key), value in values.items():
+        sections.setdefault(section, {})[key] = value
+    return sections
+
+
+def from_files(environ: Mapping[str, str] = os.environ) -> dict[Name, Any]:
+    return _from_airflow_cfg(environ, airflow_cfg(environ)) | from_toml(environ)
+
+
+def from_environment(environ: Mapping[str, str] = os.environ) -> dict[Name, str]:
+    theirs = {name: value for name, value in from_airflow_variables(environ).items() if name not in NEVER_INHERITED}
+    return theirs | from_variables(environ, "RAYFLOW__")
+
+
+def raw_settings(environ: Mapping[str, str] = os.environ) -> dict[str, dict[str, Any]]:
+    """Every key that is set, by section, whether Rayflow knows it or not."""
+    values = from_files(environ) | from_environment(environ)
+    if base_url := values.pop(("webserver", "base_url"), None):  # Its place in Airflow 2.
+        values.setdefault(("api", "base_url"), base_url)
+    return by_section(values)
+
+
+def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
+    sections = raw_settings(environ)
+    try:
+        for section, key in (("ray", "resources"), ("ray", "labels"), ("oidc", "teams")):
+            if isinstance(text := sections.get(section, {}).get(key), str):
+                sections[section][key] = msgspec.json.decode(text)
+        for key in ("admins", "operators", "submitters", "viewers"):
+            if isinstance(text := sections.get("oidc", {}).get(key), str):
+                sections["oidc"][key] = _as_list(text)
+        return msgspec.convert(sections | {"home": home_folder(environ)}, Settings, strict=False)
+    except msgspec.DecodeError as error:
+        raise InvalidError(f"Invalid setting: {str(error).replace('$.', '')}") from None
+
+
+def _as_list(text: str) -> Any:
+    """Read a comma list, or JSON for names that have commas."""
+    return msgspec.json.decode(text) if text.startswith("[") else list(filter(None, map(str.strip, text.split(","))))
+
+
+@cache
+def settings() -> Settings:
+    """This process's settings, read once."""
+    return load_settings()
