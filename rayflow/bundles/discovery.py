@@ -6,11 +6,12 @@ from pathlib import Path
 
 from rayflow.bundles.listing.folders import is_environment, is_junk
 from rayflow.bundles.listing.ignore_rules import IgnoreRules, Syntax
+from rayflow.model.bundles import AirflowVersion
 from rayflow.model.errors import InvalidError
 from rayflow.settings import Core
 
 IGNORE_FILE = ".airflowignore"
-SYNTAX_OF_RELEASE: dict[int | None, Syntax] = {2: "regexp", 3: "glob"}
+SYNTAX_OF_RELEASE: dict[int | None, Syntax] = {2: "mostly regexp", 3: "glob", None: "either"}
 
 
 @dataclass
@@ -27,8 +28,8 @@ def might_define_dags(source: bytes) -> bool:
     return (b"airflow" in text or b"rayflow" in text) and (b"dag" in text or b"asset" in text)
 
 
-def find_dag_files(folder: Path, core: Core) -> Discovery:
-    syntax: Syntax = core.dag_ignore_file_syntax or SYNTAX_OF_RELEASE.get(core.airflow_version, "either")
+def find_dag_files(folder: Path, core: Core, airflow_version: AirflowVersion | None = None) -> Discovery:
+    syntax = core.dag_ignore_file_syntax or SYNTAX_OF_RELEASE[airflow_version or core.airflow_version]
     found = Discovery()
 
     def visit(current: Path, prefix: str, rules: IgnoreRules, ancestors: frozenset[Path]) -> None:

@@ -15,9 +15,8 @@ from unittest.mock import patch
 
 from rayflow.bundles import projects
 from rayflow.bundles.listing.folders import is_environment
-from rayflow.bundles.loading.code_scope import FOLDERS, CodeScope
-from rayflow.bundles.loading.dagbag import discover
 from rayflow.bundles.loading.importer import module_name_of
+from rayflow.bundles.loading.local_folders import FolderScope, dag_folder_of
 from rayflow.client import rest
 from rayflow.client.submission import Client
 from rayflow.model.errors import ForbiddenError, InvalidError, NotFoundError
@@ -81,7 +80,7 @@ class LocalCode:
     def __init__(self, file: Path, stack: ExitStack, *, is_project: bool) -> None:
         """The file's modules stay importable until the stack is closed."""
         self._file, self._dags, self._globals = file, list[DAG](), dict[str, Any]()
-        folder, _ = discover(file)
+        folder = dag_folder_of(file)
         root = projects.find_project(file.parent, None) or file.parent
         self.working_folder = root if is_project else folder.parent
         self._name_in_package: str | None = None
@@ -90,7 +89,7 @@ class LocalCode:
             self._name_in_package = _name_in_package(file, first)
             stack.enter_context(patch.object(sys, "path", [*map(str, first), *sys.path]))
         stack.enter_context(patch.object(sys, "argv", [str(file)]))
-        self._scope = stack.enter_context(CodeScope(folder.parent, (folder.name, *FOLDERS[1:])))
+        self._scope = stack.enter_context(FolderScope(folder))
         self._name = str(file.relative_to(folder.parent))
 
     def load(self, file_on_server: str) -> None:

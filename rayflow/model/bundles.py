@@ -20,15 +20,32 @@ PROJECT, MODULES = "project", "modules"
 MANIFEST_FILE = "manifest.json"
 
 
+AirflowVersion = Literal[2, 3]
+
+
+class Reading(Struct, frozen=True):
+    """Which Airflow release a bundle's files are read as. It is kept, so that no new file moves a DAG's dates."""
+
+    version: AirflowVersion | None = None
+    # "upgrade" is for a bundle whose files an earlier Rayflow read one by one.
+    source: Literal["setting", "import", "files", "upgrade"] = "files"
+    # By id, the DAGs that already had their dates from a reading of their own.
+    exceptions: dict[str, AirflowVersion] = {}
+
+
 class BundleOptions(Struct, frozen=True, omit_defaults=True):
     """How to run a snapshot's code. Its paths are from the snapshot's root."""
 
-    airflow_version: Literal[2, 3] | None = None
+    # With none, each file is read by its own imports.
+    airflow_version: AirflowVersion | None = None
     # Where attempts start. A DAG folder's start in the root, as Airflow's do in the folder that holds it.
     working_folder: str = ""
     # A project's modules are found here before installed ones, and in `late_import_paths` after them.
     import_paths: tuple[str, ...] = ()
     late_import_paths: tuple[str, ...] = ()
+    airflow_exceptions: dict[str, AirflowVersion] = {}
+    # Why the Airflow release is not known, and what would decide it.
+    undecided: str | None = None
 
 
 @dataclass

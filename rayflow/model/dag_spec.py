@@ -211,6 +211,8 @@ class DagHeader(Spec, frozen=True):
     owners: tuple[str, ...] = ()
     # Set for code from the Python client or `rayflow run`, whose runs can be resumed.
     is_resumable: bool = False
+    # Why it starts no runs, if its dates depend on an Airflow release that nothing has decided.
+    undecided: str | None = None
 
 
 class DagSpec(Spec, frozen=True):

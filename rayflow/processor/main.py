@@ -110,10 +110,10 @@ class Processor:
     def _open(self, name: str, origin: Origin) -> Bundle:
         on_change = partial(self._events.put, name)
         if not origin.is_git:
-            return LocalFolder(self._settings, on_change, name, origin)
+            return LocalFolder(self._settings, self._database, name, origin, on_change)
         folder = scratch_folder(self._settings) / ".git-bundles" / name
         mirror = GitMirror(origin, folder, self._secrets_store.within(Reach(origin.team)), on_change)
-        return Repository(self._settings, name, origin, mirror)
+        return Repository(self._settings, self._database, name, origin, mirror)
 
     def _handle(self, event: Event) -> None:
         if isinstance(event, str):
@@ -174,7 +174,7 @@ class Processor:
             if name in self._syncs and name not in self._configured and self._syncs[name].team != row.team:
                 self._syncs.pop(name).close()
             if name not in self._syncs:
-                self._syncs[name] = self._new_sync(name, Upload(self._settings, name), row.team)
+                self._syncs[name] = self._new_sync(name, Upload(self._settings, self._database, name), row.team)
         for name, sync in list(self._syncs.items()):
             if isinstance(sync.source, Upload) and name not in uploaded:
                 self._syncs.pop(name).close()

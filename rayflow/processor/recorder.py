@@ -21,7 +21,7 @@ from rayflow.store.runs import dag_runs
 
 # How often the clock alone may give a DAG a new version.
 DRIFT_INTERVAL = timedelta(hours=1)
-MOST_NAMED_CLASHES = 20
+MOST_NAMED = 20
 # Takes out of a DAG what its author may have computed from `datetime.now()`.
 Normalizer = Callable[[DagSpec], DagSpec]
 
@@ -83,10 +83,11 @@ class Recorder:
         file = file_key(self.bundle, file)
         messages = [
             f"The DAG id {dag_id!r} in {file} is already used by {other}. Rename one of them."
-            for dag_id, other in islice(clashes.items(), MOST_NAMED_CLASHES)
+            for dag_id, other in islice(clashes.items(), MOST_NAMED)
         ]
-        if len(clashes) > MOST_NAMED_CLASHES:
-            messages.append(f"So are {len(clashes) - MOST_NAMED_CLASHES:,} more.")
+        if len(clashes) > MOST_NAMED:
+            messages.append(f"So are {len(clashes) - MOST_NAMED:,} more.")
+        messages += islice(filter(None, (spec.header.undecided for spec in result.dags)), MOST_NAMED)
         error = "\n".join(filter(None, [result.error, *messages])) or None
         accepted = {spec.header.dag_id for spec in result.dags} - clashes.keys()
         dag_files.record_file(self.conn, file, self.snapshot_id, error, accepted, self.now)

@@ -155,7 +155,7 @@ class RunCreator:
         dag_id = entry.header.dag_id
         if entry.is_paused or entry.is_stale or self._run_queues.active(dag_id) >= entry.header.max_active_runs:
             return False
-        if dag_id in self.with_many_events:
+        if dag_id in self.with_many_events or entry.header.undecided:
             return False
         if dag_id in self._has_events or (entry.next and entry.next.run_after <= now):
             return True
@@ -237,6 +237,8 @@ def _take_due(entry: schedules.Entry, now: datetime) -> PlannedRun | None:
 
 
 def _plan(entry: schedules.Entry) -> PlannedRun | None:
+    if entry.header.undecided:
+        return None
     if entry.header.schedule.timetable.is_custom:
         return next(iter(_foreseen(entry) or ()), None)
     try:

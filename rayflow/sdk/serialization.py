@@ -126,6 +126,7 @@ def _header(dag: DAG, file: str) -> DagHeader:
         doc_md=_documentation(dag),
         tags=tuple(sorted(filter(None, set(map(_text, dag.tags))))),
         owners=tuple(sorted({task.owner for task in dag.tasks})),
+        undecided=dag._why_undecided(),
     )
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -81,6 +82,9 @@ def run_file(
         parse = partial(_parse, supervisor.settings, supervisor.database, code)
         specs = {spec.header.dag_id: spec for spec in parse(None).dags}
         spec = specs[_choose(file, list(specs), earlier.dag_id if earlier else dag_id)]
+        if spec.header.undecided:
+            guess = f"This run has the dates of Airflow {spec.header.airflow_version}. On a server:"
+            print("warning:", guess, spec.header.undecided, file=sys.stderr)
         request = RunRequest(spec.header.dag_id, conf=conf or {}, logical_date=logical_date)
         with supervisor.database.write() as conn:
             for name in specs:

@@ -4,11 +4,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from rayflow.bundles import projects, uploads
 from rayflow.bundles.listing.folders import list_folders
 from rayflow.bundles.listing.limits import limits_of
 from rayflow.bundles.loading.code_scope import FOLDERS
+from rayflow.bundles.loading.local_folders import dag_folder_of
 from rayflow.bundles.project_index import ProjectIndex
 from rayflow.bundles.projects import LocalFile, ProjectChoice
 from rayflow.bundles.snapshots.checkouts import materialize
@@ -16,6 +18,7 @@ from rayflow.bundles.snapshots.manifests import SnapshotWriter
 from rayflow.client.imports import OwnModules
 from rayflow.model.bundles import OPTIONS_FILE, PROJECT, BundleOptions
 from rayflow.model.errors import InvalidError
+from rayflow.operations.dags.airflow_releases import local_reading
 from rayflow.settings import Settings
 from rayflow.storage.files import Storage
 
@@ -34,13 +37,16 @@ def ship_file(own: Settings, throwaway: Settings, file: Path, choice: ProjectCho
     """
     storage, folder = Storage(throwaway.storage_url), throwaway.bundle_folders["dags"]
     is_dag_folder = folder == own.bundle_folders["dags"]
+    # A native file may lie among any amount of data, which is not worth searching.
+    reading = local_reading(own, dag_folder_of(file)) if b"airflow" in file.read_bytes() else BundleOptions()
     if root := projects.find_project(file.parent, choice):
         snapshot_id, name = _ship_project(
-            own, storage, root.resolve(), file, folder.resolve() if is_dag_folder else None
+            own, storage, root.resolve(), file, folder.resolve() if is_dag_folder else None, reading
         )
     else:
         listing, name = list_folders(own, throwaway.bundle_folders), f"dags/{file.relative_to(folder)}"
-        snapshot = SnapshotWriter(storage, BundleOptions(working_folder="" if is_dag_folder else "dags")).write(listing)
+        options = replace(reading, working_folder="" if is_dag_folder else "dags")
+        snapshot = SnapshotWriter(storage, options).write(listing)
         if name not in snapshot.files:
             raise InvalidError("\n".join([f"{name} cannot be shipped to workers.", *listing.left_out.values()]))
         snapshot_id = snapshot.id
@@ -48,7 +54,7 @@ def ship_file(own: Settings, throwaway: Settings, file: Path, choice: ProjectCho
 
 
 def _ship_project(
-    settings: Settings, storage: Storage, root: Path, file: Path, dag_folder: Path | None
+    settings: Settings, storage: Storage, root: Path, file: Path, dag_folder: Path | None, reading: BundleOptions
 ) -> tuple[str, str]:
     file = file.parent.resolve() / file.name
     if not file.is_relative_to(root):
@@ -67,5 +73,6 @@ def _ship_project(
     modules.files_reached([file.stem], surely=False)
     first = [folder for folder in modules.import_folders([*known, file.parent]) if folder in first]
     first_names, late_names = (tuple(projects.snapshot_name(one, root) for one in some) for some in (first, late))
-    files[OPTIONS_FILE] = LocalFile.of(msgspec.json.encode(BundleOptions(None, PROJECT, first_names, late_names)))
+    options = replace(reading, working_folder=PROJECT, import_paths=first_names, late_import_paths=late_names)
+    files[OPTIONS_FILE] = LocalFile.of(msgspec.json.encode(options))
     return uploads.store(storage, files), name

@@ -18,7 +18,7 @@ from tests.server.trials import add_trials
 AIRFLOW_DAG = """
 from airflow import DAG
 from datetime import datetime
-made = DAG({!r}, schedule="@daily", start_date=datetime(2020, 1, 1))
+made = DAG({!r}, schedule_interval="@daily", start_date=datetime(2020, 1, 1))
 """
 
 

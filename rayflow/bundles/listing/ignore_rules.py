@@ -12,7 +12,8 @@ from pathspec import GitIgnoreSpec
 
 from rayflow.model.errors import InvalidError
 
-Syntax = Literal["glob", "regexp", "either", "git"]
+# "either" takes a line for a glob if it can be one, and "mostly regexp" only if it is no valid expression.
+Syntax = Literal["glob", "regexp", "either", "mostly regexp", "git"]
 # Airflow 2 reads expressions and Airflow 3 globs. As a glob, a line with one of these would match no Python file.
 _ONLY_AN_EXPRESSION = re.compile(r"^\^|\$$|\\[.dw/]|\||\.\+|\.\*[\w(-]|^\.\*/.|[/_)-]\.\*")
 _END = "\x01"
@@ -58,13 +59,18 @@ def _as_airflow_does(text: str, syntax: Syntax) -> list[Matcher]:
         expressions = [line for line in lines if _is_expression(line, syntax)]
         return [_expressions(expressions), _globs([line for line in lines if line not in expressions])]
     except (re.error, ValueError) as error:
-        kind = "pattern" if syntax == "either" else syntax
+        kind = syntax if syntax in ("glob", "regexp") else "pattern"
         raise InvalidError(f"None of its rules apply, since one is not a valid {kind}: {error}") from None
 
 
 def _is_expression(line: str, syntax: Syntax) -> bool:
     if syntax == "either":
         return not line.startswith(("*", "!")) and bool(_ONLY_AN_EXPRESSION.search(line))
+    if syntax == "mostly regexp":
+        try:
+            return bool(re.compile(line)) and not line.startswith("!")
+        except re.error:
+            return False
     return syntax == "regexp"
 
 

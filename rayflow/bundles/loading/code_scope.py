@@ -53,6 +53,9 @@ class CodeScope:
         self.displaced: dict[str, ModuleType] = {}
         self._depth = 0
 
+    def reading(self) -> BundleOptions:
+        return self.options
+
     def activate(self) -> None:
         self._depth += 1
         if self._depth > 1:
@@ -104,9 +107,8 @@ class CodeScope:
     def importing(self, file: Path) -> Iterator[definition_context.Loading]:
         """Let the bundle's modules find, as they are executed, what a DAG file counts on."""
         ensure_airflow_home()
-        with definition_context.fresh_context(
-            loading := definition_context.Loading(file, self._paths, self, self.options.airflow_version)
-        ):
+        loading = definition_context.Loading(file, self._paths, self, self.reading)
+        with definition_context.fresh_context(loading):
             yield loading
 
     def load(self, file: str, wanted: tuple[str, str | None] | None = None) -> dict[str, DAG]:

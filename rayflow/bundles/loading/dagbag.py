@@ -3,32 +3,14 @@
 import os
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from rayflow.bundles.discovery import Discovery, find_dag_files
-from rayflow.bundles.loading.code_scope import FOLDERS, CodeScope
-from rayflow.model.errors import NotFoundError
+from rayflow.bundles.loading.code_scope import CodeScope
+from rayflow.bundles.loading.local_folders import FolderScope, dag_folder_of
+from rayflow.model.bundles import BundleOptions
 from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.serialization import serialize_dag
 from rayflow.settings import settings
 
 Location = str | os.PathLike[str]
-
-
-def discover(path: Path, safe_mode: bool | None = None) -> tuple[Path, Discovery]:
-    """Return the DAG folder that a path is or lies in, and the DAG files at that path."""
-    path = Path(os.path.normpath(path.absolute()))
-    if not path.exists():
-        raise NotFoundError(f"{path} does not exist")
-    configured = settings().bundle_folders["dags"]
-    nearest = path if path.is_dir() else path.parent
-    folder = next((one for one in (nearest, *nearest.parents) if one == configured or one.name == "dags"), nearest)
-    if not path.is_dir():
-        return folder, Discovery([str(path.relative_to(folder))])
-    core = settings().core
-    found = find_dag_files(folder, core if safe_mode is None else replace(core, dag_discovery_safe_mode=safe_mode))
-    files = [file for file in found.files if (folder / file).is_relative_to(path)]
-    return folder, Discovery(files, {f: why for f, why in found.problems.items() if (folder / f).is_relative_to(path)})
 
 
 class DagBag:
@@ -50,21 +32,27 @@ class DagBag:
         self.dag_folder = str(dag_folder or settings().bundle_folders["dags"])
         self.dags: dict[str, DAG] = {}
         self.import_errors: dict[str, str] = {}
+        # By folder, so that each is searched once for its Airflow release.
+        self.readings: dict[Path, BundleOptions] = {}
         if collect_dags:
             self.collect_dags(safe_mode=safe_mode)
 
     def collect_dags(self, dag_folder: Location | None = None, *, safe_mode: bool | None = None) -> list[DAG]:
         """Load a folder or a file afresh, and return its DAGs."""
-        folder, found = discover(Path(dag_folder or self.dag_folder), safe_mode)
+        folder = dag_folder_of(path := Path(dag_folder or self.dag_folder))
+        scope = FolderScope(folder, self.readings.get(folder))
+        found = scope.discover(path, safe_mode)
         self.import_errors |= {str(folder / file): problem for file, problem in found.problems.items()}
         loaded: list[DAG] = []
-        with CodeScope(folder.parent, (folder.name, *FOLDERS[1:])) as scope:
+        with scope:
             for file in found.files:
                 self.import_errors.pop(str(folder / file), None)
                 try:
                     loaded += self._add(scope, f"{folder.name}/{file}")
                 except (Exception, SystemExit) as error:
                     self.import_errors[str(folder / file)] = scope.describe(error)
+        if any(dag.airflow_version for dag in loaded):
+            self.readings[folder] = scope.reading()
         return loaded
 
     def process_file(self, filepath: Location, only_if_updated: bool = True) -> list[DAG]:

@@ -94,8 +94,10 @@ class BundleFinder(MetaPathFinder):
         if not (path is None or is_member or any(str(place).startswith(self._inside) for place in path)):
             return None
         # A folder named dags elsewhere on the path, such as in the working folder, is not this version of it.
-        is_top_folder = name in self._folders and name != "config"  # Many DAG folders have a config.py.
-        spec = PathFinder.find_spec(name, [self._root] if is_top_folder else path, target)
+        if name in self._folders and name != "config":  # Many DAG folders have a config.py.
+            # Unless the folder is a package, a module of its name comes first, such as dags/dags.py.
+            path = [self._root, *(f"{self._root}/{folder}" for folder in self._folders)]
+        spec = PathFinder.find_spec(name, path, target)
         if spec is None and top == EXAMPLES:
             raise ModuleNotFoundError(explain_module(name), name=name)
         if spec is None or not (is_member or self._is_own(spec)):

@@ -126,6 +126,17 @@ class SnapshotWriter:
         return self.write(listing)
 
 
+def with_options(storage: Storage, snapshot: Snapshot, options: BundleOptions) -> Snapshot:
+    """Store a snapshot that has the same files and these options."""
+    if options == BundleOptions():
+        return snapshot
+    entry = entry_of(content := msgspec.json.encode(options))
+    files = {OPTIONS_FILE: entry} | {name: one for name, one in snapshot.files.items() if name != OPTIONS_FILE}
+    pin_snapshot(storage, files)
+    write_contents(storage, [entry.digest], lambda _: content)
+    return Snapshot(write_manifest(storage, files), files)
+
+
 def pin_snapshot(storage: Storage, files: Manifest) -> None:
     """Keep a snapshot's files from `db clean`. Call it before looking which of them are stored already."""
     own = manifest_name(digest_of(msgspec.json.encode(files)))

@@ -9,13 +9,16 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import msgspec
 import typer
 
 from rayflow.bundles.loading.code_scope import ParsedFile, parse_file
-from rayflow.bundles.loading.dagbag import discover
+from rayflow.bundles.loading.local_folders import FolderScope, dag_folder_of
+from rayflow.model.bundles import OPTIONS_FILE
 from rayflow.model.dag_spec import DagSpec
 from rayflow.model.phrases import counted
 from rayflow.model.protocol.planning import NextRuns, PlannedRun
+from rayflow.operations.dags.airflow_releases import local_reading
 from rayflow.sdk.definitions.dag import DAG
 from rayflow.settings import project_folders, settings
 from rayflow.timetables.planner import Planner
@@ -31,7 +34,9 @@ class Checked(ParsedFile):
 
 def check_files(path: Path, timeout: float | None) -> bool:
     """Print the report, and return whether every file loads."""
-    folder, found = discover(path)
+    folder = dag_folder_of(path)
+    reading = local_reading(settings(), folder)
+    found = FolderScope(folder, reading).discover(path)
     failures = len(found.problems)
     for file, problem in found.problems.items():
         _report(file, Checked(error=problem))
@@ -41,6 +46,7 @@ def check_files(path: Path, timeout: float | None) -> bool:
         plugins = Path(settings().core.plugins_folder or folder.parent / "plugins").absolute()
         for name, place in (project_folders(folder) | {"plugins": plugins}).items():
             Path(root, name).symlink_to(place)
+        Path(root, OPTIONS_FILE).write_bytes(msgspec.json.encode(reading))
         for file in found.files:
             parsed = _parse_apart(Path(root), f"dags/{file}", timeout or settings().core.dagbag_import_timeout)
             for dag_id in (dag.header.dag_id for dag in parsed.dags):
@@ -101,6 +107,8 @@ def _report(file: str, parsed: Checked) -> None:
 
 def _describe(dag: DagSpec, runs: list[PlannedRun]) -> list[str]:
     header, schedule = dag.header, dag.header.schedule
+    if header.undecided:
+        return [f"{header.dag_id}: {counted(len(dag.tasks), 'task')}", f"  warning: {header.undecided}"]
     lines = [f"{header.dag_id}: {counted(len(dag.tasks), 'task')}, {DIALECTS[header.airflow_version]} defaults"]
     if schedule.summary is None:
         return [*lines, "  runs only when triggered"]

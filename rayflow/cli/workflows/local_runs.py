@@ -107,18 +107,22 @@ def render(dag_id: DagId, task_id: TaskId, when: When = None, map_index: MapInde
 
 def _load(dag_id: str, place: Path | None) -> "DAG":
     from rayflow.bundles.configured import configured_bundles, folders_of
-    from rayflow.bundles.loading.dagbag import DagBag, discover
+    from rayflow.bundles.loading.dagbag import DagBag
+    from rayflow.bundles.loading.local_folders import FolderScope, dag_folder_of
+    from rayflow.operations.dags.airflow_releases import local_reading
 
     origins = (origin for origin in configured_bundles(settings()).values() if not origin.is_git)
     folders = [place] if place else [folders_of(origin, settings())["dags"] for origin in origins]
     errors: dict[str, str] = {}
     for folder in filter(Path.exists, folders):
         bag = DagBag(folder, collect_dags=False)
+        base = dag_folder_of(folder)
+        bag.readings[base] = local_reading(settings(), base)
         # Files that name the DAG come first, which spares loading the others.
         likely = (
             file for file in sorted(folder.rglob("*.py")) if file.is_file() and dag_id.encode() in file.read_bytes()
         )
-        dag_files = {base / file for base, found in [discover(folder)] for file in found.files}
+        dag_files = {base / file for file in FolderScope(base, bag.readings[base]).discover(folder).files}
         for source in (*(file for file in likely if file.absolute() in dag_files), folder):
             bag.collect_dags(source)
             if dag_id in bag.dags:

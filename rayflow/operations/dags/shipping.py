@@ -31,7 +31,7 @@ from rayflow.store.assets import asset_links
 from rayflow.store.coordination import heartbeats
 from rayflow.store.db import dialects
 from rayflow.store.db.database import Connection, Database
-from rayflow.store.definitions import dag_files, dags, schedules, uploads, versions
+from rayflow.store.definitions import airflow_releases, dag_files, dags, schedules, uploads, versions
 from rayflow.store.definitions.dags import Registration
 from rayflow.store.runs import dag_runs
 from rayflow.timetables import to_spec
@@ -220,4 +220,5 @@ def delete_upload(conn: Connection, name: str, reach: Reach) -> None:
     current = uploads.table.get(conn, name, lock=True) or missing("uploaded bundle", name)
     reach.require(current.team, f"The bundle {name!r}")
     uploads.table.remove(conn, name)
+    airflow_releases.forget(conn, name)
     dialects.notify(conn, "processor")

@@ -87,6 +87,8 @@ def code_for(
     if reach:
         require_team_of_dag(reach, dag_id, team)
     spec = versions.get_spec(conn, version_id)
+    if run_type and spec.header.undecided:
+        raise InvalidError(spec.header.undecided)
     if run_type and (allowed := spec.header.allowed_run_types) is not None and run_type not in allowed:
         raise InvalidError(f"The DAG {dag_id!r} allows no {run_type} runs. Its allowed_run_types: {', '.join(allowed)}")
     return Code(spec, version_id, snapshot_id, team)

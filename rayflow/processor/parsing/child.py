@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from rayflow.bundles.layout import read_options
 from rayflow.bundles.loading import pickled_dag
 from rayflow.bundles.loading.code_scope import parse_file
+from rayflow.model.bundles import OPTIONS_FILE
 from rayflow.model.dag_spec import DagSpec
 from rayflow.model.errors import RayflowError
 from rayflow.model.protocol.planning import Span
@@ -187,7 +188,8 @@ def _report_reads(runtime: ParentRuntime, root: str) -> list[Path]:
         seen.add((path, is_folder))
         if path.endswith(f".{sys.implementation.cache_tag}.pyc") and "/__pycache__/" in path:
             path = source_from_cache(path)
-        if not is_folder:
+        # What the options change is in the DAG itself.
+        if not is_folder and path != f"{root}/{OPTIONS_FILE}":
             opened.append(Path(path))
         runtime.send(PathRead(path.removeprefix(f"{root}/").encode(errors="replace").decode(), is_folder))
 

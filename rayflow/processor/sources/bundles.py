@@ -3,22 +3,32 @@
 import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
+from rayflow.bundles.airflow_evidence import Evidence, evidence_in
 from rayflow.bundles.configured import Origin, folders_of
 from rayflow.bundles.discovery import Discovery, find_dag_files
 from rayflow.bundles.listing.folders import list_folders
 from rayflow.bundles.snapshots.checkouts import materialize
-from rayflow.bundles.snapshots.manifests import Snapshot, SnapshotWriter, read_manifest
-from rayflow.model.bundles import DAG_FOLDER, OPTIONS_FILE, BundleOptions
+from rayflow.bundles.snapshots.manifests import (
+    Snapshot,
+    SnapshotWriter,
+    manifest_name,
+    read_content,
+    read_manifest,
+    with_options,
+)
+from rayflow.model.bundles import OPTIONS_FILE, AirflowVersion, BundleOptions, Reading
+from rayflow.operations.dags.airflow_releases import decide
 from rayflow.processor.parsing.parse import Change
 from rayflow.processor.sources.folder_watcher import FolderWatcher
 from rayflow.processor.sources.git import GitMirror
 from rayflow.settings import Settings
 from rayflow.storage.files import Storage
+from rayflow.store.db.database import OUTAGES, Database
 from rayflow.worker.folders import own_folder
 
 
@@ -45,10 +55,14 @@ def scratch_folder(settings: Settings) -> Path:
 class Bundle:
     # Why it is not as new as it should be.
     read_error: str | None = None
-    _discovered: tuple[str, Discovery] | None = None
+    # The bundle's own setting.
+    _airflow_version: AirflowVersion | None = None
+    # What was last worked out, each after what it was worked out from.
+    _evidence: tuple[str, Evidence] | None = None
+    _discovered: tuple[tuple[str, Reading, BundleOptions], Snapshot, Discovery] | None = None
 
-    def __init__(self, settings: Settings, name: str) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, database: Database, name: str) -> None:
+        self._settings, self._database, self._name = settings, database, name
         self._storage = Storage(settings.storage_url)
         self._cache = scratch_folder(settings) / name
 
@@ -66,14 +80,31 @@ class Bundle:
         """Take a snapshot and find its DAG files. Return None until there is any code."""
         raise NotImplementedError
 
-    def _revision(self, snapshot: Snapshot, left_out: dict[str, str], commit: str | None = None) -> Revision:
-        root, core = self.root_of(snapshot.id), self._settings.core
-        if not self._discovered or self._discovered[0] != snapshot.id:
-            if OPTIONS_FILE in snapshot.files:
-                options = msgspec.json.decode((root / OPTIONS_FILE).read_bytes(), type=BundleOptions)
-                core = replace(core, airflow_version=options.airflow_version)
-            self._discovered = snapshot.id, find_dag_files(root / "dags", core)
-        found = self._discovered[1]
+    def _evidence_in(self, files: Snapshot) -> Evidence:
+        if not self._evidence or self._evidence[0] != files.id:
+            self._evidence = files.id, evidence_in(self.root_of(files.id) / "dags", self._settings.core)
+        return self._evidence[1]
+
+    def _revision(self, files: Snapshot, left_out: dict[str, str], commit: str | None = None) -> Revision:
+        """The reading goes into the snapshot, so that a run's tasks all get the one that it was made with."""
+        core = self._settings.core
+        setting = self._airflow_version or core.airflow_version
+        try:
+            reading, options = decide(self._database, self._name, setting, partial(self._evidence_in, files))
+        except OUTAGES:
+            if not self._discovered:
+                raise
+            _, reading, options = self._discovered[0]
+        is_known = self._discovered and self._discovered[0] == (files.id, reading, options)
+        # `db clean` removes a snapshot that no file has been parsed from.
+        if not (self._discovered and is_known and self._storage.exists(manifest_name(self._discovered[1].id))):
+            snapshot = with_options(self._storage, files, options)
+            # An upgrade must not change which files are ignored.
+            version = None if reading.source == "upgrade" else reading.version
+            found = find_dag_files(self.root_of(snapshot.id) / "dags", core, version)
+            self._discovered = (files.id, reading, options), snapshot, found
+        _, snapshot, found = self._discovered
+        root = self.root_of(snapshot.id)
         problems = left_out | {f"dags/{file}": problem for file, problem in found.problems.items()}
         return Revision(snapshot, root, frozenset(f"dags/{file}" for file in found.files), problems, commit)
 
@@ -82,11 +113,11 @@ class LocalFolder(Bundle):
     """A folder on this machine."""
 
     def __init__(
-        self, settings: Settings, on_change: Callable[[], None], name: str = DAG_FOLDER, origin: Origin | None = None
+        self, settings: Settings, database: Database, name: str, origin: Origin, on_change: Callable[[], None]
     ) -> None:
-        super().__init__(settings, name)
-        self._origin = origin or Origin()
-        self._writer = SnapshotWriter(self._storage, BundleOptions(self._origin.airflow_version))
+        super().__init__(settings, database, name)
+        self._origin, self._airflow_version = origin, origin.airflow_version
+        self._writer = SnapshotWriter(self._storage)
         self._watcher = FolderWatcher(on_change)
 
     def scan(self) -> Revision:
@@ -103,9 +134,10 @@ class LocalFolder(Bundle):
 
 
 class Repository(Bundle):
-    def __init__(self, settings: Settings, name: str, origin: Origin, mirror: GitMirror) -> None:
-        super().__init__(settings, name)
-        self._writer = SnapshotWriter(self._storage, BundleOptions(origin.airflow_version))
+    def __init__(self, settings: Settings, database: Database, name: str, origin: Origin, mirror: GitMirror) -> None:
+        super().__init__(settings, database, name)
+        self._airflow_version = origin.airflow_version
+        self._writer = SnapshotWriter(self._storage)
         self._mirror = mirror
 
     def scan(self) -> Revision | None:
@@ -125,4 +157,9 @@ class Upload(Bundle):
     snapshot_id = ""
 
     def scan(self) -> Revision:
-        return self._revision(Snapshot(self.snapshot_id, read_manifest(self._storage, self.snapshot_id)), {})
+        snapshot_id, options = self.snapshot_id, BundleOptions()
+        files = read_manifest(self._storage, snapshot_id)
+        if entry := files.get(OPTIONS_FILE):
+            options = msgspec.json.decode(read_content(self._storage, entry.digest), type=BundleOptions)
+        self._airflow_version = options.airflow_version
+        return self._revision(Snapshot(snapshot_id, files), {})

@@ -10,6 +10,7 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 
+from rayflow.model.bundles import BundleOptions
 from rayflow.model.states import RunType
 from rayflow.sdk import dag_extensions, timezone
 from rayflow.sdk.definitions import definition_context
@@ -68,6 +69,8 @@ class DAG(LoggingMixin):
 
     # The Airflow release that the class was imported as, if any.
     imported_as: ClassVar[Literal[2, 3] | None] = None
+    # Why its release is only a guess.
+    _undecided: str | None = None
 
     def __init__(
         self,
@@ -128,12 +131,14 @@ class DAG(LoggingMixin):
         self.start_date: datetime | None = self._in_utc(owner, "start_date", start_date)
         self.end_date: datetime | None = self._in_utc(owner, "end_date", end_date)
         # In Airflow 2 a DAG that names no schedule is daily, once it or one of its tasks has a start date.
+        self._names_schedule = schedule is not NOTSET
         self._daily_by_default = schedule is NOTSET and self.airflow_version == 2
         if schedule is NOTSET or (isinstance(schedule, list) and not schedule):
             schedule = DAILY if self._daily_by_default and start_date else None
         self.schedule = schedule
         self._asked_for_catchup = bool(catchup)
         by_default = settings().scheduler.catchup_by_default
+        self._knows_catchup = catchup is not None or by_default is not None
         by_default = self.airflow_version != 3 if by_default is None else by_default
         self.catchup = by_default if catchup is None else bool(catchup)
 
@@ -181,9 +186,34 @@ class DAG(LoggingMixin):
         marked = any(
             frame.f_globals.get(definition_context.AIRFLOW_3_MARK) for frame in definition_context.author_frames()
         )
-        version = 3 if marked else self.imported_as
-        of_bundle = definition_context.loading.airflow_version if definition_context.loading else None
-        return version and (of_bundle or settings().core.airflow_version or version)
+        if not (by_imports := 3 if marked else self.imported_as):
+            return None
+        options = definition_context.loading.reading() if definition_context.loading else BundleOptions()
+        decided = options.airflow_exceptions.get(self.dag_id) or options.airflow_version
+        if not (decided := decided or settings().core.airflow_version):
+            self._undecided = options.undecided
+        return decided or by_imports
+
+    def _why_undecided(self) -> str | None:
+        """Say why it must start no runs, if its dates would differ in the Airflow release that it may be for."""
+        if self._undecided is None:
+            return None
+        from rayflow.timetables import OnceTimetable, to_spec
+
+        has_start = bool(self.start_date or any(task.start_date for task in self.tasks))
+        is_periodic = self.timetable.can_be_scheduled and not isinstance(self.timetable, OnceTimetable)
+        if not self._names_schedule:
+            difference = has_start and "runs it daily and Airflow 3 only when triggered"
+        elif to_spec(self._timetable_in(2)) != to_spec(self._timetable_in(3)):
+            difference = "dates each run one interval earlier than Airflow 3"
+        else:
+            difference = has_start and is_periodic and not self._knows_catchup and "catches up and Airflow 3 does not"
+        if not difference:
+            return None
+        return (
+            f"The DAG {self.dag_id!r} starts no runs until it is known which Airflow its folder is for, "
+            f"since Airflow 2 {difference}. {self._undecided}."
+        )
 
     def _in_utc(self, owner: str, name: str, value: Any) -> datetime | None:
         moment = converted(owner, name, partial(timezone.as_moment, tz=self._zone), value)
@@ -216,10 +246,13 @@ class DAG(LoggingMixin):
     @cached_property
     def timetable(self) -> "Timetable":
         """The timetable of its schedule. It is built at first use, since a worker seldom needs it."""
+        return self._timetable_in(self.airflow_version)
+
+    def _timetable_in(self, airflow_version: int | None) -> "Timetable":
         from rayflow.timetables import from_schedule
 
         cron, delta = (
-            self.airflow_version != 3 if chosen is None else chosen
+            airflow_version != 3 if chosen is None else chosen
             for chosen in (
                 settings().scheduler.create_cron_data_intervals,
                 settings().scheduler.create_delta_data_intervals,

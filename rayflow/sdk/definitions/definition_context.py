@@ -1,13 +1,14 @@
 """The state of the file being executed: the `with` blocks that are open, and the DAGs that it has made."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
+from rayflow.model.bundles import BundleOptions
 from rayflow.sdk.code_analysis import PACKAGE_FOLDER
 
 if TYPE_CHECKING:
@@ -28,8 +29,8 @@ class Loading:
     import_paths: tuple[str, ...]
     # Entering it makes those modules and the `airflow` names importable.
     code: AbstractContextManager[object]
-    # The bundle's own setting.
-    airflow_version: Literal[2, 3] | None = None
+    # Gives the options that say which Airflow release the bundle is read as.
+    reading: Callable[[], BundleOptions]
     # The DAG and the task that it is loaded for, if the load serves one attempt alone.
     wanted: tuple[str, str | None] | None = None
     made: list["DAG"] = field(default_factory=list)

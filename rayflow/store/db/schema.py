@@ -99,6 +99,16 @@ dag_file = Table(
     Column("error", Text),
 )
 
+# Which Airflow release a bundle's files are read as, what decided it, and the JSON of the DAGs that keep another.
+airflow_release = Table(
+    "airflow_release",
+    metadata,
+    key("bundle", Text),
+    Column("version", Integer),
+    required("source", Text),
+    required("exceptions", Text),
+)
+
 # Of the snapshots of git bundles.
 snapshot_commit = Table(
     "snapshot_commit", metadata, key("snapshot_id", Text), required("git_commit", Text), required("seen_at", Moment)

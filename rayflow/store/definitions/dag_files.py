@@ -33,7 +33,7 @@ def record_file(
     statement = dialects.insert(conn, dag_file).on_conflict_do_update(index_elements=[dag_file.c.file], set_=values)
     conn.execute(statement, {"file": file, **values})
     if gone := set(conn.scalars(select(dag.c.dag_id).where(dag.c.file == file, ~dag.c.is_stale))).difference(dag_ids):
-        _make_stale(conn, dag.c.file == file, dag.c.dag_id.in_(gone))
+        make_stale(conn, dag.c.file == file, dag.c.dag_id.in_(gone))
 
 
 def bundles_with_files(conn: Connection) -> set[str]:
@@ -47,7 +47,7 @@ def keep_only_files(conn: Connection, bundle: str, files: Iterable[str]) -> None
 def remove_files(conn: Connection, files: Collection[str]) -> None:
     if files:
         conn.execute(delete(dag_file).where(dag_file.c.file.in_(files)))
-        _make_stale(conn, dag.c.file.in_(files))
+        make_stale(conn, dag.c.file.in_(files))
 
 
 def move_to_snapshot(conn: Connection, bundle: str, snapshot_id: str, *, but: Collection[str]) -> None:
@@ -65,7 +65,7 @@ def in_bundle(file: ColumnElement[str], bundle: str) -> ColumnElement[bool]:
     return ~matches if bundle == DAG_FOLDER else matches
 
 
-def _make_stale(conn: Connection, *conditions: ColumnElement[bool]) -> None:
+def make_stale(conn: Connection, *conditions: ColumnElement[bool]) -> None:
     statement = update(dag).where(~dag.c.is_stale, *conditions).values(is_stale=True).returning(dag.c.dag_id)
     outbox.send(conn, outbox.Subject.DAG, conn.scalars(statement).all())
 

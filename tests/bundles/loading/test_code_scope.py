@@ -28,7 +28,7 @@ def defaults_of(parsed):
         ("from shared import DAG\n", (3, "CronTriggerTimetable", False, 16)),
     ],
 )
-def test_a_file_gets_the_defaults_of_the_release_it_was_written_for(bundle, imports, expected):
+def test_a_file_of_a_snapshot_that_has_no_reading_is_read_by_its_own_imports(bundle, imports, expected):
     bundle.write("dags/shared.py", AIRFLOW_3)
     assert defaults_of(bundle.parse(imports + DAILY)) == expected
 

@@ -35,6 +35,15 @@ def test_without_catch_up_a_pause_leaves_only_the_latest_run(scheduler):
     assert dates(scheduler) == [9, 14]
 
 
+def test_a_dag_of_an_undecided_airflow_release_has_no_runs_until_that_is_decided(scheduler):
+    scheduler.deploy("d", task("a"), schedule=every("@daily", catchup=False), undecided="Which Airflow?")
+    scheduler.settle()
+    assert dates(scheduler) == [] and scheduler.rows("dag")[0].next_run_after is None
+    scheduler.deploy("d", task("a"), schedule=every("@daily", catchup=False))
+    scheduler.settle()
+    assert dates(scheduler) == [9]
+
+
 def test_a_failed_task_is_not_retried_until_its_delay_has_passed(scheduler):
     scheduler.behaviour["a"] = lambda attempt: fail() if attempt.order.try_number == 1 else succeed()
     scheduler.deploy("d", task("a", retries=1, retry_delay=300))
