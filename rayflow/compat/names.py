@@ -83,6 +83,12 @@ GROUPS: dict[str, dict[str, str]] = {
     "object storage": {"sdk.files.object_storage": "ObjectStoragePath"},
     "notifier": {"sdk.notifications.notifier": "BaseNotifier"},
     "secrets": {"sdk.secrets.masking": "mask_secret redact"},
+    "secrets backends": {
+        "sdk.secrets.backends": """
+            BaseSecretsBackend EnvironmentVariablesBackend MetastoreBackend LocalFilesystemBackend load_variables
+            load_connections_dict
+        """
+    },
     "conf": {"sdk.context.configuration": "conf"},
     "states": {
         "compat.states": "State TriggerRule DagRunType",
@@ -264,6 +270,8 @@ MODULES = {
     "io.path sdk.io sdk.io.path": "object storage",
     "notifications.basenotifier sdk.bases.notifier": "notifier",
     "sdk.log utils.log.secrets_masker sdk.execution_time.secrets_masker sdk._shared.secrets_masker": "secrets",
+    "secrets secrets.base_secrets secrets.local_filesystem secrets.environment_variables": "secrets backends",
+    "secrets.metastore sdk.bases.secrets_backend": "secrets backends",
     "configuration sdk.configuration": "conf, conf module, exceptions",
     "providers.standard.version_compat providers.common.compat.version_compat": "version checks",
     "models.taskmixin models.abstractoperator": "nodes",

@@ -4,8 +4,10 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+from rayflow.sdk.exceptions import AirflowConfigException
 from rayflow.settings.airflow_defaults import Name, normalized
 
 log = logging.getLogger("rayflow.task")
@@ -43,6 +45,23 @@ def import_string(dotted_path: str) -> Any:
         raise ImportError(f"Cannot import {dotted_path!r}: {error}") from error
 
 
+def has_airflow_names() -> bool:
+    """Whether `airflow` is Rayflow's own here, as it is while a bundle's code runs. A real one is never imported."""
+    spec = find_spec("airflow")
+    return spec is not None and type(spec.loader).__module__.startswith("rayflow.")
+
+
+def configured_class(section: str, key: str, path: str) -> type:
+    """Import the class that a setting names."""
+    try:
+        found = import_string(path)
+    except Exception as error:
+        raise AirflowConfigException(f"[{section}] {key} names {path}, which cannot be imported: {error}") from error
+    if not isinstance(found, type):
+        raise AirflowConfigException(f"[{section}] {key} names {path}, which is not a class")
+    return found
+
+
 @cache
 def installed() -> Mapping[str, ProviderInfo]:
     """Return the providers by package name. One that is broken does not keep the others from being used."""
@@ -63,13 +82,13 @@ def _offers(kind: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 @cache
-def default_settings() -> Mapping[Name, str]:
+def described_settings() -> Mapping[Name, dict[str, Any]]:
+    """Return each setting of the providers, with its `default` and whether it is `sensitive`."""
     return {
-        normalized(section, key): str(option["default"])
+        normalized(section, key): option
         for info in installed().values()
         for section, described in info.data.get("config", {}).items()
         for key, option in described.get("options", {}).items()
-        if option.get("default") is not None
     }
 
 

@@ -36,6 +36,8 @@ class Kind(StrEnum):
     DATA = "data"
     VARIABLE = "variable"
     CONNECTION = "connection"
+    # What `conf` answers. The name is the section and the key, with a space between them.
+    SETTING = "setting"
     # An environment variable as the task found it, one as its process was given it, and the names of all of those.
     ENVIRONMENT = "environment"
     GIVEN_ENVIRONMENT = "given environment"

@@ -23,7 +23,6 @@ IMPORTS = {
     "listeners": ("airflow.listeners.*",),
     "DAG results": ("airflow.sdk.result",),
     "custom XCom backends": ("*.BaseXCom",),
-    "custom secrets backends": ("airflow.secrets.*", "*.secrets_backend.*"),
     "cluster policies": ("airflow.policies.*", "*.AirflowClusterPolicy*"),
     "lineage": ("*.lineage", "*.lineage.*"),
 }

@@ -31,6 +31,13 @@ NEVER_INHERITED = {
 }
 # A key with such an ending says where to get the value of the key without it.
 INDIRECT = ("_cmd", "_secret")
+# The keys that can be given so, besides those that providers mark as sensitive.
+MAY_BE_INDIRECT = {
+    ("smtp", "smtp_password"),
+    ("secrets", "backend_kwargs"),
+    ("workers", "secrets_backend_kwargs"),
+    ("sentry", "sentry_dsn"),
+}
 
 
 def is_credential(name: Name) -> bool:

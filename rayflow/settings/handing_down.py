@@ -52,6 +52,10 @@ def shared_environment() -> dict[str, str]:
                 variables[f"RAYFLOW__{section}__{key}".upper()] = as_text(value)
             elif section in BACKEND_SECTIONS or (section, key) not in known_names():
                 others.values.setdefault(section, {})[key] = as_text(value)
+    # OpenLineage's client has variables of its own.
+    variables |= {
+        name: os.environ[name] for name in os.environ if name.startswith("OPENLINEAGE_") and not is_sensitive(name)
+    }
     return variables | {INHERITED: _encoded(others)}
 
 

@@ -56,6 +56,8 @@ class Core(Struct, frozen=True):
     execution_api_server_url: str | None = None
     # Unset: where Airflow looks for its airflow.cfg.
     airflow_config: str | None = None
+    # The path of a subclass of BaseXCom.
+    xcom_backend: str = ""
 
     def __post_init__(self) -> None:
         for name in self.executors:
@@ -243,6 +245,15 @@ class Spot(Struct, frozen=True):
         return self.notices.lower().replace(",", " ").split()
 
 
+class Secrets(Struct, frozen=True):
+    # The path of a class. Its arguments, `backend_kwargs`, are left out here, since they may be secret.
+    backend: str = ""
+
+
+class Workers(Struct, frozen=True):
+    secrets_backend: str = ""
+
+
 class Retention(Struct, frozen=True):
     # How long history is kept. Unset: for ever.
     days: Annotated[float, Meta(gt=0)] | None = None
@@ -264,6 +275,8 @@ class Settings(Struct, frozen=True):
     triggerer: Triggerer = field(default_factory=Triggerer)
     smtp: Smtp = field(default_factory=Smtp)
     spot: Spot = field(default_factory=Spot)
+    secrets: Secrets = field(default_factory=Secrets)
+    workers: Workers = field(default_factory=Workers)
     retention: Retention = field(default_factory=Retention)
 
     @property

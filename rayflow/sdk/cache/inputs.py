@@ -77,6 +77,11 @@ class Inputs:
                 return state_of(variables.look_up(name))
             case Kind.CONNECTION:
                 return state_of(connections.look_up(name))
+            case Kind.SETTING:
+                from rayflow.sdk.context.configuration import conf  # Few tasks need it.
+
+                section, _, key = name.rpartition(" ")
+                return state_of(conf.get(section, key, None))
             case Kind.ENVIRONMENT:
                 return project.relocate(state_of(environment.found.get(name)))
             case Kind.GIVEN_ENVIRONMENT:
@@ -129,6 +134,8 @@ class Inputs:
                 return f"the {kind} {name}"
             case Kind.VARIABLE | Kind.CONNECTION:
                 return f"the {kind.capitalize()} {name}"
+            case Kind.SETTING:
+                return "the setting [{}] {}".format(*name.rsplit(" ", 1))
             case Kind.ENVIRONMENT | Kind.GIVEN_ENVIRONMENT:
                 return f"the environment variable {name}"
             case Kind.ENVIRONMENT_NAMES:

@@ -9,6 +9,7 @@ from email.message import EmailMessage
 from email.utils import formatdate, getaddresses, make_msgid
 from pathlib import Path
 
+from rayflow.sdk.context.configuration import conf
 from rayflow.sdk.secrets.connections import Connection, ConnectionAccessor
 from rayflow.settings import settings
 
@@ -65,10 +66,10 @@ def send_email(
 ) -> None:
     """Send an e-mail.
 
-    The login is that of the connection `conn_id`, or else of `smtp_default`, or else of the settings.
+    The login is that of the connection `conn_id`, or else of `[email] email_conn_id`, or else of `[smtp]`.
     """
     smtp = settings().smtp
-    sender = from_email or smtp.smtp_mail_from
+    sender = from_email or conf.get("email", "from_email", None) or smtp.smtp_mail_from
     message, recipients = build_mime_message(
         sender, to, subject, html_content, files, cc, bcc, mime_subtype, mime_charset, custom_headers
     )
@@ -85,8 +86,9 @@ def send_email(
     with server:
         if smtp.smtp_starttls and not smtp.smtp_ssl:
             server.starttls(context=ssl.create_default_context())
-        configured = Connection(login=smtp.smtp_user, password=smtp.smtp_password)
-        account = Connection.get(conn_id) if conn_id else ConnectionAccessor().get("smtp_default", configured)
+        configured = Connection(login=smtp.smtp_user, password=conf.get("smtp", "smtp_password", None))
+        usual = conf.get("email", "email_conn_id")
+        account = Connection.get(conn_id) if conn_id else ConnectionAccessor().get(usual, configured)
         if account.login and account.password:
             server.login(account.login, account.password)
         server.send_message(message, to_addrs=recipients)

@@ -1,4 +1,4 @@
-"""Connections, from the environment (`AIRFLOW_CONN_*`) or the store, and the base of the hooks that use them."""
+"""Connections, from a secrets backend, the environment (`AIRFLOW_CONN_*`) or the store, and the base of hooks."""
 
 import json
 from contextlib import suppress
@@ -14,6 +14,7 @@ from rayflow.sdk.logs import LoggingMixin
 from rayflow.sdk.placeholders import NOTSET
 from rayflow.sdk.providers import ProvidersManager, import_string
 from rayflow.sdk.runtime import current_runtime
+from rayflow.sdk.secrets import backend_lookup
 from rayflow.sdk.secrets.masking import mask_secret
 from rayflow.sdk.secrets.variables import Accessor, from_environment
 
@@ -22,9 +23,15 @@ WHOLE_EXTRA = "__extra__"
 
 
 def look_up(conn_id: str) -> str | ConnectionRecord | None:
-    """Return a connection's text from the environment or, failing that, its record from the store."""
+    """Return a connection's text from the environment, or its record from a backend or the store."""
     runtime = current_runtime()
-    found = from_environment("CONN", conn_id) or (runtime.get_connection(conn_id) if runtime else None)
+    answer = backend_lookup.look_up(
+        "get_connection",
+        conn_id,
+        lambda: from_environment("CONN", conn_id) or None,
+        lambda: runtime and runtime.get_connection(conn_id),
+    )
+    found: str | ConnectionRecord | None = answer.as_record() if isinstance(answer, Connection) else answer
     read_notes.note(read_notes.Kind.CONNECTION, conn_id, read_notes.state_of(found))
     return found
 
@@ -61,9 +68,12 @@ class Connection(LoggingMixin):
     @classmethod
     def get(cls, conn_id: str) -> Self:
         if found := look_up(conn_id):
-            return cls.from_text(conn_id, found) if isinstance(found, str) else cls(**asdict(found))
+            return (
+                cls.from_text(conn_id, found) if isinstance(found, str) else cls(**asdict(found) | {"conn_id": conn_id})
+            )
+        places = backend_lookup.places_searched()
         raise AirflowNotFoundException(
-            f"The connection {conn_id!r} is not defined, in the store or as AIRFLOW_CONN_{conn_id.upper()}"
+            f"The connection {conn_id!r} is not defined, {places} or as AIRFLOW_CONN_{conn_id.upper()}"
         )
 
     get_connection_from_secrets = get

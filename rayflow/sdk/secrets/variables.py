@@ -1,4 +1,4 @@
-"""Variables: named values from the environment (`AIRFLOW_VAR_*`) or, failing that, the store."""
+"""Variables: named values from a secrets backend, the environment (`AIRFLOW_VAR_*`) or the store."""
 
 import json
 import logging
@@ -9,6 +9,7 @@ from rayflow.sdk import read_notes
 from rayflow.sdk.exceptions import AirflowException, VariableNotFound
 from rayflow.sdk.placeholders import NOTSET
 from rayflow.sdk.runtime import Runtime, current_attempt, current_runtime
+from rayflow.sdk.secrets import backend_lookup
 from rayflow.sdk.secrets.masking import mask_secret
 
 log = logging.getLogger("rayflow.task")
@@ -18,14 +19,17 @@ def from_environment(kind: str, name: str) -> str | None:
     return os.environ.get(f"RAYFLOW_{kind}_{name.upper()}", os.environ.get(f"AIRFLOW_{kind}_{name.upper()}"))
 
 
-def look_up(key: str) -> str | None:
-    text = from_environment("VAR", key)
-    if text is None and (attempt := current_attempt()):
-        text = attempt.variables.get_variable(key)
-    elif text is None and (runtime := current_runtime()):
-        text = runtime.get_variable(key)
-    read_notes.note(read_notes.Kind.VARIABLE, key, read_notes.state_of(text))
-    return text
+def look_up(key: str) -> Any:
+    """Return a Variable's text, or None. A backend may also give data, as from a YAML file."""
+    found = backend_lookup.look_up("get_variable", key, lambda: from_environment("VAR", key), lambda: _stored(key))
+    read_notes.note(read_notes.Kind.VARIABLE, key, read_notes.state_of(found))
+    return found
+
+
+def _stored(key: str) -> str | None:
+    if attempt := current_attempt():
+        return attempt.variables.get_variable(key)
+    return runtime.get_variable(key) if (runtime := current_runtime()) else None
 
 
 def _store(key: str) -> Runtime:
@@ -40,9 +44,10 @@ class Variable:
         """Return a Variable's value. `default_var` is Airflow 2's name for `default`."""
         if (text := look_up(key)) is not None:
             mask_secret(text, key)
-            return json.loads(text) if deserialize_json else text
+            return json.loads(text) if deserialize_json and isinstance(text, str) else text
         if default is NOTSET and default_var is NOTSET:
-            raise VariableNotFound(f"Variable {key!r} is not set, in the store or as AIRFLOW_VAR_{key.upper()}")
+            places = backend_lookup.places_searched()
+            raise VariableNotFound(f"Variable {key!r} is not set, {places} or as AIRFLOW_VAR_{key.upper()}")
         return default_var if default is NOTSET else default
 
     @staticmethod
@@ -51,6 +56,11 @@ class Variable:
         mask_secret(text, key)
         if from_environment("VAR", key) is not None:
             log.warning("Variable %r is set in the environment too, and reads will still give that value", key)
+        for backend in backend_lookup.configured():
+            if backend_lookup.ask(backend, "get_variable", key) is not None:
+                log.warning(
+                    "Variable %r is set in %s too, and reads will still give that value", key, backend.class_path
+                )
         store = attempt.variables if (attempt := current_attempt()) else _store(key)
         store.set_variable(key, text, description)
         # A result stands in for its task only while what that set still holds.

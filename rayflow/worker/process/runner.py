@@ -38,7 +38,7 @@ from rayflow.sdk.children.calls import child_task
 from rayflow.sdk.definitions.abstract_operator import Task
 from rayflow.sdk.logs import attempt_log_to
 from rayflow.sdk.runtime import use_runtime
-from rayflow.sdk.secrets import masking
+from rayflow.sdk.secrets import backend_lookup, masking
 from rayflow.sdk.values import encoding
 from rayflow.settings import settings
 from rayflow.worker import children, libraries
@@ -154,7 +154,7 @@ class Runner:
             # Only a template's libraries are known to be fit to fork.
             files = filter(None, map(libraries.file_of, sys.modules.keys() - known))
             is_own = all(libraries.is_python_or_rayflow(file) or file.startswith(self._spec.root) for file in files)
-            is_proved = loaded.profile is None or loaded.profile.is_load_proved
+            is_proved = (loaded.profile is None or loaded.profile.is_load_proved) and not backend_lookup.has_run
             if self._watched:
                 flush_streams()
                 self._printed += self._capture.take()
@@ -174,7 +174,9 @@ class Runner:
         with effects.watching(), lines.watching():
             dags = self._attempts.load(self._spec.file)
         profile = FileProfile(lines.why_unproved() is None)
-        if not profile.is_load_proved and sum(len(dag.task_dict) for dag in dags.values()) >= MANY_TASKS:
+        is_large = sum(len(dag.task_dict) for dag in dags.values()) >= MANY_TASKS
+        # Only the store's Variables are read again for each attempt.
+        if not profile.is_load_proved and is_large and not backend_lookup.has_run:
             with suppress(Unproved):
                 effects.check(*lines.names_used())
                 needs_forks = lines.why_unproved(may_read=True) is not None
@@ -247,7 +249,7 @@ class Runner:
         return self._proved[key]
 
     def _has_run_unproved_code(self, assignment: Assignment, order: Order, outcome: Outcome) -> bool:
-        if encoding.has_built_objects:
+        if encoding.has_built_objects or backend_lookup.has_run:
             return True
         return outcome.state is not TaskState.SUCCESS and has_failure_hooks(self._task_of(assignment, order))
 

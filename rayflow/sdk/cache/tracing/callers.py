@@ -22,7 +22,6 @@ WORKING = (
     "compat/",
     "sdk/execution/task_runner.py",
     "sdk/files/object_storage.py",
-    "sdk/context/configuration.py",
 )
 
 

@@ -33,7 +33,7 @@ ABSOLUTE_PATH = re.compile(r"(?<![\w.:/])/[^\s'\";|&<>()]+")
 # The kernel's queue is emptied after this many opens, well before it overflows.
 OPENS_PER_COLLECTION = 1000
 # What a fork can tell its parent that the whole snapshot does not cover.
-TOLD_BY_FORKS = (Kind.DATA, Kind.VARIABLE, Kind.CONNECTION, Kind.RUN, Kind.ENVIRONMENT, *OUTSIDE)
+TOLD_BY_FORKS = (Kind.DATA, Kind.VARIABLE, Kind.CONNECTION, Kind.SETTING, Kind.RUN, Kind.ENVIRONMENT, *OUTSIDE)
 
 
 class Recording:
