@@ -22,6 +22,7 @@ from rayflow.cli.admin import (
     users,
     variables,
 )
+from rayflow.cli.airflow_setup import review_at_start
 from rayflow.cli.options import Conf, LogicalDate, read_conf, read_date
 from rayflow.cli.workflows import approvals, assets, backfills, dags, local_runs, runs, tasks
 from rayflow.model.errors import RayflowError
@@ -88,6 +89,7 @@ def standalone() -> None:
     """Run every component on this machine."""
     from rayflow.standalone.main import main
 
+    review_at_start(settings().bundle_folders["dags"])
     main(settings())
 
 
@@ -105,8 +107,10 @@ def run(
 ) -> None:
     """Run a DAG once, to its end, with no server to start. Exits with 1 if the run fails."""
     from rayflow.standalone.single_run import run_file
+    from rayflow.standalone.snapshot import folder_with_extensions
 
     values, date = None if conf is None else read_conf(conf), read_date(logical_date)
+    review_at_start(folder_with_extensions(settings(), file))
     raise Exit(run_file(settings(), file, dag_id, values, date, False if no_project else project, resume))
 
 
@@ -115,6 +119,7 @@ def scheduler() -> None:
     """Create runs when they are due, and dispatch their tasks."""
     from rayflow.scheduler.main import main
 
+    review_at_start(None)
     main(settings())
 
 
@@ -123,6 +128,7 @@ def dag_processor() -> None:
     """Keep the stored DAGs in step with the DAG folder."""
     from rayflow.processor.main import main
 
+    review_at_start(settings().bundle_folders["dags"])
     main(settings())
 
 
@@ -131,6 +137,7 @@ def triggerer() -> None:
     """Run the triggers of deferred tasks, and the watchers of assets."""
     from rayflow.triggerer.main import main
 
+    review_at_start(None)
     main(settings())
 
 
@@ -139,6 +146,7 @@ def api_server() -> None:
     """Serve the REST API and the Task Execution API."""
     from rayflow.server.main import main
 
+    review_at_start(None)
     main(settings())
 
 

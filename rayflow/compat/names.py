@@ -23,7 +23,11 @@ GROUPS: dict[str, dict[str, str]] = {
     "link values": {"sdk.bases.operator_link": "XCom"},
     "providers": {"sdk.providers": "ProvidersManager ProvidersManagerTaskRuntime=ProvidersManager"},
     "stats": {"compat.utilities": "Stats"},
-    "hook lineage": {"compat.utilities": "get_hook_lineage_collector=LineageLog"},
+    "hook lineage": {
+        "sdk.extensions.hook_lineage": """
+            get_hook_lineage_collector HookLineageCollector HookLineageReader HookLineage AssetLineageInfo
+        """
+    },
     "modules": {"sdk.providers": "import_string", "compat.utilities": "qualname iter_namespace is_valid_dotpath"},
     "utilities": {
         "compat.utilities": "to_boolean convert_camel_to_snake validate_key patch_environ add_deprecated_classes",
@@ -82,13 +86,23 @@ GROUPS: dict[str, dict[str, str]] = {
     "state stores": {"sdk.context.state_stores": "NEVER_EXPIRE"},
     "object storage": {"sdk.files.object_storage": "ObjectStoragePath"},
     "notifier": {"sdk.notifications.notifier": "BaseNotifier"},
-    "secrets": {"sdk.secrets.masking": "mask_secret redact"},
+    "secrets": {
+        "sdk.secrets.masking": "mask_secret redact",
+        "sdk.secrets.secrets_masker": """
+            SecretsMasker Redactable Redacted should_hide_value_for_key _secrets_masker=secrets_masker
+        """,
+    },
     "secrets backends": {
         "sdk.secrets.backends": """
             BaseSecretsBackend EnvironmentVariablesBackend MetastoreBackend LocalFilesystemBackend load_variables
             load_connections_dict
         """
     },
+    "policies": {"sdk.extensions.policies": "hookimpl"},
+    "listeners": {"sdk.extensions.listeners": "hookimpl"},
+    "xcom backends": {"sdk.values.xcom_backends": "BaseXCom XComResult resolve_xcom_backend"},
+    "xcom backends 2": {"sdk.values.xcom_backends": "BaseXCom=Airflow2BaseXCom resolve_xcom_backend"},
+    "xcom json": {"sdk.values.xcom_backends": "XComEncoder XComDecoder"},
     "conf": {"sdk.context.configuration": "conf"},
     "states": {
         "compat.states": "State TriggerRule DagRunType",
@@ -112,6 +126,7 @@ GROUPS: dict[str, dict[str, str]] = {
             AirflowOptionalProviderFeatureException AirflowTimetableInvalid AirflowDagCycleException TaskNotFound
             AirflowDagDuplicatedIdException DuplicateTaskIdFound DagNotFound DagRunNotFound DagRunAlreadyExists
             XComNotFound ParamValidationError AirflowProviderDeprecationWarning AirflowRuntimeError=AirflowException
+            AirflowClusterPolicyViolation AirflowClusterPolicySkipDag AirflowClusterPolicyError AirflowPluginException
             AirflowRescheduleException TaskDeferred TaskDeferralError TaskDeferralTimeout
             RemovedInAirflow3Warning=AirflowProviderDeprecationWarning
             RemovedInAirflow4Warning=AirflowProviderDeprecationWarning
@@ -152,7 +167,7 @@ GROUPS: dict[str, dict[str, str]] = {
     "helpers": {"compat.helpers": "apply_defaults chunks exactly_one merge_dicts prune_dict timeout"},
     "settings": {
         "compat.helpers": "AIRFLOW_HOME DAGS_FOLDER PLUGINS_FOLDER TIMEZONE",
-        "compat.utilities": "pod_mutation_hook",
+        "sdk.extensions.policies": "pod_mutation_hook dag_policy task_policy task_instance_mutation_hook",
         "sdk.context.configuration": "conf",
     },
     "dagbag": {"bundles.loading.dagbag": "DagBag"},
@@ -225,7 +240,7 @@ MODULES = {
     "sdk": SDK,
     "providers.common.compat.sdk": f"""
         {SDK}, exceptions, decorator bases, secrets, plugins, helpers, link values, stats, hook lineage, not set,
-        version checks
+        listeners, xcom backends, version checks
     """,
     "providers.common.compat.lineage.hook sdk.lineage lineage.hook": "hook lineage",
     "providers_manager sdk.providers_manager_runtime": "providers",
@@ -272,6 +287,11 @@ MODULES = {
     "sdk.log utils.log.secrets_masker sdk.execution_time.secrets_masker sdk._shared.secrets_masker": "secrets",
     "secrets secrets.base_secrets secrets.local_filesystem secrets.environment_variables": "secrets backends",
     "secrets.metastore sdk.bases.secrets_backend": "secrets backends",
+    "sdk.bases.xcom sdk.execution_time.xcom": "xcom backends",
+    "models.xcom": "xcom backends 2",
+    "utils.json": "xcom json",
+    "policies": "policies",
+    "listeners sdk.listener sdk._shared.listeners": "listeners",
     "configuration sdk.configuration": "conf, conf module, exceptions",
     "providers.standard.version_compat providers.common.compat.version_compat": "version checks",
     "models.taskmixin models.abstractoperator": "nodes",

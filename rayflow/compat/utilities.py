@@ -6,11 +6,10 @@ import pkgutil
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from importlib import import_module
-from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -101,13 +100,6 @@ def patch_environ(new_env_variables: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def pod_mutation_hook(pod: Any) -> None:
-    """Let the function of this name in `airflow_local_settings.py`, if there is one, change a pod."""
-    local = find_spec("airflow_local_settings") and import_module("airflow_local_settings")
-    if mutate := getattr(local, "pod_mutation_hook", None):
-        mutate(pod)
-
-
 def _logged(what: str) -> Any:
     return staticmethod(lambda *args, **kwargs: log.debug("%s: %s %s", what, args, kwargs))
 
@@ -117,8 +109,9 @@ class Stats:
 
     incr, decr, gauge, timing = map(_logged, ("Counted up", "Counted down", "Measured", "Timed"))
 
-
-class LineageLog:
-    """Logs, at the level DEBUG, what hooks report that they read and write."""
-
-    add_input_asset, add_output_asset, add_extra = map(_logged, ("A hook read", "A hook wrote", "A hook noted"))
+    @staticmethod
+    @contextmanager
+    def timer(*args: Any, **kwargs: Any) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        Stats.timing(*args, seconds=time.monotonic() - started, **kwargs)

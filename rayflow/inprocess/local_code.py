@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 from rayflow.bundles import projects
 from rayflow.bundles.listing.folders import is_environment
+from rayflow.bundles.loading.extensions import admit
 from rayflow.bundles.loading.importer import module_name_of
 from rayflow.bundles.loading.local_folders import FolderScope, dag_folder_of
 from rayflow.client import rest
@@ -113,7 +114,10 @@ class LocalCode:
 
     def _execute(self) -> list[DAG]:
         if self._name_in_package is None:
-            return list(self._scope.load(self._name).values())
+            admitted = admit(self._scope, self._name, self._scope.load(self._name))
+            if admitted.violations and not admitted.dags:
+                raise InvalidError("\n".join(admitted.violations))
+            return list(admitted.dags.values())
         # Under its own name, which its relative imports and its package's other modules count on.
         with self._scope.importing(self._file) as loading:
             import_module(self._name_in_package)

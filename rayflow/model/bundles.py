@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from rayflow.model.dag_spec import DagSpec
+from rayflow.model.dag_spec import LOCAL_SETTINGS, DagSpec
 from rayflow.model.protocol.planning import Forecast
 
 DAG_FOLDER = "dags-folder"
@@ -14,6 +14,8 @@ SUBMITTED, DEPLOYED = "submitted", "deployed"
 NAME_PATTERN = r"^\w[\w. -]{0,99}$"
 # In the root of a snapshot whose bundle has options.
 OPTIONS_FILE = "bundle.json"
+# Where it is looked for first. It may be anywhere on the path.
+LOCAL_SETTINGS_FILE = f"config/{LOCAL_SETTINGS}.py"
 # The folders of a project's snapshot: the project, and the author's modules from outside it.
 PROJECT, MODULES = "project", "modules"
 # Beside the files that the Python client sends, which are named by their digests.
@@ -43,6 +45,8 @@ class BundleOptions(Struct, frozen=True, omit_defaults=True):
     # A project's modules are found here before installed ones, and in `late_import_paths` after them.
     import_paths: tuple[str, ...] = ()
     late_import_paths: tuple[str, ...] = ()
+    # The files that define plugins, so that no load has to search for them.
+    plugins: tuple[str, ...] = ()
     airflow_exceptions: dict[str, AirflowVersion] = {}
     # Why the Airflow release is not known, and what would decide it.
     undecided: str | None = None
@@ -87,6 +91,8 @@ class Trial(Struct, frozen=True):
     warnings: list[str] = []
     # By task id, the installed packages that it will surely import.
     packages: dict[str, list[str]] = {}
+    # What its runs execute: the shipped code, with the installation's plugins, policies and backends.
+    snapshot_id: str | None = None
 
 
 def file_key(bundle: str, file: str) -> str:
@@ -108,3 +114,10 @@ class Provenance(Struct, frozen=True):
     git: GitState | None = None
     # The author's, when they sent it.
     team: str | None = None
+
+
+class Review(Struct, frozen=True):
+    """What is wrong with an installation's settings and extensions, and which parts of them have no effect."""
+
+    errors: list[str] = []
+    warnings: list[str] = []

@@ -19,6 +19,7 @@ DEFAULT_POOL = "default_pool"
 UNMAPPED = -1
 # Under this key a branch keeps the tasks that it ruled out, so that they stay skipped when they are cleared.
 SKIPPED_KEY = "skipmixin_key"
+LOCAL_SETTINGS = "airflow_local_settings"
 
 
 def instance_name(task_id: str, map_index: int) -> str:
@@ -102,6 +103,8 @@ class TaskSpec(Spec, frozen=True):
     policy: ExecutionPolicy = field(default=ExecutionPolicy(), name="care")  # stored name
     executor: str | None = None
     queue: str = "default"
+    # If a policy moves its retries: the queue of each, of which the last also holds for any further ones.
+    retry_queues: tuple[str, ...] = ()
     pool: str = DEFAULT_POOL
     pool_slots: int = 1
     priority_weight: int = 1
@@ -124,6 +127,9 @@ class TaskSpec(Spec, frozen=True):
     @property
     def has_indexes(self) -> bool:
         return self.expansion is not None or self.parent is not None
+
+    def queue_of(self, try_number: int) -> str:
+        return (self.queue, *self.retry_queues)[: max(try_number, 1)][-1]
 
 
 class GroupSpec(Spec, frozen=True):
@@ -180,6 +186,20 @@ class DeadlineSpec(Spec, frozen=True):
     min_runs: int = 10
 
 
+class Extensions(Spec, frozen=True):
+    """What the installation added to a DAG where its file was read, so that no worker has to look for it."""
+
+    # The modules with cluster policies, and those with plugins that have listeners. A member may follow after a space.
+    policies: tuple[str, ...] = ()
+    plugins: tuple[str, ...] = ()
+    # The hooks that any of those listeners has.
+    hooks: tuple[str, ...] = ()
+
+    @property
+    def listens_to_tasks(self) -> bool:
+        return any(not hook.startswith("on_dag_run_") for hook in self.hooks)
+
+
 class DagHeader(Spec, frozen=True):
     """A DAG without its tasks, which is small whatever the DAG's size."""
 
@@ -211,6 +231,7 @@ class DagHeader(Spec, frozen=True):
     owners: tuple[str, ...] = ()
     # Set for code from the Python client or `rayflow run`, whose runs can be resumed.
     is_resumable: bool = False
+    extensions: Extensions = Extensions()
     # Why it starts no runs, if its dates depend on an Airflow release that nothing has decided.
     undecided: str | None = None
 

@@ -92,3 +92,4 @@ class CallbackKind(StrEnum):
     DAG_SUCCESS = "dag_success"
     DAG_FAILURE = "dag_failure"
     DEADLINE = "deadline"
+    LISTENERS = "listeners"

@@ -215,7 +215,7 @@ def instance(row: Record, specs: SpecReader) -> rest.TaskInstance:
         executor=row.executor,
         pool=task.pool,
         pool_slots=task.pool_slots,
-        queue=task.queue,
+        queue=task.queue_of(row.try_number),
         priority_weight=task.priority_weight,
         operator=task.operator,
         operator_name=task.operator,

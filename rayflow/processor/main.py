@@ -12,6 +12,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from rayflow.bundles.configured import Origin, configured_bundles
+from rayflow.bundles.extension_files import extended
 from rayflow.bundles.snapshots.checkouts import Checkouts
 from rayflow.bundles.snapshots.content_cache import ContentCache
 from rayflow.model.access import Reach
@@ -64,9 +65,13 @@ class Processor:
         self._syncs = {name: self._configured_sync(name, known) for name in self._configured}
         copies = scratch_folder(settings) / SUBMITTED
         shutil.rmtree(copies, ignore_errors=True)  # In a container, an earlier processor had the same pid.
-        contents = ContentCache(Storage(settings.storage_url), copies / "contents")
+        contents = ContentCache(storage := Storage(settings.storage_url), copies / "contents")
         self._rpc = RpcHandler(
-            database, Checkouts(copies, contents), self._start, partial(self._events.put, Wakeup.SERVE)
+            database,
+            Checkouts(copies, contents),
+            self._start,
+            partial(self._events.put, Wakeup.SERVE),
+            partial(extended, settings, storage),
         )
         self._serve_at = self._beat_at = self._save_not_before = 0.0
         self._is_database_down = self._has_removed_old_bundles = False

@@ -31,9 +31,13 @@ class RpcHandler:
         checkouts: Checkouts,
         start: Callable[[Path, str, str | None, ProcessorRequest | None], Parse],
         wake: Callable[[], None],
+        extend: Callable[[str], str],
     ) -> None:
-        """`wake` is called from another thread when there is more to serve."""
-        self._database = database
+        """`wake` is called from another thread when there is more to serve.
+
+        `extend` gives the snapshot that has a shipped one's files and the installation's policies.
+        """
+        self._database, self._extend = database, extend
         self._copies = Copies(checkouts, wake, MOST_AT_ONCE)
         # Some request waits for a slot, which time alone may free.
         self.is_full = False
@@ -53,7 +57,9 @@ class RpcHandler:
             gone = None if result.planned is not None else f"{parse.file} no longer defines the DAG"
             self._answers[request_id] = Plan(result.planned or [], result.error or gone)
         elif result:
-            trial = Trial(result.dags, result.error, result.forecasts, result.warnings, result.packages)
+            trial = Trial(
+                result.dags, result.error, result.forecasts, result.warnings, result.packages, parse.root.name
+            )
             (self._answers if request.trial else self._forecasts)[request_id] = trial
 
     def serve(self) -> set[str]:
@@ -99,7 +105,7 @@ class RpcHandler:
         self, request_id: int, request: ProcessorRequest, snapshot_id: str, file: str, team: str | None
     ) -> None:
         try:
-            root = self._copies.take(snapshot_id)
+            root = self._copies.take(self._extend(snapshot_id) if request.trial else snapshot_id)
         except Exception as error:  # Each kind of storage has errors of its own.
             self._answers[request_id] = Plan(error=f"The DAG processor cannot read the code: {error}")
             return

@@ -85,6 +85,22 @@ class AirflowOptionalProviderFeatureException(AirflowException):
     pass
 
 
+class AirflowPluginException(AirflowException):
+    pass
+
+
+class AirflowClusterPolicyViolation(AirflowException):
+    """A policy refuses a DAG, which makes an import error of its file."""
+
+
+class AirflowClusterPolicySkipDag(AirflowException):
+    """A policy leaves a DAG out, with no error."""
+
+
+class AirflowClusterPolicyError(AirflowException):
+    pass
+
+
 class AirflowTimetableInvalid(AirflowException):
     pass
 

@@ -97,6 +97,23 @@ def task_decorator(name: str) -> Callable[..., Any] | None:
     return next(map(import_string, paths), None)
 
 
+class _ByScheme(Mapping[str, Callable[..., Any]]):
+    """The functions that providers have for assets. Each is imported when it is asked for."""
+
+    def __init__(self, kind: str) -> None:
+        offers = (offer for _, offer in _offers("asset-uris") if offer.get(kind))
+        self._paths = {scheme: offer[kind] for offer in offers for scheme in offer["schemes"]}
+
+    def __getitem__(self, scheme: str) -> Any:
+        return import_string(self._paths[scheme])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+
 class ProvidersManager:
     """Tells providers about each other, as Airflow's class of this name does."""
 
@@ -110,6 +127,14 @@ class ProvidersManager:
         offers = ((one["hook-class-name"], name, one["connection-type"]) for name, one in _offers("connection-types"))
         own = ("rayflow.operators.hooks.FSHook", STANDARD, "fs")
         return {hook.connection_type: hook for hook in map(HookInfo._make, (own, *offers))}
+
+    @property
+    def asset_factories(self) -> Mapping[str, Callable[..., Any]]:
+        return _ByScheme("factory")
+
+    @property
+    def asset_to_openlineage_converters(self) -> Mapping[str, Callable[..., Any]]:
+        return _ByScheme("to_openlineage_converter")
 
     @property
     def dialects(self) -> dict[str, DialectInfo]:

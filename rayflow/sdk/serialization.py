@@ -117,6 +117,7 @@ def _header(dag: DAG, file: str) -> DagHeader:
         max_consecutive_failed_dag_runs=dag.max_consecutive_failed_dag_runs,
         allowed_run_types=dag.allowed_run_types,
         rerun_with_latest_version=dag.rerun_with_latest_version is None or bool(dag.rerun_with_latest_version),
+        extensions=dag._extensions,
         fail_fast=bool(dag.fail_fast),
         notifies_on_success=bool(dag.on_success_callback),
         notifies_on_failure=bool(dag.on_failure_callback),
@@ -175,6 +176,7 @@ def _task(task: Task, schedule: Schedule | None, setups: tuple[str, ...]) -> Tas
     inputs = {(output.operator.task_id, output.key): output for output in task._outputs_read()}
     start, end = _utc(task.dag, task.start_date), _utc(task.dag, task.end_date)
     hooks = (task.on_execute_callback, task.on_success_callback, task._pre_execute_hook, task._post_execute_hook)
+    listened_to = task.dag._extensions.hooks
     return TaskSpec(
         task.task_id,
         task.operator_name,
@@ -203,13 +205,14 @@ def _task(task: Task, schedule: Schedule | None, setups: tuple[str, ...]) -> Tas
         retry_backoff=task.retry_exponential_backoff,
         max_retry_delay=_seconds(task.max_retry_delay),
         execution_timeout=_seconds(task.execution_timeout),
-        notifies_on_failure=bool(on_failure(task, will_retry=False)),
-        notifies_on_retry=bool(on_failure(task, will_retry=True)),
-        notifies_on_success=bool(task.on_success_callback),
+        notifies_on_failure=bool(on_failure(task, will_retry=False)) or "on_task_instance_failed" in listened_to,
+        notifies_on_retry=bool(on_failure(task, will_retry=True)) or "on_task_instance_failed" in listened_to,
+        notifies_on_success=bool(task.on_success_callback) or "on_task_instance_success" in listened_to,
         request=_request(task),
         policy=_policy(task),
         executor=task.executor,
         queue=task.queue,
+        retry_queues=task._retry_queues,
         pool=task.pool,
         pool_slots=task.pool_slots,
         priority_weight=task.priority_weight,

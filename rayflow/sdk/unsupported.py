@@ -20,10 +20,8 @@ ARGUMENTS = DAG_ARGUMENTS | {
 IMPORTS = {
     "asset partitions": ("*Partition*", "*Mapper", "*Window", "*.partition_mappers.*"),
     "deadline references of your own": ("*.BaseDeadlineReference", "*.deadline_reference"),
-    "listeners": ("airflow.listeners.*",),
+    "adding listeners but through a plugin": ("airflow.listeners.*",),
     "DAG results": ("airflow.sdk.result",),
-    "custom XCom backends": ("*.BaseXCom",),
-    "cluster policies": ("airflow.policies.*", "*.AirflowClusterPolicy*"),
     "lineage": ("*.lineage", "*.lineage.*"),
 }
 

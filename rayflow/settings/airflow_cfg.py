@@ -20,6 +20,7 @@ OWN_AIRFLOW_HOME = "RAYFLOW_AIRFLOW_HOME"
 DEFAULTS_OF_A_GENERATED_FILE = 50
 # Airflow writes a key of its own into every file, and taking it would make the stored secrets unreadable.
 NEVER_FROM_THE_FILE = NEVER_INHERITED | {("core", "fernet_key"), ("api", "ssl_ca_file"), ("api", "admin_password")}
+AIRFLOWS_OWN = "stays Airflow's own"
 FOLDERS = {("core", "dags_folder"): "dags", ("core", "plugins_folder"): "plugins"}
 SHORT_BOOLEANS = {"t": "true", "f": "false"}
 
@@ -135,7 +136,7 @@ def _plain(name: Name, value: str) -> str:
 def _problem_with(name: Name, value: str) -> str | None:
     section, key = name
     if name in NEVER_FROM_THE_FILE:
-        return "stays Airflow's own"
+        return AIRFLOWS_OWN
     if name in FOLDERS and not Path(value).is_dir():
         return f"names {value}, which is no folder here"
     try:

@@ -14,6 +14,12 @@ Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 
 EXECUTORS = ("RayExecutor", "LocalExecutor", "SequentialExecutor")
+NO_XCOM_BACKEND = (
+    "",
+    "airflow.models.xcom.BaseXCom",
+    "airflow.sdk.bases.xcom.BaseXCom",
+    "airflow.sdk.execution_time.xcom.BaseXCom",
+)
 CLOUDS = ("aws", "gcp", "azure")
 # With a host or without one. The path has only characters that need no escaping, since it goes into cookies and pages.
 BASE_URL = re.compile(
@@ -25,6 +31,8 @@ class Core(Struct, frozen=True):
     dags_folder: str = "dags"
     # Unset: the folder named plugins beside the DAG folder.
     plugins_folder: str | None = None
+    # Likewise. It has airflow_local_settings.py.
+    config_folder: str | None = None
     executor: str = "RayExecutor"
     # 0 is unlimited.
     parallelism: Count = 0
@@ -67,6 +75,10 @@ class Core(Struct, frozen=True):
     @property
     def executors(self) -> list[str]:
         return [name.strip() for name in self.executor.split(",")]
+
+    @property
+    def has_xcom_backend(self) -> bool:
+        return self.xcom_backend not in NO_XCOM_BACKEND
 
     @property
     def slots(self) -> int:
@@ -291,9 +303,17 @@ class Settings(Struct, frozen=True):
     @property
     def bundle_folders(self) -> dict[str, Path]:
         """Where each top-level folder of a snapshot comes from."""
-        dags = Path(self.core.dags_folder).expanduser().absolute()
-        plugins = Path(self.core.plugins_folder or dags.parent / "plugins").expanduser().absolute()
-        return project_folders(dags) | {"plugins": plugins}
+        return self.folders_around(Path(self.core.dags_folder).expanduser().absolute())
+
+    def folders_around(self, dags: Path) -> dict[str, Path]:
+        chosen = {"plugins": self.core.plugins_folder, "config": self.core.config_folder}
+        return project_folders(dags) | {name: Path(one).expanduser().absolute() for name, one in chosen.items() if one}
+
+    @property
+    def class_paths(self) -> list[str]:
+        """The backends that are set."""
+        xcom_backend = self.core.xcom_backend if self.core.has_xcom_backend else ""
+        return list(filter(None, (self.secrets.backend, self.workers.secrets_backend, xcom_backend)))
 
     @property
     def admin_password_file(self) -> Path:

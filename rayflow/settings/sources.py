@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from rayflow.model.errors import InvalidError
 from rayflow.settings.airflow_cfg import AirflowCfg, airflow_home, find_airflow_cfg, named_file
@@ -125,9 +126,29 @@ def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         for key in ("admins", "operators", "submitters", "viewers"):
             if isinstance(text := sections.get("oidc", {}).get(key), str):
                 sections["oidc"][key] = _as_list(text)
-        return msgspec.convert(sections | {"home": home_folder(environ)}, Settings, strict=False)
+        found = msgspec.convert(sections | {"home": home_folder(environ)}, Settings, strict=False)
     except msgspec.DecodeError as error:
         raise InvalidError(f"Invalid setting: {str(error).replace('$.', '')}") from None
+    return found if INHERITED in environ else _with_airflows_folders(found, environ)
+
+
+def home_in_use(found: Settings, environ: Mapping[str, str]) -> Path | None:
+    """Return Airflow's home, if the user has named it or Rayflow has its DAG folder from there."""
+    cfg = airflow_cfg(environ)
+    is_from_cfg = cfg and cfg.values.get(("core", "dags_folder")) == found.core.dags_folder
+    return airflow_home(environ) or (cfg.path.parent if cfg and is_from_cfg else None)
+
+
+def _with_airflows_folders(found: Settings, environ: Mapping[str, str]) -> Settings:
+    """Take `plugins` and `config` from Airflow's home, as Airflow does, unless they are beside the DAG folder."""
+    if (home := home_in_use(found, environ)) is None:
+        return found
+    at_home = {
+        f"{name}_folder": str(home / name)
+        for name in ("plugins", "config")
+        if not (getattr(found.core, f"{name}_folder") or found.bundle_folders[name].exists()) and (home / name).is_dir()
+    }
+    return replace(found, core=replace(found.core, **at_home))
 
 
 def _as_list(text: str) -> Any:

@@ -134,7 +134,7 @@ def _parse(settings: Settings, database: Database, code: ShippedFile, request: P
         parse = Parse(root, file, settings, SecretsStore(database, settings), database, request)
         parse.start(launcher, ended.put)
         ended.get().release()
-    if parse.result is None or parse.result.error:
+    if parse.result is None or (parse.result.error and not parse.result.dags):
         raise InvalidError(parse.result.error if parse.result else f"The process that loaded {file} was killed")
     result = replace(parse.result, dags=list(map(resuming.resumable, parse.result.dags)))
     with database.write() as conn:

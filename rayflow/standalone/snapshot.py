@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rayflow.bundles import projects, uploads
+from rayflow.bundles.extension_files import extended, plugin_files
 from rayflow.bundles.listing.folders import list_folders
 from rayflow.bundles.listing.limits import limits_of
 from rayflow.bundles.loading.code_scope import FOLDERS
@@ -45,12 +46,21 @@ def ship_file(own: Settings, throwaway: Settings, file: Path, choice: ProjectCho
         )
     else:
         listing, name = list_folders(own, throwaway.bundle_folders), f"dags/{file.relative_to(folder)}"
-        options = replace(reading, working_folder="" if is_dag_folder else "dags")
+        plugins = plugin_files(throwaway.bundle_folders["plugins"], own.core)
+        options = replace(reading, working_folder="" if is_dag_folder else "dags", plugins=plugins)
         snapshot = SnapshotWriter(storage, options).write(listing)
         if name not in snapshot.files:
             raise InvalidError("\n".join([f"{name} cannot be shipped to workers.", *listing.left_out.values()]))
         snapshot_id = snapshot.id
+    around = replace(own, core=replace(own.core, dags_folder=str(folder_with_extensions(own, file))))
+    snapshot_id = extended(around, storage, snapshot_id)
     return ShippedFile(snapshot_id, materialize(storage, snapshot_id, throwaway.home / "parsing"), name)
+
+
+def folder_with_extensions(own: Settings, file: Path) -> Path:
+    """Return the DAG folder whose plugins and policies a file gets: the one that it is in, or the installation's."""
+    folder = dag_folder_of(file) if file.is_file() else None
+    return folder if folder and folder.name == "dags" else own.bundle_folders["dags"]
 
 
 def _ship_project(

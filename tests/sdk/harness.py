@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from rayflow import DagBag
 from rayflow.bundles.loading.code_scope import CodeScope, parse_file
+from rayflow.bundles.loading.extensions import apply_extensions
 from rayflow.core.sequential import SequentialRun
 from rayflow.model.dag_spec import instance_name
 from rayflow.model.envelopes import DataKey
@@ -179,12 +180,14 @@ class Bundle:
     def run_dag(self, spec, *, conf=None, try_number=1, only=None, callback=None, order=None, **fields):
         """Attempt once each task instance that the scheduler's steps release, or else run only the given callback."""
         defaults = {"run_id": "run_1", "run_type": RunType.MANUAL, "run_after": DATE, "logical_date": DATE}
+        defaults["extensions"] = spec.header.extensions
         info = RunInfo(1, spec.header.dag_id, conf=json.dumps(conf or {}), **defaults | fields)
         environment, previous = dict(os.environ), use_runtime(self.runtime)
         try:
             with CodeScope(self.root) as scope:
                 with recording_load(self.runtime) if any(task.policy.cache for task in spec.tasks) else nullcontext():
                     dag = scope.load(spec.header.file)[info.dag_id]
+                apply_extensions(dag, info.extensions)
                 if callback:
                     return run_attempt(dag, only, info, Order(1, -1, 1, 0, callback=callback), self.runtime)
                 return self._attempt_all(dag, spec, info, {"attempt_id": 1, "try_number": try_number} | (order or {}))

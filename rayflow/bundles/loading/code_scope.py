@@ -6,17 +6,19 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from importlib import import_module
 from importlib.machinery import PathFinder
-from importlib.util import module_from_spec
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Self
 
 from rayflow.bundles.layout import hides, read_options
+from rayflow.bundles.loading.extensions import admit
 from rayflow.bundles.loading.importer import BundleFinder, module_name_of
 from rayflow.compat.missing import suggest_name
-from rayflow.model.bundles import BundleOptions
-from rayflow.model.dag_spec import DagSpec
+from rayflow.model.bundles import LOCAL_SETTINGS_FILE, BundleOptions
+from rayflow.model.dag_spec import LOCAL_SETTINGS, DagSpec
 from rayflow.sdk.definitions import definition_context
 from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.exceptions import AirflowDagDuplicatedIdException, NoEffectWarning
@@ -42,8 +44,12 @@ class CodeScope:
         if self.first_paths:
             self._last_paths = [str(self.root / folder) for folder in self.options.late_import_paths]
             self._finder = BundleFinder(self.root, (), self.modules, inside=[f"{self.root}/"])
+            # The installation's own, which lie beside the project.
+            added = [str(self.root / name) for name in FOLDERS[1:] if (self.root / name).is_dir()]
             # As for a DAG folder: its DAGs' folder, those of its plugins, and the one that holds them.
-            self._paths = (*(self._last_paths or [str(self.working_folder)]), str(self.working_folder))
+            self._paths = (*(self._last_paths or [str(self.working_folder)]), *added, str(self.working_folder))
+            if added or (self.root / "include").is_dir():
+                self._last_paths += [*added, str(self.root)]
         else:
             # Last, as in Airflow, so that a file named like an installed package does not hide it.
             self._last_paths = [*(str(self.root / folder) for folder in folders), str(self.root)]
@@ -52,9 +58,13 @@ class CodeScope:
         # What this process had imported under names that are the scope's own.
         self.displaced: dict[str, ModuleType] = {}
         self._depth = 0
+        self._has_local_settings = True
 
     def reading(self) -> BundleOptions:
         return self.options
+
+    def plugin_files(self) -> tuple[str, ...]:
+        return self.options.plugins
 
     def activate(self) -> None:
         self._depth += 1
@@ -122,6 +132,7 @@ class CodeScope:
         with self.importing(path) as loading:
             loading.wanted = wanted
             try:
+                self.import_local_settings()
                 spec.loader.exec_module(module)  # type: ignore[union-attr]
             except BaseException:
                 sys.modules.pop(spec.name, None)
@@ -134,6 +145,24 @@ class CodeScope:
                 message = f"Two DAGs have the id {dag.dag_id!r}. The first is on line {first._defined_at[1]}"
                 raise definition_context.with_location(AirflowDagDuplicatedIdException(message), dag._defined_at)
         return dags
+
+    def import_local_settings(self) -> None:
+        """Import `airflow_local_settings`, if there is one. Airflow does so before any DAG file."""
+        if not self._has_local_settings or LOCAL_SETTINGS in sys.modules:
+            return
+        # The installation's comes before one that a project has on its own path.
+        if (file := self.root / LOCAL_SETTINGS_FILE).is_file():
+            spec = self._finder.spec_of_file(LOCAL_SETTINGS, str(file))
+            module = sys.modules[LOCAL_SETTINGS] = module_from_spec(spec)
+            try:
+                spec.loader.exec_module(module)  # type: ignore[union-attr]
+            except BaseException:
+                del sys.modules[LOCAL_SETTINGS]
+                raise
+        elif find_spec(LOCAL_SETTINGS):
+            import_module(LOCAL_SETTINGS)
+        else:
+            self._has_local_settings = False
 
     def describe(self, error: BaseException) -> str:
         """Return an import error as the author should see it."""
@@ -159,7 +188,7 @@ class ParsedFile:
 def parse_file(
     root: Path, file: str, folders: Sequence[str] = FOLDERS, visit: Callable[[DAG, DagSpec], None] = lambda *_: None
 ) -> ParsedFile:
-    """Load a file, and return its serialized DAGs or its error.
+    """Load a file, and return its serialized DAGs or its error. It has both if a policy refuses only some DAGs.
 
     Whatever the file does short of ending the process, this returns. What `visit` raises is the file's error too.
     """
@@ -169,11 +198,13 @@ def parse_file(
     with CodeScope(root, folders) as scope, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", NoEffectWarning)
         try:
-            loaded = scope.load(file).values()
+            admitted = admit(scope, file, scope.load(file))
+            loaded = admitted.dags.values()
             dags = [serialize_dag(dag, file) for dag in loaded]
             for dag, spec in zip(loaded, dags, strict=True):
                 visit(dag, spec)
         except BaseException as error:
             text = scope.describe(error)
             return ParsedFile(error=text if file in text else f"{text}\nIt arose in {file}")
-    return ParsedFile(dags, warnings=sorted({str(one.message) for one in caught if one.category is NoEffectWarning}))
+    no_effect = sorted({str(one.message) for one in caught if one.category is NoEffectWarning})
+    return ParsedFile(dags, "\n".join(admitted.violations) or None, no_effect)

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from rayflow.bundles.loading.code_scope import CodeScope
+from rayflow.bundles.loading.extensions import admit
 from rayflow.bundles.loading.local_folders import FolderScope, dag_folder_of
 from rayflow.model.bundles import BundleOptions
 from rayflow.sdk.definitions.dag import DAG
@@ -59,7 +60,10 @@ class DagBag:
         return self.collect_dags(filepath)
 
     def _add(self, scope: CodeScope, file: str) -> list[DAG]:
-        dags = scope.load(file)
+        admitted = admit(scope, file, scope.load(file))
+        if admitted.violations:
+            self.import_errors[str(scope.root / file)] = "\n".join(admitted.violations)
+        dags = admitted.dags
         for dag_id, dag in dags.items():
             serialize_dag(dag, file)
             if (first := self.dags.get(dag_id, dag).fileloc) != dag.fileloc:

@@ -1,12 +1,14 @@
 """A DAG folder as it lies in its author's project, and not in a snapshot."""
 
 import os
+from functools import cached_property
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from rayflow.bundles.airflow_evidence import options_for
 from rayflow.bundles.discovery import Discovery, find_dag_files
+from rayflow.bundles.extension_files import plugin_files
 from rayflow.bundles.loading.code_scope import FOLDERS, CodeScope
 from rayflow.model.bundles import BundleOptions
 from rayflow.model.errors import NotFoundError
@@ -33,6 +35,13 @@ class FolderScope(CodeScope):
     def reading(self) -> BundleOptions:
         self._reading = self._reading or options_for(self.folder, settings().core)
         return self._reading
+
+    def plugin_files(self) -> tuple[str, ...]:
+        return self._plugin_files
+
+    @cached_property
+    def _plugin_files(self) -> tuple[str, ...]:
+        return plugin_files(self.root / "plugins", settings().core)
 
     def discover(self, path: Path, safe_mode: bool | None = None) -> Discovery:
         """Return the DAG files at a path in the folder."""

@@ -3,24 +3,23 @@
 import multiprocessing
 import os
 import signal
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import msgspec
 import typer
 
 from rayflow.bundles.loading.code_scope import ParsedFile, parse_file
 from rayflow.bundles.loading.local_folders import FolderScope, dag_folder_of
-from rayflow.model.bundles import OPTIONS_FILE
+from rayflow.cli.airflow_setup import linked_project, review
+from rayflow.model.bundles import Review
 from rayflow.model.dag_spec import DagSpec
 from rayflow.model.phrases import counted
 from rayflow.model.protocol.planning import NextRuns, PlannedRun
 from rayflow.operations.dags.airflow_releases import local_reading
 from rayflow.sdk.definitions.dag import DAG
-from rayflow.settings import project_folders, settings
+from rayflow.settings import settings
 from rayflow.timetables.planner import Planner
 
 DIALECTS = {None: "Rayflow", 2: "Airflow 2", 3: "Airflow 3"}
@@ -33,22 +32,18 @@ class Checked(ParsedFile):
 
 
 def check_files(path: Path, timeout: float | None) -> bool:
-    """Print the report, and return whether every file loads."""
+    """Print the report, and return whether every file loads and the settings can be used."""
     folder = dag_folder_of(path)
     reading = local_reading(settings(), folder)
     found = FolderScope(folder, reading).discover(path)
     failures = len(found.problems)
+    _report_setup(setup := review(folder))
     for file, problem in found.problems.items():
         _report(file, Checked(error=problem))
     files_by_dag: dict[str, str] = {}
-    with tempfile.TemporaryDirectory(prefix="rayflow-check-") as root:
-        # Tasks will get these folders and nothing beside them, so the check must not see more.
-        plugins = Path(settings().core.plugins_folder or folder.parent / "plugins").absolute()
-        for name, place in (project_folders(folder) | {"plugins": plugins}).items():
-            Path(root, name).symlink_to(place)
-        Path(root, OPTIONS_FILE).write_bytes(msgspec.json.encode(reading))
+    with linked_project(folder, reading) as root:
         for file in found.files:
-            parsed = _parse_apart(Path(root), f"dags/{file}", timeout or settings().core.dagbag_import_timeout)
+            parsed = _parse_apart(root, f"dags/{file}", timeout or settings().core.dagbag_import_timeout)
             for dag_id in (dag.header.dag_id for dag in parsed.dags):
                 if files_by_dag.setdefault(dag_id, file) != file:
                     parsed = Checked(error=f"The DAG id {dag_id!r} is also used in {files_by_dag[dag_id]}")
@@ -57,7 +52,7 @@ def check_files(path: Path, timeout: float | None) -> bool:
             _report(file, parsed)
     total = len(found.files) + len(found.problems)
     typer.echo(f"\n{total - failures} of {total} files load, with {counted(len(files_by_dag), 'DAG')}.")
-    return not failures
+    return not (failures or setup.errors)
 
 
 def _parse_apart(root: Path, file: str, timeout: float) -> Checked:
@@ -94,6 +89,13 @@ def _parse(root: Path, file: str, results: Connection) -> None:
 
     parsed = parse_file(root, file, visit=plan)
     results.send(Checked(**vars(parsed), next_runs=next_runs))
+
+
+def _report_setup(setup: Review) -> None:
+    lines = [*setup.errors, *(f"warning: {warning}" for warning in setup.warnings)]
+    if lines:
+        result = typer.style("FAILED", fg="red") if setup.errors else typer.style("ok", fg="green")
+        typer.echo("\n".join([f"{result} settings and plugins", *lines]).replace("\n", "\n    "))
 
 
 def _report(file: str, parsed: Checked) -> None:

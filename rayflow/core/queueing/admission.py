@@ -406,6 +406,8 @@ class Admission:
         task, row = run.graph.tasks[key.task_id], run.row
         rank = (-row.priority, -task.priority, (row.logical_date or row.run_after).timestamp(), next(self._order))
         spec, memory = task.spec, key.memory
+        if key.queue:
+            spec = msgspec.structs.replace(spec, queue=key.queue)
         if key.is_probe:
             spec, memory = msgspec.structs.replace(spec, request=ResourceRequest(), pool=DEFAULT_POOL), None
         sched_class = class_of(run, spec, self._executors[0], memory)

@@ -28,6 +28,8 @@ class TaskKey(Struct, frozen=True, gc=False):
     is_probe: bool
     # As in `SchedulingClass`.
     family: str | None = None
+    # In place of the task's own, for a retry that a policy moves.
+    queue: str | None = None
 
 
 class CallbackKey(Struct, frozen=True, gc=False):
@@ -45,7 +47,9 @@ def by_ready_queue(run: Run, items: Iterable[InstanceRow | AttemptRow]) -> Ready
         if isinstance(item, InstanceRow):
             is_probe = run.needs_probe(item)
             family = run.family_of(item) if run.children and not is_probe and _may_borrow(run, item) else None
-            ready[TaskKey(item.task_id, item.memory, is_probe, family)].append(item)
+            spec = run.task_runs[item.task_id].spec
+            queue = spec.queue_of(item.try_number) if spec.retry_queues else None
+            ready[TaskKey(item.task_id, item.memory, is_probe, family, queue)].append(item)
         else:
             ready[CallbackKey(item.id)].append(item)
     return ready

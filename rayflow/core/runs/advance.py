@@ -7,13 +7,14 @@ from rayflow.core.runs import attempts, callbacks, dependencies, instances
 from rayflow.core.runs.run import Run, TaskRunState
 from rayflow.core.runs.trigger_rules import ANY_FAILURE, PENDING, SKIPPED
 from rayflow.core.timers import Timer
-from rayflow.model.protocol.callbacks import DagCallback
+from rayflow.model.protocol.callbacks import DagCallback, ListenerCall
 from rayflow.model.states import RunState, TaskState
 
 
 def start(run: Run, changes: Changes) -> None:
     run.row.state, run.row.start_date = RunState.RUNNING, changes.now
     changes.runs[run.row.id] = run.row
+    callbacks.tell_listeners(run, ListenerCall(RunState.RUNNING, "started"), changes)
     _resume_instances(run, changes)
 
 
@@ -111,7 +112,7 @@ def _fails_run(run: Run, task_run: TaskRunState) -> bool:
 
 
 def finish(run: Run, state: RunState, reason: str | None, changes: Changes) -> None:
-    """End the run, and order its callbacks with the reason. A run that a person ends has neither."""
+    """End the run, and order its callbacks with the reason. A run that a person ends has only its listeners."""
     run.row.state, run.row.end_date, run.row.verdict = state, changes.now, None
     changes.runs[run.row.id] = run.row
     if state is RunState.SUCCESS:
@@ -120,3 +121,4 @@ def finish(run: Run, state: RunState, reason: str | None, changes: Changes) -> N
     has_callbacks = header.notifies_on_success if state is RunState.SUCCESS else header.notifies_on_failure
     if reason and has_callbacks:
         callbacks.order(run, DagCallback(state, reason), changes)
+    callbacks.tell_listeners(run, ListenerCall(state, reason or f"It was marked {state}."), changes)

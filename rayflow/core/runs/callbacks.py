@@ -12,7 +12,7 @@ from datetime import datetime
 from rayflow.core.changes import Changes
 from rayflow.core.runs.run import Run
 from rayflow.model.dag_spec import UNMAPPED
-from rayflow.model.protocol.callbacks import CallbackRequest, DagCallback, DeadlineCallback, TaskCallback
+from rayflow.model.protocol.callbacks import CallbackRequest, DagCallback, DeadlineCallback, ListenerCall, TaskCallback
 from rayflow.model.rows import AttemptRow, InstanceRow
 from rayflow.model.states import CallbackKind, RunState, TaskState
 
@@ -57,6 +57,9 @@ def order(run: Run, request: CallbackRequest, changes: Changes) -> None:
             row.callback, row.error = DAG_KINDS[request.state], request.reason
         case DeadlineCallback():
             row.callback, row.map_index, row.error = CallbackKind.DEADLINE, request.number, request.due_at.isoformat()
+        case ListenerCall():
+            row.task_id, row.map_index, row.try_number = request.task_id, request.map_index, request.try_number
+            row.callback, row.error = CallbackKind.LISTENERS, f"{request.state} {request.message}"
     run.add_attempt(row)
     changes.attempts[row.id] = row
     changes.ready.append(row)
@@ -66,6 +69,11 @@ def order_for_task(run: Run, instance: InstanceRow, error: str | None, changes: 
     """Order the callbacks for the state that a task instance has just taken."""
     assert instance.state is not None
     order(run, TaskCallback(instance.task_id, instance.map_index, instance.try_number, instance.state, error), changes)
+
+
+def tell_listeners(run: Run, call: ListenerCall, changes: Changes) -> None:
+    if call.hook in run.graph.header.extensions.hooks:
+        order(run, call, changes)
 
 
 def order_again(run: Run, lost: AttemptRow, changes: Changes) -> None:
@@ -81,6 +89,9 @@ def request_of(row: AttemptRow) -> CallbackRequest:
     if row.callback in TASK_STATES:
         return TaskCallback(row.task_id, row.map_index, row.try_number, TASK_STATES[row.callback], row.error)
     assert row.error is not None
+    if row.callback is CallbackKind.LISTENERS:
+        state, _, message = row.error.partition(" ")
+        return ListenerCall(state, message, row.task_id, row.map_index, row.try_number)
     if row.callback in RUN_STATES:
         return DagCallback(RUN_STATES[row.callback], row.error)
     return DeadlineCallback(row.map_index, datetime.fromisoformat(row.error))

@@ -8,6 +8,7 @@ from rayflow.core.changes import Changes
 from rayflow.core.runs import callbacks
 from rayflow.core.runs.run import Run
 from rayflow.model.deferral import Fired, Resumption
+from rayflow.model.protocol.callbacks import ListenerCall
 from rayflow.model.rows import InstanceRow
 from rayflow.model.states import FINISHED, IN_FLIGHT, SUSPENDED, TaskState
 
@@ -96,7 +97,11 @@ def refuse(run: Run, instance: InstanceRow, reason: str, changes: Changes) -> No
 
 def interrupt(run: Run, instance: InstanceRow, state: TaskState, reason: str, changes: Changes) -> None:
     """Give an instance a state from outside, and stop its attempt if it has one."""
-    changes.stops += run.attempts_of(instance)
+    changes.stops += (under_way := run.attempts_of(instance))
+    # As in Airflow, listeners do not hear of a task that is skipped before it has begun.
+    if state is not TaskState.SKIPPED or under_way or instance.start_date:
+        call = ListenerCall(state, reason, instance.task_id, instance.map_index, instance.try_number)
+        callbacks.tell_listeners(run, call, changes)
     run.override_state(instance, state, changes, reason)
 
 

@@ -12,7 +12,6 @@ from rayflow.core.runs.run import Run, TaskRunState
 from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED, ValueRef
 from rayflow.model.deferral import Resumption
 from rayflow.model.envelopes import DataKey
-from rayflow.model.protocol.callbacks import DagCallback, DeadlineCallback, TaskCallback
 from rayflow.model.protocol.children import ChildCall
 from rayflow.model.protocol.ports import LOOPBACK, LOOPBACK_INTERFACES
 from rayflow.model.protocol.work import Assignment, CacheMode, Input, Order, Rank, RunInfo
@@ -43,6 +42,7 @@ def run_info(run: Run) -> RunInfo:
         is_resumable=run.graph.header.is_resumable,
         resumed_from=row.resumed_from,
         team=row.team,
+        extensions=run.graph.header.extensions,
     )
 
 
@@ -52,7 +52,7 @@ def assignment(
     """What a worker needs to run attempts of one task, or one callback."""
     orders = [_order(run, attempt, token_for(attempt.id)) for attempt in attempts]
     made = Assignment(run_info(run), attempts[0].task_id, [], orders, data_key)
-    if isinstance(orders[0].callback, DagCallback | DeadlineCallback):
+    if attempts[0].task_id == callbacks.NO_TASK:
         made.task_id = None
     elif task_run := run.task_runs.get(attempts[0].task_id):
         made.inputs = [sent for ref in task_run.spec.inputs if (sent := _input(run, task_run, ref, orders))]
@@ -95,7 +95,7 @@ def _order(run: Run, attempt: AttemptRow, token: str) -> Order:
     order = Order(attempt.id, UNMAPPED, attempt.try_number, max_tries=0, token=token)
     if attempt.callback:
         order.callback = callbacks.request_of(attempt)
-        if not isinstance(order.callback, TaskCallback):
+        if attempt.task_id == callbacks.NO_TASK:
             return order
     order.map_index = attempt.map_index
     if instance := run.instance(attempt.task_id, attempt.map_index):

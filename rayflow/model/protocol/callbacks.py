@@ -4,6 +4,7 @@ from datetime import datetime
 
 from msgspec import Struct
 
+from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.states import RunState, TaskState
 
 
@@ -34,4 +35,19 @@ class DeadlineCallback(Struct, frozen=True, tag="deadline"):
     due_at: datetime
 
 
-CallbackRequest = TaskCallback | DagCallback | DeadlineCallback
+class ListenerCall(Struct, frozen=True, tag="listeners"):
+    """A hook of the listeners, for a run's new state, or for one that a task instance was given from outside."""
+
+    state: str
+    message: str
+    # Empty for the run itself.
+    task_id: str = ""
+    map_index: int = UNMAPPED
+    try_number: int = 0
+
+    @property
+    def hook(self) -> str:
+        return f"on_{'task_instance' if self.task_id else 'dag_run'}_{self.state}"
+
+
+CallbackRequest = TaskCallback | DagCallback | DeadlineCallback | ListenerCall

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from rayflow.model.assets import AssetUpdate
+from rayflow.model.dag_spec import Extensions
 from rayflow.model.deferral import Deferral, Resumption
 from rayflow.model.envelopes import DataKey
 from rayflow.model.protocol.callbacks import CallbackRequest
@@ -42,6 +43,7 @@ class RunInfo(Struct, frozen=True):
     resumed_from: str | None = None
     # What has loaded or computed something with one team's secrets never serves another.
     team: str | None = None
+    extensions: Extensions = Extensions()
 
 
 class Rank(Struct, frozen=True):

@@ -19,7 +19,7 @@ from rayflow.bundles.layout import read_options
 from rayflow.bundles.loading import pickled_dag
 from rayflow.bundles.loading.code_scope import parse_file
 from rayflow.model.bundles import OPTIONS_FILE
-from rayflow.model.dag_spec import DagSpec
+from rayflow.model.dag_spec import LOCAL_SETTINGS, DagSpec
 from rayflow.model.errors import RayflowError
 from rayflow.model.protocol.planning import Span
 from rayflow.model.protocol.work import ConnectionRecord
@@ -127,6 +127,9 @@ def parse(parent: Connection, trace: int) -> None:
 
     parsed = parse_file(Path(job.root), job.file, visit=visit)
     loaded.dags = [replace(spec, code_digest=digests.get(spec.header.dag_id, "")) for spec in parsed.dags]
+    # Such as that a policy skips the DAG.
+    loaded.warnings = [*loaded.warnings, *(() if parsed.dags else parsed.warnings)]
+    loaded.sought = {*loaded.sought, f"{LOCAL_SETTINGS}.py"}
     loaded.error = parsed.error and parsed.error.encode(errors="replace").decode()
     try:
         runtime.send(loaded)

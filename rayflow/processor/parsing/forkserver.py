@@ -13,6 +13,7 @@ import traceback
 from multiprocessing.connection import Connection
 
 from rayflow.processor.parsing import child
+from rayflow.sdk.context.plugins import installed_targets
 from rayflow.worker.forkserver import ForkServer
 
 # What most DAG files import, directly or not.
@@ -44,6 +45,7 @@ def _parse(pipe: Connection, trace: int) -> None:
 def main() -> None:
     for module in PRELOADED:
         importlib.import_module(module)
+    installed_targets()
     # Otherwise each child's collector would walk, and so copy, every page.
     gc.freeze()
     ForkServer(socket.socket(fileno=int(sys.argv[1])), _parse).serve()

@@ -7,10 +7,12 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from rayflow.bundles.airflow_evidence import Evidence, evidence_in
 from rayflow.bundles.configured import Origin, folders_of
 from rayflow.bundles.discovery import Discovery, find_dag_files
+from rayflow.bundles.extension_files import installed_extensions, plugin_files, with_files
 from rayflow.bundles.listing.folders import list_folders
 from rayflow.bundles.snapshots.checkouts import materialize
 from rayflow.bundles.snapshots.manifests import (
@@ -21,7 +23,7 @@ from rayflow.bundles.snapshots.manifests import (
     read_manifest,
     with_options,
 )
-from rayflow.model.bundles import OPTIONS_FILE, AirflowVersion, BundleOptions, Reading
+from rayflow.model.bundles import DAG_FOLDER, OPTIONS_FILE, AirflowVersion, BundleOptions, Reading
 from rayflow.operations.dags.airflow_releases import decide
 from rayflow.processor.parsing.parse import Change
 from rayflow.processor.sources.folder_watcher import FolderWatcher
@@ -59,6 +61,7 @@ class Bundle:
     _airflow_version: AirflowVersion | None = None
     # What was last worked out, each after what it was worked out from.
     _evidence: tuple[str, Evidence] | None = None
+    _extended: tuple[tuple[str, dict[str, bytes]], Snapshot] | None = None
     _discovered: tuple[tuple[str, Reading, BundleOptions], Snapshot, Discovery] | None = None
 
     def __init__(self, settings: Settings, database: Database, name: str) -> None:
@@ -85,9 +88,18 @@ class Bundle:
             self._evidence = files.id, evidence_in(self.root_of(files.id) / "dags", self._settings.core)
         return self._evidence[1]
 
+    def _with_extensions(self, files: Snapshot) -> Snapshot:
+        contents = installed_extensions(self._settings)
+        is_known = self._extended and self._extended[0] == (files.id, contents)
+        if not (self._extended and is_known and self._storage.exists(manifest_name(self._extended[1].id))):
+            self._extended = (files.id, contents), with_files(self._storage, files, contents)
+        return self._extended[1]
+
     def _revision(self, files: Snapshot, left_out: dict[str, str], commit: str | None = None) -> Revision:
         """The reading goes into the snapshot, so that a run's tasks all get the one that it was made with."""
         core = self._settings.core
+        if self._name != DAG_FOLDER:
+            files = self._with_extensions(files)
         setting = self._airflow_version or core.airflow_version
         try:
             reading, options = decide(self._database, self._name, setting, partial(self._evidence_in, files))
@@ -98,7 +110,8 @@ class Bundle:
         is_known = self._discovered and self._discovered[0] == (files.id, reading, options)
         # `db clean` removes a snapshot that no file has been parsed from.
         if not (self._discovered and is_known and self._storage.exists(manifest_name(self._discovered[1].id))):
-            snapshot = with_options(self._storage, files, options)
+            plugins = plugin_files(self.root_of(files.id) / "plugins", core)
+            snapshot = with_options(self._storage, files, replace(options, plugins=plugins))
             # An upgrade must not change which files are ignored.
             version = None if reading.source == "upgrade" else reading.version
             found = find_dag_files(self.root_of(snapshot.id) / "dags", core, version)

@@ -17,6 +17,7 @@ from rayflow.sdk.cache.task_cache import TaskCache
 from rayflow.sdk.cache.tracker import Tracker, history_of
 from rayflow.sdk.context.task_context import Context
 from rayflow.sdk.logs import attempt_log as log
+from rayflow.settings import settings
 
 LONGEST_REASON = 1000
 # Rayflow's other operators decide by their run's dates, the clock or a person, which no key has.
@@ -43,6 +44,8 @@ class Reuse:
         if self._refusal and not task._policy.cache:
             return
         try:
+            if settings().core.has_xcom_backend:
+                raise Uncacheable("[core] xcom_backend keeps its values, where they may change or go")
             shared = SharedProcess.current
             self._tracker = (shared and shared.track(task, context)) or Tracker(task, context)
         except Uncacheable as error:

@@ -117,6 +117,10 @@ def _operator(function: BaseTaskFunction, owner: Task) -> BaseOperator:
     with definition_context.fresh_context(None):
         operator = function.override(dag=None, task_group=None, default_args=defaults)._new_task((), {})
     operator.task_group = owner.dag.task_group
+    if policies := owner.dag._extensions.policies:
+        from rayflow.sdk.extensions.policies import Policies  # Few installations have any.
+
+        Policies(policies).apply_to_task(operator)
     return operator
 
 

@@ -11,6 +11,7 @@ from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED
 from rayflow.model.protocol.task_queries import RunFilter
 from rayflow.model.protocol.work import Order, Pushed
 from rayflow.model.states import TaskState
+from rayflow.sdk.context.backend_values import as_references, stored_for
 from rayflow.sdk.context.trigger_input import unwatched
 from rayflow.sdk.context.value_sealer import current_sealer
 from rayflow.sdk.definitions.abstract_operator import Task
@@ -27,10 +28,11 @@ if TYPE_CHECKING:
     from rayflow.sdk.context.dag_run import Run
 
 
-def to_pushed(task: Task, key: str, value: Any) -> Pushed:
+def to_pushed(ti: "TaskInstance", key: str, value: Any) -> Pushed:
     if (sealer := current_sealer()) and sealer.trigger_input.is_watching:
         value = unwatched(value)
-    text = encode(value, by_item=key in task._split_keys)
+    stored = stored_for(ti, key, value) if settings().core.has_xcom_backend else value
+    text = encode(stored, by_item=key in ti.task._split_keys)
     return Pushed(key, text, len(value) if isinstance(value, COLLECTIONS) else None)
 
 
@@ -183,7 +185,7 @@ class TaskInstance(LoggingMixin):
         return self.try_number <= self.max_tries
 
     def xcom_push(self, key: str, value: Any) -> None:
-        self.dag_run.runtime.push(self.dag_run.sealer.seal_value(pushed := to_pushed(self.task, key, value)))
+        self.dag_run.runtime.push(self.dag_run.sealer.seal_value(pushed := to_pushed(self, key, value)))
         self.pushed[key] = pushed
 
     def xcom_pull(
@@ -207,7 +209,7 @@ class TaskInstance(LoggingMixin):
         if map_indexes is None:
             map_indexes = UNMAPPED if is_airflow_3 else NOTSET
         if task_ids is None and map_indexes is NOTSET and key in self.pushed:
-            return read(self.pushed[key].data)
+            return read(self.fetch(self.task_id, key, self.map_index)[self.map_index])
         if task_ids is None and (is_airflow_3 or include_prior_dates):
             task_ids = self.task_id
         if task_ids is None or isinstance(task_ids, str):
@@ -239,8 +241,14 @@ class TaskInstance(LoggingMixin):
 
     def fetch(self, task_id: str | None, key: str, map_index: int | None, **where: Any) -> Mapping[int, str]:
         """Return encoded values by map index."""
-        runtime = self.dag_run.runtime
         dag_id, run_id = where.get("dag_id") or self.dag_id, where.get("run_id") or self.run_id
+        texts = self._fetch_stored(task_id, key, map_index, dag_id, run_id, where)
+        return as_references(self, texts, key, task_id, dag_id, run_id) if settings().core.has_xcom_backend else texts
+
+    def _fetch_stored(
+        self, task_id: str | None, key: str, map_index: int | None, dag_id: str, run_id: str, where: Mapping[str, Any]
+    ) -> Mapping[int, str]:
+        runtime = self.dag_run.runtime
         own = self.pushed.get(key) if (task_id, dag_id, run_id) == (self.task_id, self.dag_id, self.run_id) else None
         if own and self.map_index in (map_index, UNMAPPED):
             return {self.map_index: own.data}

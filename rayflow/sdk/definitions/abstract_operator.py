@@ -67,6 +67,7 @@ class Task(TaskOptions, Linkable):
     _expansion: Expansion | None = None
     # The keys of this task's values that some task expands over.
     _expanded_keys: frozenset[str] = frozenset()
+    _retry_queues: tuple[str, ...] = ()
     _own_params: Mapping[str, Any] = {}
     _run_conf: Callable[[], Mapping[str, Any]] | None = None
     _pre_execute_hook: Hook | None = None

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 
 from rayflow.model.bundles import BundleOptions
+from rayflow.model.dag_spec import Extensions
 from rayflow.model.states import RunType
 from rayflow.sdk import dag_extensions, timezone
 from rayflow.sdk.definitions import definition_context
@@ -71,6 +72,7 @@ class DAG(LoggingMixin):
     imported_as: ClassVar[Literal[2, 3] | None] = None
     # Why its release is only a guess.
     _undecided: str | None = None
+    _extensions = Extensions()
 
     def __init__(
         self,

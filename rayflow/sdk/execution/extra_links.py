@@ -2,9 +2,11 @@
 
 from functools import partial
 
+from rayflow.model.protocol.work import Pushed
 from rayflow.sdk.bases.operator_link import BaseOperatorLink
 from rayflow.sdk.context.task_context import Context
 from rayflow.sdk.notifications.callbacks import run_callbacks
+from rayflow.sdk.values.encoding import encode
 
 
 def publish_links(context: Context) -> None:
@@ -20,4 +22,6 @@ def _publish_all(context: Context) -> None:
 
 def _publish(link: BaseOperatorLink, context: Context) -> None:
     ti = context.ti
-    ti.xcom_push(link.xcom_key, link.get_link(ti.task, ti_key=ti.key))
+    # Not through an XCom backend, since the web UI has to read it.
+    ti.pushed[link.xcom_key] = pushed = Pushed(link.xcom_key, encode(link.get_link(ti.task, ti_key=ti.key)))
+    ti.dag_run.runtime.push(ti.dag_run.sealer.seal_value(pushed))

@@ -13,6 +13,7 @@ from rayflow.sdk.context.trigger_input import WatchedDict
 from rayflow.sdk.definitions.xcom_arg import TaskOutput
 from rayflow.sdk.parameters import by_name, parameters_of
 from rayflow.sdk.values import described
+from rayflow.settings import settings
 from rayflow.storage.files import Storage
 from rayflow.storage.spills import reference_to
 
@@ -47,6 +48,8 @@ class InputRecorder:
         given = by_name(function, task.op_args or (), task.op_kwargs or {})
         for name in DATA_IN_CONTEXT.intersection(parameters_of(function).names).difference(given):
             given[name] = task.templates_dict if name == "templates_dict" else self._context.get(name)
+        if settings().core.has_xcom_backend:
+            before = {}  # What another task has stored is only a reference.
         return {
             name: self._pulled(source) if type(source := before.get(name)) is TaskOutput else self._encoded(name, value)
             for name, value in given.items()

@@ -9,7 +9,7 @@ from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from rayflow.model.dag_spec import RETURN_KEY
-from rayflow.model.protocol.callbacks import CallbackRequest, DagCallback, DeadlineCallback, TaskCallback
+from rayflow.model.protocol.callbacks import CallbackRequest, DagCallback, DeadlineCallback, ListenerCall, TaskCallback
 from rayflow.model.protocol.work import Order, Outcome, Pushed, Reused, RunInfo
 from rayflow.model.states import Cause, RunState, TaskState
 from rayflow.sdk.bases.operator import BaseOperator, MappedOperator
@@ -50,6 +50,7 @@ from rayflow.settings import settings
 
 if TYPE_CHECKING:
     from rayflow.sdk.cache.reuse import Reuse
+    from rayflow.sdk.extensions.listeners import Listeners
 
 NOT_RETRIED = (AirflowFailException, AirflowSensorTimeout, UnsupportedFeature, ParamValidationError)
 # What a probe gives in place of a result when the cache has none.
@@ -60,24 +61,21 @@ def run_attempt(dag: DAG, task_id: str | None, run: RunInfo, order: Order, runti
     """Run one attempt and return its outcome, whatever the author's code does."""
     try:
         dag_run = DagRun(dag, run, runtime)
-        ti = _instance(dag_run, task_id, order) if task_id else _instance_for_dag_callback(dag_run)
+        ti = _instance(dag_run, task_id, order) if task_id else _instance_for_dag_callback(dag_run, order)
     except BaseException as error:
         return _failure(order, error)
     context = Context(dag_run, ti)
-    runner = TaskRunner(context, order)
+    listeners = _listeners(context, order)
+    runner = TaskRunner(context, order, listeners)
     running.append(RunningAttempt(runtime, order, dag_run.sealer, dag, context))
     try:
-        dag_run.sealer.begin(order)
-        outcome = (
-            _run_requested_callbacks(context, order.callback, order.attempt_id) if order.callback else runner.run()
-        )
-        if outcome.is_cache_miss:
+        if (outcome := _outcome(context, order, runner)).is_cache_miss:
             return outcome
-    except BaseException as error:
-        # Whatever keeps a probe from finding the result, the attempt that follows will meet and report.
-        if order.cache == "probe" and not isinstance(error, AirflowSkipException):
-            return Outcome.cache_miss(order.attempt_id)
-        outcome = _end_with_error(context, order, error)
+        if listeners:
+            listeners.on_outcome(outcome)
+            listeners.stop()
+            if listeners.failure and isinstance(order.callback, ListenerCall):
+                outcome = _outcome_of_callbacks(order.attempt_id, listeners.failure)
     finally:
         described.forget_origins()
         if not (order.callback or order.cache == "probe" or (order.rank and order.rank.rank)):
@@ -87,6 +85,25 @@ def run_attempt(dag: DAG, task_id: str | None, run: RunInfo, order: Order, runti
     if runner.cache:
         runner.cache.add_to(outcome)
     return dag_run.sealer.end(outcome, ti.pushed.values())
+
+
+def _outcome(context: Context, order: Order, runner: "TaskRunner") -> Outcome:
+    try:
+        context.dag_run.sealer.begin(order)
+        return _run_requested_callbacks(context, order.callback, order.attempt_id) if order.callback else runner.run()
+    except BaseException as error:
+        # Whatever keeps a probe from finding the result, the attempt that follows will meet and report.
+        if order.cache == "probe" and not isinstance(error, AirflowSkipException):
+            return Outcome.cache_miss(order.attempt_id)
+        return _end_with_error(context, order, error)
+
+
+def _listeners(context: Context, order: Order) -> "Listeners | None":
+    if not (context.dag_run.info.extensions.listens_to_tasks or isinstance(order.callback, ListenerCall)):
+        return None
+    from rayflow.sdk.extensions.listeners import Listeners  # Few installations have any.
+
+    return Listeners(context, order)
 
 
 def _instance(run: DagRun, task_id: str, order: Order) -> TaskInstance:
@@ -100,8 +117,8 @@ def _instance(run: DagRun, task_id: str, order: Order) -> TaskInstance:
 class TaskRunner:
     """Takes a task through one attempt: rendering its fields, the cache, `execute`, and storing its result."""
 
-    def __init__(self, context: Context, order: Order) -> None:
-        self._context, self._order = context, order
+    def __init__(self, context: Context, order: Order, listeners: "Listeners | None") -> None:
+        self._context, self._order, self._listeners = context, order, listeners
         # For a task with `cache=True` or in a run that can be resumed, once its fields are rendered.
         self.cache: Reuse | None = None
 
@@ -111,8 +128,17 @@ class TaskRunner:
         assert isinstance(ti.task, BaseOperator | MappedOperator)
         for name, value in context_to_airflow_vars(context, in_env_var_format=True).items():
             os.environ[name] = value
+        if policies := ti.task.dag._extensions.policies:
+            from rayflow.sdk.extensions.policies import Policies  # Few installations have any.
+
+            os.environ.update(Policies(policies).context_variables(context))
+        # Now, since loading them is not to count against the task's execution_timeout.
+        if self._listeners and order.cache != "probe":
+            self._listeners.start()
         described.note_origins()
         ti.task = task = ti.task._bind_to_attempt(context)
+        if task._retry_queues:
+            task.queue = (task.queue, *task._retry_queues)[: max(order.try_number, 1)][-1]
         task._run_conf = lambda: context.dag_run.conf
         if "params" in vars(task):
             task.params.update(context.dag_run.conf)
@@ -123,7 +149,7 @@ class TaskRunner:
                 result = self._execute_in_time(task, recording)
                 if result is CACHE_MISS:
                     return Outcome.cache_miss(order.attempt_id)
-                values = result.values if isinstance(result, Reused) else _values(task, result)
+                values = result.values if isinstance(result, Reused) else _values(ti, result)
         except deferral.WAITS as wait:
             return deferral.outcome_of_wait(context, order, wait)
         reused = None
@@ -191,6 +217,8 @@ class TaskRunner:
         if task._pre_execute_hook:
             task._pre_execute_hook(context)
         task.pre_execute(context)
+        if self._listeners and order.cache != "probe":
+            self._listeners.on_running()
         if task._policy.cache or context.dag_run.info.is_resumable:
             from rayflow.sdk.cache.reuse import Reuse  # Slow to import.
 
@@ -199,6 +227,8 @@ class TaskRunner:
             if order.cache == "probe" and not reused:
                 return CACHE_MISS
             self.cache.log_reasons()
+            if self._listeners and order.cache == "probe":
+                self._listeners.on_running()
             if reused:
                 return reused
         if task.on_execute_callback:
@@ -251,15 +281,19 @@ def _report_label(context: Context) -> None:
     context.report_rendered({}, str(Renderer(task, context, template_ext=()).render(task.map_index_template)))
 
 
-def _values(task: BaseOperator, result: Any) -> tuple[Pushed, ...]:
+def _values(ti: TaskInstance, result: Any) -> tuple[Pushed, ...]:
+    task = ti.task
     if result is None or not task.do_xcom_push:
         return ()
     if not task.multiple_outputs:
-        return (to_pushed(task, RETURN_KEY, result),)
+        return (to_pushed(ti, RETURN_KEY, result),)
     if not (isinstance(result, Mapping) and all(isinstance(key, str) for key in result)):
         raise TypeError(f"With multiple_outputs a task must return a dict with string keys, not {result!r:.80}")
-    parts = {key: to_pushed(task, key, value) for key, value in result.items()}
-    whole = Pushed(RETURN_KEY, encode_parts(result, {key: part.data for key, part in parts.items()}), len(result))
+    parts = {key: to_pushed(ti, key, value) for key, value in result.items()}
+    if settings().core.has_xcom_backend:
+        whole = to_pushed(ti, RETURN_KEY, result)
+    else:
+        whole = Pushed(RETURN_KEY, encode_parts(result, {key: part.data for key, part in parts.items()}), len(result))
     return tuple((parts | {RETURN_KEY: whole}).values())
 
 
@@ -349,14 +383,20 @@ def _run_requested_callbacks(context: Context, request: CallbackRequest, attempt
             failure = run_callbacks(run.dag.on_success_callback if succeeded else run.dag.on_failure_callback, context)
         case DeadlineCallback():
             failure = run_callbacks(missed_alert(context, request, attempt_id).callback, context)
+        case ListenerCall():
+            failure = None
+    return _outcome_of_callbacks(attempt_id, failure)
+
+
+def _outcome_of_callbacks(attempt_id: int, failure: str | None) -> Outcome:
     if failure:
         return Outcome(attempt_id, TaskState.FAILED, cause=Cause.EXCEPTION, error=failure, retryable=False)
     return Outcome(attempt_id, TaskState.SUCCESS)
 
 
-def _instance_for_dag_callback(run: DagRun) -> TaskInstance:
+def _instance_for_dag_callback(run: DagRun, order: Order) -> TaskInstance:
     """Choose the task instance for a DAG's callback: one that failed, or else the last to end."""
     never = datetime.min.replace(tzinfo=UTC)
-    if instances := run.get_task_instances():
+    if not isinstance(order.callback, ListenerCall) and (instances := run.get_task_instances()):
         return max(instances, key=lambda ti: (ti.state == TaskState.FAILED, ti.end_date or never))
     return TaskInstance(run.dag.tasks[-1] if run.dag.tasks else BaseOperator("no_task"), run, Order(0, -1, 0, 0))

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rayflow.sdk.definitions.abstract_operator import Task
 
 
-def run_callbacks(callbacks: Callbacks, context: Context) -> str | None:
+def run_callbacks(callbacks: Callbacks, context: Context, what: str = "A callback") -> str | None:
     """Call each callback, and return the last error. One that fails is logged, and changes nothing else."""
     failure, seconds = None, settings().core.callback_timeout
     for callback in as_list(callbacks):
@@ -23,7 +23,7 @@ def run_callbacks(callbacks: Callbacks, context: Context) -> str | None:
             with time_limit(seconds, f"It ran past [core] callback_timeout, {seconds:g} s"):
                 callback(context)
         except BaseException as error:
-            attempt_log.error("A callback failed:\n%s", describe(error))
+            attempt_log.error("%s failed:\n%s", what, describe(error))
             failure = summarize(error)
     return failure
 

@@ -114,7 +114,21 @@ def encode_whole(value: Any, storage: Storage | None = None, *, by_item: bool = 
     return text
 
 
+class Reference(str):
+    """The text of what an XCom backend has had stored. To decode it gives the value that it stands for."""
+
+    load: Callable[[], Any]
+
+    @classmethod
+    def of(cls, text: str, load: Callable[[], Any]) -> "Reference":
+        reference = cls(text)
+        reference.load = load
+        return reference
+
+
 def decode(text: str, storage: Storage | None = None) -> Any:
+    if type(text) is Reference:
+        return text.load()
     if TAG not in text:
         return json.loads(text)
     token = _target.set(storage or _target.get())
@@ -153,6 +167,8 @@ class EncodedItems:
     def __init__(self, text: str) -> None:
         # Set if the items had to be encoded anew, which may give another text in each process.
         self._whole: str | None = None
+        if type(text) is Reference:
+            text = encode_whole(text.load(), by_item=True)
         flat = json.loads(text)
         if isinstance(flat, dict) and flat.get(TAG) == "stored_json":
             flat = json.loads(_source().read(flat["value"]))

@@ -8,9 +8,16 @@ class ReceivedValues(Mapping[int, str]):
 
     def __init__(self, stored: Mapping[int, str], unseal: Callable[[str], str], peek: Callable[[str], str]) -> None:
         self.stored, self._unseal, self._peek = stored, unseal, peek
+        self._give: Callable[[int, str], str] | None = None
+
+    def giving(self, give: Callable[[int, str], str]) -> "ReceivedValues":
+        """Have each value that is read go through a function, with its index."""
+        self._give = give
+        return self
 
     def __getitem__(self, index: int) -> str:
-        return self._unseal(self.stored[index])
+        text = self._unseal(self.stored[index])
+        return self._give(index, text) if self._give else text
 
     def peek(self, index: int) -> str:
         """Return a value without counting it as read."""

@@ -195,7 +195,7 @@ def submit_dag(services: ServicesDep, http: Request, body: SubmissionBody) -> re
         run = shipping.submit(
             conn,
             spec,
-            body.snapshot_id,
+            trial.snapshot_id or body.snapshot_id,
             provenance,
             request,
             env,
@@ -214,6 +214,7 @@ def deploy_dag(services: ServicesDep, http: Request, body: DeploymentBody) -> re
     """Taking the place of another user's deployment needs `replace`."""
     trial, provenance = body.try_out(services, http.auth, None), body.provenance(http.auth, is_submission=False)
     with services.database.write() as conn:
-        displaced = shipping.deploy(conn, trial, body.snapshot_id, provenance, http.auth.reach, replace=body.replace)
+        snapshot_id = trial.snapshot_id or body.snapshot_id
+        displaced = shipping.deploy(conn, trial, snapshot_id, provenance, http.auth.reach, replace=body.replace)
         audit.note(dag_id=(dag_id := trial.dags[0].header.dag_id), replaced_user=displaced)
         return rest.Deployment(dag=serializers.dag(find_dag(conn, dag_id), services.settings), warnings=trial.warnings)

@@ -2,13 +2,18 @@
 
 import logging
 import os
+import re
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import UTC, datetime
 from types import FrameType
 
+from msgspec.structs import replace
+
+from rayflow.bundles.layout import is_installed
 from rayflow.bundles.loading.code_scope import CodeScope
+from rayflow.bundles.loading.extensions import apply_extensions
 from rayflow.model.errors import InvalidError, NotFoundError
 from rayflow.model.protocol.work import Assignment, Order, Outcome, RunInfo
 from rayflow.model.states import Cause, TaskState
@@ -50,6 +55,7 @@ class Attempts:
         self.was_told_to_stop = False
         self._runtime = runtime
         self._meter = Meter()
+        self._under_policies: set[str] = set()
         self._is_interruptible = False
 
     def on_sigterm(self, number: int, frame: FrameType | None) -> None:
@@ -93,6 +99,8 @@ class Attempts:
                     dag = self._find_dag(assignment, is_alone=after_loading is not None)
                 if after_loading:
                     after_loading()
+                if assignment.run.extensions.policies:
+                    self._apply_policies(dag, assignment.run)
                 outcome = run_attempt(dag, assignment.task_id, assignment.run, order, self._runtime)
             finally:
                 self._is_interruptible = False
@@ -118,6 +126,17 @@ class Attempts:
         if (dag := self.load(run.file, wanted).get(run.dag_id)) is None:
             raise NotFoundError(f"{run.file} did not define the DAG {run.dag_id!r} when this worker loaded it")
         return dag
+
+    def _apply_policies(self, dag: DAG, run: RunInfo) -> None:
+        """Let the policies change the DAG as they did where it was parsed. No shared process gets this far."""
+        if dag.dag_id in self._under_policies:
+            return
+        self._under_policies.add(dag.dag_id)
+        present = tuple(one for one in run.extensions.policies if is_installed(re.split("[. ]", one)[0]))
+        for source in sorted({*run.extensions.policies} - {*present}):
+            log.warning("The policy %s is not installed here, so only what it did to scheduling holds", source)
+        with self.scope.importing(self.scope.root / run.file):
+            apply_extensions(dag, replace(run.extensions, policies=present))
 
     def _stop_if_told(self) -> None:
         if self.was_told_to_stop and self._is_interruptible:

@@ -192,6 +192,9 @@ class Runner:
         assignment, done, size = work.assignment, Done([]), 0
         self._runtime.keep_fetched(assignment, work.fetched)
         is_replica = self._spec.mode == "replica"
+        # No proof covers the installation's own code.
+        extensions = assignment.run.extensions
+        is_extended = extensions.policies or extensions.listens_to_tasks or settings().core.has_xcom_backend
         if not is_replica:
             # The worker may have made the folder anew.
             os.chdir(self._runtime.working_folder().path)
@@ -200,7 +203,7 @@ class Runner:
                 # A revoked attempt's token cannot read Variables, which says nothing about them.
                 return Done(done.outcomes, is_outdated=not self._journal.is_revoked(order.attempt_id))
             must_fork = work.must_fork or order.callback or (self._watched and self._watched.needs_forks)
-            runs_here = is_replica or (not must_fork and self._is_proved(assignment, order))
+            runs_here = is_replica or (not (must_fork or is_extended) and self._is_proved(assignment, order))
             if self._attempts.was_told_to_stop or not (runs_here or self._prepare_to_fork()):
                 os._exit(0)  # The worker starts another runner.
             started = time.time()

@@ -221,3 +221,14 @@ def test_an_attempt_that_its_worker_hands_back_rests_and_then_runs_at_no_cost(sc
     resting.append((0, resting.pop()[1]))
     scheduler.settle()
     assert scheduler.state(run) == "success" and len(scheduler.rows("attempt")) == 1
+
+
+def test_a_retry_waits_for_the_queue_that_a_policy_has_chosen(scheduler):
+    scheduler.executor.nodes.append(NodeInfo("other", {"CPU": 1}, {}))
+    scheduler.restart()
+    scheduler.behaviour["a"] = HOLD
+    scheduler.deploy("d", task("a", retries=1, retry_delay=0, retry_queues=("night",)))
+    run = scheduler.trigger("d")
+    scheduler.held()[0].end(fail())
+    scheduler.settle()
+    assert "No node has the label queue=night." in scheduler.why(run, "a")
