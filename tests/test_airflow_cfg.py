@@ -132,6 +132,9 @@ def test_airflows_folders_are_taken_only_by_someone_who_has_no_others(environ, c
     assert load_settings(environ).bundle_folders["dags"] == cfg.parent / "dags"
     monkeypatch.setenv("HOME", str(tmp_path))
     assert load_settings({"RAYFLOW_HOME": environ["RAYFLOW_HOME"]}).bundle_folders["dags"] == tmp_path / "dags"
+    cfg.write_text(generated(3, cfg.parent, core__dags_folder=str(cfg.parent)))
+    assert "would run Airflow's DAGs here too" in without_effect({"RAYFLOW_HOME": environ["RAYFLOW_HOME"]})[0]
+    cfg.write_text(generated(3, cfg.parent))
     (tmp_path / "dags").mkdir()
     folders = load_settings(environ).bundle_folders
     assert (folders["dags"], folders["plugins"]) == (tmp_path / "dags", cfg.parent / "plugins")

@@ -17,7 +17,7 @@ from rayflow.model.bundles import OPTIONS_FILE, BundleOptions, Review
 from rayflow.model.dag_spec import LOCAL_SETTINGS
 from rayflow.model.errors import InvalidError
 from rayflow.settings import raw_settings, settings, without_credentials
-from rayflow.settings.sources import home_in_use
+from rayflow.settings.sources import airflow_cfg, home_in_use
 from rayflow.settings.unused import without_effect
 
 # Set for the components that a command starts, which would each say the same again.
@@ -95,6 +95,8 @@ def review_at_start(dags: Path | None) -> None:
     """Print the warnings, and refuse to start with an error. A component that loads no DAG code gives no folder."""
     if REVIEWED in os.environ:
         return
+    if cfg := airflow_cfg(os.environ):
+        echo(f"Airflow's settings are read from {cfg.path}", err=True)
     found = review(dags) if dags else Review(warnings=without_effect())
     for warning in found.warnings:
         echo(f"Warning: {warning}", err=True)

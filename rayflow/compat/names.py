@@ -114,6 +114,7 @@ GROUPS: dict[str, dict[str, str]] = {
     "conf module": {
         "sdk.context.configuration": "get getboolean getint getfloat has_option getsection as_dict remove_option",
         "compat.helpers": "AIRFLOW_HOME get_airflow_home",
+        "sdk.secrets.backends": "ensure_secrets_loaded get_custom_secret_backend",
     },
     "version checks": {
         "compat.helpers": " ".join(f"AIRFLOW_V_3_{minor}_PLUS" for minor in range(5)),

@@ -14,6 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from rayflow.bundles.loading.dagbag import DagBag
+from rayflow.bundles.loading.local_folders import FolderScope
 from rayflow.core.changes import Changes
 from rayflow.core.cluster.workers import Worker
 from rayflow.core.runs import children, instances, orders
@@ -102,6 +103,9 @@ class Session:
         return run
 
     def _add(self, dag: DAG) -> None:
+        # A script's DAG has no code around it, and the installation's backends are to be importable all the same.
+        if settings().class_paths and isinstance(dag._code, nullcontext):
+            dag._code = FolderScope(settings().bundle_folders["dags"])
         spec = serialize_dag(dag, Path(dag.fileloc).name)
         self.sandbox.register(spec)
         self._dags[dag.dag_id] = dag, spec

@@ -22,6 +22,8 @@ DEFAULTS_OF_A_GENERATED_FILE = 50
 NEVER_FROM_THE_FILE = NEVER_INHERITED | {("core", "fernet_key"), ("api", "ssl_ca_file"), ("api", "admin_password")}
 AIRFLOWS_OWN = "stays Airflow's own"
 FOLDERS = {("core", "dags_folder"): "dags", ("core", "plugins_folder"): "plugins"}
+# These are taken only from a file that the user has pointed at, and not from one that happens to be in ~/airflow.
+SOURCES_OF_DAGS = {("core", "dags_folder"), ("dag_processor", "dag_bundle_config_list")}
 SHORT_BOOLEANS = {"t": "true", "f": "false"}
 
 
@@ -32,8 +34,8 @@ class AirflowCfg:
     values: dict[Name, str] = field(default_factory=dict)
     # The choices that Rayflow has a setting for and cannot take, each with why.
     refused: dict[Name, str] = field(default_factory=dict)
-    # The folders that the file names and that are where Airflow has them by default.
-    default_folders: dict[Name, str] = field(default_factory=dict)
+    # Its `dags_folder`, if that is where Airflow has it by default.
+    default_dags: dict[Name, str] = field(default_factory=dict)
 
 
 def airflow_home(environ: Mapping[str, str]) -> Path | None:
@@ -55,7 +57,7 @@ def find_airflow_cfg(environ: Mapping[str, str], chosen: str | None) -> AirflowC
     if not os.path.isfile(path):  # noqa: PTH113
         return None
     try:
-        return _read(path, path.read_bytes(), home)
+        return _read(path, path.read_bytes(), home, bool(airflow_home(environ) or named_file(environ, chosen)))
     except OSError as error:
         raise InvalidError(f"{path} cannot be read: {error.strerror}. {_how_to_skip()}") from None
 
@@ -74,7 +76,7 @@ def _how_to_skip() -> str:
 
 
 @lru_cache(maxsize=1)
-def _read(path: Path, content: bytes, home: Path) -> AirflowCfg:
+def _read(path: Path, content: bytes, home: Path, is_pointed_at: bool) -> AirflowCfg:
     written = _parse(path, content)
     untouched = max(
         ({name for name in written if _is_untouched(name, written[name], one)} for one in RELEASES), key=len
@@ -84,11 +86,14 @@ def _read(path: Path, content: bytes, home: Path) -> AirflowCfg:
     cfg = AirflowCfg(path)
     for name, value in written.items():
         if name in FOLDERS and Path(value) in (home / FOLDERS[name], path.parent / FOLDERS[name]):
-            cfg.default_folders[name] = value
+            if is_pointed_at and name in SOURCES_OF_DAGS and Path(value).is_dir():
+                cfg.default_dags[name] = value
         elif name in untouched or (name in known_names() and not value):
             continue
         elif name not in known_names():
             cfg.values[name] = value
+        elif name in SOURCES_OF_DAGS and not is_pointed_at:
+            cfg.refused[name] = "would run Airflow's DAGs here too. Set AIRFLOW_HOME or AIRFLOW_CONFIG to have that"
         elif problem := _problem_with(name, value := _plain(name, value)):
             cfg.refused[name] = problem
         else:

@@ -3,6 +3,7 @@
 import os
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rayflow.model.errors import InvalidError
-from rayflow.settings.airflow_cfg import AirflowCfg, airflow_home, find_airflow_cfg, named_file
+from rayflow.settings.airflow_cfg import AirflowCfg, airflow_home, find_airflow_cfg
 from rayflow.settings.airflow_defaults import Name, current_name, normalized
 from rayflow.settings.credentials import NEVER_INHERITED, is_credential
 from rayflow.settings.schema import Settings
@@ -74,7 +75,10 @@ def inherited(environ: Mapping[str, str] = os.environ) -> Inherited:
         return msgspec.json.decode(environ[INHERITED], type=Inherited)
     cfg = airflow_cfg(environ)
     values = {name: value for name, value in _from_airflow_cfg(environ, cfg).items() if not is_credential(name)}
-    return Inherited(by_section(values), [str(Path.cwd()), *([str(cfg.path.parent)] if cfg else [])])
+    folders = [str(cfg.path.parent)] if cfg else []
+    with suppress(FileNotFoundError):  # A deployment may have replaced it since the start.
+        folders.insert(0, str(Path.cwd()))
+    return Inherited(by_section(values), folders)
 
 
 def _from_airflow_cfg(environ: Mapping[str, str], cfg: AirflowCfg | None) -> dict[Name, str]:
@@ -84,13 +88,9 @@ def _from_airflow_cfg(environ: Mapping[str, str], cfg: AirflowCfg | None) -> dic
         }
     if cfg is None:
         return {}
-    # Airflow's default folder is meant only by someone who points at that Airflow, and has no DAGs of Rayflow's own.
-    is_pointed_at = airflow_home(environ) or named_file(environ, chosen_airflow_config(environ))
-    folder = cfg.default_folders.get(("core", "dags_folder"))
+    # Airflow's default folder is meant only by someone who has no DAGs of Rayflow's own.
     has_own = Path("dags").exists() or (home_folder(environ) / "dags").exists()
-    if is_pointed_at and folder and not has_own and Path(folder).is_dir():
-        return {("core", "dags_folder"): folder} | cfg.values
-    return cfg.values
+    return cfg.values if has_own else cfg.default_dags | cfg.values
 
 
 def by_section(values: Mapping[Name, Any]) -> dict[str, dict[str, Any]]:

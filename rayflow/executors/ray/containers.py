@@ -16,6 +16,7 @@ import ray
 from rayflow.model.errors import RayflowError
 from rayflow.model.protocol.cluster import NodeConfig
 from rayflow.settings import shared_environment
+from rayflow.settings.sources import INHERITED
 from rayflow.worker.folders import make_private, scratch_folder
 
 IMAGE_KEYS = ("image_uri", "container")
@@ -66,6 +67,8 @@ def _run_options(config: NodeConfig) -> list[str]:
         folders.append(Path(storage))
     # The container does not see the node's file of settings.
     own_settings = shared_environment()
+    # It may hold a backend's token, and these options are shown by `ps` and by Ray. The worker has the scheduler's.
+    del own_settings[INHERITED]
     variables = config.environment | own_settings | dict(os.environ)
     # Such as keys and certificates.
     files = {value for name, value in variables.items() if name.startswith(PASSED_ON) and _names_a_file(value)}

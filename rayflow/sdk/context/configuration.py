@@ -18,6 +18,7 @@ from rayflow.settings.credentials import is_credential
 
 Choice = TypeVar("Choice", bound=Enum)
 
+NO_DATABASE_URL = "rayflow_gives_dag_code_no_database://"
 BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 
 
@@ -67,6 +68,9 @@ class Configuration(RawConfigParser):
             raise AirflowConfigException(f"The setting [{section}] {key} must be {kind}") from None
 
     def get(self, section: str, key: str, fallback: Any = NOTSET, **kwargs: Any) -> Any:  # type: ignore[override]
+        # Files read it as they load, and only a task that goes on to use it is to fail.
+        if fallback is NOTSET and current_name(normalized(section, key)) == ("database", "sql_alchemy_conn"):
+            return NO_DATABASE_URL
         return self._converted(section, key, fallback, str, "text")
 
     def getint(self, section: str, key: str, fallback: Any = NOTSET, **kwargs: Any) -> Any:  # type: ignore[override]

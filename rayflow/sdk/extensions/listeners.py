@@ -17,7 +17,7 @@ from rayflow.sdk.context.plugins import load_plugins
 from rayflow.sdk.context.task_context import Context
 from rayflow.sdk.context.task_instance import TaskInstance
 from rayflow.sdk.definitions.assets import Asset
-from rayflow.sdk.exceptions import UnsupportedFeature
+from rayflow.sdk.exceptions import TaskTerminated, UnsupportedFeature
 from rayflow.sdk.extensions.hook_lineage import forget_lineage
 from rayflow.sdk.logs import attempt_log as log
 from rayflow.sdk.notifications.callbacks import run_callbacks
@@ -119,6 +119,8 @@ class Listeners:
         self._context, self._order = context, order
         self._managers: list[pluggy.PluginManager] = []
         self._has_started = False
+        # Caught within a listener, and meant for the task.
+        self._stop_signal: TaskTerminated | None = None
         # The last thing that went wrong.
         self.failure: str | None = None
 
@@ -150,6 +152,8 @@ class Listeners:
         if self._speaks_for_the_task():
             self.start()
             self._call_for_task("on_task_instance_running", TaskState.QUEUED)
+        if self._stop_signal:
+            raise self._stop_signal
 
     def on_outcome(self, outcome: Outcome) -> None:
         """Tell of how an attempt has ended. Of a gang, and of one that died, the scheduler has that told later."""
@@ -224,9 +228,15 @@ class Listeners:
                 self._guarded(f"The listener's {hook}", partial(caller, **arguments))
 
     def _guarded(self, what: str, call: Callable[[], object]) -> None:
+        def noting_a_stop(_: Context) -> None:
+            try:
+                call()
+            except TaskTerminated as signal:
+                self._stop_signal = signal
+
         # What a listener reads of the run's conf has not gone into the task's commands or values.
         trigger_input = self._context.dag_run.trigger_input
         keys_read = set(trigger_input.keys_read)
-        self.failure = run_callbacks(lambda _: call(), self._context, what) or self.failure
+        self.failure = run_callbacks(noting_a_stop, self._context, what) or self.failure
         if trigger_input.is_watching:
             trigger_input.keys_read.intersection_update(keys_read)

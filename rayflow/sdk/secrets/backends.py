@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 from rayflow.sdk.exceptions import AirflowException
 from rayflow.sdk.logs import LoggingMixin
 from rayflow.sdk.runtime import current_runtime
+from rayflow.sdk.secrets import backend_lookup
 from rayflow.sdk.secrets.connections import Connection
 from rayflow.sdk.secrets.variables import from_environment
 
@@ -95,6 +96,17 @@ class LocalFilesystemBackend(BaseSecretsBackend, LoggingMixin):
         load_variables(self.configs_file)
 
 
+def get_custom_secret_backend(worker_mode: bool = False) -> BaseSecretsBackend | None:
+    backends = [one for one in backend_lookup.configured() if worker_mode or one.section == "secrets"]
+    return backends[0].instance() if backends else None
+
+
+def ensure_secrets_loaded() -> list[BaseSecretsBackend]:
+    """Return every source of secrets, in the order in which they are searched."""
+    backends = [one.instance() for one in backend_lookup.configured()]
+    return [*backends[:1], EnvironmentVariablesBackend(), *backends[1:], MetastoreBackend()]
+
+
 def load_connections_dict(file_path: str | None) -> dict[str, Connection]:
     return {conn_id: _connection(conn_id, entry) for conn_id, entry in load_variables(file_path).items()}
 
@@ -153,7 +165,7 @@ def _yaml(text: str) -> Any:
 
 def _env(text: str) -> dict[str, str]:
     entries = {}
-    for number, line in enumerate(text.replace("\r\n", "\n").split("\n"), 1):
+    for number, line in enumerate(text.splitlines(), 1):
         if line.strip() and not line.lstrip().startswith("#"):
             name, equals, value = line.partition("=")
             if not (equals and name.strip()):

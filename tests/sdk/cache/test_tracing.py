@@ -14,6 +14,7 @@ import pytest
 from rayflow.model.protocol.work import ConnectionRecord, Rank
 from rayflow.sdk.cache import entries
 from rayflow.sdk.cache.tracing import inotify
+from rayflow.sdk.secrets import backend_lookup
 from rayflow.sdk.values.encoding import decode
 from tests.extras import needs
 from tests.sdk.harness import IMPORTS, KEYRING, value
@@ -287,6 +288,7 @@ def test_a_command_that_names_its_run_is_reused_only_in_that_run(attempt):
     [
         ("return Variable.get('key', None)", "the Variable key"),
         ("return Connection.get('db').password", "the Connection db"),
+        ("from airflow.sdk import conf\nreturn conf.get('team', 'colour')", "the setting [team] colour"),
         ("return os.environ.get('CACHE_TEST')", "the environment variable CACHE_TEST"),
         ("return os.path.expandvars('$CACHE_TEST')", "the environment variable CACHE_TEST"),
         ("return dict(os.environ)['CACHE_TEST']", "the environment variable CACHE_TEST"),
@@ -303,6 +305,7 @@ def test_settings_count_by_value_and_their_values_are_never_stored(attempt, bund
         bundle.runtime.connections["db"] = ConnectionRecord("db", password=secret)
         bundle.runtime.run_environment = {"CACHE_TEST": secret}
         monkeypatch.setenv("CACHE_TEST", secret)
+        monkeypatch.setenv("RAYFLOW__TEAM__COLOUR", secret)
         return attempt(body.replace("return ", "return len(") + ")")
 
     outcomes = list(map(with_secret, ["hunter2", "hunter2", "hunter22"]))
@@ -310,6 +313,19 @@ def test_settings_count_by_value_and_their_values_are_never_stored(attempt, bund
     assert outcomes[2].cache_reason.startswith(f"Missed: {named} has changed since d.t in r0.")
     stored = b"".join(map(bundle.runtime.storage.read, bundle.runtime.storage.files_under("cache")))
     assert named.split()[-1].encode() in stored and b"hunter2" not in stored
+
+
+def test_what_a_secrets_backend_gives_counts_by_value(attempt, configure, monkeypatch, tmp_path_factory):
+    monkeypatch.setattr(backend_lookup, "has_run", False)
+    file = tmp_path_factory.mktemp("secrets") / "variables.env"
+    backend = "airflow.secrets.local_filesystem.LocalFilesystemBackend"
+    configure(SECRETS__BACKEND=backend, SECRETS__BACKEND_KWARGS=f'{{"variables_file_path": "{file}"}}')
+
+    def with_value(text):
+        file.write_text(f"key={text}")
+        return attempt("return Variable.get('key')").was_cached
+
+    assert list(map(with_value, "aab")) == [False, True, False]
 
 
 def test_a_variable_that_was_not_read_or_that_only_places_the_attempt_does_not_count(attempt, bundle, monkeypatch):

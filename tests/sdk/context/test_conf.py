@@ -62,4 +62,5 @@ def test_no_way_of_reading_gives_a_credential(conf, configure, tmp_path):
     assert "hunter2" not in str([conf.as_dict(display_sensitive=True), conf.getsection("database")])
     assert "smtp_password = ***" in written.getvalue() and conf.get("smtp", "smtp_password") == "for mail"
     with pytest.raises(AirflowConfigException, match="is a credential"):
-        conf.get("core", "sql_alchemy_conn")
+        conf.get("core", "fernet_key")
+    assert "no_database" in conf.get("core", "sql_alchemy_conn")

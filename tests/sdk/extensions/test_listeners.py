@@ -155,3 +155,9 @@ def test_only_files_that_define_a_plugin_and_are_not_ignored_are_imported(bundle
     bundle.write("plugins/operators.py", "class Operator(BaseOperator): ...")
     bundle.write("plugins/.airflowignore", "off.py")
     assert plugin_files(bundle.root / "plugins", settings().core) == ("plugins/base.py", "plugins/heir.py")
+
+
+def test_a_task_that_is_stopped_during_a_listener_does_not_begin(bundle, listen):
+    imports = "from airflow.exceptions import AirflowTaskTerminated\n"
+    listen(imports + "@hookimpl\ndef on_task_instance_running():\n    raise AirflowTaskTerminated")
+    assert states(bundle.test("task(lambda: 1, task_id='t')()", imports=IMPORTS)) == {"t": "failed"}

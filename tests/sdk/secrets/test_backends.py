@@ -2,11 +2,13 @@ import json
 
 import pytest
 
+from rayflow import DAG, Variable, task
 from rayflow.model.protocol.work import ConnectionRecord
 from rayflow.sdk.exceptions import AirflowException
 from rayflow.sdk.secrets import backend_lookup
 from rayflow.sdk.secrets.backends import LocalFilesystemBackend
 from rayflow.settings.sources import INHERITED
+from tests.sdk.harness import value
 
 LOCAL = "airflow.secrets.local_filesystem.LocalFilesystemBackend"
 OWN = """
@@ -145,3 +147,21 @@ def test_a_malformed_file_is_named_with_its_line_and_not_quoted(tmp_path, name, 
     (tmp_path / name).write_text(text)
     with pytest.raises(AirflowException, match=rf"{name} is malformed at line 2$"):
         LocalFilesystemBackend(str(tmp_path / name)).get_variable("a")
+
+
+def test_code_can_list_the_sources_as_in_airflow(bundle, configure):
+    configure(SECRETS__BACKEND="vault.Vault")
+    imports = IMPORTS + "from airflow.configuration import ensure_secrets_loaded\n"
+    run = bundle.run(
+        "task(lambda: [type(one).__name__ for one in ensure_secrets_loaded()], task_id='t')()", imports=imports
+    )
+    assert run["t"] == ["Vault", "EnvironmentVariablesBackend", "MetastoreBackend"]
+
+
+def test_dag_test_in_a_script_has_the_installations_backend(bundle, configure):
+    configure(
+        SECRETS__BACKEND="vault.Vault", SECRETS__BACKEND_KWARGS='{"k": "found"}', CORE__DAGS_FOLDER=bundle.root / "dags"
+    )
+    with DAG("script") as dag:
+        task(lambda: Variable.get("k"), task_id="t")()
+    assert value(dag.test(), "t") == "found"
