@@ -19,6 +19,9 @@ from rayflow.settings.schema import Settings
 
 # An `Inherited`, as JSON. A process that has it looks for no airflow.cfg.
 INHERITED = "RAYFLOW_INHERITED"
+AIRFLOW_KEY = "AIRFLOW__CORE__FERNET_KEY"
+# In the home, for the Fernet key that Rayflow makes when it is given none.
+KEY_FILE = "fernet-key"
 
 
 class Inherited(msgspec.Struct):
@@ -117,8 +120,19 @@ def raw_settings(environ: Mapping[str, str] = os.environ) -> dict[str, dict[str,
     return by_section(values)
 
 
+def own_fernet_key(environ: Mapping[str, str]) -> str | None:
+    """Return the key that Rayflow has without Airflow's variable, if it has one yet."""
+    if key := environ.get("RAYFLOW__CORE__FERNET_KEY") or from_toml(environ).get(("core", "fernet_key")):
+        return str(key)
+    file = home_folder(environ) / KEY_FILE
+    return file.read_text().strip() if file.exists() else None
+
+
 def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
     sections = raw_settings(environ)
+    # Airflow's variable may be set only for a while, as for an import. So beside a key of Rayflow's it only decrypts.
+    if environ.get(AIRFLOW_KEY) and not environ.get("RAYFLOW__CORE__FERNET_KEY") and (own := own_fernet_key(environ)):
+        sections["core"]["fernet_key"] = f"{own},{environ[AIRFLOW_KEY]}"
     try:
         for section, key in (("ray", "resources"), ("ray", "labels"), ("oidc", "teams")):
             if isinstance(text := sections.get(section, {}).get(key), str):

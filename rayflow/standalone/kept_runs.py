@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from rayflow.executors.daemons import is_held, try_lock
 from rayflow.model.errors import ConflictError, InvalidError, NotFoundError
-from rayflow.operations.secrets.cipher import KEY_FILE
 from rayflow.settings import Settings
+from rayflow.settings.sources import KEY_FILE
 from rayflow.store.db.database import Database
 from rayflow.store.runs import resume
 

@@ -11,9 +11,9 @@ from rayflow.operations.liveness import is_dead
 from rayflow.operations.maintenance.history import HistoryCleaner
 from rayflow.operations.runs import approvals
 from rayflow.operations.secrets import data_keys
-from rayflow.operations.secrets.cipher import KEY_FILE
 from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.settings import Settings
+from rayflow.settings.sources import KEY_FILE
 from rayflow.store import secrets
 from rayflow.store.coordination import heartbeats, lease
 from rayflow.store.db import copying

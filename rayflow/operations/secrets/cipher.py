@@ -7,8 +7,7 @@ from cryptography.fernet import Fernet, InvalidToken, MultiFernet
 from rayflow.model.errors import ConflictError, InvalidError
 from rayflow.operations.secrets.generated import read_or_generate
 from rayflow.settings import Settings
-
-KEY_FILE = "fernet-key"
+from rayflow.settings.sources import KEY_FILE
 
 
 class Cipher:
