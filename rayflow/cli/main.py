@@ -14,6 +14,7 @@ from rayflow.cli.admin import (
     connections,
     db_clean,
     doctor,
+    import_airflow,
     login,
     maintenance,
     pools,
@@ -73,6 +74,7 @@ app.command()(users.audit)
 app.command()(usage.usage)
 app.command()(doctor.doctor)
 db.command()(db_clean.clean)
+db.command()(import_airflow.import_airflow)
 
 
 @app.callback()

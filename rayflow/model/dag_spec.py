@@ -232,6 +232,8 @@ class DagHeader(Spec, frozen=True):
     # Set for code from the Python client or `rayflow run`, whose runs can be resumed.
     is_resumable: bool = False
     extensions: Extensions = Extensions()
+    # It is what an Airflow had stored, for the runs that were imported from there. Nothing can run on it.
+    is_imported: bool = False
     # Why it starts no runs, if its dates depend on an Airflow release that nothing has decided.
     undecided: str | None = None
 

@@ -12,7 +12,7 @@ from rayflow.store.db.paging import Record
 
 ENCRYPTED = (
     *(schema.variable.c.value, schema.connection.c.password, schema.connection.c.extra),
-    *(schema.trigger.c.kwargs, schema.dag_run.c.env, schema.data_key.c.key),
+    *(schema.trigger.c.kwargs, schema.dag_run.c.env, schema.data_key.c.key, schema.imported_entry.c.digest),
 )
 connections = KeyedTable(schema.connection, ("connection_id",), ("conn_type", "description", "host", "port", "team"))
 variables = KeyedTable(schema.variable, ("variable_key",), ("description", "team"))
@@ -27,6 +27,12 @@ def rewrite_encrypted(conn: Connection, rewrite: Callable[[str], str]) -> int:
             conn.execute(update(column.table).where(key == name).values({column: rewrite(text)}))
             count += 1
     return count
+
+
+def some_encrypted(conn: Connection, most: int) -> list[str]:
+    """Return up to so many texts from the data keys, and as many from each column of Variables and Connections."""
+    columns = (schema.data_key.c.key, schema.variable.c.value, *schema.connection.c["password", "extra"])
+    return [text for column in columns for text in conn.scalars(select(column).where(column != "").limit(most))]
 
 
 def data_key(conn: Connection, name: str | None, team: str | None = None) -> Record | None:

@@ -173,7 +173,7 @@ def unpause(dag_id: DagId, yes: Yes = False, output: Output = Format.TABLE, url:
     if api.dag(dag_id).is_paused:
         preview = api.unpause_preview(dag_id)
         say("\n".join(_consequences(dag_id, preview)), output)
-        if preview.due_count and not yes and sys.stdin.isatty():
+        if (preview.due_count or preview.warning) and not yes and sys.stdin.isatty():
             confirm("Unpause it?")
     show([api.set_paused(dag_id, False)], output, ("dag_id", "is_paused"))
 
@@ -204,3 +204,5 @@ def _consequences(dag_id: str, preview: UnpausePreview) -> Iterator[str]:
         yield f"It has {counted(preview.unfinished_runs, 'unfinished run')}, which will go on."
     if preview.backfill_id:
         yield f"Backfill {preview.backfill_id} will go on."
+    if preview.warning:
+        yield f"Warning: {preview.warning}"

@@ -110,3 +110,5 @@ class UnpausePreview:
     # What exists already and would go on.
     unfinished_runs: int
     backfill_id: int | None
+    # Why it may run twice, if it was imported from an Airflow that was not done with it.
+    warning: str | None = None

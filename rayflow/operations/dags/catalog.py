@@ -10,6 +10,7 @@ from rayflow.operations import serializers
 from rayflow.operations.lookups import check_path, find_dag, missing, missing_dag
 from rayflow.operations.specs import SpecReader
 from rayflow.settings import Settings
+from rayflow.store import imports
 from rayflow.store.db.database import Connection
 from rayflow.store.definitions import dag_files, dags, versions
 from rayflow.store.runs import backfills, dag_runs
@@ -95,5 +96,7 @@ def set_paused(conn: Connection, dag_id: str, is_paused: bool) -> None:
     """Pause or unpause a DAG, and its unfinished backfill with it."""
     if not dags.set_paused(conn, dag_id, is_paused):
         missing_dag(conn, dag_id)
+    if not is_paused:
+        imports.note_unpaused(conn, dag_id)
     if backfill_id := backfills.unfinished_of(conn, dag_id):
         backfills.change(conn, backfill_id, is_paused=is_paused)

@@ -9,6 +9,7 @@ from rayflow.model.states import LIVE
 from rayflow.operations.lookups import missing_dag
 from rayflow.operations.planning import plan
 from rayflow.settings import Settings
+from rayflow.store import imports
 from rayflow.store.assets import asset_queue
 from rayflow.store.db.database import Database
 from rayflow.store.definitions import schedules
@@ -46,6 +47,7 @@ def on_unpause(database: Database, settings: Settings, dag_id: str) -> UnpausePr
         waiting = dag_runs.list_runs(conn, Selection(unfinished, limit=1)).total
         has_events = schedule.assets and asset_queue.has_enough_queued(conn, dag_id, schedule.assets)
         backfill_id = backfills.unfinished_of(conn, dag_id)
+        imported = imports.dags.get(conn, dag_id)
     new = [run for run in due[:most] if run.interval[0] not in taken]
     return UnpausePreview(
         is_paused=entry.is_paused,
@@ -60,6 +62,7 @@ def on_unpause(database: Database, settings: Settings, dag_id: str) -> UnpausePr
         starts_asset_run=bool(has_events) and not entry.is_stale,
         unfinished_runs=waiting,
         backfill_id=backfill_id,
+        warning=imported.warning if imported else None,
     )
 
 

@@ -35,6 +35,11 @@ def _delete_runs(conn: Connection, dag_id: str, run_id: str | None) -> None:
     ids = retention.lock_runs(conn, dag_id, run_id)
     if running := retention.running_run(conn, dag_id, run_id):
         raise ConflictError(f"The run {running!r} of {dag_id!r} is running. Mark it failed first, or let it end.")
+    delete_ended_runs(conn, ids)
+
+
+def delete_ended_runs(conn: Connection, ids: Sequence[int]) -> None:
+    """Delete runs that are locked and have nothing running, with all their rows."""
     usage.keep_gpu_usage(conn, ids)
     origins = retention.reused_runs(conn, ids)
     retention.delete_runs(conn, ids)

@@ -29,7 +29,7 @@ class Edit:
     """One change to any number of runs, in the caller's transaction."""
 
     def __init__(self, conn: Connection, chooser: Chooser, scope: Scope, dry_run: bool) -> None:
-        self._conn = conn
+        self._conn, self._chooser = conn, chooser
         self._choices: Mapping[int, Choice] = chooser.choose(scope)
         self._dry_run = dry_run
         self.changes = Changes(datetime.now(UTC), callbacks.placeholder_ids())
@@ -109,6 +109,8 @@ class Edit:
             self.changed.setdefault(key, "added" if key in self._added else "cleared")
         if any(node.own.states & SUCCEEDED for node in run.task_runs.values()):
             self._skip_again(run)
+        if run.graph.header.is_imported:
+            self._give_code(run)
         was_finished = run.row.end_date is not None
         clear_and_mark.reopen(run, self.changes)
         if was_finished:
@@ -117,6 +119,12 @@ class Edit:
                 run.graph.header.deadlines,
                 partial(dag_runs.average_runtime, self._conn, run.row.dag_id),
             )
+
+    def _give_code(self, run: Run) -> None:
+        """Move a run that was imported from Airflow to its DAG's latest version, since its own has no code to run."""
+        row = run.row
+        row.version_id, row.snapshot_id = self._chooser.code_for_imported(row)
+        clear_and_mark.fit_to_version(row, self._chooser.graph(row.version_id), run.instances(), self.changes)
 
     def _skip_again(self, run: Run) -> None:
         """Skip again what a branch ruled out, unless the branch runs again too."""

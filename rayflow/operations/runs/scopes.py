@@ -175,6 +175,16 @@ class Chooser:
             )
         return None if found.is_stale or found.snapshot_id is None else (found.version_id, found.snapshot_id)
 
+    def code_for_imported(self, run: RunRow) -> tuple[int, str]:
+        """Return the version and snapshot on which a run from Airflow can go on, whatever was asked for."""
+        found = dags.launchable(self._conn, run.dag_id)
+        subject = f"The run {run.run_id!r} was imported from Airflow, so it can run again only with the code of"
+        if not found or found.is_stale or not found.snapshot_id or split_key(found.file)[0] == SUBMITTED:
+            raise ConflictError(f"{subject} a file here, and none that loads defines the DAG {run.dag_id!r}.")
+        if found.team != run.team:
+            raise ConflictError(f"{subject} its own team. Import again, which gives it to {team_phrase(found.team)}.")
+        return found.version_id, found.snapshot_id
+
     def _targets(self, scope: Scope, graph: Graph) -> set[Target] | None:
         if scope.tasks is None and scope.task_regex is None:
             return None

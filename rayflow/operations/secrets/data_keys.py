@@ -22,6 +22,12 @@ def keyring(conn: Connection, cipher: Cipher) -> Keyring:
     return Keyring(lambda name: _find(conn, cipher, name) or add(conn, cipher))
 
 
+def keyring_for_sealing(conn: Connection, cipher: Cipher) -> Keyring:
+    """Return a keyring that has the current key already, and so never uses the connection. It has no other."""
+    key = _find(conn, cipher, None) or add(conn, cipher)
+    return Keyring(lambda _: key)
+
+
 def shared_keyring(database: Database, cipher: Cipher, reach: Reach = UNLIMITED) -> Keyring:
     """Return a keyring that opens connections of its own, and so outlasts any transaction."""
     return Keyring(partial(fetch, database, cipher, reach=reach))

@@ -90,7 +90,7 @@ class SecretsStore(Cipher):
         if (row := self._find(connections, "connection", conn_id)) is None:
             return None
         with self._database.read() as conn:
-            whole = {column: self._whole(conn, column, text) for column, text in row._asdict().items()}
+            whole = self.in_the_clear(conn, row)
         del whole["team"]
         return ConnectionRecord(**whole)
 
@@ -159,6 +159,13 @@ class SecretsStore(Cipher):
         if is_rewritten:
             restored["origin"] = None
         self._write(conn, table, name, row, restored)
+
+    def in_the_clear(self, conn: Connection, row: Record) -> dict[str, Any]:
+        return {column: self._whole(conn, column, text) for column, text in row._asdict().items()}
+
+    def put_unchecked(self, conn: Connection, table: KeyedTable, name: str, fields: Mapping[str, Any]) -> None:
+        """Add or change a row of any team. Its texts are whole, so nothing in them is taken for a mask."""
+        table.put(conn, self._sealed(conn, {table.key: name, **fields}))
 
     def _write(
         self, conn: Connection, table: KeyedTable, name: str, row: Record | None, changes: Mapping[str, Any]

@@ -12,6 +12,7 @@ from types import MemberDescriptorType
 from typing import Any
 from zoneinfo import ZoneInfo
 
+from rayflow.sdk.values import airflow_objects
 from rayflow.stable_names import locate, stable_name
 
 LONGEST_BYTES = 64 * 1024
@@ -38,6 +39,8 @@ def readable_form(value: Any) -> tuple[str, Any] | None:
         return "pendulum", [value.isoformat(), value.tzinfo.key, value.fold]
     if kind.__module__ == "numpy" and kind.__name__.startswith(("int", "uint", "bool", "float")):
         return ("numpy", [kind.__name__, number]) if type(number := value.item()) in (int, bool, float) else None
+    if kind is airflow_objects.AirflowObject:
+        return "airflow", [value.class_name, value.version, value.data]
     if dataclasses.is_dataclass(kind) and _is_only_its_attributes(kind):
         state: Any = object.__getstate__(value)
         attributes, slots = state if isinstance(state, tuple) else (state, None)
@@ -91,4 +94,5 @@ READERS: dict[str, Callable[..., Any]] = {
     "pendulum": lambda parts: _pendulum(*parts),
     "numpy": lambda parts: pkgutil.resolve_name(f"numpy:{parts[0]}")(parts[1]),
     "dataclass": lambda parts: _dataclass(*parts),
+    "airflow": lambda parts: airflow_objects.build(*parts),
 }

@@ -127,16 +127,20 @@ class Database:
 
         threading.Thread(target=listen, name=f"watch-{channel}", daemon=True).start()
 
-    def is_current(self) -> bool:
+    def revision(self) -> str | None:
+        """Return the schema's revision, or None if there are no tables of Rayflow's yet."""
         try:
             with self.read() as conn:
                 migrated = inspect(conn).has_table("rayflow_version")
-                found = conn.scalar(text("SELECT version_num FROM rayflow_version")) if migrated else None
+                found: str | None = conn.scalar(text("SELECT version_num FROM rayflow_version")) if migrated else None
         except DatabaseError as error:
             raise RayflowError(f"Cannot open the database {self.engine.url}: {str(error.orig).strip()}") from None
         if found is not None and found not in known_revisions():
             raise RayflowError(f"The database has schema {found}, from a newer Rayflow. Upgrade Rayflow to use it.")
-        return found == known_revisions()[-1]
+        return found
+
+    def is_current(self) -> bool:
+        return self.revision() == known_revisions()[-1]
 
     def migrate(self) -> None:
         if self.is_current():

@@ -115,13 +115,19 @@ def make_reader(engine: Engine) -> Engine:
     return engine.execution_options(isolation_level="AUTOCOMMIT")
 
 
-def make_engine(address: str | URL, **options: Any) -> Engine:
+def parse_url(address: str | URL) -> URL:
+    """Parse a database's URL into one that can be printed without its password."""
     url = _parse(address) if isinstance(address, str) else address
     # The rest of the password would be taken for a host, and so be looked up and printed.
     if url.password is not None and "@" in f"{url.host}{url.database}":
         raise InvalidError("The database's URL has a second @. In a password, write it as %40.")
     if isinstance(password := url.query.get("password"), str):  # There it would show whenever the URL is printed.
         url = url.set(username=url.username or "", password=password).difference_update_query(["password"])
+    return url
+
+
+def make_engine(address: str | URL, **options: Any) -> Engine:
+    url = parse_url(address)
     if url.get_backend_name() in ("postgresql", "postgres"):
         return _postgres_engine(url, options)
     if url.get_backend_name() != "sqlite":

@@ -613,6 +613,33 @@ upload = Table(
     "upload", metadata, key("name", Text), required("snapshot_id", Text), Column("owner", Text), Column("team", Text)
 )
 
+# The DAGs that have been imported from an Airflow. Once one has been unpaused here, imports leave that as it is.
+imported_dag = Table(
+    "imported_dag",
+    metadata,
+    key("dag_id", Text, owned_by("dag.dag_id")),
+    required("has_moved", Boolean),
+    # What whoever unpauses it has to know first.
+    Column("warning", Text),
+)
+
+# These two outlast the runs and the events, so that no import brings back what has been deleted here.
+imported_run = Table(
+    "imported_run",
+    metadata,
+    key("dag_id", Text, owned_by("dag.dag_id")),
+    key("run_id", Text),
+    required("run_row", Id),
+    # Of the run as Airflow had it, and how many task instances and XComs that was.
+    required("digest", Text),
+    required("size", Integer),
+)
+
+imported_event = Table("imported_event", metadata, key("airflow_id", Id), key("at", Moment), required("event_row", Id))
+
+# Each Variable, Connection and pool as Airflow last had it. The digest is encrypted, since it would confirm a guess.
+imported_entry = Table("imported_entry", metadata, key("name", Text), required("digest", Text))
+
 
 # What tasks may know of a run.
 RUN_SUMMARY_COLUMNS = [dag_run.c[name] for name in RunSummary.__struct_fields__]

@@ -45,6 +45,12 @@ def entries(conn: Connection, dag_ids: Collection[str] | None) -> dict[str, Entr
     }
 
 
+# An import moves a DAG on in its schedule, and the scheduler may not have heard of that yet.
+_IS_NOT_AHEAD = (
+    dag.c.last_interval_start.is_(None)
+    | (dag.c.last_interval_start <= bindparam("start"))
+    | (dag.c.last_interval_end <= bindparam("end"))
+)
 # Built once, since building them takes longer than running them.
 _SNAPSHOT_FOR_NEW_RUNS = (
     select(CURRENT_SNAPSHOT)
@@ -52,9 +58,10 @@ _SNAPSHOT_FOR_NEW_RUNS = (
     .join(dag_version, dag_version.c.id == dag.c.version_id)
     .where(dag.c.dag_id == bindparam("id"), dag.c.version_id == bindparam("version"), ~dag.c.is_paused, ~dag.c.is_stale)
     .where(dag.c.team.is_not_distinct_from(bindparam("owner")))
+    .where(_IS_NOT_AHEAD)
     .with_for_update(of=dag, key_share=True)
 )
-_SAVE = update(dag).where(dag.c.dag_id == bindparam("id"))
+_SAVE = update(dag).where(dag.c.dag_id == bindparam("id"), _IS_NOT_AHEAD)
 
 
 def snapshot_for_new_runs(conn: Connection, entry: Entry) -> str | None:
@@ -62,7 +69,8 @@ def snapshot_for_new_runs(conn: Connection, entry: Entry) -> str | None:
 
     Return None if it has changed or may not start runs. The outbox then has a row that says so.
     """
-    wanted = {"id": entry.header.dag_id, "version": entry.version_id, "owner": entry.team}
+    start, end = entry.last or (None, None)
+    wanted = {"id": entry.header.dag_id, "version": entry.version_id, "owner": entry.team, "start": start, "end": end}
     snapshot_id: str | None = conn.scalar(_SNAPSHOT_FOR_NEW_RUNS, wanted)
     return snapshot_id
 
@@ -72,6 +80,8 @@ def save(conn: Connection, entry: Entry) -> None:
     next_start, next_end = entry.next.interval if entry.next else (None, None)
     values = {
         "id": entry.header.dag_id,
+        "start": last_start,
+        "end": last_end,
         "last_interval_start": last_start,
         "last_interval_end": last_end,
         "next_interval_start": next_start,
@@ -79,6 +89,15 @@ def save(conn: Connection, entry: Entry) -> None:
         "next_run_after": entry.next and entry.next.run_after,
     }
     conn.execute(_SAVE, values)
+
+
+def move_on(conn: Connection, dag_id: str, last: Span) -> None:
+    """Have a DAG's schedule go on after an interval that ran elsewhere, unless it is that far already."""
+    is_behind = dag.c.last_interval_start.is_(None) | (dag.c.last_interval_start < last[0])
+    values = dict.fromkeys(("next_interval_start", "next_interval_end", "next_run_after"), None)
+    statement = update(dag).where(dag.c.dag_id == dag_id, is_behind)
+    if conn.execute(statement.values(last_interval_start=last[0], last_interval_end=last[1], **values)).rowcount:
+        outbox.send(conn, outbox.Subject.DAG, [dag_id])
 
 
 def last_interval(conn: Connection, dag_id: str) -> Span | None:

@@ -1,0 +1,1 @@
+"""Reading the database of an Airflow. Nothing here writes to it."""

@@ -1,0 +1,38 @@
+"""An Airflow's database at one moment, and what all queries of it share."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Executable, Text, cast
+
+from rayflow.store.airflow.tables import Tables
+from rayflow.store.db import bulk, dialects
+from rayflow.store.db.paging import Record
+
+ROWS_AT_ONCE = 2000
+
+
+class Source:
+    def __init__(self, conn: Connection, name: str) -> None:
+        self.conn = conn
+        self.tables = Tables(conn, name)
+        self.release = self.tables.release
+
+    def all(self, query: Executable) -> Sequence[Record]:
+        return self.conn.execute(query).all()
+
+    def batches(self, query: Executable, size: int = ROWS_AT_ONCE) -> Iterator[Sequence[Record]]:
+        """Yield a result of any length, with one batch in memory at a time."""
+        with self.conn.execute(query, execution_options={"yield_per": size}) as result:
+            yield from result.partitions()
+
+    def stamp(self, moment: ColumnElement[Any]) -> ColumnElement[Any]:
+        return bulk.stamp(self.conn, moment)
+
+    def raw(self, column: ColumnElement[Any]) -> ColumnElement[Any]:
+        """Keep the driver from decoding JSON. SQLite decodes none, and gives a number that stands alone as a number."""
+        return cast(column, Text) if dialects.is_postgres(self.conn) else column
+
+    def payload(self, column: ColumnElement[Any]) -> ColumnElement[Any]:
+        """Select an XCom's value or a conf, which is bytes in Airflow 2 and JSON in Airflow 3."""
+        return column if self.release == 2 else self.raw(column)
