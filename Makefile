@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install run test test-gpu test-providers test-lowest chaos lint format bench
+.PHONY: install run test test-gpu test-providers test-airflow test-lowest chaos lint format bench
 
 # Each process would otherwise compile the source anew, wherever Python is told to write no bytecode.
 install: $(VENV)/.installed
@@ -49,6 +49,18 @@ $(PROVIDERS)/.installed: pyproject.toml $(wildcard tests/providers/*.txt) | inst
 
 test-providers: $(PROVIDERS)/.installed
 	PYTHONDONTWRITEBYTECODE= $(PROVIDERS)/bin/pytest tests/providers
+
+# Real Airflows, each in an environment of its own, write the databases that these tests import.
+AIRFLOWS := 2.11.2 3.3.2
+
+# Airflow 2 cannot use its Fernet key with a newer cryptography.
+.venv-airflow/%/.installed: | install
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python apache-airflow==$* psycopg2-binary asyncpg 'cryptography<47'
+	touch $@
+
+test-airflow: $(AIRFLOWS:%=.venv-airflow/%/.installed)
+	AIRFLOWS='$(AIRFLOWS)' $(BIN)/pytest --numprocesses 2 --dist loadgroup tests/real_airflow
 
 # An environment of its own has the lowest version of each dependency that pyproject.toml allows. These tests use most.
 LOWEST := .venv-lowest

@@ -11,8 +11,8 @@ from tests.postgres import NO_POSTGRES, find_programs, throwaway_postgres
 
 pytest.register_assert_rewrite("tests.project_cases")
 pytest_plugins = ["tests.dag_fixtures"]
-# They need an environment of their own, which `make test-providers` builds.
-collect_ignore = ["providers"]
+# They need environments of their own, which `make test-providers` and `make test-airflow` build.
+collect_ignore = ["providers", "real_airflow"]
 
 LONG_GROUPS = ("clusters", "RayExecutor", "LocalExecutor")
 
@@ -28,11 +28,12 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     """Tests that share an installation go to the same process."""
     for item in items:
-        executor = getattr(item, "callspec", None) and item.callspec.params.get("rayflow")
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        installation = params.get("rayflow") or params.get("move")
         has_own_ray = item.path.parent.name in ("cluster", "standalone")
         if item.path.parent.name == "chaos":  # Their leases last 2 s.
             item.add_marker(pytest.mark.alone)
-        item.add_marker(pytest.mark.xdist_group(executor or ("clusters" if has_own_ray else item.path.stem)))
+        item.add_marker(pytest.mark.xdist_group(installation or ("clusters" if has_own_ray else item.path.stem)))
     if hasattr(config, "workerinput"):
         # The long groups spend much of their time waiting, so they start first and the others fill in.
         items.sort(key=lambda item: item.get_closest_marker("xdist_group").args[0] not in LONG_GROUPS)
