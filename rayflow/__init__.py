@@ -183,6 +183,7 @@ def _run_test(dag: "DAG", **arguments: Any) -> Any:
 
 dag_extensions.task_decorator = _task_decorator
 dag_extensions.run_test = _run_test
+dag_extensions.history = lambda: import_module("rayflow.sdk.context.dag_run")
 
 
 if not TYPE_CHECKING:

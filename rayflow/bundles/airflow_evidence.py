@@ -46,7 +46,7 @@ class Sign(NamedTuple):
 
 class Evidence(NamedTuple):
     version: AirflowVersion | None
-    # What shows the version, or why nothing does. It is empty if no file imports Airflow.
+    # What shows the version, or why nothing does. It is empty if no file mentions Airflow.
     why: str
 
     def as_options(self) -> BundleOptions:
@@ -62,9 +62,10 @@ def evidence_in(dag_folder: Path, core: Core) -> Evidence:
     for folder in filter(Path.is_dir, (dag_folder, dag_folder.parent / "plugins")):
         for file in find_dag_files(folder, every_file).files:
             source = (folder / file).read_bytes()
-            if b"airflow" in source and (signs := _signs_in(source)) is not None:
+            # A file that makes its DAGs through a library may have the word only in a comment.
+            if b"airflow" in source.lower():
                 uses_airflow = True
-                for sign in signs:
+                for sign in _signs_in(source):
                     found[sign.is_certain].setdefault(sign.version, f"{folder.name}/{file} {sign.what}")
     match sorted((found[True] or found[False]).items()):
         case [(version, why)]:
@@ -80,15 +81,14 @@ def options_for(dag_folder: Path, core: Core) -> BundleOptions:
 
 
 @lru_cache(maxsize=4096)
-def _signs_in(source: bytes) -> tuple[Sign, ...] | None:
-    """Return a file's signs, or None if it does not import Airflow."""
+def _signs_in(source: bytes) -> tuple[Sign, ...]:
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
+        return ()
     if not any(name.startswith("airflow.") for node in ast.walk(tree) for name in _imported_by(node)):
-        return None
+        return ()
     return tuple(sign for node in _unconditional(tree) for sign in _signs_of(node))
 
 

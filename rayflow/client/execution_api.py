@@ -115,6 +115,9 @@ class ExecutionApi:
         run: RunSummary | None = self._call(RunSummary | None, "get_run", dag_id=dag_id, run_id=run_id)
         return run
 
+    def get_run_conf(self, dag_id: str, run_id: str) -> str:
+        return self._call(str, "get_run_conf", dag_id=dag_id, run_id=run_id)
+
     def previous_run(self, dag_id: str, run_id: str, state: str | None) -> RunSummary | None:
         run: RunSummary | None = self._call(
             RunSummary | None, "previous_run", dag_id=dag_id, run_id=run_id, state=state

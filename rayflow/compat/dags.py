@@ -1,10 +1,15 @@
-"""`DAG` as each Airflow release spells it. Which one a file imports says which defaults it expects."""
+"""`DAG` as each Airflow release spells it. Whichever a file imports, its bundle decides which defaults it gets."""
 
-from datetime import datetime
-from typing import Any, ClassVar, Literal
+import inspect
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from rayflow.sdk import timezone
-from rayflow.sdk.definitions.dag import DAG
+from rayflow.sdk.definitions.dag import DAG, DagDecorator
+
+if TYPE_CHECKING:
+    from rayflow.timetables import DagRunInfo, DataInterval
 
 RENAMED = {
     "schedule_interval": "schedule",
@@ -18,6 +23,8 @@ DROPPED = ("default_view", "orientation", "full_filepath")
 
 class Airflow2DAG(DAG):
     imported_as: ClassVar[Literal[2, 3]] = 2
+    # There are no SubDAGs.
+    is_subdag, parent_dag, subdags = False, None, ()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         for old, new in RENAMED.items():
@@ -29,17 +36,16 @@ class Airflow2DAG(DAG):
                     kwargs[new] = kwargs.get(new) if value is None else value
         super().__init__(*args, **{name: value for name, value in kwargs.items() if name not in DROPPED})
 
-    @property
-    def schedule_interval(self) -> Any:
-        return self.schedule
+    schedule_interval = normalized_schedule_interval = property(lambda self: self.schedule)
+    filepath = property(lambda self: self.relative_fileloc)
+    full_filepath = property(lambda self: self.fileloc)
+    concurrency = property(lambda self: self.max_active_tasks)
+    fail_stop = property(lambda self: self.fail_fast)
 
-    @property
-    def filepath(self) -> str:
-        return self.relative_fileloc
+    def validate(self) -> None:
+        from rayflow.sdk.serialization import serialize_dag
 
-    @property
-    def full_filepath(self) -> str:
-        return self.fileloc
+        serialize_dag(self, self.relative_fileloc)
 
     def following_schedule(self, dttm: datetime) -> datetime | None:
         return (ticks := self._ticks()) and timezone.convert_to_utc(ticks.after(timezone.convert_to_utc(dttm)))
@@ -50,10 +56,59 @@ class Airflow2DAG(DAG):
     def _ticks(self) -> Any:
         return getattr(self.timetable, "_ticks", None)
 
+    def next_dagrun_info(
+        self, last_automated_dagrun: "DataInterval | None", *, restricted: bool = True
+    ) -> "DagRunInfo | None":
+        if not restricted:
+            return self._run_after(last_automated_dagrun, None, None, catchup=True)
+        return self._run_after(last_automated_dagrun, self._first_date(), self.end_date, catchup=self.catchup)
+
+    def iter_dagrun_infos_between(self, earliest: datetime | None, latest: datetime) -> Iterator["DagRunInfo"]:
+        """Yield the runs of its timetable whose logical dates lie in a span."""
+        last, earliest = None, earliest or self._first_date()
+        while info := self._run_after(last, earliest, latest, catchup=True):
+            yield info
+            last = info.data_interval
+
+    def get_run_dates(self, start_date: datetime, end_date: datetime | None = None) -> list[datetime]:
+        return [one.logical_date for one in self.iter_dagrun_infos_between(start_date, end_date or datetime.now(UTC))]
+
+    def get_run_data_interval(self, run: Any) -> "DataInterval":
+        from rayflow.timetables import DataInterval
+
+        return DataInterval(run.data_interval_start, run.data_interval_end)
+
+    def _first_date(self) -> datetime | None:
+        return self.start_date or min(filter(None, (task.start_date for task in self.tasks)), default=None)
+
+    def _run_after(
+        self, last: "DataInterval | None", earliest: datetime | None, latest: datetime | None, *, catchup: bool
+    ) -> "DagRunInfo | None":
+        from rayflow.timetables import TimeRestriction
+
+        first, final = (date and timezone.convert_to_utc(date) for date in (earliest, latest))
+        restriction = TimeRestriction(first, final, catchup)
+        return self.timetable.next_dagrun_info(last_automated_data_interval=last, restriction=restriction)
+
 
 class Airflow3DAG(Airflow2DAG):
     imported_as = 3
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Factories pass None, which there keeps the date of default_args from being the DAG's too.
+        if "start_date" in kwargs and kwargs["start_date"] is None:
+            self.start_date = None
 
-airflow_2_dag = Airflow2DAG.decorator
-airflow_3_dag = Airflow3DAG.decorator
+
+def _show_parameters(cls: type[DAG], *older: str) -> None:
+    """Factories pass a DAG only the arguments that they find in its signature."""
+    *named, _ = inspect.signature(DAG.__init__).parameters.values()
+    further = (inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in older)
+    vars(cls.__init__)["__signature__"] = inspect.Signature([*named, *further])
+
+
+_show_parameters(Airflow2DAG, *RENAMED, *DROPPED)
+_show_parameters(Airflow3DAG)
+airflow_2_dag = DagDecorator(Airflow2DAG)
+airflow_3_dag = DagDecorator(Airflow3DAG)

@@ -1,21 +1,23 @@
 """Small utilities and constants that DAG files import from Airflow."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+import random
+import re
+import socket
+import string
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from datetime import UTC, datetime
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rayflow.sdk.context.plugins import import_paths
 from rayflow.sdk.definitions import definition_context
 from rayflow.sdk.definitions.dag import DAG
+from rayflow.sdk.placeholders import NOTSET
 from rayflow.sdk.timeouts import alarm
 from rayflow.sdk.timezone import default_timezone
-
-# The release whose interfaces these names follow. Provider packages choose their code paths by it.
-AIRFLOW_VERSION = "3.3.2"
-AIRFLOW_V_3_0_PLUS = AIRFLOW_V_3_1_PLUS = AIRFLOW_V_3_2_PLUS = AIRFLOW_V_3_3_PLUS = True
-AIRFLOW_V_3_4_PLUS = False
 
 
 class ParsingContext(NamedTuple):
@@ -52,6 +54,46 @@ def chunks(items: Sequence[Any], chunk_size: int) -> Iterator[Sequence[Any]]:
 
 def exactly_one(*values: Any) -> bool:
     return sum(map(bool, values)) == 1
+
+
+def at_most_one(*values: Any) -> bool:
+    return sum(bool(value) for value in values if value is not NOTSET) <= 1
+
+
+def is_container(obj: Any) -> bool:
+    return hasattr(obj, "__iter__") and not isinstance(obj, str)
+
+
+def as_tuple(obj: Any) -> tuple[Any, ...]:
+    return tuple(obj) if is_container(obj) else (obj,)
+
+
+def as_flattened_list(iterable: Iterable[Iterable[Any]]) -> list[Any]:
+    return [item for part in iterable for item in part]
+
+
+def reduce_in_chunks(fn: Callable[[Any, Any], Any], iterable: list[Any], initializer: Any, chunk_size: int = 0) -> Any:
+    return reduce(fn, chunks(iterable, chunk_size or len(iterable) or 1), initializer)
+
+
+def get_random_string(length: int = 8, choices: str = string.ascii_letters + string.digits) -> str:
+    return "".join(random.choices(choices, k=length))
+
+
+def get_email_address_list(addresses: str | Iterable[str]) -> list[str]:
+    return [one.strip() for one in re.split("[,;]", addresses)] if isinstance(addresses, str) else list(addresses)
+
+
+def mkdirs(path: str, mode: int) -> None:
+    Path(path).mkdir(mode, parents=True, exist_ok=True)
+
+
+def get_host_ip_address() -> str:
+    return socket.gethostbyname(socket.getfqdn())
+
+
+def utc_epoch() -> datetime:
+    return datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def merge_dicts(dict1: dict[Any, Any], dict2: dict[Any, Any]) -> dict[Any, Any]:

@@ -3,6 +3,7 @@
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
+from rayflow.compat.interface import SERVERS
 from rayflow.compat.names import NAMES
 from rayflow.compat.successors import successor_of
 from rayflow.sdk.unsupported import IMPORTS, NO_DATABASE
@@ -20,6 +21,7 @@ ADVICE = {
     "This is part of Airflow's examples. Copy it into the DAG folder or the plugins folder": (
         "airflow.example_dags.*",
     ),
+    "Rayflow has a web server of its own, which takes no plugins": tuple(f"airflow.{name}.*" for name in SERVERS),
     "This needs Airflow 3.4, and Rayflow follows 3.3": ("airflow.providers.standard.sensors.asset.*",),
     **{f"Rayflow does not support {feature}": patterns for feature, patterns in IMPORTS.items()},
     "This moved to a provider package in Airflow 2. Install that, and import it from airflow.providers": (

@@ -1,6 +1,8 @@
 """Which of Rayflow's objects each name under `airflow` is."""
 
+import re
 from collections import defaultdict
+from functools import cache
 
 # Each group is a set of names, by the Rayflow module that has them. `Theirs=Ours` renames one.
 # A module in brackets is not Rayflow's.
@@ -110,16 +112,19 @@ GROUPS: dict[str, dict[str, str]] = {
         "sdk.definitions.options": "WeightRule",
     },
     "not set": {"sdk.placeholders": "NOTSET ArgNotSet", "compat.utilities": "SET_DURING_EXECUTION is_arg_set"},
-    "version": {"compat.helpers": "__version__=AIRFLOW_VERSION"},
+    "version": {"compat.version": "__version__=AIRFLOW_VERSION"},
     "conf module": {
         "sdk.context.configuration": "get getboolean getint getfloat has_option getsection as_dict remove_option",
         "compat.helpers": "AIRFLOW_HOME get_airflow_home",
         "sdk.secrets.backends": "ensure_secrets_loaded get_custom_secret_backend",
     },
     "version checks": {
-        "compat.helpers": " ".join(f"AIRFLOW_V_3_{minor}_PLUS" for minor in range(5)),
+        "compat.version": """
+            AIRFLOW_V_3_0_PLUS AIRFLOW_V_3_1_PLUS AIRFLOW_V_3_1_3_PLUS AIRFLOW_V_3_2_PLUS AIRFLOW_V_3_3_PLUS
+            AIRFLOW_V_3_4_PLUS get_base_airflow_version_tuple
+        """,
     },
-    "version module": {"compat.helpers": "version=AIRFLOW_VERSION"},
+    "version module": {"compat.version": "version=AIRFLOW_VERSION"},
     "exceptions": {
         "sdk.exceptions": """
             AirflowException AirflowSkipException AirflowFailException AirflowSensorTimeout AirflowTaskTimeout
@@ -168,6 +173,7 @@ GROUPS: dict[str, dict[str, str]] = {
     "helpers": {"compat.helpers": "apply_defaults chunks exactly_one merge_dicts prune_dict timeout"},
     "settings": {
         "compat.helpers": "AIRFLOW_HOME DAGS_FOLDER PLUGINS_FOLDER TIMEZONE",
+        "compat.sessions": "Session",
         "sdk.extensions.policies": "pod_mutation_hook dag_policy task_policy task_instance_mutation_hook",
         "sdk.context.configuration": "conf",
     },
@@ -221,6 +227,45 @@ GROUPS: dict[str, dict[str, str]] = {
         """
     },
 }
+# These are found by name alone, in whichever modules Airflow has them.
+BY_NAME = {
+    "compat.sessions": """
+        NEW_SESSION create_session provide_session DagModel get_last_dagrun initdb upgradedb=initdb
+        resetdb=initdb
+    """,
+    "compat.constants": """
+        DB_SAFE_MAXIMUM DB_SAFE_MINIMUM DEFAULT_EMAIL_ON_FAILURE DEFAULT_EMAIL_ON_RETRY DEFAULT_EXECUTOR DEFAULT_OWNER
+        DEFAULT_IGNORE_FIRST_DEPENDS_ON_PAST DEFAULT_POOL_NAME DEFAULT_POOL_SLOTS DEFAULT_PRIORITY_WEIGHT DEFAULT_QUEUE
+        DEFAULT_RETRIES DEFAULT_RETRY_DELAY DEFAULT_TASK_EXECUTION_TIMEOUT DEFAULT_TRIGGER_RULE DEFAULT_WEIGHT_RULE
+        DEFAULT_WAIT_FOR_PAST_DEPENDS_BEFORE_SKIPPING ID_LEN KNOWN_CONTEXT_KEYS MAX_XCOM_SIZE TAG_MAX_LEN XCOM_RUN_ID
+    """,
+    "compat.helpers": """
+        as_flattened_list as_tuple at_most_one get_email_address_list get_host_ip_address get_random_string is_container
+        mkdirs reduce_in_chunks utc_epoch AirflowParsingContext=ParsingContext
+    """,
+    "compat.utilities": "KeywordParameters execute_in_subprocess make_kwargs_callable",
+    "compat.variants": """
+        bash_task branch_external_python_task branch_task branch_virtualenv_task external_python_task python_task run_if
+        sensor_task short_circuit_task skip_if virtualenv_task
+    """,
+    "bundles.loading.dagbag": "BundleDagBag=DagBag FileLoadStat",
+    "operators.decorators": "setup_task=setup teardown_task=teardown TaskDecoratorCollection=TaskDecorator",
+    "operators.external_task": "ExternalTaskSensorLink=ExternalDagLink",
+    "sdk.bases.operator": "OperatorPartial=PartialOperator",
+    "sdk.context.asset_events": """
+        InletEventsAccessors=InletEvents OutletEventAccessor=OutletEvent OutletEventAccessors=OutletEvents
+    """,
+    "sdk.definitions.xcom_arg": "ConcatXComArg=Concatenated MapXComArg=Mapped ZipXComArg=Zipped",
+    "sdk.secrets.variables": "VariableAccessor",
+    "sdk.timezone": "local_timezone=default_timezone",
+    "timetables": "BaseTimetable=Timetable",
+    "(subprocess)": "PIPE STDOUT",
+}
+# Here Airflow has something else under a name that Rayflow has too.
+NAMESAKES = re.compile(
+    r"airflow\.(models\.(Callback|DeadlineAlert|(asset|callback|deadline_alert)\..*)|(state|executors|policies)\..*"
+    r"|sdk\.execution_time\.task_runner\.parse|serialization\.serializers\..*)"
+)
 
 SDK = """
     dag 3, decorators, operator, edges, groups, params, xcom, context, parsing, runs, variables, connections, assets,
@@ -346,15 +391,23 @@ MODULES = {
 }
 
 
-def _build() -> dict[str, dict[str, tuple[str, str]]]:
-    table: dict[str, dict[str, tuple[str, str]]] = defaultdict(dict)
+Place = tuple[str, str]
+
+
+def _places(group: dict[str, str]) -> dict[str, Place]:
+    return {
+        name.partition("=")[0]: (ours.strip("()") if ours[0] == "(" else f"rayflow.{ours}", name.rpartition("=")[2])
+        for ours, listed in group.items()
+        for name in listed.split()
+    }
+
+
+def _build() -> dict[str, dict[str, Place]]:
+    table: dict[str, dict[str, Place]] = defaultdict(dict)
     for modules, groups in MODULES.items():
-        names = {
-            name.partition("=")[0]: (ours.strip("()") if ours[0] == "(" else f"rayflow.{ours}", name.rpartition("=")[2])
-            for group in filter(None, map(str.strip, groups.split(",")))
-            for ours, listed in GROUPS[group].items()
-            for name in listed.split()
-        }
+        names: dict[str, Place] = {}
+        for group in filter(None, map(str.strip, groups.split(","))):
+            names |= _places(GROUPS[group])
         for module in [f"airflow.{name}" for name in modules.split()] or ["airflow"]:
             table[module] |= names
             while module := module.rpartition(".")[0]:
@@ -364,3 +417,14 @@ def _build() -> dict[str, dict[str, tuple[str, str]]]:
 
 # For each module, its names: where each is in Rayflow, and as what.
 NAMES = _build()
+
+
+@cache
+def _every_name() -> dict[str, Place]:
+    """Of two under one name, the earlier counts."""
+    return {name: place for group in [BY_NAME, *reversed(GROUPS.values())] for name, place in _places(group).items()}
+
+
+def ours_named(module: str, name: str) -> Place | None:
+    """Return Rayflow's object for a name that Airflow's module has, whether it defines the name or only imports it."""
+    return None if NAMESAKES.fullmatch(f"{module}.{name}") else _every_name().get(name)

@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 from rayflow.model import states
-from rayflow.model.states import FAILURES, FINISHED, RunType, TaskState
+from rayflow.model.states import FAILURES, FINISHED, LIVE, RunState, RunType, TaskState
 from rayflow.sdk.definitions.options import OLD_TRIGGER_RULES
 
 _RULES = {rule.name: rule for rule in states.TriggerRule} | {old.upper(): new for old, new in OLD_TRIGGER_RULES.items()}
@@ -23,6 +23,9 @@ State = type(
         "task_states": (None, *TaskState),
         "finished": FINISHED,
         "unfinished": frozenset({None, *TaskState}) - FINISHED,
+        "dag_states": tuple(RunState),
+        "finished_dr_states": frozenset(RunState) - LIVE,
+        "unfinished_dr_states": LIVE,
         "failed_states": FAILURES,
         "success_states": frozenset({TaskState.SUCCESS, TaskState.SKIPPED}),
     },

@@ -7,12 +7,13 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
+from rayflow.operators.python import determine_kwargs
 from rayflow.sdk.context.configuration import conf
 from rayflow.sdk.definitions.abstract_operator import group_to_join
 from rayflow.sdk.exceptions import AirflowException
@@ -81,6 +82,34 @@ def renew_from_kt(principal: str | None, keytab: str, exit_on_fail: bool = True)
     """Get a Kerberos ticket into the cache that `[kerberos] ccache` names, and return kinit's exit code."""
     command = [conf.get("kerberos", "kinit_path", "kinit"), "-k", "-t", keytab, "-c", conf.get("kerberos", "ccache")]
     return subprocess.run([*command, principal or conf.get("kerberos", "principal")], check=exit_on_fail).returncode
+
+
+def execute_in_subprocess(cmd: list[str], cwd: str | None = None, env: Mapping[str, str] | None = None) -> None:
+    subprocess.run(cmd, cwd=cwd, env=env, check=True)
+
+
+class KeywordParameters:
+    """Those of some keywords that a function takes."""
+
+    def __init__(self, kwargs: Mapping[str, Any]) -> None:
+        self._kwargs = kwargs
+
+    @classmethod
+    def determine(cls, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Self:
+        return cls(determine_kwargs(func, args, kwargs))
+
+    def unpacking(self) -> Mapping[str, Any]:
+        return self._kwargs
+
+    serializing = unpacking
+
+
+def make_kwargs_callable(func: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(func)
+    def with_those_it_takes(*args: Any, **kwargs: Any) -> Any:
+        return func(*args, **determine_kwargs(func, args, kwargs))
+
+    return with_those_it_takes
 
 
 def get_unique_task_id(task_id: str, dag: Any = None, task_group: Any = None) -> str:

@@ -3,14 +3,16 @@
 import itertools
 import logging
 import os
+import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from rayflow.bundles.loading.dagbag import DagBag
@@ -42,7 +44,8 @@ from rayflow.sdk.definitions import definition_context
 from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.execution.task_runner import run_attempt
 from rayflow.sdk.logs import attempt_log_to
-from rayflow.sdk.runtime import use_runtime
+from rayflow.sdk.runtime import current_runtime, use_runtime
+from rayflow.sdk.secrets.in_memory import InMemoryRuntime
 from rayflow.sdk.serialization import serialize_dag
 from rayflow.settings import settings
 from rayflow.store.runs import live
@@ -58,8 +61,13 @@ def run_dag(
     conf: dict[str, Any],
     variables: Mapping[str, str],
     connections: Mapping[str, ConnectionRecord],
+    mark_success_pattern: str | re.Pattern[str] | None = None,
 ) -> DagRun:
+    if isinstance(outer := current_runtime(), InMemoryRuntime):
+        variables = {**outer.variables, **variables}
     session = Session(dag, variables, connections)
+    if mark_success_pattern:
+        session.marked = {(dag.dag_id, name) for name in dag.task_dict if re.fullmatch(mark_success_pattern, name)}
     with ExitStack() as stack:
         stack.callback(use_runtime, use_runtime(session.sandbox))
         stack.enter_context(logging_to_the_terminal(session.sandbox.masker))
@@ -81,6 +89,8 @@ class Session:
             raise RayflowError("Put the call of test() under `if __name__ == '__main__':`")
         self.sandbox = Sandbox(variables, connections, self._run_other)
         self.attempt_ids = itertools.count(1)
+        # The tasks that succeed without being run, each after its DAG's id.
+        self.marked: Collection[tuple[str, str]] = ()
         self._folder = dag.folder
         self._dags: dict[str, tuple[DAG, DagSpec]] = {}
         self._add(dag)
@@ -98,7 +108,8 @@ class Session:
         with self.sandbox.database.read() as conn:
             (run,) = live.load_runs(conn, [(row, Graph(spec, settings().core.max_map_length), ())])
         with dag._code, InlineTriggers() as triggers:
-            Driver(self.sandbox, dag, SequentialRun(run, self.attempt_ids, datetime.now(UTC)), triggers).drive()
+            steps = SequentialRun(run, self.attempt_ids, datetime.now(UTC))
+            Driver(self.sandbox, dag, steps, triggers, self.marked).drive()
         log.info("The run %s of %s has ended: %s", row.run_id, row.dag_id, row.state)
         return run
 
@@ -122,13 +133,21 @@ class Session:
             self._add(dag)
         with definition_context.fresh_context(None):
             row = self.run(request).row
-        return RunSummary(row.run_id, row.state, row.logical_date)
+        return msgspec.convert(row, RunSummary, from_attributes=True)
 
 
 class Driver:
     """Runs a run's attempts and triggers in this process, and saves its rows to the scratch database."""
 
-    def __init__(self, sandbox: Sandbox, dag: DAG, steps: SequentialRun, triggers: InlineTriggers) -> None:
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        dag: DAG,
+        steps: SequentialRun,
+        triggers: InlineTriggers,
+        marked: Collection[tuple[str, str]] = (),
+    ) -> None:
+        self._marked = marked
         self._sandbox, self._dag, self._steps, self._triggers = sandbox, dag, steps, triggers
         self._run = steps.run
 
@@ -168,7 +187,10 @@ class Driver:
         name = attempt.callback or instance_name(attempt.task_id, attempt.map_index)
         log.info("Running %s", name)
         is_gang = bool(task_id and self._run.task_runs[task_id].spec.request.num_workers)
-        outcome = self._execute(task_id, assignment.run, order, self._run.instance_of(attempt), is_gang=is_gang)
+        if (self._dag.dag_id, task_id) in self._marked:
+            outcome = Outcome(order.attempt_id, TaskState.SUCCESS)
+        else:
+            outcome = self._execute(task_id, assignment.run, order, self._run.instance_of(attempt), is_gang=is_gang)
         if (outcome.error or "").startswith(("KeyboardInterrupt", "BdbQuit")):
             raise KeyboardInterrupt
         log.info("%s: %s", name, outcome.state)

@@ -1,9 +1,13 @@
 """The world of a task that is debugged: a server's run for reading, and a scratch folder for all that it writes."""
 
+import json
 import logging
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO
+
+import msgspec
 
 from rayflow.client.rest import Client, run_path
 from rayflow.client.runs import _ServersValues
@@ -13,7 +17,7 @@ from rayflow.model.errors import ForbiddenError, InvalidError, NotFoundError
 from rayflow.model.masking import MASK
 from rayflow.model.protocol.task_queries import RunFilter, SeenInstance
 from rayflow.model.protocol.work import ConnectionRecord, InstanceSummary, RunRequest, RunSummary
-from rayflow.model.states import RunState
+from rayflow.model.states import RunState, RunType
 from rayflow.storage.sealed_values import SealingStorage
 
 log = logging.getLogger("rayflow.test")
@@ -95,12 +99,17 @@ class RemoteSandbox(Sandbox):
         return [_summary(run) for run in runs[position:] if run.team in (None, runs[position].team)]
 
     def find_runs(self, wanted: RunFilter) -> list[RunSummary]:
-        return [
-            _summary(run)
-            for run in self._client.runs(wanted.dag_id)
-            if (wanted.run_ids is None or run.dag_run_id in wanted.run_ids)
-            and (wanted.logical_dates is None or run.logical_date in wanted.logical_dates)
-        ]
+        def is_wanted(run: RunSummary) -> bool:
+            lists = (wanted.run_ids, wanted.logical_dates, wanted.states, wanted.run_types)
+            values = (run.run_id, run.logical_date, run.state, run.run_type)
+            is_listed = all(listed is None or value in listed for listed, value in zip(lists, values, strict=True))
+            return is_listed and (wanted.earliest or _date(run)) <= _date(run) <= (wanted.latest or _date(run))
+
+        found = sorted(filter(is_wanted, map(_summary, self._client.runs(wanted.dag_id or "~"))), key=_date)
+        return found[-1:] if wanted.only_latest else found
+
+    def get_run_conf(self, dag_id: str, run_id: str) -> str:
+        return json.dumps(self._client.request(rest.DagRun, "GET", run_path(dag_id, run_id)).conf)
 
     def task_instances(self, dag_id: str, run_id: str) -> list[InstanceSummary]:
         return [
@@ -116,7 +125,7 @@ class RemoteSandbox(Sandbox):
         return [
             SeenInstance(run.run_id, one.task_id, one.map_index, one.state)
             for run in self.find_runs(wanted)
-            for one in self.task_instances(wanted.dag_id, run.run_id)
+            for one in self.task_instances(run.dag_id, run.run_id)
             if is_wanted(one.task_id)
         ]
 
@@ -146,7 +155,8 @@ class _OverServer(SealingStorage):
 
 def _not_triggered(request: RunRequest) -> RunSummary:
     log.warning("No run of %s is triggered while a task is debugged. It counts as a success.", request.dag_id)
-    return RunSummary(request.run_id or "not_triggered", RunState.SUCCESS, request.logical_date)
+    run_id, kind, now = request.run_id or "not_triggered", RunType.OPERATOR_TRIGGERED, datetime.now(UTC)
+    return RunSummary(0, request.dag_id, run_id, kind, RunState.SUCCESS, now, logical_date=request.logical_date)
 
 
 def _withheld(what: str, variable: str) -> InvalidError:
@@ -154,5 +164,9 @@ def _withheld(what: str, variable: str) -> InvalidError:
 
 
 def _summary(run: rest.DagRun) -> RunSummary:
-    dates = (run.logical_date, run.data_interval_start, run.data_interval_end, run.start_date, run.end_date)
-    return RunSummary(run.dag_run_id, run.state, *dates)
+    fields = {name: getattr(run, name) for name in RunSummary.__struct_fields__ if hasattr(run, name)}
+    return msgspec.convert(fields | {"id": 0, "run_id": run.dag_run_id}, RunSummary)
+
+
+def _date(run: RunSummary) -> datetime:
+    return run.logical_date or run.run_after

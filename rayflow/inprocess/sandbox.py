@@ -18,7 +18,15 @@ from rayflow.model.envelopes import DataKey
 from rayflow.model.masking import Masker
 from rayflow.model.protocol.children import ChildRequest, ChildResponse
 from rayflow.model.protocol.task_queries import DagOutline, EventFilter, RunFilter, SeenEvent, SeenInstance
-from rayflow.model.protocol.work import ConnectionRecord, CurveEnd, Metric, Pushed, RunRequest, RunSummary
+from rayflow.model.protocol.work import (
+    ConnectionRecord,
+    CurveEnd,
+    InstanceSummary,
+    Metric,
+    Pushed,
+    RunRequest,
+    RunSummary,
+)
 from rayflow.model.records import Records
 from rayflow.operations.secrets.secrets_store import SecretsStore
 from rayflow.operations.task_requests import TaskRequests
@@ -83,7 +91,7 @@ class Sandbox(TaskRequests):
             dags.activate(conn, dag_id, file, versions.add_version(conn, spec, 1, "", SNAPSHOT_ID, now))
             dag_files.record_file(conn, file, SNAPSHOT_ID, None, self._dag_ids, now)
 
-    def _home_of(self, dag_id: str) -> Any:
+    def _home_of(self, dag_id: str | None) -> Any:
         return self._installation if self._installation and dag_id not in self._dag_ids else super()
 
     def get_variable(self, key: str) -> str | None:
@@ -193,6 +201,12 @@ class Sandbox(TaskRequests):
 
     def find_runs(self, wanted: RunFilter) -> list[RunSummary]:
         return list(self._home_of(wanted.dag_id).find_runs(wanted))
+
+    def get_run_conf(self, dag_id: str, run_id: str) -> str:
+        return str(self._home_of(dag_id).get_run_conf(dag_id, run_id))
+
+    def task_instances(self, dag_id: str, run_id: str) -> list[InstanceSummary]:
+        return list(self._home_of(dag_id).task_instances(dag_id, run_id))
 
     def find_instances(self, wanted: RunFilter, task_ids: list[str] | None, group_id: str | None) -> list[SeenInstance]:
         return list(self._home_of(wanted.dag_id).find_instances(wanted, task_ids, group_id))

@@ -84,10 +84,11 @@ class TaskRequests:
             ownership.require_own_history(conn, self._reach, run)
         return run
 
-    def _check_dag(self, dag_id: str) -> None:
+    def _check_dag(self, dag_id: str | None) -> None:
         """Refuse another team's DAG, since a sensor would otherwise wait for ever for runs that it cannot see."""
-        with self.database.read() as conn:
-            ownership.require_some_of_dag(conn, self._reach, dag_id)
+        if dag_id is not None:
+            with self.database.read() as conn:
+                ownership.require_some_of_dag(conn, self._reach, dag_id)
 
     def _state_owner(self, owner: StateOwner) -> StateOwner:
         return owner if owner.asset is None else state_store.of_asset(owner.asset, self._reach.team)
@@ -205,6 +206,11 @@ class TaskRequests:
 
     def get_run(self, dag_id: str, run_id: str) -> RunSummary | None:
         return next(iter(self.find_runs(RunFilter(dag_id, run_ids=[run_id]))), None)
+
+    def get_run_conf(self, dag_id: str, run_id: str) -> str:
+        with self.database.read() as conn:
+            run = self._run(conn, dag_id, run_id) or missing("run", run_id, f"DAG {dag_id!r}")
+            return dag_runs.conf_of(conn, run.id)
 
     def previous_run(self, dag_id: str, run_id: str, state: str | None) -> RunSummary | None:
         if state and state not in list(RunState):

@@ -14,6 +14,7 @@ from rayflow.sdk.bases.task_function import BaseTaskFunction
 from rayflow.sdk.context.task_context import CONTEXT_NAMES, Context
 from rayflow.sdk.definitions.abstract_operator import group_to_join
 from rayflow.sdk.definitions.expansion import Expansion, KeywordSets, Product
+from rayflow.sdk.definitions.task_arguments import COMMON_PARAMETERS, KEYWORD, show_parameters
 from rayflow.sdk.definitions.xcom_arg import TaskOutput
 from rayflow.sdk.exceptions import AirflowSkipException
 from rayflow.sdk.logs import attempt_log
@@ -240,6 +241,7 @@ class TaskDecorator:
         return TaskDecorator.skip_if(lambda context: not condition(context), skip_message)
 
 
+show_parameters(TaskDecorator.__call__, [inspect.Parameter("task_id", KEYWORD, default=None), *COMMON_PARAMETERS])
 task = TaskDecorator()
 
 

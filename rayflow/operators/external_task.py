@@ -15,7 +15,7 @@ from rayflow.sdk import timezone
 from rayflow.sdk.bases.operator_link import BaseOperatorLink
 from rayflow.sdk.bases.sensor import BaseSensorOperator, deferrable_or_default
 from rayflow.sdk.context.task_context import Context
-from rayflow.sdk.definitions.options import as_list
+from rayflow.sdk.definitions.options import as_list, older_name_of
 from rayflow.sdk.exceptions import AirflowException, AirflowSkipException, DagRunNotFound
 from rayflow.sdk.runtime import task_runtime
 from rayflow.sdk.triggers import BaseTrigger, TriggerEvent
@@ -274,6 +274,7 @@ class ExternalTaskMarker(EmptyOperator):
 
     template_fields: Sequence[str] = ("external_dag_id", "external_task_id", "logical_date")
     ui_color = "#4db7db"
+    execution_date = older_name_of("logical_date")
 
     def __init__(
         self,

@@ -15,6 +15,7 @@ from rayflow.sdk import timezone
 from rayflow.sdk.bases.operator import BaseOperator
 from rayflow.sdk.bases.sensor import deferrable_or_default
 from rayflow.sdk.context.task_context import Context
+from rayflow.sdk.definitions.options import older_name_of
 from rayflow.sdk.exceptions import (
     AirflowException,
     AirflowSkipException,
@@ -24,6 +25,7 @@ from rayflow.sdk.exceptions import (
 )
 from rayflow.sdk.placeholders import NOTSET
 from rayflow.sdk.runtime import TaskRuntime, task_runtime
+from rayflow.sdk.unsupported import refuse_unsupported
 
 
 class DagIsPaused(AirflowException):
@@ -36,6 +38,7 @@ class TriggerDagRunOperator(BaseOperator):
         *("wait_for_completion", "skip_when_already_exists"),
     )
     ui_color = "#ffefeb"
+    execution_date = older_name_of("logical_date")
 
     def __init__(
         self,
@@ -55,9 +58,11 @@ class TriggerDagRunOperator(BaseOperator):
         note: str | None = None,
         deferrable: bool | None = None,
         openlineage_inject_parent_info: bool = True,
+        durable: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        refuse_unsupported(f"Task {self.task_id!r}", {"durable": durable})
         self.fail_when_dag_is_paused, self.deferrable = fail_when_dag_is_paused, deferrable_or_default(deferrable)
         self.trigger_dag_id, self.trigger_run_id = trigger_dag_id, trigger_run_id
         self.conf, self.note = conf, note

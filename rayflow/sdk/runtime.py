@@ -154,6 +154,9 @@ class TaskRuntime(Runtime, Protocol):
 
     def get_run(self, dag_id: str, run_id: str) -> RunSummary | None: ...
 
+    def get_run_conf(self, dag_id: str, run_id: str) -> str:
+        """Return a run's conf as it is stored."""
+
     def previous_run(self, dag_id: str, run_id: str, state: str | None) -> RunSummary | None: ...
 
     def task_instances(self, dag_id: str, run_id: str) -> list[InstanceSummary]: ...

@@ -79,6 +79,8 @@ def _validate(task: Task) -> None:
     ):
         warn_of_no_effect(f"executor_config[{meant_for[0]!r}]", "it is for an executor that Rayflow does not have")
     if "pod_override" in task.executor_config or "KubernetesExecutor" in task.executor_config:
+        if getattr(getattr(task.executor_config.get("pod_override"), "spec", None), "node_selector", None):
+            warn_of_no_effect("A pod's node_selector", "its labels are Kubernetes's. Give Ray's as label_selector")
         warn_of_no_effect("The rest of a pod's settings", "Rayflow takes only its image and its requests")
     if not isinstance(task.weight_rule, WeightRule):
         first_try = SimpleNamespace(
@@ -136,7 +138,7 @@ def _schedule(dag: DAG) -> Schedule:
     spec = to_spec(timetable)
     # A DAG without dates of its own spans those of its tasks.
     starts, ends = ([_utc(dag, getattr(task, name)) for task in dag.tasks] for name in ("start_date", "end_date"))
-    start = _utc(dag, dag.start_date) or min(filter(None, starts), default=None)
+    start = _utc(dag, dag.start_date) or min(filter(None, starts), default=_utc(dag, dag._given_start))
     end = _utc(dag, dag.end_date) or (max(filter(None, ends), default=None) if all(ends) else None)
     if dag._asked_for_catchup and start is None and timetable.can_be_scheduled:
         raise ValueError(f"DAG {dag.dag_id!r} has catchup=True, so it needs a start_date to catch up from")

@@ -10,8 +10,9 @@ from rayflow.sdk.exceptions import NoEffectWarning, UnsupportedFeature
 Class = TypeVar("Class", bound=type)
 
 # Arguments of DAGs and operators, which are harmless while they are false or None.
-DAG_ARGUMENTS = {"disable_bundle_versioning": "runs that are not pinned to their code"}
-ARGUMENTS = DAG_ARGUMENTS | {
+ARGUMENTS = {
+    "disable_bundle_versioning": "runs that are not pinned to their code",
+    "durable": "a retry that finds again the run which the try before it triggered",
     "run_as_user": "running a task as another user",
     "index_urls_from_connection_ids": "package indexes from connections",
 }
@@ -34,7 +35,7 @@ WITHOUT_EFFECT = {
 
 NO_DATABASE = (
     "DAG code cannot reach Rayflow's database, through the ORM or otherwise. "
-    "Use Variable, Connection, ti.xcom_pull, dag_run.get_task_instances or the REST API"
+    "Use Variable, Connection, ti.xcom_pull, DagRun.find, dag_run.get_task_instances or the REST API"
 )
 
 

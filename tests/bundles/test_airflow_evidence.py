@@ -42,7 +42,7 @@ def test_a_folder_shows_its_release_only_by_what_the_other_would_not_take(tmp_pa
 
 
 def test_a_native_folder_has_nothing_to_decide(tmp_path):
-    folder = folder_with(tmp_path, {"a.py": "from rayflow import DAG  # not airflow"})
+    folder = folder_with(tmp_path, {"a.py": "from rayflow import DAG"})
     assert evidence_in(folder, Core()).as_options().undecided is None
 
 

@@ -5,9 +5,9 @@ from datetime import timedelta
 import pytest
 
 from rayflow import DagBag
-from rayflow.model.protocol.work import InstanceSummary, RunSummary
+from rayflow.model.protocol.work import InstanceSummary
 from rayflow.model.states import Cause, TaskState
-from tests.sdk.harness import DATE, value
+from tests.sdk.harness import DATE, run_summary, value
 
 AIRFLOW_2 = """\
 from datetime import *
@@ -43,7 +43,7 @@ def test_a_tasks_own_time_limit_leaves_its_execution_timeout_in_force(bundle, ow
 
 
 def test_the_previous_run_has_dates_and_task_instances(bundle):
-    bundle.runtime.previous = RunSummary("before", "success", DATE - timedelta(days=1))
+    bundle.runtime.previous = run_summary("before", "success", logical_date=DATE - timedelta(days=1))
     bundle.runtime.instances = [InstanceSummary("look", -1, TaskState.SKIPPED, 1)]
     body = """
         @task
@@ -54,9 +54,7 @@ def test_the_previous_run_has_dates_and_task_instances(bundle):
     assert bundle.run(body, imports=AIRFLOW_2)["look"] == (27, "skipped", "before")
 
 
-@pytest.mark.parametrize(
-    "call", ["TaskInstance(task, execution_date=ds)", "dag.get_last_dagrun()", "ti.set_state('success')"]
-)
+@pytest.mark.parametrize("call", ["TaskInstance(task)", "dag.create_dagrun()", "ti.set_state('success')"])
 def test_reaching_for_the_database_says_what_to_use_instead(bundle, call):
     run = bundle.run(f"task(lambda task, dag, ti, ds: {call}, task_id='t')()", imports=AIRFLOW_2)
     assert "dag_run.get_task_instances or the REST API" in run.error("t")

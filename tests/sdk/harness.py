@@ -35,6 +35,10 @@ KEYRING = Keyring(lambda _: DataKey("0" * 16, bytes(32)))
 IMPORTS = "from datetime import *\nfrom rayflow import *\n"
 
 
+def run_summary(run_id, state, **dates):
+    return RunSummary(2, "d", run_id, RunType.MANUAL, state, DATE, **dates)
+
+
 class MemoryRuntime:
     def __init__(self, bundle):
         self.bundle, self.run_environment = bundle, {}
@@ -126,10 +130,10 @@ class MemoryRuntime:
         if request.run_id in self.runs:
             raise ConflictError("The run exists")
         self.requests.append(request)
-        return RunSummary(request.run_id or "new", "queued")
+        return run_summary(request.run_id or "new", "queued")
 
     def get_run(self, dag_id, run_id):
-        return RunSummary(run_id, self.states.pop(0))
+        return run_summary(run_id, self.states.pop(0))
 
     def previous_run(self, dag_id, run_id, state):
         self.asked_for_previous += 1

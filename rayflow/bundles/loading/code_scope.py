@@ -23,10 +23,13 @@ from rayflow.sdk.definitions import definition_context
 from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.exceptions import AirflowDagDuplicatedIdException, NoEffectWarning
 from rayflow.sdk.tracebacks import describe
+from rayflow.sdk.unsupported import NO_DATABASE
 from rayflow.settings import ensure_airflow_home
 
 FOLDERS = ("dags", "plugins", "config")
 NEVER_HIDDEN = {"__main__", "airflow", "rayflow", *sys.stdlib_module_names}
+# What comes of `DagRun.state.in_(...)` and the like.
+AS_A_COLUMN = re.compile(r"'property' object|type object '(Run|DagRun|DagModel|TaskInstance|Variable|Connection|XCom)'")
 
 # These hold nothing of any bundle's, so all scopes share them.
 _airflow_modules: dict[str, ModuleType] = {}
@@ -174,6 +177,8 @@ class CodeScope:
                 f"cannot import name {missing[1]!r} from {missing[2]!r}. {suggest_name(missing[2], missing[1])}",
             )
             error.msg = error.args[0]  # type: ignore[attr-defined]
+        if isinstance(error, AttributeError) and AS_A_COLUMN.match(str(error)):
+            error.add_note(f"If this is meant as a column: {NO_DATABASE}")
         return describe(error).replace(f"{self.root}/", "")
 
 

@@ -1,6 +1,7 @@
 """A DAG folder as it lies in its author's project, and not in a snapshot."""
 
 import os
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -12,17 +13,20 @@ from rayflow.bundles.extension_files import plugin_files
 from rayflow.bundles.loading.code_scope import FOLDERS, CodeScope
 from rayflow.model.bundles import BundleOptions
 from rayflow.model.errors import NotFoundError
+from rayflow.sdk.definitions import definition_context
+from rayflow.sdk.runtime import current_runtime, use_runtime
+from rayflow.sdk.secrets.in_memory import InMemoryRuntime
 from rayflow.settings import settings
 
 
-def dag_folder_of(path: Path) -> Path:
-    """Return the DAG folder that a path is or lies in."""
+def dag_folder_of(path: Path, known: Iterable[Path] = ()) -> Path:
+    """Return the DAG folder that a path is or lies in: the configured one, a known one, or the nearest named dags."""
     path = Path(os.path.normpath(path.absolute()))
     if not path.exists():
         raise NotFoundError(f"{path} does not exist")
-    configured = settings().bundle_folders["dags"]
     nearest = path if path.is_dir() else path.parent
-    return next((one for one in (nearest, *nearest.parents) if one == configured or one.name == "dags"), nearest)
+    named = (one for one in (nearest, *nearest.parents) if one.name == "dags")
+    return next(filter(path.is_relative_to, (settings().bundle_folders["dags"], *known, *named)), nearest)
 
 
 class FolderScope(CodeScope):
@@ -53,3 +57,13 @@ class FolderScope(CodeScope):
         files = [file for file in found.files if (folder / file).is_relative_to(path)]
         problems = {file: why for file, why in found.problems.items() if (folder / file).is_relative_to(path)}
         return Discovery(files, problems)
+
+
+def adopt_process(script: Path | None) -> None:
+    """Make `airflow` and the DAG folder's modules importable for the process's life, as importing Airflow does."""
+    scope = FolderScope(dag_folder_of(script) if script else settings().bundle_folders["dags"])
+    scope.activate()
+    with scope.importing(scope.folder) as loading:
+        definition_context.ambient = loading
+    if current_runtime() is None:
+        use_runtime(InMemoryRuntime())

@@ -6,15 +6,22 @@ from msgspec import Struct
 
 from rayflow.model.assets import AssetRef, AssetSpec, EventSource
 from rayflow.model.protocol.work import RunSummary
-from rayflow.model.states import TaskState
+from rayflow.model.states import RunState, RunType, TaskState
 
 
 class RunFilter(Struct, frozen=True):
-    """Which of a DAG's runs are wanted. A list that is unset rules nothing out."""
+    """Which runs are wanted. What is unset rules nothing out."""
 
-    dag_id: str
+    dag_id: str | None
     logical_dates: list[datetime] | None = None
     run_ids: list[str] | None = None
+    states: list[RunState] | None = None
+    run_types: list[RunType] | None = None
+    # Of the logical date, and inclusive.
+    earliest: datetime | None = None
+    latest: datetime | None = None
+    # Of those that meet the rest, only the one with the latest date.
+    only_latest: bool = False
 
 
 class SeenInstance(Struct, frozen=True, array_like=True):

@@ -268,8 +268,15 @@ class RunRequest(Struct, frozen=True):
 class RunSummary(Struct, frozen=True):
     """Another run, as a task may ask about it."""
 
+    id: int
+    dag_id: str
     run_id: str
+    run_type: RunType
     state: str
+    run_after: datetime
+    queued_at: datetime | None = None
+    clear_number: int = 0
+    note: str | None = None
     logical_date: datetime | None = None
     data_interval_start: datetime | None = None
     data_interval_end: datetime | None = None

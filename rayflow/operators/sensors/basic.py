@@ -1,6 +1,6 @@
 """Sensors for a function, a command and a file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,9 @@ from rayflow.sdk.exceptions import AirflowFailException
 
 class PythonSensor(BaseSensorOperator, PythonOperator):
     """Waits until a function returns something true, or a `PokeReturnValue` that is done."""
+
+    def __init__(self, *, python_callable: Callable[..., Any], **kwargs: Any) -> None:
+        super().__init__(python_callable=python_callable, **kwargs)
 
     def poke(self, context: Context) -> PokeReturnValue:
         result = PythonOperator.execute(self, context)

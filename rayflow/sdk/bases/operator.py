@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import wraps
 from types import MethodType
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack
 
 from rayflow.model.dag_spec import RETURN_KEY
 from rayflow.sdk.code_analysis import keyword_parameters, mentions, uses_arguments
@@ -15,6 +15,7 @@ from rayflow.sdk.definitions.abstract_operator import Task, defaults_for
 from rayflow.sdk.definitions.expansion import Expansion, KeywordSets, Product
 from rayflow.sdk.definitions.options import OPTIONS, RENAMED, refuse_unknown
 from rayflow.sdk.definitions.resources import REQUEST_OPTIONS
+from rayflow.sdk.definitions.task_arguments import COMMON_PARAMETERS, TaskArguments, show_parameters
 from rayflow.sdk.definitions.templating import Renderer, Templater
 from rayflow.sdk.exceptions import (
     AirflowException,
@@ -108,11 +109,16 @@ class BaseOperator(Task, Templater, LoggingMixin):
         if "__init__" in vars(cls):
             cls._own_arguments |= set(_argument_names(cls.__init__))
             cls.__init__ = _taking_default_args(cls.__init__)  # type: ignore[method-assign]
+            if cls.__module__.startswith("rayflow."):
+                # Airflow's repeat the arguments of their bases, all but those of this one.
+                bases = cls.__mro__[1 : cls.__mro__.index(BaseOperator)]
+                inits = (MethodType(vars(base)["__init__"], object) for base in bases if "__init__" in vars(base))
+                show_parameters(cls.__init__, (one for init in inits for one in keyword_parameters(init)))
         if isinstance(cls.template_fields, str):
             cls.template_fields = (cls.template_fields,)
 
     @_taking_default_args
-    def __init__(self, task_id: str, **options: Any) -> None:
+    def __init__(self, task_id: str, **options: Unpack[TaskArguments]) -> None:
         own = self._own_arguments
         if unknown := options.keys() - COMMON:
             refuse_unknown(self.operator_name, unknown, COMMON | own)
@@ -122,6 +128,8 @@ class BaseOperator(Task, Templater, LoggingMixin):
         }
         self._take_common_arguments(task_id, options, defaults)
         super().__init__()
+
+    show_parameters(__init__, COMMON_PARAMETERS)
 
     @classmethod
     def partial(cls, **kwargs: Any) -> "PartialOperator":
@@ -142,6 +150,22 @@ class BaseOperator(Task, Templater, LoggingMixin):
 
     def prepare_template(self) -> None:
         """Runs before the template fields are rendered."""
+
+    def resolve_template_files(self) -> None:
+        """Replace each template field that names a file by the file's text."""
+        environment = self.get_template_env()
+
+        def text_of(value: Any) -> Any:
+            if isinstance(value, str) and value.endswith(tuple(self.template_ext)) and environment.loader:
+                return environment.loader.get_source(environment, value)[0]
+            return list(map(text_of, value)) if isinstance(value, list) else value
+
+        for name in self.template_fields:
+            setattr(self, name, text_of(getattr(self, name)))
+        self.prepare_template()
+
+    def set_xcomargs_dependencies(self) -> None:
+        self._follow_inputs()
 
     def defer(
         self,
@@ -289,6 +313,10 @@ class MappedOperator(Task):
     @property
     def task_type(self) -> str:
         return self.operator_class.__name__
+
+    ui_color = property(lambda self: self.operator_class.ui_color)
+    ui_fgcolor = property(lambda self: self.operator_class.ui_fgcolor)
+    template_fields_renderers = property(lambda self: self.operator_class.template_fields_renderers)
 
     def _pokes(self) -> bool:
         return self.operator_class._sleeps_in_worker(self._default_args | self.partial_kwargs)

@@ -61,7 +61,7 @@ class AssetEvent:
         if seen.source_run:
             fields = asdict(seen.source_run).items()
             run = {name: timezone.coerce_datetime(one) if isinstance(one, datetime) else one for name, one in fields}
-            self.source_dag_run = SimpleNamespace(dag_id=seen.source.dag_id, execution_date=run["logical_date"], **run)
+            self.source_dag_run = SimpleNamespace(execution_date=run["logical_date"], **run)
 
     @cached_property
     def extra(self) -> Any:

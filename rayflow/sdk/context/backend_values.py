@@ -35,7 +35,7 @@ def as_references(
     ti: Any, texts: Mapping[int, str], key: str, task_id: str | None, dag_id: str, run_id: str
 ) -> Mapping[int, str]:
     """Return pulled values that go through the backend when they are decoded."""
-    dag = ti.dag_run.dag
+    dag = ti.dag_run._asking_dag
     if task_id and dag_id == dag.dag_id and task_id not in dag.task_dict:
         return texts  # A child's.
 
@@ -52,7 +52,7 @@ def _load(ti: Any, text: str, result: XComResult) -> Any:
     if _holds_files(result.value):
         return result.value
     # After `dag.test()`, the backend's module is importable only within this.
-    with run.dag._code:
+    with run._asking_dag._code:
         value = from_reference(result)
     mask_secret(value, result.key)
     # The guards of Bash commands look at what a task was given, of which the reference shows nothing.

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from urllib.parse import quote
 
 from rayflow.model.dag_spec import RETURN_KEY, UNMAPPED
@@ -18,7 +18,7 @@ from rayflow.sdk.definitions.abstract_operator import Task
 from rayflow.sdk.exceptions import DagRunNotFound, UnsupportedFeature
 from rayflow.sdk.logs import LoggingMixin
 from rayflow.sdk.placeholders import NOTSET
-from rayflow.sdk.runtime import require_attempt, task_runtime
+from rayflow.sdk.runtime import require_attempt, running, task_runtime
 from rayflow.sdk.unsupported import NO_DATABASE, without_database
 from rayflow.sdk.values.encoding import COLLECTIONS, decode, encode
 from rayflow.sdk.values.received import ReceivedValues
@@ -43,8 +43,28 @@ class TaskInstanceKey(NamedTuple):
     try_number: int = 1
     map_index: int = UNMAPPED
 
+    @property
+    def primary(self) -> tuple[str, str, str, int]:
+        return self.dag_id, self.task_id, self.run_id, self.map_index
 
-@without_database("TaskInstance", "clear_xcom_data error handle_failure refresh_from_db run set_state")
+    @property
+    def key(self) -> "TaskInstanceKey":
+        return self
+
+    def with_try_number(self, try_number: int) -> "TaskInstanceKey":
+        return self._replace(try_number=try_number)
+
+
+def _looked_up(task: Task, logical_date: datetime | None, run_id: str | None, map_index: int) -> "TaskInstance":
+    if not (running and (logical_date or run_id)):
+        raise UnsupportedFeature(f"TaskInstance(...) can only look up an instance, in a task: {NO_DATABASE}")
+    for run in running[-1].context.dag_run.find(task.dag_id, run_id, logical_date):
+        if found := run.get_task_instance(task.task_id, map_index=map_index):
+            return cast(TaskInstance, found)
+    raise DagRunNotFound(f"DAG {task.dag_id!r} has no run {run_id or logical_date} with the task {task.task_id!r}")
+
+
+@without_database("TaskInstance", "clear_xcom_data error handle_failure run set_state")
 class TaskInstance(LoggingMixin):
     end_date: datetime | None = None
     # The tasks that a branch or a short circuit has ruled out.
@@ -52,9 +72,20 @@ class TaskInstance(LoggingMixin):
     # What people have answered to `request_input` in this try, by key.
     answers: Mapping[str, Any] = {}
 
-    def __init__(self, task: Task, dag_run: Any = None, order: Order | None = None, **lookup: Any) -> None:
+    def __init__(
+        self,
+        task: Task,
+        dag_run: Any = None,
+        order: Order | None = None,
+        *,
+        execution_date: datetime | None = None,
+        run_id: str | None = None,
+        map_index: int = UNMAPPED,
+    ) -> None:
+        """DAG code gives a task and its run's date or id, as in Airflow 2, to look up an instance that exists."""
         if order is None:
-            raise UnsupportedFeature(f"TaskInstance(...) would look up a row: {NO_DATABASE}")
+            vars(self).update(vars(_looked_up(task, execution_date or dag_run, run_id, map_index)))
+            return
         self.dag_run: Run = dag_run
         self.task, self.order = task, order
         self.task_id: str = task.task_id
@@ -77,6 +108,9 @@ class TaskInstance(LoggingMixin):
     logical_date = execution_date = property(lambda self: self.dag_run.logical_date)
     operator = property(lambda self: self.task.task_type)
     operator_name = property(lambda self: self.task.operator_name)
+    run_after = property(lambda self: self.dag_run.run_after)
+    executor_config = property(lambda self: self.task.executor_config)
+    next_try_number = property(lambda self: self.try_number + 1)
     job_id = property(lambda self: self.id)
     prev_attempted_tries = property(lambda self: self.try_number)
     is_mapped = property(lambda self: self.map_index != UNMAPPED)
@@ -104,18 +138,32 @@ class TaskInstance(LoggingMixin):
 
     mark_success_url = log_url
 
-    def current_state(self) -> TaskState | None:
+    def refresh_from_db(self, session: Any = None, lock_for_update: bool = False) -> None:
+        is_running_here = any(attempt.context.ti is self for attempt in running)
+        if not is_running_here and (now := self.dag_run.get_task_instance(self.task_id, map_index=self.map_index)):
+            self.state, self.try_number = now.state, now.try_number
+            self.start_date, self.end_date = now.start_date, now.end_date
+
+    def current_state(self, session: Any = None) -> TaskState | None:
+        self.refresh_from_db()
         return self.state
 
-    def get_dagrun(self) -> "Run":
+    def get_dag(self) -> Any:
+        return self.dag_run.dag
+
+    def render_templates(self, context: Any = None, jinja_env: Any = None) -> Task:
+        cast(Any, self.task).render_template_fields(context or self.get_template_context(), jinja_env)
+        return self.task
+
+    def get_dagrun(self, session: Any = None) -> "Run":
         return self.dag_run
 
-    def get_previous_dagrun(self, state: str | None = None) -> "Run | None":
+    def get_previous_dagrun(self, state: str | None = None, session: Any = None) -> "Run | None":
         return self.dag_run.get_previous_dagrun(state)
 
-    def get_previous_ti(self, state: str | None = None) -> "TaskInstance | None":
+    def get_previous_ti(self, state: str | None = None, session: Any = None) -> "TaskInstance | None":
         """Return this task in the run before. The state is that run's in Airflow 2, and the task's own in Airflow 3."""
-        of_run = self.dag_run.dag.airflow_version == 2
+        of_run = self.dag_run._asking_dag.airflow_version == 2
         run: Run | None = self.dag_run
         while run and (run := run.get_previous_dagrun(state if of_run else None)):
             ti = run.get_task_instance(self.task_id, map_index=self.map_index)
@@ -123,13 +171,14 @@ class TaskInstance(LoggingMixin):
                 return ti
         return None
 
+    previous_start_date_success = property(lambda self: self.get_previous_start_date(TaskState.SUCCESS))
     previous_ti = property(get_previous_ti)
     previous_ti_success = property(lambda self: self.get_previous_ti(TaskState.SUCCESS))
 
-    def get_previous_execution_date(self, state: str | None = None) -> Any:
+    def get_previous_execution_date(self, state: str | None = None, session: Any = None) -> Any:
         return (ti := self.get_previous_ti(state)) and ti.logical_date
 
-    def get_previous_start_date(self, state: str | None = None) -> Any:
+    def get_previous_start_date(self, state: str | None = None, session: Any = None) -> Any:
         return (ti := self.get_previous_ti(state)) and ti.start_date
 
     # These four are static, since providers' triggers call them on the class.
@@ -175,7 +224,7 @@ class TaskInstance(LoggingMixin):
     def get_first_reschedule_date(self, context: Any = None) -> datetime | None:
         return self.order.first_started_at
 
-    def get_template_context(self) -> Any:
+    def get_template_context(self, session: Any = None, ignore_param_exceptions: bool = True) -> Any:
         context = require_attempt().context
         if context.ti is not self:
             raise UnsupportedFeature(f"Only the running task instance has a context, and {self!r} is another")
@@ -184,7 +233,9 @@ class TaskInstance(LoggingMixin):
     def is_eligible_to_retry(self) -> bool:
         return self.try_number <= self.max_tries
 
-    def xcom_push(self, key: str, value: Any) -> None:
+    def xcom_push(self, key: str, value: Any, session: Any = None) -> None:
+        if not self.order.attempt_id and running and running[-1].context.ti.key[:3] != self.key[:3]:
+            raise UnsupportedFeature(f"A task can push only its own values, and {self!r} is another")
         self.dag_run.runtime.push(self.dag_run.sealer.seal_value(pushed := to_pushed(self, key, value)))
         self.pushed[key] = pushed
 
@@ -198,11 +249,12 @@ class TaskInstance(LoggingMixin):
         map_indexes: int | Iterable[int] | None = NOTSET,
         default: Any = None,
         run_id: str | None = None,
+        session: Any = None,
     ) -> Any:
         """Pull one value for one unmapped task or one index, and otherwise a list."""
-        is_airflow_3 = self.dag_run.dag.airflow_version == 3
+        is_airflow_3 = self.dag_run._asking_dag.airflow_version == 3
         # For None, Airflow 2 takes whichever value was pushed last.
-        key = key or ("" if self.dag_run.dag.airflow_version == 2 and not include_prior_dates else RETURN_KEY)
+        key = key or ("" if self.dag_run._asking_dag.airflow_version == 2 and not include_prior_dates else RETURN_KEY)
         where = {"dag_id": dag_id, "run_id": run_id, "prior": include_prior_dates}
         # After `dag.test()` its runtime is no longer the current one.
         read = partial(decode, storage=getattr(self.dag_run.runtime, "storage", None))
@@ -230,7 +282,7 @@ class TaskInstance(LoggingMixin):
             texts = self.fetch(task_id, key, None, **where)
             found += [texts.get(index) for index in indexes or texts or [UNMAPPED]]
         # Airflow 3 holds a place for each value that is missing, and Airflow 2 leaves it out.
-        keeps_places = self.dag_run.dag.airflow_version != 2
+        keeps_places = self.dag_run._asking_dag.airflow_version != 2
         return [default if text is None else read(text) for text in found if text is not None or keeps_places]
 
     async def axcom_push(self, key: str, value: Any) -> None:

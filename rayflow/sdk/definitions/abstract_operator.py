@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import cached_property
+from itertools import count
 from typing import TYPE_CHECKING, Any, Self
 
 from rayflow.model.dag_spec import Marker
@@ -11,7 +12,16 @@ from rayflow.model.states import TriggerRule
 from rayflow.sdk.definitions import definition_context
 from rayflow.sdk.definitions.edges import Linkable, Linkables, link, linkables
 from rayflow.sdk.definitions.expansion import Expansion
-from rayflow.sdk.definitions.options import ATTRIBUTES, CONVERTERS, OPTIONS, Hook, TaskOptions, check_id, converted
+from rayflow.sdk.definitions.options import (
+    ATTRIBUTES,
+    CONVERTERS,
+    OPTIONS,
+    Hook,
+    TaskOptions,
+    WeightRule,
+    check_id,
+    converted,
+)
 from rayflow.sdk.definitions.params import ParamsDict
 from rayflow.sdk.definitions.resources import DEFAULT_POLICY, NO_RESOURCES, read_request
 from rayflow.sdk.definitions.setup_teardown import SetupBlock
@@ -184,17 +194,41 @@ class Task(TaskOptions, Linkable):
     def get_direct_relatives(self, upstream: bool = False) -> list["Task"]:
         return [self.dag.task_dict[task_id] for task_id in sorted(self.get_direct_relative_ids(upstream))]
 
-    def get_flat_relative_ids(self, upstream: bool = False) -> set[str]:
+    def get_flat_relative_ids(self, upstream: bool = False, depth: int | None = None) -> set[str]:
         found: set[str] = set()
         frontier = self.get_direct_relative_ids(upstream)
-        while frontier:
+        for _ in count() if depth is None else range(depth):
+            if not frontier:
+                break
             found |= frontier
             tasks = self.dag.task_dict
             frontier = {other for near in frontier for other in tasks[near].get_direct_relative_ids(upstream)} - found
         return found
 
-    def get_flat_relatives(self, upstream: bool = False) -> list["Task"]:
-        return [self.dag.task_dict[task_id] for task_id in sorted(self.get_flat_relative_ids(upstream))]
+    def get_flat_relatives(self, upstream: bool = False, depth: int | None = None) -> list["Task"]:
+        return [self.dag.task_dict[task_id] for task_id in sorted(self.get_flat_relative_ids(upstream, depth))]
+
+    def get_closest_mapped_task_group(self) -> "TaskGroup | None":
+        return self.task_group and self.task_group.mapped_group
+
+    def get_needs_expansion(self) -> bool:
+        return self.is_mapped or self.get_closest_mapped_task_group() is not None
+
+    @property
+    def priority_weight_total(self) -> int:
+        is_absolute = self.weight_rule not in (WeightRule.UPSTREAM, WeightRule.DOWNSTREAM)
+        relatives = [] if is_absolute else self.get_flat_relatives(upstream=self.weight_rule == WeightRule.UPSTREAM)
+        return self.priority_weight + sum(task.priority_weight for task in relatives)
+
+    @cached_property
+    def extra_links(self) -> list[str]:
+        return sorted(link.name for link in self.operator_extra_links)
+
+    def get_inlet_defs(self) -> list[Any]:
+        return self.inlets
+
+    def get_outlet_defs(self) -> list[Any]:
+        return self.outlets
 
     def add_inlets(self, inlets: Iterable[Any]) -> None:
         self.inlets += inlets

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta, tzinfo
 from functools import cached_property, partial, wraps
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Never, ParamSpec, Self, TypeVar, cast, overload
 
 from rayflow.model.bundles import BundleOptions
 from rayflow.model.dag_spec import Extensions
@@ -17,6 +17,7 @@ from rayflow.sdk import dag_extensions, timezone
 from rayflow.sdk.definitions import definition_context
 from rayflow.sdk.definitions.abstract_operator import Task
 from rayflow.sdk.definitions.assets import BaseAsset, split_schedule
+from rayflow.sdk.definitions.dag_history import DagHistory
 from rayflow.sdk.definitions.edges import Linkables, linkables
 from rayflow.sdk.definitions.options import (
     Callbacks,
@@ -37,7 +38,7 @@ from rayflow.sdk.exceptions import (
 )
 from rayflow.sdk.logs import LoggingMixin
 from rayflow.sdk.placeholders import NOTSET
-from rayflow.sdk.unsupported import DAG_ARGUMENTS, WITHOUT_EFFECT, refuse_unsupported, without_database
+from rayflow.sdk.unsupported import refuse_unsupported
 from rayflow.settings import settings
 
 if TYPE_CHECKING:
@@ -46,6 +47,8 @@ if TYPE_CHECKING:
     from rayflow.timetables import Timetable
 
 Other = TypeVar("Other", bound=Linkables)
+Arguments = ParamSpec("Arguments")
+Factory = Callable[..., Any]
 
 AIRFLOW_MAX_ACTIVE_TASKS = 16
 DAILY = timedelta(days=1)
@@ -58,14 +61,7 @@ def _run_types(value: Any) -> tuple[RunType, ...]:
     return tuple(sorted(map(RunType, as_list(value))))
 
 
-@without_database(
-    "DAG",
-    """
-    clear create_dagrun get_active_runs get_dagrun get_dagruns_between get_is_paused get_last_dagrun
-    get_latest_execution_date get_num_active_runs get_task_instances has_dag_runs run set_task_instance_state
-    """,
-)
-class DAG(LoggingMixin):
+class DAG(DagHistory, LoggingMixin):
     """Tasks, the dependencies between them, and when they run. The arguments are Airflow's."""
 
     # The Airflow release that the class was imported as, if any.
@@ -73,6 +69,8 @@ class DAG(LoggingMixin):
     # Why its release is only a guess.
     _undecided: str | None = None
     _extensions = Extensions()
+    # Its own start date, or else that of its default_args.
+    _given_start: datetime | None = None
 
     def __init__(
         self,
@@ -107,12 +105,17 @@ class DAG(LoggingMixin):
         dag_display_name: str | None = None,
         owner_links: Mapping[str, str] | None = None,
         auto_register: bool = True,
-        **unsupported: Any,
+        access_control: Mapping[str, Any] | None = None,
+        sla_miss_callback: Callbacks = None,
+        disable_bundle_versioning: bool = False,
+        **unknown: Never,
     ) -> None:
         owner = f"DAG {dag_id!r}"
-        if unknown := unsupported.keys() - DAG_ARGUMENTS.keys() - WITHOUT_EFFECT.keys():
+        if unknown:
             refuse_unknown("DAG", unknown, inspect.signature(DAG).parameters)
-        refuse_unsupported(owner, unsupported)
+        self.access_control, self.sla_miss_callback = access_control, sla_miss_callback
+        self.disable_bundle_versioning = disable_bundle_versioning
+        refuse_unsupported(owner, vars(self))
         if isinstance(catchup, str):
             raise TypeError(f"{owner}: catchup must be True or False, not the text {catchup!r}")
         if isinstance(tags, str):
@@ -121,16 +124,20 @@ class DAG(LoggingMixin):
         self.dag_id = check_id("DAG id", dag_id)
         self._defined_at = definition_context.author_location()
         self.fileloc = str(definition_context.loading.file) if definition_context.loading else self._defined_at[0]
-        self.import_paths = definition_context.loading.import_paths if definition_context.loading else ()
+        source = definition_context.loading or definition_context.ambient
+        self.import_paths = source.import_paths if source else ()
         self._code = definition_context.loading.code if definition_context.loading else nullcontext()
-        self.airflow_version = self._expected_airflow_version()
+        self.airflow_version = self._expected_airflow_version(source)
         self.default_args = dict(default_args or {})
         self.params = ParamsDict(params)
         self.params.update(self.default_args.pop("params", None) or {})
 
+        # In Airflow 2 a date in default_args is only the tasks' default, so a task may have an earlier one.
+        is_for_tasks = self.airflow_version == 2 and not start_date
         start_date = start_date or self.default_args.get("start_date")
         self._zone = getattr(converted(owner, "start_date", timezone.as_moment, start_date), "tzinfo", None)
-        self.start_date: datetime | None = self._in_utc(owner, "start_date", start_date)
+        self._given_start = self._in_utc(owner, "start_date", start_date)
+        self.start_date: datetime | None = None if is_for_tasks else self._given_start
         self.end_date: datetime | None = self._in_utc(owner, "end_date", end_date)
         # In Airflow 2 a DAG that names no schedule is daily, once it or one of its tasks has a start date.
         self._names_schedule = schedule is not NOTSET
@@ -184,13 +191,13 @@ class DAG(LoggingMixin):
         self._last_numbers: dict[str, int] = {}
         self.task_group = TaskGroup(None, dag=self)
 
-    def _expected_airflow_version(self) -> Literal[2, 3] | None:
+    def _expected_airflow_version(self, source: definition_context.Loading | None) -> Literal[2, 3] | None:
         marked = any(
             frame.f_globals.get(definition_context.AIRFLOW_3_MARK) for frame in definition_context.author_frames()
         )
         if not (by_imports := 3 if marked else self.imported_as):
             return None
-        options = definition_context.loading.reading() if definition_context.loading else BundleOptions()
+        options = source.reading() if source else BundleOptions()
         decided = options.airflow_exceptions.get(self.dag_id) or options.airflow_version
         if not (decided := decided or settings().core.airflow_version):
             self._undecided = options.undecided
@@ -202,7 +209,7 @@ class DAG(LoggingMixin):
             return None
         from rayflow.timetables import OnceTimetable, to_spec
 
-        has_start = bool(self.start_date or any(task.start_date for task in self.tasks))
+        has_start = bool(self._given_start or self.start_date or any(task.start_date for task in self.tasks))
         is_periodic = self.timetable.can_be_scheduled and not isinstance(self.timetable, OnceTimetable)
         if not self._names_schedule:
             difference = has_start and "runs it daily and Airflow 3 only when triggered"
@@ -304,6 +311,10 @@ class DAG(LoggingMixin):
         """`@dag.task`, for tasks that are made outside a `with` block."""
         return dag_extensions.task_decorator(self)
 
+    @property
+    def teardowns(self) -> list[Task]:
+        return [task for task in self.tasks if task.is_teardown]
+
     def has_task(self, task_id: str) -> bool:
         return task_id in self.task_dict
 
@@ -362,6 +373,9 @@ class DAG(LoggingMixin):
             failure = AirflowDagCycleException(f"DAG {self.dag_id!r} has a cycle: {' >> '.join(shown)}")
             raise definition_context.with_location(failure, self.task_dict[cycle[0]]._defined_at) from None
 
+    def check_cycle(self) -> None:
+        self.topological_sort()
+
     def test(
         self,
         logical_date: datetime | None = NOTSET,
@@ -370,6 +384,7 @@ class DAG(LoggingMixin):
         variable_file_path: str | None = None,
         *,
         execution_date: datetime | None = None,
+        mark_success_pattern: str | re.Pattern[str] | None = None,
     ) -> Any:
         """Run the DAG once in this process, where a debugger can follow it, and return the finished run."""
         from rayflow.model.api.file_formats import FileFormat
@@ -383,6 +398,7 @@ class DAG(LoggingMixin):
                 self,
                 logical_date=logical_date and timezone.convert_to_utc(logical_date),
                 conf=run_conf or {},
+                mark_success_pattern=mark_success_pattern,
                 variables={key: entry.value for key, entry in variables.items()},
                 connections=read_connections(Path(conn_file_path), FileFormat.ENV) if conn_file_path else {},
             )
@@ -442,4 +458,27 @@ class DAG(LoggingMixin):
         return decorate
 
 
-dag = DAG.decorator
+class DagDecorator(Generic[Arguments]):
+    """`@dag`, which takes the arguments of a DAG class and shows them in its signature."""
+
+    def __init__(self, dag_class: Callable[Arguments, DAG]) -> None:
+        self._dag_class = cast(type[DAG], dag_class)
+
+    @overload
+    def __call__(self, function: Factory, /) -> Callable[..., DAG]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(
+        self, *args: Arguments.args, **options: Arguments.kwargs
+    ) -> Callable[[Factory], Callable[..., DAG]]: ...
+    @overload
+    def __call__(self, **options: Any) -> Callable[[Factory], Callable[..., DAG]]: ...
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._dag_class.decorator(*args, **options)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        dag_id, *rest = inspect.signature(self._dag_class).parameters.values()
+        return inspect.Signature([dag_id.replace(default=""), *rest])
+
+
+dag = DagDecorator(DAG)

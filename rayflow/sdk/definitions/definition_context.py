@@ -43,6 +43,8 @@ class Loading:
 
 
 loading: Loading | None = None
+# In a test suite or a script, it stands for the DAG folder, whose files are imported there like any module.
+ambient: Loading | None = None
 # `with DAG(...)` opens the DAG's root group.
 groups: list["TaskGroup"] = []
 setups: list["SetupBlock"] = []

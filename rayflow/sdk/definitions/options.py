@@ -105,6 +105,11 @@ RENAMED = {
 }
 
 
+def older_name_of(name: str) -> property:
+    """Return an attribute that reads and sets another, for subclasses that were written for Airflow 2."""
+    return property(lambda self: getattr(self, name), lambda self, value: setattr(self, name, value))
+
+
 def check_id(kind: str, value: Any) -> str:
     if not (isinstance(value, str) and _ID.fullmatch(value)):
         raise ValueError(f"A {kind} is 1 to 250 letters, digits, dashes, dots and underscores, not {value!r}")

@@ -1,6 +1,7 @@
 """Params: values with a default and a JSON Schema, which a run's conf overrides."""
 
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from typing import Any
 
 from rayflow.model.errors import InvalidError
@@ -22,7 +23,14 @@ class Param:
     def has_value(self) -> bool:
         return self.value is not NOTSET
 
-    def resolve(self, value: Any = NOTSET, name: str = "value") -> Any:
+    def dump(self) -> dict[str, Any]:
+        return {"value": self.value if self.has_value else None, "description": self.description, "schema": self.schema}
+
+    def resolve(self, value: Any = NOTSET, suppress_exception: bool = False, name: str = "value") -> Any:
+        if suppress_exception:
+            with suppress(ParamValidationError):
+                return self.resolve(value)
+            return None
         if value is NOTSET:
             value = self.value
         if value is NOTSET:
@@ -41,9 +49,9 @@ class Param:
 class ParamsDict(MutableMapping[str, Any]):
     """Reads as a dict of values, and keeps the `Param` behind each."""
 
-    def __init__(self, params: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, dict_obj: Mapping[str, Any] | None = None) -> None:
         self.declared: dict[str, Param] = {}
-        self.update(params.declared if isinstance(params, ParamsDict) else params or {})
+        self.update(dict_obj.declared if isinstance(dict_obj, ParamsDict) else dict_obj or {})
 
     def __getitem__(self, name: str) -> Any:
         return self.declared[name].value if self.declared[name].has_value else None
@@ -66,8 +74,8 @@ class ParamsDict(MutableMapping[str, Any]):
     def __repr__(self) -> str:
         return repr(self.dump())
 
-    def get_param(self, name: str) -> Param:
-        return self.declared[name]
+    def get_param(self, key: str) -> Param:
+        return self.declared[key]
 
     def dump(self) -> dict[str, Any]:
         return dict(self)

@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from rayflow.model.resources import ExecutionPolicy, Pairs, Replicas, ResourceRequest, read_size
+from rayflow.sdk.unsupported import warn_of_no_effect
 
 NO_RESOURCES, DEFAULT_POLICY = ResourceRequest(), ExecutionPolicy()
 LARGEST_GANG = 4096
@@ -239,6 +240,8 @@ def _from_resources(resources: Any) -> dict[str, Any]:
     asked = {option: resources[name] for name, option in AIRFLOW_RESOURCES.items() if option and resources.get(name)}
     if "memory" in asked:
         asked["memory"] = f"{asked['memory']}MiB"
+    if resources.get("disk"):
+        warn_of_no_effect("resources['disk']", "Rayflow does not place tasks by disk space")
     custom = {name: amount for name, amount in resources.items() if name not in AIRFLOW_RESOURCES}
     return asked | ({"resources": custom} if custom else {})
 

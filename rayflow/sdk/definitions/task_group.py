@@ -108,6 +108,31 @@ class TaskGroup(Linkable):
     def downstream_task_ids(self) -> set[str]:
         return self._relatives_outside(upstream=False)
 
+    upstream_list = property(lambda self: [self.dag.task_dict[name] for name in sorted(self.upstream_task_ids)])
+    downstream_list = property(lambda self: [self.dag.task_dict[name] for name in sorted(self.downstream_task_ids)])
+
+    @property
+    def upstream_group_ids(self) -> set[str | None]:
+        """The groups that were joined to this one as a whole."""
+        return {one.group_id for one in self._upstream if isinstance(one, TaskGroup)}
+
+    @property
+    def downstream_group_ids(self) -> set[str | None]:
+        return {name for name, group in self.dag.task_group_dict.items() if self in group._upstream}
+
+    def has_dag(self) -> bool:
+        return True
+
+    def get_dag(self) -> "DAG":
+        return self.dag
+
+    def get_task_group_dict(self) -> dict[str, "TaskGroup"]:
+        """Return this group and those within it, by id."""
+        found = {self.group_id: self} if self.group_id else {}
+        for child in self.children.values():
+            found |= child.get_task_group_dict() if isinstance(child, TaskGroup) else {}
+        return found
+
     def _relatives_outside(self, *, upstream: bool) -> set[str]:
         return {other for task in self for other in task.get_direct_relative_ids(upstream)} - {t.task_id for t in self}
 

@@ -272,7 +272,7 @@ def _check_own_params(task: BaseOperator, context: Context) -> None:
     """Check the conf against the task's own params, which whoever triggered the run knew nothing of."""
     for name, param in task._own_params.items():
         if param.schema or not param.has_value:
-            param.resolve(dict.get(context.dag_run.conf, name, param.value), name)
+            param.resolve(dict.get(context.dag_run.conf, name, param.value), name=name)
 
 
 def _report_label(context: Context) -> None:

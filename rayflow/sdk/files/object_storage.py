@@ -1,7 +1,7 @@
 """`ObjectStoragePath`: a `pathlib` path in any store that fsspec reaches, with credentials from a connection."""
 
+import copyreg
 import os
-from functools import partial
 from typing import Any, Self
 from urllib.parse import urlsplit
 
@@ -123,7 +123,12 @@ class ObjectStoragePath(ProxyUPath):
         return f"ObjectStoragePath({str(self)!r}{f', conn_id={self.conn_id!r}' if self.conn_id else ''})"
 
     def __reduce__(self) -> Any:
-        return partial(type(self), conn_id=self.conn_id, **self._options), (str(self),)
+        # By a class and not a partial, which YAML cannot write.
+        return copyreg.__newobj__, (type(self),), (str(self), self.conn_id, self._options)  # type: ignore[attr-defined]
+
+    def __setstate__(self, state: tuple[str, str | None, dict[str, Any]]) -> None:
+        url, conn_id, options = state
+        ObjectStoragePath.__init__(self, url, conn_id=conn_id, **options)
 
 
 def _connecting(name: str) -> Any:

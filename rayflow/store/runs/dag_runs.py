@@ -178,18 +178,33 @@ def average_runtime(conn: Connection, dag_id: str, deadline: DeadlineSpec) -> ti
 
 
 def matching(wanted: RunFilter, reach: Reach) -> list[ColumnElement[bool]]:
-    lists = ((run.logical_date, wanted.logical_dates), (run.run_id, wanted.run_ids))
-    return [
-        run.dag_id == wanted.dag_id,
-        seen(run.team, reach),
-        *(column.in_(values) for column, values in lists if values is not None),
-    ]
+    lists = (
+        (run.logical_date, wanted.logical_dates),
+        (run.run_id, wanted.run_ids),
+        (run.state, wanted.states),
+        (run.run_type, wanted.run_types),
+    )
+    conditions = [seen(run.team, reach), *(column.in_(values) for column, values in lists if values is not None)]
+    if wanted.dag_id is not None:
+        conditions.append(run.dag_id == wanted.dag_id)
+    if wanted.earliest:
+        conditions.append(wanted.earliest <= RUN_DATE)
+    if wanted.latest:
+        conditions.append(wanted.latest >= RUN_DATE)
+    if wanted.only_latest:
+        latest = select(run.id).where(*conditions).order_by(RUN_DATE.desc()).limit(1).correlate(None)
+        return [run.id == latest.scalar_subquery()]
+    return conditions
 
 
 def summary_pages(database: Database, wanted: RunFilter, reach: Reach) -> Iterator[list[RunSummary]]:
     """Yield the runs that a task asks for, in pages."""
-    for rows in pages_by_key(database, select(run.id, *RUN_SUMMARY_COLUMNS).where(*matching(wanted, reach)), [run.id]):
-        yield [RunSummary(*row[1:]) for row in rows]
+    for rows in pages_by_key(database, select(*RUN_SUMMARY_COLUMNS).where(*matching(wanted, reach)), [run.id]):
+        yield [RunSummary(*row) for row in rows]
+
+
+def conf_of(conn: Connection, run_row: int) -> str:
+    return conn.scalar(select(run.conf).where(run.id == run_row)) or "{}"
 
 
 def version_ids(conn: Connection, wanted: RunFilter, reach: Reach) -> Sequence[int]:

@@ -12,7 +12,6 @@ import dataclasses
 import enum
 import functools
 import glob
-import inspect
 import itertools
 import json
 import logging
@@ -25,7 +24,7 @@ import zoneinfo
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType, MethodType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import pendulum
@@ -38,7 +37,7 @@ from rayflow.sdk.bytecode import Operation, operations
 from rayflow.sdk.code_analysis import is_own, is_own_file
 from rayflow.sdk.definitions import edges, task_group, xcom_arg
 from rayflow.sdk.definitions.assets import BaseAsset
-from rayflow.sdk.definitions.dag import DAG
+from rayflow.sdk.definitions.dag import DAG, DagDecorator
 from rayflow.sdk.definitions.params import Param
 from rayflow.sdk.secrets.variables import Variable
 from rayflow.timetables import Timetable
@@ -84,7 +83,7 @@ READERS = [
     *(open, print, json.load, tomllib.load, tomllib.loads, csv.reader, csv.DictReader, copy.deepcopy, Variable.get),
     *(glob.glob, os.listdir, os.path.exists, os.path.isdir, os.path.isfile, os.path.realpath),
 ]
-DEFINITIONS = (DAG, edges.Linkable, BaseAsset, Param, Timetable, decorators.TaskFunction, enum.Enum)
+DEFINITIONS = (DAG, DagDecorator, edges.Linkable, BaseAsset, Param, Timetable, decorators.TaskFunction, enum.Enum)
 # What a key may be computed with. Each leaves one value on the stack, and takes as many as its function says.
 KEY_OPERATIONS: dict[str, Callable[[Any], int]] = {
     **dict.fromkeys((*NAME_LOADS, "LOAD_CONST"), lambda _: 0),
@@ -250,8 +249,6 @@ def _is_steady(value: Any) -> bool:
     """Whether it is the same in every process, and calling it does nothing but compute or define."""
     if allowed.is_among(value, CALLABLES):
         return True
-    if isinstance(value, MethodType):
-        return value.__func__ is inspect.getattr_static(DAG, "decorator").__func__
     kind = value if isinstance(value, type) else type(value)
     if issubclass(kind, DEFINITIONS) and kind.__module__.startswith("rayflow."):
         return True

@@ -15,7 +15,7 @@ def test_each_file_is_reported_whatever_the_others_do(bundle):
     bundle.write("flows/copy.py", GOOD)
     bundle.write("flows/exits.py", "import os  # airflow dag\nos._exit(7)")
     bundle.write("flows/hangs.py", "import time  # airflow dag\ntime.sleep(600)")
-    bundle.write("flows/old.py", "from airflow.operators.subdag import SubDagOperator")
+    bundle.write("flows/old.py", "from airflow.operators.subdag import SubDagOperator as S\nS()")
     bundle.write("flows/ignored.py", "airflow dag")
     bundle.write("flows/.airflowignore", "ignored.py")
     result = check(bundle.root / "flows")

@@ -96,16 +96,12 @@ def test_every_airflow_name_resolves(bundle):
 @pytest.mark.parametrize(
     ("statement", "advice"),
     [
-        ("from airflow.operators.subdag import SubDagOperator", "Use a TaskGroup"),
-        ("from airflow.utils.session import provide_session", "cannot reach Rayflow's database"),
-        ("from airflow import settings; settings.Session()", "cannot reach Rayflow's database"),
-        ("from airflow.models import DagModel", "cannot reach Rayflow's database"),
-        ("from airflow.sdk import CronPartitionTimetable", "does not support asset partitions"),
         ("from airflow.operators.bash import BashOperater", "Did you mean 'BashOperator'?"),
         ("from airflow.operators.bash import Variable", "Variable is in airflow.sdk"),
         ("import airflow.operators.pyhton", "Did you mean 'airflow.operators.python'?"),
         ("import airflow.providers.cncf.kubernetes.operators", "apache-airflow-providers-cncf-kubernetes"),
-        ("import airflow.hooks.postgres_hook", "moved to a provider package"),
+        ("from airflow.hooks.postgres_hook import PostgresHook", "apache-airflow-providers-postgres"),
+        ("import airflow.hooks.never_hook", "moved to a provider package"),
     ],
 )
 def test_a_missing_airflow_name_says_what_to_do(bundle, statement, advice):

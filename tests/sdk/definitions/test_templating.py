@@ -2,11 +2,11 @@ from datetime import timedelta
 
 import pytest
 
-from rayflow.model.protocol.work import ConnectionRecord, RunSummary
+from rayflow.model.protocol.work import ConnectionRecord
 from rayflow.model.states import RunType
 from rayflow.sdk.exceptions import AirflowException
 from rayflow.sdk.secrets.connections import Connection
-from tests.sdk.harness import DATE, IMPORTS
+from tests.sdk.harness import DATE, IMPORTS, run_summary
 
 ECHO = IMPORTS + "@task\ndef echo(value): return value\n"
 AIRFLOW_2 = ECHO + "from airflow import DAG\n"
@@ -34,7 +34,7 @@ def test_only_an_airflow_3_run_can_lack_dates(bundle):
 
 
 def test_the_previous_run_is_fetched_only_if_it_is_used(bundle):
-    bundle.runtime.previous = RunSummary("before", "success", start_date=DATE - timedelta(days=2))
+    bundle.runtime.previous = run_summary("before", "success", start_date=DATE - timedelta(days=2))
     bundle.run("task(lambda **context: context['ds'], task_id='t')()")
     assert bundle.runtime.asked_for_previous == 0
     run = bundle.run("task(lambda **c: (c['logical_date'] - c['prev_start_date_success']).days, task_id='t')()")

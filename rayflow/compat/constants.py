@@ -1,0 +1,37 @@
+"""Airflow's constants, with the values that they have here."""
+
+from datetime import timedelta
+from typing import Any
+
+from rayflow.sdk.context.task_context import CONTEXT_NAMES
+from rayflow.sdk.definitions.options import TaskOptions
+from rayflow.settings import settings
+
+KNOWN_CONTEXT_KEYS = CONTEXT_NAMES
+ID_LEN = 250
+TAG_MAX_LEN = 100
+MAX_XCOM_SIZE = 49_344
+DB_SAFE_MINIMUM, DB_SAFE_MAXIMUM = -(2**31), 2**31 - 1
+XCOM_RUN_ID = "trigger_run_id"
+
+DEFAULT_OWNER = TaskOptions.owner
+DEFAULT_QUEUE = TaskOptions.queue
+DEFAULT_POOL_NAME = TaskOptions.pool
+DEFAULT_POOL_SLOTS = TaskOptions.pool_slots
+DEFAULT_PRIORITY_WEIGHT = TaskOptions.priority_weight
+DEFAULT_WEIGHT_RULE = TaskOptions.weight_rule
+DEFAULT_TRIGGER_RULE = TaskOptions.trigger_rule
+DEFAULT_EXECUTOR = TaskOptions.executor
+DEFAULT_TASK_EXECUTION_TIMEOUT = TaskOptions.execution_timeout
+DEFAULT_EMAIL_ON_FAILURE = TaskOptions.email_on_failure
+DEFAULT_EMAIL_ON_RETRY = TaskOptions.email_on_retry
+DEFAULT_IGNORE_FIRST_DEPENDS_ON_PAST = TaskOptions.ignore_first_depends_on_past
+DEFAULT_WAIT_FOR_PAST_DEPENDS_BEFORE_SKIPPING = TaskOptions.wait_for_past_depends_before_skipping
+
+
+def __getattr__(name: str) -> Any:
+    if name == "DEFAULT_RETRIES":
+        return settings().core.default_task_retries
+    if name == "DEFAULT_RETRY_DELAY":
+        return timedelta(seconds=settings().core.default_task_retry_delay)
+    raise AttributeError(name)
