@@ -96,6 +96,8 @@ def _globs(lines: list[str]) -> Matcher:
     rules = []
     for line in (re.sub(r"(?<!\\) +$", "", line) for line in reversed(lines)):
         glob = re.sub(r"/\*\*$", "/**/*", line.removesuffix("/"))
+        # Leading spaces count in git. The releases of pathspec that dbt allows would strip them.
+        glob = re.sub(r"^(\s)", r"\\\1", glob)
         if glob.lstrip("!"):
             rules += [(one, line.endswith("/")) for one in GitIgnoreSpec.from_lines([glob + _END]).patterns]
 

@@ -1,0 +1,1 @@
+select customer from {{ ref('totals') }} where total >= {{ var('least', 0) }}
