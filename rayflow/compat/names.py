@@ -25,6 +25,8 @@ GROUPS: dict[str, dict[str, str]] = {
     "link values": {"sdk.bases.operator_link": "XCom"},
     "providers": {"sdk.providers": "ProvidersManager ProvidersManagerTaskRuntime=ProvidersManager"},
     "stats": {"compat.utilities": "Stats"},
+    "stats factory": {"compat.utilities": "get_stats_factory"},
+    "asset schemes": {"sdk.extensions.hook_lineage": "_get_normalized_scheme=normalized_scheme"},
     "hook lineage": {
         "sdk.extensions.hook_lineage": """
             get_hook_lineage_collector HookLineageCollector HookLineageReader HookLineage AssetLineageInfo
@@ -107,7 +109,7 @@ GROUPS: dict[str, dict[str, str]] = {
     "xcom json": {"sdk.values.xcom_backends": "XComEncoder XComDecoder"},
     "conf": {"sdk.context.configuration": "conf"},
     "states": {
-        "compat.states": "State TriggerRule DagRunType",
+        "compat.states": "State TriggerRule DagRunType DagRunTriggeredByType",
         "model.states": "DagRunState=RunState TaskInstanceState=TaskState",
         "sdk.definitions.options": "WeightRule",
     },
@@ -174,6 +176,7 @@ GROUPS: dict[str, dict[str, str]] = {
     "settings": {
         "compat.helpers": "AIRFLOW_HOME DAGS_FOLDER PLUGINS_FOLDER TIMEZONE",
         "compat.sessions": "Session",
+        "compat.utilities": "configure_orm",
         "sdk.extensions.policies": "pod_mutation_hook dag_policy task_policy task_instance_mutation_hook",
         "sdk.context.configuration": "conf",
     },
@@ -336,6 +339,8 @@ MODULES = {
     "sdk.bases.xcom sdk.execution_time.xcom": "xcom backends",
     "models.xcom": "xcom backends 2",
     "utils.json": "xcom json",
+    "observability.metrics.stats_utils": "stats factory",
+    "sdk.definitions.asset datasets": "asset schemes",
     "policies": "policies",
     "listeners sdk.listener sdk._shared.listeners": "listeners",
     "configuration sdk.configuration": "conf, conf module, exceptions",

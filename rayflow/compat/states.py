@@ -12,6 +12,8 @@ TriggerRule = StrEnum("TriggerRule", {name: rule.value for name, rule in _RULES.
 _RUN_TYPES = {**RunType.__members__, "DATASET_TRIGGERED": RunType.ASSET_TRIGGERED}
 DagRunType = StrEnum("DagRunType", {name: kind.value for name, kind in _RUN_TYPES.items()})  # type: ignore[misc]
 
+DagRunTriggeredByType = StrEnum("DagRunTriggeredByType", "CLI OPERATOR REST_API UI TEST TIMETABLE ASSET BACKFILL")
+
 State = type(
     "State",
     (),

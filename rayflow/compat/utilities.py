@@ -137,6 +137,7 @@ class Stats:
     """Logs, at the level DEBUG, the events that providers count for StatsD."""
 
     incr, decr, gauge, timing = map(_logged, ("Counted up", "Counted down", "Measured", "Timed"))
+    initialize = _logged("Counting was set up")
 
     @staticmethod
     @contextmanager
@@ -144,3 +145,11 @@ class Stats:
         started = time.monotonic()
         yield
         Stats.timing(*args, seconds=time.monotonic() - started, **kwargs)
+
+
+def get_stats_factory() -> type[Stats]:
+    return Stats
+
+
+def configure_orm(*args: Any, **kwargs: Any) -> None:
+    """Providers call it in a fork, to renew the connections to Airflow's database. DAG code has none to renew."""

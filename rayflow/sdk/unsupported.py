@@ -23,7 +23,7 @@ IMPORTS = {
     "deadline references of your own": ("*.BaseDeadlineReference", "*.deadline_reference"),
     "adding listeners but through a plugin": ("airflow.listeners.*",),
     "DAG results": ("airflow.sdk.result",),
-    "lineage": ("*.lineage", "*.lineage.*"),
+    "lineage other than through OpenLineage": ("*.lineage", "*.lineage.*"),
 }
 
 # Airflow 3 accepts these and does nothing with them either, so they only warn.

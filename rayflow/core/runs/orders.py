@@ -42,6 +42,7 @@ def run_info(run: Run) -> RunInfo:
         is_resumable=run.graph.header.is_resumable,
         resumed_from=row.resumed_from,
         team=row.team,
+        triggered_by=row.triggered_by,
         extensions=run.graph.header.extensions,
     )
 

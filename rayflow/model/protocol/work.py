@@ -44,6 +44,8 @@ class RunInfo(Struct, frozen=True):
     # What has loaded or computed something with one team's secrets never serves another.
     team: str | None = None
     extensions: Extensions = Extensions()
+    # The way, and after a colon who.
+    triggered_by: str | None = None
 
 
 class Rank(Struct, frozen=True):

@@ -10,6 +10,7 @@ from rayflow.model.dag_spec import UNMAPPED
 from rayflow.model.masking import may_hold_secrets
 from rayflow.model.protocol.task_queries import RunFilter
 from rayflow.model.protocol.work import InstanceSummary, Order, RunInfo, RunSummary
+from rayflow.model.rows import user_in
 from rayflow.model.run_ids import default_run_id
 from rayflow.model.states import RunState, RunType
 from rayflow.sdk import read_notes, timezone
@@ -197,6 +198,18 @@ class Run:
         found = [run for wanted in filters for run in _runs_where("DagRun.find", wanted)]
         return sorted(found, key=lambda run: run.info.logical_date or run.run_after)
 
+    @staticmethod
+    def fetch_task_instances(
+        dag_id: str, run_id: str, task_ids: Iterable[str] | None = None, state: Any = None, session: Any = None
+    ) -> list[TaskInstance]:
+        runs = _runs_where("DagRun.fetch_task_instances", RunFilter(dag_id, run_ids=[run_id]))
+        wanted = _listed(task_ids)
+        return [ti for run in runs for ti in run.get_task_instances(state) if wanted is None or ti.task_id in wanted]
+
+    @staticmethod
+    def _get_partial_task_ids(dag: DAG) -> None:
+        """OpenLineage's listener asks. No run is of only a part of its DAG."""
+
     def get_dag(self) -> DAG:
         return self.dag
 
@@ -260,6 +273,9 @@ class DagRun(Run):
         given_run_id = None if info.run_type in INTERNAL_RUN_TYPES else info.run_id
         self.trigger_input = TriggerInput(dag, runtime, lambda: self.conf_text, given_run_id)
         super().__init__(dag, info, runtime, ValueSealer(runtime, self.trigger_input))
+
+    triggered_by = property(lambda self: (self.info.triggered_by or "").partition(":")[0] or None)
+    triggering_user_name = property(lambda self: user_in(self.info.triggered_by))
 
     @cached_property
     def conf_text(self) -> str:

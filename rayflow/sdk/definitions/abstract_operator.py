@@ -274,6 +274,10 @@ class Task(TaskOptions, Linkable):
         if label is not None:
             dag.edge_labels[upstream.task_id, self.task_id] = label
 
+    @property
+    def inherits_from_empty_operator(self) -> bool:
+        return self._does_nothing()
+
     def _does_nothing(self) -> bool:
         return False
 

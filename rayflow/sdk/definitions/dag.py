@@ -318,6 +318,14 @@ class DAG(DagHistory, LoggingMixin):
     def has_task(self, task_id: str) -> bool:
         return task_id in self.task_dict
 
+    @property
+    def edge_info(self) -> dict[str, dict[str, dict[str, str]]]:
+        """The labels of edges, by upstream and then by downstream task."""
+        found: dict[str, dict[str, dict[str, str]]] = {}
+        for (upstream, downstream), label in self.edge_labels.items():
+            found.setdefault(upstream, {})[downstream] = {"label": label}
+        return found
+
     def has_task_group(self, task_group_id: str) -> bool:
         return task_group_id in self.task_group_dict
 

@@ -108,6 +108,11 @@ class TaskGroup(Linkable):
     def downstream_task_ids(self) -> set[str]:
         return self._relatives_outside(upstream=False)
 
+    # Airflow's own, which OpenLineage reads.
+    _group_id = property(lambda self: self.group_id and self.group_id.rpartition(".")[2])
+    upstream_join_id = property(lambda self: f"{self.group_id}.upstream_join_id")
+    downstream_join_id = property(lambda self: f"{self.group_id}.downstream_join_id")
+
     upstream_list = property(lambda self: [self.dag.task_dict[name] for name in sorted(self.upstream_task_ids)])
     downstream_list = property(lambda self: [self.dag.task_dict[name] for name in sorted(self.downstream_task_ids)])
 
