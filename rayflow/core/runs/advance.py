@@ -35,7 +35,8 @@ def resume(run: Run, changes: Changes) -> None:
     """Work out, from the rows of a run that was just loaded, everything that it is waiting for."""
     for attempt in run.attempts.values():
         if attempt.state is TaskState.SCHEDULED:
-            changes.ready.append(attempt)
+            if callbacks.has_its_turn(run, attempt):
+                changes.ready.append(attempt)
         elif not attempts.is_wanted(run, attempt):
             changes.stops.append(attempt)
     if run.row.state is RunState.RUNNING:

@@ -140,6 +140,7 @@ def _on_outcome(run: Run, attempt: AttemptRow, outcome: Outcome, changes: Change
     run.remove_attempt(attempt)
     if attempt.callback and outcome.cause in INFRASTRUCTURE and attempt.cause is not Cause.STOPPED:
         callbacks.order_again(run, attempt, changes)
+    callbacks.on_ended(run, attempt, changes)
     _record_end(attempt, outcome, changes)
     instance = _record(run, attempt, outcome, changes)
     if instance is None:

@@ -7,7 +7,7 @@ knows how a request is laid out in the row's columns.
 import itertools
 import time
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from rayflow.core.changes import Changes
 from rayflow.core.runs.run import Run
@@ -38,7 +38,7 @@ def placeholder_ids() -> Iterator[int]:
     return itertools.count(time.time_ns() - 2**63)
 
 
-def order(run: Run, request: CallbackRequest, changes: Changes) -> None:
+def order(run: Run, request: CallbackRequest, changes: Changes, queued_at: datetime | None = None) -> None:
     row = AttemptRow(
         id=next(changes.callback_ids),
         run=run.row.id,
@@ -47,7 +47,7 @@ def order(run: Run, request: CallbackRequest, changes: Changes) -> None:
         try_number=0,
         state=TaskState.SCHEDULED,
         snapshot_id=run.row.snapshot_id,
-        queued_at=changes.now,
+        queued_at=queued_at or changes.now,
     )
     match request:
         case TaskCallback():
@@ -62,7 +62,8 @@ def order(run: Run, request: CallbackRequest, changes: Changes) -> None:
             row.callback, row.error = CallbackKind.LISTENERS, f"{request.state} {request.message}"
     run.add_attempt(row)
     changes.attempts[row.id] = row
-    changes.ready.append(row)
+    if has_its_turn(run, row):
+        changes.ready.append(row)
 
 
 def order_for_task(run: Run, instance: InstanceRow, error: str | None, changes: Changes) -> None:
@@ -73,7 +74,28 @@ def order_for_task(run: Run, instance: InstanceRow, error: str | None, changes: 
 
 def tell_listeners(run: Run, call: ListenerCall, changes: Changes) -> None:
     if call.hook in run.graph.header.extensions.hooks:
-        order(run, call, changes)
+        # Strictly after those that wait, whatever the clock of the process that ordered them.
+        earlier = () if call.task_id else (row.queued_at + timedelta(microseconds=1) for row in _calls_for(run))
+        order(run, call, changes, max([changes.now, *earlier]))
+
+
+def _is_call_for_run(row: AttemptRow) -> bool:
+    return row.callback is CallbackKind.LISTENERS and row.task_id == NO_TASK
+
+
+def _calls_for(run: Run) -> list[AttemptRow]:
+    return list(filter(_is_call_for_run, run.attempts.values()))
+
+
+def has_its_turn(run: Run, row: AttemptRow) -> bool:
+    """Whether a callback may start. Listeners hear of a run's states one at a time, so its end never comes first."""
+    return not (_is_call_for_run(row) and any(other.queued_at < row.queued_at for other in _calls_for(run)))
+
+
+def on_ended(run: Run, ended: AttemptRow, changes: Changes) -> None:
+    """Release the callback that has waited for this one."""
+    if _is_call_for_run(ended):
+        changes.ready += (row for row in _calls_for(run) if row.queued_at > ended.queued_at and has_its_turn(run, row))
 
 
 def order_again(run: Run, lost: AttemptRow, changes: Changes) -> None:
@@ -81,7 +103,7 @@ def order_again(run: Run, lost: AttemptRow, changes: Changes) -> None:
     request = request_of(lost)
     run.callback_retries[request] += 1
     if run.callback_retries[request] <= MOST_RETRIES:
-        order(run, request, changes)
+        order(run, request, changes, lost.queued_at if _is_call_for_run(lost) else None)
 
 
 def request_of(row: AttemptRow) -> CallbackRequest:
