@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from rayflow.airflow_import.comparison import Position, differences
 from rayflow.airflow_import.dag_files import Loaded, load_bundles
 from rayflow.airflow_import.entries import Entries, Entry
-from rayflow.airflow_import.handover import last_interval
+from rayflow.airflow_import.handover import last_intervals
 from rayflow.airflow_import.report import Finding, Progress, Report
 from rayflow.airflow_import.serialized_dags import Translated
 from rayflow.airflow_import.versions import read_definition
@@ -53,7 +53,7 @@ def compare(
 ) -> None:
     """`entries` are those that the import would write, and `unfinished` has the DAGs with such scheduled runs."""
     active = [dag for dag in theirs.values() if dag.is_active]
-    lasts = {dag.dag_id: last_interval(source, dag, None, report) for dag in active}
+    lasts = last_intervals(source)
     loaded = _load(settings, conn, source, entries, lasts, progress)
     for name, error in loaded.unread.items():
         report.note(Finding.SETTING, f"The bundle {name} cannot be read: {error}")
@@ -70,7 +70,7 @@ def compare(
             is_taken = dag.next_interval and definitions.has_run_at(source, dag.dag_id, dag.next_interval[0])
             is_known = not (is_taken or (dag.dag_id in unfinished and dag.next_run_after is None))
             spec = _with_catchup(stored[dag.dag_id].translated, by_default)
-            position = Position(dag, lasts[dag.dag_id], is_known)
+            position = Position(dag, lasts.get(dag.dag_id), is_known)
             found = list(differences(spec, ours, position, loaded.forecasts.get(dag.dag_id)))
         report.compared += 1
         if found:
@@ -85,7 +85,7 @@ def _load(
     conn: Connection,
     source: Source,
     entries: Sequence[tuple[Entry, bool]],
-    lasts: Mapping[str, Span | None],
+    lasts: Mapping[str, Span],
     progress: Progress,
 ) -> Loaded:
     """Load the files with the Variables, the Connections and the last runs that they would have after the import."""
@@ -96,10 +96,9 @@ def _load(
             for team in teams.all_teams(conn):
                 teams.add_if_absent(own, team.name)
             Entries(own, SecretsStore(database, scratch), scratch.storage_url).write(entries)
-            for dag_id, last in lasts.items():
+            for dag_id in lasts:
                 dags.add_dag(own, dag_id, "", is_paused=True)
-                if last:
-                    schedules.move_on(own, dag_id, last)
+            schedules.move_on(own, lasts)
         return load_bundles(replace(scratch, core=core), database, progress)
 
 

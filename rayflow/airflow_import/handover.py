@@ -16,7 +16,6 @@ from rayflow.store.airflow import definitions
 from rayflow.store.airflow.connecting import AirflowDatabase
 from rayflow.store.airflow.definitions import AirflowDag
 from rayflow.store.airflow.source import Source
-from rayflow.store.db.bulk import from_stamp
 from rayflow.store.db.database import Connection
 from rayflow.store.db.paging import Record
 from rayflow.store.definitions import schedules
@@ -43,25 +42,27 @@ def is_scheduler_running(airflow: AirflowDatabase, progress: Progress) -> bool:
         time.sleep(LOOK_SECONDS)
 
 
-def last_interval(source: Source, dag: AirflowDag, unfinished: Record | None, report: Report) -> Span | None:
-    """Return the interval after which the schedule goes on. That is before an unfinished run, which is not imported."""
-    if unfinished:
-        before = definitions.last_scheduled(source, dag.dag_id, from_stamp(unfinished.logical_date))
-        return before or _interval_before(source, dag, unfinished, report)
-    last = definitions.last_scheduled(source, dag.dag_id)
+def last_intervals(source: Source) -> dict[str, Span]:
+    """Return the interval after which each DAG's schedule goes on."""
+    lasts = definitions.last_scheduled(source)
     # Airflow 2 goes on after a backfill too. So does this, but not over a gap, which would then never be run.
     if source.release == 2:
-        for interval in definitions.backfilled(source, dag.dag_id, last and last[0]):
-            if last and interval[0] > last[1]:
-                break
-            last = interval
-    return last
+        for dag_id, interval in definitions.backfilled(source):
+            last = lasts.get(dag_id)
+            if last is None or last[0] < interval[0] <= last[1]:
+                lasts[dag_id] = interval
+    return lasts
 
 
-def _interval_before(source: Source, dag: AirflowDag, run: Record, report: Report) -> Span | None:
-    """Make up an interval that a run follows. With none, catch-up would repeat what Airflow has run and cleaned up."""
+def _interval_before(source: Source, dag: AirflowDag, unfinished: Span, report: Report) -> Span | None:
+    """Return the interval that an unfinished run follows.
+
+    If Airflow has cleaned all those up, one is made up, or catch-up would repeat them.
+    """
+    start, end = unfinished
+    if before := definitions.scheduled_before(source, dag.dag_id, start):
+        return before
     timetable = read_definition(source, dag, None, report).translated.spec.header.schedule.timetable
-    start, end = (from_stamp(one or run.logical_date) for one in (run.data_interval_start, run.data_interval_end))
     if timetable.is_custom or not timetable.is_periodic:
         return None
     if "DataInterval" in timetable.kind:
@@ -127,13 +128,19 @@ class Handover:
 
     def apply(self, conn: Connection, states: Mapping[str, Record], unfinished: Mapping[str, Unfinished]) -> None:
         """`states` has every DAG, and their rows are locked."""
-        for dag_id, decision in self.plan(states, unfinished).items():
-            state, first_new = states[dag_id], unfinished.get(dag_id, Unfinished()).first_new
-            if last := last_interval(self._source, self._dags[dag_id], first_new, self._report):
-                schedules.move_on(conn, dag_id, last)
+        lasts, decisions = last_intervals(self._source), self.plan(states, unfinished)
+        for dag_id, own in unfinished.items():
+            if own.first_new:
+                del lasts[dag_id]
+                if before := _interval_before(self._source, self._dags[dag_id], own.first_new, self._report):
+                    lasts[dag_id] = before
+        schedules.move_on(conn, lasts)
+        records = []
+        for dag_id, decision in decisions.items():
+            state = states[dag_id]
             if decision.is_paused != state.is_paused:
                 catalog.set_paused(conn, dag_id, decision.is_paused)
-            is_ours = has_moved(state) or not decision.is_paused
-            imports.dags.put(conn, {"dag_id": dag_id, "has_moved": is_ours, "warning": decision.warning})
             if state.team:
                 imports.give_runs_to(conn, dag_id, state.team)
+            records.append(imports.ImportedDag(dag_id, has_moved(state) or not decision.is_paused, decision.warning))
+        imports.save_dags(conn, records)

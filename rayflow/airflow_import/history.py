@@ -20,11 +20,10 @@ from rayflow.operations.secrets import confs
 from rayflow.operations.secrets.cipher import Cipher
 from rayflow.storage.sealed_values import SealingStorage
 from rayflow.store import imports
-from rayflow.store.airflow.runs import CONFS_AT_ONCE, Page
+from rayflow.store.airflow.runs import Page
 from rayflow.store.airflow.source import Source
 from rayflow.store.db import bulk, schema
 from rayflow.store.db.database import Connection
-from rayflow.store.db.paging import Record
 from rayflow.store.definitions import versions
 from rayflow.store.runs import live
 
@@ -33,9 +32,9 @@ RUN_COLUMNS = (
     *("data_interval_start", "data_interval_end", "run_after", "queued_at", "start_date", "end_date", "clear_number"),
     *("triggered_by", "note", "team"),
 )
-RUN_TYPES = {kind.value: kind for kind in RunType} | {"dataset_triggered": RunType.ASSET_TRIGGERED}
+RUN_TYPES = {kind.value: kind.value for kind in RunType} | {"dataset_triggered": "asset_triggered"}
 # Airflow 2 does not say what made a run, but its type mostly does.
-MADE_BY = {RunType.SCHEDULED: "timetable", RunType.BACKFILL_JOB: "backfill", RunType.ASSET_TRIGGERED: "asset"}
+MADE_BY = {"scheduled": "timetable", "backfill": "backfill", "asset_triggered": "asset"}
 # How each release stores the conf of most runs.
 EMPTY_CONFS = (None, "{}", "null", b"\x80\x05}\x94.", b"\x80\x04}\x94.")
 
@@ -80,31 +79,29 @@ class HistoryWriter:
         conn, shown_with = self._conn, self._versions.of_runs(page, [one.head for one in chosen])
         ids = bulk.new_ids(conn, schema.dag_run, len(chosen))
         by_id = {one.head.id: (id, one) for id, one in zip(ids, chosen, strict=True)}
-        placed, rows = {}, list[tuple[Any, ...]]()
-        for details in page.details():
-            id, one = by_id[details.id]
-            head, (version_id, snapshot_id) = one.head, shown_with[details.id]
-            run_type = RUN_TYPES.get(head.run_type, RunType.MANUAL)
-            # Airflow 2 has only the end of the interval for that, which says nothing of a run that was triggered.
-            has_due = self._source.release == 3 or run_type in (RunType.SCHEDULED, RunType.BACKFILL_JOB)
-            due = (has_due and details.run_after) or head.logical_date or self._now
-            # Here a run with no end is unfinished, and Airflow leaves some that people mark without one.
-            ended = head.end_date or details.updated_at or head.start_date or due
-            run = PlacedRun(id, version_id, snapshot_id, ended, f"{head.dag_id} {head.run_id}")
-            conf = self._conf(details.conf, run)
-            rows.append(
-                (
-                    *(id, head.dag_id, one.run_id, run_type.value, head.state, 0, version_id, snapshot_id, conf),
-                    *(head.logical_date, head.data_interval_start, head.data_interval_end, due),
-                    *(details.queued_at or head.start_date or due, head.start_date, ended, details.clear_number or 0),
-                    *(_made_by(details, run_type), storable(head.note), self._teams.get(head.dag_id)),
+        placed = {}
+        for batch in page.details():
+            rows = []
+            for theirs, clears, way, user, run_after, queued_at, updated_at, conf in batch:
+                id, one = by_id[theirs]
+                head, (version_id, snapshot_id) = one.head, shown_with[theirs]
+                run_type = RUN_TYPES.get(head.run_type, "manual")
+                # Airflow 2 has only the end of the interval for that, which says nothing of a run that was triggered.
+                has_due = self._source.release == 3 or run_type in ("scheduled", "backfill")
+                due = (has_due and run_after) or head.logical_date or self._now
+                # Here a run with no end is unfinished, and Airflow leaves some that people mark without one.
+                ended = head.end_date or updated_at or head.start_date or due
+                run = placed[theirs] = PlacedRun(id, version_id, snapshot_id, ended, f"{head.dag_id} {head.run_id}")
+                way = way.lower() if way else MADE_BY.get(run_type, "rest_api")
+                rows.append(
+                    (
+                        *(id, head.dag_id, one.run_id, run_type, head.state, 0, version_id, snapshot_id),
+                        *(self._conf(conf, run), head.logical_date, head.data_interval_start, head.data_interval_end),
+                        *(due, queued_at or head.start_date or due, head.start_date, ended, clears or 0),
+                        *(f"{way}:{user}" if user else way, storable(head.note), self._teams.get(head.dag_id)),
+                    )
                 )
-            )
-            placed[head.id] = run
-            if len(rows) == CONFS_AT_ONCE:
-                bulk.insert(conn, schema.dag_run, RUN_COLUMNS, rows)
-                rows = []
-        bulk.insert(conn, schema.dag_run, RUN_COLUMNS, rows)
+            bulk.insert(conn, schema.dag_run, RUN_COLUMNS, rows)
         known = [(one.head.dag_id, one.head.run_id, id, one.digest, one.size) for id, one in by_id.values()]
         bulk.insert(conn, schema.imported_run, ("dag_id", "run_id", "run_row", "digest", "size"), known)
         return placed
@@ -124,8 +121,3 @@ class HistoryWriter:
             events = imports.known_events(self._conn, {id for _, id, _ in batch})
             rows = [(runs[run].id, event) for run, id, at in batch if (event := events.get((id, at)))]
             bulk.insert(self._conn, schema.run_event, ("run", "event_id"), rows)
-
-
-def _made_by(details: Record, run_type: RunType) -> str:
-    way = (details.triggered_by or "").lower() or MADE_BY.get(run_type, "rest_api")
-    return f"{way}:{details.triggering_user_name}" if details.triggering_user_name else way

@@ -7,25 +7,26 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
+import msgspec
+
 from rayflow.airflow_import.report import Finding, Progress, Report
+from rayflow.model.protocol.planning import Span
 from rayflow.model.run_ids import RUN_ID
 from rayflow.model.states import RunType
 from rayflow.store import imports
 from rayflow.store.airflow import runs
+from rayflow.store.airflow.definitions import ENDED
+from rayflow.store.airflow.runs import Head
 from rayflow.store.airflow.source import Source
+from rayflow.store.db.bulk import from_stamp
 from rayflow.store.db.database import Connection
 from rayflow.store.db.paging import Record
 
 RUNS_IN_A_PAGE = 5000
-# What counts as a change. A run's own `updated_at` does not, since Airflow's upgrades may move it.
-_CONTENTS = (
-    *("state", "run_type", "logical_date", "start_date", "end_date", "note"),
-    *("instances", "tries", "successes", "updated_at", "notes", "noted_at", "xcoms", "pushed_at"),
-)
 
 
 class Chosen(NamedTuple):
-    head: Record
+    head: Head
     # Its id here.
     run_id: str
     digest: str
@@ -35,7 +36,7 @@ class Chosen(NamedTuple):
 
     @property
     def size(self) -> int:
-        return int(self.head.instances + self.head.xcoms)
+        return self.head.instances + self.head.xcoms
 
 
 @dataclass
@@ -43,8 +44,8 @@ class Unfinished:
     """A DAG's scheduled runs that Airflow has yet to finish."""
 
     run_ids: list[str] = field(default_factory=list)
-    # The earliest of them that has never been imported.
-    first_new: Record | None = None
+    # The interval of the earliest of them that has never been imported.
+    first_new: Span | None = None
 
 
 def safe_run_id(run_id: str) -> str:
@@ -82,12 +83,12 @@ class RunSelection:
                 f"Runs: {done:,} of {total:,}, with {taken['task instance']:,} task instances", done == total
             )
 
-    def _choose(self, dag_id: str, heads: Sequence[Record], *, has_history: bool) -> list[Chosen]:
+    def _choose(self, dag_id: str, heads: Sequence[Head], *, has_history: bool) -> list[Chosen]:
         known = imports.known_runs(self._conn, dag_id, [head.run_id for head in heads]) if has_history else {}
         wanted = []
         for head in heads:
             before = known.get(head.run_id)
-            if not head.has_ended:
+            if head.state not in ENDED:
                 self._note_unfinished(head, was_imported=before is not None)
             elif head.is_looped:
                 self._report.note(Finding.LOOPED, _name(head))
@@ -104,22 +105,24 @@ class RunSelection:
         by_id, by_date = {row.run_id: row for row in rows}, {row.logical_date: row for row in rows if row.logical_date}
         kept = []
         for one in wanted:
-            in_the_way = {by_id.get(one.run_id), by_date.get(one.head.logical_date)}
+            in_the_way = {by_id.get(one.run_id), by_date.get(one.head.logical_date or "")}
             if all(row.is_untouched for row in in_the_way if row):
                 kept.append(one._replace(replaces=tuple(row.id for row in in_the_way if row)))
             else:
                 self._report.note(Finding.CHANGED_IN_BOTH if one.was_imported else Finding.RAN_IN_BOTH, _name(one.head))
         return kept
 
-    def _note_unfinished(self, head: Record, *, was_imported: bool) -> None:
+    def _note_unfinished(self, head: Head, *, was_imported: bool) -> None:
         self._report.note(Finding.UNFINISHED, f"{_name(head)} ({head.state})")
         if head.run_type != RunType.SCHEDULED:
             return
         own = self.unfinished.setdefault(head.dag_id, Unfinished())
         own.run_ids.append(head.run_id)
-        is_first = head.logical_date and not (own.first_new and own.first_new.logical_date < head.logical_date)
-        if is_first and not was_imported:
-            own.first_new = head
+        if head.logical_date and not was_imported:
+            start, end = (
+                from_stamp(one or head.logical_date) for one in (head.data_interval_start, head.data_interval_end)
+            )
+            own.first_new = min((start, end), own.first_new or (start, end))
 
 
 def _has_changed(one: Chosen, before: Record) -> bool:
@@ -128,10 +131,9 @@ def _has_changed(one: Chosen, before: Record) -> bool:
     return bool(one.digest != before.digest and not was_thinned)
 
 
-def _digest_of(head: Record) -> str:
-    contents = repr([getattr(head, name) for name in _CONTENTS])
-    return hashlib.blake2b(contents.encode(errors="replace"), digest_size=8).hexdigest()
+def _digest_of(head: Head) -> str:
+    return hashlib.blake2b(msgspec.json.encode(head.contents), digest_size=8).hexdigest()
 
 
-def _name(head: Record) -> str:
+def _name(head: Head) -> str:
     return f"{head.dag_id} {head.run_id}"

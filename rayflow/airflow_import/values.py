@@ -56,7 +56,7 @@ def json_text(stored: Stored) -> str:
 def _encoded(value: Any) -> Value:
     try:
         text = encode_whole(value)
-    except (TypeError, RecursionError):
+    except (ValueError, TypeError, ArithmeticError, RecursionError):
         return _encoded(AirflowObject("value", PICKLED))
     return Value(text, len(value) if type(value) in COLLECTIONS else None, not _LEFT_PICKLED.search(text))
 
@@ -72,7 +72,7 @@ def read_object(stored: Stored) -> tuple[dict[str, Any], bool]:
         # Neither NaN nor half a surrogate pair could be shown.
         text = json.dumps(json.loads(json_text(stored), parse_constant=lambda _: None), ensure_ascii=False)
         plain = json.loads(text.encode(errors="replace"))
-    except (ValueError, RecursionError):
+    except (ValueError, TypeError, ArithmeticError, RecursionError):
         return {}, False
     return (plain, is_whole) if isinstance(plain, dict) else ({}, not plain)
 

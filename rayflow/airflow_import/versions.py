@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
+from cachetools import LRUCache, cached
 from msgspec.structs import replace
 
 from rayflow.airflow_import.report import Finding, Report
@@ -18,14 +19,16 @@ from rayflow.storage.files import Storage
 from rayflow.store import imports
 from rayflow.store.airflow import definitions
 from rayflow.store.airflow.definitions import AirflowDag
-from rayflow.store.airflow.runs import Page
+from rayflow.store.airflow.runs import Head, Page
 from rayflow.store.airflow.source import Source
 from rayflow.store.db.database import Connection
 from rayflow.store.db.paging import Record
 from rayflow.store.definitions import dags, versions
 
 NO_CODE = "# Airflow had not kept the text of this file.\n"
-CACHED = 64
+# What is remembered of the DAGs, in tasks. So much of their code counts as one.
+CACHED_TASKS, CHARACTERS_IN_A_TASK = 30_000, 1000
+CACHED_VERSIONS = 4096
 
 
 class Definition(NamedTuple):
@@ -66,9 +69,9 @@ class Versions:
         """`teams` has the DAGs that exist here."""
         self._source, self._dags, self._conn, self._storage = source, theirs, conn, storage
         self._teams, self._report = teams, report
-        self._definition = lru_cache(CACHED)(self._read)
-        self._version = lru_cache(CACHED**2)(self._find_or_add)
-        self._snapshot = lru_cache(CACHED)(self._store_code)
+        self._definition = cached(LRUCache(CACHED_TASKS, _size_of))(self._read)
+        self._version = lru_cache(CACHED_VERSIONS)(self._find_or_add)
+        self._snapshot = lru_cache(16)(self._store_code)
 
     def add_missing_dags(self) -> None:
         """Add the DAGs whose files have not been read here. They are stale until they are, and keep their ids."""
@@ -78,7 +81,7 @@ class Versions:
                 dags.add_dag(self._conn, dag_id, file, is_paused=True)
                 imports.set_version(self._conn, dag_id, self._version(dag_id, None, ()).id)
 
-    def of_runs(self, page: Page, heads: Sequence[Record]) -> dict[int, Version]:
+    def of_runs(self, page: Page, heads: Sequence[Head]) -> dict[int, Version]:
         """Return each run's version. Airflow 2 keeps only a DAG's latest, so a run may have tasks that this lacks."""
         tasks = {dag_id: list(rows) for dag_id, rows in groupby(sorted(page.tasks(), key=_dag_of), _dag_of)}
         lacking: dict[tuple[str, str | None], dict[str, TaskSpec]] = {}
@@ -119,6 +122,10 @@ class Versions:
         pin_snapshot(self._storage, files)
         write_contents(self._storage, [files[file].digest], lambda _: content)
         return write_manifest(self._storage, files)
+
+
+def _size_of(definition: Definition) -> int:
+    return 1 + len(definition.translated.spec.tasks) + len(definition.source_code) // CHARACTERS_IN_A_TASK
 
 
 def _dag_of(row: Record) -> str:

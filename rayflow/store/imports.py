@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from msgspec import Struct
 from sqlalchemy import Connection, bindparam, delete, func, select, tuple_, update
 
 from rayflow.store.coordination import outbox
@@ -34,6 +35,16 @@ IMPORTED = "imported:"
 ATTEMPTS_BELOW = 10**15
 # Logs are kept in folders by id, and this puts 10,000 into each.
 ATTEMPT_STEP = 10**6
+
+
+class ImportedDag(Struct):
+    dag_id: str
+    has_moved: bool
+    warning: str | None
+
+
+def save_dags(conn: Connection, records: Sequence[ImportedDag]) -> None:
+    dialects.upsert(conn, (imported_dag, records))
 
 
 def dag_states(conn: Connection, dag_ids: Collection[str], *, lock: bool = False) -> dict[str, Record]:

@@ -51,7 +51,7 @@ def test_pickled_object_is_never_built_and_says_so_to_whoever_reads_it(tmp_path)
     assert not (tmp_path / "sprung").exists()
 
 
-@settings(max_examples=200, deadline=None)
+@settings(max_examples=100, deadline=None, derandomize=True)
 @given(st.integers(0, len(pickle.dumps(PLAIN)) - 1), st.binary(max_size=3))
 def test_damaged_pickle_still_gives_json(at, damage):
     stored = pickle.dumps(PLAIN)

@@ -1,5 +1,6 @@
 """`rayflow db import-airflow`."""
 
+import gc
 import sys
 import time
 from collections.abc import Iterator
@@ -36,6 +37,8 @@ def import_airflow(
     """Carry an Airflow's history, secrets and pause states over. Its key comes from AIRFLOW__CORE__FERNET_KEY."""
     from rayflow.airflow_import.main import AirflowImport
 
+    # It makes millions of tuples and hardly a cycle, so looking for those at the usual pace is wasted.
+    gc.set_threshold(100_000)
     job = AirflowImport(settings(), url, logs, ProgressLine())
     if dry_run or not yes:
         report = job.preview(compare=dry_run)

@@ -84,30 +84,35 @@ def serialized(source: Source, dag: AirflowDag, version: str | None) -> Serializ
     return Serialized(text, source_code, row.stored_at)
 
 
-def _spans(source: Source, dag_id: str, run_type: RunType) -> Select[Any, Any]:
+def _spans(source: Source, run_type: RunType) -> Select[datetime, datetime]:
     run = source.tables.run.c
     start, end = (func.coalesce(one, run.logical_date) for one in run["data_interval_start", "data_interval_end"])
-    return select(_moment(start), _moment(end)).where(
-        run.dag_id == dag_id, run.run_type == run_type.value, run.logical_date.is_not(None)
+    return select(_moment(start), _moment(end)).where(run.run_type == run_type.value, run.logical_date.is_not(None))
+
+
+def last_scheduled(source: Source) -> dict[str, Span]:
+    """Return the interval of each DAG's latest scheduled run, whether or not that has ended."""
+    run, spans = source.tables.run.c, _spans(source, RunType.SCHEDULED)
+    latest = (
+        spans.with_only_columns(run.dag_id, func.max(run.logical_date).label("date")).group_by(run.dag_id).subquery()
     )
+    query = spans.add_columns(run.dag_id).where(run.dag_id == latest.c.dag_id, run.logical_date == latest.c.date)
+    return {dag_id: (start, end) for start, end, dag_id in source.all(query)}
 
 
-def last_scheduled(source: Source, dag_id: str, before: datetime | None = None) -> Span | None:
-    """Return the interval of a DAG's latest scheduled run, ended or not, or of the latest before a date."""
-    date, query = _moment(source.tables.run.c.logical_date), _spans(source, dag_id, RunType.SCHEDULED)
-    if before:
-        query = query.where(date < before)
-    row = source.conn.execute(query.order_by(date.desc()).limit(1)).first()
+def scheduled_before(source: Source, dag_id: str, date: datetime) -> Span | None:
+    run = source.tables.run.c
+    query = _spans(source, RunType.SCHEDULED).where(run.dag_id == dag_id, _moment(run.logical_date) < date)
+    row = source.conn.execute(query.order_by(run.logical_date.desc()).limit(1)).first()
     return (row[0], row[1]) if row else None
 
 
-def backfilled(source: Source, dag_id: str, after: datetime | None) -> Iterator[Span]:
-    """Yield the intervals that backfills have finished after a date, in order."""
+def backfilled(source: Source) -> Iterator[tuple[str, Span]]:
+    """Yield the DAG id and the interval of each run that a backfill has finished, in order."""
     run = source.tables.run.c
-    query = _spans(source, dag_id, RunType.BACKFILL_JOB).where(run.state.in_(ENDED)).order_by(run.logical_date)
-    if after:
-        query = query.where(_moment(run.logical_date) > after)
-    return ((start, end) for start, end in chain.from_iterable(source.batches(query)))
+    query = _spans(source, RunType.BACKFILL_JOB).add_columns(run.dag_id).where(run.state.in_(ENDED))
+    rows = chain.from_iterable(source.batches(query.order_by(run.logical_date)))
+    return ((dag_id, (start, end)) for start, end, dag_id in rows)
 
 
 def has_run_at(source: Source, dag_id: str, date: datetime) -> bool:

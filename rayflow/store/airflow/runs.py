@@ -2,14 +2,13 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, Text, case, cast, func, null, select
+from sqlalchemy import ColumnElement, Select, Text, case, cast, false, func, select
 
-from rayflow.model.dag_spec import SKIPPED_KEY
-from rayflow.store.airflow.definitions import ENDED
 from rayflow.store.airflow.source import Source
 from rayflow.store.airflow.tables import same
+from rayflow.store.db.bulk import Stamp
 from rayflow.store.db.dialects import among, is_postgres
 from rayflow.store.db.paging import Record
 
@@ -17,15 +16,46 @@ Batches = Iterator[Sequence[Record]]
 # A longer value is read by itself, which bounds the memory of a batch.
 LONGEST_IN_A_BATCH = 8192
 # A conf can be of any size.
-CONFS_AT_ONCE = 200
+CONFS_AT_ONCE = 250
+
+
+class Head(NamedTuple):
+    """As much of a run as it takes to tell whether it is wanted."""
+
+    id: int
+    dag_id: str
+    run_id: str
+    version: str | None
+    is_looped: bool
+    # From here on, whatever changes in the run changes one of these.
+    run_type: str
+    state: str | None
+    note: str | None
+    logical_date: Stamp | None
+    data_interval_start: Stamp | None
+    data_interval_end: Stamp | None
+    start_date: Stamp | None
+    end_date: Stamp | None
+    instances_updated_at: Stamp | None
+    noted_at: Stamp | None
+    pushed_at: Stamp | None
+    instances: int
+    xcoms: int
+    tries: int | None
+    successes: int | None
+    notes: int | None
+
+    @property
+    def contents(self) -> tuple[object, ...]:
+        return self[self._fields.index("run_type") :]
 
 
 def count(source: Source) -> int:
     return source.conn.scalar(select(func.count()).select_from(source.tables.run)) or 0
 
 
-def heads(source: Source, size: int) -> Batches:
-    """Yield every run, by DAG and in the order of creation, with figures that change whenever its contents do."""
+def heads(source: Source, size: int) -> Iterator[list[Head]]:
+    """Yield every run, by DAG and in the order of creation."""
     tables = source.tables
     run, instance, xcom, (note, has_note) = tables.run, tables.instance, tables.xcom, tables.instance_note
     of_instances = (
@@ -52,15 +82,15 @@ def heads(source: Source, size: int) -> Batches:
     )
     query = (
         select(
-            *run.c["id", "dag_id", "run_id", "run_type", "state"],
-            cast(run.c.created_dag_version_id, Text).label("version"),
-            func.coalesce(run.c.state.in_(ENDED), False).label("has_ended"),
-            (null() if looped is None else looped.c.run_id).label("is_looped"),
-            tables.run_note.c.content.label("note"),
-            func.coalesce(of_instances.c.instances, 0).label("instances"),
-            func.coalesce(pushed.c.xcoms, 0).label("xcoms"),
+            *run.c["id", "dag_id", "run_id"],
+            cast(run.c.created_dag_version_id, Text),
+            false() if looped is None else looped.c.run_id.is_not(None),
+            *run.c["run_type", "state"],
+            tables.run_note.c.content,
+            *map(source.stamp, dates),
+            func.coalesce(of_instances.c.instances, 0),
+            func.coalesce(pushed.c.xcoms, 0),
             *of_instances.c["tries", "successes", "notes"],
-            *(source.stamp(date).label(date.name) for date in dates),
         )
         .outerjoin_from(run, of_instances, same(of_instances, run, "dag_id", "run_id"))
         .outerjoin(pushed, pushed.c.dag_run_id == run.c.id)
@@ -68,7 +98,7 @@ def heads(source: Source, size: int) -> Batches:
     )
     if looped is not None:
         query = query.outerjoin(looped, same(looped, run, "dag_id", "run_id"))
-    return source.batches(query.order_by(run.c.dag_id, run.c.id), size)
+    return ([Head._make(row) for row in rows] for rows in source.batches(query.order_by(run.c.dag_id, run.c.id), size))
 
 
 class Page:
@@ -77,22 +107,22 @@ class Page:
     def __init__(self, source: Source, ids: Collection[int], dag_ids: Collection[str]) -> None:
         self._source, self._tables, self._ids = source, source.tables, ids
         run, instance = source.tables.run, source.tables.instance
-        self._is_chosen = among(source.conn, run.c.id, ids)
+        self._is_chosen = source.among(run.c.id, ids)
         self._instances = select(run.c.id).join_from(run, instance, same(instance, run, "dag_id", "run_id"))
         self._instances = self._instances.where(self._is_chosen)
         if is_postgres(source.conn):
             # With this it reads those DAGs' part of the table, where it might read all of it for each page.
             self._instances = self._instances.where(instance.c.dag_id.in_(dag_ids))
 
-    def details(self) -> Iterator[Record]:
-        """Yield what `heads` leaves out of each run."""
+    def details(self) -> Batches:
+        """Yield what a `Head` lacks of each run."""
         source, run = self._source, self._tables.run.c
         query = select(
             *run["id", "clear_number", "triggered_by", "triggering_user_name"],
-            *(source.stamp(date).label(date.name) for date in run["run_after", "queued_at", "updated_at"]),
-            source.payload(run.conf).label("conf"),
+            *map(source.stamp, run["run_after", "queued_at", "updated_at"]),
+            source.payload(run.conf),
         )
-        return chain.from_iterable(source.batches(query.where(self._is_chosen), CONFS_AT_ONCE))
+        return source.batches(query.where(self._is_chosen), CONFS_AT_ONCE)
 
     def tasks(self) -> Sequence[Record]:
         """Return each DAG's task ids, with what the instances say of their task."""
@@ -139,15 +169,13 @@ class Page:
         dates = map(self._source.stamp, own["queued_dttm", "start_date", "end_date"])
         return [own.try_number, own.state, *dates, own.hostname, own.executor]
 
-    def xcoms(self, *, of_branches: bool) -> Batches:
-        """Yield the XComs that say what was skipped, or all others. A value of None is left to `long_value`."""
+    def xcoms(self) -> Batches:
+        """Yield XComs, with None for a value that is left to `long_value`."""
         source, xcom = self._source, self._tables.xcom.c
         value = source.payload(xcom.value)
         short = case((func.length(value) <= LONGEST_IN_A_BATCH, value))
         query = select(*xcom["dag_run_id", "task_id", "map_index", "key"], short, source.stamp(xcom.timestamp))
-        query = query.where(among(source.conn, xcom.dag_run_id, self._ids))
-        is_of_branch = xcom.key.concat("") == SKIPPED_KEY
-        return source.batches(query.where(is_of_branch if of_branches else ~is_of_branch))
+        return source.batches(query.where(source.among(xcom.dag_run_id, self._ids)))
 
     def long_value(self, run: int, task_id: str, map_index: int, key: str) -> Any:
         xcom = self._tables.xcom.c
@@ -159,7 +187,7 @@ class Page:
         link, event = self._tables.run_event, self._tables.asset_event
         query = select(link.c.dag_run_id, event.c.id, self._source.stamp(event.c.timestamp))
         query = query.join_from(link, event, event.c.id == link.c.event_id)
-        return self._source.batches(query.where(among(self._source.conn, link.c.dag_run_id, self._ids)))
+        return self._source.batches(query.where(self._source.among(link.c.dag_run_id, self._ids)))
 
 
 def log_templates(source: Source) -> Sequence[str]:

@@ -1,9 +1,10 @@
 """An Airflow's database at one moment, and what all queries of it share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Executable, Text, cast
+from sqlalchemy import ARRAY, ColumnElement, Connection, Executable, Integer, Text, any_, cast, literal
 
 from rayflow.store.airflow.tables import Tables
 from rayflow.store.db import bulk, dialects
@@ -22,9 +23,26 @@ class Source:
         return self.conn.execute(query).all()
 
     def batches(self, query: Executable, size: int = ROWS_AT_ONCE) -> Iterator[Sequence[Record]]:
-        """Yield a result of any length, with one batch in memory at a time."""
+        """Yield a result of any length, a batch at a time. Postgres makes the next while the caller has one."""
         with self.conn.execute(query, execution_options={"yield_per": size}) as result:
-            yield from result.partitions()
+            if not dialects.is_postgres(self.conn):
+                yield from result.partitions()
+                return
+            # psycopg2 lets threads share a connection, if each has a cursor of its own.
+            with ThreadPoolExecutor(1, "fetch") as thread:
+                batch = result.fetchmany(size)
+                while len(batch) == size:
+                    following = thread.submit(result.fetchmany, size)
+                    yield batch
+                    batch = following.result()
+            if batch:
+                yield batch
+
+    def among(self, column: ColumnElement[Any], ids: Collection[int]) -> ColumnElement[bool]:
+        """Build an `IN` condition for thousands of ids. Postgres parses and plans one array far sooner."""
+        if not dialects.is_postgres(self.conn):
+            return dialects.among(self.conn, column, ids)
+        return column == any_(cast(literal(f"{{{','.join(map(str, ids))}}}"), ARRAY(Integer)))
 
     def stamp(self, moment: ColumnElement[Any]) -> ColumnElement[Any]:
         return bulk.stamp(self.conn, moment)

@@ -27,7 +27,8 @@ _ESCAPE = re.compile(rb"\\(?:[\\bfnrt]|u00..)")
 
 def stamp(conn: Connection, moment: ColumnElement[Any]) -> ColumnElement[Stamp]:
     if is_postgres(conn):
-        return func.to_char(moment.op("AT TIME ZONE")(text("'UTC'")), text("'YYYY-MM-DD HH24:MI:SS.US'"))
+        # A zone's name would be looked up for every row.
+        return func.to_char(func.timezone(text("INTERVAL '0'"), moment), text("'YYYY-MM-DD HH24:MI:SS.US'"))
     return type_coerce(moment, Text)
 
 
@@ -95,7 +96,7 @@ def _unescaped(escape: re.Match[bytes]) -> bytes:
 def new_ids(conn: Connection, table: Table, count: int) -> Sequence[int]:
     """Take ids for rows that are about to be inserted. On SQLite, they must be before more are taken."""
     if is_postgres(conn):
-        number = func.nextval(func.pg_get_serial_sequence(table.name, "id"))
+        number = func.nextval(conn.scalar(select(func.pg_get_serial_sequence(table.name, "id"))))
         return conn.scalars(select(number).select_from(func.generate_series(1, count))).all()
     last = conn.scalar(text("SELECT seq FROM sqlite_sequence WHERE name = :name"), {"name": table.name}) or 0
     return range(last + 1, last + 1 + count)

@@ -1,6 +1,6 @@
 """Where each DAG stands in its schedule: its last and next run, and its custom timetable's forecast."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import msgspec
 from msgspec import Struct
@@ -91,13 +91,15 @@ def save(conn: Connection, entry: Entry) -> None:
     conn.execute(_SAVE, values)
 
 
-def move_on(conn: Connection, dag_id: str, last: Span) -> None:
-    """Have a DAG's schedule go on after an interval that ran elsewhere, unless it is that far already."""
-    is_behind = dag.c.last_interval_start.is_(None) | (dag.c.last_interval_start < last[0])
-    values = dict.fromkeys(("next_interval_start", "next_interval_end", "next_run_after"), None)
-    statement = update(dag).where(dag.c.dag_id == dag_id, is_behind)
-    if conn.execute(statement.values(last_interval_start=last[0], last_interval_end=last[1], **values)).rowcount:
-        outbox.send(conn, outbox.Subject.DAG, [dag_id])
+def move_on(conn: Connection, lasts: Mapping[str, Span]) -> None:
+    """Have DAGs' schedules go on after intervals that ran elsewhere, unless they are that far already."""
+    is_behind = dag.c.last_interval_start.is_(None) | (dag.c.last_interval_start < bindparam("start"))
+    statement = update(dag).where(dag.c.dag_id == bindparam("id"), is_behind)
+    statement = statement.values(last_interval_start=bindparam("start"), last_interval_end=bindparam("end"))
+    statement = statement.values(next_interval_start=None, next_interval_end=None, next_run_after=None)
+    if lasts:
+        conn.execute(statement, [{"id": dag_id, "start": start, "end": end} for dag_id, (start, end) in lasts.items()])
+    outbox.send(conn, outbox.Subject.DAG, lasts)
 
 
 def last_interval(conn: Connection, dag_id: str) -> Span | None:
