@@ -55,6 +55,9 @@ def _only_in_one(subject: str, theirs: set[str], ours: set[str]) -> Iterator[str
 
 def _of_schedules(theirs: Schedule, ours: Schedule, last: Span | None) -> Iterator[str]:
     yield from _unless_equal("schedule", _timetable(theirs), _timetable(ours))
+    for kind in ("Cron", "Delta"):
+        if {theirs.timetable.kind, ours.timetable.kind} == {f"{kind}DataIntervalTimetable", f"{kind}TriggerTimetable"}:
+            yield f"Every date would move. [scheduler] create_{kind.lower()}_data_intervals chooses between the two."
     yield from _unless_equal("schedule's assets", _condition(theirs.assets), _condition(ours.assets))
     if not (theirs.timetable.is_periodic and ours.timetable.is_periodic):
         return

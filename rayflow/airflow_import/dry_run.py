@@ -57,9 +57,12 @@ def compare(
     loaded = _load(settings, conn, source, entries, lasts, progress)
     for name, error in loaded.unread.items():
         report.note(Finding.SETTING, f"The bundle {name} cannot be read: {error}")
+    if not (loaded.dags or loaded.errors):
+        report.note(Finding.SETTING, f"[core] dags_folder is {settings.bundle_folders['dags']}, which has no DAGs.")
     stored = {dag.dag_id: read_definition(source, dag, None, report) for dag in active}
-    # Airflow 2 stores `catchup` only where it is not the default, so one DAG that has it on shows what that is.
-    by_default = not any(one.translated.catchup for one in stored.values())
+    # Airflow 2 stores `catchup` only where it is not the default, so any DAG that has it shows what that is.
+    shown = (not one.translated.catchup for one in stored.values() if one.translated.catchup is not None)
+    by_default = next(shown, settings.scheduler.catchup_by_default is not False)
     for dag in active:
         ours = loaded.dags.get(dag.dag_id) or _shipped(settings, conn, dag.dag_id)
         if ours is None:

@@ -101,7 +101,8 @@ def decide(dag: AirflowDag, state: Record | None, unfinished: Unfinished | None,
         return Decision(True, Finding.NOT_FINISHED, warning)
     if has_moved(state):
         return Decision(True)
-    if is_on_there:
+    # A running Airflow may find a DAG's file again, as when that only failed to load.
+    if not (dag.is_paused or is_running):
         return Decision(False, Finding.UNPAUSED)
     if is_on_here:
         return Decision(True, Finding.PAUSED)

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from rayflow.airflow_import.instances import InstanceWriter, PlacedRun, storable
-from rayflow.airflow_import.report import Finding, Report
+from rayflow.airflow_import.report import Finding, Progress, Report
 from rayflow.airflow_import.run_selection import Chosen
 from rayflow.airflow_import.values import read_object
 from rayflow.airflow_import.versions import Versions
@@ -49,10 +49,11 @@ class HistoryWriter:
         shown_with: Versions,
         teams: Mapping[str, str | None],
         report: Report,
+        progress: Progress,
     ) -> None:
         self._source, self._conn, self._cipher, self._storage = source, conn, cipher, storage
         self._versions, self._teams, self._report = shown_with, teams, report
-        self._instances = InstanceWriter(conn)
+        self._instances = InstanceWriter(conn, progress)
         self._now = bulk.to_stamp(datetime.now(UTC))
         self.changed_dags: set[str] = set()
 

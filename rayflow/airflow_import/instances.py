@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from rayflow.airflow_import.report import Progress
 from rayflow.airflow_import.values import json_text
 from rayflow.model.masking import Redactor, may_hold_secrets
 from rayflow.model.states import FINISHED, TaskState
@@ -47,8 +48,8 @@ def storable(text: str | None) -> str | None:
 
 
 class InstanceWriter:
-    def __init__(self, conn: Connection) -> None:
-        self._conn = conn
+    def __init__(self, conn: Connection, progress: Progress) -> None:
+        self._conn, self._progress, self._written = conn, progress, 0
         self._ids = itertools.count(imports.first_attempt_id(conn), imports.ATTEMPT_STEP)
 
     def write(self, page: Page, runs: Mapping[int, PlacedRun]) -> None:
@@ -74,6 +75,8 @@ class InstanceWriter:
                 state, reason = None, f"It was {state} in Airflow when its run ended."
             progress = state, number or 0, max(max_tries or 0, 0), attempt_id, start, end
             instances.append((run.id, task_id, index, *progress, storable(label), reason, storable(note), 0, 0))
+        self._written += len(instances)
+        self._progress(f"Task instances: {self._written:,}", False)
         return [(schema.task_instance, INSTANCE_COLUMNS, instances), (schema.attempt, ATTEMPT_COLUMNS, attempts)]
 
     def _earlier_attempts(self, rows: Iterable[Record], runs: Mapping[int, PlacedRun]) -> Iterator[Row]:

@@ -1,9 +1,11 @@
 """The steps of an import, and of a look at what one would do."""
 
 import os
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+
+from sqlalchemy.exc import IntegrityError
 
 from rayflow.airflow_import import assets, dry_run, keys
 from rayflow.airflow_import.entries import Entries, Entry, read_entries
@@ -73,14 +75,8 @@ class AirflowImport:
             report, templates = self._new_report(source), runs.log_templates(source)
             database = open_database(self._settings, migrate=self._is_database_new())
             stack.callback(database.close)
-            try:
-                with database.write() as conn:
-                    self._write(database, conn, source, entries, report, is_running=is_running)
-            except OUTAGES as error:
-                cause = str(error.orig).strip().partition("\n")[0]
-                raise UnavailableError(
-                    f"Cannot write to Rayflow's database, so nothing was imported: {cause}"
-                ) from None
+            with _only_transaction(database) as conn:
+                self._write(database, conn, source, entries, report, is_running=is_running)
         with closing(database):
             claim_storage(database, self._settings)
             if self._logs:
@@ -127,7 +123,6 @@ class AirflowImport:
         *,
         is_running: bool,
     ) -> None:
-        _lock(conn)
         keys.check_own_key(conn, self._settings)
         store = SecretsStore(database, keys.with_lasting_key(conn, self._settings, os.environ))
         storage = SealingStorage(self._settings.storage_url, data_keys.keyring_for_sealing(conn, store))
@@ -141,7 +136,7 @@ class AirflowImport:
         asset_writer.write_assets()
         asset_writer.write_events(teams, handover.followers(before), self._progress)
         selection = RunSelection(source, conn, report, self._progress)
-        history = HistoryWriter(source, conn, store, storage, versions, teams, report)
+        history = HistoryWriter(source, conn, store, storage, versions, teams, report, self._progress)
         for page in selection.pages():
             history.write(page)
         if report.taken["task instance"] > MANY_INSTANCES:
@@ -158,11 +153,19 @@ class AirflowImport:
         audit.record(conn, Action("import_airflow", ADMIN, None, {"from": report.airflow, **+report.taken}))
 
 
-def _lock(conn: Connection) -> None:
-    """Wait for other imports and for the processor, which adds DAGs and versions too, and keep them waiting."""
-    dialects.limit_idle_transactions(conn, 0, only_this_one=True)
-    dialects.lock_for_migration(conn)
-    heartbeats.lock(conn, "dag_processor")
+@contextmanager
+def _only_transaction(database: Database) -> Iterator[Connection]:
+    """Open a transaction that other imports wait for, and so does the processor, which adds DAGs and versions too."""
+    try:
+        with database.write() as conn:
+            dialects.limit_idle_transactions(conn, 0, only_this_one=True)
+            dialects.lock_for_migration(conn)
+            with heartbeats.locked(conn, "dag_processor"):
+                yield conn
+    except (*OUTAGES, IntegrityError) as error:
+        # A conflict is with a run that was made meanwhile, which the next import will see.
+        cause = str(error.orig).strip().partition("\n")[0]
+        raise UnavailableError(f"Nothing was imported, since Rayflow's database said: {cause}. Try again.") from None
 
 
 def _still_airflows(theirs: Mapping[str, AirflowDag], states: Mapping[str, Record]) -> list[str]:

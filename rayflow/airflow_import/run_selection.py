@@ -65,7 +65,7 @@ class RunSelection:
         """Yield the runs to take. It writes nothing, so a dry run can count them."""
         with_history, taken = imports.dags_with_history(self._conn), self._report.taken
         done, total = 0, runs.count(self._source)
-        self._progress(f"Runs: 0 of {total:,}", False)
+        self._progress(f"Runs: 0 of {total:,}", not total)
         for heads in runs.heads(self._source, RUNS_IN_A_PAGE):
             page: list[Chosen] = []
             for dag_id, own in groupby(heads, lambda head: head.dag_id):

@@ -25,6 +25,7 @@ from rayflow.model.dag_spec import (
 )
 from rayflow.model.errors import InvalidError
 from rayflow.model.states import TriggerRule
+from rayflow.settings import settings
 from rayflow.store.airflow.definitions import AirflowDag
 from rayflow.timetables import parse_zone, to_spec, zone_name
 from rayflow.timetables.moments import decode_delta
@@ -57,7 +58,9 @@ def translate(text: str | bytes, dag: AirflowDag, release: AirflowVersion) -> Tr
     own = whole["dag"]
     groups, places = list[GroupSpec](), dict[str, tuple[str | None, str | None]]()
     _read_group(own.get("task_group") or own.get("_task_group") or {}, None, None, groups, places)
-    defaults = whole.get("client_defaults", {}).get("tasks", {})
+    # Before 3.1, Airflow did not store the defaults that it had from its settings. Those have come here too.
+    from_settings = {"retries": settings().core.default_task_retries} if whole.get("__version", 1) < 3 else {}
+    defaults = from_settings | whole.get("client_defaults", {}).get("tasks", {})
     tasks = {task["task_id"]: defaults | task | task.get("partial_kwargs", {}) for task in own["tasks"]}
     upstream: dict[str, list[str]] = defaultdict(list)
     for task_id, task in sorted(tasks.items()):

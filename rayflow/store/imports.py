@@ -63,7 +63,7 @@ def note_unpaused(conn: Connection, dag_id: str) -> None:
 def give_runs_to(conn: Connection, dag_id: str, team: str) -> None:
     """Give a DAG's team the runs that were imported before its file had been read."""
     own = select(known_run.run_row).where(known_run.dag_id == dag_id)
-    conn.execute(update(dag_run).where(run.id.in_(own), run.team.is_(None)).values(team=team))
+    conn.execute(update(dag_run).where(run.dag_id == dag_id, run.id.in_(own), run.team.is_(None)).values(team=team))
 
 
 def version_with(conn: Connection, dag_id: str, digest: str) -> int | None:

@@ -14,7 +14,13 @@ from rayflow.model.errors import InvalidError, RayflowError, UnavailableError
 from rayflow.store.db import dialects
 
 # A role's own limits are meant for Airflow's short queries. Every cursor is read to its end.
-SESSION = {"statement_timeout": 0, "idle_in_transaction_session_timeout": 0, "cursor_tuple_fraction": 1, "jit": "off"}
+SESSION = {
+    "statement_timeout": 0,
+    "idle_in_transaction_session_timeout": 0,
+    "cursor_tuple_fraction": 1,
+    "jit": "off",
+    "TimeZone": "UTC",
+}
 # Where an SQLite file's header says that it uses a write-ahead log.
 FORMAT_BYTE, WRITE_AHEAD = 18, b"\x02"
 

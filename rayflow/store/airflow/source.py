@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from sqlalchemy import ARRAY, ColumnElement, Connection, Executable, Integer, Text, any_, cast, literal
+from sqlalchemy import ARRAY, ColumnElement, Connection, Executable, Integer, Text, any_, case, cast, func, literal
 
 from rayflow.store.airflow.tables import Tables
 from rayflow.store.db import bulk, dialects
@@ -45,7 +45,12 @@ class Source:
         return column == any_(cast(literal(f"{{{','.join(map(str, ids))}}}"), ARRAY(Integer)))
 
     def stamp(self, moment: ColumnElement[Any]) -> ColumnElement[Any]:
-        return bulk.stamp(self.conn, moment)
+        stamp = bulk.stamp(self.conn, moment)
+        if dialects.is_postgres(self.conn):
+            return stamp
+        # SQLite keeps whatever form it was given, as by someone who mended a row with SQL.
+        is_stamp = (func.length(stamp) == len("2001-01-01 00:00:00.000000")) & (func.instr(stamp, "T") == 0)
+        return case((is_stamp, stamp), else_=func.strftime("%Y-%m-%d %H:%M:%f000", stamp))
 
     def raw(self, column: ColumnElement[Any]) -> ColumnElement[Any]:
         """Keep the driver from decoding JSON. SQLite decodes none, and gives a number that stands alone as a number."""

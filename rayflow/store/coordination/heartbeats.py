@@ -1,9 +1,11 @@
 """When each kind of component was last known to be alive."""
 
-from datetime import datetime, timedelta
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, delete, select
 
 from rayflow.store.db import dialects
 from rayflow.store.db.schema import heartbeat
@@ -26,3 +28,14 @@ def latest(conn: Connection) -> dict[str, datetime]:
 def lock(conn: Connection, component: Component) -> None:
     """Lock a component's row, and so wait for any transaction that began with its heartbeat."""
     conn.execute(select(heartbeat.c.at).where(heartbeat.c.component == component).with_for_update())
+
+
+@contextmanager
+def locked(conn: Connection, component: Component) -> Iterator[None]:
+    """Do as `lock` does, and also hold off a component that starts for the first time, and so has no row yet."""
+    statement = dialects.insert(conn, heartbeat).values(component=component, at=datetime.now(UTC))
+    was_absent = conn.execute(statement.on_conflict_do_nothing()).rowcount
+    lock(conn, component)
+    yield
+    if was_absent:
+        conn.execute(delete(heartbeat).where(heartbeat.c.component == component))
