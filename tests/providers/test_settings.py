@@ -11,6 +11,7 @@ from tests.deployment import Deployment, eventually
 from tests.providers.servers import SECRET, s3_server
 
 DAG = """
+from airflow.providers.amazon.aws.hooks.s3 import S3Hook
 from airflow.providers.common.sql.operators.sql import SQLExecuteQueryOperator
 from airflow.sdk import DAG, Asset, Label, TaskGroup, Variable, task
 
@@ -28,6 +29,8 @@ with DAG("orders", tags=["sales"]):
 
     @task
     def measure(text):
+        (hook := S3Hook("lake")).create_bucket("lake")
+        hook.load_string(text, text[:4], "lake")
         return len(text)
 
     measure.expand(text=numbers())
@@ -76,6 +79,8 @@ def site(tmp_path_factory, postgres):
         }
         manager = boto3.client("secretsmanager", **aws)
         manager.create_secret(Name="airflow/connections/warehouse", SecretString=json.dumps(warehouse))
+        lake = {"conn_type": "aws", "extra": aws}
+        manager.create_secret(Name="airflow/connections/lake", SecretString=json.dumps(lake))
         manager.create_secret(Name="airflow/variables/api_key", SecretString=SECRET)
         (folder / "airflow.cfg").write_text(CFG.format(folder=folder, aws=json.dumps(aws)))
         with deployment:
@@ -113,6 +118,7 @@ def test_openlineage_tells_of_tasks_with_what_they_read_and_write(site):
     assert "totals" in [table["name"].rpartition(".")[2] for table in copy["outputs"]]
     assert [table["name"].rpartition(".")[2] for table in copy["inputs"]] == ["orders"]
     assert [(one["namespace"], one["name"]) for one in numbers["outputs"]] == [("s3://lake", "numbers")]
+    assert [one["namespace"] for one in events(site, "orders.measure")["COMPLETE"]["outputs"]] == ["s3://lake"]
     assert events(site, "orders.fails")["FAIL"]["run"]["facets"]["errorMessage"]["message"].startswith("With ***")
     assert SECRET not in (site.folder / "events.jsonl").read_text()
     assert "WARNING" not in site.run.log("numbers") + site.run.log("sql.copy")
@@ -125,4 +131,4 @@ def test_openlineage_tells_of_runs_as_the_parents_of_their_tasks(site):
     )
     assert run["START"]["job"]["facets"]["airflow"]["tasks"]["sql.copy"]["downstream_task_ids"] == ["fails"]
     assert run["FAIL"]["run"]["facets"]["airflowState"]["tasksState"]["fails"] == "failed"
-    assert events(site, "after").keys() == {"START", "COMPLETE"}
+    assert list(events(site, "after")) == ["START", "COMPLETE"]

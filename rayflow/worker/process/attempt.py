@@ -101,6 +101,8 @@ class Attempts:
                     after_loading()
                 if assignment.run.extensions.policies:
                     self._apply_policies(dag, assignment.run)
+                else:
+                    apply_extensions(dag, assignment.run.extensions)
                 outcome = run_attempt(dag, assignment.task_id, assignment.run, order, self._runtime)
             finally:
                 self._is_interruptible = False
