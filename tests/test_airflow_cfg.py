@@ -3,6 +3,7 @@ from collections import defaultdict
 from unittest.mock import patch
 
 import pytest
+from msgspec.structs import replace
 
 from rayflow.model.errors import InvalidError
 from rayflow.settings import adopt_environment, load_settings, raw_settings, shared_environment, without_credentials
@@ -32,10 +33,21 @@ def generated(release, home, **changes):
 
 
 @pytest.mark.parametrize("release", [2, 3])
-def test_a_generated_file_changes_nothing_and_gives_no_warning(environ, cfg, release):
+def test_a_generated_file_that_happens_to_be_there_changes_nothing(environ, cfg, release, monkeypatch):
+    monkeypatch.setenv("HOME", str(cfg.parents[1]))
+    del environ["AIRFLOW_HOME"]
     before = load_settings(environ)
     cfg.write_text(generated(release, cfg.parent))
     assert (load_settings(environ), without_effect(environ)) == (before, [])
+
+
+@pytest.mark.parametrize(("release", "chosen"), [(2, True), (3, None)])
+def test_airflow_2s_defaults_for_dates_hold_as_they_do_after_an_upgrade(environ, cfg, release, chosen):
+    before = load_settings(environ)
+    cfg.write_text(generated(release, cfg.parent))
+    keys = ("catchup_by_default", "create_cron_data_intervals", "create_delta_data_intervals")
+    expected = replace(before, scheduler=replace(before.scheduler, **dict.fromkeys(keys, chosen)))
+    assert (load_settings(environ), without_effect(environ)) == (expected, [])
 
 
 def test_what_was_edited_in_a_generated_file_is_honoured_or_named(environ, cfg):
@@ -93,8 +105,7 @@ def test_the_file_is_found_as_airflow_finds_it(environ, cfg, tmp_path, monkeypat
     assert "There is no file" in without_effect(environ | {"AIRFLOW_CONFIG": "gone.cfg"})[0]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "latin-1"])
-def test_a_file_is_read_as_people_save_it(environ, cfg, monkeypatch, encoding):
+def test_a_file_is_read_as_people_save_it(environ, cfg, monkeypatch):
     monkeypatch.setenv("BUCKET", "lake")
     text = """\
 ; Café
@@ -110,11 +121,14 @@ path = s3://$BUCKET/a
 [core]
 default_task_retries = 2
 """
-    cfg.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    cfg.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     core, parsing = (found := load_settings(environ)).core, found.dag_processor
     assert (core.max_active_tasks_per_dag, core.dags_are_paused_at_creation, core.default_task_retries) == (5, False, 2)
     assert parsing.min_file_process_interval == 7
     assert raw_settings(environ)["team"] == {"share": "100%", "escaped": "5%", "path": "s3://lake/a"}
+    cfg.write_bytes(text.encode("latin-1"))
+    with pytest.raises(InvalidError, match="is not UTF-8 text"):
+        load_settings(environ)
 
 
 @pytest.mark.parametrize("text", ["\nkey = hunter2", "[core]\nhunter2"])

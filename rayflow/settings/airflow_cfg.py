@@ -1,5 +1,6 @@
 """Finding and reading `airflow.cfg`."""
 
+import io
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -24,6 +25,10 @@ AIRFLOWS_OWN = "stays Airflow's own"
 FOLDERS = {("core", "dags_folder"): "dags", ("core", "plugins_folder"): "plugins"}
 # These are taken only from a file that the user has pointed at, and not from one that happens to be in ~/airflow.
 SOURCES_OF_DAGS = {("core", "dags_folder"), ("dag_processor", "dag_bundle_config_list")}
+# Airflow 3 has other defaults for these, and obeys the old ones in a file that Airflow 2 wrote. They move dates.
+OUTLASTING_AN_UPGRADE = {
+    ("scheduler", key) for key in ("catchup_by_default", "create_cron_data_intervals", "create_delta_data_intervals")
+}
 SHORT_BOOLEANS = {"t": "true", "f": "false"}
 
 
@@ -83,6 +88,8 @@ def _read(path: Path, content: bytes, home: Path, is_pointed_at: bool) -> Airflo
     )
     if len(untouched) < DEFAULTS_OF_A_GENERATED_FILE:
         untouched = set()
+    elif is_pointed_at:
+        untouched -= {name for name in OUTLASTING_AN_UPGRADE & untouched if is_default(name, written[name], 2)}
     cfg = AirflowCfg(path)
     for name, value in written.items():
         if name in FOLDERS and Path(value) in (home / FOLDERS[name], path.parent / FOLDERS[name]):
@@ -111,9 +118,9 @@ def _parse(path: Path, content: bytes) -> dict[Name, str]:
 
     parser = configparser.ConfigParser(strict=False)
     try:
-        is_utf_16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-        text = content.decode("utf-16" if is_utf_16 else "utf-8-sig", "replace")
-        parser.read_string(text.replace("\r\n", "\n").replace("\r", "\n"))
+        parser.read_file(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InvalidError(f"{path} is not UTF-8 text. {_how_to_skip()}") from None
     except configparser.MissingSectionHeaderError as error:
         raise InvalidError(f"Line {error.lineno} of {path} is not in a [section]. {_how_to_skip()}") from None
     except configparser.ParsingError as error:

@@ -129,8 +129,8 @@ def load_variables(file_path: str | None) -> dict[str, Any]:
     if parse is None:
         raise AirflowException(f"The name of {path} must end in .json, .yaml, .yml or .env")
     try:
-        content = path.read_bytes()
-        entries = parse(content.decode(json.detect_encoding(content))) if content.strip() else {}
+        text = path.read_text(encoding="utf-8-sig")
+        entries = parse(text) if text.strip() else {}
     except OSError as error:
         raise AirflowException(f"Cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
