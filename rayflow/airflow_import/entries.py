@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -13,6 +14,7 @@ from rayflow.airflow_import.report import Finding, Report
 from rayflow.airflow_import.values import read_xcom
 from rayflow.model.dag_spec import DEFAULT_POOL
 from rayflow.model.errors import ConflictError, InvalidError
+from rayflow.model.masking import SHORTEST_GUESSED, Masker, secrets_in
 from rayflow.model.phrases import first_few
 from rayflow.operations.pools import UNLIMITED, put_pool
 from rayflow.operations.secrets import data_keys
@@ -29,6 +31,7 @@ Kind = Literal["Variable", "Connection", "pool", "asset state"]
 TABLES = {"Variable": secrets.variables, "Connection": secrets.connections, "pool": pools.table}
 # As a new installation has it.
 UNTOUCHED_POOL = {"slots": UNLIMITED, "description": "Default pool", "include_deferred": False}
+_WORD = re.compile(r"[A-Za-z][a-z]{,9}")
 
 
 class Entry(NamedTuple):
@@ -77,6 +80,18 @@ def read_entries(source: Source, key: AirflowKey) -> list[Entry]:
     return [entry for entry in entries if entry.name]
 
 
+def secrets_of(entries: Iterable[Entry]) -> Masker:
+    """Return the secrets that Airflow's tasks may have read, and so may have put into their values."""
+    found: set[str] = set()
+    for entry in entries:
+        if entry.kind == "Variable":
+            found |= secrets_in(entry.fields["value"], entry.name)
+        elif entry.kind == "Connection":
+            found |= {entry.fields["password"] or "", *secrets_in({"extra": entry.fields["extra"]})}
+    # Nobody knows which task read which, and a password such as `postgres` is an ordinary word in the others' values.
+    return Masker(one for one in found if len(one) >= SHORTEST_GUESSED and not _WORD.fullmatch(one))
+
+
 def _unencrypted(source: Source) -> Iterator[Entry]:
     for row in definitions.pools(source):
         fields = {"slots": row.slots or 0, "description": storable(row.description)}
@@ -109,6 +124,8 @@ class Entries:
                 yield entry, False
             elif own is None or _digest(own) == last or (entry.name, own) == (DEFAULT_POOL, UNTOUCHED_POOL):
                 report.taken[entry.kind] += 1
+                if own and last:
+                    report.note(Finding.REPLACED, entry.label)
                 yield entry, True
             else:
                 report.note(Finding.KEPT, entry.label)

@@ -125,6 +125,8 @@ class Handover:
             if decision.finding:
                 self._report.note(decision.finding, dag_id)
             decisions[dag_id] = decision
+        if Finding.UNPAUSED in self._report.findings and (beat := definitions.last_heartbeat(self._source)):
+            self._report.note(Finding.SILENT, f"its last heartbeat was at {beat[0]:%Y-%m-%d %H:%M:%S} UTC")
         return decisions
 
     def apply(self, conn: Connection, states: Mapping[str, Record], unfinished: Mapping[str, Unfinished]) -> None:

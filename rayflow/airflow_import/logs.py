@@ -31,7 +31,7 @@ def checked_folder(folder: Path) -> Path:
         os.scandir(folder).close()
     except OSError as error:
         raise InvalidError(f"Cannot read Airflow's logs in {folder}: {error.strerror}") from None
-    return folder.absolute()
+    return folder.resolve()
 
 
 class LogCopier:
@@ -51,6 +51,8 @@ class LogCopier:
             looked_for += len(attempts)
             progress(f"Logs: found {taken['log']:,} of {looked_for:,}", False)
         progress(f"Logs: found {taken['log']:,} of {looked_for:,}", True)
+        if missing := looked_for - taken["log"]:
+            self._report.note(Finding.NO_LOGS, f"{missing:,} of {looked_for:,}, in {self._folder}")
 
     def _copy(self, attempt: Record) -> str | None:
         """Return a short log's text, which is empty if there is none. A long one goes to storage, and gives None."""

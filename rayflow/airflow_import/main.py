@@ -8,7 +8,7 @@ from pathlib import Path
 from sqlalchemy.exc import IntegrityError
 
 from rayflow.airflow_import import assets, dry_run, keys
-from rayflow.airflow_import.entries import Entries, Entry, read_entries
+from rayflow.airflow_import.entries import Entries, Entry, read_entries, secrets_of
 from rayflow.airflow_import.handover import Handover, has_moved, is_scheduler_running
 from rayflow.airflow_import.history import HistoryWriter
 from rayflow.airflow_import.logs import LogCopier, checked_folder
@@ -40,8 +40,11 @@ MANY_INSTANCES = 10_000
 
 
 class AirflowImport:
-    def __init__(self, settings: Settings, url: str, logs: Path | None, progress: Progress) -> None:
-        self._settings, self._progress = settings, progress
+    def __init__(
+        self, settings: Settings, url: str, logs: Path | None, progress: Progress, *, is_running: bool = False
+    ) -> None:
+        """With `is_running`, Airflow's scheduler counts as running whatever its database shows."""
+        self._settings, self._progress, self._is_running = settings, progress, is_running
         self._airflow, self._key = AirflowDatabase(url), keys.AirflowKey(os.environ)
         self._logs = logs and checked_folder(logs)
 
@@ -90,7 +93,7 @@ class AirflowImport:
             (source := Source(conn, self._airflow.name)).tables.check()
             read_entries(source, self._key)
         # Before the snapshot, which must have all that a scheduler did until it stopped.
-        is_running = is_scheduler_running(self._airflow, self._progress)
+        is_running = self._is_running or is_scheduler_running(self._airflow, self._progress)
         source = Source(stack.enter_context(self._airflow.snapshot()), self._airflow.name)
         return source, read_entries(source, self._key), is_running
 
@@ -125,7 +128,8 @@ class AirflowImport:
     ) -> None:
         keys.check_own_key(conn, self._settings)
         store = SecretsStore(database, keys.with_lasting_key(conn, self._settings, os.environ))
-        storage = SealingStorage(self._settings.storage_url, data_keys.keyring_for_sealing(conn, store))
+        keyring, seen = data_keys.keyring_for_sealing(conn, store), secrets_of(entries)
+        storage = SealingStorage(self._settings.storage_url, keyring, lambda: seen)
         theirs = definitions.dags(source)
         before, handover = imports.dag_states(conn, theirs), Handover(source, theirs, report, is_running=is_running)
         teams = {dag_id: state.team for dag_id, state in before.items()}

@@ -13,6 +13,10 @@ Progress = Callable[[str, bool], None]
 class Finding(StrEnum):
     """Something that people have to know, worded as the heading over its cases."""
 
+    SILENT = (
+        "WARNING: Airflow's scheduler counts as not running, though it never said that it stopped. "
+        "A copy of a running Airflow's database looks the same, and needs --airflow-is-running:"
+    )
     IN_BOTH = "WARNING: Airflow and Rayflow both schedule these DAGs. Pause each in one of them:"
     RAN_IN_BOTH = "These runs are left out, since Rayflow has a run of its own with that id or logical date:"
     CHANGED_IN_BOTH = "These runs have been changed both here and in Airflow, and stay as they are here:"
@@ -20,6 +24,8 @@ class Finding(StrEnum):
     LOOPED = "These runs are left out, since they have loops, which Rayflow does not:"
     RENAMED = "These runs have other ids here, since theirs have characters that Rayflow does not allow:"
     UNREADABLE = "These could not be read whole. Pickled objects never are, and only their classes' names are kept:"
+    NO_LOGS = "These tries have no log yet. A later import can add theirs from another folder:"
+    REPLACED = "These have changed in Airflow since the last import, and get its values here:"
     KEPT = "These differ from Airflow's, and stay as they are here. To take Airflow's, delete them and import again:"
     NO_TEAM = "These are left out, since their teams do not exist here. Create those with `rayflow teams set`:"
     UNPAUSED = (

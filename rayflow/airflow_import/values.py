@@ -2,18 +2,15 @@
 
 import json
 import re
-from collections.abc import Callable
-from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
-from decimal import Decimal
+from datetime import date
 from typing import Any, NamedTuple
-from zoneinfo import ZoneInfo
 
 import msgspec
-import pendulum
 
 from rayflow.airflow_import.pickles import is_pickle, read_pickle
 from rayflow.model.value_tags import TAG
 from rayflow.sdk.values.airflow_objects import PICKLED, AirflowObject
+from rayflow.sdk.values.airflow_tags import untagged
 from rayflow.sdk.values.encoding import COLLECTIONS, encode_whole
 
 # What a driver gives for a column of bytes or of JSON.
@@ -31,20 +28,27 @@ class Value(NamedTuple):
 
 
 def read_xcom(stored: Stored) -> Value:
-    if type(stored) is not str:
-        if isinstance(stored, bytes | memoryview) and is_pickle(stored):
-            return _encoded(read_pickle(bytes(stored)))
-        stored = json_text(stored)
+    if type(stored) is str:
+        text = stored
+    elif isinstance(stored, bytes | memoryview) and is_pickle(stored):
+        return _encoded(read_pickle(bytes(stored)))
+    else:
+        text = json_text(stored)
     try:
-        if not _MAY_BE_TAGGED.search(stored):
-            value = _decode(stored)
-            return Value(stored, len(value) if type(value) in COLLECTIONS else None)
+        if not _MAY_BE_TAGGED.search(text):
+            value = _decode(text)
+            return Value(text, len(value) if type(value) in COLLECTIONS else None)
     except (ValueError, RecursionError):
         pass  # It may have NaN, or half a surrogate pair.
     try:
-        return _encoded(json.loads(stored, object_hook=_untagged))
+        return _encoded(json.loads(text, object_hook=untagged))
+    except json.JSONDecodeError:
+        # An XCom backend of Airflow 2 may store any bytes, and needs them back as they were.
+        if isinstance(stored, bytes | memoryview):
+            return _encoded(bytes(stored))
     except (ValueError, TypeError, RecursionError):
-        return _encoded(stored)._replace(is_whole=False)
+        pass
+    return _encoded(text)._replace(is_whole=False)
 
 
 def json_text(stored: Stored) -> str:
@@ -83,44 +87,3 @@ def _described(item: Any) -> Any:
     if isinstance(item, set | frozenset):
         return sorted(item, key=repr)
     return item.isoformat() if isinstance(item, date) else str(item)
-
-
-def _zone(name: Any) -> tzinfo | None:
-    """Read a time zone: its name or its offset in seconds, alone or at the start of a tuple."""
-    name = name[0] if isinstance(name, tuple | list) else name
-    if isinstance(name, int):
-        return timezone(timedelta(seconds=name))
-    return name and (UTC if name == "UTC" else ZoneInfo(name))
-
-
-def _datetime(data: dict[str, Any]) -> datetime:
-    return datetime.fromtimestamp(data["timestamp"], _zone(data.get("tz")))
-
-
-def _pendulum(data: dict[str, Any]) -> datetime:
-    moment = _datetime(data)
-    return moment if isinstance(moment.tzinfo, timezone) and moment.utcoffset() else pendulum.instance(moment)
-
-
-_PLAIN: dict[str, Callable[[Any], Any]] = {
-    **{name: kind for kind in (tuple, set, frozenset) for name in (kind.__name__, f"builtins.{kind.__name__}")},
-    "datetime.datetime": _datetime,
-    "pendulum.datetime.DateTime": _pendulum,
-    "datetime.date": date.fromisoformat,
-    "pendulum.date.Date": date.fromisoformat,
-    "datetime.timedelta": lambda seconds: timedelta(seconds=float(seconds)),
-    "decimal.Decimal": lambda number: Decimal(str(number)),
-}
-
-
-def _untagged(flat: dict[str, Any]) -> Any:
-    if flat.keys() >= {"__classname__", "__version__"} and isinstance(flat["__classname__"], str):
-        name, version, data = flat["__classname__"], flat["__version__"], flat.get("__data__")
-    elif flat.keys() == {"__type", "__var"} and flat["__type"] in ("tuple", "set", "frozenset"):
-        name, version, data = flat["__type"], 0, flat["__var"]
-    else:
-        return flat
-    try:
-        return _PLAIN[name](data)
-    except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, OSError):
-        return AirflowObject(name, version, data)

@@ -1,7 +1,7 @@
 """Writing the XComs of imported runs, sealed and spilled as a task's own would be."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from rayflow.airflow_import.instances import PlacedRun
@@ -55,18 +55,22 @@ def write_xcoms(
                 text = spill(storage, storage.to_envelope(text, key))
             yield XCom(run.id, task_id, map_index, key, text, length, pushed_at)
 
-    batches = (_sealed(storage, list(read(batch))) for batch in page.xcoms())
+    secrets = storage.masker().secrets
+    in_json = {json.dumps(one, ensure_ascii=escapes)[1:-1] for one in secrets for escapes in (True, False)}
+    batches = (_sealed(storage, list(read(batch)), in_json) for batch in page.xcoms())
     bulk.insert_all(conn, ([(schema.xcom, XCom._fields, rows)] for rows in batches))
     for some in chunks(of_branches):
         rows = [_with_skipped(xcom, versions.get_spec(conn, run.version_id)) for run, xcom in some]
         bulk.insert(conn, schema.xcom, XCom._fields, rows)
 
 
-def _sealed(storage: SealingStorage, xcoms: list[XCom]) -> list[XCom]:
+def _sealed(storage: SealingStorage, xcoms: list[XCom], known: Collection[str]) -> list[XCom]:
     """Seal the values that hold secrets. Few do, and one look at many takes far less than a look at each."""
     sealed: list[XCom] = []
     for some in chunks(xcoms, LOOKED_AT_TOGETHER):
-        if any(map(is_sensitive, {one.key for one in some})) or may_hold_secrets(",".join(one.data for one in some)):
+        text = ",".join(one.data for one in some)
+        is_named = any(map(is_sensitive, {one.key for one in some}))
+        if is_named or may_hold_secrets(text) or any(secret in text for secret in known):
             some = [
                 one if spilled_name(one.data) else one._replace(data=storage.to_envelope(one.data, one.key))
                 for one in some

@@ -5,9 +5,11 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from cryptography.fernet import Fernet
+from sqlalchemy import func, literal, select
 
 from rayflow.airflow_import import handover
 from rayflow.store.airflow.connecting import AirflowDatabase
+from rayflow.store.airflow.source import Source
 from tests.airflow_import.stand_in import KEY
 from tests.scheduler.harness import day
 
@@ -98,7 +100,8 @@ def test_entries_follow_airflow_unless_they_have_been_changed_here(database, air
         rayflow("variables", "set", name, "ours")
     rayflow("variables", "delete", "deleted"), rayflow("rotate-fernet-key")
     airflow.set_variable("there", "theirs"), airflow.set_variable("both", "theirs")
-    assert run_import().endswith("  the Variable both\n")
+    said = run_import()
+    assert "get its values here:\n  the Variable there\n" in said and said.endswith("  the Variable both\n")
     assert json.loads(rayflow("variables", "export", "-").stdout) == {"there": "theirs", "here": "ours", "both": "ours"}
 
 
@@ -113,6 +116,39 @@ def test_scheduler_is_running_only_if_its_heartbeat_goes_on(airflow, monkeypatch
         airflow.execute("UPDATE job SET latest_heartbeat = ? WHERE ?", datetime.now(UTC), beats)
 
     assert handover.is_scheduler_running(AirflowDatabase(airflow.url), while_waiting) is is_running
+
+
+def test_scheduler_that_waits_for_its_task_is_running(airflow):
+    airflow.add("job", job_type="SchedulerJob", state="running", latest_heartbeat=day(1))
+    airflow.add("job", job_type="LocalTaskJob", state="running", latest_heartbeat=datetime.now(UTC))
+
+    def while_waiting(*_):
+        airflow.execute("UPDATE job SET latest_heartbeat = ? WHERE job_type = 'LocalTaskJob'", datetime.now(UTC))
+
+    assert handover.is_scheduler_running(AirflowDatabase(airflow.url), while_waiting)
+    airflow.execute("UPDATE job SET state = 'success' WHERE job_type = 'SchedulerJob'")
+    assert not handover.is_scheduler_running(AirflowDatabase(airflow.url), while_waiting)
+
+
+def test_copy_of_a_running_airflows_database_is_warned_of_and_can_leave_the_dags_paused(airflow, rayflow):
+    def preview(*options):
+        return rayflow("db", "import-airflow", airflow.url, *options, typed="n").stdout
+
+    airflow.add_dag("d", paused=False)
+    airflow.add("job", job_type="SchedulerJob", state="running", latest_heartbeat=day(1))
+    assert "needs --airflow-is-running:\n  its last heartbeat was at 2024-01-01" in preview()
+    assert "Airflow is scheduling these DAGs, so they are paused here" in preview("--airflow-is-running")
+    airflow.execute("UPDATE job SET state = 'success'")
+    assert "WARNING" not in preview()
+
+
+@pytest.mark.parametrize("database_url", ["postgres"], indirect=True)
+def test_reading_ahead_gives_each_row_once_though_other_queries_come_between(database_url):
+    source = Source.__new__(Source)
+    with AirflowDatabase(database_url).snapshot() as source.conn:
+        for size in (1, 2, 3, 4):
+            batches = source.batches(select(func.generate_series(1, 3)), size)
+            assert [source.conn.scalar(select(literal(one))) for batch in batches for (one,) in batch] == [1, 2, 3]
 
 
 FILE = """
@@ -136,7 +172,9 @@ def test_dry_run_reads_files_as_that_airflow_with_its_variables_and_lists_the_di
     airflow.add_dag("other", tasks={"a": "c", "c": ""}, schedule_interval="0 6 * * *", catchup=False)
     dates = "next_dagrun_data_interval_start = ?, next_dagrun_data_interval_end = ?, next_dagrun_create_after = ?"
     airflow.execute(f"UPDATE dag SET {dates}", day(4), day(5), day(5))
-    assert run_import("--dry-run").partition("with differences:\n")[2].splitlines()[:-2] == [
+    # Airflow 2 stores no retries that come from its settings.
+    said = run_import("--dry-run", AIRFLOW__CORE__DEFAULT_TASK_RETRIES="2")
+    assert said.partition("with differences:\n")[2].splitlines()[:-2] == [
         "  broken",
         "    missing here, since dags/broken.py does not load: ModuleNotFoundError: No module named 'lacking'",
         "  other",

@@ -11,6 +11,11 @@ from rayflow.model.assets import AssetGroup, AssetSpec
 from rayflow.model.errors import ConflictError
 from rayflow.operations.dags import catalog, upcoming
 from rayflow.operations.maintenance.history import HistoryCleaner
+from rayflow.storage.files import Storage
+from rayflow.storage.spills import unspilled
+from rayflow.store.coordination import heartbeats
+from rayflow.store.db import dialects
+from rayflow.store.db.database import LockedError
 from rayflow.store.definitions import schedules
 from tests.core.harness import task
 from tests.scheduler.harness import day, every
@@ -173,7 +178,9 @@ def test_odd_ids_long_values_and_secrets_are_stored_as_rayflows_own_would_be(
     airflow.add("log_template", id=1, filename="{{ ti.run_id }}/{{ ti.task_id }}/{{ try_number }}.log")
     (log := tmp_path / "old/by ann; $(x)/a/1.log").parent.mkdir(parents=True)
     log.write_text("a line\n" * 5000), log.with_name("1.log.trigger.7.log").write_text("fired\n")
-    assert "d by ann; $(x) is by_ann____x__" in run_import("--logs", tmp_path / "old")
+    assert "d by ann; $(x) is by_ann____x__" in run_import("--logs", tmp_path)
+    assert "no log yet" in run_import("--logs", tmp_path)
+    assert "no log yet" not in run_import("--logs", tmp_path / "old/../old")
     (run,), (secret, long) = scheduler.runs("d"), scheduler.rows("xcom")
     assert (
         run.end_date and "hunter2" not in run.conf + secret.data and (long.length, len(long.data) < 200) == (5000, True)
@@ -205,3 +212,55 @@ def test_events_wait_as_in_airflow_and_later_ones_reach_a_dag_that_has_moved(sch
         1,
         [day(2), day(3)],
     )
+
+
+@only_sqlite
+def test_passwords_that_tasks_put_into_values_are_masked_unless_they_are_words(scheduler, airflow, run_import):
+    airflow.add_dag("d"), airflow.set_variable("api_key", "hunter2-variable")
+    for name, password in {"own": 'hunter2"é', "default": "postgres"}.items():
+        airflow.add("connection", conn_id=name, password=password)
+    airflow.add("slot_pool", pool="any name/é", slots=-1)
+    row = airflow.add_run("d", 1)
+    values = {"a": 'said hunter2"é', "b": ["hunter2-variable", "x" * 9000], "c": "postgres"}
+    for key, value in values.items():
+        stored = json.dumps(value).encode()
+        airflow.add("xcom", dag_run_id=row, task_id="a", map_index=-1, key=key, value=stored, timestamp=day(2))
+    run_import()
+    storage = Storage(str(airflow.file.parent / "storage"))
+    said, long, word = (unspilled(storage, row.data) for row in scheduler.rows("xcom"))
+    assert "said ***" in said and "hunter2" not in said + long and word == '"postgres"'
+
+
+@only_sqlite
+def test_dates_that_someone_wrote_by_hand_into_sqlite_are_the_same_dates(scheduler, airflow, run_import):
+    airflow.add_dag("d", paused=False)
+    forms = {1: "2024-01-01 00:00:00", 2: "2024-01-02T00:00:00.000000", 3: "2024-01-03 02:00:00+02:00"}
+    for number, text in forms.items():
+        airflow.add_run("d", number, execution_date=text, data_interval_start=text)
+    run_import()
+    assert [run.logical_date for run in scheduler.runs("d")] == list(map(day, forms))
+    deploy(scheduler)
+    assert days_run_here(scheduler) == [4, 5, 6]
+
+
+@only_sqlite
+def test_dag_whose_file_airflow_no_longer_finds_keeps_its_runs_and_waits_while_airflow_is_running(
+    scheduler, airflow, run_import
+):
+    airflow.add_dag("d", paused=False), airflow.add_run("d", 1), airflow.add_run("deleted", 1)
+    airflow.execute("UPDATE dag SET is_active = 0"), airflow.execute("DELETE FROM serialized_dag")
+    assert run_import("--airflow-is-running").endswith("imported 2 runs, 2 task instances.\n")
+    deploy(scheduler)
+    assert is_paused(scheduler) and is_paused(scheduler, "deleted")
+
+
+@pytest.mark.parametrize("database_url", ["postgres"], indirect=True)
+def test_first_processor_waits_for_an_import_which_leaves_no_heartbeat(database):
+    def beat():
+        with database.write() as conn, dialects.brief_lock_waits(conn, 0.01):
+            heartbeats.beat(conn, "dag_processor", datetime.now(UTC))
+
+    with main._only_transaction(database), pytest.raises(LockedError):
+        beat()
+    with database.read() as conn:
+        assert heartbeats.latest(conn) == {}

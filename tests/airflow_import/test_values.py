@@ -63,6 +63,8 @@ def test_damaged_pickle_still_gives_json(at, damage):
     ("stored", "value"),
     [
         (7, 7),
+        (b"x\x9c\xff", b"x\x9c\xff"),
+        (b"s3://lake/a", b"s3://lake/a"),
         (b'"caf\\u00e9"', "café"),
         ("[Infinity]", [float("inf")]),
         ('{"\\u005f_rayflow__": "path", "value": "/"}', {"__rayflow__": "path", "value": "/"}),

@@ -8,6 +8,7 @@ import subprocess
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from cryptography.fernet import Fernet
 from sqlalchemy import create_engine, text
 
@@ -63,6 +64,11 @@ class Airflow:
                 try:
                     yield process
                 finally:
+                    # Airflow 2's DAG processor has a process group of its own.
+                    with suppress(psutil.NoSuchProcess):
+                        for child in psutil.Process(process.pid).children(recursive=True):
+                            with suppress(psutil.NoSuchProcess):
+                                child.kill()
                     with suppress(ProcessLookupError):
                         os.killpg(process.pid, signal.SIGKILL)
 

@@ -32,6 +32,9 @@ def import_airflow(
         Option(metavar="FOLDER", envvar="AIRFLOW__LOGGING__BASE_LOG_FOLDER", help="Airflow's folder of task logs."),
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Count, compare the DAGs, and change nothing.")] = False,
+    airflow_is_running: Annotated[
+        bool, Option("--airflow-is-running", help="For a copy of its database, in which no heartbeat shows that.")
+    ] = False,
     yes: Yes = False,
 ) -> None:
     """Carry an Airflow's history, secrets and pause states over. Its key comes from AIRFLOW__CORE__FERNET_KEY."""
@@ -39,7 +42,7 @@ def import_airflow(
 
     # It makes millions of tuples and hardly a cycle, so looking for those at the usual pace is wasted.
     gc.set_threshold(100_000)
-    job = AirflowImport(settings(), url, logs, ProgressLine())
+    job = AirflowImport(settings(), url, logs, ProgressLine(), is_running=airflow_is_running)
     if dry_run or not yes:
         report = job.preview(compare=dry_run)
         print(f"From {report.airflow}, this would import {_amounts(report)}.", *_findings(report), sep="\n")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rayflow.model.dag_spec import RETURN_KEY
+from rayflow.model.value_tags import TAG
 from rayflow.sdk.exceptions import AirflowConfigException
 from rayflow.sdk.parameters import parameters_of
 from rayflow.sdk.providers import configured_class
@@ -61,7 +62,8 @@ class Airflow2BaseXCom(BaseXCom):
 
     @staticmethod
     def deserialize_value(result: Any) -> Any:
-        return decode(result.value.decode()) if _is_airflow_2() and isinstance(result.value, bytes) else result.value
+        is_json = _is_airflow_2() and isinstance(result.value, bytes)
+        return XComDecoder().decode(result.value.decode()) if is_json else result.value
 
 
 def _is_airflow_2() -> bool:
@@ -76,8 +78,14 @@ class XComEncoder(json.JSONEncoder):
 
 
 class XComDecoder(json.JSONDecoder):
+    """Also reads what the backend stored while it ran in Airflow, which imported runs refer to."""
+
     def decode(self, s: str, *args: Any) -> Any:
-        return decode(s)
+        if '"__classname__"' not in s or f'"{TAG}"' in s:
+            return decode(s)
+        from rayflow.sdk.values.airflow_tags import untagged
+
+        return decode(encode_whole(json.loads(s, object_hook=untagged)))
 
 
 def resolve_xcom_backend() -> type[BaseXCom]:

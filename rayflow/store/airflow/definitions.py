@@ -17,6 +17,7 @@ from rayflow.store.db.dialects import Moment
 from rayflow.store.db.paging import Record
 
 ENDED = ("success", "failed")
+JOB_TYPES = ("SchedulerJob", "LocalTaskJob")
 
 
 class AirflowDag(NamedTuple):
@@ -121,13 +122,16 @@ def has_run_at(source: Source, dag_id: str, date: datetime) -> bool:
 
 
 def last_heartbeat(source: Source) -> tuple[datetime, float] | None:
-    """Return the latest heartbeat of a scheduler that has not said that it ended, and its age in seconds."""
+    """Return the latest heartbeat of a scheduler that has not said that it ended, and its age in seconds.
+
+    Those of tasks count too, since a scheduler with the SequentialExecutor has none while a task runs.
+    """
     job = source.tables.job.c
-    query = select(_moment(func.max(job.latest_heartbeat))).where(
-        job.job_type == "SchedulerJob", job.state == "running"
-    )
-    if (beat := source.conn.scalar(query)) is None:
+    query = select(_moment(func.max(job.latest_heartbeat))).where(job.state == "running")
+    of_scheduler, of_task = (source.conn.scalar(query.where(job.job_type == kind)) for kind in JOB_TYPES)
+    if of_scheduler is None:
         return None
+    beat = max(of_scheduler, of_task or of_scheduler)
     is_remote = dialects.is_postgres(source.conn)
     now = dialects.postgres_clock(source.conn) if is_remote else datetime.now(UTC).timestamp()
     return beat, now - beat.timestamp()

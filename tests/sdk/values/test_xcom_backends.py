@@ -1,6 +1,9 @@
 import json
+import uuid
 
 import pytest
+
+from rayflow.sdk.values.xcom_backends import XComDecoder
 
 IMPORTS = """\
 from pathlib import Path
@@ -119,3 +122,11 @@ def test_a_backend_that_cannot_be_used_fails_the_task_by_name(bundle, configure,
     configure(CORE__XCOM_BACKEND=path)
     error = bundle.run("task(lambda: 1, task_id='t')()").error("t")
     assert f"[core] xcom_backend names {path}" in error and cause in error
+
+
+def test_what_a_backend_stored_in_airflow_is_read_as_it_was_there():
+    def tagged(name, data):
+        return {"__classname__": name, "__version__": 1, "__data__": data}
+
+    stored = json.dumps({"pair": tagged("builtins.tuple", [1, tagged("uuid.UUID", "0" * 32)])})
+    assert json.loads(stored, cls=XComDecoder) == {"pair": (1, uuid.UUID(int=0))}
