@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -30,7 +31,11 @@ def rayflow(request, tmp_path_factory):
     url = request.getfixturevalue("postgres").new_database() if find_programs() else None
     folder = tmp_path_factory.mktemp(request.param)
     shutil.copytree(CONFORMANCE / "dags", folder / "dags")
-    deployment = Deployment(folder, core__executor=request.param, database__sql_alchemy_conn=url, **SETTINGS)
+    # The DAG folder is read as Airflow 3, so files for Airflow 2 have a bundle of their own.
+    (folder / "airflow_2").mkdir()
+    bundles = [{"name": "airflow_2", "kwargs": {"path": str(folder / "airflow_2"), "airflow_version": 2}}]
+    settings = SETTINGS | {"dag_processor__dag_bundle_config_list": json.dumps(bundles)}
+    deployment = Deployment(folder, core__executor=request.param, database__sql_alchemy_conn=url, **settings)
     deployment.environ |= WITH_INSTALLED
     with deployment.watched():
         deployment.require_ray = lambda: request.param == "RayExecutor" or pytest.skip("It is about Ray")

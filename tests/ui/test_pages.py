@@ -166,6 +166,8 @@ def test_the_password_field_keeps_replaces_or_removes_a_password_and_a_stale_dia
             (lambda: page.get_by_label("Remove the password").check(), None),
         ):
             press(page, "Edit typed")
+            # Keys would otherwise go to the closed dialog's form.
+            expect(page.locator("dialog")).to_be_visible()
             edit()
             press(page, "Save", "dialog")
             expect(page.locator("dialog")).to_be_hidden()

@@ -316,6 +316,7 @@ def test_the_token_of_a_task_or_a_trigger_reaches_only_its_teams_runs(site, worl
         "pull_prior": (*instance, "return_value"),
         "child_metrics": (*instance, -1),
         "get_run": instance[:2],
+        "get_run_conf": instance[:2],
         "previous_run": (*instance[:2], None),
         "task_instances": instance[:2],
         "find_runs": (wanted,),

@@ -58,7 +58,7 @@ def test_a_task_reads_other_runs_and_is_refused_the_orm(rayflow):
         (made := rayflow.trigger(dag_id, logical_date=f"2024-01-0{day}T00:00:00Z", **body)).wait()
         return made
 
-    rayflow.write("queried_querying.py", SOURCE)
+    rayflow.write("../airflow_2/queried_querying.py", SOURCE)
     run("queried", 3, conf={"rows": 0})
     run("queried", 2, conf={"rows": 7})
     run("querying", 4)

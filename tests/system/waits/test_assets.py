@@ -40,7 +40,7 @@ def test_an_event_through_an_alias_starts_the_dags_on_the_alias_and_on_the_asset
 def test_an_airflow_2_file_gets_its_events_by_uri(rayflow, start, tmp_path):
     uri = f"s3://lake/{tmp_path.name}"
     rayflow.write(
-        "airflow_2_datasets.py",
+        "../airflow_2/airflow_2_datasets.py",
         f"""
         from airflow import DAG, Dataset
         from airflow.operators.bash import BashOperator
