@@ -5,6 +5,7 @@ from unittest.mock import patch
 import pytest
 from msgspec.structs import replace
 
+from rayflow.bundles.listing.folders import list_folders
 from rayflow.model.errors import InvalidError
 from rayflow.settings import adopt_environment, load_settings, raw_settings, shared_environment, without_credentials
 from rayflow.settings.airflow_defaults import HOME, defaults_of
@@ -183,3 +184,10 @@ xcom_objectstorage_threshold = 5
         assert seen["secrets"] == {"backend": "a.Backend", "backend_kwargs": '{"url": "here"}'}
         assert seen["common_io"] == {"xcom_objectstorage_threshold": "5"}
     assert ("smtp" in raw_settings(here), "smtp" in raw_settings(elsewhere)) == (True, False)
+
+
+def test_no_snapshot_has_the_file_or_its_backup(environ, tmp_path):
+    (tmp_path / "config").mkdir()
+    for name in ("airflow.cfg", "airflow.cfg.bak", "team.cfg"):
+        (tmp_path / "config" / name).touch()
+    assert list(list_folders(load_settings(environ)).files) == ["config/team.cfg"]

@@ -9,7 +9,7 @@ _NAMES = re.compile(
     | \.git-credentials | [._]netrc | \.npmrc | \.pgpass | \.pypirc | \.s3cfg | \.boto | \.secrets?(?:\..*)?
     | id_(?:rsa|dsa|ecdsa|ed25519)(?:_sk)? | .*\.(?:jks|key|keystore|keytab|p12|pem|pfx|ppk)
     | (?:client_secret.*|credentials|kaggle|service[-_]?account.*)\.json | secrets\.(?:json|toml|ya?ml) | kubeconfig
-    | airflow\.cfg
+    | airflow\.cfg(?:\.bak)?
     | \.(?:aws|azure|gnupg|kube|rayflow|secrets|ssh)/
     """,
     re.VERBOSE | re.IGNORECASE,

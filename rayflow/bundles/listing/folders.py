@@ -64,8 +64,8 @@ def list_folders(settings: Settings, folders: Mapping[str, Path] | None = None) 
             walker.visit(folder, f"{name}/", IgnoreRules())
         elif folder.exists() and name in ("dags", "plugins"):
             listing.left_out[name] = f"[core] {name}_folder must be a folder, and {configured} is not."
-    for name in [name for name in listing.files if name.endswith("/airflow.cfg")]:
-        del listing.files[name]  # It holds Airflow's credentials.
+    for name in [name for name in listing.files if name.endswith(("/airflow.cfg", "/airflow.cfg.bak"))]:
+        del listing.files[name]  # It holds Airflow's credentials, as does the copy from `airflow config update`.
     _apply_limits(listing, settings.dag_processor)
     return listing
 

@@ -1,6 +1,7 @@
 """The base of secrets backends, and those that come with Airflow itself."""
 
 import json
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +117,13 @@ def _connection(conn_id: str, entry: Any) -> Connection:
         entry = entry[0]
     if isinstance(entry, dict):
         fields = {"extra" if name == "extra_dejson" else name: value for name, value in entry.items()}
+        if unknown := sorted(map(str, fields.keys() - signature(Connection).parameters.keys())):
+            raise AirflowException(
+                f"The connection {conn_id!r} has fields that no connection has: {', '.join(unknown)}"
+            )
         entry = json.dumps(fields, default=str)
+    elif str(entry).lstrip().startswith(("'", '"')):
+        raise AirflowException(f"The connection {conn_id!r} is in quotes, which count as part of it. Remove them")
     return Connection.from_text(conn_id, str(entry))
 
 

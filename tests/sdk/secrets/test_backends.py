@@ -149,6 +149,16 @@ def test_a_malformed_file_is_named_with_its_line_and_not_quoted(tmp_path, name, 
         LocalFilesystemBackend(str(tmp_path / name)).get_variable("a")
 
 
+@pytest.mark.parametrize(
+    "name, text, cause",
+    [("c.env", 'db="postgres://u:hunter2@h"', "is in quotes"), ("c.yaml", "db: {pasword: hunter2}", "has: pasword$")],
+)
+def test_a_mistyped_connection_is_refused_with_its_cause(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(AirflowException, match=cause):
+        LocalFilesystemBackend(connections_file_path=str(tmp_path / name)).check_files()
+
+
 def test_code_can_list_the_sources_as_in_airflow(bundle, configure):
     configure(SECRETS__BACKEND="vault.Vault")
     imports = IMPORTS + "from airflow.configuration import ensure_secrets_loaded\n"
