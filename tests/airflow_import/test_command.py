@@ -53,6 +53,11 @@ def test_unknown_schema_and_wrong_key_are_named_before_anything_is_made(
     assert list(tmp_path.iterdir()) == [airflow.file]
 
 
+@pytest.mark.parametrize("database_url", ["postgres"], indirect=True)
+def test_postgres_without_airflows_tables_may_have_them_in_another_schema(rayflow, database_url):
+    assert "search_path" in rayflow("db", "import-airflow", database_url, "--yes").stderr
+
+
 def test_nothing_is_imported_without_a_yes_and_the_source_is_only_read(airflow, rayflow, run_import, tmp_path):
     airflow.add_dag("d"), airflow.add_run("d", 1)
     airflow.execute("PRAGMA journal_mode=WAL"), airflow.close()

@@ -23,6 +23,7 @@ from sqlalchemy import (
 
 from rayflow.model.bundles import AirflowVersion
 from rayflow.model.errors import InvalidError
+from rayflow.store.db.dialects import is_postgres
 
 # The last migration of each release that had any, and the releases that therefore have that schema.
 SCHEMAS = {
@@ -56,7 +57,9 @@ class Tables:
         self._inspector, self._name = inspect(conn), name
         self._present = set(self._inspector.get_table_names())
         if not {"alembic_version", "dag_run"} <= self._present:
-            raise InvalidError(f"{name} is not an Airflow's database: it lacks the table alembic_version or dag_run")
+            problem = f"{name} is not an Airflow's database: it lacks the table alembic_version or dag_run."
+            advice = " For Airflow's sql_alchemy_schema, end the URL with ?options=-csearch_path%3DSCHEMA."
+            raise InvalidError(problem + advice if is_postgres(conn) else problem)
         revisions = conn.scalars(select(table("alembic_version", column("version_num")))).all()
         if len(revisions) != 1 or revisions[0] not in SCHEMAS:
             first, *_, last = SCHEMAS.values()
