@@ -84,6 +84,7 @@ MOVED_MEMBERS = {
     "bundles.parcels:unpack": "rayflow.bundles.loading.pickled_dag:load_dag",
     "model.requests:Care": "rayflow.model.resources:ExecutionPolicy",
     "model.requests:Request": "rayflow.model.resources:ResourceRequest",
+    "operators.branch:SkipMixin": "rayflow.sdk.bases.skip_mixin:SkipMixin",
     "sdk.blobs:_tensor_storage": "rayflow.sdk.values.devices:_load_storage",
     "sdk.params:ArgNotSet": "rayflow.sdk.placeholders:ArgNotSet",
     "sdk.params:NOTSET": "rayflow.sdk.placeholders:NOTSET",

@@ -14,6 +14,16 @@ MAX_XCOM_SIZE = 49_344
 DB_SAFE_MINIMUM, DB_SAFE_MAXIMUM = -(2**31), 2**31 - 1
 XCOM_RUN_ID = "trigger_run_id"
 
+DEFAULT_FORMAT_PREFIX, ENV_VAR_FORMAT_PREFIX = "airflow.ctx.", "AIRFLOW_CTX_"
+_OF_A_TASK = "DAG_ID TASK_ID LOGICAL_DATE EXECUTION_DATE TRY_NUMBER DAG_RUN_ID DAG_OWNER DAG_EMAIL TEAM_NAME"
+AIRFLOW_VAR_NAME_FORMAT_MAPPING = {
+    f"AIRFLOW_CONTEXT_{name}": {
+        "default": DEFAULT_FORMAT_PREFIX + name.lower(),
+        "env_var_format": ENV_VAR_FORMAT_PREFIX + name,
+    }
+    for name in _OF_A_TASK.split()
+}
+
 DEFAULT_OWNER = TaskOptions.owner
 DEFAULT_QUEUE = TaskOptions.queue
 DEFAULT_POOL_NAME = TaskOptions.pool

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from rayflow.sdk import timezone
+from rayflow.sdk.bases.operator import BaseOperator
 from rayflow.sdk.definitions.dag import DAG, DagDecorator
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ class Airflow2DAG(DAG):
     imported_as: ClassVar[Literal[2, 3]] = 2
     # There are no SubDAGs.
     is_subdag, parent_dag, subdags = False, None, ()
+    default_view, orientation = "grid", "LR"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         for old, new in RENAMED.items():
@@ -41,11 +43,19 @@ class Airflow2DAG(DAG):
     full_filepath = property(lambda self: self.fileloc)
     concurrency = property(lambda self: self.max_active_tasks)
     fail_stop = property(lambda self: self.fail_fast)
+    task_count = property(lambda self: len(self.task_dict))
+    has_on_success_callback = property(lambda self: bool(self.on_success_callback))
+    has_on_failure_callback = property(lambda self: bool(self.on_failure_callback))
 
     def validate(self) -> None:
         from rayflow.sdk.serialization import serialize_dag
 
         serialize_dag(self, self.relative_fileloc)
+
+    def resolve_template_files(self) -> None:
+        for task in self.tasks:
+            if isinstance(task, BaseOperator):
+                task.resolve_template_files()
 
     def following_schedule(self, dttm: datetime) -> datetime | None:
         return (ticks := self._ticks()) and timezone.convert_to_utc(ticks.after(timezone.convert_to_utc(dttm)))

@@ -1,4 +1,4 @@
-"""The modules and names that Airflow has, as recorded from its releases 2.11 and 3.3."""
+"""The modules and names that Airflow has, as recorded from its releases 2.7, 2.11, 3.0 and 3.3."""
 
 from collections import defaultdict
 from functools import cache

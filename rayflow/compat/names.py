@@ -40,7 +40,9 @@ GROUPS: dict[str, dict[str, str]] = {
     },
     "yaml": {"(yaml)": "load safe_load safe_load_all dump safe_dump safe_dump_all FullLoader SafeLoader YAMLError"},
     "kerberos": {"compat.utilities": "renew_from_kt"},
-    "scripts": {"operators.provider_bases": "write_python_script"},
+    "scripts": {"operators.provider_bases": "write_python_script", "operators.virtualenv": "prepare_virtualenv"},
+    "trigger function": {"compat.triggering": "trigger_dag"},
+    "local client": {"compat.triggering": "Client=LocalClient get_current_api_client=LocalClient"},
     "cron mixin": {"timetables.cron_mixin": "CronMixin"},
     "nodes": {
         "sdk.definitions.edges": "DependencyMixin=Linkable TaskMixin=Linkable DAGNode=Linkable",
@@ -196,7 +198,7 @@ GROUPS: dict[str, dict[str, str]] = {
         "operators.provider_bases": "_SERIALIZERS=serializers",
         "sdk.context.task_context": "get_current_context",
     },
-    "branch bases": {"operators.branch": "BaseBranchOperator BranchMixIn SkipMixin"},
+    "branch bases": {"operators.branch": "BaseBranchOperator BranchMixIn", "sdk.bases.skip_mixin": "SkipMixin"},
     "branches": {"operators.branch": "LatestOnlyOperator BranchDateTimeOperator BranchDayOfWeekOperator WeekDay"},
     "trigger": {"operators.trigger_dagrun": "TriggerDagRunOperator DagIsPaused"},
     "sensors": {
@@ -241,7 +243,9 @@ BY_NAME = {
         DEFAULT_IGNORE_FIRST_DEPENDS_ON_PAST DEFAULT_POOL_NAME DEFAULT_POOL_SLOTS DEFAULT_PRIORITY_WEIGHT DEFAULT_QUEUE
         DEFAULT_RETRIES DEFAULT_RETRY_DELAY DEFAULT_TASK_EXECUTION_TIMEOUT DEFAULT_TRIGGER_RULE DEFAULT_WEIGHT_RULE
         DEFAULT_WAIT_FOR_PAST_DEPENDS_BEFORE_SKIPPING ID_LEN KNOWN_CONTEXT_KEYS MAX_XCOM_SIZE TAG_MAX_LEN XCOM_RUN_ID
+        AIRFLOW_VAR_NAME_FORMAT_MAPPING DEFAULT_FORMAT_PREFIX ENV_VAR_FORMAT_PREFIX
     """,
+    "compat.open_blocks": "DagContext TaskGroupContext",
     "compat.helpers": """
         as_flattened_list as_tuple at_most_one get_email_address_list get_host_ip_address get_random_string is_container
         mkdirs reduce_in_chunks utc_epoch AirflowParsingContext=ParsingContext
@@ -303,6 +307,8 @@ MODULES = {
     "utils.yaml sdk.yaml": "yaml",
     "utils.python_virtualenv providers.standard.utils.python_virtualenv": "scripts",
     "timetables._cron": "cron mixin",
+    "api.common.trigger_dag api.common.experimental.trigger_dag": "trigger function",
+    "api.client api.client.local_client": "local client",
     "models": "dag 2, operator, params, xcom, runs, variables, connections, dagbag, branch bases",
     "models.dag": "dag 2, runs, operator, exceptions",
     "sdk.definitions.dag": "dag 3",

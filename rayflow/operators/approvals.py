@@ -10,8 +10,9 @@ from rayflow.model.errors import InvalidError
 from rayflow.model.masking import MASK
 from rayflow.model.params import check_param
 from rayflow.model.questions import is_secret_field
-from rayflow.operators.branch import BranchMixIn, SkipMixin
+from rayflow.operators.branch import BranchMixIn
 from rayflow.sdk.bases.operator import BaseOperator
+from rayflow.sdk.bases.skip_mixin import SkipMixin
 from rayflow.sdk.context.task_context import Context, get_current_context
 from rayflow.sdk.context.task_instance import TaskInstance, page_of
 from rayflow.sdk.definitions.options import Callbacks, as_list, converted, duration

@@ -8,10 +8,12 @@ import shutil
 import tempfile
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rayflow.operators.decorators import DecoratedOperator
+from rayflow.operators.hooks import SubprocessHook
 from rayflow.operators.shell.injection import JINJA_TAG, constants_of, find_authored, refuse_injection
 from rayflow.operators.shell.subprocesses import folder_for_commands, project_path, run_command
 from rayflow.sdk.bases.operator import BaseOperator
@@ -64,6 +66,11 @@ class BashOperator(BaseOperator):
         self.cwd = cwd
         self.output_processor = output_processor
         self.allow_shell_from_trigger = allow_shell_from_trigger
+
+    @cached_property
+    def subprocess_hook(self) -> SubprocessHook:
+        """For subclasses that run the command themselves."""
+        return SubprocessHook()
 
     def render_template_fields(self, context: Mapping[str, Any], jinja_env: "Environment | None" = None) -> None:
         # The command goes first, so that what only `env` reads of the conf is not held against it.

@@ -197,7 +197,9 @@ class ExternalTaskSensor(BaseSensorOperator):
         self.external_task_ids = [external_task_id] if external_task_id else external_task_ids
         self.execution_delta, self.execution_date_fn = execution_delta, execution_date_fn
         self.check_existence, self.deferrable = check_existence, deferrable_or_default(deferrable)
-        self.poke_interval = self.poll_interval = self.poke_interval if poll_interval is None else poll_interval
+        if poll_interval is not None and "poke_interval" not in kwargs:
+            self.poke_interval = poll_interval
+        self.poll_interval = self.poke_interval if poll_interval is None else poll_interval
         self._pauses: Iterator[float] | None = None
 
     def _get_dttm_filter(self, context: Context) -> list[datetime]:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import CoroutineType, GeneratorType
 from typing import Any
 
-from rayflow.operators.branch import BranchMixIn, SkipMixin
+from rayflow.operators.branch import BranchMixIn
 from rayflow.sdk.bases.operator import BaseOperator
+from rayflow.sdk.bases.skip_mixin import SkipMixin
 from rayflow.sdk.context.asset_events import take_metadata
 from rayflow.sdk.context.task_context import CONTEXT_NAMES, Context, get_current_context
 from rayflow.sdk.ml.checkpoints import Checkpoint
@@ -34,7 +35,9 @@ class PythonOperator(BaseOperator):
     """Calls a function, which is also given the entries of the context that it names, or all for `**kwargs`."""
 
     template_fields: Sequence[str] = ("templates_dict", "op_args", "op_kwargs")
-    ui_color = "#ffefeb"
+    ui_color = BLUE = "#ffefeb"
+    # For subclasses, which read it in an `execute` of their own.
+    show_return_value_in_logs = True
 
     def __init__(
         self,
@@ -54,6 +57,8 @@ class PythonOperator(BaseOperator):
         self.op_args: Any = op_args or ()
         self.op_kwargs: Any = op_kwargs or {}
         self.templates_dict = templates_dict
+        if not show_return_value_in_logs:
+            self.show_return_value_in_logs = False
         if templates_exts:
             self.template_ext = tuple(templates_exts)
 

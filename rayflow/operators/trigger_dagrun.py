@@ -32,6 +32,30 @@ class DagIsPaused(AirflowException):
     pass
 
 
+def run_request(
+    dag_id: str,
+    run_id: str | None,
+    conf: dict[str, Any] | str | None,
+    logical_date: str | datetime | None,
+    run_after: str | datetime | None,
+    note: str | None,
+) -> RunRequest:
+    """Check what a task asks for, and note which of its secrets the conf holds."""
+    try:
+        values = json.loads(conf if isinstance(conf, str) else json.dumps(conf or {}))
+    except (TypeError, ValueError) as error:
+        raise AirflowException(f"conf must be JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise AirflowException(f"conf must be a dict, not {type(values).__name__}")
+    logical, after = (
+        datetime.fromisoformat(timezone.as_moment(date).isoformat()) if date else None
+        for date in (logical_date, run_after)
+    )
+    (redactor := Redactor(task_runtime().storage.masker())).value(values)
+    run_id = str(run_id) if run_id else None
+    return RunRequest(dag_id, run_id, logical, after, conf=values, note=note, secrets=tuple(redactor.found))
+
+
 class TriggerDagRunOperator(BaseOperator):
     template_fields: Sequence[str] = (
         *("trigger_dag_id", "trigger_run_id", "logical_date", "conf"),
@@ -104,25 +128,10 @@ class TriggerDagRunOperator(BaseOperator):
         return run_id
 
     def _run_request(self) -> RunRequest:
-        try:
-            conf = json.loads(self.conf if isinstance(self.conf, str) else json.dumps(self.conf or {}))
-        except (TypeError, ValueError) as error:
-            raise AirflowException(f"conf must be JSON: {error}") from None
-        if not isinstance(conf, dict):
-            raise AirflowException(f"conf must be a dict, not {type(conf).__name__}")
         logical_date = self.logical_date
         if logical_date is NOTSET:
             logical_date = None if self.run_after else timezone.utcnow()
-        dates = [
-            date and datetime.fromisoformat(timezone.as_moment(date).isoformat())
-            for date in (logical_date, self.run_after)
-        ]
-        run_id = str(self.trigger_run_id) if self.trigger_run_id else None
-        (redactor := Redactor(task_runtime().storage.masker())).value(conf)
-        logical_date, run_after, secrets = dates[0] or None, dates[1] or None, tuple(redactor.found)
-        return RunRequest(
-            self.trigger_dag_id, run_id, logical_date, run_after, conf=conf, note=self.note, secrets=secrets
-        )
+        return run_request(self.trigger_dag_id, self.trigger_run_id, self.conf, logical_date, self.run_after, self.note)
 
     def _wait(self, runtime: TaskRuntime, run_id: str) -> None:
         for pause in pauses(self.poke_interval):

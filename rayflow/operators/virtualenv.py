@@ -7,6 +7,7 @@ import inspect
 import json
 import os
 import re
+import shlex
 import shutil
 import site
 import sys
@@ -63,6 +64,58 @@ def source_of(function: Any) -> str:
         if not re.match(r"(\w+\.)*(task|setup|teardown)\b", ast.unparse(decorator))
     ]
     return ast.unparse(definition)
+
+
+def _create_environment(folder: Path, python: str, system_site_packages: bool, *, with_pip: bool) -> None:
+    command = [sys.executable, "-m", "virtualenv", "--quiet", "--no-periodic-update", f"--python={python}", str(folder)]
+    if not with_pip:
+        command.append("--no-seed")
+    if system_site_packages:
+        command.append("--system-site-packages")
+    run_command("Making the virtual environment", command)
+
+
+def _share_our_packages(folder: Path) -> None:
+    """When the worker is itself in a virtual environment, the system's packages are not the ones meant."""
+    ours = folder / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
+    if ours.is_dir():
+        lines = (f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages())
+        (ours / "worker.pth").write_text("".join(lines))
+
+
+def _install(
+    folder: Path, requirements: Sequence[str], options: Sequence[str], index_urls: str | Sequence[str] | None
+) -> None:
+    if not requirements:
+        return
+    (folder / "requirements.txt").write_text("\n".join(requirements))
+    command = [str(folder / "bin" / "python"), "-m", "pip", "install", "--disable-pip-version-check"]
+    if index_urls is not None:
+        first, *others = as_list(index_urls) or [None]
+        command += [f"--index-url={first}" if first else "--no-index", *(f"--extra-index-url={u}" for u in others)]
+    run_command("Installing the requirements", [*command, *options, "--requirement", str(folder / "requirements.txt")])
+
+
+def prepare_virtualenv(
+    venv_directory: str,
+    python_bin: str | None,
+    system_site_packages: bool,
+    requirements: Sequence[str] | None = None,
+    requirements_file_path: str | None = None,
+    pip_install_options: Sequence[str] | None = None,
+    index_urls: Sequence[str] | None = None,
+) -> str:
+    """Make or update a virtual environment, and return its interpreter. Other files in the folder stay."""
+    if requirements is not None and requirements_file_path is not None:
+        raise ValueError("prepare_virtualenv takes requirements or requirements_file_path, not both")
+    if requirements_file_path:
+        requirements = [f"--requirement {shlex.quote(str(Path(requirements_file_path).absolute()))}"]
+    folder = Path(venv_directory)
+    _create_environment(folder, python_bin or sys.executable, system_site_packages, with_pip=True)
+    if system_site_packages:
+        _share_our_packages(folder)
+    _install(folder, requirements or (), pip_install_options or (), index_urls)
+    return str(folder / "bin" / "python")
 
 
 class _OtherPythonOperator(PythonOperator):
@@ -200,26 +253,12 @@ class PythonVirtualenvOperator(_OtherPythonOperator):
         requirements = list(self.requirements)
         if self.serializer != "pickle" and not self._sees_our_packages():
             requirements.append(self.serializer)
-        command = [sys.executable, "-m", "virtualenv", "--quiet", "--clear", "--no-periodic-update", str(folder)]
-        command.append(f"--python={self.python_version or sys.executable}")
-        if not requirements:
-            command.append("--no-seed")
-        if self.system_site_packages:
-            command.append("--system-site-packages")
-        run_command("Making the virtual environment", command)
+        shutil.rmtree(folder, ignore_errors=True)
+        python = str(self.python_version or sys.executable)
+        _create_environment(folder, python, self.system_site_packages, with_pip=bool(requirements))
         if self._sees_our_packages():
-            # When the worker is itself in a virtual environment, the system's packages are not the ones meant.
-            lines = (f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages())
-            (next(folder.glob("lib/*/site-packages")) / "worker.pth").write_text("".join(lines))
-        if not requirements:
-            return
-        (folder / "requirements.txt").write_text("\n".join(requirements))
-        command = [str(folder / "bin" / "python"), "-m", "pip", "install", "--disable-pip-version-check"]
-        if self.index_urls is not None:
-            first, *others = as_list(self.index_urls) or [None]
-            command += [f"--index-url={first}" if first else "--no-index", *(f"--extra-index-url={u}" for u in others)]
-        command += [*self.pip_install_options, "--requirement", str(folder / "requirements.txt")]
-        run_command("Installing the requirements", command)
+            _share_our_packages(folder)
+        _install(folder, requirements, self.pip_install_options, self.index_urls)
 
 
 class BranchPythonVirtualenvOperator(BranchPythonOperator, PythonVirtualenvOperator):

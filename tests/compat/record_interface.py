@@ -1,8 +1,8 @@
 """Records which modules and names Airflow has, in rayflow/compat/interface.txt.
 
-Give it the Python of an environment with Airflow 2.11 and its Kubernetes provider, and then of one with Airflow 3.3:
+Give it the Pythons of environments with Airflow 2.7, 2.11 and its Kubernetes provider, 3.0 and 3.3, oldest first:
 
-    python tests/compat/record_interface.py PYTHON_OF_2 PYTHON_OF_3
+    python tests/compat/record_interface.py PYTHON ...
 """
 
 import importlib
@@ -13,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import types
 import warnings
 from collections import defaultdict
 from contextlib import suppress
@@ -20,7 +21,7 @@ from pathlib import Path
 
 TABLE = Path(__file__).parents[2] / "rayflow" / "compat" / "interface.txt"
 HEADING = """\
-# The modules under `airflow` in its releases 2.11 and 3.3, each with its public names.
+# The modules under `airflow` in its releases 2.7, 2.11, 3.0 and 3.3, each with its public names.
 # "MODULE > OTHER" has its names from a module that they have moved to, where "*" is any and "OLD=NEW" is renamed.
 # tests/compat/record_interface.py writes this file.
 """
@@ -43,11 +44,14 @@ def modules_of_airflow():
     return {name: one for name, one in found.items() if not LEFT_OUT.match(name)}
 
 
-def is_airflows(value):
-    if inspect.ismodule(value):
+def is_airflows(name, value):
+    """Return whether Airflow made it or, as with a type alias, gave it a name of its own."""
+    if inspect.ismodule(value) or not name.isidentifier() or getattr(types, name, None) is value is not None:
         return False
     home = getattr(value, "__module__", None) if callable(value) else None
-    return not isinstance(home, str) or home.startswith("airflow")
+    if not isinstance(home, str) or home.startswith("airflow"):
+        return True
+    return getattr(sys.modules.get(home), name, None) is not value and getattr(value, "__name__", None) != name
 
 
 def lines_of(name, module):
@@ -56,7 +60,7 @@ def lines_of(name, module):
     members = dict(vars(module))
     for one in {*members, *members.get("__all__", ()), *members.get("__lazy_imports", ())} - NOISE:
         with suppress(Exception):
-            if not one.startswith("_") and len(one) > 2 and is_airflows(getattr(module, one)):
+            if not one.startswith("_") and len(one) > 2 and is_airflows(one, getattr(module, one)):
                 yield name, one
     for table in getattr(members.get("__getattr__"), "args", ())[:1]:
         for old, path in table.items():

@@ -142,9 +142,10 @@ def test_every_operator_and_dag_shows_all_of_its_arguments(tmp_path):
     assert "schedule_interval" in parameters(Older) and "schedule_interval" not in parameters(Newer)
 
 
-def test_a_task_may_start_before_the_date_of_default_args_in_airflow_2(bundle):
-    imports = "from airflow import DAG\nfrom airflow.operators.empty import EmptyOperator\n"
+@pytest.mark.parametrize(("default", "first"), [("datetime(2024, 1, 1)", 2020), ("'2024-01-01'", 2024)])
+def test_a_task_may_start_before_the_date_of_default_args_in_airflow_2(bundle, default, first):
+    imports = "from datetime import *\nfrom airflow import DAG\nfrom airflow.operators.empty import EmptyOperator\n"
     body = "EmptyOperator(task_id='early', start_date='2020-01-01')\nEmptyOperator(task_id='usual')"
-    (made,) = bundle.define(body, "default_args={'start_date': '2024-01-01'}", imports).dags
-    assert made.header.schedule.start_date.year == 2020
-    assert {one.task_id: one.start_date and one.start_date.year for one in made.tasks}["usual"] == 2024
+    (made,) = bundle.define(body, f"default_args={{'start_date': {default}}}", imports).dags
+    assert made.header.schedule.start_date.year == first
+    assert {one.task_id: one.start_date.year if one.start_date else first for one in made.tasks}["usual"] == 2024

@@ -106,6 +106,11 @@ class BaseOperator(Task, Templater, LoggingMixin):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls._own_arguments = frozenset().union(*(getattr(base, "_own_arguments", ()) for base in cls.__bases__))
+        for mixin in cls.__mro__:
+            # Cosmos keeps most of its operators' arguments in classes that are no operators.
+            is_mixin = not (issubclass(mixin, BaseOperator) or issubclass(BaseOperator, mixin))
+            if is_mixin and inspect.isfunction(init := vars(mixin).get("__init__")):
+                cls._own_arguments |= set(_argument_names(init)) - COMMON
         if "__init__" in vars(cls):
             cls._own_arguments |= set(_argument_names(cls.__init__))
             cls.__init__ = _taking_default_args(cls.__init__)  # type: ignore[method-assign]
@@ -286,6 +291,7 @@ class MappedOperator(Task):
     def __init__(self, operator_class: type[BaseOperator], kwargs: dict[str, Any], expansion: Expansion) -> None:
         self.operator_class = operator_class
         self.template_fields = operator_class.template_fields
+        self.template_ext = operator_class.template_ext or ()
         self.custom_operator_name = operator_class.custom_operator_name
         self.runs_shell = operator_class.runs_shell
         # Links that a property chooses depend on arguments that are not known yet.
@@ -342,7 +348,7 @@ class MappedOperator(Task):
                 setattr(operator, name, renderer.shield(value))
         # What the author set on the mapped task, also after making it, holds for each instance.
         not_shared = {"operator_class", "partial_kwargs", "template_fields", "_default_args", "_expansion", *mapped}
-        not_shared |= self.operator_class._own_arguments - {"task_id"}
+        not_shared |= self.operator_class._own_arguments - {"task_id"} | {"template_ext"}
         if "params" in not_shared - mapped.keys():
             not_shared.add("_own_params")  # It decides what they mean: an approval's are the fields of its form.
         vars(operator).update({name: value for name, value in vars(self).items() if name not in not_shared})

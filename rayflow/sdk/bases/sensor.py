@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, NoReturn, TypeVar
 
 from rayflow.sdk.bases.operator import BaseOperator
+from rayflow.sdk.bases.skip_mixin import SkipMixin
 from rayflow.sdk.context.task_context import Context
 from rayflow.sdk.definitions.options import converted, duration
 from rayflow.sdk.exceptions import (
@@ -46,6 +47,9 @@ class BaseSensorOperator(BaseOperator):
     ui_color = "#e6f1f2"
     valid_modes = ("poke", "reschedule")
     _is_sensor = True
+    # Airflow 2's sensors have these. SkipMixin is not a base, since Airflow 3's may list it before this class.
+    skip: Callable[..., None] = SkipMixin.skip
+    skip_all_except: Callable[..., None] = SkipMixin.skip_all_except
 
     def __init__(
         self,

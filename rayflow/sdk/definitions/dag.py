@@ -133,8 +133,10 @@ class DAG(DagHistory, LoggingMixin):
         self.params.update(self.default_args.pop("params", None) or {})
 
         # In Airflow 2 a date in default_args is only the tasks' default, so a task may have an earlier one.
-        is_for_tasks = self.airflow_version == 2 and not start_date
-        start_date = start_date or self.default_args.get("start_date")
+        # One that is given as text becomes the DAG's too.
+        default_start = self.default_args.get("start_date")
+        is_for_tasks = self.airflow_version == 2 and not start_date and not isinstance(default_start, str)
+        start_date = start_date or default_start
         self._zone = getattr(converted(owner, "start_date", timezone.as_moment, start_date), "tzinfo", None)
         self._given_start = self._in_utc(owner, "start_date", start_date)
         self.start_date: datetime | None = None if is_for_tasks else self._given_start
@@ -326,6 +328,12 @@ class DAG(DagHistory, LoggingMixin):
             found.setdefault(upstream, {})[downstream] = {"label": label}
         return found
 
+    def get_edge_info(self, upstream_task_id: str, downstream_task_id: str) -> dict[str, str]:
+        return self.edge_info.get(upstream_task_id, {}).get(downstream_task_id, {})
+
+    def set_edge_info(self, upstream_task_id: str, downstream_task_id: str, info: Mapping[str, str]) -> None:
+        self.edge_labels[upstream_task_id, downstream_task_id] = info["label"]
+
     def has_task_group(self, task_group_id: str) -> bool:
         return task_group_id in self.task_group_dict
 
@@ -453,12 +461,19 @@ class DAG(DagHistory, LoggingMixin):
             def make(*call_args: Any, **call_kwargs: Any) -> DAG:
                 arguments = inspect.signature(function).bind(*call_args, **call_kwargs)
                 arguments.apply_defaults()
+                keywords = {}
                 with cls(dag_id or function.__name__, *args, **options) as made:
                     made.doc_md = made.doc_md or function.__doc__
                     for name, parameter in arguments.signature.parameters.items():
+                        value = arguments.arguments[name]
                         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                            arguments.arguments[name] = made.param(name, arguments.arguments[name])
-                    function(*arguments.args, **arguments.kwargs)
+                            arguments.arguments[name] = made.param(name, value)
+                        elif made.airflow_version:
+                            # Airflow makes a param of `*args` and `**kwargs` too, and hands both over as keywords.
+                            whole = made.param(name, list(value) if isinstance(value, tuple) else value)
+                            keywords[name] = whole
+                            del arguments.arguments[name]
+                    function(*arguments.args, **arguments.kwargs, **keywords)
                 return made
 
             return make

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from functools import update_wrapper
+from graphlib import TopologicalSorter
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from rayflow.sdk.definitions import definition_context
@@ -124,6 +125,27 @@ class TaskGroup(Linkable):
     @property
     def downstream_group_ids(self) -> set[str | None]:
         return {name for name, group in self.dag.task_group_dict.items() if self in group._upstream}
+
+    @property
+    def used_group_ids(self) -> set[str | None]:
+        """Every id that is taken in the DAG, also by a task."""
+        return {None, *self.dag.task_dict, *self.dag.task_group_dict}
+
+    def get_direct_relative_ids(self, upstream: bool = False) -> set[str]:
+        return self._relatives_outside(upstream=upstream)
+
+    def get_direct_relatives(self, upstream: bool = False) -> list[Task]:
+        return [self.dag.task_dict[name] for name in sorted(self._relatives_outside(upstream=upstream))]
+
+    def topological_sort(self) -> "list[Task | TaskGroup]":
+        """Return its children, each after those that it depends on."""
+        tasks_of = {name: list(one) if isinstance(one, TaskGroup) else [one] for name, one in self.children.items()}
+        holder = {task.task_id: name for name, tasks in tasks_of.items() for task in tasks}
+        sorter = TopologicalSorter[str](dict.fromkeys(self.children, ()))
+        for name, tasks in tasks_of.items():
+            before = {holder[other] for task in tasks for other in task.upstream_task_ids if other in holder}
+            sorter.add(name, *sorted(before - {name}))
+        return [self.children[name] for name in sorter.static_order()]
 
     def has_dag(self) -> bool:
         return True

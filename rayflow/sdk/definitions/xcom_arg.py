@@ -137,6 +137,9 @@ class TaskOutput(XComArg):
     def __hash__(self) -> int:
         return hash((self.operator, self.key))
 
+    is_setup = property(lambda self: self.operator.is_setup)
+    is_teardown = property(lambda self: self.operator.is_teardown)
+
     def as_setup(self) -> Self:
         self.operator.as_setup()
         return self

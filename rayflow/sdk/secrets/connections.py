@@ -140,6 +140,9 @@ class Connection(LoggingMixin):
         is_flat = extra and all(isinstance(value, str) for value in extra.values())
         return f"{uri}{'' if self.schema else '/'}?{urlencode(extra if is_flat else {WHOLE_EXTRA: self.extra})}"
 
+    async def aget_uri(self) -> str:
+        return self.get_uri()
+
     @property
     def extra_dejson(self) -> dict[str, Any]:
         with suppress(ValueError):
@@ -169,6 +172,29 @@ class Connection(LoggingMixin):
 
     def get_extra(self) -> str | None:
         return self.extra
+
+    def set_password(self, value: str | None) -> None:
+        mask_secret(value)
+        self.password = value
+
+    def set_extra(self, value: str | None) -> None:
+        mask_secret({"extra": value})
+        self.extra = value
+
+    def test_connection(self) -> tuple[bool, str]:
+        """Return whether its hook reaches the other system, and what the hook says or raises."""
+        try:
+            hook = self.get_hook()
+            if not hasattr(hook, "test_connection"):
+                return False, f"{type(hook).__name__} has no test_connection method"
+            works, message = hook.test_connection()
+        except Exception as error:
+            return False, str(error)
+        return works, message
+
+    def to_dict(self, *, prune_empty: bool = False, validate: bool = True) -> dict[str, Any]:
+        fields = asdict(self.as_record()) | {"extra": self.extra_dejson}
+        return {name: value for name, value in fields.items() if not (prune_empty and value in (None, {}))}
 
     def as_record(self) -> ConnectionRecord:
         return ConnectionRecord(**{name: getattr(self, name) for name in ConnectionRecord.__struct_fields__})
@@ -208,6 +234,23 @@ class BaseHook(LoggingMixin):
     @classmethod
     def get_hook(cls, conn_id: str, hook_params: dict[str, Any] | None = None) -> Any:
         return cls.get_connection(conn_id).get_hook(hook_params=hook_params)
+
+    @classmethod
+    async def aget_hook(cls, conn_id: str, hook_params: dict[str, Any] | None = None) -> Any:
+        return (await cls.aget_connection(conn_id)).get_hook(hook_params=hook_params)
+
+    @classmethod
+    def get_connections(cls, conn_id: str) -> list[Connection]:
+        return [cls.get_connection(conn_id)]
+
+    # Hooks add to what their bases give for Airflow's connection form.
+    @classmethod
+    def get_connection_form_widgets(cls) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def get_ui_field_behaviour(cls) -> dict[str, Any]:
+        return {}
 
     def get_conn(self) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no get_conn method")
