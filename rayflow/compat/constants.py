@@ -8,6 +8,8 @@ from rayflow.sdk.definitions.options import TaskOptions
 from rayflow.settings import settings
 
 KNOWN_CONTEXT_KEYS = CONTEXT_NAMES
+# Whether Python is at least that version.
+PY36 = PY37 = PY38 = PY39 = PY310 = PY311 = True
 ID_LEN = 250
 TAG_MAX_LEN = 100
 MAX_XCOM_SIZE = 49_344

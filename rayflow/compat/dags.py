@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from rayflow.sdk import timezone
 from rayflow.sdk.bases.operator import BaseOperator
 from rayflow.sdk.definitions.dag import DAG, DagDecorator
+from rayflow.sdk.definitions.options import older_name_of
 
 if TYPE_CHECKING:
     from rayflow.timetables import DagRunInfo, DataInterval
@@ -41,7 +42,7 @@ class Airflow2DAG(DAG):
     schedule_interval = normalized_schedule_interval = property(lambda self: self.schedule)
     filepath = property(lambda self: self.relative_fileloc)
     full_filepath = property(lambda self: self.fileloc)
-    concurrency = property(lambda self: self.max_active_tasks)
+    concurrency = older_name_of("max_active_tasks")
     fail_stop = property(lambda self: self.fail_fast)
     task_count = property(lambda self: len(self.task_dict))
     has_on_success_callback = property(lambda self: bool(self.on_success_callback))

@@ -43,6 +43,7 @@ GROUPS: dict[str, dict[str, str]] = {
     "scripts": {"operators.provider_bases": "write_python_script", "operators.virtualenv": "prepare_virtualenv"},
     "trigger function": {"compat.triggering": "trigger_dag"},
     "local client": {"compat.triggering": "Client=LocalClient get_current_api_client=LocalClient"},
+    "lineage entities": {"compat.lineage_entities": "AUTO Column File Table Tag User"},
     "cron mixin": {"timetables.cron_mixin": "CronMixin"},
     "nodes": {
         "sdk.definitions.edges": "DependencyMixin=Linkable TaskMixin=Linkable DAGNode=Linkable",
@@ -200,7 +201,7 @@ GROUPS: dict[str, dict[str, str]] = {
     },
     "branch bases": {"operators.branch": "BaseBranchOperator BranchMixIn", "sdk.bases.skip_mixin": "SkipMixin"},
     "branches": {"operators.branch": "LatestOnlyOperator BranchDateTimeOperator BranchDayOfWeekOperator WeekDay"},
-    "trigger": {"operators.trigger_dagrun": "TriggerDagRunOperator DagIsPaused"},
+    "trigger": {"operators.trigger_dagrun": "TriggerDagRunOperator TriggerDagRunLink DagIsPaused"},
     "sensors": {
         "operators.sensors.basic": "PythonSensor BashSensor FileSensor DecoratedSensorOperator=DecoratedSensor"
     },
@@ -243,14 +244,14 @@ BY_NAME = {
         DEFAULT_IGNORE_FIRST_DEPENDS_ON_PAST DEFAULT_POOL_NAME DEFAULT_POOL_SLOTS DEFAULT_PRIORITY_WEIGHT DEFAULT_QUEUE
         DEFAULT_RETRIES DEFAULT_RETRY_DELAY DEFAULT_TASK_EXECUTION_TIMEOUT DEFAULT_TRIGGER_RULE DEFAULT_WEIGHT_RULE
         DEFAULT_WAIT_FOR_PAST_DEPENDS_BEFORE_SKIPPING ID_LEN KNOWN_CONTEXT_KEYS MAX_XCOM_SIZE TAG_MAX_LEN XCOM_RUN_ID
-        AIRFLOW_VAR_NAME_FORMAT_MAPPING DEFAULT_FORMAT_PREFIX ENV_VAR_FORMAT_PREFIX
+        AIRFLOW_VAR_NAME_FORMAT_MAPPING DEFAULT_FORMAT_PREFIX ENV_VAR_FORMAT_PREFIX PY36 PY37 PY38 PY39 PY310 PY311
     """,
     "compat.open_blocks": "DagContext TaskGroupContext",
     "compat.helpers": """
         as_flattened_list as_tuple at_most_one get_email_address_list get_host_ip_address get_random_string is_container
         mkdirs reduce_in_chunks utc_epoch AirflowParsingContext=ParsingContext
     """,
-    "compat.utilities": "KeywordParameters execute_in_subprocess make_kwargs_callable",
+    "compat.utilities": "KeywordParameters execute_in_subprocess make_kwargs_callable validate_group_key=validate_key",
     "compat.variants": """
         bash_task branch_external_python_task branch_task branch_virtualenv_task external_python_task python_task run_if
         sensor_task short_circuit_task skip_if virtualenv_task
@@ -266,6 +267,7 @@ BY_NAME = {
     "sdk.secrets.variables": "VariableAccessor",
     "sdk.timezone": "local_timezone=default_timezone",
     "timetables": "BaseTimetable=Timetable",
+    "(abc)": "BaseOperatorMeta=ABCMeta",
     "(subprocess)": "PIPE STDOUT",
 }
 # Here Airflow has something else under a name that Rayflow has too.
@@ -307,6 +309,7 @@ MODULES = {
     "utils.yaml sdk.yaml": "yaml",
     "utils.python_virtualenv providers.standard.utils.python_virtualenv": "scripts",
     "timetables._cron": "cron mixin",
+    "lineage lineage.entities": "lineage entities",
     "api.common.trigger_dag api.common.experimental.trigger_dag": "trigger function",
     "api.client api.client.local_client": "local client",
     "models": "dag 2, operator, params, xcom, runs, variables, connections, dagbag, branch bases",

@@ -1,13 +1,25 @@
 """Airflow's older ways of naming states, run types and trigger rules."""
 
 from enum import StrEnum
+from typing import Any, cast
 
 from rayflow.model import states
 from rayflow.model.states import FAILURES, FINISHED, LIVE, RunState, RunType, TaskState
 from rayflow.sdk.definitions.options import OLD_TRIGGER_RULES
 
+
+class _Rules(StrEnum):
+    @classmethod
+    def all_triggers(cls) -> set[str]:
+        return set(cls)
+
+    @classmethod
+    def is_valid(cls, trigger_rule: str) -> bool:
+        return trigger_rule in cls.all_triggers()
+
+
 _RULES = {rule.name: rule for rule in states.TriggerRule} | {old.upper(): new for old, new in OLD_TRIGGER_RULES.items()}
-TriggerRule = StrEnum("TriggerRule", {name: rule.value for name, rule in _RULES.items()})  # type: ignore[misc]
+TriggerRule = cast(Any, _Rules)("TriggerRule", {name: rule.value for name, rule in _RULES.items()})
 
 _RUN_TYPES = {**RunType.__members__, "DATASET_TRIGGERED": RunType.ASSET_TRIGGERED}
 DagRunType = StrEnum("DagRunType", {name: kind.value for name, kind in _RUN_TYPES.items()})  # type: ignore[misc]

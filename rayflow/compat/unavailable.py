@@ -6,12 +6,15 @@ from functools import cache, wraps
 from typing import Any, NoReturn
 
 from rayflow.compat.missing import advice_on
+from rayflow.model.dag_spec import DEFAULT_POOL
 from rayflow.sdk.exceptions import AirflowException, UnsupportedFeature
 
 # They are applied as a file loads, so the error waits until the function is called.
 DECORATORS = frozenset(
     {"action_cli", "action_logging", "has_access", "has_access_view", "internal_api_call", "retry_db_transaction"}
 )
+# Those of models, which need no database.
+CONSTANTS = {("Pool", "DEFAULT_POOL_NAME"): DEFAULT_POOL}
 
 
 class UnavailableAttribute(UnsupportedFeature, AttributeError):
@@ -32,9 +35,11 @@ class Unavailable(ABCMeta):
             cls._refuse()
         return _failing_on_call(cls, *args)
 
-    def __getattr__(cls, name: str) -> NoReturn:
+    def __getattr__(cls, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if (cls.__name__, name) in CONSTANTS:
+            return CONSTANTS[cls.__name__, name]
         raise UnavailableAttribute(why_unavailable(cls._stands_for))
 
     def __getitem__(cls, parameters: object) -> "Unavailable":

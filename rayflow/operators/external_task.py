@@ -156,9 +156,10 @@ class DagStateTrigger(BaseTrigger):
 class ExternalTaskSensor(BaseSensorOperator):
     """Waits for another DAG's run of the same logical date, or for some of that run's tasks."""
 
-    template_fields: Sequence[str] = (
+    # A list here and in the marker, as in Airflow, since subclasses add lists to it.
+    template_fields: Sequence[str] = [
         *("external_dag_id", "external_task_id", "external_task_ids", "external_task_group_id"),
-    )
+    ]
     ui_color = "#4db7db"
 
     def __init__(
@@ -274,7 +275,7 @@ class ExternalTaskSensor(BaseSensorOperator):
 class ExternalTaskMarker(EmptyOperator):
     """Names a task of another DAG that depends on this one, so that a recursive clear goes on to it."""
 
-    template_fields: Sequence[str] = ("external_dag_id", "external_task_id", "logical_date")
+    template_fields: Sequence[str] = ["external_dag_id", "external_task_id", "logical_date"]
     ui_color = "#4db7db"
     execution_date = older_name_of("logical_date")
 

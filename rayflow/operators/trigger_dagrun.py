@@ -13,6 +13,7 @@ from rayflow.model.states import RunState
 from rayflow.operators.external_task import DagStateTrigger, pauses
 from rayflow.sdk import timezone
 from rayflow.sdk.bases.operator import BaseOperator
+from rayflow.sdk.bases.operator_link import BaseOperatorLink
 from rayflow.sdk.bases.sensor import deferrable_or_default
 from rayflow.sdk.context.task_context import Context
 from rayflow.sdk.definitions.options import older_name_of
@@ -26,10 +27,18 @@ from rayflow.sdk.exceptions import (
 from rayflow.sdk.placeholders import NOTSET
 from rayflow.sdk.runtime import TaskRuntime, task_runtime
 from rayflow.sdk.unsupported import refuse_unsupported
+from rayflow.settings import settings
 
 
 class DagIsPaused(AirflowException):
     pass
+
+
+class TriggerDagRunLink(BaseOperatorLink):
+    name = "Triggered DAG"
+
+    def get_link(self, operator: Any, *, ti_key: Any) -> str:
+        return f"{settings().public_url}/dags/{operator.trigger_dag_id}"
 
 
 def run_request(

@@ -12,7 +12,6 @@ Class = TypeVar("Class", bound=type)
 # Arguments of DAGs and operators, which are harmless while they are false or None.
 ARGUMENTS = {
     "disable_bundle_versioning": "runs that are not pinned to their code",
-    "durable": "a retry that finds again the run which the try before it triggered",
     "run_as_user": "running a task as another user",
     "index_urls_from_connection_ids": "package indexes from connections",
 }
@@ -26,10 +25,11 @@ IMPORTS = {
     "lineage other than through OpenLineage": ("*.lineage", "*.lineage.*"),
 }
 
-# Airflow 3 accepts these and does nothing with them either, so they only warn.
+# These only warn. Most do nothing in Airflow 3 either, and `durable` is its default.
 WITHOUT_EFFECT = {
     "sla": "SLAs were removed in Airflow 3",
     "sla_miss_callback": "SLAs were removed in Airflow 3",
+    "durable": "a retry triggers another run",
     "access_control": "Rayflow has no permissions for single DAGs or assets",
 }
 

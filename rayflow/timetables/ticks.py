@@ -29,6 +29,10 @@ INSTANT = timedelta(microseconds=1)
 LONGEST_CLOCK_CHANGE = timedelta(hours=25)
 
 
+class NoMatchingDate(InvalidError):
+    """A cron expression is well formed and never due, such as one for February 30."""
+
+
 class Ticks(ABC):
     summary: str
     description: str
@@ -169,5 +173,6 @@ def _hours_of(expression: str) -> Sequence[object]:
     except ValueError as error:
         raise invalid(error) from None
     if next(_wall_times(expression, datetime(2001, 1, 1), forwards=True), None) is None:
-        raise invalid("no date matches it. For a DAG that runs only when triggered, use schedule=None")
+        why = "no date matches it. For a DAG that runs only when triggered, use schedule=None"
+        raise NoMatchingDate(str(invalid(why)))
     return range(24) if hours == ["*"] else hours

@@ -199,3 +199,56 @@ def test_a_prepared_virtualenv_keeps_the_other_files_of_its_folder(tmp_path):
     python = prepare_virtualenv(str(tmp_path), None, True, None, str(tmp_path / "wanted.txt"), index_urls=[])
     prefix = subprocess.check_output([python, "-c", "import sys, pytest; print(sys.prefix)"], text=True)
     assert prefix.strip() == str(tmp_path) and (tmp_path / "lock").exists()
+
+
+def test_of_two_dags_with_one_id_in_a_file_the_last_counts(bundle):
+    parsed = bundle.parse(AIRFLOW_2 + "for name in 'ab':\n    with DAG('d'): DummyOperator(task_id=name)")
+    assert [one.task_id for made in parsed.dags for one in made.tasks] == ["b"]
+    assert "takes its place" in parsed.warnings[0]
+
+
+def test_a_cron_expression_that_is_never_due_means_no_schedule(bundle):
+    (made,) = bundle.parse(AIRFLOW_2 + "made = DAG('d', schedule='0 0 31 2 *', start_date='2024-01-01')").dags
+    assert made.header.schedule.timetable.kind == "NullTimetable"
+
+
+def test_a_start_date_without_a_zone_leaves_the_zone_to_default_args(bundle):
+    source = """
+import datetime, pendulum
+defaults = {"start_date": pendulum.datetime(2024, 1, 1, tz="Asia/Tokyo")}
+made = DAG("d", schedule="@daily", start_date=datetime.datetime(2024, 2, 1), default_args=defaults)
+"""
+    first = loaded(bundle, AIRFLOW_2 + source)["d"].next_dagrun_info(None)
+    assert first.logical_date.isoformat() == "2024-02-01T15:00:00+00:00"
+
+
+def test_a_subclass_of_dag_sees_each_task_join(bundle):
+    source = """
+class Careful(DAG):
+    def add_task(self, task):
+        task.retries += 2
+        super().add_task(task)
+with Careful("d"):
+    DummyOperator(task_id="a", retries=1)
+"""
+    assert loaded(bundle, AIRFLOW_2 + source)["d"].get_task("a").retries == 3
+
+
+def test_an_executor_of_airflows_only_warns(bundle):
+    parsed = bundle.define("DummyOperator(task_id='a', executor='KubernetesExecutor')", imports=AIRFLOW_2)
+    assert parsed.dags[0].tasks[0].executor is None and "KubernetesExecutor" in parsed.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "with TaskGroup('Load the data', prefix_group_id=False): DummyOperator(task_id='a')",
+        "from airflow.models import Pool\nDummyOperator(task_id='a', pool=Pool.DEFAULT_POOL_NAME)",
+        "from airflow.lineage.entities import File\nDummyOperator(task_id='a', outlets=[File('/f')])",
+        "from airflow.utils.trigger_rule import TriggerRule as R\nassert R.is_valid('always') and not R.is_valid('x')",
+        "from airflow.sensors.external_task import ExternalTaskSensor as S\nS.template_fields + ['more']",
+        "from airflow.models import ImportError\nfrom airflow.models.xcom import LazyXComAccess",
+    ],
+)
+def test_what_loads_in_airflow_loads(bundle, body):
+    assert bundle.define(body, imports=AIRFLOW_2).error is None

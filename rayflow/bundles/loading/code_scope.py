@@ -23,7 +23,7 @@ from rayflow.sdk.definitions import definition_context
 from rayflow.sdk.definitions.dag import DAG
 from rayflow.sdk.exceptions import AirflowDagDuplicatedIdException, NoEffectWarning
 from rayflow.sdk.tracebacks import describe
-from rayflow.sdk.unsupported import NO_DATABASE
+from rayflow.sdk.unsupported import NO_DATABASE, warn_of_no_effect
 from rayflow.settings import ensure_airflow_home
 
 FOLDERS = ("dags", "plugins", "config")
@@ -144,9 +144,14 @@ class CodeScope:
         dags: dict[str, DAG] = {}
         # Importing a constant from another DAG file must not make that file's DAGs this one's too.
         for dag in found or loading.made_by_imports:
-            if (first := dags.setdefault(dag.dag_id, dag)) is not dag:
+            if (first := dags.setdefault(dag.dag_id, dag)) is dag:
+                continue
+            if not (first.airflow_version and dag.airflow_version):
                 message = f"Two DAGs have the id {dag.dag_id!r}. The first is on line {first._defined_at[1]}"
                 raise definition_context.with_location(AirflowDagDuplicatedIdException(message), dag._defined_at)
+            # Airflow refuses only an id that two files use.
+            warn_of_no_effect(f"One DAG with the id {dag.dag_id!r}", "the file makes another, which takes its place")
+            dags[dag.dag_id] = dag
         return dags
 
     def import_local_settings(self) -> None:

@@ -115,6 +115,8 @@ class Task(TaskOptions, Linkable):
                 self.task_group = group
             else:
                 group.add(self)
+                # A subclass of DAG may have its own, which Airflow calls for every task.
+                group.dag.add_task(self)
 
     @property
     def task_type(self) -> str:

@@ -139,6 +139,10 @@ class DAG(DagHistory, LoggingMixin):
         start_date = start_date or default_start
         self._zone = getattr(converted(owner, "start_date", timezone.as_moment, start_date), "tzinfo", None)
         self._given_start = self._in_utc(owner, "start_date", start_date)
+        is_naive = isinstance(start_date, datetime) and not start_date.tzinfo
+        if self.airflow_version == 2 and is_naive and isinstance(default_start, datetime):
+            # There a date without a zone leaves the DAG's zone to that of default_args.
+            self._zone = default_start.tzinfo or self._zone
         self.start_date: datetime | None = None if is_for_tasks else self._given_start
         self.end_date: datetime | None = self._in_utc(owner, "end_date", end_date)
         # In Airflow 2 a DAG that names no schedule is daily, once it or one of its tasks has a start date.
@@ -260,7 +264,8 @@ class DAG(DagHistory, LoggingMixin):
         return self._timetable_in(self.airflow_version)
 
     def _timetable_in(self, airflow_version: int | None) -> "Timetable":
-        from rayflow.timetables import from_schedule
+        from rayflow.timetables import NullTimetable, from_schedule
+        from rayflow.timetables.ticks import NoMatchingDate
 
         cron, delta = (
             airflow_version != 3 if chosen is None else chosen
@@ -270,7 +275,13 @@ class DAG(DagHistory, LoggingMixin):
             )
         )
         by_time = split_schedule(self.schedule)[0]
-        return from_schedule(by_time, self.timezone, cron_data_intervals=cron, delta_data_intervals=delta)
+        try:
+            return from_schedule(by_time, self.timezone, cron_data_intervals=cron, delta_data_intervals=delta)
+        except NoMatchingDate:
+            if not airflow_version:
+                raise
+            # Airflow loads such a DAG and never schedules it, which some count on.
+            return NullTimetable()
 
     @property
     def asset_condition(self) -> BaseAsset | None:

@@ -12,12 +12,14 @@ from typing import Any, NoReturn
 from rayflow.model.dag_spec import DEFAULT_POOL
 from rayflow.model.states import TriggerRule
 from rayflow.sdk.definitions.resources import FOREVER, REQUEST_OPTIONS, is_name
+from rayflow.sdk.unsupported import warn_of_no_effect
 from rayflow.settings import EXECUTORS
 
 Hook = Callable[..., Any]
 Callbacks = Hook | Sequence[Hook] | None
 
 _ID = re.compile(r"[\w.-]{1,250}")
+_AIRFLOWS_EXECUTOR = re.compile(r"(\w+\.)*(Celery\w*|\w*Kubernetes|Edge|Dask|Aws\w+)Executor")
 # Each clear adds the tries so far to them, and the sum must fit a 32-bit column.
 MOST_RETRIES = 10**9
 OLD_TRIGGER_RULES = {"none_failed_or_skipped": TriggerRule.NONE_FAILED_MIN_ONE_SUCCESS, "dummy": TriggerRule.ALWAYS}
@@ -151,6 +153,13 @@ def _one_of(choices: Mapping[str, Any]) -> Callable[[Any], Any]:
     return convert
 
 
+def _executor(value: Any) -> str | None:
+    if isinstance(value, str) and _AIRFLOWS_EXECUTOR.fullmatch(value):
+        warn_of_no_effect(f"executor={value!r}", "Rayflow does not have that executor, and uses its default one")
+        return None
+    return str(_one_of({name: name for name in EXECUTORS})(value))
+
+
 def _weight_rule(value: Any) -> WeightRule | PriorityWeightStrategy:
     if isinstance(value, str) and "." not in value:
         return _one_of({rule.value: rule for rule in WeightRule})(value)  # type: ignore[no-any-return]
@@ -195,7 +204,7 @@ CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "pool_slots": whole_number(1),
     "max_active_tis_per_dag": whole_number(0),
     "max_active_tis_per_dagrun": whole_number(0),
-    "executor": _one_of({name: name for name in EXECUTORS}),
+    "executor": _executor,
     "executor_config": dict,
     "inlets": as_list,
     "outlets": as_list,

@@ -11,6 +11,7 @@ from rayflow.sdk.definitions.abstract_operator import Task
 from rayflow.sdk.definitions.edges import Label, Linkable
 from rayflow.sdk.definitions.expansion import Expansion, GroupArgument, KeywordSets, Product
 from rayflow.sdk.definitions.options import check_id
+from rayflow.sdk.definitions.resources import is_name
 from rayflow.sdk.exceptions import AirflowException
 
 if TYPE_CHECKING:
@@ -56,7 +57,9 @@ class TaskGroup(Linkable):
             return
         self.parent_group = parent = parent_group or definition_context.current_group(dag)
         self.mapped_group = parent.mapped_group
-        self.group_id = parent.child_id(check_id("group id", group_id))
+        # An id that is no part of any task's may be any text, as in Airflow.
+        is_free = not prefix_group_id and is_name(group_id) and 0 < len(group_id) <= 250
+        self.group_id = parent.child_id(group_id if is_free else check_id("group id", group_id))
         if add_suffix_on_collision:
             self.group_id = dag.unused_id(self.group_id, counting_on_from=group_id)
         dag.claim_id(self.group_id)
