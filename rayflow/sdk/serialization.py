@@ -91,8 +91,6 @@ def _validate(task: Task) -> None:
     task._follow_inputs()
     if task.dag.fail_fast and task.trigger_rule not in FAIL_FAST_RULES:
         raise ValueError(f"{owner} has the trigger rule {task.trigger_rule}, which a DAG with fail_fast cannot have")
-    if task.is_setup and task.trigger_rule != TriggerRule.ALL_SUCCESS:
-        raise ValueError(f"{owner} is a setup, so its trigger rule must be all_success")
     if task.on_failure_fail_dagrun and not task.is_teardown:
         raise ValueError(f"{owner} is not a teardown, so it cannot have on_failure_fail_dagrun")
 

@@ -252,3 +252,49 @@ def test_an_executor_of_airflows_only_warns(bundle):
 )
 def test_what_loads_in_airflow_loads(bundle, body):
     assert bundle.define(body, imports=AIRFLOW_2).error is None
+
+
+def test_a_group_ends_with_its_last_work_whatever_else_its_teardown_follows(bundle):
+    source = """
+with DAG("d"):
+    with TaskGroup("g", prefix_group_id=False) as g:
+        name, work, clean = (DummyOperator(task_id=one) for one in ("name", "work", "clean"))
+        name >> work >> clean.as_teardown()
+        name >> clean
+    g >> DummyOperator(task_id="after")
+"""
+    assert loaded(bundle, AIRFLOW_2 + source)["d"].get_task("after").upstream_task_ids == {"work"}
+
+
+def test_a_setup_may_have_any_trigger_rule(bundle):
+    body = """
+        failing = task(lambda: 1 / 0, task_id="failing")()
+        failing >> task(lambda: 1, task_id="prepare", trigger_rule="all_done")().as_setup() >> task(int)()
+    """
+    assert bundle.run(body, imports=AIRFLOW_2)["int"] == 0
+
+
+@pytest.mark.parametrize(("imports", "inner"), [(AIRFLOW_2, "load__1"), ("from airflow.sdk import *\n", "load")])
+def test_a_nested_group_is_numbered_as_in_its_release(bundle, imports, inner):
+    source = """
+with DAG("d"), TaskGroup("load"):
+    TaskGroup("load", add_suffix_on_collision=True)
+"""
+    assert list(loaded(bundle, imports + source)["d"].task_group_dict) == ["load", f"load.{inner}"]
+
+
+def test_a_setups_block_has_airflows_edges(bundle):
+    source = """
+def e(name):
+    return DummyOperator(task_id=name)
+with DAG("d"):
+    early = e("early")
+    with e("down").as_teardown(setups=e("up")):
+        e("free"), early >> e("tied")
+        with e("inner_down").as_teardown(setups=e("inner_up")):
+            e("inner")
+        e("late")
+"""
+    made = loaded(bundle, AIRFLOW_2 + source)["d"]
+    assert made.get_task("up").downstream_task_ids == {"free", "inner_up", "down"}
+    assert made.get_task("down").upstream_task_ids == {"up", "free", "tied", "inner_down"}

@@ -27,6 +27,9 @@ class SetupBlock:
             self._setups = set(tasks)
         self._work: list[Task] = []
         self._of_inner_blocks: set[Task] = set()
+        self._follows_airflow = any((dag := task.get_dag()) and dag.airflow_version for task in tasks)
+        # Airflow stops noting a block's tasks once an inner block has ended.
+        self._work_seen: int | None = None
 
     def add_task(self, task: Linkables) -> None:
         self._work += [member for item in linkables(task) for member in {*item.roots, *item.leaves}]
@@ -37,6 +40,24 @@ class SetupBlock:
 
     def __exit__(self, *error: object) -> None:
         definition_context.setups.pop()
+        if self._follows_airflow:
+            self._wrap_as_airflow()
+        else:
+            self._wrap()
+
+    def _wrap_as_airflow(self) -> None:
+        """Airflow joins only the tasks with no edge at all on that side, or else the first and the last one."""
+        work = [task for task in self._work[: self._work_seen] if not (task.is_setup or task.is_teardown)]
+        link(self._setups, [task for task in work if not task.upstream_task_ids] or work[:1])
+        link([task for task in work if not task.downstream_task_ids] or work[-1:], self._teardowns)
+        if definition_context.setups:
+            outer = definition_context.setups[-1]
+            link(outer._setups - self._setups, self._setups - outer._setups)
+            link(self._teardowns - outer._teardowns, outer._teardowns - self._teardowns)
+            if outer._work_seen is None:
+                outer._work_seen = len(outer._work)
+
+    def _wrap(self) -> None:
         work = [task for task in self._work if task not in self._setups and task not in self._teardowns]
         inside = {task.task_id for task in work}
         # As in Airflow, other setups and teardowns are wrapped only when they have a block of their own.

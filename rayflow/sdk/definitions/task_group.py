@@ -57,6 +57,9 @@ class TaskGroup(Linkable):
             return
         self.parent_group = parent = parent_group or definition_context.current_group(dag)
         self.mapped_group = parent.mapped_group
+        if add_suffix_on_collision and dag.airflow_version == 2:
+            # Airflow 2 looks for a namesake at the top level, wherever the group is.
+            group_id = dag.unused_id(group_id)
         # An id that is no part of any task's may be any text, as in Airflow.
         is_free = not prefix_group_id and is_name(group_id) and 0 < len(group_id) <= 250
         self.group_id = parent.child_id(group_id if is_free else check_id("group id", group_id))
@@ -221,7 +224,9 @@ class TaskGroup(Linkable):
                 before = [t for t in task.upstream_list if t.task_id in inside and not t.is_setup and t not in seen]
                 seen.update(before)
                 found += before
-        return [task for task in found if not task.is_teardown]
+        work = {task_id for task_id, task in inside.items() if not task.is_teardown}
+        # A teardown may also read from early tasks, which more work follows.
+        return [task for task in found if task.task_id in work and work.isdisjoint(task.downstream_task_ids)]
 
     def get_roots(self) -> Iterator[Task]:
         return iter(self.roots)

@@ -19,6 +19,7 @@ class BaseNotifier(Templater, LoggingMixin):
 
     def __init__(self, context: Mapping[str, Any] | None = None) -> None:
         super().__init__()
+        self.context = context or {}
 
     def notify(self, context: Any) -> None:
         if type(self).async_notify is BaseNotifier.async_notify:
