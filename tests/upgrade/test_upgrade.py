@@ -21,7 +21,10 @@ RELEASED = "37ea628"
 HERE = Path(__file__).parent
 DATE = "2024-01-01T00:00:00+00:00"
 # No DAG or value of the release refers to these, so they were free to go.
-INTERNAL = ["cache.Entry", "cache.Memo", "context.Deferred", "fingerprints.Fingerprint"]
+INTERNAL = [
+    *("cache.Entry", "cache.Memo", "configuration.Section", "context.Deferred", "fingerprints.Fingerprint"),
+    "utilities.LineageLog",
+]
 
 
 @pytest.fixture(scope="module")

@@ -45,7 +45,7 @@ def test_a_nodes_ranks_share_a_folder_and_a_replica_keeps_its_own(start):
     """)
     assert run.wait() == "success"
     assert (run.value("ranks"), run.value("predict", map_index=1)) == (["shard-0", "shard-1"], "loaded")
-    assert run.value("after") == ["dags"]
+    assert run.value("after") == ["bundle.json", "dags"]
 
 
 @pytest.mark.slow
