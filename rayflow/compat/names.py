@@ -263,6 +263,7 @@ BY_NAME = {
     "sdk.context.asset_events": """
         InletEventsAccessors=InletEvents OutletEventAccessor=OutletEvent OutletEventAccessors=OutletEvents
     """,
+    "sdk.definitions.setup_teardown": "ContextWrapper=SetupList context_wrapper=SetupList",
     "sdk.definitions.xcom_arg": "ConcatXComArg=Concatenated MapXComArg=Mapped ZipXComArg=Zipped",
     "sdk.secrets.variables": "VariableAccessor",
     "sdk.timezone": "local_timezone=default_timezone",

@@ -298,3 +298,37 @@ with DAG("d"):
     made = loaded(bundle, AIRFLOW_2 + source)["d"]
     assert made.get_task("up").downstream_task_ids == {"free", "inner_up", "down"}
     assert made.get_task("down").upstream_task_ids == {"up", "free", "tied", "inner_down"}
+
+
+@pytest.mark.parametrize(
+    ("edges", "upstream"),
+    [
+        ("first >> Label('out') >> after", {"last"}),
+        ("first.output >> Label('out') >> after", {"last"}),
+        ("first >> TaskGroup('empty') >> after", set()),
+        ("with first.as_setup() >> context_wrapper([last.as_teardown()]): after = e('work')", {"first"}),
+    ],
+)
+def test_edges_are_those_of_airflow_2(bundle, edges, upstream):
+    source = f"""
+from airflow.decorators.setup_teardown import context_wrapper
+from airflow.utils.edgemodifier import Label
+def e(name):
+    return DummyOperator(task_id=name)
+with DAG("d"):
+    with TaskGroup("g", prefix_group_id=False):
+        first, last = e("first"), e("last")
+        first >> last
+    after = e("after")
+    {edges}
+assert after.upstream_task_ids == {upstream!r}
+"""
+    loaded(bundle, AIRFLOW_2 + source)
+
+
+def test_an_end_date_without_a_zone_is_in_the_default_one(bundle):
+    source = """
+import datetime, pendulum
+made = DAG("d", start_date=pendulum.datetime(2024, 1, 1, tz="Asia/Tokyo"), end_date=datetime.datetime(2024, 2, 1))
+"""
+    assert loaded(bundle, AIRFLOW_2 + source)["d"].end_date.isoformat() == "2024-02-01T00:00:00+00:00"

@@ -231,7 +231,9 @@ class DAG(DagHistory, LoggingMixin):
         )
 
     def _in_utc(self, owner: str, name: str, value: Any) -> datetime | None:
-        moment = converted(owner, name, partial(timezone.as_moment, tz=self._zone), value)
+        # Airflow reads a datetime without a zone in the default one, and not in the DAG's.
+        zone = None if self.airflow_version and isinstance(value, datetime) else self._zone
+        moment = converted(owner, name, partial(timezone.as_moment, tz=zone), value)
         return None if moment is None else timezone.convert_to_utc(moment)
 
     def __enter__(self) -> Self:

@@ -61,6 +61,21 @@ class Label(Linkable):
         self._upstream: list[Linkable] = []
         self._downstream: list[Linkable] = []
 
+    def _joined_for(self, side: list[Linkable]) -> list[Linkable]:
+        """Return what to join for the side that was given first.
+
+        Where a label's ends are in different groups, Airflow takes that side's whole group.
+        """
+        groups = set(filter(None, map(_group_around, (*self._upstream, *self._downstream))))
+        if len(groups) < 2 or not any(group.dag.airflow_version for group in groups):
+            return side
+        return [group if (group := _group_around(end)) and not group.is_root else end for end in side]
+
+
+def _group_around(end: Linkable) -> Any:
+    """An output counts as its task."""
+    return getattr(end, "task_group", None) or getattr(getattr(end, "operator", None), "task_group", None)
+
 
 def link(upstream: Linkables, downstream: Linkables, label: Label | None = None) -> None:
     afters = linkables(downstream)
@@ -68,10 +83,10 @@ def link(upstream: Linkables, downstream: Linkables, label: Label | None = None)
         for after in afters:
             if isinstance(after, Label):
                 after._upstream.append(before)
-                link(before, after._downstream, after)
+                link(before, after._joined_for(after._downstream), after)
             elif isinstance(before, Label):
                 before._downstream.append(after)
-                link(before._upstream, after, before)
+                link(before._joined_for(before._upstream), after, before)
             else:
                 after._come_after(before, label)
 

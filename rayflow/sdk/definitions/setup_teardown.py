@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Self
 
 from rayflow.model import task_sets
 from rayflow.sdk.definitions import definition_context
-from rayflow.sdk.definitions.edges import Linkables, link, linkables
+from rayflow.sdk.definitions.edges import Linkable, Linkables, link, linkables
 
 if TYPE_CHECKING:
     from rayflow.sdk.definitions.abstract_operator import Task
@@ -67,6 +67,16 @@ class SetupBlock:
         if definition_context.setups:
             definition_context.setups[-1]._work += [*work, *self._setups, *self._teardowns]
             definition_context.setups[-1]._of_inner_blocks |= self._setups | self._teardowns
+
+
+class SetupList(list[Linkable]):
+    """Several setups or teardowns that open one block together, which a plain list cannot."""
+
+    def __enter__(self) -> SetupBlock:
+        return SetupBlock([task for item in self for task in item.roots]).__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        definition_context.setups[-1].__exit__()
 
 
 def setups_by_task(ordered: Sequence["Task"]) -> dict[str, tuple[str, ...]]:

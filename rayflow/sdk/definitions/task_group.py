@@ -213,9 +213,9 @@ class TaskGroup(Linkable):
 
     @property
     def leaves(self) -> Sequence[Task]:
-        """The last tasks of its work, without teardowns. An empty group passes edges through."""
+        """The last tasks of its work, without teardowns. But for Airflow 2, an empty group passes edges through."""
         inside = {task.task_id: task for task in self}
-        if not inside:
+        if not inside and self.dag.airflow_version != 2:
             return [leaf for upstream in self._upstream for leaf in upstream.leaves]
         found = [task for task in inside.values() if inside.keys().isdisjoint(task.downstream_task_ids)]
         seen = set(found)
