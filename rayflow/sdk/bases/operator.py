@@ -265,7 +265,9 @@ class BaseOperator(Task, Templater, LoggingMixin):
         """Turn an attempt's copy of the task into the operator that it executes."""
         # Mapping a decorated function varies only its arguments, so its task maps itself.
         if self._expansion:
-            vars(self)["op_kwargs"] = {**vars(self)["op_kwargs"], **self._expansion.item(context)}
+            renderer = Renderer(self, context)
+            mapped = {name: renderer.unwrap(value) for name, value in self._expansion.item(context).items()}
+            vars(self)["op_kwargs"] = {**vars(self)["op_kwargs"], **mapped}
         return self
 
 

@@ -31,7 +31,7 @@ class Context(MutableMapping[str, Any]):
     def __init__(self, dag_run: DagRun, ti: TaskInstance) -> None:
         self.dag_run, self.ti = dag_run, ti
         dag_run.trigger_input.task = ti.task
-        self.verbatim: dict[int, str] = {}
+        self.verbatim: dict[int, Any] = {}
         self._rendered: dict[str, Any] = {}
         self._values: dict[str, Any] = {}
         self._entries = _entries(dag_run.dag.airflow_version, dag_run.nominal_date is not None)

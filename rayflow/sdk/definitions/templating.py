@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from rayflow.sdk.definitions.edges import Linkable
-from rayflow.sdk.definitions.xcom_arg import SCALARS, nested_fields
+from rayflow.sdk.definitions.xcom_arg import SCALARS, Verbatim, nested_fields
 from rayflow.sdk.placeholders import Resolvable
 
 if TYPE_CHECKING:
@@ -46,8 +46,8 @@ class Renderer:
         self._dag = dag = task.get_dag()
         self._context = context
         self._environment = environment
-        # Strings that are data, by identity: those that were rendered already, and those that came from tasks.
-        self._verbatim: dict[int, str] = getattr(context, "verbatim", {})
+        # What is data, by identity: strings that were rendered already, and values that came from tasks.
+        self._verbatim: dict[int, Any] = getattr(context, "verbatim", {})
         self._seen = set() if seen is None else seen
         self._render_nested = render_nested
         native = task.render_template_as_native_obj
@@ -64,7 +64,7 @@ class Renderer:
     def render(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._render_text(value)
-        if type(value) in SCALARS:
+        if type(value) in SCALARS or id(value) in self._verbatim:
             return value
         if isinstance(value, Resolvable):
             return self._keep(value.resolve(self._context))
@@ -86,10 +86,17 @@ class Renderer:
             return resolved
         return _rebuilt(value, self.resolve) if isinstance(value, dict | list | tuple | set) else value
 
+    def unwrap(self, value: Any) -> Any:
+        """Return a verbatim value itself, so that other templates can read it. It is still not rendered."""
+        if not isinstance(value, Verbatim):
+            return value
+        self._verbatim[id(value.value)] = value.value
+        return value.value
+
     def shield(self, template: str) -> str:
         """Keep the data that a template was built around from being rendered with it."""
         if id(template) not in self._verbatim:
-            for text in set(filter(has_markers, self._verbatim.values())):
+            for text in set(filter(has_markers, strings_in(list(self._verbatim.values())))):
                 template = template.replace(text, as_template(text))
         return template
 

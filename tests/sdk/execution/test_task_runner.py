@@ -232,6 +232,17 @@ def test_the_map_label_can_use_what_the_task_put_in_the_context(bundle):
     assert (bundle.runtime.map_label, bundle.runtime.rendered["op_kwargs"]) == ("Oslo", {"name": "oslo"})
 
 
+@pytest.mark.parametrize("mapping", ["expand(city=found.map(lambda one: one['city']))", "expand_kwargs(found)"])
+def test_a_template_reads_the_mapped_arguments_which_stay_unrendered(bundle, mapping):
+    run = bundle.run(f"""
+        found = task(lambda: [dict(city=dict(name="oslo")), dict(city=dict(name="{{{{ ds }}}}"))], task_id="t")()
+        @task
+        def save(city, path): return [city["name"], path]
+        save.partial(path="out/{{{{ task.op_kwargs.city.name }}}}.json").{mapping}
+    """)
+    assert run["save"] == [["oslo", "out/oslo.json"], ["{{ ds }}", "out/{{ ds }}.json"]]
+
+
 def test_the_attempts_of_a_map_split_their_input_once_between_them(bundle):
     with mock.patch.object(EncodedItems, "__init__", autospec=True, side_effect=EncodedItems.__init__) as split:
         run = bundle.run("task(lambda x: x, task_id='m').expand(x=task(lambda: [*range(50)], task_id='t')())")
