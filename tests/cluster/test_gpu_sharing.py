@@ -123,7 +123,9 @@ def test_a_running_tasks_gpu_is_shown_by_its_name_and_ray_gives_it_to_nobody_els
     assert f">device {run.value('meet')}<" in page
 
 
-def test_ranks_with_two_gpus_each_find_theirs_by_local_rank(node, start):
+def test_ranks_with_two_gpus_each_find_theirs_by_local_rank(cluster, node, start):
+    # Or a GPU that is still being given back would make the gang start again.
+    eventually(lambda: cluster.available(node).get("GPU") == 4)
     run = start(f"""
         @task(num_workers=2, num_gpus=2, {HERE})
         def rank():
