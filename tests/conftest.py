@@ -14,7 +14,9 @@ pytest_plugins = ["tests.dag_fixtures"]
 # They need environments of their own, which `make test-providers` and `make test-airflow` build.
 collect_ignore = ["providers", "real_airflow"]
 
-LONG_GROUPS = ("clusters", "RayExecutor", "LocalExecutor")
+LONG_GROUPS = ("clusters", "RayExecutor", "LocalExecutor", "test_pages", "test_templates", "test_shared_loads")
+# The other faults come with leases of 2 s or with a busy neighbour.
+FAULTS_WITH_DEFAULT_LEASES = ("test_restarts", "test_retention")
 
 
 def pytest_configure(config):
@@ -31,7 +33,7 @@ def pytest_collection_modifyitems(config, items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         installation = params.get("rayflow") or params.get("move")
         has_own_ray = item.path.parent.name in ("cluster", "standalone")
-        if item.path.parent.name == "chaos":  # Their leases last 2 s.
+        if item.path.parent.name == "chaos" and item.path.stem not in FAULTS_WITH_DEFAULT_LEASES:
             item.add_marker(pytest.mark.alone)
         item.add_marker(pytest.mark.xdist_group(installation or ("clusters" if has_own_ray else item.path.stem)))
     if hasattr(config, "workerinput"):

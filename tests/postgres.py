@@ -27,7 +27,10 @@ class Postgres:
 
     def __init__(self, folder, durable):
         self.folder = folder
-        self.options = f"-k {folder} -c listen_addresses= -c max_connections=200 -c fsync={'on' if durable else 'off'}"
+        self.options = f"-k {folder} -c listen_addresses= -c max_connections=200"
+        if not durable:
+            # Autovacuum would keep visiting the hundreds of databases that tests have finished with.
+            self.options += " -c fsync=off -c autovacuum=off"
         self._numbers = itertools.count()
         self._as_user = {}
         if os.geteuid() == 0:  # Postgres refuses to run as root.
@@ -55,7 +58,10 @@ class Postgres:
     def new_database(self, like=None):
         """Create an empty database, or a copy of the one at the URL `like`, and return its URL."""
         name = f"rayflow_{next(self._numbers)}"
-        self.execute(f"CREATE DATABASE {name} TEMPLATE {urlsplit(like).path[1:] if like else 'template1'}")
+        template = urlsplit(like).path[1:] if like else "template1"
+        # From release 15 on, the default copies through the write-ahead log, at twice the cost.
+        strategy = "STRATEGY FILE_COPY" if int(self.execute("SHOW server_version_num")) >= 150000 else ""
+        self.execute(f"CREATE DATABASE {name} TEMPLATE {template} {strategy}")
         return f"postgresql://rayflow@/{name}?host={self.folder}"
 
 

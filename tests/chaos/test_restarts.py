@@ -120,6 +120,7 @@ def test_what_ray_keeps_of_ended_workers_goes_with_a_process_that_is_not_the_sch
     assert not rayflow.processes()
 
 
+@pytest.mark.alone
 def test_with_default_settings_a_standby_replaces_a_frozen_leader_within_15_seconds(install, tmp_path):
     with install(core__executor="LocalExecutor") as rayflow:
         run = start_run(rayflow)

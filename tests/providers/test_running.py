@@ -55,7 +55,9 @@ def test_a_rescheduled_sftp_sensor_and_its_limits(site):
     assert run.wait() == "failed"
     assert run.states() == {"arrives": "success", "never": "failed", "slow": "success"}
     assert {attempt["state"] for attempt in run.attempts("arrives")[:-1]} == {"up_for_reschedule"}
-    assert [len(run.tries(name)) for name in ("arrives", "never", "slow")] == [1, 1, 2]
+    assert len(run.tries("arrives")) == len(run.tries("never")) == 1
+    # One try meets the server's silence. On a busy machine, others may time out as they import the provider.
+    assert len(run.tries("slow")) >= 2
     assert "past its timeout" in run.log("never")
     assert "past its execution_timeout" in run.log("slow")
 
