@@ -8,6 +8,7 @@ from tests.postgres import throwaway_postgres
 from tests.server.site import Site, dag_source
 
 
+@pytest.mark.slow
 def test_server_and_processor_ride_out_a_restart_of_postgres(postgres, tmp_path):
     with throwaway_postgres() as own, Site(tmp_path, own.new_database()) as site:
         site.add_dag("before")

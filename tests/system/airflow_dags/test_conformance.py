@@ -11,5 +11,8 @@ def problems(rayflow):
 
 
 @pytest.mark.parametrize("case", NAMES)
+@pytest.mark.parametrize(
+    "rayflow", ["RayExecutor", pytest.param("LocalExecutor", marks=pytest.mark.slow)], indirect=True
+)
 def test_result_is_the_one_recorded_from_airflow(problems, case):
     assert problems[case] == []

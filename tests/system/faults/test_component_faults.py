@@ -21,6 +21,7 @@ task(lambda value: value + 1, task_id="after")(slow())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("component", ["scheduler", "api-server", "dag-processor"])
 def test_a_task_runs_on_once_when_a_component_is_killed(rayflow, start, tmp_path, component):
     run = start(WAITER)

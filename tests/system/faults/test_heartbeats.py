@@ -4,6 +4,8 @@ import pytest
 
 from tests.deployment import Deployment, eventually, is_alive
 
+pytestmark = pytest.mark.slow
+
 TIMEOUT = 6
 SETTINGS = {
     "core__killed_task_cleanup_time": 1,
@@ -15,7 +17,7 @@ SETTINGS = {
 }
 
 
-@pytest.fixture(scope="module", params=[pytest.param("RayExecutor", marks=pytest.mark.slow), "LocalExecutor"])
+@pytest.fixture(scope="module", params=["RayExecutor", "LocalExecutor"])
 def rayflow(request, tmp_path_factory):
     deployment = Deployment(tmp_path_factory.mktemp("heartbeats"), core__executor=request.param, **SETTINGS)
     with deployment.watched():
@@ -35,7 +37,6 @@ def test_a_stopped_worker_misses_its_heartbeat_and_is_killed(start, tmp_path):
     eventually(lambda: not is_alive(int((tmp_path / "pid").read_text())))
 
 
-@pytest.mark.slow
 def test_holding_the_gil_is_no_missed_heartbeat_but_a_timeout_still_ends_it(start):
     run = start(f"""
         @task

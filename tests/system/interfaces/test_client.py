@@ -86,6 +86,7 @@ def test_script_ships_its_template_and_package_and_keeps_its_password(rayflow, t
     assert "SEEN.append(item)" in source and PASSWORD not in source
 
 
+@pytest.mark.slow
 def test_actors_gangs_and_the_cache_work_in_submitted_code(client):
     @actor
     class Counter:

@@ -28,7 +28,7 @@ def test_a_two_rank_gloo_all_reduce_gives_the_right_sum_and_listens_only_on_loop
     assert ["I am rank 1" in run.log("total", rank=rank) for rank in (0, 1)] == [False, True]
 
 
-@pytest.mark.parametrize("kills_scheduler", [False, True])
+@pytest.mark.parametrize("kills_scheduler", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_when_one_rank_dies_all_stop_and_restart_together(rayflow, start, tmp_path, kills_scheduler):
     run = start("""
         def note(context):
