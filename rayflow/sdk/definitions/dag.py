@@ -342,7 +342,8 @@ class DAG(DagHistory, LoggingMixin):
         return found
 
     def get_edge_info(self, upstream_task_id: str, downstream_task_id: str) -> dict[str, str]:
-        return self.edge_info.get(upstream_task_id, {}).get(downstream_task_id, {})
+        label = self.edge_labels.get((upstream_task_id, downstream_task_id))
+        return {} if label is None else {"label": label}
 
     def set_edge_info(self, upstream_task_id: str, downstream_task_id: str, info: Mapping[str, str]) -> None:
         self.edge_labels[upstream_task_id, downstream_task_id] = info["label"]
